@@ -1,0 +1,47 @@
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = ["//:engine"])
+
+engine_library(
+    name = "status",
+    hdrs = ["status.h"],
+    deps = ["@env//:absl"],
+)
+
+engine_library(
+    name = "tensor",
+    srcs = [
+        "mesh.cc",
+        "tensor.cc",
+        "tensor_type.cc",
+    ],
+    hdrs = [
+        "initializer.h",
+        "mesh.h",
+        "optimizer.h",
+        "tensor.h",
+        "tensor_type.h",
+    ],
+    deps = [":status"],
+)
+
+# What a back end implements.
+engine_library(
+    name = "backend",
+    srcs = [
+        "expr.cc",
+        "kernel_spec.cc",
+    ],
+    hdrs = [
+        "communicator.h",
+        "device.h",
+        "expr.h",
+        "kernel_spec.h",
+        "scalar_ops.h",
+        "target.h",
+    ],
+    deps = [
+        ":tensor",
+        "@env//:glog",
+    ],
+)

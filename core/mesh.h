@@ -1,0 +1,75 @@
+// Ranks arranged on named axes, and how a tensor is spread over them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace sluice {
+
+struct Range {
+  int64_t begin = 0;
+  int64_t size = 0;
+};
+
+// Part `index` of `total` items cut into `parts`. The first `total % parts` parts get one item more.
+Range ShareOf(int64_t total, int64_t parts, int64_t index);
+
+// How a tensor is spread along one mesh axis.
+struct Placement {
+  enum class Kind : uint8_t {
+    kBroadcast,  // Each rank has all of it.
+    kSplit,      // Each rank has its ShareOf the axis `dim`.
+    kPartial,    // It is the sum of what the ranks have.
+  };
+  Kind kind = Kind::kBroadcast;
+  int64_t dim = 0;
+
+  static constexpr Placement Broadcast() { return {}; }
+  static constexpr Placement Split(int64_t dim) { return {Kind::kSplit, dim}; }
+  static constexpr Placement Partial() { return {Kind::kPartial, 0}; }
+
+  bool broadcast() const { return kind == Kind::kBroadcast; }
+  bool split() const { return kind == Kind::kSplit; }
+  bool partial() const { return kind == Kind::kPartial; }
+  bool operator==(const Placement&) const = default;
+};
+
+// One Placement for each mesh axis.
+using Sharding = std::vector<Placement>;
+
+std::string ToString(const Sharding& sharding);  // "S0,B"
+
+// The part of a whole tensor that one rank holds.
+struct Box {
+  Shape starts;
+  Shape shape;
+};
+
+// Ranks are numbered row-major over the axes.
+class Mesh {
+ public:
+  struct Axis {
+    std::string name;
+    int size = 1;
+  };
+
+  Mesh() = default;
+  explicit Mesh(std::vector<Axis> axes) : axes_(std::move(axes)) {}
+
+  const std::vector<Axis>& axes() const { return axes_; }
+  int ranks() const;
+  int Coordinate(int rank, size_t axis) const;
+  // The ranks that differ from `rank` on `axis` alone, itself included.
+  std::vector<int64_t> Group(int rank, size_t axis) const;
+  Box BoxOf(const Shape& shape, const Sharding& sharding, int rank) const;
+
+ private:
+  int Stride(size_t axis) const;
+
+  std::vector<Axis> axes_;
+};
+
+}  // namespace sluice

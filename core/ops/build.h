@@ -1,0 +1,72 @@
+// Functions that add primitive ops to a graph, filling in their attributes.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/expr.h"
+#include "core/graph.h"
+#include "core/initializer.h"
+
+namespace sluice::ops {
+
+using Scalars = std::vector<Scalar>;
+
+// An elementwise node. Its shape is that of the inputs broadcast together, unless given. Inputs that the
+// formula does not read are left out.
+ValueIds MapMany(Graph& graph, const ValueIds& inputs,
+                 const std::function<Scalars(ExprBuilder&, const Scalars&)>& formula,
+                 const std::optional<Shape>& shape = std::nullopt);
+ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula);
+ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
+
+ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
+ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
+// A new tensor with the values and sharding of x.
+ValueId Copy(Graph& graph, ValueId x, const Layout& layout);
+// The scalar op that an elementwise node applies to its inputs, in order and with no broadcasting, if
+// that is all that it does.
+std::optional<ScalarOp> SoleScalarOp(const Graph& graph, const Node& node);
+
+// `op` is kReduceSum or kReduceMax.
+ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes);
+ValueId SumAll(Graph& graph, ValueId x);
+// Undoes a broadcast from `shape`, as a gradient must.
+ValueId SumTo(Graph& graph, ValueId x, const Shape& shape);
+
+ValueId Reshape(Graph& graph, ValueId x, const Shape& shape);
+ValueId Transpose(Graph& graph, ValueId x, const std::vector<int64_t>& order);
+ValueId Slice(Graph& graph, ValueId x, const Shape& starts, const Shape& shape);
+ValueId Pad(Graph& graph, ValueId x, const Shape& starts, const Shape& shape);
+
+ValueId Iota(Graph& graph, const Shape& shape, int64_t axis);
+ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal);
+// The values that `initializer` gives to the tensor `name`.
+ValueId Initialize(Graph& graph, const TensorType& type, const Initializer& initializer, uint64_t seed,
+                   std::string_view name);
+
+ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a = false, bool transpose_b = false);
+
+struct Window {
+  Shape strides{1, 1};
+  Shape pads{0, 0};
+};
+ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations = {1, 1},
+             int64_t groups = 1);
+ValueId MaxPool(Graph& graph, ValueId x, const Shape& size, const Window& window);
+
+struct BatchNormResult {
+  ValueId y;
+  ValueId mean;      // Over the groups, weighted by their counts.
+  ValueId variance;  // Likewise, and unbiased.
+};
+// Normalises each ShareOf the samples, of `groups`, by its own statistics.
+BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps, int groups);
+
+// Makes placement give the result this sharding.
+ValueId Pin(Graph& graph, ValueId x, const Sharding& sharding);
+
+}  // namespace sluice::ops

@@ -1,0 +1,98 @@
+// The primitive ops: the contract between the compiler and the kernels.
+//
+// Tensors are f32 and row-major unless said otherwise. Shapes are logical, whatever the layout. The
+// attribute "shape" is that of the first output. Any input may be empty.
+#pragma once
+
+#include "core/op.h"
+
+namespace sluice::ops {
+
+// ---- elementwise.cc
+
+// (inputs...) -> one output for each result of "expr", all of "shape" and of one layout.
+// Inputs broadcast to "shape" as in NumPy, each in any layout of its own; there may be none. With a
+// bare input as its expression this is the op that copies, broadcasts and changes layouts.
+// Any output may be written over any input of exactly its type, so read an element's inputs first.
+extern const OpDef kElementwise;
+
+// ---- reduce.cc
+
+// (x) -> x with the sorted "axes" reduced to size 1. f32 or i64, in any layout, which the output keeps.
+// The sum of nothing is 0. The maximum of nothing is the lowest value, and of a NaN is NaN.
+extern const OpDef kReduceSum;
+extern const OpDef kReduceMax;
+
+// ---- movement.cc. Any element type.
+
+// Views, which have no kernel. Reshape takes "shape"; transpose's output axis i is input axis "order"[i].
+extern const OpDef kReshape;
+extern const OpDef kTranspose;
+// (x) -> the box of "shape" that begins at "starts".
+extern const OpDef kSlice;
+// (x) -> zeros of "shape", with x at "starts".
+extern const OpDef kPad;
+
+// ---- generators.cc
+
+// () -> i64 of "shape": "start" plus each element's index along "axis".
+extern const OpDef kIota;
+// () -> the box of "shape" at "starts" in a tensor of "whole_shape". Each element is a pure function of
+// "key" and its row-major index in the whole tensor: standard normal if "normal", else uniform on [0, 1).
+extern const OpDef kRandom;
+
+// ---- matmul.cc
+
+// (a, b) -> a b for matrices, each transposed first if "transpose_a" or "transpose_b".
+extern const OpDef kMatMul;
+
+// ---- conv.cc. Images [N,C,H,W] are channels-last; weights [O,C/groups,KH,KW] and their gradients are in
+// the Target's conv_weight_layout. All three take "strides", "pads" (on both sides) and "dilations", each
+// for height and width, and "groups".
+
+extern const OpDef kConv;            // (x, w) -> y
+extern const OpDef kConvGradInput;   // (dy, w) -> dx of "shape"
+extern const OpDef kConvGradWeight;  // (x, dy) -> dw of "shape"
+
+// ---- pool.cc. Channels-last. Both take "window", "strides" and "pads", for height and width.
+
+// (x) -> (y, u8 choice). The choice is row * window width + column, within the padded window, of the first
+// maximum. A NaN counts as greater than all before it, as in PyTorch.
+extern const OpDef kMaxPool;
+extern const OpDef kMaxPoolGrad;  // (dy, choice) -> dx of "shape"
+
+// ---- batch_norm.cc. x is [N,C,...] and channels-last, so in memory a matrix of C columns.
+//
+// The samples form G consecutive groups, each normalised by itself. For each group, "rows" gives its
+// samples in this x, and "counts" its samples on all ranks together. Either may be 0. Below,
+// n = counts[g] * (values per sample and channel), mean = sum / n, var = max(squares / n - mean^2, 0),
+// rstd = 1 / sqrt(var + "eps") and xhat = (x - mean) * rstd.
+
+// (x) -> f64 [G,2,C]: each group's sum and sum of squares over its rows here, exact enough that var
+// is right for values such as 10000 +- 1.
+extern const OpDef kBatchMoments;
+
+// (x, moments, gamma [C], beta [C], optional residual like x) -> (y, mean_share [C], var_share [C]).
+// y = xhat * gamma + beta, plus the residual, then through ReLU if "relu".
+// mean_share = sum over groups of mean * counts[g] / "total".
+// var_share = sum over groups with n > 1 of var * n / (n - 1) * counts[g] / "variance_total".
+// y may be written over x or the residual.
+extern const OpDef kBatchNorm;
+
+// (dy, x, moments, optional y, optional dy2) -> (sums [G,2,C], dgamma [C], dbeta [C], dz if y is given).
+// dz is dy, plus dy2, and 0 where y <= 0. The sums are those of dz and of dz * xhat over each group's rows
+// here; dbeta and dgamma are the same over all groups. dz may be written over dy or dy2.
+extern const OpDef kBatchNormGradSums;
+
+// (dz, x, moments, gamma, sums) -> dx = gamma * rstd * (dz - sums[g,0] / n - xhat * sums[g,1] / n).
+// dx may be written over dz or x.
+extern const OpDef kBatchNormGradInput;
+
+// ---- collectives.cc. These have no kernel.
+
+// (x) -> x, with the sharding that its output value has.
+extern const OpDef kReshard;
+// (xs...) -> each summed over the ranks in "group". One element type, any layouts.
+extern const OpDef kAllReduce;
+
+}  // namespace sluice::ops

@@ -1,0 +1,95 @@
+// Describes a job, and compiles it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/initializer.h"
+#include "core/optimizer.h"
+#include "core/tensor.h"
+#include "job/cluster.h"
+#include "job/program.h"
+#include "job/scope.h"
+
+namespace sluice {
+
+enum class DeviceKind : uint8_t {
+  kAuto,  // CUDA if there is a GPU.
+  kCpu,
+  kCuda,
+};
+
+// The figures are those of the largest rank.
+struct PlanSummary {
+  std::string device;
+  int64_t peak_bytes = 0;  // On the device: variables, constants and the arena.
+  int64_t variable_bytes = 0;
+  int64_t arena_bytes = 0;
+  // For one training step, or one evaluation if the job does not train.
+  int64_t actors = 0;
+  int64_t kernels = 0;
+  int64_t collectives = 0;
+  double predicted_step_ms = 0;
+  std::string listing;  // Rank 0's actors and what each runs.
+};
+
+struct JobSpec;
+
+// Nothing here fails before Compile or Plan.
+class JobBuilder {
+ public:
+  explicit JobBuilder(Model model);
+  JobBuilder(const JobBuilder& other);
+  JobBuilder& operator=(const JobBuilder& other);
+  ~JobBuilder();
+
+  // Axis 0 is the batch, over all ranks, and is the same for every input.
+  JobBuilder& Input(const std::string& name, const Shape& shape, DType dtype = DType::kF32);
+  // An input that is drawn once and stays on the device, so steps do not pass it. For benchmarks.
+  JobBuilder& SyntheticInput(const std::string& name, const Shape& shape, DType dtype,
+                             const Initializer& values);
+  // Also compiles for this mode and batch size before the first step. The inputs' own batch size is always
+  // prepared: for training if there is a loss, and otherwise for evaluation.
+  JobBuilder& Prepare(Mode mode, int64_t batch);
+
+  // `loss` names a scalar output of the model.
+  JobBuilder& Minimize(const std::string& loss, const Optimizer& optimizer,
+                       const Schedule& schedule = ConstantSchedule{});
+  // Scales all gradients together so that their 2-norm is at most this.
+  JobBuilder& ClipGradients(double max_norm);
+  // Parameters whose names match this shell pattern are not trained; at least one must match. As in
+  // PyTorch, batch norm's running statistics go on following the data.
+  JobBuilder& Freeze(const std::string& pattern);
+  // Batch norm takes its statistics over all ranks' samples.
+  JobBuilder& SyncBatchNorm(bool enabled = true);
+
+  JobBuilder& Seed(uint64_t seed);
+  JobBuilder& Device(DeviceKind device);
+  // Compute threads for each CPU rank. By default the ranks on a host divide its cores.
+  JobBuilder& Threads(int threads);
+  // Refuses a plan that needs more on one rank. By default the limit is the memory that is free.
+  JobBuilder& MemoryLimit(int64_t bytes);
+  // How long the job may make no progress before it stops and says who waits for what.
+  JobBuilder& Timeout(double seconds);
+
+  // Records the first steps for Program::Trace.
+  JobBuilder& Trace(bool enabled = true);
+  // Skips an optional compiler pass.
+  JobBuilder& DisablePass(const std::string& name);
+  // Writes the graph after each pass into this folder.
+  JobBuilder& DumpPasses(const std::string& folder);
+  // What errors in the model quote in place of C++ source lines, such as "job.yaml:2:3".
+  JobBuilder& Location(const std::string& location);
+
+  // Every rank calls this with the same job, and all get the same error if any fails.
+  absl::StatusOr<Program> Compile(const Cluster& cluster = {}) const;
+  // Compiles and checks the job for this many ranks, without devices and without allocating its tensors.
+  absl::StatusOr<PlanSummary> Plan(int ranks = 1) const;
+
+ private:
+  std::unique_ptr<JobSpec> spec_;
+};
+
+}  // namespace sluice

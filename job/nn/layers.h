@@ -1,0 +1,47 @@
+// Layers, with PyTorch's variable names, weight layouts and default initialisation. Images are NCHW.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "job/scope.h"
+
+namespace sluice::nn {
+
+struct LinearOptions {
+  bool bias = true;
+  std::optional<Initializer> weight_initializer;
+};
+// Over the last axis.
+Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options = {});
+
+struct Conv2dOptions {
+  int64_t stride = 1;
+  int64_t padding = 0;
+  int64_t dilation = 1;
+  int64_t groups = 1;
+  bool bias = true;
+  std::optional<Initializer> weight_initializer;
+};
+Value Conv2d(const Scope& scope, Value x, int64_t channels, int64_t kernel,
+             const Conv2dOptions& options = {});
+
+struct BatchNormOptions {
+  double eps = 1e-5;
+  double momentum = 0.1;
+  double initial_scale = 1;
+};
+// Over axis 1 of [N,C,...]. In training each rank's share of the batch is normalised by its own statistics,
+// unless the job asks for SyncBatchNorm.
+Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options = {});
+
+struct PoolOptions {
+  std::optional<int64_t> stride;  // The window's size by default.
+  int64_t padding = 0;
+};
+Value MaxPool2d(Value x, int64_t window, const PoolOptions& options = {}, Caller caller = Caller::current());
+
+// [N,C,H,W] -> [N,C]
+Value GlobalAveragePool(Value x, Caller caller = Caller::current());
+
+}  // namespace sluice::nn

@@ -1,0 +1,88 @@
+// A compiled job on one rank. Every rank makes the same calls in the same order, from one thread.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+
+namespace sluice {
+
+enum class Mode : uint8_t { kTrain, kEvaluate };
+
+// The outputs of one step, which may still be running. Each is whole, and the same on every rank. A
+// training step also has "lr", the learning rate that it used.
+class Results {
+ public:
+  // Both wait for the step.
+  absl::StatusOr<Tensor> Get(const std::string& name) const;
+  // For an output of one element.
+  absl::StatusOr<double> Number(const std::string& name) const;
+
+ private:
+  friend class Program;
+  struct State;
+  explicit Results(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+// A step whose data moves on the runtime's own threads, while other steps compute. The tensors that the
+// callbacks get are the runtime's buffers, valid during the call only. An error from either stops the job.
+struct StepRequest {
+  Mode mode = Mode::kTrain;
+  int64_t batch = 0;  // Over all ranks.
+  // Fills each input with this rank's rows of the batch, which begin at `first_row` and may be none.
+  std::function<absl::Status(int64_t first_row, const Tensors& inputs)> load;
+  // Gets the outputs, in step order. While it is slow, later steps wait.
+  std::function<absl::Status(const Tensors& outputs)> consume;
+};
+
+class Program {
+ public:
+  Program(Program&&) noexcept;
+  Program& operator=(Program&&) noexcept;
+  // Lets the steps that were started finish.
+  ~Program();
+
+  // Starts a training step, and returns once the inputs are copied. A wrong input is refused and leaves
+  // the program usable.
+  //
+  // Pass the whole batch or just this rank's rows. A row count that is the size of a prepared batch means
+  // the whole one; where that would mistake a rank's rows, give the whole size as `batch`. One rank alone
+  // compiles for a new batch size when it meets one.
+  absl::StatusOr<Results> Step(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
+  // Likewise, with the model in evaluation mode and no update.
+  absl::StatusOr<Results> Evaluate(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
+
+  // Queues a step. Blocks while a few are waiting already.
+  absl::Status Submit(StepRequest request);
+  // Waits for every step that was started.
+  absl::Status Wait();
+
+  // Parameters and statistics, under PyTorch's names and layouts.
+  absl::StatusOr<Tensors> Weights();
+  // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the
+  // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. Any other missing, extra or
+  // misshapen tensor is listed in the error, and then nothing changes.
+  absl::Status SetWeights(const Tensors& weights);
+
+  // For a job built with Trace: what each actor did and when, on all ranks, in Chrome's JSON format.
+  absl::StatusOr<std::string> Trace();
+
+  // "cpu (AVX2, 2 threads)"
+  std::string device() const;
+
+ private:
+  friend class JobBuilder;
+  class Impl;
+  explicit Program(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,98 @@
+// What a model is written with. A model is a function that is called once for each batch size and mode.
+//
+// Nothing here returns an error: the first one is kept, and JobBuilder::Compile returns it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <source_location>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "core/initializer.h"
+#include "core/tensor.h"
+
+namespace sluice {
+
+class Recorder;
+
+// The line that called a function, which errors quote. Always left to its default.
+using Caller = std::source_location;
+
+// A whole tensor in the model, as if on one device. Valid only until the model function returns.
+class Value {
+ public:
+  Value() = default;
+
+  Shape shape() const;
+  // The size of one axis; a negative one counts from the end.
+  int64_t dim(int axis) const;
+  DType dtype() const;
+
+ private:
+  friend class Recorder;
+  Recorder* recorder_ = nullptr;
+  int32_t id_ = -1;
+};
+
+// A place in the model's tree of names. `scope / "layer1" / 0` holds the variable "layer1.0.weight".
+class Scope {
+ public:
+  struct Name {
+    // NOLINTBEGIN(google-explicit-constructor): conversions are how `/` learns its caller.
+    Name(const char* text, Caller caller = Caller::current()) : text(text), caller(caller) {}
+    Name(std::string text, Caller caller = Caller::current()) : text(std::move(text)), caller(caller) {}
+    template <typename Index>
+      requires std::is_integral_v<Index>
+    Name(Index index, Caller caller = Caller::current()) : text(std::to_string(index)), caller(caller) {}
+    // NOLINTEND(google-explicit-constructor)
+    std::string text;
+    Caller caller;
+  };
+
+  Scope operator/(const Name& name) const;
+
+  // False while the model is built for evaluation.
+  bool training() const;
+
+  // A weight that the optimizer trains. Asking for a name again gives the same one.
+  Value Parameter(std::string_view name, const Shape& shape, const Initializer& initializer) const;
+  // A weight that only Assign changes, such as a running mean.
+  Value Statistic(std::string_view name, const Shape& shape, const Initializer& initializer,
+                  DType dtype = DType::kF32) const;
+  // Gives a Statistic its value for the next step. Asking for it again in this step gives `value`.
+  void Assign(std::string_view name, Value value) const;
+
+  Value Constant(const Tensor& tensor) const;
+
+  // Makes Compile fail with this message, after the scope's name and line.
+  void Fail(std::string_view message) const;
+
+ private:
+  friend class Recorder;
+  Scope(Recorder* recorder, std::string name, Caller caller)
+      : recorder_(recorder), name_(std::move(name)), caller_(caller) {}
+
+  Recorder* recorder_;
+  std::string name_;
+  Caller caller_;
+};
+
+// The tensors that JobBuilder::Input declared.
+class Inputs {
+ public:
+  Value operator[](const Scope::Name& name) const;
+
+ private:
+  friend class Recorder;
+  explicit Inputs(Recorder* recorder) : recorder_(recorder) {}
+
+  Recorder* recorder_;
+};
+
+using Outputs = std::map<std::string, Value>;
+using Model = std::function<Outputs(Scope, const Inputs&)>;
+
+}  // namespace sluice

@@ -1,0 +1,88 @@
+"""Rules for the engine's libraries, protoc and nvcc, which need no downloaded rule sets."""
+
+load("@cuda//:paths.bzl", "CUDA_HOME", "REQUIRES_CUDA")
+load("@env//:paths.bzl", "PREFIX")
+
+def engine_library(name, **kwargs):
+    """A part of libsluice.so: all of it is linked in, used or not."""
+    native.cc_library(name = name, alwayslink = True, linkstatic = True, **kwargs)
+
+def _headers_impl(ctx):
+    contexts = [d[CcInfo].compilation_context for d in ctx.attr.deps]
+    return [CcInfo(compilation_context = cc_common.merge_compilation_contexts(compilation_contexts = contexts))]
+
+# The headers of `deps` without their code, for what gets that code from libsluice.so.
+headers_only = rule(implementation = _headers_impl, attrs = {"deps": attr.label_list(providers = [CcInfo])})
+
+def shared_engine(name, deps, **kwargs):
+    """Links `deps` into lib<name>.so, and offers it with their headers as `name`."""
+    library = "lib%s.so" % name
+    native.cc_binary(
+        name = library,
+        linkshared = True,
+        linkopts = ["-Wl,-soname," + library, "-Wl,-z,defs"],
+        deps = deps,
+        **kwargs
+    )
+    headers_only(name = name + "_headers", deps = deps)
+    native.cc_library(name = name, srcs = [library], deps = [name + "_headers", "@env//:absl"], **kwargs)
+
+def proto_cc_library(name, srcs, deps = [], **kwargs):
+    """Compiles .proto files, imported by their path from the workspace root; deps are other such targets."""
+    stems = [s.removesuffix(".proto") for s in srcs]
+    hdrs, ccs = [s + ".pb.h" for s in stems], [s + ".pb.cc" for s in stems]
+    native.filegroup(name = name + "_srcs", srcs = srcs + [d + "_srcs" for d in deps], **kwargs)
+    native.genrule(
+        name = name + "_gen",
+        srcs = srcs + [d + "_srcs" for d in deps],
+        outs = hdrs + ccs,
+        tools = ["@env//:protoc"],
+        cmd = "$(location @env//:protoc) -I. -I%s/include --cpp_out=$(GENDIR) %s" %
+              (PREFIX, " ".join(["$(location %s)" % s for s in srcs])),
+    )
+    engine_library(name = name, srcs = ccs, hdrs = hdrs, deps = deps + ["@env//:protobuf"], **kwargs)
+
+def if_cuda(items):
+    return [] if REQUIRES_CUDA else items
+
+def _nvcc_impl(ctx):
+    cc = cc_common.merge_compilation_contexts(
+        compilation_contexts = [d[CcInfo].compilation_context for d in ctx.attr.deps],
+    )
+    objects = []
+    for src in ctx.files.srcs:
+        obj = ctx.actions.declare_file("_objs/%s/%s.pic.o" % (ctx.label.name, src.basename))
+        args = ctx.actions.args()
+        args.add_all(["-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++", "-std=c++20", "-O3", "-DNDEBUG"])
+        args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-I.", "-I" + ctx.bin_dir.path])
+        args.add_all(["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"])
+        args.add_all(cc.defines, format_each = "-D%s")
+        args.add_all(cc.includes, format_each = "-I%s")
+        args.add_all(cc.system_includes, before_each = "-isystem")
+        args.add_all(["-c", src, "-o", obj])
+        ctx.actions.run(
+            executable = CUDA_HOME + "/bin/nvcc",
+            arguments = [args],
+            inputs = depset([src, ctx.file._stamp] + ctx.files.hdrs, transitive = [cc.headers]),
+            outputs = [obj],
+            env = {"PATH": "/usr/bin:/bin"},
+            mnemonic = "Nvcc",
+        )
+        objects.append(obj)
+    return [DefaultInfo(files = depset(objects))]
+
+_nvcc = rule(
+    implementation = _nvcc_impl,
+    attrs = {
+        "srcs": attr.label_list(allow_files = [".cu"]),
+        "hdrs": attr.label_list(allow_files = True),
+        "deps": attr.label_list(providers = [CcInfo]),
+        "_stamp": attr.label(default = "@env//:stamp", allow_single_file = True),
+    },
+)
+
+def cuda_library(name, srcs, hdrs = [], deps = [], **kwargs):
+    """A cc_library of .cu files; skipped by `//...` where there is no CUDA toolkit."""
+    deps = deps + ["@cuda//:cudart"]
+    _nvcc(name = name + "_objs", srcs = srcs, hdrs = hdrs, deps = deps, target_compatible_with = REQUIRES_CUDA)
+    native.cc_library(name = name, srcs = [name + "_objs"], hdrs = hdrs, deps = deps, linkstatic = True, **kwargs)
