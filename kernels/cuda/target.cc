@@ -1,0 +1,65 @@
+#include "kernels/cuda/target.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/tiling.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+
+// NVIDIA's advice for cuBLASLt on Hopper.
+constexpr int64_t kMatMulWorkspace = 32 * kMebibyte;
+
+// Room for the engines that copy their operands into another layout, which many f32 engines do.
+int64_t ConvWorkspace(const KernelSpec& spec) {
+  const int64_t operands = spec.inputs[0].bytes() + spec.inputs[1].bytes() + spec.outputs[0].bytes();
+  return 16 * kMebibyte + operands;
+}
+
+// A sum and a second sum in f64, for each chunk of the largest group's rows.
+int64_t ChannelSumsWorkspace(const KernelSpec& spec) {
+  int64_t chunks = 0;
+  for (const cuda::SampleGroup& group : cuda::GroupsOf(spec)) {
+    chunks = std::max(chunks, cuda::TileChannelSums(group).chunks);
+  }
+  return chunks * 2 * spec.inputs[0].shape[1] * SizeOf(DType::kF64);
+}
+
+int64_t ReductionWorkspace(const KernelSpec& spec) {
+  const int64_t chunks = cuda::TileReduction(spec).chunks;
+  return chunks > 1 ? chunks * spec.outputs[0].bytes() : 0;
+}
+
+class CudaTarget final : public Target {
+ public:
+  const Properties& properties() const override { return properties_; }
+
+  int64_t WorkspaceBytes(const KernelSpec& spec) const override {
+    if (spec.op == "matmul") return kMatMulWorkspace;
+    if (spec.op == "conv" || spec.op == "conv_grad_input" || spec.op == "conv_grad_weight") {
+      return ConvWorkspace(spec);
+    }
+    if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums") return ChannelSumsWorkspace(spec);
+    if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ReductionWorkspace(spec);
+    return 0;
+  }
+
+ private:
+  // The rates are estimates for f32 on an H100 with NVLink, not measurements.
+  Properties properties_{.name = "cuda",
+                         .separate_memory = true,
+                         .conv_weight_layout = Layout::ChannelsLast(4),
+                         .flops_per_second = 30e12,
+                         .bytes_per_second = 2.5e12,
+                         .kernel_seconds = 4e-6,
+                         .link_bytes_per_second = 300e9,
+                         .collective_seconds = 20e-6};
+};
+
+}  // namespace
+
+std::unique_ptr<Target> CreateCudaTarget() { return std::make_unique<CudaTarget>(); }
+
+}  // namespace sluice
