@@ -1,0 +1,156 @@
+#include "job/files/file_system.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+std::error_code LastError() { return {errno, std::generic_category()}; }
+
+absl::Status CannotRead(const std::string& path) {
+  const std::error_code error = LastError();
+  return Invalid("cannot read ", path, ": ", error.message());
+}
+
+absl::Status Outcome(std::string_view action, const std::string& path, std::error_code error) {
+  return error ? Failed("cannot ", action, " ", path, ": ", error.message()) : absl::OkStatus();
+}
+
+class LocalFile final : public OutputFile {
+ public:
+  LocalFile(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+  ~LocalFile() override { close(descriptor_); }
+
+  absl::Status Append(std::string_view bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
+      if (written < 0 && errno != EINTR) return Outcome("write", path_, LastError());
+      if (written > 0) bytes.remove_prefix(written);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Sync() override {
+    // EINVAL: this kind of file system has nothing to sync.
+    if (fsync(descriptor_) == 0 || errno == EINVAL) return absl::OkStatus();
+    return Outcome("sync", path_, LastError());
+  }
+
+ private:
+  std::string path_;
+  int descriptor_;
+};
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  absl::Status CreateFolder(const std::string& path) override {
+    std::error_code error;
+    std::filesystem::create_directories(path, error);
+    return Outcome("create", path, error);
+  }
+
+  absl::StatusOr<std::unique_ptr<OutputFile>> CreateFile(const std::string& path) override {
+    const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor < 0) return Outcome("create", path, LastError());
+    return std::make_unique<LocalFile>(path, descriptor);
+  }
+
+  absl::Status Rename(const std::string& from, const std::string& to) override {
+    if (rename(from.c_str(), to.c_str()) != 0) return Outcome("replace", to, LastError());
+    // The new name survives a power cut only once its folder is synced.
+    const std::string folder = PathBeside(to, ".");
+    const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) return Outcome("sync", folder, LastError());
+    return LocalFile(folder, descriptor).Sync();
+  }
+
+  absl::Status Remove(const std::string& path) override {
+    std::error_code error;
+    std::filesystem::remove_all(path, error);
+    return Outcome("remove", path, error);
+  }
+};
+
+absl::Status WriteAndSync(FileSystem& files, const std::string& path,
+                          std::span<const std::string_view> pieces) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, files.CreateFile(path));
+  for (const std::string_view piece : pieces) RETURN_IF_ERROR(file->Append(piece));
+  return file->Sync();
+}
+
+}  // namespace
+
+FileSystem& FileSystem::Local() {
+  static auto* const files = new LocalFileSystem;
+  return *files;
+}
+
+absl::Status ReplaceFile(const std::string& path, std::span<const std::string_view> pieces,
+                         FileSystem& files) {
+  // Each writer has its own draft, since several ranks may save the same file at once.
+  static std::atomic<int64_t> drafts = 0;
+  const std::string draft = absl::StrCat(path, ".", getpid(), "-", drafts++, ".tmp");
+  absl::Status status = files.Remove(draft);  // A killed process may have had our id.
+  if (status.ok()) status = WriteAndSync(files, draft, pieces);
+  if (status.ok()) status = files.Rename(draft, path);
+  if (!status.ok()) files.Remove(draft).IgnoreError();
+  return Annotate(absl::StrCat("saving ", path), status);
+}
+
+absl::StatusOr<std::unique_ptr<InputFile>> InputFile::Open(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return CannotRead(path);
+  std::unique_ptr<InputFile> file(new InputFile(path, descriptor));
+  struct stat about{};
+  if (fstat(descriptor, &about) != 0) return CannotRead(path);
+  if (!S_ISREG(about.st_mode)) {
+    return Invalid(path, " is a ", S_ISDIR(about.st_mode) ? "folder" : "pipe or device", ", not a file");
+  }
+  file->size_ = about.st_size;
+  return file;
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* destination) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
+    if (count == 0) return Invalid(path_, " was cut short while in use: it has no byte ", offset + done);
+    if (count < 0 && errno != EINTR) return CannotRead(path_);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t limit) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
+  if (file->size() > limit) {
+    return Invalid(path, " has ", file->size(), " bytes; this kind of file may have at most ", limit);
+  }
+  std::string text(file->size(), '\0');
+  RETURN_IF_ERROR(file->Read(0, file->size(), text.data()));
+  return text;
+}
+
+std::string PathBeside(const std::string& file, const std::string& path) {
+  const std::filesystem::path joined = std::filesystem::path(file).parent_path() / path;
+  std::error_code error;
+  const std::filesystem::path absolute = std::filesystem::absolute(joined, error);
+  if (error) return joined;
+  // Only the folder is resolved: a link keeps its own name, and its neighbours.
+  const std::filesystem::path folder = std::filesystem::weakly_canonical(absolute.parent_path(), error);
+  return error ? absolute : folder / absolute.filename();
+}
+
+}  // namespace sluice

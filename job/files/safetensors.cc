@@ -1,0 +1,246 @@
+#include "job/files/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <set>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "core/status.h"
+#include "core/tensor_type.h"
+#include "nlohmann/json.hpp"
+
+namespace sluice {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+using Entry = SafetensorsFile::Entry;
+using Json = nlohmann::json;
+
+constexpr int64_t kLengthBytes = sizeof(uint64_t);
+constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr int kMaxNesting = 16;
+constexpr char kMetadata[] = "__metadata__";
+constexpr DType kDTypes[] = {DType::kF32, DType::kF64, DType::kF16, DType::kBF16,
+                             DType::kI64, DType::kI32, DType::kU8,  DType::kBool};
+
+std::string StoredName(DType dtype) { return absl::AsciiStrToUpper(NameOf(dtype)); }
+
+// The parser would spend a hundred bytes on each bracket of a hostile text.
+bool NestsTooDeeply(std::string_view text) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
+    const char letter = text[i];
+    if (letter == '\\') ++i;
+    if (letter == '"') in_string = !in_string;
+    if (!in_string && (letter == '[' || letter == '{')) ++depth;
+    if (!in_string && (letter == ']' || letter == '}')) --depth;
+  }
+  return depth > kMaxNesting;
+}
+
+absl::StatusOr<Json> ParseObject(std::string_view what, const std::string& text) {
+  if (NestsTooDeeply(text)) return Invalid(what, " nests more than ", kMaxNesting, " levels deep");
+  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!json.is_object()) return Invalid(what, " is not a JSON object");
+  return json;
+}
+
+absl::StatusOr<std::vector<int64_t>> Sizes(const Json& entry, const char* key) {
+  const auto is_size = [](const Json& value) {
+    return value.is_number_unsigned() && value.get<uint64_t>() <= std::numeric_limits<int64_t>::max();
+  };
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_size)) {
+    return Invalid("\"", key, "\" must be a list of whole numbers from 0 up");
+  }
+  return list->get<std::vector<int64_t>>();
+}
+
+// The offset is still relative to the end of the header.
+absl::StatusOr<Entry> ParseEntry(const Json& json) {
+  const auto stored = json.find("dtype");
+  if (stored == json.end() || !stored->is_string()) return Invalid("it has no \"dtype\"");
+  const auto name = stored->get<std::string>();
+  const DType* dtype = std::ranges::find(kDTypes, name, StoredName);
+  if (dtype == std::end(kDTypes)) {
+    return Invalid("the type ", name, " is not supported; use F32, F64, F16, BF16, I64, I32, U8 or BOOL");
+  }
+  ASSIGN_OR_RETURN(Shape shape, Sizes(json, "shape"));
+  ASSIGN_OR_RETURN(const std::vector<int64_t> range, Sizes(json, "data_offsets"));
+  if (range.size() != 2 || range[0] > range[1]) {
+    return Invalid("\"data_offsets\" must be [begin,end], not ", ToString(range));
+  }
+  // In the widest type and without empty axes, so that no later cast or stride overflows.
+  int64_t bound = sizeof(int64_t);
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound)) {
+      return Invalid("the shape ", ToString(shape), " is too large");
+    }
+  }
+  const int64_t bytes = ElementCount(shape) * SizeOf(*dtype);
+  if (bytes != range[1] - range[0]) {
+    return Invalid(name, ToString(shape), " takes ", bytes, " bytes, but \"data_offsets\" ", ToString(range),
+                   " gives it ", range[1] - range[0]);
+  }
+  return Entry{*dtype, std::move(shape), range[0], bytes};
+}
+
+absl::Status CheckCoverage(const std::map<std::string, Entry>& entries, int64_t data_bytes) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> ranges;
+  ranges.reserve(entries.size());
+  for (const auto& [name, entry] : entries) ranges.emplace_back(entry.offset, entry.bytes, name);
+  std::ranges::sort(ranges);
+  int64_t end = 0;
+  std::string_view previous;
+  for (const auto& [offset, bytes, name] : ranges) {
+    if (offset < end) return Invalid("tensors \"", previous, "\" and \"", name, "\" overlap");
+    if (offset > end) return Invalid("there is a hole of ", offset - end, " bytes before \"", name, "\"");
+    end += bytes;
+    previous = name;
+  }
+  if (end > data_bytes) {
+    return Invalid("the file is cut short: its tensors take ", end, " bytes, but it holds ", data_bytes);
+  }
+  if (end < data_bytes) return Invalid(data_bytes - end, " stray bytes follow the last tensor");
+  return absl::OkStatus();
+}
+
+// `start` is the file's first bytes.
+absl::StatusOr<int64_t> HeaderBytes(std::string_view start, int64_t file_bytes) {
+  if (start.size() <= kLengthBytes) {
+    return Invalid("the file is too short for safetensors: it has ", file_bytes, " bytes");
+  }
+  uint64_t bytes = 0;
+  std::memcpy(&bytes, start.data(), kLengthBytes);
+  if (bytes > kMaxHeaderBytes) {
+    if (start.starts_with("PK\3\4")) {
+      return Invalid("this is a zip archive, as torch.save writes; convert it to safetensors");
+    }
+    if (start.starts_with("version ")) return Invalid("this is a Git LFS pointer, not the file itself");
+    return Invalid("this is not a safetensors file: its header would take ", bytes, " bytes, and at most ",
+                   kMaxHeaderBytes, " are allowed");
+  }
+  if (static_cast<int64_t>(bytes) > file_bytes - kLengthBytes) {
+    return Invalid("the file is cut short: its header takes ", bytes, " bytes, but it holds ",
+                   file_bytes - kLengthBytes);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+absl::StatusOr<std::map<std::string, Entry>> ReadEntries(const InputFile& file) {
+  std::string text(std::min(file.size(), kLengthBytes + 1), '\0');
+  RETURN_IF_ERROR(file.Read(0, std::ssize(text), text.data()));
+  ASSIGN_OR_RETURN(const int64_t header_bytes, HeaderBytes(text, file.size()));
+  text.resize(header_bytes);
+  RETURN_IF_ERROR(file.Read(kLengthBytes, header_bytes, text.data()));
+  ASSIGN_OR_RETURN(const Json header, ParseObject("the header", text));
+
+  std::map<std::string, Entry> entries;
+  for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
+    if (name == kMetadata) continue;
+    absl::StatusOr<Entry> entry = ParseEntry(json);
+    if (!entry.ok()) return Annotate(absl::StrCat("tensor \"", name, "\""), entry.status());
+    entries[name] = *std::move(entry);
+  }
+  RETURN_IF_ERROR(CheckCoverage(entries, file.size() - kLengthBytes - header_bytes));
+  for (auto& [name, entry] : entries) entry.offset += kLengthBytes + header_bytes;
+  return entries;
+}
+
+absl::StatusOr<Tensors> LoadFile(const std::string& path) {
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(path));
+  Tensors tensors;
+  for (const auto& [name, entry] : file.entries) {
+    ASSIGN_OR_RETURN(tensors[name], file.Read(entry));
+  }
+  return tensors;
+}
+
+absl::StatusOr<Tensors> LoadShards(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxHeaderBytes));
+  ASSIGN_OR_RETURN(const Json index, ParseObject(path, text));
+  const auto weight_map = index.find("weight_map");
+  if (weight_map == index.end() || !weight_map->is_object()) {
+    return Invalid(path, " is not a shard index: it has no \"weight_map\"");
+  }
+  std::map<std::string, std::set<std::string>> names_by_shard;
+  for (const auto& [name, shard] : weight_map->get_ref<const Json::object_t&>()) {
+    if (!shard.is_string() || shard.get<std::string>().find('/') != std::string::npos) {
+      return Invalid(path, ": the shard of \"", name, "\" must be a file name in the same folder");
+    }
+    names_by_shard[shard.get<std::string>()].insert(name);
+  }
+  Tensors all;
+  for (const auto& [shard, names] : names_by_shard) {
+    ASSIGN_OR_RETURN(Tensors tensors, LoadFile(PathBeside(path, shard)));
+    for (const std::string& name : names) {
+      if (!tensors.contains(name)) return Invalid(path, ": ", shard, " does not hold \"", name, "\"");
+      all.insert(tensors.extract(name));
+    }
+    if (!tensors.empty()) {
+      return Invalid(path, ": ", shard, " holds \"", tensors.begin()->first,
+                     "\", which the index does not place there");
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
+  ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
+  absl::StatusOr<std::map<std::string, Entry>> entries = ReadEntries(*file);
+  if (!entries.ok()) return Annotate(path, entries.status());
+  return SafetensorsFile{std::move(file), *std::move(entries)};
+}
+
+absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry) const {
+  Tensor tensor(entry.dtype, entry.shape);
+  RETURN_IF_ERROR(file->Read(entry.offset, entry.bytes, tensor.data()));
+  return tensor;
+}
+
+absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
+  return path.ends_with(".json") ? LoadShards(path) : LoadFile(path);
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
+  if (tensors.contains(kMetadata)) return Invalid(path, ": no tensor may be named ", kMetadata);
+  // Widest types first, so that each tensor is aligned for readers that map the file.
+  std::vector<const Tensors::value_type*> order;
+  for (const auto& named : tensors) order.push_back(&named);
+  std::ranges::stable_sort(order, std::greater(), [](auto* named) { return SizeOf(named->second.dtype()); });
+
+  Json header;
+  header[kMetadata]["format"] = "pt";
+  std::vector<std::string_view> pieces(2);  // The header's length and the header come first.
+  int64_t offset = 0;
+  for (const auto* named : order) {
+    const auto& [name, tensor] = *named;
+    header[name] = {{"dtype", StoredName(tensor.dtype())},
+                    {"shape", tensor.shape()},
+                    {"data_offsets", {offset, offset + tensor.bytes()}}};
+    pieces.emplace_back(static_cast<const char*>(tensor.data()), tensor.bytes());
+    offset += tensor.bytes();
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const Json::type_error&) {
+    return Invalid(path, ": tensor names must be UTF-8");
+  }
+  const uint64_t length = RoundUp(std::ssize(text), kLengthBytes);
+  text.resize(length, ' ');
+  pieces[0] = {reinterpret_cast<const char*>(&length), kLengthBytes};
+  pieces[1] = text;
+  return ReplaceFile(path, pieces, files);
+}
+
+}  // namespace sluice
