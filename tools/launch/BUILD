@@ -12,5 +12,8 @@ cc_library(
         "//test:__subpackages__",
         "//tools:__subpackages__",
     ],
-    deps = ["//core:status"],
+    deps = [
+        "//core:status",
+        "@env//:absl",
+    ],
 )

@@ -1,0 +1,75 @@
+#include "comm/ucc_library.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <initializer_list>
+#include <utility>
+
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+using Settings = std::initializer_list<std::pair<const char*, const char*>>;
+
+// Results depend on these, or sites set them for MPI's sake, so they replace the user's.
+constexpr Settings kRequired = {
+    // With a larger radix each rank adds the terms in an order of its own, and gets other bits.
+    {"UCC_TL_UCP_KN_RADIX", "2"},
+    {"UCC_CLS", "basic"},
+    {"UCC_CL_BASIC_TLS", "ucp,self"},
+    // System V segments need no room in /dev/shm and go with their last process. Not cma, which aborts the
+    // process when a peer dies in mid-copy.
+    {"UCX_TLS", "sysv,self"},
+};
+
+constexpr Settings kDefaults = {
+    // Leave the process's signals and memory calls alone, and start no threads or CUDA contexts.
+    {"UCX_HANDLE_ERRORS", "none"},
+    {"UCX_ERROR_SIGNALS", ""},
+    {"UCX_DEBUG_SIGNO", "0"},
+    {"UCX_MEM_EVENTS", "n"},
+    {"UCX_MEM_MMAP_HOOK_MODE", "none"},
+    {"UCX_MEM_CUDA_HOOK_MODE", "none"},
+    {"UCX_MEM_MALLOC_HOOKS", "n"},
+    {"UCX_RCACHE_ENABLE", "n"},
+    {"UCX_VFS_ENABLE", "n"},
+    {"UCX_MODULES", "^cuda,ib,rdmacm,cma"},
+    // Failures come back as one Status.
+    {"UCX_LOG_LEVEL", "fatal"},
+    {"UCC_LOG_LEVEL", "fatal"},
+    {"UCC_CL_BASIC_LOG_LEVEL", "fatal"},
+    {"UCC_TL_UCP_LOG_LEVEL", "fatal"},
+    {"UCX_WARN_UNUSED_ENV_VARS", "n"},
+    // Every handshake may find the other rank asleep. So send at once, into a queue that holds a whole piece.
+    {"UCX_RNDV_THRESH", "inf"},
+    {"UCX_SYSV_SEG_SIZE", "32k"},
+    {"UCX_SYSV_FIFO_SIZE", "64"},
+    {"UCX_SYSV_RX_BUFS_GROW", "128"},
+    {"UCC_TL_UCP_TUNE", "allreduce:0-inf:@knomial"},
+};
+
+absl::StatusOr<UccLibrary> Load() {
+  for (const auto& [name, value] : kRequired) setenv(name, value, /*replace=*/1);
+  for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
+  void* handle = dlopen("libucc.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) return Failed("cannot load UCC, which CPU ranks exchange tensors over: ", dlerror());
+
+  UccLibrary library{};
+#define SLUICE_RESOLVE(name)                                                     \
+  library.name = reinterpret_cast<decltype(library.name)>(dlsym(handle, #name)); \
+  if (library.name == nullptr) return Failed("libucc.so.1 has no ", #name);
+  SLUICE_UCC_FUNCTIONS(SLUICE_RESOLVE)
+#undef SLUICE_RESOLVE
+  return library;
+}
+
+}  // namespace
+
+const absl::StatusOr<UccLibrary>& LoadUcc() {
+  static const auto* const library = new absl::StatusOr<UccLibrary>(Load());
+  return *library;
+}
+
+}  // namespace sluice
