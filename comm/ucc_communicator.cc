@@ -68,9 +68,10 @@ class UccCommunicator final : public Communicator {
     RETURN_IF_ERROR(CreateContext());
     RETURN_IF_ERROR(CreateTeam());
     idle_ = true;
-    // Connects the ranks now, so that the first step does not.
-    int32_t nothing = 0;
-    return Sum(&nothing, 1, DType::kI32);
+    // The first sum connects the ranks. If it cannot, UCC reports success all the same.
+    int32_t reached = 1;
+    RETURN_IF_ERROR(Sum(&reached, 1, DType::kI32));
+    return Check("reach the other ranks", reached == peers_.size() ? UCC_OK : UCC_ERR_NO_RESOURCE);
   }
 
   absl::Status AllReduce(Stream& /*stream*/, void* data, int64_t count, DType dtype) override {

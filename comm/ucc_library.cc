@@ -22,6 +22,10 @@ constexpr Settings kRequired = {
     // System V segments need no room in /dev/shm and go with their last process. Not cma, which aborts the
     // process when a peer dies in mid-copy.
     {"UCX_TLS", "sysv,self"},
+    // UCC takes only transports that claim to handle a peer's failure, yet reports a collective that met one
+    // as done. So UCX must make the claim and never look: Peers knows who is alive.
+    {"UCX_SYSV_ERROR_HANDLING", "y"},
+    {"UCX_KEEPALIVE_INTERVAL", "inf"},
 };
 
 constexpr Settings kDefaults = {
@@ -47,7 +51,8 @@ constexpr Settings kDefaults = {
     {"UCX_SYSV_SEG_SIZE", "32k"},
     {"UCX_SYSV_FIFO_SIZE", "64"},
     {"UCX_SYSV_RX_BUFS_GROW", "128"},
-    {"UCC_TL_UCP_TUNE", "allreduce:0-inf:@knomial"},
+    // Few rounds. Only for large pieces on four or more ranks is UCC's reduce-scatter and gather quicker.
+    {"UCC_TL_UCP_TUNE", "allreduce:0-inf:[1-3]:@knomial#allreduce:0-128k:[4-inf]:@knomial"},
 };
 
 absl::StatusOr<UccLibrary> Load() {
