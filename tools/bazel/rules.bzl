@@ -25,7 +25,14 @@ def shared_engine(name, deps, **kwargs):
         **kwargs
     )
     headers_only(name = name + "_headers", deps = deps)
-    native.cc_library(name = name, srcs = [library], deps = [name + "_headers", "@env//:absl"], **kwargs)
+    native.cc_library(
+        name = name,
+        srcs = [library],
+        # A program that is copied out of Bazel's tree finds the library beside itself.
+        linkopts = ["-Wl,-rpath,$$ORIGIN"],
+        deps = [name + "_headers", "@env//:absl"],
+        **kwargs
+    )
 
 def proto_cc_library(name, srcs, deps = [], **kwargs):
     """Compiles .proto files, imported by their path from the workspace root; deps are other such targets."""
@@ -56,6 +63,9 @@ def _nvcc_impl(ctx):
         args.add_all(["-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++", "-std=c++20", "-O3", "-DNDEBUG"])
         args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-I.", "-I" + ctx.bin_dir.path])
         args.add_all(["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"])
+
+        # Registers that spill, or an array on a thread's stack, cost a kernel its speed.
+        args.add("-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")
         args.add_all(cc.defines, format_each = "-D%s")
         args.add_all(cc.includes, format_each = "-I%s")
         args.add_all(cc.system_includes, before_each = "-isystem")

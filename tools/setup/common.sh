@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Sourced by the set-up scripts. Nothing here needs root, and all chatter goes to stderr.
+
+root=$(dirname "$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")")
+cache=$(readlink -m "${SLUICE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sluice}")
+
+say() { echo "sluice: $*" >&2; }
+
+die() {
+  say "$@"
+  exit 1
+}
+
+# locked NAME COMMAND...: runs the command while no other process runs one under that name.
+locked() {
+  mkdir -p "$cache" || die "cannot create $cache; set SLUICE_CACHE to a folder that you can write"
+  (
+    flock 9
+    # Bazel's server would otherwise inherit the lock and keep it.
+    "${@:2}" 9>&-
+  ) 9>"$cache/$1.lock"
+}
+
+# download URL FILE
+download() {
+  if command -v curl >/dev/null; then
+    curl --fail --silent --show-error --location --retry 2 --connect-timeout 20 --speed-time 60 -o "$2" "$1"
+  elif command -v wget >/dev/null; then
+    wget --quiet --tries 3 --timeout 60 -O "$2" "$1"
+  else
+    die "cannot download $1: install curl or wget"
+  fi
+}
+
+install_micromamba() {
+  local url=${SLUICE_MICROMAMBA_RELEASES:-https://github.com/mamba-org/micromamba-releases/releases/download}
+  url+=/$1/micromamba-linux-64
+  say "downloading $url"
+  if ! download "$url" "$2.part" || ! download "$url.sha256" "$2.sha256"; then
+    die "cannot download micromamba; install it yourself and put it on PATH"
+  fi
+  [[ $(sha256sum <"$2.part" | cut -c1-64) == "$(cut -c1-64 "$2.sha256")" ]] ||
+    die "$url does not match its published checksum"
+  chmod +x "$2.part"
+  mv "$2.part" "$2"
+}
+
+create_environment() {
+  [[ -e $env/ready ]] && return
+  [[ $(uname -sm) == "Linux x86_64" ]] || die "this is $(uname -sm), but Sluice needs Linux on x86_64"
+  local release=2.9.0-0 micromamba
+  if ! micromamba=$(command -v micromamba); then
+    micromamba=$cache/micromamba-$release
+    [[ -x $micromamba ]] || install_micromamba "$release" "$micromamba"
+  fi
+  say "installing ${1#"$root"/} in $env (once)"
+  rm -rf "$env" # What an interrupted attempt left.
+  "$micromamba" create -q -y -r "$cache/mamba" -p "$env" -f "$1" </dev/null >&2 || die "cannot install $1"
+  touch "$env/ready"
+}
+
+# use_environment SPEC: sets `env` to the conda environment of that file, which all checkouts share.
+use_environment() {
+  env=$cache/env-$(sha256sum <"$1" | cut -c1-12)
+  [[ -e $env/ready ]] || locked environment create_environment "$1"
+}
