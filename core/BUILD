@@ -1,4 +1,4 @@
-load("//tools/bazel:rules.bzl", "engine_library")
+load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
 
 package(default_visibility = ["//:engine"])
 
@@ -16,6 +16,7 @@ engine_library(
         "tensor_type.cc",
     ],
     hdrs = [
+        "hash.h",
         "initializer.h",
         "mesh.h",
         "optimizer.h",
@@ -43,5 +44,37 @@ engine_library(
     deps = [
         ":tensor",
         "@env//:glog",
+    ],
+)
+
+# The graph and its ops.
+engine_library(
+    name = "core",
+    srcs = [
+        "graph.cc",
+        "op.cc",
+        "ops/rules.h",
+    ] + glob(["ops/*.cc"]),
+    hdrs = [
+        "graph.h",
+        "op.h",
+        "ops/build.h",
+        "ops/ops.h",
+    ],
+    deps = [":backend"],
+)
+
+proto_cc_library(
+    name = "plan_proto",
+    srcs = ["plan.proto"],
+)
+
+engine_library(
+    name = "plan",
+    srcs = ["plan.cc"],
+    hdrs = ["plan.h"],
+    deps = [
+        ":backend",
+        ":plan_proto",
     ],
 )

@@ -27,12 +27,14 @@ ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
 ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
 // A new tensor with the values and sharding of x.
 ValueId Copy(Graph& graph, ValueId x, const Layout& layout);
-// The scalar op that an elementwise node applies to its inputs, in order and with no broadcasting, if
-// that is all that it does.
+// The scalar op that an elementwise node applies to its inputs, in order, if that is all that it does and
+// all operands have one type. A plain copy gives kInput.
 std::optional<ScalarOp> SoleScalarOp(const Graph& graph, const Node& node);
 
 // `op` is kReduceSum or kReduceMax.
 ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes);
+// A maximum that passes no gradient back, for shifts that cancel.
+ValueId DetachedMax(Graph& graph, ValueId x, int64_t axis);
 ValueId SumAll(Graph& graph, ValueId x);
 // Undoes a broadcast from `shape`, as a gradient must.
 ValueId SumTo(Graph& graph, ValueId x, const Shape& shape);

@@ -1,0 +1,40 @@
+#include "core/op.h"
+
+#include "core/ops/ops.h"
+
+namespace sluice {
+
+const std::vector<const OpDef*>& AllOps() {
+  using namespace ops;  // NOLINT(google-build-using-namespace)
+  static const std::vector<const OpDef*> kAll = {&kElementwise,
+                                                 &kReduceSum,
+                                                 &kReduceMax,
+                                                 &kReshape,
+                                                 &kTranspose,
+                                                 &kSlice,
+                                                 &kPad,
+                                                 &kIota,
+                                                 &kRandom,
+                                                 &kMatMul,
+                                                 &kConv,
+                                                 &kConvGradInput,
+                                                 &kConvGradWeight,
+                                                 &kMaxPool,
+                                                 &kMaxPoolGrad,
+                                                 &kBatchMoments,
+                                                 &kBatchNorm,
+                                                 &kBatchNormGradSums,
+                                                 &kBatchNormGradInput,
+                                                 &kReshard,
+                                                 &kAllReduce};
+  return kAll;
+}
+
+const OpDef* FindOp(std::string_view name) {
+  for (const OpDef* op : AllOps()) {
+    if (op->name == name) return op;
+  }
+  return nullptr;
+}
+
+}  // namespace sluice

@@ -1,0 +1,227 @@
+#include <algorithm>
+
+#include "core/ops/rules.h"
+
+namespace sluice::ops {
+namespace {
+
+// What an operand of the four ops holds, from which its layout and sharding follow.
+enum class Holds : uint8_t {
+  kSamples,      // Like x.
+  kGroupTotals,  // [G,2,C], complete.
+  kGroupSums,    // [G,2,C], over the samples here.
+  kChannels,     // [C], complete.
+  kChannelSums,  // [C], over the samples here.
+  kGroupShares,  // [C], over the groups here.
+};
+
+struct Operands {
+  std::vector<Holds> inputs;
+  std::vector<Holds> outputs;
+};
+
+Operands OperandsOf(const KernelSpec& spec) {
+  using enum Holds;
+  Operands operands;
+  if (spec.op == kBatchMoments.name) {
+    operands = {{kSamples}, {kGroupSums}};
+  } else if (spec.op == kBatchNorm.name) {
+    operands = {{kSamples, kGroupTotals, kChannels, kChannels}, {kSamples, kGroupShares, kGroupShares}};
+  } else if (spec.op == kBatchNormGradSums.name) {
+    operands = {{kSamples, kSamples, kGroupTotals}, {kGroupSums, kChannelSums, kChannelSums}};
+  } else {
+    operands = {{kSamples, kSamples, kGroupTotals, kChannels, kGroupTotals}, {kSamples}};
+  }
+  // The optional operands are all like x.
+  operands.inputs.resize(spec.inputs.size(), kSamples);
+  operands.outputs.resize(spec.outputs.size(), kSamples);
+  return operands;
+}
+
+Shape GroupShape(const KernelSpec& spec) {
+  return {std::ssize(spec.attrs.Ints("rows")), 2, spec.inputs[0].shape[1]};
+}
+
+absl::StatusOr<Types> InferMoments(const KernelSpec& spec) {
+  const TensorType& x = spec.inputs[0];
+  if (x.dtype != DType::kF32 || x.rank() < 2)
+    return Invalid("BatchNorm input is ", ToString(x), ", but must be f32 [N,C,...]");
+  return Types{{DType::kF64, GroupShape(spec)}};
+}
+
+absl::StatusOr<Types> InferNorm(const KernelSpec& spec) {
+  const Shape& x = spec.inputs[0].shape;
+  const TensorType channels{DType::kF32, {x[1]}};
+  for (const size_t i : {2, 3}) {
+    if (spec.inputs[i] != channels) {
+      return Invalid("BatchNorm input ", ToString(x), " needs weights of ", ToString(channels), ", not ",
+                     ToString(spec.inputs[i]));
+    }
+  }
+  return Types{{DType::kF32, x}, channels, channels};
+}
+
+absl::StatusOr<Types> InferGradSums(const KernelSpec& spec) {
+  const Shape& x = spec.inputs[0].shape;
+  Types outputs{{DType::kF32, GroupShape(spec)}, {DType::kF32, {x[1]}}, {DType::kF32, {x[1]}}};
+  if (spec.inputs.size() > 3) outputs.push_back({DType::kF32, x});
+  return outputs;
+}
+
+absl::StatusOr<Types> InferGradInput(const KernelSpec& spec) {
+  return Types{{DType::kF32, spec.inputs[0].shape}};
+}
+
+// The whole gradient of x, through the moments too, which is why those pass none back themselves.
+ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  ValueIds grads(node.inputs.size(), kNoValue);
+  ValueId dz = request.output_grads[0];
+  if (dz == kNoValue) return grads;
+  if (node.attrs.Int("relu") != 0) dz = Map(graph, ScalarOp::kReluGrad, {dz, node.outputs[0]});
+
+  const ValueId x = node.inputs[0];
+  const ValueId moments = node.inputs[1];
+  const Attrs attrs{{"rows", node.attrs.Ints("rows")},
+                    {"counts", node.attrs.Ints("counts")},
+                    {"eps", node.attrs.Float("eps")}};
+  const ValueIds sums = graph.Add(kBatchNormGradSums, {dz, x, moments}, attrs, 3);
+  if (request.wanted[0])
+    grads[0] = graph.Add(kBatchNormGradInput, {dz, x, moments, node.inputs[2], sums[0]}, attrs);
+  grads[2] = sums[1];
+  grads[3] = sums[2];
+  if (grads.size() > 4) grads[4] = dz;
+  return grads;
+}
+
+Shape EvenShares(int64_t total, int parts) {
+  Shape shares(parts);
+  for (int part = 0; part < parts; ++part) shares[part] = ShareOf(total, parts, part).size;
+  return shares;
+}
+
+// Either the ranks share one group, or each holds one whole.
+Signatures Shardings(const KernelSpec& spec, int parts) {
+  const Shape& rows = spec.attrs.Ints("rows");
+  const bool shared = rows.size() == 1;
+  if (!shared && rows != EvenShares(spec.inputs[0].shape[0], parts)) return {};
+  const auto place = [&](const std::vector<Holds>& operands) {
+    std::vector<Placement> placements;
+    for (const Holds holds : operands) {
+      switch (holds) {
+        case Holds::kSamples:
+          placements.push_back(kSplitBatch);
+          break;
+        case Holds::kGroupTotals:
+          placements.push_back(shared ? kBroadcast : kSplitBatch);
+          break;
+        case Holds::kGroupSums:
+          placements.push_back(shared ? kPartial : kSplitBatch);
+          break;
+        case Holds::kChannels:
+          placements.push_back(kBroadcast);
+          break;
+        case Holds::kChannelSums:
+          placements.push_back(kPartial);
+          break;
+        case Holds::kGroupShares:
+          placements.push_back(shared ? kBroadcast : kPartial);
+          break;
+      }
+    }
+    return placements;
+  };
+  const Operands operands = OperandsOf(spec);
+  return {{place(operands.inputs), place(operands.outputs)}};
+}
+
+void KeepGroups(Attrs& attrs, const Box& x, const Box& moments) {
+  for (const char* name : {"rows", "counts"}) {
+    const auto first = attrs.Ints(name).begin() + moments.starts[0];
+    attrs.Set(name, Shape(first, first + moments.shape[0]));
+  }
+  if (moments.shape[0] == 1) attrs.Set("rows", Shape{x.shape[0]});
+}
+
+void LocalizeMoments(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& outputs) {
+  KeepGroups(attrs, inputs[0], outputs[0]);
+}
+void LocalizeNorm(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
+  KeepGroups(attrs, inputs[0], inputs[1]);
+}
+void LocalizeGradient(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
+  KeepGroups(attrs, inputs[0], inputs[2]);
+}
+
+void Layouts(KernelSpec& spec, const Target& /*target*/) {
+  const Layout samples = Layout::ChannelsLast(spec.inputs[0].shape.size());
+  const auto set = [&](Types& types, const std::vector<Holds>& operands) {
+    for (size_t i = 0; i < types.size(); ++i)
+      types[i].layout = operands[i] == Holds::kSamples ? samples : Layout();
+  };
+  const Operands operands = OperandsOf(spec);
+  set(spec.inputs, operands.inputs);
+  set(spec.outputs, operands.outputs);
+}
+
+// Output `output` over whichever of `inputs` the spec has.
+std::vector<InPlace> Over(const KernelSpec& spec, size_t output, std::initializer_list<size_t> inputs) {
+  std::vector<InPlace> pairs;
+  for (const size_t input : inputs) {
+    if (output < spec.outputs.size() && input < spec.inputs.size()) pairs.push_back({output, input});
+  }
+  return pairs;
+}
+
+}  // namespace
+
+const OpDef kBatchMoments{.name = "batch_moments",
+                          .infer = InferMoments,
+                          .signatures = Shardings,
+                          .localize = LocalizeMoments,
+                          .layouts = Layouts};
+const OpDef kBatchNorm{.name = "batch_norm",
+                       .infer = InferNorm,
+                       .gradient = Gradient,
+                       .signatures = Shardings,
+                       .localize = LocalizeNorm,
+                       .layouts = Layouts,
+                       .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); }};
+const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
+                               .infer = InferGradSums,
+                               .signatures = Shardings,
+                               .localize = LocalizeGradient,
+                               .layouts = Layouts,
+                               .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); }};
+const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
+                                .infer = InferGradInput,
+                                .signatures = Shardings,
+                                .localize = LocalizeGradient,
+                                .layouts = Layouts,
+                                .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {0, 1}); }};
+
+BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps, int groups) {
+  const Shape shape = graph.shape(x);
+  const Shape counts = EvenShares(shape.empty() ? 0 : shape[0], groups);
+  const Attrs attrs{{"rows", counts}, {"counts", counts}};
+  const ValueId moments = graph.Add(kBatchMoments, {x}, attrs);
+  if (moments == kNoValue) return {kNoValue, kNoValue, kNoValue};
+
+  // A group of one value has no variance to contribute.
+  const int64_t values_per_sample = ElementCount({shape.begin() + 2, shape.end()});
+  int64_t variance_total = 0;
+  for (const int64_t count : counts) variance_total += count * values_per_sample > 1 ? count : 0;
+  if (variance_total == 0) {
+    graph.Fail(Invalid("BatchNorm input ", ToString(shape),
+                       groups > 1 ? absl::StrCat(", on ", groups, " ranks,") : "",
+                       " leaves one value for each channel, and training needs more; use a larger batch",
+                       groups > 1 ? " or synchronised batch norm" : ""));
+  }
+  const ValueIds outputs = graph.Add(
+      kBatchNorm, {x, moments, gamma, beta},
+      attrs.With("eps", eps).With("relu", 0).With("total", shape[0]).With("variance_total", variance_total),
+      3);
+  return {outputs[0], outputs[1], outputs[2]};
+}
+
+}  // namespace sluice::ops

@@ -1,0 +1,95 @@
+#include "core/ops/rules.h"
+#include "core/target.h"
+
+namespace sluice::ops {
+namespace {
+
+absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+  RETURN_IF_ERROR(CheckFloats("Conv2d input", spec.inputs[0], 4));
+  RETURN_IF_ERROR(CheckFloats("Conv2d weight", spec.inputs[1], 4));
+  const Shape& x = spec.inputs[0].shape;
+  const Shape& w = spec.inputs[1].shape;
+  const int64_t groups = spec.attrs.Int("groups");
+  if (groups < 1 || w[0] % groups != 0 || x[1] % groups != 0) {
+    return Invalid("Conv2d has ", groups, " groups, which must divide its ", x[1], " input and ", w[0],
+                   " output channels");
+  }
+  if (x[1] / groups != w[1]) {
+    return Invalid("Conv2d input ", ToString(x), " has ", x[1], " channels, weight ", ToString(w),
+                   " expects ", w[1] * groups);
+  }
+  if (spec.inputs[1].size() == 0) return Invalid("Conv2d weight ", ToString(w), " must not be empty");
+  const Shape& dilations = spec.attrs.Ints("dilations");
+  Shape window(2);
+  for (size_t i = 0; i < 2; ++i) {
+    if (dilations[i] < 1 || dilations[i] > 1 << 14)
+      return Invalid("Conv2d dilation ", ToString(dilations), " must be from 1 to 16384");
+    window[i] = (w[2 + i] - 1) * dilations[i] + 1;
+  }
+  ASSIGN_OR_RETURN(const Shape size, SlideWindow("Conv2d", x, window, spec.attrs));
+  return Types{{DType::kF32, {x[0], w[0], size[0], size[1]}}};
+}
+
+ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  const ValueId x = node.inputs[0];
+  const ValueId w = node.inputs[1];
+  const ValueId dy = request.output_grads[0];
+  ValueIds grads(2, kNoValue);
+  if (request.wanted[0])
+    grads[0] = graph.Add(kConvGradInput, {dy, w}, node.attrs.With("shape", graph.shape(x)));
+  if (request.wanted[1])
+    grads[1] = graph.Add(kConvGradWeight, {x, dy}, node.attrs.With("shape", graph.shape(w)));
+  return grads;
+}
+
+Signatures SplitImages(const KernelSpec& /*spec*/, int /*parts*/) {
+  return {{{kSplitBatch, kBroadcast}, {kSplitBatch}}};
+}
+Signatures SumOverImages(const KernelSpec& /*spec*/, int /*parts*/) {
+  return {{{kSplitBatch, kSplitBatch}, {kPartial}}};
+}
+
+void ReadsWeight(KernelSpec& spec, const Target& target) {
+  UseChannelsLast(spec, target);
+  spec.inputs[1].layout = target.properties().conv_weight_layout;
+}
+
+void WritesWeight(KernelSpec& spec, const Target& target) {
+  UseChannelsLast(spec, target);
+  spec.outputs[0].layout = target.properties().conv_weight_layout;
+}
+
+double Flops(const TensorType& y, const TensorType& w) {
+  return 2.0 * static_cast<double>(y.size()) * static_cast<double>(w.shape[1] * w.shape[2] * w.shape[3]);
+}
+
+}  // namespace
+
+const OpDef kConv{.name = "conv",
+                  .infer = Infer,
+                  .gradient = Gradient,
+                  .signatures = SplitImages,
+                  .layouts = ReadsWeight,
+                  .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], spec.inputs[1]); }};
+const OpDef kConvGradInput{
+    .name = "conv_grad_input",
+    .infer = InferFromShapeAttr,
+    .signatures = SplitImages,
+    .layouts = ReadsWeight,
+    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], spec.inputs[1]); }};
+const OpDef kConvGradWeight{
+    .name = "conv_grad_weight",
+    .infer = InferFromShapeAttr,
+    .signatures = SumOverImages,
+    .layouts = WritesWeight,
+    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[1], spec.outputs[0]); }};
+
+ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations,
+             int64_t groups) {
+  return graph.Add(
+      kConv, {x, weight},
+      {{"strides", window.strides}, {"pads", window.pads}, {"dilations", dilations}, {"groups", groups}});
+}
+
+}  // namespace sluice::ops

@@ -1,0 +1,58 @@
+#include "core/ops/rules.h"
+
+namespace sluice::ops {
+namespace {
+
+// The choice of a position in the window is stored in a byte.
+constexpr int64_t kMaxWindowElements = 256;
+
+absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+  RETURN_IF_ERROR(CheckFloats("MaxPool2d input", spec.inputs[0], 4));
+  const Shape& x = spec.inputs[0].shape;
+  const Shape& window = spec.attrs.Ints("window");
+  const Shape& pads = spec.attrs.Ints("pads");
+  ASSIGN_OR_RETURN(const Shape size, SlideWindow("MaxPool2d", x, window, spec.attrs));
+  if (window[0] > kMaxWindowElements / window[1]) {
+    return Invalid("MaxPool2d window ", ToString(window), " may have at most ", kMaxWindowElements,
+                   " elements");
+  }
+  if (2 * pads[0] > window[0] || 2 * pads[1] > window[1]) {
+    return Invalid("MaxPool2d padding ", ToString(pads), " must be at most half of the window ",
+                   ToString(window));
+  }
+  const Shape shape{x[0], x[1], size[0], size[1]};
+  return Types{{DType::kF32, shape}, {DType::kU8, shape}};
+}
+
+ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  return {graph.Add(kMaxPoolGrad, {request.output_grads[0], node.outputs[1]},
+                    node.attrs.With("shape", graph.shape(node.inputs[0])))};
+}
+
+Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
+  Signatures signatures;
+  for (const Placement split : {kSplitBatch, Placement::Split(1)}) {
+    signatures.push_back({{spec.inputs.size(), split}, {spec.outputs.size(), split}});
+  }
+  return signatures;
+}
+
+}  // namespace
+
+const OpDef kMaxPool{.name = "max_pool",
+                     .infer = Infer,
+                     .gradient = Gradient,
+                     .signatures = Shardings,
+                     .layouts = UseChannelsLast};
+const OpDef kMaxPoolGrad{.name = "max_pool_grad",
+                         .infer = InferFromShapeAttr,
+                         .signatures = Shardings,
+                         .layouts = UseChannelsLast};
+
+ValueId MaxPool(Graph& graph, ValueId x, const Shape& size, const Window& window) {
+  return graph.Add(kMaxPool, {x}, {{"window", size}, {"strides", window.strides}, {"pads", window.pads}},
+                   2)[0];
+}
+
+}  // namespace sluice::ops

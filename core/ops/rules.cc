@@ -1,0 +1,42 @@
+#include "core/ops/rules.h"
+
+namespace sluice::ops {
+
+absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t rank) {
+  if (type.dtype != DType::kF32) return Invalid(what, " is ", ToString(type), ", but must be f32");
+  if (type.rank() != rank) return Invalid(what, " ", ToString(type.shape), " must have ", rank, " axes");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec) {
+  return Types{{DType::kF32, spec.attrs.Ints("shape")}};
+}
+
+absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const Shape& size,
+                                  const Attrs& attrs) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  const Shape& strides = attrs.Ints("strides");
+  const Shape& pads = attrs.Ints("pads");
+  Shape result(2);
+  for (size_t i = 0; i < 2; ++i) {
+    if (size[i] < 1 || strides[i] < 1 || pads[i] < 0 || strides[i] > kLimit || pads[i] > kLimit) {
+      return Invalid(op, " has window ", ToString(size), ", stride ", ToString(strides), " and padding ",
+                     ToString(pads), "; the first two must be from 1, and padding from 0, to 2^30");
+    }
+    const int64_t padded = image[2 + i] + 2 * pads[i];
+    if (padded < size[i] || image[2 + i] == 0) {
+      return Invalid(op, " input ", ToString(image), " with padding ", ToString(pads),
+                     " is smaller than the window ", ToString(size));
+    }
+    result[i] = (padded - size[i]) / strides[i] + 1;
+  }
+  return result;
+}
+
+void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
+  for (Types* types : {&spec.inputs, &spec.outputs}) {
+    for (TensorType& type : *types) type.layout = Layout::ChannelsLast(type.shape.size());
+  }
+}
+
+}  // namespace sluice::ops

@@ -1,0 +1,34 @@
+// Pieces that several ops' definitions share.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/ops/build.h"
+#include "core/ops/ops.h"
+#include "core/status.h"
+
+namespace sluice::ops {
+
+using Types = std::vector<TensorType>;
+using Signatures = std::vector<Signature>;
+
+inline constexpr Placement kBroadcast = Placement::Broadcast();
+inline constexpr Placement kPartial = Placement::Partial();
+inline constexpr Placement kSplitBatch = Placement::Split(0);
+
+// Checks that `type` is f32 with this many axes. `what` is such as "Conv2d input".
+absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t rank);
+
+// The shape rule of a gradient op, whose forward op has checked the operands: f32 of "shape".
+absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec);
+
+// The height and width after a window of `size` slides over `image` with "strides" and "pads".
+absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const Shape& size,
+                                  const Attrs& attrs);
+
+// The layout rule that makes every operand channels-last.
+void UseChannelsLast(KernelSpec& spec, const Target& target);
+
+}  // namespace sluice::ops

@@ -1,0 +1,28 @@
+// The Plan, and conversions between its messages and the compiler's types.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/kernel_spec.h"
+#include "core/plan.pb.h"
+
+namespace sluice {
+
+using plan::Plan;
+
+TensorType TypeOf(const plan::Operand& operand);
+plan::Operand MakeOperand(int buffer, const TensorType& type);
+
+void SetAttrs(plan::Instruction& instruction, const Attrs& attrs);
+KernelSpec SpecOf(const plan::Instruction& instruction);
+
+// Of the copy that `firing` uses, within the buffer's space. Not for variables.
+int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing);
+
+// The bytes that an all-reduce covers.
+int64_t SpanBytes(const Plan& plan, const plan::Instruction& instruction);
+
+std::string_view NameOf(plan::Lane lane);
+
+}  // namespace sluice
