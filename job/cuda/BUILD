@@ -10,3 +10,26 @@ engine_library(
     ],
     deps = ["//core:backend"],
 )
+
+cc_binary(
+    name = "libsluice_cuda.so",
+    srcs = ["plugin.cc"],
+    additional_linker_inputs = ["plugin.lds"],
+    linkopts = [
+        "-Wl,-soname,libsluice_cuda.so",
+        "-Wl,-z,defs",
+        "-Wl,--version-script=$(location plugin.lds)",
+    ],
+    linkshared = True,
+    visibility = ["//visibility:public"],
+    deps = [
+        "//:sluice",
+        "//comm/nccl:communicator",
+        "//kernels/cuda:device",
+        "//kernels/cuda:kernels",
+        "@cuda//:cublas",
+        "@cuda//:cudnn",
+        "@cuda//:nccl",
+        "@cuda//:nvrtc",
+    ],
+)

@@ -1,0 +1,24 @@
+load("//tools/bazel:rules.bzl", "headers_only")
+
+# The plug-in gets the engine's code from libsluice.so.
+headers_only(
+    name = "engine_headers",
+    deps = ["//core:backend"],
+)
+
+# Whoever links this chooses what stands behind it: NCCL, or the simulated GPU.
+cc_library(
+    name = "communicator",
+    srcs = ["communicator.cc"],
+    hdrs = ["communicator.h"],
+    linkstatic = True,
+    visibility = [
+        "//job:__subpackages__",
+        "//test:__subpackages__",
+    ],
+    deps = [
+        ":engine_headers",
+        "@cuda//:headers",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,8 @@
+#include "comm/nccl/communicator.h"
+#include "job/cuda/loader.h"
+#include "kernels/cuda/device.h"
+
+const sluice::CudaPlugin* SluiceCudaPluginV1() {
+  static constexpr sluice::CudaPlugin kPlugin{sluice::CreateCudaDevice, sluice::CreateNcclCommunicator};
+  return &kPlugin;
+}

@@ -1,0 +1,4 @@
+{
+  global: SluiceCudaPluginV1;
+  local: *;
+};

@@ -1,0 +1,116 @@
+// Groups are launched one after another. A rank of a data-parallel job has just one.
+#include "kernels/cuda/ops.h"
+#include "kernels/cuda/tiling.h"
+
+namespace sluice::cuda {
+namespace {
+
+template <typename LaunchGroup>
+Launcher ForEachGroup(const KernelSpec& spec, LaunchGroup launch) {
+  return [groups = GroupsOf(spec), launch](CudaStream& stream, const KernelArgs& args) {
+    for (const SampleGroup& group : groups) RETURN_IF_ERROR(launch(group, stream, args));
+    return absl::OkStatus();
+  };
+}
+
+// The group's part of an operand that is like x.
+float* RowsOf(const SampleGroup& group, std::span<void* const> operands, size_t number) {
+  return Operand<float>(operands, number, group.first_row * group.channels);
+}
+
+// The group's part of an operand of [G,2,C].
+template <typename T>
+T* SumsOf(const SampleGroup& group, std::span<void* const> operands, size_t number) {
+  return Operand<T>(operands, number, group.index * 2 * group.channels);
+}
+
+GroupStatistics StatisticsOf(const SampleGroup& group, const KernelArgs& args, size_t moments, double eps) {
+  return {SumsOf<double>(group, args.inputs, moments), group.channels, group.values, eps};
+}
+
+template <typename Arguments>
+absl::Status LaunchTiles(const SampleGroup& group, const Arguments& kernel, const CudaStream& stream) {
+  return LaunchLanes(LanesFor(group.channels), kernel, kernel.tiling.blocks(), stream);
+}
+
+}  // namespace
+
+absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation) {
+  return ForEachGroup(
+      preparation.spec, [](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+        const Tiling tiling = TileChannelSums(group);
+        auto* moments = SumsOf<double>(group, args.outputs, 0);
+        auto* partials = tiling.chunks > 1 ? static_cast<double*>(args.workspace) : moments;
+        RETURN_IF_ERROR(
+            LaunchTiles(group, PartialMoments{tiling, RowsOf(group, args.inputs, 0), partials}, stream));
+        if (partials == moments) return absl::OkStatus();
+        return CombinePartials<Sum<double>>(TilePartials(tiling.chunks, 2 * group.channels), partials,
+                                            moments, stream);
+      });
+}
+
+absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
+  const Attrs& attrs = preparation.spec.attrs;
+  const double eps = attrs.Float("eps");
+  const auto total = static_cast<double>(attrs.Int("total"));
+  const auto variance_total = static_cast<double>(attrs.Int("variance_total"));
+  const bool relu = attrs.Int("relu") != 0;
+  return ForEachGroup(preparation.spec,
+                      [=](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+                        const Normalize kernel{.tiling = TileChannelMap(group),
+                                               .statistics = StatisticsOf(group, args, 1, eps),
+                                               .samples = group.samples,
+                                               .total = total,
+                                               .variance_total = variance_total,
+                                               .relu = relu,
+                                               .first_group = group.index == 0,
+                                               .x = RowsOf(group, args.inputs, 0),
+                                               .gamma = Operand<float>(args.inputs, 2),
+                                               .beta = Operand<float>(args.inputs, 3),
+                                               .residual = RowsOf(group, args.inputs, 4),
+                                               .y = RowsOf(group, args.outputs, 0),
+                                               .mean_share = Operand<float>(args.outputs, 1),
+                                               .variance_share = Operand<float>(args.outputs, 2)};
+                        return LaunchTiles(group, kernel, stream);
+                      });
+}
+
+absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation) {
+  const double eps = preparation.spec.attrs.Float("eps");
+  return ForEachGroup(
+      preparation.spec, [eps](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+        const PartialGradientSums kernel{.tiling = TileChannelSums(group),
+                                         .statistics = StatisticsOf(group, args, 2, eps),
+                                         .dy = RowsOf(group, args.inputs, 0),
+                                         .x = RowsOf(group, args.inputs, 1),
+                                         .y = RowsOf(group, args.inputs, 3),
+                                         .dy2 = RowsOf(group, args.inputs, 4),
+                                         .dz = RowsOf(group, args.outputs, 3),
+                                         .partials = static_cast<double*>(args.workspace)};
+        RETURN_IF_ERROR(LaunchTiles(group, kernel, stream));
+        const GradientTotals totals{.tiling = TilePartials(kernel.tiling.chunks, 2 * group.channels),
+                                    .first_group = group.index == 0,
+                                    .partials = kernel.partials,
+                                    .sums = SumsOf<float>(group, args.outputs, 0),
+                                    .dgamma = Operand<float>(args.outputs, 1),
+                                    .dbeta = Operand<float>(args.outputs, 2)};
+        return Launch(totals, totals.tiling.blocks(), stream);
+      });
+}
+
+absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation) {
+  const double eps = preparation.spec.attrs.Float("eps");
+  return ForEachGroup(preparation.spec,
+                      [eps](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+                        const NormalizeGradient kernel{.tiling = TileChannelMap(group),
+                                                       .statistics = StatisticsOf(group, args, 2, eps),
+                                                       .dz = RowsOf(group, args.inputs, 0),
+                                                       .x = RowsOf(group, args.inputs, 1),
+                                                       .gamma = Operand<float>(args.inputs, 3),
+                                                       .sums = SumsOf<float>(group, args.inputs, 4),
+                                                       .dx = RowsOf(group, args.outputs, 0)};
+                        return LaunchTiles(group, kernel, stream);
+                      });
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,125 @@
+#include "kernels/cuda/device.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cuda/ops.h"
+#include "kernels/cuda/target.h"
+
+namespace sluice::cuda {
+namespace {
+
+// Our kernels are compiled for this one and later.
+constexpr int kOldestArchitecture = 80;
+
+struct OpEntry {
+  std::string_view name;
+  absl::StatusOr<Launcher> (*prepare)(const Preparation&);
+};
+
+constexpr OpEntry kOps[] = {
+    {"elementwise", PrepareElementwise},
+    {"reduce_sum", PrepareReduceSum},
+    {"reduce_max", PrepareReduceMax},
+    {"slice", PrepareSlice},
+    {"pad", PreparePad},
+    {"iota", PrepareIota},
+    {"random", PrepareRandom},
+    {"matmul", PrepareMatMul},
+    {"conv", PrepareConv},
+    {"conv_grad_input", PrepareConvGradInput},
+    {"conv_grad_weight", PrepareConvGradWeight},
+    {"max_pool", PrepareMaxPool},
+    {"max_pool_grad", PrepareMaxPoolGrad},
+    {"batch_moments", PrepareBatchMoments},
+    {"batch_norm", PrepareBatchNorm},
+    {"batch_norm_grad_sums", PrepareBatchNormGradSums},
+    {"batch_norm_grad_input", PrepareBatchNormGradInput},
+};
+
+class CudaKernel final : public Kernel {
+ public:
+  explicit CudaKernel(Launcher launcher) : launcher_(std::move(launcher)) {}
+
+  absl::Status Launch(Stream& stream, const KernelArgs& args) override {
+    return launcher_(static_cast<CudaStream&>(stream), args);
+  }
+
+ private:
+  Launcher launcher_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int ordinal, std::string name, int architecture)
+      : ordinal_(ordinal), name_(std::move(name)), architecture_(architecture) {}
+
+  const Target& target() const override { return *target_; }
+  std::string Describe() const override { return absl::StrCat("cuda (", name_, ", GPU ", ordinal_, ")"); }
+
+  int64_t AvailableBytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    return Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo").ok() ? static_cast<int64_t>(free) : 0;
+  }
+
+  absl::Status AttachThread() override { return Check(cudaSetDevice(ordinal_), "cudaSetDevice"); }
+
+  absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind kind) override {
+    const bool host = kind == MemoryKind::kHost;
+    // Never null, so that an empty tensor has an address like any other.
+    const size_t size = std::max<int64_t>(bytes, 1);
+    void* data = nullptr;
+    RETURN_IF_ERROR(Check(host ? cudaHostAlloc(&data, size, cudaHostAllocDefault) : cudaMalloc(&data, size),
+                          absl::StrCat("allocating ", FormatBytes(bytes),
+                                       host ? " of pinned memory for " : " on ", Describe())));
+    return Memory(data, [host, ordinal = ordinal_](void* address) {
+      // A thread that never attached would otherwise start a context on GPU 0.
+      cudaSetDevice(ordinal);
+      (host ? cudaFreeHost : cudaFree)(address);
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return cuda::CreateStream(); }
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool timed) override { return cuda::CreateEvent(timed); }
+
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
+    const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::name);
+    if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op);
+    absl::StatusOr<Launcher> launcher =
+        op->prepare({spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_});
+    if (!launcher.ok()) return Annotate(ToString(spec), launcher.status());
+    return std::make_unique<CudaKernel>(*std::move(launcher));
+  }
+
+ private:
+  int ordinal_;
+  std::string name_;
+  int architecture_;
+  std::unique_ptr<Target> target_ = CreateCudaTarget();
+};
+
+absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int ordinal) {
+  int count = 0;
+  RETURN_IF_ERROR(Check(cudaGetDeviceCount(&count), "CUDA does not start"));
+  if (ordinal < 0 || ordinal >= count)
+    return Invalid("there is no GPU ", ordinal, ": ", count, " are visible");
+  cudaDeviceProp properties{};
+  RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties"));
+  const int architecture = properties.major * 10 + properties.minor;
+  if (architecture < kOldestArchitecture) {
+    return Invalid("GPU ", ordinal, " (", properties.name, ") is sm_", architecture, ", and Sluice needs sm_",
+                   kOldestArchitecture, " or later; choose the device cpu");
+  }
+  auto device = std::make_unique<CudaDevice>(ordinal, properties.name, architecture);
+  RETURN_IF_ERROR(device->AttachThread());
+  RETURN_IF_ERROR(LoadOwnKernels());
+  return device;
+}
+
+}  // namespace
+}  // namespace sluice::cuda
+
+absl::StatusOr<std::unique_ptr<sluice::Device>> sluice::CreateCudaDevice(int ordinal) {
+  return cuda::CreateDevice(ordinal);
+}

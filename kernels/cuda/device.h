@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "core/device.h"
+
+namespace sluice {
+
+// `ordinal` counts the visible GPUs. The calling thread is left attached.
+absl::StatusOr<std::unique_ptr<Device>> CreateCudaDevice(int ordinal);
+
+}  // namespace sluice

@@ -1,0 +1,24 @@
+// The one file that nvcc compiles: an entry point for each kernel.
+#include "kernels/cuda/device/batch_norm.cuh"
+#include "kernels/cuda/device/kernels.h"
+#include "kernels/cuda/device/movement.cuh"
+#include "kernels/cuda/device/pool.cuh"
+#include "kernels/cuda/device/reduce.cuh"
+
+namespace sluice::cuda {
+
+// Without __grid_constant__, each thread would copy tables in the arguments to its stack.
+template <typename Arguments, int kLanes>
+__global__ void __launch_bounds__(kBlockThreads) Entry(const __grid_constant__ Arguments arguments) {
+  Run<kLanes>(arguments);
+}
+
+template <typename Arguments, int kLanes>
+const void* EntryOf() {
+  return reinterpret_cast<const void*>(&Entry<Arguments, kLanes>);
+}
+
+#define SLUICE_INSTANTIATE(Arguments, lanes) template const void* EntryOf<Arguments, lanes>();
+SLUICE_CUDA_KERNELS(SLUICE_INSTANTIATE)
+
+}  // namespace sluice::cuda

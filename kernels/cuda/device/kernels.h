@@ -1,0 +1,177 @@
+// Our own kernels. Each is named by the struct that holds its arguments.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/device/geometry.h"
+
+namespace sluice::cuda {
+
+// ---- reduce.cuh
+
+template <typename T>
+struct Sum {
+  using Value = T;
+};
+template <typename T>
+struct Max {
+  using Value = T;
+};
+
+// output[chunk, column] combines input[column_offset(column) + row_offset(row)] over the chunk's rows.
+template <typename Combiner>
+struct Reduce {
+  using Value = typename Combiner::Value;
+  Tiling tiling;
+  IndexMap row_offset;
+  IndexMap column_offset;
+  const Value* input = nullptr;
+  Value* output = nullptr;
+};
+
+// ---- movement.cuh
+
+// Copies between a dense box and its place in a larger tensor.
+template <typename Word>
+struct CopyBox {
+  int64_t count = 0;
+  IndexMap offset_in_whole;
+  bool into_whole = false;
+  const Word* input = nullptr;
+  Word* output = nullptr;
+};
+
+struct Iota {
+  int64_t count = 0;
+  int64_t start = 0;
+  IndexMap index_on_axis;
+  int64_t* output = nullptr;
+};
+
+struct Random {
+  int64_t count = 0;
+  uint64_t key = 0;
+  int64_t first_index = 0;
+  IndexMap offset_in_whole;
+  bool normal = false;
+  float* output = nullptr;
+};
+
+// ---- pool.cuh
+
+struct PoolAxis {
+  int64_t image = 0;
+  int64_t pooled = 0;
+  int64_t window = 0;
+  int64_t stride = 0;
+  int64_t pad = 0;
+};
+
+struct PoolGeometry {
+  int64_t count = 0;  // The elements of the first output.
+  int64_t channels = 0;
+  PoolAxis height;
+  PoolAxis width;
+};
+
+struct MaxPool {
+  PoolGeometry geometry;
+  const float* x = nullptr;
+  float* y = nullptr;
+  uint8_t* choice = nullptr;
+};
+
+struct MaxPoolGrad {
+  PoolGeometry geometry;
+  const float* dy = nullptr;
+  const uint8_t* choice = nullptr;
+  float* dx = nullptr;
+};
+
+// ---- batch_norm.cuh. A launch serves one group, and pointers are to that group's part.
+
+struct GroupStatistics {
+  const double* moments = nullptr;  // [2,C]
+  int64_t channels = 0;
+  double values = 0;
+  double eps = 0;
+};
+
+struct PartialMoments {
+  Tiling tiling;
+  const float* x = nullptr;
+  double* partials = nullptr;  // [chunks,2,C]
+};
+
+struct Normalize {
+  Tiling tiling;
+  GroupStatistics statistics;
+  double samples = 0;
+  double total = 0;
+  double variance_total = 0;
+  bool relu = false;
+  bool first_group = false;  // Later ones add to the shares.
+  const float* x = nullptr;
+  const float* gamma = nullptr;
+  const float* beta = nullptr;
+  const float* residual = nullptr;  // Optional.
+  float* y = nullptr;
+  float* mean_share = nullptr;
+  float* variance_share = nullptr;
+};
+
+struct PartialGradientSums {
+  Tiling tiling;
+  GroupStatistics statistics;
+  const float* dy = nullptr;
+  const float* x = nullptr;
+  const float* y = nullptr;    // Optional, with dz.
+  const float* dy2 = nullptr;  // Optional.
+  float* dz = nullptr;
+  double* partials = nullptr;  // [chunks,2,C]
+};
+
+struct GradientTotals {
+  Tiling tiling;
+  bool first_group = false;  // Later ones add to dgamma and dbeta.
+  const double* partials = nullptr;
+  float* sums = nullptr;
+  float* dgamma = nullptr;
+  float* dbeta = nullptr;
+};
+
+struct NormalizeGradient {
+  Tiling tiling;
+  GroupStatistics statistics;
+  const float* dz = nullptr;
+  const float* x = nullptr;
+  const float* gamma = nullptr;
+  const float* sums = nullptr;
+  float* dx = nullptr;
+};
+
+// X(arguments, the elements that a thread takes at once) for every kernel that is compiled.
+#define SLUICE_BOTH_WIDTHS(X, Arguments) X(Arguments, 1) X(Arguments, kWideLanes)
+#define SLUICE_CUDA_KERNELS(X)               \
+  X(Reduce<Sum<float>>, 1)                   \
+  X(Reduce<Sum<double>>, 1)                  \
+  X(Reduce<Sum<int64_t>>, 1)                 \
+  X(Reduce<Max<float>>, 1)                   \
+  X(Reduce<Max<int64_t>>, 1)                 \
+  X(Iota, 1)                                 \
+  X(Random, 1)                               \
+  X(GradientTotals, 1)                       \
+  SLUICE_BOTH_WIDTHS(X, CopyBox<uint8_t>)    \
+  SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)   \
+  SLUICE_BOTH_WIDTHS(X, MaxPool)             \
+  SLUICE_BOTH_WIDTHS(X, MaxPoolGrad)         \
+  SLUICE_BOTH_WIDTHS(X, PartialMoments)      \
+  SLUICE_BOTH_WIDTHS(X, Normalize)           \
+  SLUICE_BOTH_WIDTHS(X, PartialGradientSums) \
+  SLUICE_BOTH_WIDTHS(X, NormalizeGradient)
+
+// The __global__ function, for cudaLaunchKernel.
+template <typename Arguments, int kLanes>
+const void* EntryOf();
+
+}  // namespace sluice::cuda

@@ -1,0 +1,104 @@
+// Matrix products through cuBLASLt, in true f32.
+#include <cublasLt.h>
+
+#include "kernels/cuda/ops.h"
+
+namespace sluice::cuda {
+namespace {
+
+absl::Status Check(cublasStatus_t status, std::string_view call) {
+  return status == CUBLAS_STATUS_SUCCESS ? absl::OkStatus()
+                                         : Failed(call, ": ", cublasLtGetStatusString(status));
+}
+
+absl::Status EnsureHandle(CudaStream& stream) {
+  if (stream.cublas() != nullptr) return absl::OkStatus();
+  cublasLtHandle_t handle = nullptr;
+  RETURN_IF_ERROR(Check(cublasLtCreate(&handle), "cublasLtCreate"));
+  stream.cublas().reset(handle, cublasLtDestroy);
+  return absl::OkStatus();
+}
+
+// cuBLASLt is column-major, and reads a row-major matrix as its transpose. So c = a b is asked for as
+// c' = b' a': its A is our b.
+class Product {
+ public:
+  absl::Status Describe(const KernelSpec& spec) {
+    cublasLtMatmulDesc_t operation = nullptr;
+    RETURN_IF_ERROR(Check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+                          "cublasLtMatmulDescCreate"));
+    operation_.reset(operation);
+    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSA, spec.attrs.Int("transpose_b") != 0));
+    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSB, spec.attrs.Int("transpose_a") != 0));
+    ASSIGN_OR_RETURN(a_, LayoutOf(spec.inputs[0].shape));
+    ASSIGN_OR_RETURN(b_, LayoutOf(spec.inputs[1].shape));
+    ASSIGN_OR_RETURN(c_, LayoutOf(spec.outputs[0].shape));
+    return absl::OkStatus();
+  }
+
+  // The heuristics assume 256-byte alignment, which kBufferAlignment gives.
+  absl::Status ChooseAlgorithm(cublasLtHandle_t handle, uint64_t workspace_bytes) {
+    cublasLtMatmulPreference_t preference = nullptr;
+    RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate"));
+    const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
+    RETURN_IF_ERROR(
+        Check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                                   &workspace_bytes, sizeof workspace_bytes),
+              "cublasLtMatmulPreferenceSetAttribute"));
+    int found = 0;
+    RETURN_IF_ERROR(Check(cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), b_.get(), a_.get(),
+                                                         c_.get(), c_.get(), preference, 1, &choice_, &found),
+                          "cublasLtMatmulAlgoGetHeuristic"));
+    return found > 0 ? absl::OkStatus() : Failed("cuBLASLt has no algorithm for this product");
+  }
+
+  absl::Status Launch(CudaStream& stream, const KernelArgs& args) const {
+    const float alpha = 1;
+    const float beta = 0;
+    void* c = args.outputs[0];
+    return Check(cublasLtMatmul(stream.cublas().get(), operation_.get(), &alpha, args.inputs[1], b_.get(),
+                                args.inputs[0], a_.get(), &beta, c, c_.get(), c, c_.get(), &choice_.algo,
+                                args.workspace, choice_.workspaceSize, stream.get()),
+                 "cublasLtMatmul");
+  }
+
+ private:
+  using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+  static absl::StatusOr<MatrixLayout> LayoutOf(const Shape& row_major) {
+    cublasLtMatrixLayout_t layout = nullptr;
+    RETURN_IF_ERROR(
+        Check(cublasLtMatrixLayoutCreate(&layout, CUDA_R_32F, row_major[1], row_major[0], row_major[1]),
+              "cublasLtMatrixLayoutCreate"));
+    return MatrixLayout(layout);
+  }
+
+  absl::Status SetTranspose(cublasLtMatmulDescAttributes_t operand, bool transposed) {
+    const int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    return Check(cublasLtMatmulDescSetAttribute(operation_.get(), operand, &value, sizeof value),
+                 "cublasLtMatmulDescSetAttribute");
+  }
+
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
+  MatrixLayout a_;
+  MatrixLayout b_;
+  MatrixLayout c_;
+  cublasLtMatmulHeuristicResult_t choice_{};
+};
+
+}  // namespace
+
+absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
+  if (HasEmptyInput(preparation.spec)) return ZeroOutput(preparation.spec);
+  RETURN_IF_ERROR(EnsureHandle(preparation.stream));
+  const auto product = std::make_shared<Product>();
+  RETURN_IF_ERROR(product->Describe(preparation.spec));
+  RETURN_IF_ERROR(product->ChooseAlgorithm(preparation.stream.cublas().get(), preparation.workspace_bytes));
+  Launcher launcher = [product](CudaStream& stream, const KernelArgs& args) {
+    return product->Launch(stream, args);
+  };
+  RETURN_IF_ERROR(TryOut(preparation, launcher));
+  return launcher;
+}
+
+}  // namespace sluice::cuda

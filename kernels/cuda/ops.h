@@ -1,0 +1,44 @@
+// Prepares each op of core/ops/ops.h.
+#pragma once
+
+#include "kernels/cuda/launch.h"
+
+namespace sluice::cuda {
+
+absl::StatusOr<Launcher> PrepareElementwise(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareReduceSum(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation);
+absl::StatusOr<Launcher> PreparePad(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareIota(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareConvGradInput(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareConvGradWeight(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation);
+
+// Combines the rows of partials[chunks,columns].
+template <typename Combiner, typename Value>
+absl::Status CombinePartials(const Tiling& tiling, const Value* partials, Value* output,
+                             const CudaStream& stream) {
+  return Launch(Reduce<Combiner>{.tiling = tiling,
+                                 .row_offset = {1, {tiling.rows}, {tiling.columns}},
+                                 .column_offset = {1, {tiling.columns}, {1}},
+                                 .input = partials,
+                                 .output = output},
+                tiling.blocks(), stream);
+}
+
+}  // namespace sluice::cuda
