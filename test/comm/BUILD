@@ -1,0 +1,25 @@
+cc_library(
+    name = "child_process",
+    testonly = True,
+    srcs = ["child_process.cc"],
+    hdrs = ["child_process.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = ["@env//:gtest"],
+)
+
+cc_test(
+    name = "comm_test",
+    size = "small",
+    srcs = [
+        "communicator_test.cc",
+        "peers_test.cc",
+        "ranks.cc",
+        "ranks.h",
+    ],
+    tags = ["tsan"],
+    deps = [
+        ":child_process",
+        "//comm",
+        "@env//:gtest_main",
+    ],
+)

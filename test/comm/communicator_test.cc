@@ -1,0 +1,201 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "comm/cpu_communicators.h"
+#include "gtest/gtest.h"
+#include "test/comm/ranks.h"
+
+namespace sluice {
+namespace {
+
+using enum absl::StatusCode;
+
+// On a CPU a collective has run when the call returns, so nothing is asked of the stream.
+class UnusedStream final : public Stream {
+  absl::Status Copy(void*, const void*, int64_t) override { std::abort(); }
+  absl::Status Record(Event&) override { std::abort(); }
+  absl::Status Wait(Event&) override { std::abort(); }
+  absl::Status Synchronize() override { std::abort(); }
+  void* native_handle() override { std::abort(); }
+};
+
+template <typename T>
+absl::Status Sum(Communicator& communicator, std::vector<T>& values) {
+  UnusedStream stream;
+  return communicator.AllReduce(stream, values.data(), std::ssize(values), DTypeOf<T>());
+}
+
+template <typename T>
+void ExpectExactSums(const Peers& peers, Communicator& communicator) {
+  const int size = peers.size();
+  // The last is several pieces and a ragged end, for every type.
+  for (const int count : {0, 1, 3, 1000, 600'001}) {
+    std::vector<T> values(count);
+    std::vector<T> expected(count);
+    for (int i = 0; i < count; ++i) {
+      const int triangle = size * (size - 1) / 2;
+      values[i] = static_cast<T>(i % 41 + peers.rank());
+      expected[i] = static_cast<T>(i % 41 * size + triangle);
+    }
+    ASSERT_EQ(Sum(communicator, values), absl::OkStatus());
+    EXPECT_TRUE(values == expected) << count << " " << NameOf(DTypeOf<T>());
+  }
+}
+
+// Of such different sizes that their sum depends on its order.
+std::vector<float> Terms(int rank, int count) {
+  std::mt19937 random(rank);
+  std::vector<float> terms(count);
+  for (float& term : terms) {
+    term = std::uniform_real_distribution<float>(-1, 1)(random);
+    term = std::ldexp(term, -static_cast<int>(random() % 12));
+  }
+  return terms;
+}
+
+class CommunicatorTest : public testing::TestWithParam<Ranks> {
+ protected:
+  static std::unique_ptr<Communicator> Create(Peers& peers) {
+    const bool threads = GetParam() == Ranks::kThreads;
+    return (threads ? CreateInProcessCommunicator(peers) : CreateUccCommunicator(peers)).value();
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, testing::Values(Ranks::kThreads, Ranks::kProcesses));
+
+TEST_P(CommunicatorTest, SumsEveryTypeFromAnotherThread) {
+  for (const int size : {1, 2, 3, 4}) {
+    RunRanks(GetParam(), size, [](std::unique_ptr<Peers>& peers) {
+      const std::unique_ptr<Communicator> communicator = Create(*peers);
+      const std::jthread thread([&] {
+        ExpectExactSums<float>(*peers, *communicator);
+        ExpectExactSums<double>(*peers, *communicator);
+        ExpectExactSums<int64_t>(*peers, *communicator);
+        ExpectExactSums<int32_t>(*peers, *communicator);
+        ExpectExactSums<uint8_t>(*peers, *communicator);
+      });
+      EXPECT_EQ(peers->AllGather("meanwhile").status(), absl::OkStatus());
+    });
+  }
+}
+
+TEST_P(CommunicatorTest, EveryRankGetsTheSameBits) {
+  for (const int size : {3, 4, 5, 8}) {
+    RunRanks(GetParam(), size, [size](std::unique_ptr<Peers>& peers) {
+      const std::unique_ptr<Communicator> communicator = Create(*peers);
+      for (const int count : {100, 5000, 140'000}) {
+        std::vector<float> values = Terms(peers->rank(), count);
+        ASSERT_EQ(Sum(*communicator, values), absl::OkStatus());
+        const std::string bits(reinterpret_cast<const char*>(values.data()), count * sizeof(float));
+        EXPECT_EQ(std::ranges::count(peers->AllGather(bits).value(), bits), size) << count;
+        if (peers->rank() != 0) continue;
+
+        std::vector<double> error(values.begin(), values.end());
+        for (int rank = 0; rank < size; ++rank) {
+          std::ranges::transform(error, Terms(rank, count), error.begin(), std::minus());
+        }
+        EXPECT_LT(std::ranges::max(error), 1e-6);
+        EXPECT_GT(std::ranges::min(error), -1e-6);
+      }
+    });
+  }
+}
+
+TEST_P(CommunicatorTest, SeveralMayExistAndEndAtDifferentTimes) {
+  RunRanks(GetParam(), 2, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> lasting = Create(*peers);
+    for (int round = 0; round < 3; ++round) {
+      std::unique_ptr<Communicator> brief = Create(*peers);
+      std::vector<int32_t> values = {round};
+      EXPECT_EQ(Sum(*brief, values), absl::OkStatus());
+      if (peers->rank() == round) brief.reset();
+      EXPECT_EQ(Sum(*lasting, values), absl::OkStatus());
+      EXPECT_EQ(values[0], 4 * round);
+    }
+  });
+}
+
+TEST_P(CommunicatorTest, AWaitEndsWithThePeersFailure) {
+  RunRanks(GetParam(), 3, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator = Create(*peers);
+    ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
+    if (peers->rank() == 1) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      peers->Fail(absl::DataLossError("bad sample"));
+    }
+    std::vector<float> values(1'000'000);
+    EXPECT_EQ(Sum(*communicator, values), absl::DataLossError("bad sample"));
+  });
+}
+
+TEST_P(CommunicatorTest, AWaitForARankThatHasFinishedEnds) {
+  RunRanks(GetParam(), 2, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator = Create(*peers);
+    if (peers->rank() == 0) return;
+    std::vector<float> values(10);
+    EXPECT_PRED3(IsError, Sum(*communicator, values), kInternal, "rank 0 finished while rank 1 still waited");
+  });
+}
+
+TEST_P(CommunicatorTest, RefusesATypeThatItCannotSum) {
+  RunRanks(GetParam(), 1, [](std::unique_ptr<Peers>& peers) {
+    UnusedStream stream;
+    bool value = true;
+    EXPECT_PRED3(IsError, Create(*peers)->AllReduce(stream, &value, 1, DType::kBool), kInternal, "sum bool");
+  });
+}
+
+TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
+  RunRanks(Ranks::kThreads, 2, [](std::unique_ptr<Peers>& peers) {
+    std::vector<float> values(3 + peers->rank());
+    EXPECT_PRED3(IsError, Sum(*CreateInProcessCommunicator(*peers).value(), values), kInternal,
+                 "3 f32 on rank 0 met one of 4 f32 on rank 1");
+  });
+}
+
+TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
+  for (const int victim : {0, 2}) {
+    const auto body = [&](std::unique_ptr<Peers>& peers) {
+      const std::unique_ptr<Communicator> communicator = CreateUccCommunicator(*peers).value();
+      ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
+      const std::jthread killer([&] {
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        if (peers->rank() == victim) kill(getpid(), SIGKILL);
+      });
+      absl::Status status;
+      while (status.ok()) {
+        std::vector<float> values(2'000'000, 1);
+        status = Sum(*communicator, values);
+        EXPECT_TRUE(!status.ok() || std::ranges::count(values, 3) == std::ssize(values));
+      }
+      EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
+    };
+    RunRanks(Ranks::kProcesses, 3, body, victim);
+  }
+}
+
+TEST(UccCommunicator, LeavesSignalHandlersAlone) {
+  const auto handlers = [] {
+    std::vector<void (*)(int)> all;
+    for (int signal = 1; signal <= SIGSYS; ++signal) {
+      struct sigaction action{};
+      sigaction(signal, nullptr, &action);
+      all.push_back(action.sa_handler);
+    }
+    return all;
+  };
+  const auto before = handlers();
+  RunRanks(Ranks::kProcesses, 2, [&](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator = CreateUccCommunicator(*peers).value();
+    EXPECT_EQ(handlers(), before);
+  });
+}
+
+}  // namespace
+}  // namespace sluice
