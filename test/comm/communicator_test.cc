@@ -39,7 +39,7 @@ void ExpectExactSums(const Peers& peers, Communicator& communicator) {
   for (const int count : {0, 1, 3, 1000, 600'001}) {
     std::vector<T> values(count);
     std::vector<T> expected(count);
-    for (int i = 0; i < count; ++i) {
+    for (int64_t i = 0; i < count; ++i) {
       const int triangle = size * (size - 1) / 2;
       values[i] = static_cast<T>(i % 41 + peers.rank());
       expected[i] = static_cast<T>(i % 41 * size + triangle);

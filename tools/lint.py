@@ -1,0 +1,133 @@
+"""Checks the tree, or the given files, with every formatter and linter. Run it through tools/lint."""
+
+import argparse
+import fnmatch
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from compile_commands import ROOT, write_compile_commands
+
+TOOLS = Path(sys.executable).parent
+INCLUDE = re.compile(r'^\s*#\s*include "([^"]+)"', re.MULTILINE)
+GENERATED = Path("bazel-out/k8-opt/bin")
+
+
+def run(tool: str, *arguments: str) -> bool:
+    result = subprocess.run([TOOLS / tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode != 0:
+        print(f"{result.stdout.decode(errors='replace')}{tool} failed", flush=True)
+    return result.returncode == 0
+
+
+def matching(files: list[str], *patterns: str) -> list[str]:
+    return [file for file in files if any(fnmatch.fnmatch(Path(file).name, p) for p in patterns)]
+
+
+def is_shell_script(file: str) -> bool:
+    with open(file, "rb") as stream:
+        return file.endswith(".sh") or stream.readline(64).startswith(b"#!/usr/bin/env bash")
+
+
+@functools.cache
+def direct_includes(file: Path) -> list[Path]:
+    names = INCLUDE.findall(file.read_text())
+    return [path for name in names for path in (Path(name), GENERATED / name) if path.is_file()]
+
+
+def with_project_headers(source: str) -> set[Path]:
+    found = set()
+    pending = [Path(source)]
+    while pending:
+        if (file := pending.pop()) not in found:
+            found.add(file)
+            pending += direct_includes(file)
+    return found
+
+
+def tidy(source: str, flags: list[str], cache: Path) -> bool:
+    """Remembers passes. Libraries' headers need no hashing, as the flags name their pinned environment."""
+    digest = hashlib.sha256(repr((TOOLS, source, flags)).encode())
+    configs = [folder / ".clang-tidy" for folder in Path(source).parents]
+    for file in sorted(with_project_headers(source)) + [config for config in configs if config.exists()]:
+        digest.update(file.read_bytes())
+    passed = cache / digest.hexdigest()
+    if not passed.exists() and run("clang-tidy", "--quiet", source, "--", *flags):
+        passed.touch()
+    return passed.exists()
+
+
+def tidy_all(files: list[str], cache: Path) -> bool:
+    """A header is checked as part of a source file that includes it, preferably its own."""
+    flags = write_compile_commands()
+    sources = {file for file in files if file in flags}
+    unbuilt = [file for file in matching(files, "*.cc") if file not in flags]
+    for header in matching(files, "*.h"):
+        candidates = [*sources, header.removesuffix(".h") + ".cc", *flags]
+        users = (file for file in candidates if file in flags and Path(header) in with_project_headers(file))
+        if user := next(users, None):
+            sources.add(user)
+        else:
+            unbuilt.append(header)
+    if unbuilt:
+        print("clang-tidy skips what no C++ target here compiles:", *unbuilt)
+
+    cache.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda source: tidy(source, flags[source], cache), sorted(sources)))
+    return all(results)
+
+
+def project_files() -> list[str]:
+    listing = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True)
+    return [file for file in listing.split("\0") if (ROOT / file).is_file()]
+
+
+def select(files: list[str], paths: list[Path]) -> list[str]:
+    selected = []
+    for path in paths:
+        under = [file for file in files if (ROOT / file).is_relative_to(path.resolve())]
+        if not under:
+            raise SystemExit(f"{path} is not a file or folder of the project")
+        selected += under
+    return selected
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tools/lint", description=__doc__)
+    parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--fix", action="store_true", help="reformat instead of objecting to the format")
+    parser.add_argument("paths", nargs="*", type=Path, default=[ROOT], help="files or folders")
+    options = parser.parse_args()
+    files = select(project_files(), options.paths)
+    os.chdir(ROOT)
+
+    fix = options.fix
+    cpp = matching(files, "*.cc", "*.h", "*.cu", "*.cuh")
+    python = matching(files, "*.py")
+    starlark = matching(files, "BUILD", "WORKSPACE", "*.BUILD", "*.bzl")
+    checks = [
+        (["clang-format", "-i"] if fix else ["clang-format", "--dry-run", "--Werror"], cpp),
+        (["buildifier", "-lint=warn", "-mode=fix" if fix else "-mode=check"], starlark),
+        (["ruff", "format"] if fix else ["ruff", "format", "--diff"], python),
+        (["ruff", "check"], python),
+        (["mypy"], python),
+        (
+            ["shellcheck", "--external-sources", "--source-path=SCRIPTDIR"],
+            list(filter(is_shell_script, files)),
+        ),
+    ]
+    results = [run(*command, *chosen) for command, chosen in checks if chosen]
+    if cpp:
+        results.append(tidy_all(cpp, options.cache))
+    print(f"lint: {'clean' if all(results) else 'FAILED'}")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
