@@ -1,4 +1,4 @@
-load("//tools/bazel:rules.bzl", "engine_library")
+load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
 
 package(default_visibility = [
     "//job:__subpackages__",
@@ -14,9 +14,42 @@ engine_library(
     hdrs = [
         "file_system.h",
         "safetensors.h",
+        "stored_shape.h",
     ],
     deps = [
         "//core:tensor",
         "@env//:json",
+    ],
+)
+
+proto_cc_library(
+    name = "job_proto",
+    srcs = ["job.proto"],
+)
+
+engine_library(
+    name = "scalars",
+    srcs = ["scalars.cc"],
+    hdrs = ["scalars.h"],
+    deps = ["@env//:absl"],
+)
+
+engine_library(
+    name = "job_file",
+    srcs = [
+        "job_file.cc",
+        "schema.cc",
+        "schema.h",
+        "yaml_tree.cc",
+        "yaml_tree.h",
+    ],
+    hdrs = ["job_file.h"],
+    deps = [
+        ":files",
+        ":job_proto",
+        ":scalars",
+        "//core:tensor",
+        "@env//:glog",
+        "@env//:yaml",
     ],
 )

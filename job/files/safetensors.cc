@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "core/status.h"
 #include "core/tensor_type.h"
+#include "job/files/stored_shape.h"
 #include "nlohmann/json.hpp"
 
 namespace sluice {
@@ -77,13 +78,7 @@ absl::StatusOr<Entry> ParseEntry(const Json& json) {
   if (range.size() != 2 || range[0] > range[1]) {
     return Invalid("\"data_offsets\" must be [begin,end], not ", ToString(range));
   }
-  // In the widest type and without empty axes, so that no later cast or stride overflows.
-  int64_t bound = sizeof(int64_t);
-  for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound)) {
-      return Invalid("the shape ", ToString(shape), " is too large");
-    }
-  }
+  RETURN_IF_ERROR(CheckStoredShape(shape));
   const int64_t bytes = ElementCount(shape) * SizeOf(*dtype);
   if (bytes != range[1] - range[0]) {
     return Invalid(name, ToString(shape), " takes ", bytes, " bytes, but \"data_offsets\" ", ToString(range),

@@ -1,0 +1,89 @@
+#include "job/data/column.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "core/status.h"
+#include "job/files/safetensors.h"
+
+namespace sluice {
+namespace {
+
+class TensorColumn final : public Column {
+ public:
+  TensorColumn(std::unique_ptr<InputFile> file, const SafetensorsFile::Entry& entry)
+      : Column(entry.dtype, entry.shape, /*pixels=*/false), file_(std::move(file)), start_(entry.offset) {}
+
+ private:
+  absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
+    return file_->Read(start_ + offset, bytes, destination);
+  }
+
+  std::unique_ptr<InputFile> file_;
+  int64_t start_;
+};
+
+}  // namespace
+
+absl::Status Column::Read(std::span<const int64_t> samples, const Tensor& rows) const {
+  if (rows.size() == 0) return absl::OkStatus();
+  const Tensor stored = rows.dtype() == dtype_ ? rows : Tensor(dtype_, rows.shape());
+  const int64_t row_bytes = stored.bytes() / std::ssize(samples);
+  // Neighbours are read together.
+  for (int64_t begin = 0, end = 1; begin < std::ssize(samples); begin = end++) {
+    while (end < std::ssize(samples) && samples[end] == samples[end - 1] + 1) ++end;
+    RETURN_IF_ERROR(ReadBytes(samples[begin] * row_bytes, (end - begin) * row_bytes,
+                              static_cast<char*>(stored.data()) + begin * row_bytes));
+  }
+  if (pixels_) {
+    std::ranges::transform(stored.values<uint8_t>(), rows.values<float>().begin(),
+                           [](uint8_t pixel) { return static_cast<float>(pixel) / 255; });
+  } else if (rows.dtype() != dtype_) {
+    std::memcpy(rows.data(), stored.Cast(rows.dtype()).data(), rows.bytes());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name) {
+  ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(path));
+  const auto found = file.entries.find(name);
+  if (found == file.entries.end()) {
+    constexpr size_t kListed = 8;
+    std::vector<std::string> names;
+    for (const auto& [other, entry] : file.entries) {
+      if (names.size() <= kListed) names.push_back(names.size() < kListed ? other : "...");
+    }
+    return Invalid(path, " has no tensor \"", name, "\"; it holds [", absl::StrJoin(names, ", "), "]");
+  }
+  if (found->second.shape.empty()) {
+    return Invalid(path, ": \"", name, "\" is a scalar, but needs its samples on axis 0");
+  }
+  return std::make_unique<TensorColumn>(std::move(file.file), found->second);
+}
+
+absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored) {
+  constexpr int64_t kLabelsAtOnce = 1 << 16;
+  const int64_t per_sample = std::max<int64_t>(ElementCount(labels.sample_shape()), 1);
+  const int64_t samples_at_once = std::max<int64_t>(kLabelsAtOnce / per_sample, 1);
+  for (int64_t first = 0; first < labels.samples(); first += samples_at_once) {
+    Shape shape = labels.shape();
+    shape[0] = std::min(samples_at_once, labels.samples() - first);
+    std::vector<int64_t> samples(shape[0]);
+    std::iota(samples.begin(), samples.end(), first);
+    const Tensor rows(DType::kI64, shape);
+    RETURN_IF_ERROR(labels.Read(samples, rows));
+    const std::span<const int64_t> values = rows.values<int64_t>();
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (values[i] != ignored && (values[i] < 0 || values[i] >= classes)) {
+        return Invalid("sample ", first + i / per_sample, " has the label ", values[i],
+                       ", but the model has ", classes, " classes, so labels go from 0 to ", classes - 1);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

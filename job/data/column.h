@@ -1,0 +1,55 @@
+// The data sources of job files.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+
+namespace sluice {
+
+// One array of a data set, such as its images or its labels, with samples on axis 0. Opening one reads only
+// its header. It is used by one thread at a time.
+class Column {
+ public:
+  virtual ~Column() = default;
+
+  // As stored.
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  int64_t samples() const { return shape_[0]; }
+  Shape sample_shape() const { return {shape_.begin() + 1, shape_.end()}; }
+
+  // Finds any fault in the rest of the file. Call it once, before Read.
+  virtual absl::Status Load() { return absl::OkStatus(); }
+  // Writes these samples into `rows`, converted to its type.
+  absl::Status Read(std::span<const int64_t> samples, const Tensor& rows) const;
+
+ protected:
+  // With `pixels`, the bytes 0 to 255 are read as floats from 0 to 1.
+  Column(DType dtype, Shape shape, bool pixels) : dtype_(dtype), shape_(std::move(shape)), pixels_(pixels) {}
+
+  // Part of the array as it is stored, in this machine's byte order.
+  virtual absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const = 0;
+
+ private:
+  DType dtype_;
+  Shape shape_;
+  bool pixels_;
+};
+
+// An IDX file, gzipped or not. As in torchvision, u8 images are scaled to [0,1] and [N,H,W] is [N,1,H,W].
+absl::StatusOr<std::unique_ptr<Column>> OpenIdxImages(const std::string& path);
+absl::StatusOr<std::unique_ptr<Column>> OpenIdxLabels(const std::string& path);
+
+// One tensor of a safetensors file. Rows are read from the file when they are needed, so it may be larger
+// than memory.
+absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name);
+
+// Checks that each label is a class or `ignored`.
+absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored);
+
+}  // namespace sluice

@@ -1,0 +1,46 @@
+// A job file, read and checked against job.proto.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "job/files/job.pb.h"
+
+namespace sluice {
+
+// Where each dotted key was given, such as "data.batch" at "job.yaml:7:3". The key "" is the whole job.
+class KeyPlaces {
+ public:
+  // Forgets the keys below this one.
+  void Set(const std::string& key, std::string place);
+  // For a key that was left out, the place of the nearest section round it.
+  std::string Of(std::string key) const;
+
+  // "job.yaml:7:3: data.batch: " before an error's message.
+  absl::Status Blame(const std::string& key, const absl::Status& status) const;
+  template <typename T>
+  absl::StatusOr<T> Blame(const std::string& key, absl::StatusOr<T> result) const {
+    if (result.ok()) return result;
+    return Blame(key, result.status());
+  }
+
+ private:
+  std::map<std::string, std::string> places_;
+};
+
+struct JobFile {
+  // Each override is KEY=VALUE, with a dotted key and a YAML value. It replaces the key's whole value, and
+  // any rival such as `epochs` for `steps`. Its paths are relative to the current folder.
+  static absl::StatusOr<JobFile> Read(const std::string& path,
+                                      const std::vector<std::string>& overrides = {});
+
+  config::Job job;  // Its paths are absolute.
+  KeyPlaces places;
+};
+
+// With defaults filled in. Reading it gives the same job, from any folder.
+std::string ToYaml(const config::Job& job);
+
+}  // namespace sluice

@@ -1,0 +1,197 @@
+#include "job/files/yaml_tree.h"
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "core/status.h"
+#include "yaml-cpp/depthguard.h"
+#include "yaml-cpp/eventhandler.h"
+#include "yaml-cpp/exceptions.h"
+#include "yaml-cpp/parser.h"
+
+namespace sluice {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+// Far more than any section has, and it bounds what merges can multiply.
+constexpr size_t kMaxKeys = 256;
+
+std::string PositionOf(const YAML::Mark& mark) { return absl::StrCat(mark.line + 1, ":", mark.column + 1); }
+
+const YamlNode::Entry* Find(const YamlNode& map, const std::string& key) {
+  const auto found = std::ranges::find(map.entries, key, [](const auto& entry) { return entry.key->text; });
+  return found == map.entries.end() ? nullptr : &*found;
+}
+
+// Applies `<<: *anchor`: the map's own keys win, and then earlier anchors.
+absl::Status ApplyMerge(YamlNode& map) {
+  const YamlNode::Entry* entry = Find(map, "<<");
+  if (entry == nullptr) return absl::OkStatus();
+  const YamlNode::Entry merge = *entry;
+  map.entries.erase(map.entries.begin() + (entry - map.entries.data()));
+  for (const auto& source :
+       merge.value->kind == Kind::kList ? merge.value->items : std::vector{merge.value}) {
+    if (source->kind != Kind::kMap) {
+      return Invalid(merge.key->position, ": << merges mappings, not ", Describe(*source));
+    }
+    for (const YamlNode::Entry& inherited : source->entries) {
+      if (map.entries.size() <= kMaxKeys && Find(map, inherited.key->text) == nullptr) {
+        map.entries.push_back(inherited);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Turns a map's items, which are keys and values in turn, into its entries.
+absl::Status PairUp(YamlNode& map) {
+  for (size_t i = 0; i + 1 < map.items.size() && map.entries.size() <= kMaxKeys; i += 2) {
+    const YamlNode::Pointer& key = map.items[i];
+    if (key->kind != Kind::kScalar) return Invalid(key->position, ": expected a key, not ", Describe(*key));
+    if (const YamlNode::Entry* first = Find(map, key->text)) {
+      return Invalid(key->position, ": repeated key ", Describe(*key), "; it was first given at ",
+                     first->key->position);
+    }
+    map.entries.push_back({key, map.items[i + 1]});
+  }
+  map.items.clear();
+  RETURN_IF_ERROR(ApplyMerge(map));
+  if (map.entries.size() <= kMaxKeys) return absl::OkStatus();
+  return Invalid(map.position, ": a mapping may have at most ", kMaxKeys, " keys");
+}
+
+// yaml-cpp's own tree lets keys repeat and aliases form cycles.
+class TreeBuilder final : public YAML::EventHandler {
+ public:
+  absl::StatusOr<YamlNode::Pointer> document() const {
+    RETURN_IF_ERROR(status_);
+    return document_;
+  }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    Open(Kind::kNull, mark, anchor);
+    Close();
+  }
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    CheckTag(mark, tag);
+    Open(Kind::kScalar, mark, anchor).text = value;
+    Close();
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found != anchors_.end()) return Add(found->second);
+    status_.Update(Invalid(PositionOf(mark), ": an alias cannot be inside its own anchor"));
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    CheckTag(mark, tag);
+    Open(Kind::kList, mark, anchor);
+  }
+  void OnSequenceEnd() override { Close(); }
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    CheckTag(mark, tag);
+    Open(Kind::kMap, mark, anchor);
+  }
+  void OnMapEnd() override {
+    status_.Update(PairUp(open_.back().first));
+    Close();
+  }
+
+ private:
+  // "?" and "!" stand for plain and quoted text.
+  void CheckTag(const YAML::Mark& mark, const std::string& tag) {
+    if (tag.empty() || tag == "?" || tag == "!" || tag.starts_with("tag:yaml.org,")) return;
+    status_.Update(Invalid(PositionOf(mark), ": the tag ", tag, " is not supported"));
+  }
+
+  YamlNode& Open(Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
+    return open_.emplace_back(YamlNode{.kind = kind, .position = PositionOf(mark)}, anchor).first;
+  }
+
+  void Close() {
+    const auto node = std::make_shared<const YamlNode>(std::move(open_.back().first));
+    if (open_.back().second != YAML::NullAnchor) anchors_[open_.back().second] = node;
+    open_.pop_back();
+    Add(node);
+  }
+
+  void Add(const YamlNode::Pointer& node) {
+    if (open_.empty()) {
+      document_ = node;
+    } else {
+      open_.back().first.items.push_back(node);
+    }
+  }
+
+  absl::Status status_;
+  std::vector<std::pair<YamlNode, YAML::anchor_t>> open_;
+  std::map<YAML::anchor_t, YamlNode::Pointer> anchors_;
+  YamlNode::Pointer document_;
+};
+
+// The parser's own words for a tab are about something else, such as "end of map not found".
+absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) {
+  const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  const auto line = static_cast<size_t>(error.mark.line);
+  const bool tab = line < lines.size() && lines[line].find('\t') < lines[line].find_first_not_of(" \t");
+  return Invalid(PositionOf(error.mark), ": not valid YAML: ",
+                 tab ? "indent with spaces, not tabs" : absl::Utf8SafeCHexEscape(error.msg));
+}
+
+}  // namespace
+
+absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
+  // UTF-16, which the parser decodes, has zero bytes and must stay as it is.
+  const bool wide = text.find('\0') != std::string::npos;
+  const std::string lines = wide ? text : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+  std::istringstream stream(lines);
+  auto document = std::make_shared<const YamlNode>(YamlNode{.position = "1:1"});
+  try {
+    YAML::Parser parser(stream);
+    std::string previous;
+    for (TreeBuilder builder; parser.HandleNextDocument(builder); builder = {}) {
+      ASSIGN_OR_RETURN(const YamlNode::Pointer next, builder.document());
+      // At a stray comma the parser makes empty documents for ever.
+      if (next->position == previous) return Invalid(previous, ": not valid YAML: unexpected character");
+      previous = next->position;
+      if (next->kind == Kind::kNull) continue;
+      if (document->kind != Kind::kNull) {
+        return Invalid(next->position, ": a second YAML document begins here; there may be only one");
+      }
+      document = next;
+    }
+  } catch (const YAML::DeepRecursion& error) {
+    return Invalid(PositionOf(error.mark), ": nested too deeply");
+  } catch (const YAML::Exception& error) {
+    return SyntaxError(lines, error);
+  }
+  return document;
+}
+
+std::string Describe(const YamlNode& node) {
+  constexpr size_t kLongest = 60;
+  switch (node.kind) {
+    case Kind::kNull:
+      return "an empty value";
+    case Kind::kList:
+      return "a list";
+    case Kind::kMap:
+      return "a mapping";
+    case Kind::kScalar:
+      break;
+  }
+  // Escapes show what would be invisible, such as a no-break space.
+  return absl::StrCat("\"", absl::CHexEscape(node.text.substr(0, kLongest)),
+                      node.text.size() > kLongest ? "...\"" : "\"");
+}
+
+}  // namespace sluice

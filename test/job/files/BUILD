@@ -1,0 +1,25 @@
+cc_library(
+    name = "scratch",
+    testonly = True,
+    srcs = ["scratch.cc"],
+    hdrs = ["scratch.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        "@env//:absl",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "files_test",
+    size = "small",
+    srcs = glob(["*_test.cc"]),
+    tags = ["asan"],
+    deps = [
+        ":scratch",
+        "//job/data",
+        "//job/files",
+        "//job/files:job_file",
+        "@env//:gtest_main",
+    ],
+)
