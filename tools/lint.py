@@ -8,6 +8,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from compile_commands import ROOT, write_compile_commands
 TOOLS = Path(sys.executable).parent
 INCLUDE = re.compile(r'^\s*#\s*include "([^"]+)"', re.MULTILINE)
 GENERATED = Path("bazel-out/k8-opt/bin")
+GTEST = "external/env/gtest_include"
 
 
 def run(tool: str, *arguments: str) -> bool:
@@ -50,16 +53,47 @@ def with_project_headers(source: str) -> set[Path]:
     return found
 
 
-def tidy(source: str, flags: list[str], cache: Path) -> bool:
-    """Remembers passes. Libraries' headers need no hashing, as the flags name their pinned environment."""
+def pass_marker(source: str, flags: list[str], cache: Path) -> Path:
+    """Libraries' headers need no hashing, as the flags name their pinned environment."""
     digest = hashlib.sha256(repr((TOOLS, source, flags)).encode())
     configs = [folder / ".clang-tidy" for folder in Path(source).parents]
     for file in sorted(with_project_headers(source)) + [config for config in configs if config.exists()]:
         digest.update(file.read_bytes())
-    passed = cache / digest.hexdigest()
-    if not passed.exists() and run("clang-tidy", "--quiet", source, "--", *flags):
-        passed.touch()
-    return passed.exists()
+    return cache / digest.hexdigest()
+
+
+def precompile_flags(flags: list[str]) -> tuple[str, ...]:
+    """What of a file's flags bears on the common headers, plus GoogleTest's header for a test."""
+    kept = ["-isystem", "external/env/absl_include"]
+    if GTEST in flags:
+        kept += ["-isystem", GTEST, "-include", "gtest/gtest.h"]
+    unrelated = ("-I", "-iquote", "-isystem", "-DGLOG_", "-DPROTOBUF_")
+    return (*kept, *(flag for flag in flags if flag.startswith("-") and not flag.startswith(unrelated)))
+
+
+def tidy(flags: dict[str, list[str]], cache: Path) -> bool:
+    """Checks those of the files that have not passed before."""
+    cache.mkdir(parents=True, exist_ok=True)
+    markers = {source: pass_marker(source, flags[source], cache) for source in flags}
+    pending = sorted(source for source in flags if not markers[source].exists())
+    kinds = Counter(precompile_flags(flags[source]) for source in pending)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        precompiled = {kind: f"{folder}/{i}.pch" for i, (kind, uses) in enumerate(kinds.items()) if uses > 1}
+
+        def precompile(kind: tuple[str, ...]) -> bool:
+            header = ("-x", "c++-header", "tools/bazel/common_headers.h")
+            return run("clang++-22", *kind, "-fpch-instantiate-templates", *header, "-o", precompiled[kind])
+
+        def check(source: str) -> bool:
+            pch = precompiled.get(precompile_flags(flags[source]))
+            extra = ["-include-pch", pch] if pch else []
+            passed = run("clang-tidy", "--quiet", source, "--", *flags[source], *extra)
+            if passed:
+                markers[source].touch()
+            return passed
+
+        return all(pool.map(precompile, precompiled)) and list(pool.map(check, pending)).count(False) == 0
 
 
 def tidy_all(files: list[str], cache: Path) -> bool:
@@ -76,11 +110,7 @@ def tidy_all(files: list[str], cache: Path) -> bool:
             unbuilt.append(header)
     if unbuilt:
         print("clang-tidy skips what no C++ target here compiles:", *unbuilt)
-
-    cache.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda source: tidy(source, flags[source], cache), sorted(sources)))
-    return all(results)
+    return tidy({source: flags[source] for source in sources}, cache)
 
 
 def project_files() -> list[str]:

@@ -2,10 +2,30 @@
 
 load("@cuda//:paths.bzl", "CUDA_HOME", "REQUIRES_CUDA")
 load("@env//:paths.bzl", "PREFIX")
+load(":precompiled.bzl", "precompiled_headers")
 
-def engine_library(name, **kwargs):
+def engine_library(name, srcs = [], copts = [], implementation_deps = [], **kwargs):
     """A part of libsluice.so: all of it is linked in, used or not."""
-    native.cc_library(name = name, alwayslink = True, linkstatic = True, **kwargs)
+
+    # Precompiled headers suit one set of flags, and cost as much to make as they save on three files.
+    precompiled = None
+    if srcs and not copts:
+        precompiled = Label(":precompiled")
+    elif len([src for src in srcs if src.endswith(".cc")]) > 3:
+        precompiled = native.package_relative_label(name + "_precompiled")
+        precompiled_headers(name = precompiled.name, copts = copts)
+    if precompiled:
+        copts = copts + ["-include", "%s/%s.inc" % (precompiled.package, precompiled.name)]
+        implementation_deps = implementation_deps + [precompiled]
+    native.cc_library(
+        name = name,
+        srcs = srcs,
+        copts = copts,
+        implementation_deps = implementation_deps,
+        alwayslink = True,
+        linkstatic = True,
+        **kwargs
+    )
 
 def _headers_impl(ctx):
     contexts = [d[CcInfo].compilation_context for d in ctx.attr.deps]
