@@ -1,0 +1,87 @@
+load("@env//:paths.bzl", "PREFIX")
+load("//tools/bazel:rules.bzl", "headers_only")
+
+package(default_testonly = True)
+
+cc_binary(
+    name = "libcuda.so.1",
+    srcs = [
+        "libraries/driver.cc",
+        "libraries/driver.h",
+    ],
+    linkopts = ["-Wl,-soname,libcuda.so.1"],
+    linkshared = True,
+)
+
+cc_library(
+    name = "driver",
+    srcs = ["libcuda.so.1"],
+    hdrs = ["libraries/driver.h"],
+)
+
+# Each test links the parts of the engine that it needs.
+headers_only(
+    name = "engine_headers",
+    deps = ["//job/cuda:loader"],
+)
+
+# These calls come to the simulation first, since the real cuDNN and NVRTC do part of the work.
+WRAPPED = [
+    "cudnnBackendCreateDescriptor",
+    "cudnnBackendDestroyDescriptor",
+    "cudnnBackendExecute",
+    "cudnnBackendGetAttribute",
+    "cudnnBackendSetAttribute",
+    "cudnnCreate",
+    "cudnnDestroy",
+    "cudnnSetStream",
+    "nvrtcCompileProgram",
+    "nvrtcCreateProgram",
+    "nvrtcGetCUBIN",
+    "nvrtcGetCUBINSize",
+]
+
+cc_library(
+    name = "simulation",
+    srcs = glob(
+        [
+            "**/*.cc",
+            "**/*.h",
+        ],
+        exclude = [
+            "*_test.cc",
+            "libraries/driver.*",
+        ],
+    ),
+    hdrs = [
+        "cuda_shim.h",
+        "forwarding.h",
+        "grid.h",
+        "simulation.h",
+    ],
+    copts = [
+        "-fno-strict-aliasing",
+        "-Wno-unknown-pragmas",
+    ],
+    data = [
+        "cuda_shim.h",
+        "function.h",
+    ],
+    linkopts = ["-Wl,--wrap=" + name for name in WRAPPED] + [
+        "-Wl,--export-dynamic-symbol=SluiceCudaPluginV1",
+        "-Wl,--export-dynamic-symbol=gpu_sim_*",
+    ],
+    local_defines = ['SLUICE_HOST_COMPILER=\\"%s/bin/x86_64-conda-linux-gnu-g++\\"' % PREFIX],
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        ":driver",
+        ":engine_headers",
+        "//comm/nccl:communicator",
+        "//kernels/cuda:device",
+        "//kernels/cuda:device_sources",
+        "@cuda//:cudnn",
+        "@cuda//:nvrtc",
+        "@env//:glog",
+    ],
+    alwayslink = True,
+)

@@ -1,0 +1,47 @@
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "absl/strings/substitute.h"
+#include "core/status.h"
+#include "test/gpu_sim/cpu_functions.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+// Integers wrap on a GPU. Without libraries the link is quick, and the symbols are this program's.
+constexpr const char* kFlags =
+    " -x c++ -std=c++17 -pipe -shared -fPIC -nostdlib -fno-exceptions -fwrapv -fno-strict-aliasing"
+#ifdef __SANITIZE_ADDRESS__
+    " -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+#endif
+    " -I. -include test/gpu_sim/cuda_shim.h";
+
+}  // namespace
+
+absl::StatusOr<Function> CompileFunction(const std::string& source, const std::string& name) {
+  static int compiled = 0;
+  const char* folder = std::getenv("TEST_TMPDIR");
+  const std::string path =
+      absl::StrCat(folder == nullptr ? P_tmpdir : folder, "/kernel-", getpid(), "-", ++compiled, ".so");
+  // NVRTC has C's math functions without a header.
+  const std::string text = absl::Substitute(
+      "#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS\n#include <math.h>\n$0\n"
+      "extern \"C\" constexpr auto cpu_kernel = sluice::gpu_sim::OnCpu<$1>($1);\n",
+      source, name);
+  FILE* compiler = popen(absl::StrCat(SLUICE_HOST_COMPILER, kFlags, " -o '", path, "' -").c_str(), "w");
+  if (compiler == nullptr) return Failed("cannot start ", SLUICE_HOST_COMPILER);
+  std::fputs(text.c_str(), compiler);
+  if (pclose(compiler) != 0) return Failed("this does not compile for the CPU:\n", source);
+
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  unlink(path.c_str());
+  const auto* kernel =
+      library == nullptr ? nullptr : static_cast<const Function*>(dlsym(library, "cpu_kernel"));
+  if (kernel == nullptr) return Failed(dlerror());
+  return *kernel;
+}
+
+}  // namespace sluice::gpu_sim

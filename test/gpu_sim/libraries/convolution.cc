@@ -1,0 +1,66 @@
+#include "test/gpu_sim/libraries/convolution.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+using Index = std::array<int64_t, 4>;
+
+int64_t OffsetOf(const StridedTensor& tensor, const Index& index) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * tensor.strides[axis];
+  return offset;
+}
+
+template <typename Visit>
+void ForEachIndex(const std::vector<int64_t>& dimensions, Visit visit) {
+  for (int64_t a = 0; a < dimensions[0]; ++a) {
+    for (int64_t b = 0; b < dimensions[1]; ++b) {
+      for (int64_t c = 0; c < dimensions[2]; ++c) {
+        for (int64_t d = 0; d < dimensions[3]; ++d) visit(Index{a, b, c, d});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int64_t StridedTensor::extent() const {
+  return OffsetOf(*this, {dimensions[0] - 1, dimensions[1] - 1, dimensions[2] - 1, dimensions[3] - 1}) + 1;
+}
+
+// Every term of the forward operation joins one element of each tensor. Each operation adds the product of
+// two of them to the third.
+void Convolution::Compute() const {
+  const auto& [image, filter, response] = tensors;
+  const int64_t group_channels = filter.dimensions[1];
+  const int64_t group_filters = filter.dimensions[0] / (image.dimensions[1] / group_channels);
+  const int first = (result + 1) % 3;
+  const int second = (result + 2) % 3;
+  std::vector<double> sums(tensors[result].extent());
+
+  ForEachIndex(response.dimensions, [&](const Index& out) {
+    ForEachIndex({1, 1, filter.dimensions[2], filter.dimensions[3]}, [&](const Index& tap) {
+      Index in = {out[0], out[1] / group_filters * group_channels, 0, 0};
+      for (const int axis : {2, 3}) {
+        const int64_t step = flips_filter ? filter.dimensions[axis] - 1 - tap[axis] : tap[axis];
+        in[axis] = out[axis] * strides[axis - 2] + step * dilations[axis - 2] - pre_paddings[axis - 2];
+        if (in[axis] < 0 || in[axis] >= image.dimensions[axis]) return;
+      }
+      std::array at = {OffsetOf(image, in), OffsetOf(filter, {out[1], 0, tap[2], tap[3]}),
+                       OffsetOf(response, out)};
+      for (int64_t channel = 0; channel < group_channels; ++channel) {
+        sums[at[result]] += double{tensors[first].data[at[first]]} * tensors[second].data[at[second]];
+        at[kImage] += image.strides[1];
+        at[kFilter] += filter.strides[1];
+      }
+    });
+  });
+
+  ForEachIndex(tensors[result].dimensions, [&](const Index& index) {
+    const int64_t offset = OffsetOf(tensors[result], index);
+    float& element = tensors[result].data[offset];
+    element = static_cast<float>(alpha * sums[offset] + (beta == 0 ? 0 : beta * element));
+  });
+}
+
+}  // namespace sluice::gpu_sim

@@ -1,0 +1,183 @@
+// cuBLASLt's f32 product of column-major matrices, as plain loops.
+#include <cublasLt.h>
+
+#include <cstring>
+
+#include "test/gpu_sim/libraries/runtime.h"
+
+using sluice::gpu_sim::Access;
+using sluice::gpu_sim::Call;
+
+struct cublasLtContext {
+  int gpu;
+};
+
+namespace {
+
+struct Matrix {
+  int64_t rows;
+  int64_t columns;
+  int64_t leading;  // From one column to the next.
+
+  Access At(const void* address, bool writes) const {
+    return {address, ((columns - 1) * leading + rows) * 4, writes};
+  }
+};
+
+struct Operation {
+  int32_t transpose_a = CUBLAS_OP_N;
+  int32_t transpose_b = CUBLAS_OP_N;
+};
+
+struct Preference {
+  uint64_t workspace_bytes = 0;
+};
+
+// op(X), by its steps from row to row and from column to column.
+struct View {
+  View(const Matrix& matrix, int32_t transpose)
+      : rows(matrix.rows), columns(matrix.columns), across(matrix.leading) {
+    if (transpose == CUBLAS_OP_N) return;
+    std::swap(rows, columns);
+    std::swap(down, across);
+  }
+  int64_t rows;
+  int64_t columns;
+  int64_t down = 1;
+  int64_t across;
+};
+
+// The simulated descriptors live behind cuBLASLt's handles.
+template <typename T>
+T& As(void* handle) {
+  return *static_cast<T*>(handle);
+}
+
+template <typename Handle, typename T>
+cublasStatus_t Make(Handle* handle, T value) {
+  *handle = reinterpret_cast<Handle>(new T(value));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename T>
+cublasStatus_t Destroy(void* handle) {
+  delete &As<T>(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename T>
+cublasStatus_t Assign(T& attribute, const void* value, size_t bytes) {
+  if (bytes != sizeof attribute) return CUBLAS_STATUS_INVALID_VALUE;
+  std::memcpy(&attribute, value, bytes);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+}  // namespace
+
+const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "the simulated cuBLASLt refused"; }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  const Call machine;
+  const int gpu = machine->CurrentGpu("cublasLtCreate");
+  machine->Stall(gpu, "cublasLtCreate");
+  return Make(handle, cublasLtContext{gpu});
+}
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return Destroy<cublasLtContext>(handle); }
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t leading) {
+  const Matrix matrix{static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading};
+  if (type != CUDA_R_32F || rows == 0 || columns == 0 || leading < matrix.rows)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  return Make(layout, matrix);
+}
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return Destroy<Matrix>(layout); }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
+                                        cudaDataType_t scale) {
+  if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
+  return Make(operation, Operation{});
+}
+
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
+  Call()->Unload(operation);
+  return Destroy<Operation>(operation);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
+                                              cublasLtMatmulDescAttributes_t name, const void* value,
+                                              size_t bytes) {
+  if (name == CUBLASLT_MATMUL_DESC_TRANSA) return Assign(As<Operation>(operation).transpose_a, value, bytes);
+  if (name == CUBLASLT_MATMUL_DESC_TRANSB) return Assign(As<Operation>(operation).transpose_b, value, bytes);
+  return CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return Make(preference, Preference{});
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return Destroy<Preference>(preference);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t name,
+                                                    const void* value, size_t bytes) {
+  if (name != CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return CUBLAS_STATUS_NOT_SUPPORTED;
+  return Assign(As<Preference>(preference).workspace_bytes, value, bytes);
+}
+
+// The one algorithm takes all the workspace that it may.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a_layout,
+                                              cublasLtMatrixLayout_t b_layout,
+                                              cublasLtMatrixLayout_t /*c_layout*/,
+                                              cublasLtMatrixLayout_t d_layout,
+                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
+                                              cublasLtMatmulHeuristicResult_t results[], int* found) {
+  const View a(As<Matrix>(a_layout), As<Operation>(operation).transpose_a);
+  const View b(As<Matrix>(b_layout), As<Operation>(operation).transpose_b);
+  const Matrix& d = As<Matrix>(d_layout);
+  if (a.rows != d.rows || b.columns != d.columns || a.columns != b.rows) return CUBLAS_STATUS_INVALID_VALUE;
+  results[0] = {.workspaceSize = As<Preference>(preference).workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+  results[0].algo.data[0] = results[0].workspaceSize;
+  *found = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// D = alpha op(A) op(B), for a beta of 0.
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void* alpha,
+                              const void* a_data, cublasLtMatrixLayout_t a_layout, const void* b_data,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* /*c_data*/,
+                              cublasLtMatrixLayout_t /*c_layout*/, void* d_data,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
+                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+  if (*static_cast<const float*>(beta) != 0 || workspace_bytes < algorithm->data[0])
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  const View a(As<Matrix>(a_layout), As<Operation>(operation).transpose_a);
+  const View b(As<Matrix>(b_layout), As<Operation>(operation).transpose_b);
+  const Matrix d = As<Matrix>(d_layout);
+  const auto multiply = [=, scale = *static_cast<const float*>(alpha)] {
+    for (int64_t column = 0; column < d.columns; ++column) {
+      for (int64_t row = 0; row < d.rows; ++row) {
+        double sum = 0;
+        for (int64_t k = 0; k < a.columns; ++k) {
+          sum += double{static_cast<const float*>(a_data)[row * a.down + k * a.across]} *
+                 static_cast<const float*>(b_data)[k * b.down + column * b.across];
+        }
+        static_cast<float*>(d_data)[row + column * d.leading] = static_cast<float>(scale * sum);
+      }
+    }
+  };
+  const Call machine;
+  machine->ExpectGpu(handle->gpu, "cublasLtMatmul");
+  machine->Load(handle->gpu, operation, "a cuBLASLt kernel");
+  ++machine->counts().kernels;
+  machine->Submit(sluice::gpu_sim::TimelineOf(stream),
+                  {.name = "cublasLtMatmul",
+                   .accesses = {As<Matrix>(a_layout).At(a_data, false),
+                                As<Matrix>(b_layout).At(b_data, false),
+                                d.At(d_data, true),
+                                {workspace, static_cast<int64_t>(workspace_bytes), true}},
+                   .compute = sluice::gpu_sim::IfArithmetic(*machine, multiply)});
+  return CUBLAS_STATUS_SUCCESS;
+}

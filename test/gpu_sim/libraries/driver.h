@@ -1,0 +1,9 @@
+// A libcuda.so.1 that only counts GPUs. A program that links it never finds the real one.
+#pragma once
+
+namespace sluice::gpu_sim {
+
+// `init_result` is the CUresult of cuInit; with 0 and no GPUs, it is that for no device.
+void SetDriver(int init_result, int gpus);
+
+}  // namespace sluice::gpu_sim

@@ -1,0 +1,63 @@
+// Wraps the real NVRTC, which needs no GPU. Each program is compiled for sm_80 and sm_90 with spills as
+// errors, and its source is then passed on in place of the cubin.
+#include <nvrtc.h>
+
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+
+extern "C" {
+decltype(nvrtcCreateProgram) __real_nvrtcCreateProgram;
+decltype(nvrtcCompileProgram) __real_nvrtcCompileProgram;
+}
+
+namespace {
+
+// A thread makes, compiles and reads one program at a time.
+thread_local std::string source;
+
+nvrtcResult CompileStrictly(nvrtcProgram program, const char* architecture,
+                            std::vector<const char*> options) {
+  for (const char*& option : options) {
+    if (absl::StartsWith(option, "--gpu-architecture=")) option = architecture;
+  }
+  // For huge angles, CUDA's sine and cosine keep a few words on the stack.
+  const bool has_angles = absl::StrContains(source, "sinf(") || absl::StrContains(source, "cosf(");
+  options.push_back(has_angles ? "--ptxas-options=-warn-spills,-Werror"
+                               : "--ptxas-options=-warn-spills,-warn-lmem-usage,-Werror");
+  // A cached result would skip the check.
+  options.push_back("--no-cache");
+  return __real_nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+}
+
+}  // namespace
+
+extern "C" {
+
+nvrtcResult __wrap_nvrtcCreateProgram(nvrtcProgram* program, const char* text, const char* name,
+                                      int header_count, const char* const* headers,
+                                      const char* const* header_names) {
+  source = text;
+  return __real_nvrtcCreateProgram(program, text, name, header_count, headers, header_names);
+}
+
+nvrtcResult __wrap_nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  for (const char* architecture : {"--gpu-architecture=sm_80", "--gpu-architecture=sm_90"}) {
+    const nvrtcResult result = CompileStrictly(program, architecture, {options, options + count});
+    if (result != NVRTC_SUCCESS) return result;
+  }
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult __wrap_nvrtcGetCUBINSize(nvrtcProgram /*program*/, size_t* size) {
+  *size = source.size() + 1;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult __wrap_nvrtcGetCUBIN(nvrtcProgram /*program*/, char* cubin) {
+  std::memcpy(cubin, source.c_str(), source.size() + 1);
+  return NVRTC_SUCCESS;
+}
+}

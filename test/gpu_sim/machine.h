@@ -1,0 +1,139 @@
+// The state behind every simulated library, and the rules that they all share.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <random>
+#include <set>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "test/gpu_sim/simulation.h"
+#include "test/gpu_sim/timeline.h"
+
+namespace sluice::gpu_sim {
+
+// What an event holds.
+struct Mark {
+  Timeline* timeline = nullptr;
+  Clock clock;
+
+  int64_t tick() const { return clock.At(timeline); }
+};
+
+// Says, while Kernel::Launch runs on this thread, which memory the op was given. A launch of one of our own
+// kernels counts as touching all of it; the op table's guard bytes show that they touch no more.
+class OpScope {
+ public:
+  OpScope(std::string name, std::vector<Access> operands);
+  ~OpScope();
+  static const OpScope* Current();
+
+  const std::string name;
+  const std::vector<Access> operands;
+};
+
+// Reached only through a Call.
+class Machine {
+ public:
+  static constexpr int64_t kMemoryBytes = int64_t{80} << 30;
+
+  explicit Machine(Options options);
+  ~Machine();
+
+  const Options& options() const { return options_; }
+  const std::vector<Fault>& faults() const { return faults_; }
+  Counts& counts() { return counts_; }
+  // Below `limit`, or 0 with seed 0.
+  int64_t Random(int64_t limit);
+
+  template <typename... Parts>
+  void Report(FaultKind kind, const Parts&... parts) {
+    AddFault({kind, absl::StrCat(parts...)});
+  }
+
+  // ---- Devices
+
+  void Attach(int gpu);
+  // The calling thread's. One that never attached has a fault, and gets GPU 0 as it would from CUDA.
+  int CurrentGpu(std::string_view call);
+  void ExpectGpu(int gpu, std::string_view call);
+
+  // ---- Calls that may wait for running kernels
+
+  void SetWarm(bool warm) { warm_ = warm; }
+  void Stall(int gpu, std::string_view call);
+  // The first use of `code` on a GPU stalls.
+  void Load(int gpu, const void* code, std::string_view name);
+  void Unload(const void* code);
+
+  // ---- Memory
+
+  // Null if the GPU is full.
+  void* Allocate(int64_t bytes, bool pinned);
+  void Free(void* address, bool pinned);
+  int64_t FreeBytes(int gpu) const { return kMemoryBytes - gpus_[gpu].used_bytes; }
+  bool IsPinned(const void* address) const;
+  void HostAccess(const Access& access);
+
+  // ---- Streams
+
+  Timeline* CreateTimeline();
+  // Checks the work against all that it is not ordered after, and queues it.
+  void Submit(Timeline* timeline, Work work);
+  Mark Record(Timeline* timeline);
+  void Wait(Timeline* timeline, const Mark& mark);
+  // Whether the work before the mark is finished. It runs now if the host has stopped giving work.
+  bool Poll(const Mark& mark);
+  void Synchronize(Timeline* timeline);
+
+ private:
+  friend class Call;
+  using Time = std::chrono::steady_clock::time_point;
+
+  struct Allocation {
+    int64_t bytes;
+    int gpu;
+    bool pinned;
+  };
+  struct Gpu {
+    std::deque<Timeline> timelines;
+    // What the rank's threads have seen to be finished. Their own locks are unseen, so they share one clock.
+    Clock host;
+    Time last_submission;
+    int64_t used_bytes = 0;
+  };
+
+  void AddFault(Fault fault);
+  bool IsMapped(const Allocation& allocation) const { return !options_.arithmetic && !allocation.pinned; }
+  const Allocation* Find(const Access& access) const;
+  bool CheckPlace(const Timeline& timeline, const std::string& name, const Access& access);
+  void CheckOrder(int gpu, const Clock& clock, const std::string& name, const Access& access);
+  void Learn(const Mark& mark);
+
+  Options options_;
+  std::mutex mutex_;
+  std::mt19937_64 random_;
+  std::vector<Gpu> gpus_;
+  std::map<const void*, Allocation> allocations_;
+  std::set<std::pair<const void*, int>> loaded_;
+  bool warm_ = false;
+  std::vector<Fault> faults_;
+  Counts counts_;
+};
+
+// Holds the machine's lock for one call into a simulated library.
+class Call {
+ public:
+  Call();
+  Machine* operator->() const { return machine_; }
+  Machine& operator*() const { return *machine_; }
+
+ private:
+  Machine* machine_;
+  std::lock_guard<std::mutex> lock_;
+};
+
+}  // namespace sluice::gpu_sim

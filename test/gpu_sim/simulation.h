@@ -1,0 +1,72 @@
+// A machine with simulated GPUs. It stands in for NVIDIA's libraries at link level, under the real CUDA
+// back end and NCCL communicator, and notes everything that would be wrong on a real one.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "core/communicator.h"
+#include "core/device.h"
+
+namespace sluice::gpu_sim {
+
+enum class FaultKind : uint8_t {
+  kUnorderedAccess,
+  kWaitBeforeRecord,
+  kStall,  // An allocation, synchronisation or first load in a warm step or behind a collective.
+  kWrongDevice,
+  kCollectiveOrder,
+  kMisuse,  // Any other call that a library's documentation rules out.
+};
+
+struct Fault {
+  FaultKind kind;
+  std::string message;
+};
+std::ostream& operator<<(std::ostream& out, const Fault& fault);
+
+// Over all GPUs.
+struct Counts {
+  int64_t kernels = 0;
+  int64_t convolutions = 0;
+  int64_t collectives = 0;
+  int64_t waits = 0;
+};
+
+struct Options {
+  int gpus = 1;
+  // With 0, no work runs until the host can do nothing but wait for it. Other seeds run some of it early.
+  uint64_t seed = 0;
+  // Without it, only the order of work is checked, and the GPUs' memory is addresses with nothing behind.
+  bool arithmetic = true;
+  // Put round what the plug-in makes, to plant faults.
+  std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
+  std::function<std::unique_ptr<Communicator>(std::unique_ptr<Communicator>, int rank)> wrap_communicator;
+};
+
+class Machine;
+
+// While one exists, VisibleGpus and LoadCudaPlugin find its GPUs. It must outlive all that is made on them.
+class Simulation {
+ public:
+  explicit Simulation(Options options = {});
+  ~Simulation();
+
+  // While warm, nothing may allocate, synchronise or load code.
+  void SetWarm(bool warm);
+  // Tells of the host's own use of pinned memory, which no library sees.
+  void HostAccess(const void* address, int64_t bytes, bool writes);
+
+  // The first few of each kind.
+  std::vector<Fault> faults() const;
+  Counts counts() const;
+
+ private:
+  std::unique_ptr<Machine> machine_;
+};
+
+}  // namespace sluice::gpu_sim
