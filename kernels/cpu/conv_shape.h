@@ -1,0 +1,19 @@
+// The sizes of a convolution, whichever of its three ops is asked for.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/vector/loops.h"
+
+namespace sluice::cpu {
+
+enum class ConvPass : uint8_t { kForward, kGradInput, kGradWeight };
+
+struct ConvShape {
+  int64_t batch = 1;
+  Patches input;  // Its points are the output's pixels.
+  int64_t out_channels = 1;
+  int64_t groups = 1;
+};
+
+}  // namespace sluice::cpu

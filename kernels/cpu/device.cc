@@ -1,0 +1,170 @@
+#include "kernels/cpu/device.h"
+
+#include <omp.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#include "core/status.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/isa.h"
+#include "kernels/cpu/kernel.h"
+
+namespace sluice {
+namespace cpu {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+class CpuTarget final : public Target {
+ public:
+  explicit CpuTarget(const Context& context)
+      : context_(context),
+        properties_{.name = "cpu",
+                    // HWIO: a matrix with a row for each tap and input channel.
+                    .conv_weight_layout = Layout({2, 3, 1, 0}),
+                    .flops_per_second = 1e10 * context.code->lanes * context.threads,
+                    .bytes_per_second = 1.2e10 * std::sqrt(context.threads),
+                    .kernel_seconds = 1e-6,
+                    .link_bytes_per_second = 2e9,
+                    .collective_seconds = 1e-5} {}
+
+  const Properties& properties() const override { return properties_; }
+  int64_t WorkspaceBytes(const KernelSpec& spec) const override {
+    const std::unique_ptr<CpuKernel> kernel = MakeKernel(spec, context_);
+    return kernel ? kernel->workspace_bytes() : 0;
+  }
+
+ private:
+  Context context_;
+  Properties properties_;
+};
+
+// A CPU stream's work is done by the time it is recorded, so an event is only a time.
+class CpuEvent final : public Event {
+ public:
+  explicit CpuEvent(bool timed) : timed_(timed) {}
+
+  void Record() {
+    if (timed_) time_ = Clock::now();
+  }
+  absl::StatusOr<bool> Done() override { return true; }
+  absl::StatusOr<double> SecondsSince(const Event& earlier) override {
+    return std::chrono::duration<double>(time_.load() - static_cast<const CpuEvent&>(earlier).time_.load())
+        .count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  bool timed_;
+  std::atomic<Clock::time_point> time_;
+};
+
+class CpuStream final : public Stream {
+ public:
+  absl::Status Copy(void* destination, const void* source, int64_t bytes) override {
+    if (bytes > 0) std::memmove(destination, source, bytes);
+    return absl::OkStatus();
+  }
+  absl::Status Record(Event& event) override {
+    static_cast<CpuEvent&>(event).Record();
+    return absl::OkStatus();
+  }
+  absl::Status Wait(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+  void* native_handle() override { return nullptr; }
+};
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(const Context& context, int local_ranks)
+      : context_(context), target_(context), share_(AvailableHostBytes() / local_ranks) {}
+
+  const Target& target() const override { return target_; }
+  std::string Describe() const override {
+    return absl::StrCat("cpu (", context_.code->name, ", ", context_.threads,
+                        context_.threads == 1 ? " thread)" : " threads)");
+  }
+  // The host does not miss memory until it is touched, so the device counts its own.
+  int64_t AvailableBytes() const override {
+    return std::clamp<int64_t>(share_ - allocated_, 0, AvailableHostBytes());
+  }
+
+  absl::Status AttachThread() override {
+    omp_set_num_threads(context_.threads);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind /*kind*/) override {
+    const bool huge = bytes >= kHugePage;
+    void* address = nullptr;
+    if (posix_memalign(&address, huge ? kHugePage : kBufferAlignment, std::max<int64_t>(bytes, 1)) != 0) {
+      return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(bytes), " of memory"));
+    }
+    // Only advice: where it is refused, small pages serve.
+    if (huge) madvise(address, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    allocated_ += bytes;
+    return Memory(address, [this, bytes](void* freed) {
+      std::free(freed);
+      allocated_ -= bytes;
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return std::make_unique<CpuStream>(); }
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool timed) override {
+    return std::make_unique<CpuEvent>(timed);
+  }
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& /*stream*/) override {
+    std::unique_ptr<CpuKernel> kernel = MakeKernel(spec, context_);
+    if (!kernel) return Failed("the CPU has no kernel for ", spec.op);
+    RETURN_IF_ERROR(kernel->Prepare());
+    return kernel;
+  }
+
+ private:
+  Context context_;
+  CpuTarget target_;
+  int64_t share_;
+  std::atomic<int64_t> allocated_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> CreateDeviceWith(const VectorCode& code, int threads, int local_ranks) {
+  return std::make_unique<CpuDevice>(Context{&code, threads}, local_ranks);
+}
+
+}  // namespace cpu
+
+std::unique_ptr<Target> CreateCpuTarget(int threads) {
+  // A bad SLUICE_CPU_ISA is reported when a device is made.
+  const cpu::VectorCode* code = cpu::ChooseVectorCode().value_or(cpu::SupportedVectorCode().back());
+  return std::make_unique<cpu::CpuTarget>(cpu::Context{code, std::max(threads, 1)});
+}
+
+absl::StatusOr<std::unique_ptr<Device>> CreateCpuDevice(int threads, int local_ranks) {
+  if (threads < 1) return Invalid("a CPU device needs at least 1 thread, not ", threads);
+  if (local_ranks < 1) return Invalid("a host needs at least 1 rank, not ", local_ranks);
+  ASSIGN_OR_RETURN(const cpu::VectorCode* code, cpu::ChooseVectorCode());
+  return cpu::CreateDeviceWith(*code, threads, local_ranks);
+}
+
+int AvailableCores() {
+  cpu_set_t allowed;
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                  ? CPU_COUNT(&allowed)
+                  : static_cast<int>(std::thread::hardware_concurrency());
+  // Rounded down: a team that outruns its quota is paused as a whole.
+  if (const std::optional<double> quota = cpu::CpuQuota()) cores = std::min(cores, static_cast<int>(*quota));
+  return std::max(cores, 1);
+}
+
+}  // namespace sluice

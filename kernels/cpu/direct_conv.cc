@@ -1,0 +1,261 @@
+// The forward pass and the input's gradient. Both multiply a matrix of patches by the weights.
+#include "kernels/cpu/direct_conv.h"
+
+#include <array>
+#include <numeric>
+
+#include "kernels/cpu/blocking.h"
+
+namespace sluice::cpu {
+namespace {
+
+// The most of a row of patches that one pass over the result takes in.
+constexpr int64_t kDepth = 512;
+// With fewer channels, copying patches together is cheaper than following a pointer for each tap.
+constexpr int64_t kFewChannels = 8;
+
+// One axis of a product. Point p writes the pixel first_pixel + p * pixel_step, and tap t multiplies by the
+// weights' tap first_weight + t * weight_step.
+struct PhaseAxis {
+  PatchAxis patches;
+  int64_t first_pixel = 0;
+  int64_t pixel_step = 1;
+  int64_t first_weight = 0;
+  int64_t weight_step = 1;
+};
+
+// The input pixels that are equal modulo the stride get their gradient through the same taps, so each such
+// phase is a convolution of dy with stride 1. It may have no taps.
+std::vector<PhaseAxis> GradientPhases(const PatchAxis& forward) {
+  const int64_t common = std::gcd(forward.step, forward.tap_step);
+  std::vector<PhaseAxis> phases;
+  for (int64_t pixel = 0; pixel < std::min(forward.step, forward.pixels); ++pixel) {
+    PhaseAxis phase{.patches = {.pixels = forward.points,
+                                .points = CeilDiv(forward.pixels - pixel, forward.step),
+                                .taps = 0,
+                                .tap_step = forward.tap_step / common},
+                    .first_pixel = pixel,
+                    .pixel_step = forward.step,
+                    .weight_step = -forward.step / common};
+    for (int64_t tap = 0; tap < forward.taps; ++tap) {
+      const int64_t distance = pixel - forward.origin - tap * forward.tap_step;
+      if (distance % forward.step != 0) continue;
+      ++phase.patches.taps;
+      phase.patches.origin = distance / forward.step;
+      phase.first_weight = tap;
+    }
+    phases.push_back(phase);
+  }
+  return phases;
+}
+
+// Steps through the rows of a patch matrix.
+struct Point {
+  Point(const Patches& patches, int64_t row)
+      : image(row / patches.x.points / patches.y.points),
+        y(row / patches.x.points % patches.y.points),
+        x(row % patches.x.points) {}
+
+  void Advance(const Patches& patches) {
+    if (++x < patches.x.points) return;
+    x = 0;
+    if (++y < patches.y.points) return;
+    y = 0;
+    ++image;
+  }
+
+  int64_t image;
+  int64_t y;
+  int64_t x;
+};
+
+class DirectConv final : public CpuKernel {
+ public:
+  DirectConv(const ConvShape& shape, bool gradient, const Context& context)
+      : CpuKernel(context),
+        shape_(shape),
+        gradient_(gradient),
+        channels_(gradient ? shape.out_channels : shape.input.channels),
+        columns_(gradient ? shape.input.channels : shape.out_channels),
+        height_(gradient ? shape.input.y.pixels : shape.input.y.points),
+        width_(gradient ? shape.input.x.pixels : shape.input.x.points) {
+    const auto phases = [&](const PatchAxis& axis) {
+      return gradient ? GradientPhases(axis) : std::vector{PhaseAxis{axis}};
+    };
+    for (const PhaseAxis& y : phases(shape.input.y)) {
+      for (const PhaseAxis& x : phases(shape.input.x)) phases_.push_back(Plan(y, x));
+    }
+    int64_t packed = 0;
+    int64_t depth = 0;
+    int64_t taps = 0;
+    for (const Phase& phase : phases_) {
+      parts_ = std::max(parts_, phase.grid.parts());
+      packed = std::max(packed, phase.panel_stride * phase.block_columns / code().gemm->panel_width);
+      depth = std::max(depth, phase.block_taps * phase.block_channels);
+      taps = std::max(taps, phase.block_taps);
+    }
+    packed_ = Reserve<float>(packed, parts_);
+    spare_ = Reserve<float>(depth * kTileRows, parts_);
+    pointers_ = Reserve<const float*>(taps * kTileRows, parts_);
+  }
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    context().Parallel(parts_, [&](int part) {
+      for (const Phase& phase : phases_) {
+        if (part < phase.grid.parts()) RunCell(args, phase, part);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Phase {
+    PhaseAxis y;
+    PhaseAxis x;
+    Patches patches;
+    Grid grid;
+    // A block of weights is whole taps, or some channels of one.
+    int64_t block_taps = 0;
+    int64_t block_channels = 0;
+    int64_t block_columns = 0;
+    int64_t panel_stride = 0;
+  };
+
+  Phase Plan(const PhaseAxis& y, const PhaseAxis& x) const {
+    const int64_t taps = y.patches.taps * x.patches.taps;
+    const int64_t unit = code().gemm->panel_width;
+    Phase phase{y, x, {y.patches, x.patches, channels_}};
+    const Grid whole{shape_.batch * y.patches.points * x.patches.points, columns_,
+                     std::max<int64_t>(taps * channels_, 1), unit};
+    phase.grid =
+        ChooseGrid(whole, context().threads, false, [&](const Grid& /*grid*/, const Grid::Cell& cell) {
+          // Each thread packs the weights that it uses, and reads the pixels that it uses.
+          return MultiplyCycles(cell, code()) + static_cast<double>(cell.depth.size * cell.columns.size) +
+                 static_cast<double>(cell.rows.size * channels_) / 2;
+        });
+    phase.block_channels = EvenBlock(channels_, kDepth);
+    phase.block_taps = EvenBlock(taps, (kDepth + kDepth / 8) / channels_);
+    const int64_t depth = phase.block_taps * phase.block_channels;
+    phase.block_columns = EvenBlock(phase.grid.CellOf(0).columns.size, kPackedFloats / depth, unit);
+    phase.panel_stride = SkewedStride(depth * unit);
+    return phase;
+  }
+
+  float* ResultAt(const KernelArgs& args, const Phase& phase, const Point& point) const {
+    const int64_t y = phase.y.first_pixel + point.y * phase.y.pixel_step;
+    const int64_t x = phase.x.first_pixel + point.x * phase.x.pixel_step;
+    return Output(args) + ((point.image * height_ + y) * width_ + x) * columns_;
+  }
+
+  void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
+    const Grid::Cell cell = phase.grid.CellOf(part);
+    const int64_t all_taps = phase.patches.y.taps * phase.patches.x.taps;
+    if (all_taps == 0) {
+      Point point(phase.patches, cell.rows.begin);
+      for (int64_t i = 0; i < cell.rows.size; ++i, point.Advance(phase.patches)) {
+        std::fill_n(ResultAt(args, phase, point) + cell.columns.begin, cell.columns.size, 0.0F);
+      }
+      return;
+    }
+    ForEachBlock(cell.columns, phase.block_columns, [&](Range columns) {
+      const Panels panels{packed_.In(args, part), columns.size, phase.panel_stride};
+      ForEachBlock({0, all_taps}, phase.block_taps, [&](Range taps) {
+        ForEachBlock({0, channels_}, phase.block_channels, [&](Range channels) {
+          PackWeights(Input(args, 1), phase, taps, channels, columns.begin, panels);
+          MultiplyBlock(args, phase, part, cell.rows, taps, channels, columns.begin, panels);
+        });
+      });
+    });
+  }
+
+  void PackWeights(const float* weights, const Phase& phase, Range taps, Range channels, int64_t column,
+                   const Panels& panels) const {
+    const int64_t stride = shape_.out_channels;
+    for (int64_t i = 0; i < taps.size; ++i) {
+      const int64_t y = phase.y.first_weight + (taps.begin + i) / phase.patches.x.taps * phase.y.weight_step;
+      const int64_t x = phase.x.first_weight + (taps.begin + i) % phase.patches.x.taps * phase.x.weight_step;
+      const float* matrix = weights + (y * shape_.input.x.taps + x) * shape_.input.channels * stride;
+      const Range rows{i * channels.size, channels.size};
+      if (gradient_) {
+        code().gemm->pack_transposed(matrix + column * stride + channels.begin, stride, rows, panels);
+      } else {
+        code().gemm->pack(matrix + channels.begin * stride + column, stride, rows, panels);
+      }
+    }
+  }
+
+  // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
+  void FindTaps(const Patches& patches, const float* images, const Point& point, Point tap, int64_t count,
+                const float* zeros, const float** pointers) const {
+    const auto& [y, x, channels] = patches;
+    const float* image = images + point.image * y.pixels * x.pixels * channels;
+    const int64_t top = y.origin + point.y * y.step;
+    const int64_t left = x.origin + point.x * x.step;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t pixel_y = top + tap.y * y.tap_step;
+      const int64_t pixel_x = left + tap.x * x.tap_step;
+      const bool inside = pixel_y >= 0 && pixel_y < y.pixels && pixel_x >= 0 && pixel_x < x.pixels;
+      pointers[i * kTileRows] = inside ? image + (pixel_y * x.pixels + pixel_x) * channels : zeros;
+      if (++tap.x == x.taps) {
+        tap.x = 0;
+        ++tap.y;
+      }
+    }
+  }
+
+  void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, Range taps,
+                     Range channels, int64_t column, const Panels& panels) const {
+    const Patches& patches = phase.patches;
+    const bool gathered = channels_ < kFewChannels;
+    float* spare = spare_.In(args, part);  // The gathered patches, or else the zeros that padding reads.
+    const float** pointers = pointers_.In(args, part);
+    std::array<float*, kTileRows> results{};
+    TileProduct product{.a = pointers,
+                        .segments = gathered ? 1 : taps.size,
+                        .depth = gathered ? taps.size * channels_ : channels.size,
+                        .b = panels,
+                        .c = results.data(),
+                        .accumulate = taps.begin > 0 || channels.begin > 0};
+    std::fill_n(spare, product.depth, 0.0F);
+    const Point first_tap({.y = {.points = patches.y.taps}, .x = {.points = patches.x.taps}}, taps.begin);
+    Point point(patches, rows.begin);
+    ForEachTile(rows, [&](Range tile) {
+      if (gathered) {
+        code().gemm->gather(patches, Input(args, 0), tile, {taps.begin * channels_, product.depth}, spare,
+                            product.depth);
+      }
+      for (int64_t i = 0; i < tile.size; ++i, point.Advance(patches)) {
+        results[i] = ResultAt(args, phase, point) + column;
+        if (gathered) {
+          pointers[i] = spare + i * product.depth;
+        } else {
+          FindTaps(patches, Input(args, 0) + channels.begin, point, first_tap, taps.size, spare,
+                   pointers + i);
+        }
+      }
+      product.rows = static_cast<int>(tile.size);
+      code().gemm->multiply(product);
+    });
+  }
+
+  ConvShape shape_;
+  bool gradient_;
+  int64_t channels_;  // Of the images that are read.
+  int64_t columns_;   // The result's channels, then its pixels.
+  int64_t height_;
+  int64_t width_;
+  std::vector<Phase> phases_;
+  int parts_ = 1;
+  Scratch<float> packed_;
+  Scratch<float> spare_;
+  Scratch<const float*> pointers_;
+};
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass, const Context& context) {
+  if (pass == ConvPass::kGradWeight) return MakeDirectWeightGradient(shape, false, context);
+  return std::make_unique<DirectConv>(shape, pass == ConvPass::kGradInput, context);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,18 @@
+// Ungrouped convolution as matrix products over channels-last images and HWIO weights, both read where
+// they lie. A matrix product is the case of one tap.
+#pragma once
+
+#include <memory>
+
+#include "kernels/cpu/conv_shape.h"
+#include "kernels/cpu/kernel.h"
+
+namespace sluice::cpu {
+
+std::unique_ptr<CpuKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass, const Context& context);
+
+// With `transposed_dy`, dy is stored as [channels, pixels].
+std::unique_ptr<CpuKernel> MakeDirectWeightGradient(const ConvShape& shape, bool transposed_dy,
+                                                    const Context& context);
+
+}  // namespace sluice::cpu

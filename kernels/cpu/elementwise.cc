@@ -1,0 +1,76 @@
+#include <cstring>
+
+#include "kernels/cpu/kernel.h"
+#include "kernels/cpu/runs.h"
+#include "kernels/cpu/tile_program.h"
+
+namespace sluice::cpu {
+namespace {
+
+class ElementwiseKernel final : public CpuKernel {
+ public:
+  ElementwiseKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context),
+        program_(CompileTiles(spec, *context.code->elements)),
+        size_(spec.outputs[0].size()),
+        parts_(context.PartsFor(size_)) {
+    for (const TensorType& type : spec.inputs) widths_.push_back(SizeOf(type.dtype));
+    for (const TensorType& type : spec.outputs) widths_.push_back(SizeOf(type.dtype));
+    slots_ = Reserve<void*>(static_cast<int64_t>(widths_.size()) + program_.registers, parts_);
+    registers_ = Reserve<std::byte>(program_.registers * program_.register_bytes, parts_);
+  }
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    context().Parallel(parts_, [&](int part) { RunPart(args, part); });
+    return absl::OkStatus();
+  }
+
+ private:
+  void RunPart(const KernelArgs& args, int part) const {
+    void** slots = slots_.In(args, part);
+    for (int i = 0; i < program_.registers; ++i) {
+      slots[widths_.size() + i] = registers_.In(args, part) + i * program_.register_bytes;
+    }
+    for (const auto& [slot, bits] : program_.constants) std::memcpy(slots[slot], &bits, sizeof bits);
+    Run(program_.scalar_steps, args, slots, {0, 1});
+    Run(program_.invariant_steps, args, slots, {0, program_.tile});
+
+    const Range tiles = ShareOf(CeilDiv(size_, program_.tile), parts_, part);
+    for (int64_t tile = tiles.begin; tile < tiles.begin + tiles.size; ++tile) {
+      const int64_t begin = tile * program_.tile;
+      for (const size_t slot : program_.streamed) {
+        void* tensor =
+            slot < args.inputs.size() ? args.inputs[slot] : args.outputs[slot - args.inputs.size()];
+        slots[slot] = static_cast<std::byte*>(tensor) + begin * widths_[slot];
+      }
+      Run(program_.tile_steps, args, slots, {begin, std::min(program_.tile, size_ - begin)});
+    }
+  }
+
+  void Run(const std::vector<TileProgram::Step>& steps, const KernelArgs& args, void** slots,
+           Range range) const {
+    for (const auto& [loop, result, from] : steps) {
+      if (loop != nullptr) {
+        loop(slots[result], slots[from[0]], slots[from[1]], slots[from[2]], range.size);
+      } else {
+        Gather(program_.nest.sizes, program_.nest.strides[from[0]], range, widths_[from[0]],
+               args.inputs[from[0]], slots[result]);
+      }
+    }
+  }
+
+  TileProgram program_;
+  int64_t size_;
+  int parts_;
+  std::vector<int64_t> widths_;  // Of each input's and output's elements.
+  Scratch<void*> slots_;
+  Scratch<std::byte> registers_;
+};
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> MakeElementwise(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<ElementwiseKernel>(spec, context);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,73 @@
+#include "kernels/cpu/kernel.h"
+
+#include <cstring>
+#include <utility>
+
+#include "core/ops/ops.h"
+
+namespace sluice::cpu {
+namespace {
+
+class ZeroKernel final : public CpuKernel {
+ public:
+  ZeroKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context), bytes_(spec.outputs[0].bytes()) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    if (bytes_ > 0) std::memset(args.outputs[0], 0, bytes_);
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t bytes_;
+};
+
+// For sums of products, which are zeros if either operand is empty.
+template <KernelFactory* kMake>
+std::unique_ptr<CpuKernel> UnlessEmpty(const KernelSpec& spec, const Context& context) {
+  if (spec.inputs[0].size() > 0 && spec.inputs[1].size() > 0 && spec.outputs[0].size() > 0) {
+    return kMake(spec, context);
+  }
+  return std::make_unique<ZeroKernel>(spec, context);
+}
+
+constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
+    {&ops::kElementwise, MakeElementwise},
+    {&ops::kReduceSum, MakeReduceSum},
+    {&ops::kReduceMax, MakeReduceMax},
+    {&ops::kSlice, MakeSlice},
+    {&ops::kPad, MakePad},
+    {&ops::kIota, MakeIota},
+    {&ops::kRandom, MakeRandom},
+    {&ops::kMatMul, UnlessEmpty<MakeMatMul>},
+    {&ops::kConv, UnlessEmpty<MakeConv>},
+    {&ops::kConvGradInput, UnlessEmpty<MakeConvGradInput>},
+    {&ops::kConvGradWeight, UnlessEmpty<MakeConvGradWeight>},
+    {&ops::kMaxPool, MakeMaxPool},
+    {&ops::kMaxPoolGrad, MakeMaxPoolGrad},
+    {&ops::kBatchMoments, MakeBatchMoments},
+    {&ops::kBatchNorm, MakeBatchNorm},
+    {&ops::kBatchNormGradSums, MakeBatchNormGradSums},
+    {&ops::kBatchNormGradInput, MakeBatchNormGradInput},
+};
+
+}  // namespace
+
+void Context::Parallel(int parts, absl::FunctionRef<void(int)> run) const {
+  if (parts == 1) {
+    run(0);
+    return;
+  }
+  // Always the whole team, since OpenMP ends the threads that a smaller one leaves out.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int part = 0; part < parts; ++part) run(part);
+}
+
+std::unique_ptr<CpuKernel> MakeKernel(const KernelSpec& spec, const Context& context) {
+  for (const auto& [op, make] : kFactories) {
+    if (op->name == spec.op) return make(spec, context);
+  }
+  return nullptr;
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,86 @@
+// What every CPU kernel is given and must offer.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "core/device.h"
+#include "core/mesh.h"
+#include "kernels/cpu/vector/loops.h"
+
+namespace sluice::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// The means that a device's kernels have.
+struct Context {
+  const VectorCode* code = nullptr;
+  int threads = 1;
+
+  // The parts worth cutting a pass over `elements` into: waking a thread costs a few microseconds.
+  int PartsFor(int64_t elements) const {
+    return static_cast<int>(std::clamp<int64_t>(elements / 8192, 1, threads));
+  }
+  // Calls `run` with each of 0 to parts - 1, at most `threads`, at once.
+  void Parallel(int parts, absl::FunctionRef<void(int)> run) const;
+};
+
+// Constructing one only plans, and is cheap: that is how the Target learns the workspace.
+class CpuKernel : public Kernel {
+ public:
+  // The slow part of getting ready, if there is one.
+  virtual absl::Status Prepare() { return absl::OkStatus(); }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+ protected:
+  explicit CpuKernel(const Context& context) : context_(context) {}
+
+  // A piece of the workspace with a copy for each part of the work, on cache lines of its own.
+  template <typename T>
+  struct Scratch {
+    int64_t offset = 0;
+    int64_t stride = 0;
+
+    T* In(const KernelArgs& args, int64_t part = 0) const {
+      return static_cast<T*>(
+          static_cast<void*>(static_cast<std::byte*>(args.workspace) + offset + part * stride));
+    }
+  };
+  template <typename T>
+  Scratch<T> Reserve(int64_t count, int64_t parts = 1) {
+    const Scratch<T> scratch{workspace_bytes_, RoundUp(count * static_cast<int64_t>(sizeof(T)), kCacheLine)};
+    workspace_bytes_ += scratch.stride * parts;
+    return scratch;
+  }
+
+  const Context& context() const { return context_; }
+  const VectorCode& code() const { return *context_.code; }
+
+ private:
+  Context context_;
+  int64_t workspace_bytes_ = 0;
+};
+
+// Null for an optional operand that is absent.
+template <typename T = float>
+const T* Input(const KernelArgs& args, size_t index) {
+  return index < args.inputs.size() ? static_cast<const T*>(args.inputs[index]) : nullptr;
+}
+template <typename T = float>
+T* Output(const KernelArgs& args, size_t index = 0) {
+  return index < args.outputs.size() ? static_cast<T*>(args.outputs[index]) : nullptr;
+}
+
+using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const Context& context);
+
+KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeSlice, MakePad, MakeIota, MakeRandom;
+KernelFactory MakeMatMul, MakeConv, MakeConvGradInput, MakeConvGradWeight, MakeMaxPool, MakeMaxPoolGrad;
+KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
+
+// The kernel for any op, or null if it has none.
+KernelFactory MakeKernel;
+
+}  // namespace sluice::cpu

@@ -1,0 +1,130 @@
+// Slice and pad, and the two generators: each visits a box in a larger whole.
+#include <cstring>
+
+#include "kernels/cpu/kernel.h"
+#include "kernels/cpu/runs.h"
+
+namespace sluice::cpu {
+namespace {
+
+class BoxKernel : public CpuKernel {
+ protected:
+  BoxKernel(BoxLoops box, const Context& context) : CpuKernel(context), box_(std::move(box)) {}
+
+  const std::vector<int64_t>& sizes() const { return box_.loops.sizes; }
+  const Strides& strides() const { return box_.loops.strides[0]; }
+  int64_t first() const { return box_.offset; }
+
+  // Divides the box's points among the threads.
+  void ForEachShare(absl::FunctionRef<void(Range)> run) const {
+    const int64_t size = box_.loops.size();
+    if (size == 0) return;
+    const int parts = context().PartsFor(size);
+    context().Parallel(parts, [&](int part) { run(ShareOf(size, parts, part)); });
+  }
+
+ private:
+  BoxLoops box_;
+};
+
+class SliceKernel final : public BoxKernel {
+ public:
+  SliceKernel(const KernelSpec& spec, const Context& context)
+      : BoxKernel(LoopsOverBox(spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts")), context),
+        width_(SizeOf(spec.outputs[0].dtype)) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    ForEachShare([&](Range share) {
+      Gather(sizes(), strides(), share, width_, Input<std::byte>(args, 0) + first() * width_,
+             Output<std::byte>(args) + share.begin * width_);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t width_;
+};
+
+class PadKernel final : public BoxKernel {
+ public:
+  PadKernel(const KernelSpec& spec, const Context& context)
+      : BoxKernel(LoopsOverBox(spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts")), context),
+        width_(SizeOf(spec.outputs[0].dtype)),
+        bytes_(spec.outputs[0].bytes()) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    std::memset(args.outputs[0], 0, bytes_);
+    ForEachShare([&](Range share) {
+      Scatter(sizes(), strides(), share, width_, Input<std::byte>(args, 0) + share.begin * width_,
+              Output<std::byte>(args) + first() * width_);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t width_;
+  int64_t bytes_;
+};
+
+// An element's value is its offset in a whole that advances along the one axis only.
+BoxLoops IotaLoops(const KernelSpec& spec) {
+  Strides strides(spec.outputs[0].shape.size());
+  strides[spec.attrs.Int("axis")] = 1;
+  return {CollapseLoops(spec.outputs[0], {strides}), spec.attrs.Int("start")};
+}
+
+class IotaKernel final : public BoxKernel {
+ public:
+  IotaKernel(const KernelSpec& spec, const Context& context) : BoxKernel(IotaLoops(spec), context) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    ForEachShare([&](Range share) {
+      int64_t* out = Output<int64_t>(args) + share.begin;
+      ForEachRun(sizes(), strides(), share, [&](int64_t position, int64_t offset, int64_t length) {
+        for (int64_t i = 0; i < length; ++i) out[position + i] = first() + offset + i * strides().back();
+      });
+    });
+    return absl::OkStatus();
+  }
+};
+
+class RandomKernel final : public BoxKernel {
+ public:
+  RandomKernel(const KernelSpec& spec, const Context& context)
+      : BoxKernel(LoopsOverBox(spec.outputs[0], {.shape = spec.attrs.Ints("whole_shape")},
+                               spec.attrs.Ints("starts")),
+                  context),
+        key_(spec.attrs.Int("key")),
+        normal_(spec.attrs.Int("normal") != 0) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    ForEachShare([&](Range share) {
+      float* out = Output(args) + share.begin;
+      ForEachRun(sizes(), strides(), share, [&](int64_t position, int64_t offset, int64_t length) {
+        code().random(key_, normal_, first() + offset, strides().back(), length, out + position);
+      });
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  uint64_t key_;
+  bool normal_;
+};
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> MakeSlice(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<SliceKernel>(spec, context);
+}
+std::unique_ptr<CpuKernel> MakePad(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<PadKernel>(spec, context);
+}
+std::unique_ptr<CpuKernel> MakeIota(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<IotaKernel>(spec, context);
+}
+std::unique_ptr<CpuKernel> MakeRandom(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<RandomKernel>(spec, context);
+}
+
+}  // namespace sluice::cpu

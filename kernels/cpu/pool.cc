@@ -1,0 +1,51 @@
+#include "kernels/cpu/kernel.h"
+
+namespace sluice::cpu {
+namespace {
+
+class PoolKernel final : public CpuKernel {
+ public:
+  PoolKernel(const KernelSpec& spec, const Context& context, bool gradient)
+      : CpuKernel(context), gradient_(gradient) {
+    const Shape& x = (gradient ? spec.outputs : spec.inputs)[0].shape;
+    const Shape& y = (gradient ? spec.inputs : spec.outputs)[0].shape;
+    const auto axis = [&](size_t i) {
+      return PatchAxis{x[2 + i], y[2 + i], spec.attrs.Ints("window")[i], spec.attrs.Ints("strides")[i],
+                       -spec.attrs.Ints("pads")[i]};
+    };
+    windows_ = {axis(0), axis(1), x[1]};
+    rows_ = x[0] * spec.outputs[0].shape[2];
+    parts_ = context.PartsFor(ElementCount(x));
+  }
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    context().Parallel(parts_, [&](int part) {
+      const Range rows = ShareOf(rows_, parts_, part);
+      for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+        if (gradient_) {
+          code().pool->max_grad(windows_, row, Input(args, 0), Input<uint8_t>(args, 1), Output(args));
+        } else {
+          code().pool->max(windows_, row, Input(args, 0), Output(args), Output<uint8_t>(args, 1));
+        }
+      }
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  bool gradient_;
+  Patches windows_;
+  int64_t rows_ = 0;
+  int parts_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> MakeMaxPool(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<PoolKernel>(spec, context, false);
+}
+std::unique_ptr<CpuKernel> MakeMaxPoolGrad(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<PoolKernel>(spec, context, true);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,106 @@
+#include <cmath>
+
+#include "core/scalar_ops.h"
+#include "kernels/cpu/vector/simd.h"
+#include "kernels/random.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+namespace {
+
+// Each formula is a function of a, b and c. The compiler drops the loads of those that it does not read.
+template <typename Out, typename In, auto kFormula, typename First = In>
+void Loop(void* out, const void* a, const void* b, const void* c, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    static_cast<Out*>(out)[i] = static_cast<Out>(kFormula(
+        static_cast<const First*>(a)[i], static_cast<const In*>(b)[i], static_cast<const In*>(c)[i]));
+  }
+}
+
+#define SLUICE_FORMULA(formula) \
+  [](auto a, [[maybe_unused]] auto b, [[maybe_unused]] auto c) { return (formula); }
+
+constexpr auto kIdentity = SLUICE_FORMULA(a);
+constexpr auto kNotZero = SLUICE_FORMULA(a != 0);
+constexpr auto kSaturate = SLUICE_FORMULA(SaturatingCast(a));
+constexpr auto kChoose = SLUICE_FORMULA(a != 0 ? b : c);
+
+ElementLoop Apply(ScalarOp op, bool floats) {
+#define SLUICE_CASE(enumerator, IntegerResult, of_floats, of_integers) \
+  case ScalarOp::enumerator:                                           \
+    return floats ? Loop<float, float, SLUICE_FORMULA(of_floats)>      \
+                  : Loop<IntegerResult, int64_t, SLUICE_FORMULA(of_integers)>;
+#define SLUICE_ARITHMETIC(enumerator, name, arity, ...) SLUICE_CASE(enumerator, int64_t, __VA_ARGS__)
+#define SLUICE_COMPARISON(enumerator, name, arity, ...) SLUICE_CASE(enumerator, float, __VA_ARGS__)
+#define SLUICE_FLOAT(enumerator, name, arity, formula) \
+  case ScalarOp::enumerator:                           \
+    return Loop<float, float, SLUICE_FORMULA(formula)>;
+  switch (op) {
+    SLUICE_ARITHMETIC_OPS(SLUICE_ARITHMETIC)
+    SLUICE_COMPARISON_OPS(SLUICE_COMPARISON)
+    SLUICE_FLOAT_OPS(SLUICE_FLOAT)
+    default:
+      return floats ? Loop<float, float, kChoose> : Loop<int64_t, int64_t, kChoose, float>;
+  }
+}
+
+ElementLoop LoadOf(DType dtype) {
+  if (dtype == DType::kBool) return Loop<float, uint8_t, kNotZero>;
+  return dtype == DType::kU8 ? Loop<int64_t, uint8_t, kIdentity> : Loop<int64_t, int32_t, kIdentity>;
+}
+
+ElementLoop StoreOf(DType dtype) {
+  switch (dtype) {
+    case DType::kBool:
+      return Loop<uint8_t, float, kNotZero>;
+    case DType::kU8:
+      return Loop<uint8_t, int64_t, kIdentity>;
+    case DType::kI32:
+      return Loop<int32_t, int64_t, kIdentity>;
+    case DType::kI64:
+      return Loop<int64_t, int64_t, kIdentity>;
+    default:
+      return Loop<float, float, kIdentity>;
+  }
+}
+
+template <typename T>
+void Fill(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+  const T value = *static_cast<const T*>(a);
+  for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = value;
+}
+
+template <bool kNormal>
+void FillRandomBlocks(uint64_t key, int64_t first, int64_t count, float* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    const RandomBlock<float> block = kNormal ? NormalBlock(key, first + i) : UniformBlock(key, first + i);
+    for (int j = 0; j < kRandomBlock; ++j) out[i * kRandomBlock + j] = block.values[j];
+  }
+}
+
+}  // namespace
+
+constinit const ElementLoops kElementLoops{.apply = Apply,
+                                           .load = LoadOf,
+                                           .store = StoreOf,
+                                           .fill_float = Fill<float>,
+                                           .fill_integer = Fill<int64_t>,
+                                           .float_to_integer = Loop<int64_t, float, kSaturate>,
+                                           .integer_to_float = Loop<float, int64_t, kIdentity>,
+                                           .float_to_bool = Loop<float, float, kNotZero>,
+                                           .integer_to_bool = Loop<float, int64_t, kNotZero>};
+
+void FillRandom(uint64_t key, bool normal, int64_t first, int64_t step, int64_t count, float* out) {
+  for (int64_t i = 0; i < count;) {
+    const int64_t index = first + i * step;
+    const int64_t blocks = step == 1 && index % kRandomBlock == 0 ? (count - i) / kRandomBlock : 0;
+    if (blocks == 0) {
+      out[i++] = RandomValue(key, index, normal);
+    } else {
+      (normal ? FillRandomBlocks<true> : FillRandomBlocks<false>)(key, index / kRandomBlock, blocks, out + i);
+      i += blocks * kRandomBlock;
+    }
+  }
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

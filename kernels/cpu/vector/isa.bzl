@@ -1,0 +1,21 @@
+"""Compiles the vector code for one instruction set."""
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+def vector_code(name, lanes, flags, **kwargs):
+    """Defines sluice::cpu::<name>::kVectorCode, with vectors of `lanes` floats."""
+    engine_library(
+        name = name,
+        srcs = native.glob(["*.cc"]) + ["simd.h", "transpose.h"],
+        copts = flags + [
+            "-ffp-contract=fast",
+            "-fno-math-errno",
+            "-fno-trapping-math",
+            "-fopenmp-simd",
+            "-fvect-cost-model=dynamic",
+            "-fwrapv",  # Integer tensors wrap.
+        ],
+        local_defines = ["SLUICE_ISA=" + name, "SLUICE_LANES=%d" % lanes],
+        deps = [":loops"],
+        **kwargs
+    )

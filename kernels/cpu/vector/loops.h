@@ -1,0 +1,151 @@
+// The inner loops of the CPU kernels. This folder is compiled once for each instruction set.
+//
+// The linker keeps one copy of any inline function, perhaps the widest. So the code here calls none that
+// it shares with the rest of the program: no standard library beyond C's.
+#pragma once
+
+#include <cstdint>
+
+#include "core/expr.h"
+#include "core/mesh.h"
+#include "kernels/portable.h"
+
+namespace sluice::cpu {
+
+// ---- Elementwise
+
+// Over `count` elements. `out` may be one of the operands, of which a loop reads as many as it needs.
+using ElementLoop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
+
+// Elements are floats, which include bools, or 64-bit integers.
+struct ElementLoops {
+  // Select and the ops of core/scalar_ops.h, by the kind of their last operand.
+  ElementLoop (*apply)(ScalarOp op, bool floats);
+  // From and to a tensor's own element type.
+  ElementLoop (*load)(DType dtype);
+  ElementLoop (*store)(DType dtype);
+  ElementLoop fill_float, fill_integer;
+  ElementLoop float_to_integer, integer_to_float, float_to_bool, integer_to_bool;
+};
+
+// What ScalarOp::kCast makes of a float.
+SLUICE_PORTABLE int64_t SaturatingCast(double value) {
+  if (value >= 0x1p63) return INT64_MAX;
+  if (value <= -0x1p63) return INT64_MIN;
+  return value == value ? static_cast<int64_t>(value) : 0;
+}
+
+// ---- Batch norm
+
+// Elements [begin, end) of a tensor, in lines of `width`; the last may be short. An array of per-column
+// values is one line, and several such arrays follow each other.
+struct Lines {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t width = 0;
+};
+
+// dz is dy, plus dy2, and 0 where y <= 0. Without y, only dy is given.
+struct MaskedGradient {
+  const float* dy = nullptr;
+  const float* dy2 = nullptr;
+  const float* y = nullptr;
+  float* dz = nullptr;
+};
+
+// `affine` is the three arrays of a CenteredAffine.
+struct BatchNormLoops {
+  // Adds to the totals of x and x^2.
+  void (*moments)(const Lines& lines, const float* x, double* totals);
+  void (*normalize)(const Lines& lines, const float* x, const float* affine, const float* residual, bool relu,
+                    float* y);
+  // Adds to the totals of dz and dz * (x - center).
+  void (*grad_sums)(const Lines& lines, const MaskedGradient& gradient, const float* x, const float* center,
+                    double* totals);
+  // dx = affine(x) + dz * a fourth array.
+  void (*grad_input)(const Lines& lines, const float* dz, const float* x, const float* affine, float* dx);
+};
+
+// ---- Windows over channels-last images
+
+// Along one axis, tap t of point p reads the pixel origin + p * step + t * tap_step, which may be padding.
+struct PatchAxis {
+  int64_t pixels = 1;
+  int64_t points = 1;
+  int64_t taps = 1;
+  int64_t step = 1;
+  int64_t origin = 0;
+  int64_t tap_step = 1;
+};
+
+// Also a matrix, with a row for each (image, y point, x point) and a column for each (y tap, x tap, channel).
+struct Patches {
+  PatchAxis y;
+  PatchAxis x;
+  int64_t channels = 1;
+};
+
+// Each writes one row of pixels, counted over all images.
+struct PoolLoops {
+  void (*max)(const Patches& windows, int64_t row, const float* x, float* y, uint8_t* choice);
+  void (*max_grad)(const Patches& windows, int64_t row, const float* dy, const uint8_t* choice, float* dx);
+};
+
+// ---- Matrix products
+
+// The rows of the left operand and of the result that stay in registers together.
+inline constexpr int kTileRows = 6;
+
+// A right operand, cut into panels of GemmLoops::panel_width columns, each dense. The last is only as many
+// vectors wide as it needs, and is filled up with zeros.
+struct Panels {
+  float* data = nullptr;
+  int64_t width = 0;   // Of them all, in columns.
+  int64_t stride = 0;  // From one panel to the next.
+};
+
+// Up to kTileRows rows of C (+)= A B. Each row of A comes in `segments` pieces of `depth` elements.
+struct TileProduct {
+  const float* const* a = nullptr;  // [segments][kTileRows]
+  int64_t a_step = 1;               // From one element of a piece to the next.
+  int64_t segments = 1;
+  int64_t depth = 0;
+  Panels b;
+  float* const* c = nullptr;
+  int rows = kTileRows;
+  bool accumulate = false;
+};
+
+struct GemmLoops {
+  int64_t panel_width;
+  // Writes `rows` of the panels. Element (k, n) of the source is at k * stride + n, or, if transposed, at
+  // n * stride + k, with k counted from the first of `rows`.
+  void (*pack)(const float* source, int64_t stride, Range rows, const Panels& panels);
+  void (*pack_transposed)(const float* source, int64_t stride, Range rows, const Panels& panels);
+  // Copies a block of the patch matrix to rows that lie `stride` apart.
+  void (*gather)(const Patches& patches, const float* images, Range rows, Range columns, float* out,
+                 int64_t stride);
+  void (*multiply)(const TileProduct& product);
+};
+
+// ---- All of it
+
+// Writes the values of kernels/random.h at first, first + step, and so on.
+using RandomLoop = void(uint64_t key, bool normal, int64_t first, int64_t step, int64_t count, float* out);
+
+struct VectorCode {
+  const char* name;
+  int lanes;  // Floats in a vector.
+  const ElementLoops* elements;
+  const BatchNormLoops* batch_norm;
+  const PoolLoops* pool;
+  const GemmLoops* gemm;
+  RandomLoop* random;
+};
+
+#define SLUICE_DECLARE_VECTOR_CODE(isa) \
+  namespace isa {                       \
+  extern const VectorCode kVectorCode;  \
+  }
+
+}  // namespace sluice::cpu
