@@ -13,7 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from compile_commands import ROOT, write_compile_commands
+from compile_commands import ROOT, compile_flags
 
 TOOLS = Path(sys.executable).parent
 INCLUDE = re.compile(r'^\s*#\s*include "([^"]+)"', re.MULTILINE)
@@ -96,9 +96,13 @@ def tidy(flags: dict[str, list[str]], cache: Path) -> bool:
         return all(pool.map(precompile, precompiled)) and list(pool.map(check, pending)).count(False) == 0
 
 
+def package_of(file: str) -> str:
+    return "/".join(next(folder for folder in Path(file).parents if (folder / "BUILD").exists()).parts)
+
+
 def tidy_all(files: list[str], cache: Path) -> bool:
     """A header is checked as part of a source file that includes it, preferably its own."""
-    flags = write_compile_commands()
+    flags = compile_flags(" + ".join(sorted({f"//{package_of(file)}:all" for file in files})))
     sources = {file for file in files if file in flags}
     unbuilt = [file for file in matching(files, "*.cc") if file not in flags]
     for header in matching(files, "*.h"):
