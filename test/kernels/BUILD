@@ -1,0 +1,56 @@
+load("//tools/bazel:rules.bzl", "headers_only", "if_cuda")
+
+headers_only(
+    name = "engine_headers",
+    deps = [
+        "//core",
+        "//kernels:shared",
+    ],
+)
+
+# The table, its reference and its runner. A test links either //core or //:sluice beside it.
+cc_library(
+    name = "op_table",
+    testonly = True,
+    srcs = [
+        "op_table.cc",
+        "reference.cc",
+        "run_case.cc",
+    ],
+    hdrs = [
+        "op_table.h",
+        "reference.h",
+        "run_case.h",
+    ],
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        ":engine_headers",
+        "@env//:absl",
+    ],
+)
+
+cc_test(
+    name = "kernels_test",
+    srcs = [
+        "cpu_devices.h",
+        "op_table_test.cc",
+    ],
+    tags = ["asan"],
+    deps = [
+        ":op_table",
+        "//kernels/cpu",
+        "//kernels/cpu/vector:sixteen_lanes",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "cuda_test",
+    srcs = ["cuda_test.cc"],
+    data = if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    deps = [
+        ":op_table",
+        "//:sluice",
+        "@env//:gtest_main",
+    ],
+)

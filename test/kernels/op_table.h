@@ -1,0 +1,53 @@
+// The one table of cases behind every check of an op, on every back end.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <ostream>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+#include "test/kernels/reference.h"
+
+namespace sluice::test {
+
+struct OpCase {
+  std::string name;  // Letters, digits and underscores.
+  const OpDef* op = nullptr;
+  Attrs attrs;
+  Arrays inputs;
+  // Those that the first inputs have before the op's own rule is applied.
+  std::vector<Layout> layouts;
+  // Replaces the layout that the rule gives to the outputs.
+  std::optional<Layout> output_layout;
+  // Relative to an element's magnitude plus the root mean square of its tensor.
+  double tolerance = 1e-5;
+  // Whether finite differences are meaningful here.
+  bool smooth = true;
+  // Large enough to be cut into blocks and shared by threads, and so slow on a simulated device.
+  bool large = false;
+
+  Arrays Expected() const { return Reference(op->name, attrs, inputs); }
+  friend std::ostream& operator<<(std::ostream& out, const OpCase& self) { return out << self.name; }
+};
+
+const std::vector<OpCase>& OpTable();
+
+// Seeded values that `dtype` holds exactly: floats on [low, high), and integers rounded down from there.
+Array RandomArray(std::mt19937& random, const Shape& shape, DType dtype = DType::kF32, double low = -1,
+                  double high = 1);
+
+struct ConvSizes {
+  Shape x;
+  Shape w;
+  Shape strides{1, 1};
+  Shape pads{0, 0};
+  Shape dilations{1, 1};
+  int64_t groups = 1;
+};
+// The convolution and its two gradients.
+std::vector<OpCase> ConvCases(std::mt19937& random, const std::string& name, const ConvSizes& sizes);
+
+}  // namespace sluice::test

@@ -1,0 +1,238 @@
+// What the table checks without a GPU: values on the CPU, and each op's gradient and shardings.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "core/graph.h"
+#include "core/ops/ops.h"
+#include "kernels/cpu/device.h"
+#include "test/kernels/cpu_devices.h"
+#include "test/kernels/run_case.h"
+
+namespace sluice::test {
+namespace {
+
+class OpTest : public testing::TestWithParam<size_t> {
+ protected:
+  const OpCase& entry_ = OpTable()[GetParam()];
+  std::mt19937 random_{GetParam()};
+};
+
+TEST_P(OpTest, MatchesTheReferenceOnTheCpu) {
+  const Arrays expected = entry_.Expected();
+  for (const auto& device : CpuDevices()) EXPECT_EQ(RunCase(*device, entry_, expected), absl::OkStatus());
+}
+
+using Values = std::map<ValueId, Array>;
+
+Values Evaluate(const Graph& graph, Values values) {
+  for (const GraphConstant& constant : graph.constants) {
+    Array& array = values[constant.value] = Array(constant.tensor.dtype(), constant.tensor.shape());
+    for (int64_t i = 0; i < constant.tensor.size(); ++i) array.values[i] = constant.tensor.At(i);
+  }
+  for (const Node& node : graph.nodes) {
+    Arrays inputs;
+    for (const ValueId input : node.inputs) inputs.push_back(values.at(input));
+    const Arrays outputs = Reference(node.op->name, node.attrs, inputs);
+    for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]] = outputs[i];
+  }
+  return values;
+}
+
+double Dot(const Array& a, const Array& b) {
+  return std::inner_product(a.values.begin(), a.values.end(), b.values.begin(), 0.0);
+}
+
+using GradientTest = OpTest;
+
+// The loss is the outputs' dot product with random weights, and each input moves in a random direction.
+TEST_P(GradientTest, MatchesFiniteDifferences) {
+  Graph graph;
+  Values given;
+  const auto give = [&](const Array& array) {
+    return given.emplace(graph.NewValue({array.dtype, array.shape}), array).first->first;
+  };
+  ValueIds inputs;
+  std::vector<bool> wanted;
+  for (const Array& input : entry_.inputs) {
+    inputs.push_back(give(input));
+    wanted.push_back(input.dtype == DType::kF32);
+  }
+  // Batch norm's gradient covers the path through its moments, and none flows from its statistics.
+  const bool batch_norm = entry_.op == &ops::kBatchNorm;
+  if (batch_norm) inputs[1] = graph.Add(ops::kBatchMoments, {inputs[0]}, entry_.attrs);
+  const ValueIds outputs = graph.Add(*entry_.op, inputs, entry_.attrs, entry_.Expected().size());
+  const Graph forward = graph;
+  ValueIds weights;
+  for (const ValueId output : outputs) {
+    const bool flows = graph.type(output).dtype == DType::kF32 && (!batch_norm || weights.empty());
+    weights.push_back(flows ? give(RandomArray(random_, graph.shape(output))) : kNoValue);
+  }
+  const ValueIds grads = entry_.op->gradient(graph, {forward.nodes.back(), weights, wanted});
+  ASSERT_EQ(graph.status(), absl::OkStatus());
+  const Values values = Evaluate(graph, given);
+
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!wanted[i]) continue;
+    const Array direction = RandomArray(random_, entry_.inputs[i].shape);
+    const auto loss = [&](double step) {
+      Values moved = given;
+      for (size_t j = 0; j < direction.values.size(); ++j)
+        moved[inputs[i]].values[j] += step * direction.values[j];
+      moved = Evaluate(forward, moved);
+      double sum = 0;
+      for (size_t k = 0; k < outputs.size(); ++k)
+        sum += weights[k] == kNoValue ? 0 : Dot(moved[outputs[k]], moved[weights[k]]);
+      return sum;
+    };
+    constexpr double kStep = 1e-6;
+    const double slope = (loss(kStep) - loss(-kStep)) / (2 * kStep);
+    if (grads[i] != kNoValue) {
+      ASSERT_EQ(values.at(grads[i]).shape, direction.shape) << "input " << i;
+    }
+    EXPECT_NEAR(grads[i] == kNoValue ? 0 : Dot(values.at(grads[i]), direction), slope,
+                1e-5 * (1 + std::abs(slope)))
+        << "input " << i;
+  }
+}
+
+// The ranks of one mesh axis, each with its part of a case.
+class Ranks {
+ public:
+  Ranks(const OpCase& whole, const Arrays& expected, const Signature& signature, int count,
+        std::mt19937& random)
+      : mesh_({{"axis", count}}), cases_(count, whole) {
+    std::vector<std::vector<Box>> inputs(count);
+    for (size_t i = 0; i < whole.inputs.size(); ++i) {
+      Array rest = whole.inputs[i];
+      for (int rank = 0; rank < count; ++rank) {
+        const Box& box = inputs[rank].emplace_back(BoxOf(rest, signature.inputs[i], rank));
+        Array& part = cases_[rank].inputs[i] = Cut(rest, box);
+        if (!signature.inputs[i].partial() || rank == count - 1) continue;
+        // Halves, so that the terms add up exactly.
+        part = RandomArray(random, rest.shape, DType::kI64, 0, 2);
+        part.dtype = rest.dtype;
+        for (size_t j = 0; j < rest.values.size(); ++j) {
+          const double half = IsFloat(rest.dtype) ? rest.values[j] / 2 : std::trunc(rest.values[j] / 2);
+          part.values[j] = part.values[j] != 0 && std::isfinite(half) ? half : 0;
+          rest.values[j] -= part.values[j];
+        }
+      }
+    }
+    for (int rank = 0; rank < count; ++rank) {
+      std::vector<Box> outputs;
+      outputs.reserve(expected.size());
+      for (size_t k = 0; k < expected.size(); ++k)
+        outputs.push_back(BoxOf(expected[k], signature.outputs[k], rank));
+      Attrs& attrs = cases_[rank].attrs;
+      if (attrs.Has("shape")) attrs.Set("shape", outputs[0].shape);
+      if (whole.op->localize != nullptr) whole.op->localize(attrs, inputs[rank], outputs);
+    }
+  }
+
+  const OpCase& operator[](int rank) const { return cases_[rank]; }
+  Box BoxOf(const Array& whole, Placement placement, int rank) const {
+    return mesh_.BoxOf(whole.shape, {placement}, rank);
+  }
+  static Array Cut(const Array& whole, const Box& box) {
+    return Reference(ops::kSlice.name, {{"starts", box.starts}, {"shape", box.shape}}, {whole})[0];
+  }
+
+ private:
+  Mesh mesh_;
+  std::vector<OpCase> cases_;
+};
+
+void CheckSharding(const OpCase& entry, const Signature& signature, int count, Device& device,
+                   std::mt19937& random) {
+  const Arrays expected = entry.Expected();
+  const Ranks ranks(entry, expected, signature, count, random);
+  Arrays sums;
+  for (const Array& output : expected) sums.emplace_back(output.dtype, output.shape);
+  for (int rank = 0; rank < count; ++rank) {
+    const Arrays own = ranks[rank].Expected();
+    // A rank's share, which may be empty, is a further case for the kernel.
+    ASSERT_EQ(RunCase(device, ranks[rank], own), absl::OkStatus());
+    for (size_t k = 0; k < own.size(); ++k) {
+      Array result = own[k];
+      if (signature.outputs[k].partial()) {
+        ASSERT_EQ(result.shape, sums[k].shape);
+        std::ranges::transform(sums[k].values, result.values, sums[k].values.begin(), std::plus());
+        if (rank < count - 1) continue;
+        result = sums[k];
+      }
+      EXPECT_EQ(
+          Compare({result}, {Ranks::Cut(expected[k], ranks.BoxOf(expected[k], signature.outputs[k], rank))},
+                  1e-7),
+          absl::OkStatus())
+          << "output " << k << " on rank " << rank;
+    }
+  }
+}
+
+using ShardingTest = OpTest;
+
+TEST_P(ShardingTest, MatchesNone) {
+  const std::unique_ptr<Device> device = *CreateCpuDevice(1, 1);
+  const KernelSpec spec = *SpecOf(entry_, device->target());
+  for (const int count : {2, 3, 5}) {
+    for (const Signature& signature : entry_.op->signatures(spec, count)) {
+      SCOPED_TRACE(testing::Message() << ToString(signature.inputs) << " -> " << ToString(signature.outputs)
+                                      << " on " << count << " ranks");
+      CheckSharding(entry_, signature, count, *device, random_);
+    }
+  }
+}
+
+auto CasesWhere(bool (*wanted)(const OpCase&)) {
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < OpTable().size(); ++i) {
+    if (wanted(OpTable()[i])) indices.push_back(i);
+  }
+  return testing::ValuesIn(indices);
+}
+
+bool Always(const OpCase& /*entry*/) { return true; }
+bool HasGradient(const OpCase& entry) {
+  const auto is_float = [](const Array& array) { return array.dtype == DType::kF32; };
+  return entry.op->gradient != nullptr && entry.smooth && !entry.large &&
+         std::ranges::any_of(entry.inputs, is_float) && std::ranges::any_of(entry.Expected(), is_float);
+}
+bool HasShardings(const OpCase& entry) { return entry.op->signatures != nullptr && !entry.large; }
+std::string NameOfCase(const testing::TestParamInfo<size_t>& info) { return OpTable()[info.param].name; }
+
+INSTANTIATE_TEST_SUITE_P(Table, OpTest, CasesWhere(Always), NameOfCase);
+INSTANTIATE_TEST_SUITE_P(Table, GradientTest, CasesWhere(HasGradient), NameOfCase);
+INSTANTIATE_TEST_SUITE_P(Table, ShardingTest, CasesWhere(HasShardings), NameOfCase);
+
+TEST(OpTableTest, CoversEveryOp) {
+  for (const OpDef* op : AllOps()) {
+    const auto any = [&](bool (*wanted)(const OpCase&)) {
+      return std::ranges::any_of(OpTable(),
+                                 [&](const OpCase& entry) { return entry.op == op && wanted(entry); });
+    };
+    EXPECT_TRUE(any(Always)) << op->name;
+    EXPECT_EQ(any(HasGradient), op->gradient != nullptr) << op->name;
+    EXPECT_EQ(any(HasShardings), op->signatures != nullptr) << op->name;
+  }
+}
+
+TEST(OpTableTest, CoversEveryScalarOp) {
+  std::set<ScalarOp> used;
+  for (const OpCase& entry : OpTable()) {
+    if (entry.op != &ops::kElementwise) continue;
+    for (const Instr& instr : entry.attrs.expr().code) used.insert(instr.op);
+  }
+#define SLUICE_LIST(enumerator, ...) ScalarOp::enumerator,
+  for (const ScalarOp op : {SLUICE_ARITHMETIC_OPS(SLUICE_LIST) SLUICE_COMPARISON_OPS(SLUICE_LIST)
+                                SLUICE_FLOAT_OPS(SLUICE_LIST) ScalarOp::kInput,
+                            ScalarOp::kConstant, ScalarOp::kCast, ScalarOp::kSelect}) {
+    EXPECT_TRUE(used.contains(op)) << NameOf(op);
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test

@@ -1,0 +1,413 @@
+#include "test/kernels/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+
+#include "core/ops/ops.h"
+#include "kernels/random.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double MaxOrNan(double a, double b) { return std::isnan(a) || std::isnan(b) ? std::nan("") : std::max(a, b); }
+
+double CastTo(DType dtype, double value) {
+  if (dtype == DType::kBool) return value != 0 ? 1 : 0;
+  if (IsFloat(dtype)) return value;
+  return std::isnan(value) ? 0 : std::clamp(std::trunc(value), -0x1p63, 0x1p63);
+}
+
+double Evaluate(const Instr& instr, double a, double b, double c) {
+  switch (instr.op) {
+    case ScalarOp::kInput:
+      return a;
+    case ScalarOp::kConstant:
+      return instr.constant;
+    case ScalarOp::kCast:
+      return CastTo(instr.dtype, a);
+    case ScalarOp::kSelect:
+      return a != 0 ? b : c;
+    case ScalarOp::kAdd:
+      return a + b;
+    case ScalarOp::kSub:
+      return a - b;
+    case ScalarOp::kMul:
+      return a * b;
+    case ScalarOp::kDiv:
+      return IsFloat(instr.dtype) ? a / b : b == 0 ? 0 : std::trunc(a / b);
+    case ScalarOp::kMax:
+      return MaxOrNan(a, b);
+    case ScalarOp::kMin:
+      return -MaxOrNan(-a, -b);
+    case ScalarOp::kNeg:
+      return -a;
+    case ScalarOp::kAbs:
+      return std::abs(a);
+    case ScalarOp::kLess:
+      return a < b ? 1 : 0;
+    case ScalarOp::kLessEqual:
+      return a <= b ? 1 : 0;
+    case ScalarOp::kEqual:
+      return a == b ? 1 : 0;
+    case ScalarOp::kExp:
+      return std::exp(a);
+    case ScalarOp::kExpm1:
+      return std::expm1(a);
+    case ScalarOp::kLog:
+      return std::log(a);
+    case ScalarOp::kSqrt:
+      return std::sqrt(a);
+    case ScalarOp::kPow:
+      return std::pow(a, b);
+    case ScalarOp::kSin:
+      return std::sin(a);
+    case ScalarOp::kCos:
+      return std::cos(a);
+    case ScalarOp::kTanh:
+      return std::tanh(a);
+    case ScalarOp::kFloor:
+      return std::floor(a);
+    case ScalarOp::kRelu:
+      return MaxOrNan(a, 0);
+    case ScalarOp::kReluGrad:
+      return b <= 0 ? 0 : a;
+  }
+  return std::nan("");
+}
+
+double Stored(DType dtype, double value) {
+  if (dtype == DType::kU8) return static_cast<uint8_t>(static_cast<int64_t>(value));
+  return dtype == DType::kI32 ? static_cast<int32_t>(static_cast<int64_t>(value)) : value;
+}
+
+Arrays Elementwise(const Attrs& attrs, const Arrays& inputs) {
+  const Expr& expr = attrs.expr();
+  Arrays outputs;
+  for (const int result : expr.results) outputs.emplace_back(expr.code[result].dtype, attrs.Ints("shape"));
+  std::vector<double> values(expr.code.size());
+  ForEachIndex(attrs.Ints("shape"), [&](const Shape& index) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const Instr& instr = expr.code[i];
+      const auto [a, b, c] = instr.args;
+      values[i] =
+          Evaluate(instr, instr.op == ScalarOp::kInput ? inputs[a][index] : values[a], values[b], values[c]);
+    }
+    for (size_t i = 0; i < outputs.size(); ++i)
+      outputs[i][index] = Stored(outputs[i].dtype, values[expr.results[i]]);
+  });
+  return outputs;
+}
+
+template <bool kMax>
+Arrays Reduce(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  Shape shape = x.shape;
+  for (const int64_t axis : attrs.Ints("axes")) shape[axis] = 1;
+  const double lowest = IsFloat(x.dtype) ? -kInfinity : -0x1p63;
+  Array y(x.dtype, shape, kMax ? lowest : 0);
+  ForEachIndex(x.shape, [&](const Shape& i) { y[i] = kMax ? MaxOrNan(y[i], x[i]) : y[i] + x[i]; });
+  return {y};
+}
+
+Arrays Reshape(const Attrs& attrs, const Arrays& inputs) {
+  Array y = inputs[0];
+  y.shape = attrs.Ints("shape");
+  return {y};
+}
+
+Arrays Transpose(const Attrs& attrs, const Arrays& inputs) {
+  const auto permuted = [&](const Shape& values) {
+    Shape result;
+    for (const int64_t axis : attrs.Ints("order")) result.push_back(values[axis]);
+    return result;
+  };
+  Array y(inputs[0].dtype, permuted(inputs[0].shape));
+  ForEachIndex(inputs[0].shape, [&](const Shape& i) { y[permuted(i)] = inputs[0][i]; });
+  return {y};
+}
+
+Shape InWhole(const Attrs& attrs, Shape index) {
+  for (size_t i = 0; i < index.size(); ++i) index[i] += attrs.Ints("starts")[i];
+  return index;
+}
+
+Array Generate(DType dtype, const Shape& shape, const std::function<double(const Shape&)>& value) {
+  Array y(dtype, shape);
+  ForEachIndex(shape, [&](const Shape& i) { y[i] = value(i); });
+  return y;
+}
+
+Arrays Slice(const Attrs& attrs, const Arrays& inputs) {
+  return {Generate(inputs[0].dtype, attrs.Ints("shape"),
+                   [&](const Shape& i) { return inputs[0][InWhole(attrs, i)]; })};
+}
+
+Arrays Pad(const Attrs& attrs, const Arrays& inputs) {
+  Array y(inputs[0].dtype, attrs.Ints("shape"));
+  ForEachIndex(inputs[0].shape, [&](const Shape& i) { y[InWhole(attrs, i)] = inputs[0][i]; });
+  return {y};
+}
+
+Arrays Iota(const Attrs& attrs, const Arrays& /*inputs*/) {
+  return {Generate(DType::kI64, attrs.Ints("shape"), [&](const Shape& i) {
+    return static_cast<double>(attrs.Int("start") + i[attrs.Int("axis")]);
+  })};
+}
+
+// The generator has tests of its own; this says which of its values goes where.
+Arrays Random(const Attrs& attrs, const Arrays& /*inputs*/) {
+  Array whole;
+  whole.shape = attrs.Ints("whole_shape");
+  return {Generate(DType::kF32, attrs.Ints("shape"), [&](const Shape& i) {
+    return RandomValue(attrs.Int("key"), whole.OffsetOf(InWhole(attrs, i)), attrs.Int("normal") != 0);
+  })};
+}
+
+Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
+  const auto operand = [&](size_t i, const char* flag) {
+    return attrs.Int(flag) != 0 ? Transpose({{"order", Shape{1, 0}}}, {inputs[i]})[0] : inputs[i];
+  };
+  const Array a = operand(0, "transpose_a");
+  const Array b = operand(1, "transpose_b");
+  return {Generate(DType::kF32, {a.shape[0], b.shape[1]}, [&](const Shape& i) {
+    double sum = 0;
+    for (int64_t k = 0; k < a.shape[1]; ++k)
+      sum += a.values[i[0] * a.shape[1] + k] * b.values[k * b.shape[1] + i[1]];
+    return sum;
+  })};
+}
+
+// Calls `visit` with the offsets in x, w and y of each term of y += x w.
+template <typename Visit>
+void ForEachConvTerm(const Attrs& attrs, const Shape& x, const Shape& w, const Shape& y, Visit visit) {
+  const Shape& strides = attrs.Ints("strides");
+  const Shape& pads = attrs.Ints("pads");
+  const Shape& dilations = attrs.Ints("dilations");
+  const int64_t per_group = w[0] / attrs.Int("groups");
+  int64_t at = 0;
+  ForEachIndex(y, [&](const Shape& i) {
+    for (int64_t tap = 0; tap < w[2] * w[3]; ++tap) {
+      const int64_t row = i[2] * strides[0] - pads[0] + tap / w[3] * dilations[0];
+      const int64_t column = i[3] * strides[1] - pads[1] + tap % w[3] * dilations[1];
+      if (row < 0 || row >= x[2] || column < 0 || column >= x[3]) continue;
+      const int64_t first = i[0] * x[1] + i[1] / per_group * w[1];
+      for (int64_t c = 0; c < w[1]; ++c) {
+        visit(((first + c) * x[2] + row) * x[3] + column, (i[1] * w[1] + c) * w[2] * w[3] + tap, at);
+      }
+    }
+    ++at;
+  });
+}
+
+int64_t WindowCount(const Attrs& attrs, size_t axis, int64_t pixels, int64_t span) {
+  int64_t count = 0;
+  while (count * attrs.Ints("strides")[axis] + span <= pixels + 2 * attrs.Ints("pads")[axis]) ++count;
+  return count;
+}
+
+Arrays Conv(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  const Array& w = inputs[1];
+  const auto size = [&](size_t i) {
+    return WindowCount(attrs, i, x.shape[2 + i], (w.shape[2 + i] - 1) * attrs.Ints("dilations")[i] + 1);
+  };
+  Array y(DType::kF32, {x.shape[0], w.shape[0], size(0), size(1)});
+  ForEachConvTerm(attrs, x.shape, w.shape, y.shape,
+                  [&](int64_t i, int64_t j, int64_t k) { y.values[k] += x.values[i] * w.values[j]; });
+  return {y};
+}
+
+Arrays ConvGradInput(const Attrs& attrs, const Arrays& inputs) {
+  Array dx(DType::kF32, attrs.Ints("shape"));
+  ForEachConvTerm(attrs, dx.shape, inputs[1].shape, inputs[0].shape, [&](int64_t i, int64_t j, int64_t k) {
+    dx.values[i] += inputs[0].values[k] * inputs[1].values[j];
+  });
+  return {dx};
+}
+
+Arrays ConvGradWeight(const Attrs& attrs, const Arrays& inputs) {
+  Array dw(DType::kF32, attrs.Ints("shape"));
+  ForEachConvTerm(attrs, inputs[0].shape, dw.shape, inputs[1].shape, [&](int64_t i, int64_t j, int64_t k) {
+    dw.values[j] += inputs[0].values[i] * inputs[1].values[k];
+  });
+  return {dw};
+}
+
+// The input element at position `tap` of the window of output element `index`.
+Shape InWindow(const Attrs& attrs, Shape index, int64_t tap) {
+  const int64_t width = attrs.Ints("window")[1];
+  for (size_t i = 0; i < 2; ++i) {
+    index[2 + i] = index[2 + i] * attrs.Ints("strides")[i] - attrs.Ints("pads")[i] +
+                   (i == 0 ? tap / width : tap % width);
+  }
+  return index;
+}
+
+Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  const Shape& window = attrs.Ints("window");
+  Array y(DType::kF32, {x.shape[0], x.shape[1], WindowCount(attrs, 0, x.shape[2], window[0]),
+                        WindowCount(attrs, 1, x.shape[3], window[1])});
+  Array choice(DType::kU8, y.shape, -1);
+  ForEachIndex(y.shape, [&](const Shape& i) {
+    for (int64_t tap = 0; tap < ElementCount(window); ++tap) {
+      const Shape at = InWindow(attrs, i, tap);
+      if (at[2] < 0 || at[2] >= x.shape[2] || at[3] < 0 || at[3] >= x.shape[3]) continue;
+      if (choice[i] < 0 || x[at] > y[i] || std::isnan(x[at])) {
+        y[i] = x[at];
+        choice[i] = static_cast<double>(tap);
+      }
+    }
+  });
+  return {y, choice};
+}
+
+Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
+  Array dx(DType::kF32, attrs.Ints("shape"));
+  ForEachIndex(inputs[0].shape, [&](const Shape& i) {
+    dx[InWindow(attrs, i, static_cast<int64_t>(inputs[1][i]))] += inputs[0][i];
+  });
+  return {dx};
+}
+
+// Calls `visit` with each element's offset, group and channel.
+void ForEachSample(const Attrs& attrs, const Shape& x,
+                   const std::function<void(int64_t, int64_t, int64_t)>& visit) {
+  std::vector<int64_t> groups;
+  const Shape& rows = attrs.Ints("rows");
+  for (int64_t g = 0; g < std::ssize(rows); ++g) groups.insert(groups.end(), rows[g], g);
+  int64_t offset = 0;
+  ForEachIndex(x, [&](const Shape& i) { visit(offset++, groups[i[0]], i[1]); });
+}
+
+struct Statistics {
+  Statistics(const Attrs& attrs, const Shape& x, const Array& moments, int64_t g, int64_t c)
+      : n(static_cast<double>(attrs.Ints("counts")[g] * ElementCount({x.begin() + 2, x.end()}))),
+        mean(moments[{g, 0, c}] / n),
+        variance(MaxOrNan(moments[{g, 1, c}] / n - mean * mean, 0)),
+        deviation(std::sqrt(variance + attrs.Float("eps"))) {}
+  double Normalize(double value) const { return (value - mean) / deviation; }
+
+  double n;
+  double mean;
+  double variance;
+  double deviation;
+};
+
+Arrays BatchMoments(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  Array moments(DType::kF64, {std::ssize(attrs.Ints("rows")), 2, x.shape[1]});
+  ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
+    moments[{g, 0, c}] += x.values[i];
+    moments[{g, 1, c}] += x.values[i] * x.values[i];
+  });
+  return {moments};
+}
+
+Arrays BatchNorm(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  Array y(DType::kF32, x.shape);
+  ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
+    const double xhat = Statistics(attrs, x.shape, inputs[1], g, c).Normalize(x.values[i]);
+    const double z =
+        xhat * inputs[2].values[c] + inputs[3].values[c] + (inputs.size() > 4 ? inputs[4].values[i] : 0);
+    y.values[i] = attrs.Int("relu") != 0 ? MaxOrNan(z, 0) : z;
+  });
+  Array mean(DType::kF32, {x.shape[1]});
+  Array variance = mean;
+  ForEachIndex({inputs[1].shape[0], x.shape[1]}, [&](const Shape& i) {
+    const Statistics s(attrs, x.shape, inputs[1], i[0], i[1]);
+    const auto share = [&](const char* total) {
+      return static_cast<double>(attrs.Ints("counts")[i[0]]) / static_cast<double>(attrs.Int(total));
+    };
+    if (s.n > 0) mean[i] += s.mean * share("total");
+    if (s.n > 1) variance[i] += s.variance * s.n / (s.n - 1) * share("variance_total");
+  });
+  return {y, mean, variance};
+}
+
+Arrays BatchNormGradSums(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[1];
+  const Array channels(DType::kF32, {x.shape[1]});
+  Arrays out{Array(DType::kF32, inputs[2].shape), channels, channels, inputs[0]};
+  ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
+    double& dz = out[3].values[i];
+    if (inputs.size() > 4) dz += inputs[4].values[i];
+    if (inputs.size() > 3 && inputs[3].values[i] <= 0) dz = 0;
+    const double product = dz * Statistics(attrs, x.shape, inputs[2], g, c).Normalize(x.values[i]);
+    out[0][{g, 0, c}] += dz;
+    out[0][{g, 1, c}] += product;
+    out[1].values[c] += product;
+    out[2].values[c] += dz;
+  });
+  if (inputs.size() == 3) out.pop_back();
+  return out;
+}
+
+Arrays BatchNormGradInput(const Attrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[1];
+  const Array& sums = inputs[4];
+  Array dx(DType::kF32, x.shape);
+  ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
+    const Statistics s(attrs, x.shape, inputs[2], g, c);
+    dx.values[i] =
+        inputs[3].values[c] / s.deviation *
+        (inputs[0].values[i] - sums[{g, 0, c}] / s.n - s.Normalize(x.values[i]) * sums[{g, 1, c}] / s.n);
+  });
+  return {dx};
+}
+
+Arrays Identity(const Attrs& /*attrs*/, const Arrays& inputs) { return inputs; }
+
+}  // namespace
+
+int64_t Array::OffsetOf(const Shape& index) const {
+  int64_t offset = 0;
+  auto position = index.end() - std::ssize(shape);
+  for (const int64_t size : shape) {
+    offset = offset * size + (size == 1 ? 0 : *position);
+    ++position;
+  }
+  return offset;
+}
+
+void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& visit) {
+  Shape index(shape.size());
+  for (int64_t left = ElementCount(shape); left > 0; --left) {
+    visit(index);
+    for (size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) index[axis] = 0;
+  }
+}
+
+Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) {
+  static const std::map<const OpDef*, Arrays (*)(const Attrs&, const Arrays&)> kReferences = {
+      {&ops::kElementwise, Elementwise},
+      {&ops::kReduceSum, Reduce<false>},
+      {&ops::kReduceMax, Reduce<true>},
+      {&ops::kReshape, Reshape},
+      {&ops::kTranspose, Transpose},
+      {&ops::kSlice, Slice},
+      {&ops::kPad, Pad},
+      {&ops::kIota, Iota},
+      {&ops::kRandom, Random},
+      {&ops::kMatMul, MatMul},
+      {&ops::kConv, Conv},
+      {&ops::kConvGradInput, ConvGradInput},
+      {&ops::kConvGradWeight, ConvGradWeight},
+      {&ops::kMaxPool, MaxPool},
+      {&ops::kMaxPoolGrad, MaxPoolGrad},
+      {&ops::kBatchMoments, BatchMoments},
+      {&ops::kBatchNorm, BatchNorm},
+      {&ops::kBatchNormGradSums, BatchNormGradSums},
+      {&ops::kBatchNormGradInput, BatchNormGradInput},
+      {&ops::kReshard, Identity},
+      {&ops::kAllReduce, Identity},
+  };
+  return kReferences.at(FindOp(op))(attrs, inputs);
+}
+
+}  // namespace sluice::test

@@ -1,0 +1,36 @@
+// Every op as core/ops/ops.h words it, in double precision and with no regard for speed or layout.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "core/kernel_spec.h"
+
+namespace sluice::test {
+
+// A row-major tensor of any element type.
+struct Array {
+  Array() = default;
+  Array(DType dtype, Shape shape, double value = 0)
+      : dtype(dtype), shape(std::move(shape)), values(ElementCount(this->shape), value) {}
+
+  // `index` broadcasts as in NumPy.
+  int64_t OffsetOf(const Shape& index) const;
+  double& operator[](const Shape& index) { return values[OffsetOf(index)]; }
+  double operator[](const Shape& index) const { return values[OffsetOf(index)]; }
+
+  DType dtype = DType::kF32;
+  Shape shape;
+  std::vector<double> values;
+};
+using Arrays = std::vector<Array>;
+
+// In row-major order.
+void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& visit);
+
+// The op's outputs on one rank. Their shapes owe nothing to the op's shape rule.
+Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs);
+
+}  // namespace sluice::test
