@@ -9,7 +9,7 @@ cc_library(
 
 cc_test(
     name = "comm_test",
-    size = "small",
+    size = "medium",
     srcs = [
         "communicator_test.cc",
         "peers_test.cc",

@@ -48,8 +48,12 @@ def shared_engine(name, deps, **kwargs):
     native.cc_library(
         name = name,
         srcs = [library],
-        # A program that is copied out of Bazel's tree finds the library beside itself.
-        linkopts = ["-Wl,-rpath,$$ORIGIN"],
+        linkopts = [
+            # A program that is copied out of Bazel's tree finds the library beside itself.
+            "-Wl,-rpath,$$ORIGIN",
+            # The linker checks what the library needs in turn, but seeks -rpath folders in its sysroot.
+            "-Wl,-rpath-link,%s/lib" % PREFIX,
+        ],
         deps = [name + "_headers", "@env//:absl"],
         **kwargs
     )

@@ -129,7 +129,7 @@ END
   expect_eq "$(tools/test)" "2 passed, 0 failed, 1 skipped"
   echo 1 >status
   expect_failure "2 passed, 1 failed, 1 skipped" tools/test
-  { result TIMEOUT && echo '{"testSummary":{"overallStatus":"FAILED_TO_BUILD"}}'; } >events
+  { result TIMEOUT && echo '{"id":{"targetCompleted":{}},"completed":{"failureDetail":{}}}'; } >events
   expect_failure "2 passed, 2 failed, 1 skipped" tools/test
 }
 
