@@ -203,6 +203,8 @@ class Table {
     for (const DType dtype : {kF32, kI64, kI32, kU8})
       add(NameOf(dtype), dtype, {4, 5, 6}, {0, 1, 2}, {4, 3, 3});
     add("rows", kF32, {7, 9}, {2, 0}, {4, 9});
+    add("aligned_f32", kF32, {5, 16}, {1, 4}, {3, 8});
+    add("aligned_u8", kU8, {5, 16}, {1, 4}, {3, 8});
     add("column", kF32, {7, 9}, {0, 8}, {7, 1});
     add("element", kF32, {7, 9}, {3, 4}, {1, 1});
     add("empty", kF32, {3, 4}, {3, 0}, {0, 4});
