@@ -74,6 +74,11 @@ KernelSpec SpecOf(const plan::Instruction& instruction) {
   return spec;
 }
 
+bool WritesNothing(const plan::Instruction& instruction) {
+  return std::ranges::all_of(instruction.outputs(),
+                             [](const plan::Operand& output) { return TypeOf(output).size() == 0; });
+}
+
 int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing) {
   return buffer.offset() + firing % buffer.copies() * RoundUp(buffer.bytes(), kBufferAlignment);
 }

@@ -17,6 +17,9 @@ plan::Operand MakeOperand(int buffer, const TensorType& type);
 void SetAttrs(plan::Instruction& instruction, const Attrs& attrs);
 KernelSpec SpecOf(const plan::Instruction& instruction);
 
+// Such a kernel is not launched. It stays in the plan, since it may be what waits for a collective.
+bool WritesNothing(const plan::Instruction& instruction);
+
 // Of the copy that `firing` uses, within the buffer's space. Not for variables.
 int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing);
 

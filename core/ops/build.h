@@ -15,10 +15,17 @@ namespace sluice::ops {
 
 using Scalars = std::vector<Scalar>;
 
-// An elementwise node. Its shape is that of the inputs broadcast together, unless given. Inputs that the
-// formula does not read are left out.
-ValueIds MapMany(Graph& graph, const ValueIds& inputs,
-                 const std::function<Scalars(ExprBuilder&, const Scalars&)>& formula,
+// From a scalar for each input to one for each output.
+using Formula = std::function<Scalars(ExprBuilder&, const Scalars&)>;
+
+struct Traced {
+  Expr expr;
+  ValueIds inputs;  // Those that the formula reads, once each.
+};
+Traced Trace(const Graph& graph, const ValueIds& inputs, const Formula& formula);
+
+// An elementwise node. Its shape is that of the inputs broadcast together, unless given.
+ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
                  const std::optional<Shape>& shape = std::nullopt);
 ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula);
 ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
@@ -51,6 +58,8 @@ ValueId Initialize(Graph& graph, const TensorType& type, const Initializer& init
                    std::string_view name);
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a = false, bool transpose_b = false);
+// For an `a` of any rank, whose last axis is summed over.
+ValueId MatMulRows(Graph& graph, ValueId a, ValueId b, bool transpose_b);
 
 struct Window {
   Shape strides{1, 1};

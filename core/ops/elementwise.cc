@@ -226,9 +226,7 @@ const OpDef kElementwise{.name = "elementwise",
                          .layouts = Layouts,
                          .in_place = AnyOverAny};
 
-ValueIds MapMany(Graph& graph, const ValueIds& inputs,
-                 const std::function<Scalars(ExprBuilder&, const Scalars&)>& formula,
-                 const std::optional<Shape>& shape) {
+Traced Trace(const Graph& graph, const ValueIds& inputs, const Formula& formula) {
   ExprBuilder builder;
   Scalars scalars;
   for (const ValueId input : inputs) {
@@ -242,10 +240,15 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs,
     read.push_back(inputs[instr.args[0]]);
     instr.args[0] = static_cast<int>(read.size() - 1);
   }
-  const size_t outputs = expr.results.size();
-  return graph.Add(kElementwise, read,
-                   {{"expr", std::move(expr)}, {"shape", shape ? *shape : BroadcastShape(graph, inputs)}},
-                   outputs);
+  return {std::move(expr), std::move(read)};
+}
+
+ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
+                 const std::optional<Shape>& shape) {
+  const Traced traced = Trace(graph, inputs, formula);
+  return graph.Add(kElementwise, traced.inputs,
+                   {{"expr", traced.expr}, {"shape", shape ? *shape : BroadcastShape(graph, inputs)}},
+                   traced.expr.results.size());
 }
 
 ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula) {

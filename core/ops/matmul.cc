@@ -61,4 +61,14 @@ ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transp
                    {{"transpose_a", int64_t{transpose_a}}, {"transpose_b", int64_t{transpose_b}}});
 }
 
+ValueId MatMulRows(Graph& graph, ValueId a, ValueId b, bool transpose_b) {
+  Shape shape = graph.shape(a);
+  if (shape.empty()) return MatMul(graph, a, b);  // Which refuses a scalar.
+  const Shape matrix{ElementCount({shape.begin(), shape.end() - 1}), shape.back()};
+  const ValueId product = MatMul(graph, Reshape(graph, a, matrix), b, false, transpose_b);
+  if (product == kNoValue) return product;
+  shape.back() = graph.shape(product)[1];
+  return Reshape(graph, product, shape);
+}
+
 }  // namespace sluice::ops

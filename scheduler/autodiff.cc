@@ -1,0 +1,107 @@
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "core/ops/build.h"
+#include "core/status.h"
+#include "scheduler/passes.h"
+
+namespace sluice {
+namespace {
+
+absl::StatusOr<ValueId> FindLoss(const Graph& graph, const std::string& name) {
+  const auto output = std::ranges::find(graph.outputs, name, &GraphOutput::name);
+  if (output == graph.outputs.end()) {
+    const auto print = [](std::string* out, const GraphOutput& each) { out->append(each.name); };
+    return Invalid("the model has no output \"", name,
+                   "\" to minimise; it has: ", absl::StrJoin(graph.outputs, ", ", print));
+  }
+  const TensorType type = graph.type(output->value);
+  if (type.dtype != DType::kF32 || type.size() != 1) {
+    return Invalid("the loss \"", name, "\" is ", ToString(type), ", but must be one f32");
+  }
+  return output->value;
+}
+
+// For each value, whether it is a parameter that is not frozen.
+absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vector<std::string>& frozen) {
+  std::vector<bool> trained(graph.value_count());
+  std::vector<const Variable*> parameters;
+  for (const Variable& variable : graph.variables) {
+    if (variable.kind != Variable::Kind::kParameter) continue;
+    parameters.push_back(&variable);
+    trained[variable.value] = true;
+  }
+  if (parameters.empty()) return Invalid("the model has no parameter to train");
+  for (const std::string& pattern : frozen) {
+    bool matched = false;
+    for (const Variable* parameter : parameters) {
+      if (fnmatch(pattern.c_str(), parameter->name.c_str(), 0) != 0) continue;
+      matched = true;
+      trained[parameter->value] = false;
+    }
+    if (!matched) {
+      return Invalid("the freeze pattern \"", pattern,
+                     "\" matches no parameter; it must match whole names, such as \"",
+                     parameters.front()->name, "\", with * for any text");
+    }
+  }
+  return trained;
+}
+
+void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& varies, ValueIds& grads) {
+  for (size_t index = forward_nodes; index-- > 0;) {
+    const Node node = graph.nodes[index];  // A copy, since the list grows.
+    GradientRequest request{.node = node};
+    for (const ValueId output : node.outputs) request.output_grads.push_back(grads[output]);
+    for (const ValueId input : node.inputs) request.wanted.push_back(varies[input]);
+    if (std::ranges::count(request.output_grads, kNoValue) == std::ssize(node.outputs)) continue;
+
+    graph.origin = {node.origin.scope, node.origin.location, Role::kBackward};
+    const ValueIds input_grads = node.op->gradient(graph, request);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
+      ValueId& sum = grads[node.inputs[i]];
+      sum = sum == kNoValue ? input_grads[i] : ops::Map(graph, ScalarOp::kAdd, {sum, input_grads[i]});
+    }
+  }
+}
+
+absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const Training& training) {
+  ASSIGN_OR_RETURN(const ValueId loss, FindLoss(graph, training.loss));
+  ASSIGN_OR_RETURN(std::vector<bool> varies, FindTrained(graph, training.frozen));
+  for (const Node& node : graph.nodes) {
+    if (node.op->gradient == nullptr) continue;
+    if (std::ranges::none_of(node.inputs, [&](ValueId input) { return varies[input]; })) continue;
+    for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
+  }
+  if (!varies[loss]) {
+    return Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
+                   training.frozen.empty() ? "" : " that is not frozen");
+  }
+
+  ValueIds grads(graph.value_count(), kNoValue);
+  const size_t forward_nodes = graph.nodes.size();
+  graph.origin = {.scope = training.loss, .role = Role::kBackward};
+  grads[loss] = ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
+  Backpropagate(graph, forward_nodes, varies, grads);
+
+  std::vector<ParameterGradient> gradients;
+  for (size_t index = 0; index < graph.variables.size(); ++index) {
+    if (const ValueId grad = grads[graph.variables[index].value]; grad != kNoValue)
+      gradients.push_back({index, grad});
+  }
+  return gradients;
+}
+
+}  // namespace
+
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training) {
+  absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training);
+  graph.origin = {};
+  graph.Fail(gradients.status());
+  return std::move(gradients).value_or(std::vector<ParameterGradient>());
+}
+
+}  // namespace sluice

@@ -1,0 +1,90 @@
+#include <map>
+#include <tuple>
+
+#include "core/ops/build.h"
+#include "core/ops/ops.h"
+#include "scheduler/passes.h"
+
+namespace sluice {
+namespace {
+
+class LayoutAssigner {
+ public:
+  LayoutAssigner(Graph& graph, const Target& target)
+      : graph_(graph), target_(target), undecided_(graph.value_count()) {}
+
+  void Run(VariableLayouts& variable_layouts) {
+    for (const Variable& variable : graph_.variables) {
+      const auto known = variable_layouts.find(variable.name);
+      undecided_[variable.value] = known == variable_layouts.end();
+      if (!undecided_[variable.value]) graph_.info(variable.value).type.layout = known->second;
+    }
+    for (Node& node : std::exchange(graph_.nodes, {})) Assign(std::move(node));
+
+    for (GraphOutput& output : graph_.outputs) {
+      graph_.origin = {.scope = output.name, .role = Role::kUpdate};
+      output.value = InLayout(output.value, Layout());
+    }
+    for (Variable& variable : graph_.variables) {
+      const Layout layout = graph_.type(variable.value).layout;
+      variable_layouts[variable.name] = layout;
+      graph_.origin = {.scope = variable.name, .role = Role::kUpdate};
+      if (variable.updated != kNoValue) variable.updated = InLayout(variable.updated, layout);
+    }
+  }
+
+ private:
+  void Assign(Node node) {
+    KernelSpec spec = graph_.SpecOf(node);
+    // A new variable is offered in the layout of an operand of its shape: momentum follows its weight.
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      for (size_t other = 0; undecided_[node.inputs[i]] && other < node.inputs.size(); ++other) {
+        const TensorType& type = spec.inputs[other];
+        if (type.shape == spec.inputs[i].shape && !type.layout.row_major())
+          spec.inputs[i].layout = type.layout;
+      }
+    }
+    if (node.op->layouts != nullptr) {
+      node.op->layouts(spec, target_);
+    } else {
+      for (TensorType& input : spec.inputs) input.layout = Layout();
+    }
+
+    graph_.origin = node.origin;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      ValueId& input = node.inputs[i];
+      if (undecided_[input]) graph_.info(input).type.layout = spec.inputs[i].layout;
+      undecided_[input] = false;
+      input = InLayout(input, spec.inputs[i].layout);
+    }
+    for (size_t i = 0; i < node.outputs.size(); ++i)
+      graph_.info(node.outputs[i]).type.layout = spec.outputs[i].layout;
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  ValueId InLayout(ValueId value, const Layout& layout) {
+    const TensorType type = graph_.type(value);
+    if (type.layout == layout) return value;
+    const auto [entry, is_new] =
+        converted_.try_emplace({value, layout.Order(type.shape.size()), graph_.origin.rate});
+    if (!is_new) return entry->second;
+    if (!type.SameOrderAs(layout)) return entry->second = ops::Copy(graph_, value, layout);
+    const ValueId view = graph_.Add(ops::kReshape, {value}, {{"shape", type.shape}});
+    graph_.info(view).type.layout = layout;
+    return entry->second = view;
+  }
+
+  Graph& graph_;
+  const Target& target_;
+  // Variables that no plan has used yet, which take whatever layout their first reader wants.
+  std::vector<bool> undecided_;
+  std::map<std::tuple<ValueId, std::vector<int64_t>, Rate>, ValueId> converted_;
+};
+
+}  // namespace
+
+void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts) {
+  LayoutAssigner(graph, target).Run(variable_layouts);
+}
+
+}  // namespace sluice

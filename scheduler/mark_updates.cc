@@ -1,0 +1,21 @@
+#include <algorithm>
+
+#include "scheduler/passes.h"
+
+namespace sluice {
+
+void MarkUpdates(Graph& graph) {
+  std::vector<bool> awaited(graph.value_count());
+  for (const GraphOutput& output : graph.outputs) awaited[output.value] = true;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    Role& role = node->origin.role;
+    if (role == Role::kForward &&
+        std::ranges::none_of(node->outputs, [&](ValueId output) { return awaited[output]; })) {
+      role = Role::kUpdate;
+    }
+    if (role == Role::kUpdate) continue;
+    for (const ValueId input : node->inputs) awaited[input] = true;
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,64 @@
+// The passes over a graph, in the order in which they run. Each is in the file of its name, and reports a
+// user's error through Graph::Fail.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "core/graph.h"
+#include "scheduler/options.h"
+
+namespace sluice {
+
+// Checks what every pass must leave true: single assignment, order, shape rules and rates.
+absl::Status Verify(const Graph& graph);
+
+// ---- On the global graph
+
+// Removes plain copies, repeated computations and dead code.
+void Simplify(Graph& graph);
+void RemoveDeadCode(Graph& graph);
+
+struct ParameterGradient {
+  size_t variable = 0;  // An index into Graph::variables.
+  ValueId gradient = kNoValue;
+};
+// Adds the backward pass, and returns the gradient of each parameter that is not frozen and that the
+// loss depends on.
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training);
+
+// Adds the step count, the learning rate, clipping, and one update node for each parameter.
+void AddOptimizer(Graph& graph, const Training& training, const std::vector<ParameterGradient>& gradients);
+
+// Gives the update role to the nodes that only variables wait for, such as running statistics.
+void MarkUpdates(Graph& graph);
+
+// Moves nodes whose inputs no step changes to Rate::kOnce, unless that would store much more.
+void Fold(Graph& graph);
+
+// Gives each value a Sharding, and adds a reshard node wherever a consumer needs another.
+void Place(Graph& graph, const Mesh& mesh);
+
+// ---- On one rank's graph
+
+// Turns whole shapes into this rank's, and reshards into collectives and slices.
+void Partition(Graph& graph, const Mesh& mesh, int rank);
+
+// Gives each value the layout that its kernels need, converting where they disagree.
+void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts);
+
+// Merges batch norm with its neighbours, and elementwise nodes with each other.
+void Fuse(Graph& graph);
+
+// Adds a copy wherever a collective, an output or a variable's next value cannot use a value's own buffer.
+void InsertCopies(Graph& graph);
+
+// Runs once-nodes first, and each update as soon as it can, so that its gradient is freed.
+void Order(Graph& graph);
+
+// Merges the collectives that only updates wait for, and holds those updates back while the next bucket
+// is computed.
+void Bucket(Graph& graph);
+
+}  // namespace sluice

@@ -1,0 +1,47 @@
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/ops/build.h"
+#include "scheduler/passes.h"
+
+namespace sluice {
+
+void RemoveDeadCode(Graph& graph) {
+  std::vector<bool> live(graph.value_count());
+  for (const ValueId result : graph.ResultValues()) live[result] = true;
+  const auto dead = [&](const Node& node) {
+    return std::ranges::none_of(node.outputs, [&](ValueId output) { return live[output]; });
+  };
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (dead(*node)) continue;
+    for (const ValueId input : node->inputs) live[input] = true;
+  }
+  std::erase_if(graph.nodes, dead);
+  std::erase_if(graph.constants, [&](const GraphConstant& constant) { return !live[constant.value]; });
+}
+
+void Simplify(Graph& graph) {
+  ValueIds replacement(graph.value_count());
+  std::iota(replacement.begin(), replacement.end(), 0);
+  // Every op is a pure function of this key: even random ones, whose draws differ by an attribute.
+  std::unordered_map<std::string, const Node*> first_with_key;
+  for (Node& node : graph.nodes) {
+    for (ValueId& input : node.inputs) input = replacement[input];
+    if (node.op->kind == OpKind::kReshard) continue;
+    if (ops::SoleScalarOp(graph, node) == ScalarOp::kInput) {
+      replacement[node.outputs[0]] = node.inputs[0];
+      continue;
+    }
+    const std::string key = absl::StrCat(node.op->name, " ", absl::StrJoin(node.inputs, ","), " ",
+                                         ToString(node.attrs), " ", static_cast<int>(node.origin.rate));
+    const Node& first = *first_with_key.try_emplace(key, &node).first->second;
+    for (size_t i = 0; i < node.outputs.size(); ++i) replacement[node.outputs[i]] = first.outputs[i];
+  }
+  for (ValueId* result : graph.Results()) *result = replacement[*result];
+  RemoveDeadCode(graph);
+}
+
+}  // namespace sluice
