@@ -1,0 +1,85 @@
+// An actor made ready to fire: its kernels prepared and its addresses worked out.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/communicator.h"
+#include "core/device.h"
+#include "core/plan.h"
+
+namespace sluice {
+
+// Called with the addresses of a step's inputs, to fill, or of its outputs, to read.
+using HostCallback = std::function<absl::Status(std::span<void* const> buffers)>;
+
+// Any of them may be null.
+struct StepCallbacks {
+  HostCallback load;
+  HostCallback consume;
+  // Called once, when the step has ended or the job has failed. It may not use the executor.
+  std::function<void(const absl::Status&)> done;
+};
+
+// Where a plan's spaces are.
+struct Spaces {
+  char* arena = nullptr;
+  char* host = nullptr;
+  char* constants = nullptr;
+  std::vector<void*> variables;
+};
+
+// Prepares each distinct kernel once.
+class KernelCache {
+ public:
+  KernelCache(Device& device, Stream& stream) : device_(device), stream_(stream) {}
+  absl::StatusOr<Kernel*> Get(const KernelSpec& spec);
+
+ private:
+  Device& device_;
+  Stream& stream_;
+  std::map<std::string, std::unique_ptr<Kernel>> kernels_;
+};
+
+// Knows what to do, not when: that is the executor's part. The plan must outlive it.
+class Actor {
+ public:
+  static absl::StatusOr<Actor> Create(const Plan& plan, const plan::Actor& spec, KernelCache& kernels);
+
+  // Needed before the first firing, and again whenever a space moves.
+  void Bind(const Spaces& spaces);
+
+  // `stream` is null on the lanes that run callbacks, and `communicator` when there is one rank.
+  absl::Status Fire(int64_t firing, Stream* stream, Communicator* communicator,
+                    const StepCallbacks& callbacks) const;
+
+  const plan::Actor& spec() const { return *spec_; }
+
+ private:
+  struct Addresses {
+    std::vector<void*> inputs;
+    std::vector<void*> outputs;
+    void* workspace = nullptr;
+  };
+  struct Action {
+    const plan::Instruction* instruction = nullptr;
+    Kernel* kernel = nullptr;
+    std::vector<Addresses> by_firing;  // Repeats with its length.
+  };
+
+  Actor(const Plan& plan, const plan::Actor& spec) : plan_(&plan), spec_(&spec) {}
+  absl::Status Perform(const Action& action, const Addresses& addresses, Stream* stream,
+                       Communicator* communicator, const StepCallbacks& callbacks) const;
+
+  const Plan* plan_;
+  const plan::Actor* spec_;
+  std::vector<Action> actions_;
+};
+
+}  // namespace sluice

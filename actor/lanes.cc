@@ -1,0 +1,283 @@
+#include "actor/lanes.h"
+
+#include <glog/logging.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// The step that is running, and two ahead of it.
+constexpr size_t kMaxRunningSteps = 3;
+// Waits spin only briefly, since on a CPU the thread that they wait for may need this very core.
+constexpr auto kSpin = std::chrono::microseconds(5);
+constexpr auto kEventPollInterval = std::chrono::microseconds(20);
+constexpr auto kWatchInterval = std::chrono::milliseconds(50);
+
+bool RunsOnHost(plan::Lane lane) { return lane == plan::LOADER || lane == plan::CONSUMER; }
+
+// Calls `visit(other, firing, is_producer)` for each firing that must come before this one.
+template <typename Visitor>
+void ForEachAwaited(const RunningCycle& cycle, int actor, int64_t firing, Visitor visit) {
+  const RunningCycle::Member& member = cycle.members[actor];
+  for (const int producer : member.actor.spec().producers()) visit(cycle.members[producer], firing, true);
+  const int64_t returned = firing - member.actor.spec().slots();
+  if (returned < 0) return;
+  for (const int reader : member.readers) visit(cycle.members[reader], returned, false);
+}
+
+}  // namespace
+
+Lanes::Lanes(Device& device, Peers& peers, Communicator* communicator, double timeout_seconds)
+    : device_(device), peers_(peers), communicator_(communicator), timeout_(timeout_seconds) {}
+
+absl::StatusOr<std::unique_ptr<Lanes>> Lanes::Create(Device& device, Peers& peers, Communicator* communicator,
+                                                     double timeout_seconds) {
+  std::unique_ptr<Lanes> lanes(new Lanes(device, peers, communicator, timeout_seconds));
+  for (int id = 0; id < plan::Lane_ARRAYSIZE; ++id) {
+    if (RunsOnHost(static_cast<plan::Lane>(id))) continue;
+    ASSIGN_OR_RETURN(lanes->lanes_[id].stream, device.CreateStream());
+  }
+  lanes->watchdog_ = std::thread(&Lanes::Watch, lanes.get());
+  return lanes;
+}
+
+void Lanes::Stop() {
+  if (!watchdog_.joinable()) return;
+  const bool failed = !Drain().ok();
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    Signal();
+  }
+  const auto join = [](std::thread& thread) {
+    if (thread.joinable()) thread.join();
+  };
+  watchdog_.join();
+  // Other lanes may be blocked behind a collective that will never end; aborting needs its own lane out.
+  join(lanes_[plan::COLLECTIVES].thread);
+  device_.AttachThread().IgnoreError();
+  if (failed && communicator_ != nullptr) communicator_->Abort();
+  for (Lane& lane : lanes_) join(lane.thread);
+  // The device must be done with the memory before that is freed.
+  for (Lane& lane : lanes_) {
+    if (failed && lane.stream != nullptr) lane.stream->Synchronize().IgnoreError();
+  }
+}
+
+absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels) {
+  RunningCycle running;
+  int max_slots = 1;
+  for (const plan::Actor& spec : cycle.actors()) {
+    ASSIGN_OR_RETURN(Actor actor, Actor::Create(plan, spec, kernels));
+    running.members.push_back({std::move(actor)});
+    max_slots = std::max(max_slots, spec.slots());
+  }
+  for (int index = 0; index < cycle.actors_size(); ++index) {
+    const plan::Lane id = cycle.actors(index).lane();
+    for (const int producer : cycle.actors(index).producers())
+      running.members[producer].readers.push_back(index);
+    // No actor gets further ahead of a neighbour than a count of slots, so none records an event again
+    // while another has yet to wait for it.
+    for (int slot = 0; slot < max_slots && !RunsOnHost(id); ++slot) {
+      ASSIGN_OR_RETURN(running.members[index].events.emplace_back(), device_.CreateEvent(false));
+    }
+    if (!lanes_[id].thread.joinable()) lanes_[id].thread = std::thread(&Lanes::RunLane, this, id);
+  }
+  return running;
+}
+
+absl::Status Lanes::Start(RunningCycle& cycle, StepCallbacks callbacks) {
+  std::unique_lock lock(mutex_);
+  const bool same_cycle = !running_.empty() && running_.back()->cycle == &cycle;
+  if (const absl::Status status = AwaitRoom(lock, same_cycle ? kMaxRunningSteps - 1 : 0); !status.ok()) {
+    if (callbacks.done) callbacks.done(status);
+    return status;
+  }
+  if (running_.empty()) last_progress_ = Clock::now();
+  const std::shared_ptr<Step>& step =
+      running_.emplace_back(std::make_shared<Step>(&cycle, cycle.started++, std::move(callbacks)));
+  for (const RunningCycle::Member& member : cycle.members) {
+    std::deque<std::shared_ptr<Step>>& steps = lanes_[member.actor.spec().lane()].steps;
+    if (steps.empty() || steps.back() != step) steps.push_back(step);
+  }
+  Signal();
+  return absl::OkStatus();
+}
+
+absl::Status Lanes::Drain() {
+  std::unique_lock lock(mutex_);
+  return AwaitRoom(lock, 0);
+}
+
+absl::Status Lanes::AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps) {
+  Await(lock, caller_, [&] {
+    if (failure_.ok()) return running_.size() <= steps;
+    return !lanes_[plan::LOADER].firing && !lanes_[plan::CONSUMER].firing;
+  });
+  return failure_;
+}
+
+void Lanes::Await(std::unique_lock<std::mutex>& lock, Waiter& waiter,
+                  const std::function<bool()>& condition) {
+  if (condition()) return;
+  waiter.condition = &condition;
+  waiter.signalled = false;
+  lock.unlock();
+  for (const auto end = Clock::now() + kSpin; !waiter.signalled && Clock::now() < end;)
+    __builtin_ia32_pause();
+  lock.lock();
+  waiter.wake.wait(lock, condition);
+  waiter.condition = nullptr;
+}
+
+void Lanes::Signal() {
+  const auto signal = [](Waiter& waiter) {
+    if (waiter.condition == nullptr || !(*waiter.condition)()) return;
+    waiter.signalled = true;
+    waiter.wake.notify_one();
+  };
+  for (Lane& lane : lanes_) signal(lane.waiter);
+  signal(caller_);
+  if (stopping_) watchdog_wake_.notify_one();
+}
+
+void Lanes::RunLane(plan::Lane id) {
+  pthread_setname_np(pthread_self(), std::string(NameOf(id)).c_str());
+  if (const absl::Status status = device_.AttachThread(); !status.ok()) Fail(status);
+  Lane& lane = lanes_[id];
+  std::unique_lock lock(mutex_);
+  while (true) {
+    Await(lock, lane.waiter, [&] { return stopping_ || !lane.steps.empty(); });
+    if (stopping_) return;
+    const std::shared_ptr<Step> step = lane.steps.front();
+    for (int actor = 0; actor < std::ssize(step->cycle->members); ++actor) {
+      if (step->cycle->members[actor].actor.spec().lane() == id && !FireWhenReady(lock, lane, *step, actor))
+        return;
+    }
+    lane.actor = -1;
+    lane.steps.pop_front();
+    // The consumer waits for all other actors, so its firing ends the step.
+    if (id != plan::CONSUMER) continue;
+    running_.pop_front();
+    if (step->callbacks.done) step->callbacks.done(absl::OkStatus());
+    Signal();
+  }
+}
+
+bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor) {
+  lane.actor = actor;
+  Await(lock, lane.waiter, [&] {
+    bool ready = true;
+    ForEachAwaited(*step.cycle, actor, step.firing,
+                   [&](const RunningCycle::Member& other, int64_t firing, bool) {
+                     ready = ready && other.fired > firing;
+                   });
+    return ready || stopping_;
+  });
+  if (stopping_) return false;
+  lane.firing = true;
+  lock.unlock();
+  if (const absl::Status status = Fire(lane, step, actor); !status.ok()) Fail(status);
+  lock.lock();
+  lane.firing = false;
+  ++step.cycle->members[actor].fired;
+  last_progress_ = Clock::now();
+  Signal();
+  return !stopping_;
+}
+
+absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
+  const RunningCycle::Member& member = step.cycle->members[actor];
+  const auto event_of = [](const RunningCycle::Member& of, int64_t firing) -> Event& {
+    return *of.events[firing % std::ssize(of.events)];
+  };
+  Stream* stream = lane.stream.get();
+  absl::Status status;
+  ForEachAwaited(
+      *step.cycle, actor, step.firing, [&](const RunningCycle::Member& other, int64_t firing, bool) {
+        // On one stream a slot passes at launch, and what the host has done is done.
+        if (!status.ok() || other.events.empty() || other.actor.spec().lane() == member.actor.spec().lane())
+          return;
+        status =
+            stream != nullptr ? stream->Wait(event_of(other, firing)) : AwaitOnHost(event_of(other, firing));
+      });
+  RETURN_IF_ERROR(status);
+
+  Trace::Span* span = nullptr;
+  if (trace_ != nullptr) {
+    ASSIGN_OR_RETURN(span, trace_->Begin(member.actor.spec(), step.firing, stream));
+  }
+  RETURN_IF_ERROR(member.actor.Fire(step.firing, stream, communicator_, step.callbacks));
+  RETURN_IF_ERROR(Trace::End(span, stream));
+  return stream == nullptr ? absl::OkStatus() : stream->Record(event_of(member, step.firing));
+}
+
+absl::Status Lanes::AwaitOnHost(Event& event) {
+  for (const auto spin_end = Clock::now() + kSpin;;) {
+    ASSIGN_OR_RETURN(const bool done, event.Done());
+    if (done) return absl::OkStatus();
+    RETURN_IF_ERROR(peers_.status());
+    if (Clock::now() > spin_end) std::this_thread::sleep_for(kEventPollInterval);
+  }
+}
+
+void Lanes::Watch() {
+  pthread_setname_np(pthread_self(), "watchdog");
+  absl::Status status = device_.AttachThread();
+  while (status.ok()) {
+    std::unique_lock lock(mutex_);
+    if (watchdog_wake_.wait_for(lock, kWatchInterval, [&] { return stopping_; })) return;
+    if (!running_.empty() && Clock::now() - last_progress_ > timeout_) {
+      status = absl::DeadlineExceededError(DescribeStall());
+      // A callback that is stuck keeps this from being returned.
+      LOG_IF(ERROR, lanes_[plan::LOADER].firing || lanes_[plan::CONSUMER].firing) << status.message();
+    }
+    lock.unlock();
+    status.Update(peers_.status());
+    if (communicator_ != nullptr) status.Update(communicator_->Poll());
+  }
+  Fail(status);
+}
+
+void Lanes::Fail(const absl::Status& status) {
+  peers_.Fail(status);
+  const std::lock_guard lock(mutex_);
+  if (stopping_) return;
+  // The job's first failure, of which this one may be just an echo.
+  failure_ = peers_.status();
+  failure_.Update(status);
+  stopping_ = true;
+  for (const std::shared_ptr<Step>& step : running_) {
+    if (step->callbacks.done) step->callbacks.done(failure_);
+  }
+  Signal();
+}
+
+std::string Lanes::DescribeStall() const {
+  std::string text = absl::StrCat("rank ", peers_.rank(), " made no progress for ", timeout_.count(), " s");
+  for (const Lane& lane : lanes_) {
+    if (lane.actor < 0) continue;
+    const Step& step = *lane.steps.front();
+    const plan::Actor& spec = step.cycle->members[lane.actor].actor.spec();
+    const std::string& origin = spec.instructions(0).origin();
+    absl::StrAppend(&text, "; \"", spec.name(), "\"", origin.empty() ? "" : " at ", origin);
+    if (lane.firing)
+      absl::StrAppend(&text, spec.lane() == plan::COLLECTIVES ? " waits for the other ranks" : " is running");
+    bool described = lane.firing;
+    ForEachAwaited(*step.cycle, lane.actor, step.firing,
+                   [&](const RunningCycle::Member& other, int64_t firing, bool is_producer) {
+                     if (other.fired > firing || std::exchange(described, true)) return;
+                     absl::StrAppend(&text, " waits for \"", other.actor.spec().name(),
+                                     is_producer ? "\" to fill" : "\" to return", " a slot");
+                   });
+  }
+  return text;
+}
+
+}  // namespace sluice

@@ -1,0 +1,115 @@
+// The threads that fire actors, and the slots that decide when.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "actor/actor.h"
+#include "actor/trace.h"
+#include "core/communicator.h"
+#include "core/device.h"
+
+namespace sluice {
+
+// The actors of one plan::Cycle, and how far each has come.
+struct RunningCycle {
+  struct Member {
+    Actor actor;
+    std::vector<int> readers;
+    int64_t fired = 0;  // On a GPU this counts launches; the events say what is done.
+    // Firing n records event n mod size. The host's actors have none.
+    std::vector<std::unique_ptr<Event>> events;
+  };
+
+  std::vector<Member> members;
+  int64_t started = 0;
+};
+
+// One thread uses the public methods at a time. After the first failure, on any rank, they all return it.
+class Lanes {
+ public:
+  static absl::StatusOr<std::unique_ptr<Lanes>> Create(Device& device, Peers& peers,
+                                                       Communicator* communicator, double timeout_seconds);
+  ~Lanes() { Stop(); }
+
+  // The compute lane's, for use while no step runs.
+  Stream& compute_stream() { return *lanes_[plan::COMPUTE].stream; }
+  // Both while no step runs. The trace, and every cycle that is started, must last until Stop.
+  void set_trace(Trace* trace) { trace_ = trace; }
+  absl::StatusOr<RunningCycle> Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels);
+
+  // Lets each of the cycle's actors fire once more. Blocks while the host is two steps ahead; and, since
+  // cycles share the arena, while steps of another one run.
+  absl::Status Start(RunningCycle& cycle, StepCallbacks callbacks);
+  // Waits for all steps. Once this or Start has returned an error, no callback is running or will run.
+  absl::Status Drain();
+  // Stops all actors on all ranks. From any thread.
+  void Fail(const absl::Status& status);
+  // Lets the steps that were started finish, unless the job has failed, and leaves the device idle.
+  void Stop();
+
+ private:
+  struct Step {
+    RunningCycle* cycle = nullptr;
+    int64_t firing = 0;
+    StepCallbacks callbacks;
+  };
+  // A thread that waits for a condition, and is woken only when it holds.
+  struct Waiter {
+    std::condition_variable wake;
+    const std::function<bool()>* condition = nullptr;
+    std::atomic<bool> signalled = false;
+  };
+  struct Lane {
+    std::unique_ptr<Stream> stream;  // Null where the host does the work.
+    std::deque<std::shared_ptr<Step>> steps;
+    int actor = -1;  // That it waits to fire, or is firing, for the first of the steps.
+    bool firing = false;
+    Waiter waiter;
+    std::thread thread;
+  };
+
+  Lanes(Device& device, Peers& peers, Communicator* communicator, double timeout_seconds);
+
+  void RunLane(plan::Lane id);
+  absl::Status Fire(Lane& lane, const Step& step, int actor);
+  absl::Status AwaitOnHost(Event& event);
+  void Watch();
+
+  // These need `mutex_`.
+  void Await(std::unique_lock<std::mutex>& lock, Waiter& waiter, const std::function<bool()>& condition);
+  void Signal();
+  // False once the lanes are stopping.
+  bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor);
+  absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps);
+  std::string DescribeStall() const;
+
+  Device& device_;
+  Peers& peers_;
+  Communicator* communicator_;
+  std::chrono::duration<double> timeout_;
+  Trace* trace_ = nullptr;
+
+  std::mutex mutex_;
+  absl::Status failure_;
+  bool stopping_ = false;  // After a failure, or at the end.
+  std::chrono::steady_clock::time_point last_progress_;
+  std::deque<std::shared_ptr<Step>> running_;
+  std::array<Lane, plan::Lane_ARRAYSIZE> lanes_;
+  Waiter caller_;
+  std::condition_variable watchdog_wake_;
+  std::thread watchdog_;
+};
+
+}  // namespace sluice
