@@ -7,13 +7,14 @@
 
 namespace sluice {
 
-// This process's place among a job's ranks. Copies share one connection, which the last one closes.
+// This process's place among a job's ranks. Copies share one connection.
 class Cluster {
  public:
   // One rank, alone.
   Cluster();
   // Joins the ranks that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe, as
-  // `sluice launch` sets them; without them, one rank. Compile reports a failure to join.
+  // `sluice launch` sets them; without them, one rank. Compile reports a failure to join. The
+  // connection lasts until the process exits, and later calls share it.
   static Cluster FromEnvironment();
   // CPU ranks within this process, each for a thread of its own.
   static std::vector<Cluster> InProcess(int ranks);

@@ -24,6 +24,7 @@ struct Operand {
 Value operator+(const Operand& a, const Operand& b);
 Value operator-(const Operand& a, const Operand& b);
 Value operator*(const Operand& a, const Operand& b);
+// Gives f32 for integers too.
 Value operator/(const Operand& a, const Operand& b);
 Value operator-(const Operand& a);
 Value Maximum(const Operand& a, const Operand& b);

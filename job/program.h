@@ -49,12 +49,14 @@ class Program {
   // Lets the steps that were started finish.
   ~Program();
 
-  // Starts a training step, and returns once the inputs are copied. A wrong input is refused and leaves
-  // the program usable.
+  // Starts a training step, and returns once the inputs are copied.
   //
   // Pass the whole batch or just this rank's rows. A row count that is the size of a prepared batch means
-  // the whole one; where that would mistake a rank's rows, give the whole size as `batch`. One rank alone
-  // compiles for a new batch size when it meets one.
+  // the whole one; where that would mistake a rank's rows, give the whole size as `batch`. A new size is
+  // compiled when it is met; on several ranks it must be given as `batch`.
+  //
+  // A wrong whole batch is refused and leaves the program usable. Wrong rows of one rank stop the job, since
+  // the others have gone on.
   absl::StatusOr<Results> Step(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
   // Likewise, with the model in evaluation mode and no update.
   absl::StatusOr<Results> Evaluate(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
@@ -81,6 +83,8 @@ class Program {
   friend class JobBuilder;
   class Impl;
   explicit Program(std::unique_ptr<Impl> impl);
+  absl::Status Submit(StepRequest request, std::function<void(const absl::Status&)> done);
+  absl::StatusOr<Results> Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch);
 
   std::unique_ptr<Impl> impl_;
 };

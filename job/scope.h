@@ -33,7 +33,7 @@ class Value {
 
  private:
   friend class Recorder;
-  Recorder* recorder_ = nullptr;
+  int64_t recording_ = 0;
   int32_t id_ = -1;
 };
 
@@ -65,6 +65,7 @@ class Scope {
   // Gives a Statistic its value for the next step. Asking for it again in this step gives `value`.
   void Assign(std::string_view name, Value value) const;
 
+  // Floats of any width become f32.
   Value Constant(const Tensor& tensor) const;
 
   // Makes Compile fail with this message, after the scope's name and line.
@@ -72,10 +73,8 @@ class Scope {
 
  private:
   friend class Recorder;
-  Scope(Recorder* recorder, std::string name, Caller caller)
-      : recorder_(recorder), name_(std::move(name)), caller_(caller) {}
+  Scope(std::string name, Caller caller) : name_(std::move(name)), caller_(caller) {}
 
-  Recorder* recorder_;
   std::string name_;
   Caller caller_;
 };
@@ -87,9 +86,7 @@ class Inputs {
 
  private:
   friend class Recorder;
-  explicit Inputs(Recorder* recorder) : recorder_(recorder) {}
-
-  Recorder* recorder_;
+  Inputs() = default;
 };
 
 using Outputs = std::map<std::string, Value>;

@@ -1,0 +1,36 @@
+load("//tools/bazel:rules.bzl", "engine_library")
+
+# The C++ API.
+engine_library(
+    name = "api",
+    srcs = glob([
+        "*.cc",
+        "models/*.cc",
+        "nn/*.cc",
+    ]),
+    hdrs = glob([
+        "*.h",
+        "models/*.h",
+        "nn/*.h",
+    ]),
+    visibility = ["//job:__subpackages__"],
+    deps = [
+        "//actor",
+        "//comm",
+        "//core",
+        "//job/cuda:loader",
+        "//job/files",
+        "//kernels/cpu",
+        "//kernels/cuda:target",
+        "//scheduler",
+    ],
+)
+
+engine_library(
+    name = "job",
+    visibility = ["//:__pkg__"],
+    deps = [
+        ":api",
+        "//job/train",
+    ],
+)

@@ -1,0 +1,59 @@
+#include "job/backend.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "comm/cpu_communicators.h"
+#include "core/status.h"
+#include "job/cluster_state.h"
+#include "job/cuda/loader.h"
+#include "kernels/cpu/device.h"
+#include "kernels/cuda/target.h"
+
+namespace sluice {
+namespace {
+
+int CpuThreads(const JobSpec& spec, int local_ranks) {
+  return spec.threads.value_or(std::max(1, AvailableCores() / local_ranks));
+}
+
+bool UsesCuda(const JobSpec& spec, bool in_process) {
+  return spec.device == DeviceKind::kCuda ||
+         (spec.device == DeviceKind::kAuto && !in_process && VisibleGpus() > 0);
+}
+
+// Lets tests run several ranks on one GPU, which is correct but very slow.
+bool MayShareGpus() {
+  const char* setting = std::getenv("SLUICE_TEST_SHARE_GPU");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+absl::StatusOr<Backend> OpenCuda(const Cluster::State& rank) {
+  ASSIGN_OR_RETURN(const CudaPlugin* plugin, LoadCudaPlugin());
+  const int gpus = VisibleGpus();
+  if (rank.local_size > gpus && !MayShareGpus()) {
+    return Invalid("this host has ", rank.local_size, " ranks but ", gpus, gpus == 1 ? " GPU" : " GPUs",
+                   ", and each rank needs its own; start fewer ranks, or set the device to cpu");
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Device> device, plugin->create_device(rank.local_rank % gpus));
+  return Backend{std::move(device), plugin->create_communicator};
+}
+
+}  // namespace
+
+absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster) {
+  const Cluster::State& rank = cluster.state();
+  if (UsesCuda(spec, rank.in_process)) return OpenCuda(rank);
+  ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
+                   CreateCpuDevice(CpuThreads(spec, rank.local_size), rank.local_size));
+  if (rank.in_process)
+    return Backend{std::move(device),
+                   [](Peers& peers, Device&) { return CreateInProcessCommunicator(peers); }};
+  return Backend{std::move(device), [](Peers& peers, Device&) { return CreateUccCommunicator(peers); }};
+}
+
+std::unique_ptr<Target> TargetFor(const JobSpec& spec, int ranks) {
+  return UsesCuda(spec, false) ? CreateCudaTarget() : CreateCpuTarget(CpuThreads(spec, ranks));
+}
+
+}  // namespace sluice

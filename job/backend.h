@@ -1,0 +1,25 @@
+// Chooses a rank's device, and the communicator that goes with it.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "core/communicator.h"
+#include "core/device.h"
+#include "job/cluster.h"
+#include "job/job_spec.h"
+
+namespace sluice {
+
+struct Backend {
+  std::unique_ptr<Device> device;
+  // All ranks call it together.
+  absl::StatusOr<std::unique_ptr<Communicator>> (*create_communicator)(Peers&, Device&) = nullptr;
+};
+
+absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster);
+
+// The Target that `ranks` ranks on this host would have. Needs no device.
+std::unique_ptr<Target> TargetFor(const JobSpec& spec, int ranks);
+
+}  // namespace sluice

@@ -1,0 +1,143 @@
+#include "job/builder.h"
+
+#include "core/status.h"
+#include "job/backend.h"
+#include "job/job_compiler.h"
+#include "job/job_spec.h"
+#include "job/program_impl.h"
+#include "scheduler/checker.h"
+#include "scheduler/report.h"
+
+namespace sluice {
+
+JobBuilder::JobBuilder(Model model) : spec_(std::make_unique<JobSpec>()) { spec_->model = std::move(model); }
+JobBuilder::JobBuilder(const JobBuilder& other) : spec_(std::make_unique<JobSpec>(*other.spec_)) {}
+JobBuilder::~JobBuilder() = default;
+
+JobBuilder& JobBuilder::operator=(const JobBuilder& other) {
+  if (this != &other) *spec_ = *other.spec_;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Input(const std::string& name, const Shape& shape, DType dtype) {
+  spec_->inputs.push_back({name, shape, dtype});
+  return *this;
+}
+
+JobBuilder& JobBuilder::SyntheticInput(const std::string& name, const Shape& shape, DType dtype,
+                                       const Initializer& values) {
+  spec_->inputs.push_back({name, shape, dtype, values});
+  return *this;
+}
+
+JobBuilder& JobBuilder::Prepare(Mode mode, int64_t batch) {
+  spec_->prepared.push_back({mode, batch});
+  return *this;
+}
+
+JobBuilder& JobBuilder::Minimize(const std::string& loss, const Optimizer& optimizer,
+                                 const Schedule& schedule) {
+  spec_->training.loss = loss;
+  spec_->training.optimizer = optimizer;
+  spec_->training.schedule = schedule;
+  return *this;
+}
+
+JobBuilder& JobBuilder::ClipGradients(double max_norm) {
+  spec_->training.max_gradient_norm = max_norm;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Freeze(const std::string& pattern) {
+  spec_->training.frozen.push_back(pattern);
+  return *this;
+}
+
+JobBuilder& JobBuilder::SyncBatchNorm(bool enabled) {
+  spec_->sync_batch_norm = enabled;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Seed(uint64_t seed) {
+  spec_->seed = seed;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Device(DeviceKind device) {
+  spec_->device = device;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Threads(int threads) {
+  spec_->threads = threads;
+  return *this;
+}
+
+JobBuilder& JobBuilder::MemoryLimit(int64_t bytes) {
+  spec_->memory_limit = bytes;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Timeout(double seconds) {
+  spec_->timeout_seconds = seconds;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Trace(bool enabled) {
+  spec_->trace = enabled;
+  return *this;
+}
+
+JobBuilder& JobBuilder::DisablePass(const std::string& name) {
+  spec_->disabled_passes.insert(name);
+  return *this;
+}
+
+JobBuilder& JobBuilder::DumpPasses(const std::string& folder) {
+  spec_->dump_folder = folder;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Location(const std::string& location) {
+  spec_->location = location;
+  return *this;
+}
+
+absl::StatusOr<Program> JobBuilder::Compile(const Cluster& cluster) const {
+  ASSIGN_OR_RETURN(auto impl, Program::Impl::Create(*spec_, cluster));
+  return Program(std::move(impl));
+}
+
+absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const {
+  constexpr int kMaxRanks = 1 << 16;
+  if (ranks < 1 || ranks > kMaxRanks)
+    return Invalid("the number of ranks is ", ranks, ", but must be from 1 to ", kMaxRanks);
+  RETURN_IF_ERROR(CheckSpec(*spec_));
+  const std::unique_ptr<Target> target = TargetFor(*spec_, ranks);
+  // Ranks differ only in their share of the batch: the first has the larger size, and the last the smaller.
+  JobCompiler first(*spec_, *target, 0, ranks);
+  JobCompiler last(*spec_, *target, ranks - 1, ranks);
+  PlanSummary summary{.device = target->properties().name};
+  for (const StepKind kind : KindsToPrepare(*spec_)) {
+    ASSIGN_OR_RETURN(const CompiledStep step, first.CompileStep(kind));
+    if (ranks > 1) {
+      ASSIGN_OR_RETURN(const CompiledStep other, last.CompileStep(kind));
+      RETURN_IF_ERROR(CheckCollectivesMatch(step.plan, other.plan));
+    }
+    if (!summary.listing.empty()) continue;
+    const PlanCost cost = EstimateCost(step.plan, *target);
+    summary.actors = step.plan.step().actors_size();
+    summary.kernels = cost.kernels;
+    summary.collectives = cost.collectives;
+    summary.predicted_step_ms = 1e3 * cost.seconds;
+    summary.listing = ToString(step.plan);
+  }
+  RETURN_IF_ERROR(first.CompileInitialization().status());
+  RETURN_IF_ERROR(first.CheckMemory(std::nullopt));
+  summary.peak_bytes = first.memory().total();
+  summary.variable_bytes = first.memory().variables;
+  summary.arena_bytes = first.memory().arena;
+  return summary;
+}
+
+}  // namespace sluice

@@ -1,0 +1,67 @@
+#include "job/cluster.h"
+
+#include <mutex>
+
+#include "comm/peers.h"
+#include "core/status.h"
+#include "job/cluster_state.h"
+
+namespace sluice {
+namespace {
+
+std::unique_ptr<Peers> Alone() { return std::move(InProcessPeers(1)[0]); }
+
+absl::StatusOr<Cluster::State> Join() {
+  ASSIGN_OR_RETURN(const RankEnvironment environment, ReadRankEnvironment());
+  ASSIGN_OR_RETURN(std::unique_ptr<Peers> peers, JoinPeers(environment));
+  return Cluster::State{std::move(peers), environment.local_rank, environment.local_size};
+}
+
+}  // namespace
+
+Cluster::Cluster() : state_(std::make_shared<State>(Alone())) {}
+Cluster::Cluster(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+Cluster Cluster::FromEnvironment() {
+  // A process is one rank, and can join only once.
+  static std::mutex mutex;
+  static std::shared_ptr<State> joined;
+  const std::lock_guard lock(mutex);
+  if (joined != nullptr) return Cluster(joined);
+  absl::StatusOr<State> state = Join();
+  if (!state.ok()) {
+    Cluster failed;
+    failed.Fail(state.status());
+    return failed;
+  }
+  Cluster cluster(std::make_shared<State>(*std::move(state)));
+  if (cluster.size() > 1) joined = cluster.state_;
+  return cluster;
+}
+
+std::vector<Cluster> Cluster::InProcess(int ranks) {
+  std::vector<Cluster> clusters;
+  for (std::unique_ptr<Peers>& peers : InProcessPeers(ranks)) {
+    const int rank = peers->rank();
+    clusters.push_back(Cluster(std::make_shared<State>(std::move(peers), rank, ranks, true)));
+  }
+  return clusters;
+}
+
+int Cluster::rank() const { return state_->peers->rank(); }
+int Cluster::size() const { return state_->peers->size(); }
+absl::Status Cluster::status() const { return state_->peers->status(); }
+void Cluster::Fail(const absl::Status& status) const { state_->peers->Fail(status); }
+
+absl::Status Cluster::Agree(const absl::Status& status) const {
+  RETURN_IF_ERROR(this->status());
+  const std::string mine = absl::StrCat(std::string(1, static_cast<char>(status.code())), status.message());
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, state_->peers->AllGather(mine));
+  for (const std::string& message : all) {
+    if (!message.empty())
+      RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(message[0]), message.substr(1)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/status.h"
+#include "core/communicator.h"
+#include "job/cluster.h"
+
+namespace sluice {
+
+struct Cluster::State {
+  // Never null: after a failure to join, one rank alone that holds the error.
+  std::unique_ptr<Peers> peers;
+  int local_rank = 0;
+  int local_size = 1;
+  bool in_process = false;
+};
+
+}  // namespace sluice

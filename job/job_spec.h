@@ -1,0 +1,50 @@
+// All that a JobBuilder was told.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "job/builder.h"
+#include "scheduler/options.h"
+
+namespace sluice {
+
+struct InputSpec {
+  std::string name;
+  Shape shape;
+  DType dtype = DType::kF32;
+  std::optional<Initializer> synthetic;
+};
+
+// A job has one plan for each of these that it runs.
+struct StepKind {
+  Mode mode = Mode::kTrain;
+  int64_t batch = 0;
+
+  auto operator<=>(const StepKind&) const = default;
+};
+
+struct JobSpec {
+  Model model;
+  std::vector<InputSpec> inputs;
+  std::vector<StepKind> prepared;
+  Training training;  // With no loss if the job does not train.
+  bool sync_batch_norm = false;
+  uint64_t seed = 0;
+  DeviceKind device = DeviceKind::kAuto;
+  std::optional<int> threads;
+  std::optional<int64_t> memory_limit;
+  std::optional<double> timeout_seconds;
+  bool trace = false;
+  std::set<std::string, std::less<>> disabled_passes;
+  std::string dump_folder;
+  std::string location;
+
+  bool trains() const { return !training.loss.empty(); }
+  int64_t batch() const { return inputs.empty() ? 1 : inputs[0].shape[0]; }
+};
+
+}  // namespace sluice

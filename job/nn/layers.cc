@@ -1,0 +1,118 @@
+#include "job/nn/layers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/ops/build.h"
+#include "job/ops.h"
+#include "job/recorder.h"
+
+namespace sluice::nn {
+namespace {
+
+using ops::Scalars;
+
+// What PyTorch's kaiming_uniform_(a = sqrt(5)) comes to.
+Initializer DefaultInitializer(double fan_in) {
+  const double bound = fan_in > 0 ? 1 / std::sqrt(fan_in) : 0;
+  return Initializer::Uniform(-bound, bound);
+}
+
+// Makes a [C] tensor broadcast along axis 1 of x.
+ValueId PerChannel(Graph& graph, ValueId vector, ValueId x) {
+  Shape shape = graph.shape(x);
+  if (shape.size() < 2) return vector;  // After an error.
+  shape.erase(shape.begin());
+  std::fill(shape.begin() + 1, shape.end(), 1);
+  return ops::Reshape(graph, vector, shape);
+}
+
+}  // namespace
+
+Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  Graph& graph = recorder.graph();
+  const ValueId input = recorder.Id(x);
+  const int64_t width = x.dim(-1);
+  const Initializer uniform = DefaultInitializer(static_cast<double>(width));
+  const Value weight =
+      scope.Parameter("weight", {features, width}, options.weight_initializer.value_or(uniform));
+  const ValueId y = ops::MatMulRows(graph, input, recorder.Id(weight), true);
+  if (!options.bias) return recorder.Wrap(y);
+  return recorder.Wrap(
+      ops::Map(graph, ScalarOp::kAdd, {y, recorder.Id(scope.Parameter("bias", {features}, uniform))}));
+}
+
+Value Conv2d(const Scope& scope, Value x, int64_t channels, int64_t kernel, const Conv2dOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  Graph& graph = recorder.graph();
+  const ValueId input = recorder.Id(x);
+  if (x.shape().size() != 4)
+    return recorder.Refuse("Conv2d input ", ToString(x.shape()), " must be [N,C,H,W]");
+  const int64_t group_width = x.dim(1) / std::max<int64_t>(options.groups, 1);
+  const Initializer uniform = DefaultInitializer(static_cast<double>(group_width) * std::pow(kernel, 2));
+  const Value weight = scope.Parameter("weight", {channels, group_width, kernel, kernel},
+                                       options.weight_initializer.value_or(uniform));
+  const ValueId y =
+      ops::Conv(graph, input, recorder.Id(weight), {Shape(2, options.stride), Shape(2, options.padding)},
+                Shape(2, options.dilation), options.groups);
+  if (!options.bias) return recorder.Wrap(y);
+  const ValueId bias = recorder.Id(scope.Parameter("bias", {channels}, uniform));
+  return recorder.Wrap(ops::Map(graph, ScalarOp::kAdd, {y, PerChannel(graph, bias, y)}));
+}
+
+Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  Graph& graph = recorder.graph();
+  const ValueId input = recorder.Id(x);
+  if (!(options.eps > 0 && options.momentum >= 0 && options.momentum <= 1)) {
+    return recorder.Refuse("BatchNorm has eps ", options.eps, " and momentum ", options.momentum,
+                           "; eps must be above 0, and momentum from 0 to 1");
+  }
+  const Shape channels{x.dim(1)};
+  const Initializer zero = Initializer::Constant(0);
+  const ValueId gamma =
+      recorder.Id(scope.Parameter("weight", channels, Initializer::Constant(options.initial_scale)));
+  const ValueId beta = recorder.Id(scope.Parameter("bias", channels, zero));
+  const ValueId mean = recorder.Id(scope.Statistic("running_mean", channels, zero));
+  const ValueId variance = recorder.Id(scope.Statistic("running_var", channels, Initializer::Constant(1)));
+  const ValueId batches = recorder.Id(scope.Statistic("num_batches_tracked", {}, zero, DType::kI64));
+
+  if (!scope.training()) {
+    const ValueId scale = ops::Map(graph, {gamma, variance}, [&](const Scalars& v) {
+      return v[0] / Apply(ScalarOp::kSqrt, v[1] + options.eps);
+    });
+    return recorder.Wrap(ops::Map(graph,
+                                  {input, PerChannel(graph, mean, input), PerChannel(graph, scale, input),
+                                   PerChannel(graph, beta, input)},
+                                  [](const Scalars& v) { return (v[0] - v[1]) * v[2] + v[3]; }));
+  }
+  const ops::BatchNormResult result =
+      ops::BatchNorm(graph, input, gamma, beta, options.eps, recorder.batch_norm_groups());
+  const ValueIds running = ops::MapMany(
+      graph, {mean, result.mean, variance, result.variance}, [&](ExprBuilder&, const Scalars& v) {
+        const double kept = 1 - options.momentum;
+        return Scalars{kept * v[0] + options.momentum * v[1], kept * v[2] + options.momentum * v[3]};
+      });
+  scope.Assign("running_mean", recorder.Wrap(running[0]));
+  scope.Assign("running_var", recorder.Wrap(running[1]));
+  scope.Assign("num_batches_tracked",
+               recorder.Wrap(ops::Map(graph, {batches}, [](const Scalars& v) { return v[0] + 1; })));
+  return recorder.Wrap(result.y);
+}
+
+Value MaxPool2d(Value x, int64_t window, const PoolOptions& options, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  return recorder.Wrap(ops::MaxPool(recorder.graph(), recorder.Id(x), Shape(2, window),
+                                    {Shape(2, options.stride.value_or(window)), Shape(2, options.padding)}));
+}
+
+Value GlobalAveragePool(Value x, Caller caller) {
+  if (x.shape().size() != 4) {
+    return Recorder::At(x, caller).Refuse("GlobalAveragePool input ", ToString(x.shape()),
+                                          " must be [N,C,H,W]");
+  }
+  return Mean({x, caller}, {2, 3});
+}
+
+}  // namespace sluice::nn

@@ -1,0 +1,119 @@
+#include "job/program_impl.h"
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "core/hash.h"
+#include "core/status.h"
+#include "job/cluster_state.h"
+#include "scheduler/checker.h"
+
+namespace sluice {
+
+Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend)
+    : spec_(std::move(spec)),
+      cluster_(std::move(cluster)),
+      backend_(std::move(backend)),
+      available_bytes_(backend_.device->AvailableBytes()),
+      compiler_(spec_, backend_.device->target(), cluster_.rank(), cluster_.size()) {}
+
+absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSpec& spec,
+                                                                     const Cluster& cluster) {
+  RETURN_IF_ERROR(cluster.Agree(CheckSpec(spec)));
+  absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
+  RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
+  std::unique_ptr<Impl> impl(new Impl(spec, cluster, *std::move(backend)));
+  RETURN_IF_ERROR(impl->Prepare(KindsToPrepare(spec)));
+  return impl;
+}
+
+absl::StatusOr<const Program::Impl::Prepared*> Program::Impl::Find(StepKind kind) {
+  if (!prepared_.contains(kind)) RETURN_IF_ERROR(Prepare({kind}));
+  return &prepared_.at(kind);
+}
+
+absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
+  JobCompiler compiler = compiler_;
+  std::vector<CompiledStep> steps;
+  Plan initialization;
+  const auto compile = [&]() -> absl::Status {
+    for (const StepKind kind : kinds) {
+      ASSIGN_OR_RETURN(steps.emplace_back(), compiler.CompileStep(kind));
+    }
+    ASSIGN_OR_RETURN(initialization, compiler.CompileInitialization());
+    return compiler.CheckMemory(available_bytes_);
+  };
+  RETURN_IF_ERROR(cluster_.Agree(compile()));
+  RETURN_IF_ERROR(CheckRanksMatch(kinds, steps));
+
+  const auto load = [&]() -> absl::Status {
+    if (executor_ == nullptr) RETURN_IF_ERROR(StartExecutor());
+    std::map<StepKind, Prepared> added;
+    for (size_t i = 0; i < kinds.size(); ++i) {
+      ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(steps[i].plan)));
+      added[kinds[i]] = {plan, std::move(steps[i].inputs), std::move(steps[i].outputs)};
+    }
+    if (!initialization.variables().empty()) {
+      ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(initialization)));
+      RETURN_IF_ERROR(executor_->Submit(plan, {}));
+    }
+    prepared_.merge(added);
+    compiler_ = std::move(compiler);
+    return executor_->Wait();
+  };
+  // The ranks would no longer hold the same plans, so there is no going on after this.
+  const absl::Status loaded = cluster_.Agree(load());
+  if (!loaded.ok() && !prepared_.empty()) cluster_.Fail(loaded);
+  return loaded;
+}
+
+absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
+                                            const std::vector<CompiledStep>& steps) const {
+  std::vector<std::string> facts{absl::StrCat("the device ", device().target().properties().name),
+                                 absl::StrCat("the seed ", spec_.seed), absl::StrCat(kinds.size(), " plans")};
+  for (size_t i = 0; i < kinds.size(); ++i) {
+    facts.push_back(absl::StrCat(kinds[i].mode == Mode::kTrain ? "a training" : "an evaluation", " batch of ",
+                                 kinds[i].batch));
+    facts.push_back(absl::StrCat("a model and optimizer with the hash ", absl::Hex(steps[i].graph_hash)));
+    facts.push_back(absl::StrCat("collectives with the hash ",
+                                 absl::Hex(StableHash(absl::StrJoin(ListCollectives(steps[i].plan), "\n")))));
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   cluster_.state().peers->AllGather(absl::StrJoin(facts, "\n")));
+  const std::vector<std::string_view> first = absl::StrSplit(all[0], '\n');
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const std::vector<std::string_view> other = absl::StrSplit(all[rank], '\n');
+    const auto [a, b] = std::ranges::mismatch(first, other);
+    if (a == first.end() || b == other.end()) continue;
+    return Invalid("all ranks must run one job, but rank 0 has ", *a, " and rank ", rank, " has ", *b);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Program::Impl::StartExecutor() {
+  Peers& peers = *cluster_.state().peers;
+  if (peers.size() > 1) {
+    ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(peers, device()));
+  }
+  Executor::Options options{.trace = spec_.trace};
+  options.timeout_seconds = spec_.timeout_seconds.value_or(options.timeout_seconds);
+  ASSIGN_OR_RETURN(executor_, Executor::Create(device(), peers, communicator_.get(), options));
+  return absl::OkStatus();
+}
+
+std::vector<int64_t> Program::Impl::KnownBatches(Mode mode) const {
+  std::vector<int64_t> batches{spec_.batch()};
+  for (const auto& [kind, prepared] : prepared_) {
+    if (kind.mode == mode) batches.push_back(kind.batch);
+  }
+  return batches;
+}
+
+std::map<std::string, TensorType> Program::Impl::WeightTypes() const {
+  std::map<std::string, TensorType> types;
+  for (const auto& [name, variable] : compiler_.variables()) {
+    if (variable.kind != Variable::Kind::kOptimizer) types[name] = variable.type;
+  }
+  return types;
+}
+
+}  // namespace sluice

@@ -1,0 +1,57 @@
+// What a Program holds: a rank's device, its plans, and the executor that runs them.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "actor/executor.h"
+#include "job/backend.h"
+#include "job/job_compiler.h"
+#include "job/program.h"
+
+namespace sluice {
+
+class Program::Impl {
+ public:
+  struct Prepared {
+    int plan = 0;
+    std::vector<Port> inputs;
+    std::vector<Port> outputs;
+  };
+
+  // All ranks call these two together, and all get the same error.
+  static absl::StatusOr<std::unique_ptr<Impl>> Create(const JobSpec& spec, const Cluster& cluster);
+  absl::StatusOr<const Prepared*> Find(StepKind kind);
+
+  // The batch sizes that are compiled for `mode`, and the job's own.
+  std::vector<int64_t> KnownBatches(Mode mode) const;
+  // The model's parameters and statistics.
+  std::map<std::string, TensorType> WeightTypes() const;
+
+  const JobSpec& spec() const { return spec_; }
+  const Cluster& cluster() const { return cluster_; }
+  Device& device() const { return *backend_.device; }
+  Executor& executor() const { return *executor_; }
+
+ private:
+  Impl(JobSpec spec, Cluster cluster, Backend backend);
+
+  absl::Status Prepare(const std::vector<StepKind>& kinds);
+  absl::Status CheckRanksMatch(const std::vector<StepKind>& kinds,
+                               const std::vector<CompiledStep>& steps) const;
+  absl::Status StartExecutor();
+
+  JobSpec spec_;
+  Cluster cluster_;
+  Backend backend_;
+  int64_t available_bytes_;  // Before this program took any.
+  JobCompiler compiler_;
+  std::map<StepKind, Prepared> prepared_;
+  std::unique_ptr<Communicator> communicator_;
+  std::unique_ptr<Executor> executor_;  // Last, since its steps use all of the above.
+};
+
+}  // namespace sluice

@@ -1,0 +1,69 @@
+// Turns one call of a model function into a Graph. What is behind Scope and Value.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "core/graph.h"
+#include "job/job_spec.h"
+#include "job/scope.h"
+
+namespace sluice {
+
+class Recorder {
+ public:
+  // The forward graph for one kind of step, with the batch shared among `ranks`.
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, int ranks);
+
+  // That of the model function which this thread is running. Outside one, a recorder that ignores all.
+  static Recorder& Current();
+
+  // These say where the next nodes come from: a scope, or a call that continues `operand`'s scope.
+  static Recorder& At(const Scope& scope);
+  static Recorder& At(Value operand, Caller caller);
+
+  Graph& graph() { return graph_; }
+  bool training() const { return training_; }
+  int batch_norm_groups() const { return batch_norm_groups_; }
+
+  // Fails the graph for a value that is not from this call of the model.
+  ValueId Id(Value value);
+  Value Wrap(ValueId id);
+  TensorType TypeOf(Value value) const;
+
+  template <typename... Parts>
+  Value Refuse(const Parts&... parts) {
+    graph_.Fail(absl::InvalidArgumentError(absl::StrCat(parts...)));
+    return {};
+  }
+
+  Value Input(const std::string& name);
+  // `name` is within the current scope.
+  Value FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
+                     const Initializer& initializer);
+  void Assign(std::string_view name, Value value);
+  // If `targets` is an input, or a view of one, makes each step check it.
+  void RequireClasses(Value targets, int64_t classes);
+
+ private:
+  Recorder() = default;
+  void DeclareInputs(const JobSpec& spec, int64_t batch);
+  void Locate(std::string scope, Caller caller);
+  std::string FullName(std::string_view name) const;
+
+  Graph graph_;
+  int64_t serial_ = -1;  // Tells this call's values from those of others.
+  bool training_ = false;
+  int batch_norm_groups_ = 1;
+  std::string location_;  // In place of callers' lines, if set.
+  std::map<std::string, ValueId> inputs_;
+  std::map<std::string, size_t> variables_;
+  std::map<ValueId, std::string> scopes_;
+};
+
+}  // namespace sluice

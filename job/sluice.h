@@ -1,0 +1,9 @@
+// The whole public API. These headers, and those that they include, are all that programs may rely on.
+#pragma once
+
+#include "job/builder.h"            // IWYU pragma: export
+#include "job/files/safetensors.h"  // IWYU pragma: export
+#include "job/models/models.h"      // IWYU pragma: export
+#include "job/nn/layers.h"          // IWYU pragma: export
+#include "job/nn/losses.h"          // IWYU pragma: export
+#include "job/ops.h"                // IWYU pragma: export

@@ -1,0 +1,60 @@
+#include "job/weights.h"
+
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+// DistributedDataParallel and torch.compile each put one of these before the names.
+std::string WithoutWrappers(std::string_view name, const std::map<std::string, TensorType>& wanted) {
+  while (!wanted.contains(std::string(name)) &&
+         (absl::ConsumePrefix(&name, "module.") || absl::ConsumePrefix(&name, "_orig_mod."))) {
+  }
+  return std::string(name);
+}
+
+}  // namespace
+
+absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given) {
+  Tensors matched;
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  std::vector<std::string> misshapen;
+  for (const auto& [stored_name, tensor] : given) {
+    const std::string name = WithoutWrappers(stored_name, wanted);
+    const auto type = wanted.find(name);
+    if (type == wanted.end() || !matched.emplace(name, tensor).second) {
+      extra.push_back(stored_name);
+    } else if (tensor.shape() != type->second.shape ||
+               IsFloat(tensor.dtype()) != IsFloat(type->second.dtype)) {
+      misshapen.push_back(absl::StrCat(stored_name, " is ",
+                                       ToString(TensorType{tensor.dtype(), tensor.shape()}),
+                                       " but the model's is ", ToString(type->second)));
+    }
+  }
+  for (const auto& [name, type] : wanted) {
+    if (matched.contains(name)) continue;
+    // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
+    if (name.ends_with("num_batches_tracked"))
+      matched.emplace(name, Tensor(type.dtype, type.shape));
+    else
+      missing.push_back(name);
+  }
+
+  std::string problems;
+  const auto list = [&](std::string_view what, const std::vector<std::string>& names) {
+    if (!names.empty())
+      absl::StrAppend(&problems, "; ", names.size(), " ", what, ": ", absl::StrJoin(names, ", "));
+  };
+  list("missing", missing);
+  list("not in the model", extra);
+  list("of another shape or type", misshapen);
+  if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
+  return matched;
+}
+
+}  // namespace sluice
