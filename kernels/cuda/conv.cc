@@ -108,8 +108,8 @@ absl::StatusOr<std::vector<Descriptor>> Suggestions(const Descriptor& graph, cud
   return heuristics.GetChildren(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count);
 }
 
-// On tensor cores, f32 means TF32.
-absl::StatusOr<bool> KeepsPrecision(const Descriptor& configuration) {
+// Whether the engine computes in true f32, and gives the same bits each time. Tensor cores would mean TF32.
+absl::StatusOr<bool> IsExact(const Descriptor& configuration) {
   ASSIGN_OR_RETURN(const auto engines, configuration.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE,
                                                                  CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1));
   if (engines.empty()) return Failed("cuDNN suggests a configuration with no engine");
@@ -118,7 +118,8 @@ absl::StatusOr<bool> KeepsPrecision(const Descriptor& configuration) {
                                          CUDNN_NUMERICAL_NOTE_TYPE_COUNT));
   return std::ranges::none_of(notes, [](cudnnBackendNumericalNote_t note) {
     return note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE || note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
-           note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
+           note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
+           note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
   });
 }
 
@@ -161,14 +162,14 @@ absl::StatusOr<Launcher> Prepare(const Preparation& preparation, const Direction
     const absl::StatusOr<std::vector<Descriptor>> configurations = Suggestions(graph, mode);
     first_refusal.Update(configurations.status());
     for (const Descriptor& configuration : configurations.value_or(std::vector<Descriptor>())) {
-      ASSIGN_OR_RETURN(const bool precise, KeepsPrecision(configuration));
-      if (!precise) continue;
+      ASSIGN_OR_RETURN(const bool exact, IsExact(configuration));
+      if (!exact) continue;
       absl::StatusOr<Launcher> launcher = TryConfiguration(preparation, configuration);
       if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
       first_refusal.Update(launcher.status());
     }
   }
-  return Failed("cuDNN has no f32 engine for this convolution within ",
+  return Failed("cuDNN has no deterministic f32 engine for this convolution within ",
                 FormatBytes(preparation.workspace_bytes), " of workspace",
                 first_refusal.ok() ? "" : "; the first was refused: ", first_refusal.message());
 }

@@ -20,11 +20,10 @@ void DestroyProgram(nvrtcProgram program) { nvrtcDestroyProgram(&program); }
 
 std::string LogOf(nvrtcProgram program) {
   size_t size = 0;
-  if (nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS || size == 0) return "";
+  if (nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS) return "";
   std::string log(size, '\0');
   nvrtcGetProgramLog(program, log.data());
-  log.pop_back();
-  return log;
+  return log.substr(0, log.find('\0'));
 }
 
 absl::StatusOr<std::string> CompileToCubin(const std::string& source, int architecture) {

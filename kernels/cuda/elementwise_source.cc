@@ -132,7 +132,7 @@ class Printer {
 
   // The first element's position in each loop: at0, at1 and so on.
   std::string Coordinates() {
-    std::string text = "  Index at0 = first;\n";
+    std::string text = "  [[maybe_unused]] Index at0 = first;\n";
     for (size_t loop = nest_.sizes.size() - 1; loop > 0; --loop) {
       absl::SubstituteAndAppend(&text, "  const Index at$0 = at0 % $1;\n  at0 /= $1;\n", loop,
                                 IndexArgument(nest_.sizes[loop]));

@@ -49,7 +49,7 @@ cc_library(
             "**/*.h",
         ],
         exclude = [
-            "*_test.cc",
+            "tests/**",
             "libraries/driver.*",
         ],
     ),
@@ -84,4 +84,53 @@ cc_library(
         "@env//:glog",
     ],
     alwayslink = True,
+)
+
+cc_test(
+    name = "training_test",
+    size = "medium",
+    srcs = [
+        "tests/expectations.h",
+        "tests/planted_faults_test.cc",
+        "tests/resnet_run.cc",
+        "tests/resnet_run.h",
+        "tests/training_test.cc",
+    ],
+    deps = [
+        ":simulation",
+        "//:sluice",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "loader_test",
+    size = "small",
+    srcs = ["tests/loader_test.cc"],
+    data = ["//job/cuda:libsluice_cuda.so"],
+    deps = [
+        ":driver",
+        "//:sluice",
+        "@env//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "back_end_test",
+    size = "medium",
+    srcs = [
+        "tests/back_end_test.cc",
+        "tests/expectations.h",
+        "tests/grid_test.cc",
+    ],
+    tags = ["asan"],
+    deps = [
+        ":simulation",
+        "//comm",
+        "//core",
+        "//job/cuda:loader",
+        "//kernels/cuda:target",
+        "//test/kernels:op_table",
+        "@env//:gtest_main",
+    ],
 )

@@ -1,7 +1,7 @@
 // The kernels that the simulated GPU can launch, each compiled for the CPU from its real source.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -9,8 +9,12 @@
 
 namespace sluice::gpu_sim {
 
-// One of those in kernels/cuda/device/kernels.cu, by the address that the back end launches.
-std::optional<Function> FindOwnFunction(const void* entry);
+struct OwnFunction {
+  std::string name;
+  Function function;
+};
+// Those of kernels/cuda/device/kernels.cu, by the address that the back end launches.
+const std::map<const void*, OwnFunction>& OwnFunctions();
 
 // Runs the host's compiler, with the sanitizers that this program has.
 absl::StatusOr<Function> CompileFunction(const std::string& source, const std::string& name);

@@ -214,7 +214,6 @@ Mark Machine::Record(Timeline* timeline) {
 }
 
 void Machine::Wait(Timeline* timeline, const Mark& mark) {
-  ++counts_.waits;
   Submit(timeline, {.name = "a wait",
                     .ready = [from = mark.timeline, tick = mark.tick()] { return from->RunTo(tick); }});
   timeline->clock().Join(mark.clock);

@@ -46,6 +46,7 @@ class Machine {
   const Options& options() const { return options_; }
   const std::vector<Fault>& faults() const { return faults_; }
   Counts& counts() { return counts_; }
+  std::set<const void*>& launched() { return launched_; }
   // Below `limit`, or 0 with seed 0.
   int64_t Random(int64_t limit);
 
@@ -122,6 +123,7 @@ class Machine {
   bool warm_ = false;
   std::vector<Fault> faults_;
   Counts counts_;
+  std::set<const void*> launched_;
 };
 
 // Holds the machine's lock for one call into a simulated library.

@@ -1,11 +1,12 @@
 #include "test/gpu_sim/simulation.h"
 
+#include <utility>
+
+#include "test/gpu_sim/cpu_functions.h"
 #include "test/gpu_sim/libraries/driver.h"
 #include "test/gpu_sim/machine.h"
 
 namespace sluice::gpu_sim {
-
-std::ostream& operator<<(std::ostream& out, const Fault& fault) { return out << fault.message; }
 
 Simulation::Simulation(Options options) : machine_(std::make_unique<Machine>(std::move(options))) {
   SetDriver(0, machine_->options().gpus);
@@ -20,6 +21,14 @@ void Simulation::HostAccess(const void* address, int64_t bytes, bool writes) {
 }
 
 std::vector<Fault> Simulation::faults() const { return Call()->faults(); }
-Counts Simulation::counts() const { return Call()->counts(); }
+Counts Simulation::TakeCounts() { return std::exchange(Call()->counts(), {}); }
+
+std::vector<std::string> Simulation::KernelsNeverLaunched() const {
+  std::vector<std::string> names;
+  for (const auto& [entry, own] : OwnFunctions()) {
+    if (!Call()->launched().contains(entry)) names.push_back(own.name);
+  }
+  return names;
+}
 
 }  // namespace sluice::gpu_sim

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <ostream>
 #include <string>
 #include <vector>
 
@@ -27,14 +26,11 @@ struct Fault {
   FaultKind kind;
   std::string message;
 };
-std::ostream& operator<<(std::ostream& out, const Fault& fault);
 
 // Over all GPUs.
 struct Counts {
-  int64_t kernels = 0;
   int64_t convolutions = 0;
   int64_t collectives = 0;
-  int64_t waits = 0;
 };
 
 struct Options {
@@ -63,7 +59,10 @@ class Simulation {
 
   // The first few of each kind.
   std::vector<Fault> faults() const;
-  Counts counts() const;
+  // Since the last call.
+  Counts TakeCounts();
+  // Of our own.
+  std::vector<std::string> KernelsNeverLaunched() const;
 
  private:
   std::unique_ptr<Machine> machine_;

@@ -171,7 +171,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   const Call machine;
   machine->ExpectGpu(handle->gpu, "cublasLtMatmul");
   machine->Load(handle->gpu, operation, "a cuBLASLt kernel");
-  ++machine->counts().kernels;
   machine->Submit(sluice::gpu_sim::TimelineOf(stream),
                   {.name = "cublasLtMatmul",
                    .accesses = {As<Matrix>(a_layout).At(a_data, false),

@@ -147,7 +147,7 @@ int64_t Ask(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t nam
   return count;
 }
 
-bool UsesTensorCores(cudnnBackendDescriptor_t configuration) {
+bool HasNote(cudnnBackendDescriptor_t configuration, cudnnBackendNumericalNote_t note) {
   cudnnBackendDescriptor_t engine = nullptr;
   CHECK_EQ(__real_cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine),
            CUDNN_STATUS_SUCCESS);
@@ -156,15 +156,20 @@ bool UsesTensorCores(cudnnBackendDescriptor_t configuration) {
   notes.resize(Ask(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, std::ssize(notes),
                    notes.data()));
   __real_cudnnBackendDestroyDescriptor(engine);
-  return std::ranges::count(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0;
+  return std::ranges::count(notes, note) > 0;
 }
 
 void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t pack) {
   const Call machine;
   machine->ExpectGpu(handle.gpu, "cudnnBackendExecute");
   machine->Load(handle.gpu, plan, "a cuDNN plan");
-  ++machine->counts().kernels;
   ++machine->counts().convolutions;
+  // The loops below would hide both.
+  void* configuration = records.at(plan).Values<void*>(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).at(0);
+  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) ||
+      HasNote(configuration, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) {
+    machine->Report(FaultKind::kMisuse, "a convolution's engine rounds to TF32 or is not deterministic");
+  }
   const Convolution convolution = ConvolutionOf(records.at(plan), records.at(pack));
   void* workspace = records.at(pack).Values<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE).at(0);
   int64_t workspace_bytes = 0;
@@ -227,10 +232,6 @@ cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descripto
                                               const void* values) {
   const Call machine;
   records.at(descriptor).attributes[name].assign(static_cast<const char*>(values), count * SizeOf(type));
-  if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG &&
-      UsesTensorCores(*static_cast<void* const*>(values))) {
-    machine->Report(FaultKind::kMisuse, "an f32 convolution would be rounded to TF32");
-  }
   if (type != CUDNN_TYPE_HANDLE)
     return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
   machine->ExpectGpu((*static_cast<const cudnnHandle_t*>(values))->gpu, "planning a convolution");

@@ -1,4 +1,5 @@
 // A libcuda.so.1 that only counts GPUs. A program that links it never finds the real one.
+// cuDNN finds it too, prints the symbols that it lacks, and goes on as it does with no driver.
 #pragma once
 
 namespace sluice::gpu_sim {

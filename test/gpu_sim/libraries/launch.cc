@@ -1,5 +1,6 @@
 // The CUDA runtime's kernels. What it loads as a cubin is the source that nvrtc.cc passed on.
 #include <list>
+#include <optional>
 
 #include "test/gpu_sim/cpu_functions.h"
 #include "test/gpu_sim/grid.h"
@@ -23,7 +24,7 @@ std::list<CUlib_st> libraries;
 std::list<CUkern_st> kernels;
 
 absl::StatusOr<Function> FunctionAt(const void* address) {
-  if (const std::optional<Function> own = FindOwnFunction(address)) return *own;
+  if (OwnFunctions().contains(address)) return OwnFunctions().at(address).function;
   for (CUkern_st& kernel : kernels) {
     if (&kernel != address) continue;
     if (!kernel.compiled) kernel.compiled = CompileFunction(kernel.library->source, kernel.name);
@@ -82,7 +83,7 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   if (op == nullptr || !one_dimension || shared_bytes != 0) return cudaErrorNotSupported;
   if (grid.x == 0 || block.x == 0 || block.x > 1024) return cudaErrorInvalidConfiguration;
   const Call machine;
-  ++machine->counts().kernels;
+  machine->launched().insert(function);
   machine->Load(machine->CurrentGpu(op->name), function, "a kernel");
   sluice::gpu_sim::Work work{.name = op->name, .accesses = op->operands};
   if (machine->options().arithmetic) {

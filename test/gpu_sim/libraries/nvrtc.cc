@@ -23,12 +23,12 @@ nvrtcResult CompileStrictly(nvrtcProgram program, const char* architecture,
   for (const char*& option : options) {
     if (absl::StartsWith(option, "--gpu-architecture=")) option = architecture;
   }
-  // For huge angles, CUDA's sine and cosine keep a few words on the stack.
-  const bool has_angles = absl::StrContains(source, "sinf(") || absl::StrContains(source, "cosf(");
-  options.push_back(has_angles ? "--ptxas-options=-warn-spills,-Werror"
-                               : "--ptxas-options=-warn-spills,-warn-lmem-usage,-Werror");
   // A cached result would skip the check.
-  options.push_back("--no-cache");
+  options.insert(options.end(), {"--no-cache", "--ptxas-options=-Werror", "--ptxas-options=-warn-spills"});
+  // For huge angles, CUDA's sine and cosine keep a few words on the stack.
+  if (!absl::StrContains(source, "sinf(") && !absl::StrContains(source, "cosf(")) {
+    options.push_back("--ptxas-options=-warn-lmem-usage");
+  }
   return __real_nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
 }
 

@@ -1,0 +1,129 @@
+// The CUDA back end and the NCCL communicator by themselves, on simulated GPUs.
+#include <gtest/gtest.h>
+#include <nvrtc.h>
+
+#include <thread>
+
+#include "comm/peers.h"
+#include "core/status.h"
+#include "job/cuda/loader.h"
+#include "test/gpu_sim/tests/expectations.h"
+#include "test/kernels/run_case.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
+
+TEST(SimulatedKernels, PassTheOpTable) {
+  const Simulation simulation({.seed = 1});
+  const auto device = Plugin().create_device(0).value();
+  for (const test::OpCase& entry : test::OpTable())
+    EXPECT_EQ(test::RunCase(*device, entry), absl::OkStatus()) << entry;
+  ExpectNoFaults(simulation);
+  EXPECT_EQ(simulation.KernelsNeverLaunched(), std::vector<std::string>())
+      << "the op table needs cases for these";
+}
+
+// These are too large to run, so this shows only that they compile and have legal grids.
+TEST(SimulatedKernels, TakeMoreThanFourBillionElements) {
+  const Simulation simulation({.arithmetic = false});
+  const auto device = Plugin().create_device(0).value();
+  const auto stream = device->CreateStream().value();
+  ExprBuilder builder;
+  const Expr sum = builder.Finish({builder.Input(0, DType::kF32) + builder.Input(1, DType::kF32)});
+  const TensorType whole{DType::kF32, {1 << 20, 4100}};
+  const TensorType row{DType::kF32, {1, 4100}};
+  for (const KernelSpec& spec : {KernelSpec{"elementwise", {{"expr", sum}}, {whole, row}, {whole}},
+                                 KernelSpec{"reduce_sum", {}, {whole}, {row}}}) {
+    const Memory memory = device->Allocate(whole.bytes(), MemoryKind::kDevice).value();
+    const std::vector<void*> inputs(spec.inputs.size(), memory.get());
+    const auto kernel = device->Prepare(spec, *stream).value();
+    EXPECT_EQ(kernel->Launch(*stream, {inputs, {inputs.data(), 1}, memory.get()}), absl::OkStatus());
+  }
+  ExpectNoFaults(simulation);
+}
+
+TEST(SimulatedKernels, MayNotUseLocalMemory) {
+  for (const bool on_stack : {false, true}) {
+    const std::string source =
+        absl::StrCat("__global__ void Permute(int* x) { ", on_stack ? "" : "__shared__ ",
+                     "int a[999]; for (int i = 0; i < 999; ++i) a[x[i]] = i; *x = a[*x]; }");
+    nvrtcProgram program = nullptr;
+    ASSERT_EQ(nvrtcCreateProgram(&program, source.c_str(), "permute.cu", 0, nullptr, nullptr), NVRTC_SUCCESS);
+    const char* const option = "--gpu-architecture=sm_90";
+    EXPECT_EQ(nvrtcCompileProgram(program, 1, &option), on_stack ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS);
+    nvrtcDestroyProgram(&program);
+  }
+}
+
+TEST(SimulatedDevice, RefusesWhatTheMachineLacks) {
+  const Simulation simulation({.gpus = 2, .arithmetic = false});
+  EXPECT_EQ(Plugin().create_device(2).status(), Invalid("there is no GPU 2: 2 are visible"));
+  const auto device = Plugin().create_device(1).value();
+  EXPECT_EQ(
+      device->Allocate(int64_t{81} << 30, MemoryKind::kDevice).status(),
+      absl::ResourceExhaustedError("allocating 81.0 GiB on cuda (simulated H100, GPU 1): out of memory"));
+  ExpectNoFaults(simulation);
+}
+
+// Calls `body` on a thread for each rank, with that rank's GPU.
+void OnRanks(int ranks, const std::function<void(Peers&, Device&)>& body) {
+  const std::vector<std::unique_ptr<Peers>> peers = InProcessPeers(ranks);
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] { body(*peers[rank], *Plugin().create_device(rank).value()); });
+  }
+}
+
+// Rank r gives (r + 1) * i as element i.
+template <typename T>
+absl::Status ExpectSumsOverThreeRanks(int rank, Device& device, Communicator& communicator) {
+  constexpr int kCount = 21;
+  ASSIGN_OR_RETURN(const Memory host, device.Allocate(kCount * sizeof(T), MemoryKind::kHost));
+  ASSIGN_OR_RETURN(const Memory data, device.Allocate(kCount * sizeof(T), MemoryKind::kDevice));
+  ASSIGN_OR_RETURN(const auto stream, device.CreateStream());
+  ASSIGN_OR_RETURN(const auto done, device.CreateEvent(/*timed=*/false));
+  auto* values = static_cast<T*>(host.get());
+  for (int i = 0; i < kCount; ++i) values[i] = static_cast<T>((rank + 1) * i);
+  RETURN_IF_ERROR(stream->Copy(data.get(), values, kCount * sizeof(T)));
+  RETURN_IF_ERROR(communicator.AllReduce(*stream, data.get(), kCount, DTypeOf<T>()));
+  RETURN_IF_ERROR(stream->Copy(values, data.get(), kCount * sizeof(T)));
+  RETURN_IF_ERROR(stream->Record(*done));
+  while (!done->Done().value()) std::this_thread::yield();
+  for (int i = 0; i < kCount; ++i) EXPECT_EQ(values[i], static_cast<T>(6 * i));
+  return absl::OkStatus();
+}
+
+TEST(SimulatedNccl, SumsEveryType) {
+  const Simulation simulation({.gpus = 3, .seed = 1});
+  OnRanks(3, [](Peers& peers, Device& device) {
+    const auto communicator = Plugin().create_communicator(peers, device).value();
+    for (const auto check : {ExpectSumsOverThreeRanks<float>, ExpectSumsOverThreeRanks<double>,
+                             ExpectSumsOverThreeRanks<int64_t>, ExpectSumsOverThreeRanks<int32_t>,
+                             ExpectSumsOverThreeRanks<uint8_t>}) {
+      EXPECT_EQ(check(peers.rank(), device, *communicator), absl::OkStatus());
+    }
+  });
+  ExpectNoFaults(simulation);
+}
+
+TEST(SimulatedNccl, GivesUpOnARankThatNeverConnects) {
+  const Simulation simulation({.gpus = 2});
+  const absl::Status failure = Failed("rank 1 lost its GPU");
+  OnRanks(2, [&](Peers& peers, Device& device) {
+    if (peers.rank() == 0) {
+      EXPECT_EQ(Plugin().create_communicator(peers, device).status(), failure);
+      return;
+    }
+    // It takes the unique id, so the other goes on into NCCL.
+    for (int round = 0; round < 2; ++round) EXPECT_TRUE(peers.AllGather("").ok());
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    peers.Fail(failure);
+  });
+  ExpectNoFaults(simulation);
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim
