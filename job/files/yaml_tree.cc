@@ -138,13 +138,16 @@ class TreeBuilder final : public YAML::EventHandler {
   YamlNode::Pointer document_;
 };
 
-// The parser's own words for a tab are about something else, such as "end of map not found".
-absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) {
+// For the commonest slips, the parser's own words are about something else, such as "end of map not found".
+std::string CauseOf(const std::string& text, const YAML::Exception& error) {
   const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
-  const auto line = static_cast<size_t>(error.mark.line);
-  const bool tab = line < lines.size() && lines[line].find('\t') < lines[line].find_first_not_of(" \t");
-  return Invalid(PositionOf(error.mark), ": not valid YAML: ",
-                 tab ? "indent with spaces, not tabs" : absl::Utf8SafeCHexEscape(error.msg));
+  const auto index = static_cast<size_t>(error.mark.line);
+  const std::string_view line = index < lines.size() ? lines[index] : "";
+  if (line.find('\t') < line.find_first_not_of(" \t")) return "indent with spaces, not tabs";
+  if (error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) || error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND) {
+    return "no anchor has this name; a pattern that begins with * needs quotes";
+  }
+  return absl::Utf8SafeCHexEscape(error.msg);
 }
 
 }  // namespace
@@ -172,7 +175,7 @@ absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
   } catch (const YAML::DeepRecursion& error) {
     return Invalid(PositionOf(error.mark), ": nested too deeply");
   } catch (const YAML::Exception& error) {
-    return SyntaxError(lines, error);
+    return Invalid(PositionOf(error.mark), ": not valid YAML: ", CauseOf(lines, error));
   }
   return document;
 }

@@ -112,6 +112,8 @@ TEST_F(JobFileTest, RefusalsGiveThePlaceAndTheCause) {
       {Edited("[4, 3]}", "[4, 3}"), "2:22: not valid YAML"},
       {Edited("cpu", "!env DEVICE"), "9:9: the tag !env is not supported"},
       {Edited("device: cpu", "---\nseed: 1"), "10:1: a second YAML document"},
+      {Edited("data:", "  freeze: [*.bias]\ndata:"),
+       "3:12: not valid YAML: no anchor has this name; a pattern"},
       {"&a {model: *a}", "1:12: an alias cannot be inside its own anchor"},
       {"# nothing\n", "1:1: a job is a mapping"},
       {",", "1:1: not valid YAML"},

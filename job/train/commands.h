@@ -1,0 +1,36 @@
+// What `sluice run`, `bench` and `plan` do with a job file.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "job/cluster.h"
+
+namespace sluice {
+
+struct JobOptions {
+  std::string path;
+  std::vector<std::string> overrides;  // KEY=VALUE
+  std::vector<std::string> disabled_passes;
+  std::optional<std::string> dump_folder;
+};
+
+// Checks the file, but not the files that it names, and returns its `launch.nproc_per_node`.
+absl::StatusOr<int> RanksOfJob(const JobOptions& options);
+
+struct RunOptions {
+  std::optional<std::string> folder;  // runs/<the job file's name> by default.
+  bool overwrite = false;
+  bool trace = false;
+};
+
+// Every rank calls these two. Rank 0 writes the files and prints to stdout; all ranks get the same error.
+absl::Status RunJob(const JobOptions& options, const RunOptions& run, const Cluster& cluster);
+absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
+
+// Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json);
+
+}  // namespace sluice

@@ -1,0 +1,113 @@
+#include "job/train/dataset.h"
+
+#include <utility>
+#include <vector>
+
+#include "core/status.h"
+#include "job/nn/losses.h"
+
+namespace sluice {
+namespace {
+
+Shape WithRows(int64_t rows, Shape sample) {
+  sample.insert(sample.begin(), rows);
+  return sample;
+}
+
+}  // namespace
+
+int64_t OutputWidth(const config::Model& model) {
+  return model.has_mlp() ? *model.mlp().widths().rbegin() : model.resnet().classes();
+}
+
+absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, Mode mode) {
+  const config::Data& data = file.job.data();
+  const bool train = mode == Mode::kTrain;
+  Dataset dataset(file, mode);
+  RETURN_IF_ERROR(dataset.OpenSource(train ? data.train() : data.eval(), train ? "data.train" : "data.eval"));
+  dataset.batches_ = {.samples = dataset.synthetic() ? data.batch() : dataset.inputs_.column->samples(),
+                      .batch = data.batch(),
+                      .drop_last = train && data.drop_last()};
+  if (train && data.shuffle()) dataset.batches_.shuffle_seed = file.job.seed();
+  return dataset;
+}
+
+absl::Status Dataset::OpenSource(const config::Source& source, const std::string& key) {
+  if (source.has_synthetic()) {
+    inputs_.sample_shape.assign(source.synthetic().shape().begin(), source.synthetic().shape().end());
+    if (!classifies()) targets_.sample_shape = {OutputWidth(file_->job.model())};
+    return absl::OkStatus();
+  }
+  const auto open = [&](Part& part, const char* name, const std::string& path, auto opener) -> absl::Status {
+    part = {absl::StrCat(key, ".", name), path};
+    ASSIGN_OR_RETURN(part.column, file_->places.Blame(part.key, opener(path)));
+    part.sample_shape = part.column->sample_shape();
+    return absl::OkStatus();
+  };
+  if (source.has_idx()) {
+    RETURN_IF_ERROR(open(inputs_, "idx.images", source.idx().images(), OpenIdxImages));
+    RETURN_IF_ERROR(open(targets_, "idx.labels", source.idx().labels(), OpenIdxLabels));
+  } else {
+    for (const auto& [part, name] : {std::pair(&inputs_, kInput), std::pair(&targets_, kTarget)}) {
+      RETURN_IF_ERROR(open(*part, "tensors.path", source.tensors().path(),
+                           [&](const std::string& path) { return OpenTensorColumn(path, name); }));
+    }
+  }
+  return CheckColumns();
+}
+
+absl::Status Dataset::CheckColumns() const {
+  const Column& inputs = *inputs_.column;
+  const Column& targets = *targets_.column;
+  if (ElementCount(inputs.shape()) == 0) {
+    return Blame(inputs_, Invalid("there is no data: the inputs have the shape ", ToString(inputs.shape())));
+  }
+  if (inputs.samples() != targets.samples()) {
+    return Blame(targets_,
+                 Invalid("there are ", targets.samples(), " targets for ", inputs.samples(), " inputs"));
+  }
+  if (classifies() && (IsFloat(targets.dtype()) || targets.shape().size() != 1)) {
+    return Blame(targets_, Invalid("cross_entropy needs one whole-number label for each sample, but the "
+                                   "targets are ",
+                                   NameOf(targets.dtype()), ToString(targets.shape())));
+  }
+  const Shape outputs = {targets.samples(), OutputWidth(file_->job.model())};
+  if (!classifies() && targets.shape() != outputs) {
+    return Blame(targets_, Invalid("mse needs targets shaped like the model's outputs, ", ToString(outputs),
+                                   ", but they are ", ToString(targets.shape())));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Dataset::Load() {
+  if (synthetic()) return absl::OkStatus();
+  for (const Part* part : {&inputs_, &targets_}) {
+    RETURN_IF_ERROR(file_->places.Blame(part->key, part->column->Load()));
+  }
+  if (!classifies()) return absl::OkStatus();
+  return Blame(targets_, CheckLabels(*targets_.column, OutputWidth(file_->job.model()), kIgnoredTarget));
+}
+
+Shape Dataset::InputShape(int64_t rows) const { return WithRows(rows, inputs_.sample_shape); }
+
+Shape Dataset::TargetShape(int64_t rows) const { return WithRows(rows, targets_.sample_shape); }
+
+DType Dataset::target_type() const { return classifies() ? DType::kI64 : DType::kF32; }
+
+StepRequest Dataset::Request(int64_t step) const {
+  const auto load = [this, step](int64_t first_row, const Tensors& rows) {
+    if (synthetic()) return absl::OkStatus();
+    const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.at(kInput).shape()[0]);
+    RETURN_IF_ERROR(inputs_.column->Read(samples, rows.at(kInput)));
+    return targets_.column->Read(samples, rows.at(kTarget));
+  };
+  return {.mode = mode_, .batch = batches_.Size(step), .load = load};
+}
+
+absl::Status Dataset::Blame(const Part& part, const absl::Status& status) const {
+  return file_->places.Blame(part.key, Annotate(part.path, status));
+}
+
+bool Dataset::classifies() const { return file_->job.loss() == config::Job::CROSS_ENTROPY; }
+
+}  // namespace sluice

@@ -1,0 +1,222 @@
+#include "job/train/job_setup.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "core/status.h"
+#include "job/files/safetensors.h"
+#include "job/models/models.h"
+#include "job/nn/losses.h"
+
+namespace sluice {
+namespace {
+
+models::ResNetOptions ResNetOf(const config::ResNet& resnet) {
+  using Stem = models::ResNetOptions::Stem;
+  constexpr Stem kStems[config::ResNet::Stem_ARRAYSIZE] = {Stem::kImageNet, Stem::kSmall, Stem::kCifar};
+  return {.depth = resnet.depth(),
+          .classes = resnet.classes(),
+          .blocks = {resnet.blocks().begin(), resnet.blocks().end()},
+          .width = resnet.width(),
+          .channels = resnet.channels(),
+          .stem = kStems[resnet.stem()],
+          .zero_init_residual = resnet.zero_init_residual()};
+}
+
+Model ModelOf(const config::Job& job) {
+  return [model = job.model(), loss = job.loss()](const Scope& scope, const Inputs& inputs) -> Outputs {
+    const auto& widths = model.mlp().widths();
+    const Value output = model.has_mlp() ? models::Mlp(scope, inputs[kInput], {widths.begin(), widths.end()})
+                                         : models::ResNet(scope, inputs[kInput], ResNetOf(model.resnet()));
+    const Value target = inputs[kTarget];
+    if (loss == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
+    if (scope.training()) return {{kLoss, CrossEntropy(output, target)}};
+    return {{kLoss, CrossEntropy(output, target)},
+            {kCount, CountTargets(target)},
+            {kCorrect, CountCorrect(output, target)}};
+  };
+}
+
+Optimizer OptimizerOf(const config::Optimizer& optimizer) {
+  if (optimizer.has_sgd()) {
+    const config::Optimizer::Sgd& sgd = optimizer.sgd();
+    return Sgd{sgd.lr(), sgd.momentum(), sgd.weight_decay(), sgd.nesterov()};
+  }
+  const config::Optimizer::AdamW& adamw = optimizer.adamw();
+  return AdamW{adamw.lr(), adamw.betas(0), adamw.betas(1), adamw.eps(), adamw.weight_decay()};
+}
+
+Schedule ScheduleOf(const config::Schedule& schedule, int64_t steps) {
+  if (schedule.has_cosine()) {
+    const config::Schedule::Cosine& cosine = schedule.cosine();
+    // A run may be cut so short that it never leaves the warm-up.
+    const int64_t total =
+        cosine.has_total_steps() ? cosine.total_steps() : std::max(steps - 1, cosine.warmup_steps()) + 1;
+    return CosineSchedule{total, cosine.warmup_steps(), cosine.min_lr()};
+  }
+  if (schedule.has_step()) {
+    return StepSchedule{schedule.step().step_size(), schedule.step().gamma(), schedule.step().warmup_steps()};
+  }
+  return ConstantSchedule{schedule.constant().warmup_steps()};
+}
+
+std::string ModelKey(const config::Job& job) { return job.model().has_mlp() ? "model.mlp" : "model.resnet"; }
+
+}  // namespace
+
+absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
+  ASSIGN_OR_RETURN(const JobFile file, JobFile::Read(options.path, options.overrides));
+  return file.job.launch().nproc_per_node();
+}
+
+absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
+  ASSIGN_OR_RETURN(JobFile read, JobFile::Read(options.path, options.overrides));
+  auto file = std::make_unique<const JobFile>(std::move(read));
+  ASSIGN_OR_RETURN(Dataset train, Dataset::Open(*file, Mode::kTrain));
+  JobSetup setup(options, std::move(file), std::move(train));
+  if (setup.file_->job.data().has_eval()) RETURN_IF_ERROR(setup.OpenEvaluation());
+  RETURN_IF_ERROR(setup.CheckKeysAgree());
+  return setup;
+}
+
+absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster& cluster) {
+  absl::StatusOr<JobSetup> setup = Open(options);
+  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData() : setup.status()));
+  return setup;
+}
+
+absl::Status JobSetup::OpenEvaluation() {
+  ASSIGN_OR_RETURN(Dataset eval, Dataset::Open(*file_, Mode::kEvaluate));
+  if (eval.synthetic() != train_.synthetic()) {
+    return file_->places.Blame("data.eval", Invalid("synthetic and real data cannot be mixed in one job"));
+  }
+  if (eval.InputShape(1) != train_.InputShape(1)) {
+    return file_->places.Blame("data.eval",
+                               Invalid("one sample is ", ToString(eval.InputShape(1)), " here, but ",
+                                       ToString(train_.InputShape(1)), " in data.train"));
+  }
+  eval_ = std::move(eval);
+  return absl::OkStatus();
+}
+
+absl::Status JobSetup::CheckKeysAgree() const {
+  const config::Job& job = file_->job;
+  const auto refuse = [&](const std::string& key, const auto&... parts) {
+    return file_->places.Blame(key, Invalid(parts...));
+  };
+  const bool trains = job.length_case() == config::Job::LENGTH_NOT_SET || job.steps() + job.epochs() > 0;
+  if (trains && train_.batches().per_epoch() == 0) {
+    return refuse("data.batch", "data.train has only ", train_.batches().samples, " samples, so a batch of ",
+                  job.data().batch(), " is never full; lower it, or set drop_last to false");
+  }
+  if (job.has_eval_every() && !eval_) return refuse("eval_every", "the job has no data.eval");
+  if (job.optimizer().sgd().nesterov() && job.optimizer().sgd().momentum() == 0) {
+    return refuse("optimizer.sgd.nesterov", "needs a momentum above 0");
+  }
+  const config::Schedule::Cosine& cosine = job.optimizer().schedule().cosine();
+  if (cosine.has_total_steps() && cosine.total_steps() <= cosine.warmup_steps()) {
+    return refuse("optimizer.schedule.cosine.total_steps", "must be above warmup_steps, which is ",
+                  cosine.warmup_steps(), ", not ", cosine.total_steps());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status JobSetup::LoadData() {
+  if (file_->job.length_case() == config::Job::LENGTH_NOT_SET) {
+    return Invalid(file_->places.Of(""), ": missing key \"steps\" or \"epochs\"");
+  }
+  RETURN_IF_ERROR(train_.Load());
+  return eval_ ? eval_->Load() : absl::OkStatus();
+}
+
+int64_t JobSetup::steps() const {
+  const config::Job& job = file_->job;
+  return job.has_steps() ? job.steps() : (job.has_epochs() ? job.epochs() : 1) * train_.batches().per_epoch();
+}
+
+void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
+  const Batches& batches = train_.batches();
+  const int64_t rows = std::min(batches.batch, batches.samples);
+  if (train_.synthetic()) {
+    const Initializer noise = Initializer::Normal(0, 1);
+    const Initializer labels = Initializer::Uniform(0, static_cast<double>(OutputWidth(file_->job.model())));
+    builder.SyntheticInput(kInput, train_.InputShape(rows), DType::kF32, noise)
+        .SyntheticInput(kTarget, train_.TargetShape(rows), train_.target_type(),
+                        IsFloat(train_.target_type()) ? noise : labels);
+  } else {
+    builder.Input(kInput, train_.InputShape(rows))
+        .Input(kTarget, train_.TargetShape(rows), train_.target_type());
+  }
+  // Only an epoch's last batch can be short.
+  if (!batches.drop_last && batches.samples % rows != 0) {
+    builder.Prepare(Mode::kTrain, batches.samples % rows);
+  }
+  if (!with_evaluation || !eval_) return;
+  const Batches& eval = eval_->batches();
+  for (const int64_t size : std::set{eval.Size(0), eval.Size(eval.per_epoch() - 1)}) {
+    builder.Prepare(Mode::kEvaluate, size);
+  }
+}
+
+JobBuilder JobSetup::Builder(bool with_evaluation) const {
+  constexpr DeviceKind kDevices[config::Job::Device_ARRAYSIZE] = {DeviceKind::kAuto, DeviceKind::kCpu,
+                                                                  DeviceKind::kCuda};
+  const config::Job& job = file_->job;
+  JobBuilder builder(ModelOf(job));
+  DeclareInputs(builder, with_evaluation);
+  builder.Location(file_->places.Of(ModelKey(job)))
+      .Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
+      .SyncBatchNorm(job.parallel().sync_batch_norm())
+      .Seed(job.seed())
+      .Device(kDevices[job.device()]);
+  for (const std::string& pattern : job.model().freeze()) builder.Freeze(pattern);
+  if (job.optimizer().has_clip_norm()) builder.ClipGradients(job.optimizer().clip_norm());
+  if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
+  if (job.has_threads()) builder.Threads(job.threads());
+  if (job.has_timeout()) builder.Timeout(job.timeout());
+  for (const std::string& pass : options_.disabled_passes) builder.DisablePass(pass);
+  if (options_.dump_folder) builder.DumpPasses(*options_.dump_folder);
+  return builder;
+}
+
+// The API knows nothing of keys, so its words tell which is at fault. Errors in the model have their place.
+absl::Status JobSetup::Locate(const absl::Status& status) const {
+  std::vector<std::pair<std::string, std::string>> keys_by_phrase;
+  for (const std::string& pattern : file_->job.model().freeze()) {
+    keys_by_phrase.emplace_back(absl::StrCat("freeze pattern \"", pattern, "\""),
+                                absl::StrCat("model.freeze[", keys_by_phrase.size(), "]"));
+  }
+  keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},
+                                               {"memory limit", "parallel.memory_limit"},
+                                               {"free memory", "data.batch"},
+                                               {" GPU", "device"}});
+  for (const auto& [phrase, key] : keys_by_phrase) {
+    if (absl::IsInvalidArgument(status) && absl::StrContains(status.message(), phrase)) {
+      return file_->places.Blame(key, status);
+    }
+  }
+  return status;
+}
+
+absl::StatusOr<Program> JobSetup::Compile(const JobBuilder& builder, const Cluster& cluster) const {
+  absl::StatusOr<Program> program = builder.Compile(cluster);
+  if (!program.ok()) return Locate(program.status());
+  if (!file_->job.model().has_weights()) return program;
+  const std::string& path = file_->job.model().weights();
+  const absl::StatusOr<Tensors> weights = LoadSafetensors(path);
+  absl::Status status = cluster.Agree(weights.status());
+  if (status.ok()) status = cluster.Agree(Annotate(path, program->SetWeights(*weights)));
+  RETURN_IF_ERROR(file_->places.Blame("model.weights", status));
+  return program;
+}
+
+absl::StatusOr<PlanSummary> JobSetup::Plan(int ranks) const {
+  absl::StatusOr<PlanSummary> plan = Builder(/*with_evaluation=*/true).Plan(ranks);
+  if (!plan.ok()) return Locate(plan.status());
+  return plan;
+}
+
+}  // namespace sluice

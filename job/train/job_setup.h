@@ -1,0 +1,57 @@
+// Turns a job file into calls of the C++ API.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "job/builder.h"
+#include "job/files/job_file.h"
+#include "job/train/commands.h"
+#include "job/train/dataset.h"
+
+namespace sluice {
+
+// The model's outputs. Only the evaluation of a classifier has the last two.
+inline constexpr char kLoss[] = "loss";
+inline constexpr char kCount[] = "count";
+inline constexpr char kCorrect[] = "correct";
+
+// Errors quote the key at fault.
+class JobSetup {
+ public:
+  // Reads the job file and the headers of its data.
+  static absl::StatusOr<JobSetup> Open(const JobOptions& options);
+  // For a job that will run: checks all its data too. Every rank calls it, and gets the same error.
+  static absl::StatusOr<JobSetup> Load(const JobOptions& options, const Cluster& cluster);
+
+  const JobFile& file() const { return *file_; }
+  const Dataset& train() const { return train_; }
+  const std::optional<Dataset>& eval() const { return eval_; }
+  // The length of the run. A job that is only planned need not give one, and then has one epoch.
+  int64_t steps() const;
+
+  // Prepares every batch size that the run will meet.
+  JobBuilder Builder(bool with_evaluation) const;
+  // These quote the job file in errors. The program starts from the job's `weights`, if it names any.
+  absl::StatusOr<Program> Compile(const JobBuilder& builder, const Cluster& cluster) const;
+  absl::StatusOr<PlanSummary> Plan(int ranks) const;
+
+ private:
+  JobSetup(JobOptions options, std::unique_ptr<const JobFile> file, Dataset train)
+      : options_(std::move(options)), file_(std::move(file)), train_(std::move(train)) {}
+
+  absl::Status OpenEvaluation();
+  absl::Status CheckKeysAgree() const;
+  absl::Status LoadData();
+  void DeclareInputs(JobBuilder& builder, bool with_evaluation) const;
+  absl::Status Locate(const absl::Status& status) const;
+
+  JobOptions options_;
+  std::unique_ptr<const JobFile> file_;  // The data sets point to it.
+  Dataset train_;
+  std::optional<Dataset> eval_;
+};
+
+}  // namespace sluice

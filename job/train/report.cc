@@ -1,0 +1,113 @@
+#include "job/train/report.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "job/files/scalars.h"
+
+namespace sluice {
+namespace {
+
+constexpr std::string_view kClearLine = "\r\x1b[K";
+constexpr double kSecondsBetweenBars = 0.2;
+constexpr double kSecondsBetweenLines = 5;
+
+bool CanRedraw() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDOUT_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+int64_t TerminalColumns() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+void Print(std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+std::string Plural(int64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds < 100) return absl::StrFormat("%.1f s", seconds);
+  const bool hours = seconds >= 3600;
+  const double small = std::floor(hours ? seconds / 60 : seconds);
+  return absl::StrFormat("%.0f%c%02.0f%c", std::floor(small / 60), hours ? 'h' : 'm', std::fmod(small, 60),
+                         hours ? 'm' : 's');
+}
+
+JsonLine& JsonLine::Add(std::string_view key, int64_t value) { return AddRaw(key, absl::StrCat(value)); }
+
+JsonLine& JsonLine::Add(std::string_view key, double value) {
+  return AddRaw(key, std::isfinite(value) ? FormatNumber(value) : "null");
+}
+
+JsonLine& JsonLine::Add(std::string_view key, std::string_view text) {
+  return AddRaw(key, absl::StrCat("\"", text, "\""));
+}
+
+JsonLine& JsonLine::AddRaw(std::string_view key, std::string_view value) {
+  absl::StrAppend(&text_, text_.size() > 1 ? ", \"" : "\"", key, "\": ", value);
+  return *this;
+}
+
+double Stopwatch::LapMilliseconds() {
+  const Clock::time_point previous = std::exchange(start_, Clock::now());
+  return static_cast<double>(std::chrono::ceil<std::chrono::microseconds>(start_ - previous).count()) / 1000;
+}
+
+Progress::Progress(int64_t steps) : steps_(steps), terminal_(CanRedraw()) {}
+
+Progress::~Progress() {
+  if (bar_shown_) Print("\n");
+}
+
+void Progress::Step(int64_t step, int64_t samples, double loss, double milliseconds) {
+  window_ = {window_.steps + 1, window_.samples + samples, window_.loss + loss,
+             window_.seconds + milliseconds / 1000};
+  const bool due = window_.seconds >= (terminal_ ? kSecondsBetweenBars : kSecondsBetweenLines);
+  if (!due && step != 1 && step != steps_) return;
+
+  const Window window = std::exchange(window_, {});
+  const auto count = static_cast<double>(window.steps);
+  // The first step is no guide to the others.
+  const double weight = step - window.steps <= 1 ? 1 : 0.3;
+  step_seconds_ = std::lerp(step_seconds_, window.seconds / count, weight);
+  const std::string figures =
+      absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %s left", step, steps_, window.loss / count,
+                      static_cast<double>(window.samples) / window.seconds,
+                      FormatSeconds(step_seconds_ * static_cast<double>(steps_ - step)));
+  if (terminal_) return DrawBar(step, figures);
+  Say(figures);
+}
+
+void Progress::Say(std::string_view line) {
+  Print(absl::StrCat(std::exchange(bar_shown_, false) ? kClearLine : "", line, "\n"));
+}
+
+void Progress::DrawBar(int64_t step, const std::string& figures) {
+  constexpr int64_t kFigureColumns = 66;
+  // A line that wrapped could not be drawn over.
+  const int64_t columns = TerminalColumns() - 1;
+  const int64_t width = std::clamp<int64_t>(columns - kFigureColumns, 0, 30);
+  const int64_t filled = width * step / steps_;
+  const std::string bar =
+      width == 0 ? "" : absl::StrCat("[", std::string(filled, '='), std::string(width - filled, ' '), "] ");
+  Print(absl::StrCat(kClearLine, (bar + figures).substr(0, columns)));
+  bar_shown_ = true;
+}
+
+}  // namespace sluice

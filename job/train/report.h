@@ -1,0 +1,75 @@
+// Text for people, and JSON for their scripts.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace sluice {
+
+// To stdout, at once.
+void Print(std::string_view text);
+
+std::string Plural(int64_t count, std::string_view noun);  // "2 ranks"
+std::string FormatSeconds(double seconds);                 // "8.2 s", "3m07s", "2h05m"
+
+// One line of JSON, with its keys in the order given. Neither keys nor texts may need escapes.
+class JsonLine {
+ public:
+  JsonLine& Add(std::string_view key, int64_t value);
+  // JSON has no NaN or infinity, so they become null.
+  JsonLine& Add(std::string_view key, double value);
+  JsonLine& Add(std::string_view key, std::string_view text);
+  std::string Finish() const { return text_ + "}\n"; }
+
+ private:
+  JsonLine& AddRaw(std::string_view key, std::string_view value);
+
+  std::string text_ = "{";
+};
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+  // The time since the last lap or the start, to the microsecond.
+  double LapMilliseconds();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+// On a terminal, a bar that is redrawn in place; otherwise a plain line every few seconds.
+class Progress {
+ public:
+  explicit Progress(int64_t steps);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  // Leaves the cursor on a fresh line, for an error that may follow.
+  ~Progress();
+
+  // Steps count from 1.
+  void Step(int64_t step, int64_t samples, double loss, double milliseconds);
+  // A line that stays.
+  void Say(std::string_view line);
+
+ private:
+  // The steps since the last update.
+  struct Window {
+    int64_t steps = 0;
+    int64_t samples = 0;
+    double loss = 0;
+    double seconds = 0;
+  };
+
+  void DrawBar(int64_t step, const std::string& figures);
+
+  int64_t steps_;
+  bool terminal_;
+  bool bar_shown_ = false;
+  double step_seconds_ = 0;  // Smoothed.
+  Window window_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,145 @@
+// What the commands print and leave behind, and how their processes behave.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <sstream>
+
+#include "absl/strings/str_cat.h"
+#include "test/cli/cli_fixture.h"
+#include "test/comm/child_process.h"
+
+namespace sluice {
+namespace {
+
+using CommandsTest = CliTest;
+
+double Figure(const Outcome& outcome, const std::string& key) {
+  EXPECT_EQ(outcome.status, 0) << outcome.output;
+  return JsonValues(LastLine(outcome.output), key).at(0);
+}
+
+std::array<pid_t, 2> TwoRanksOf(pid_t launcher) {
+  std::array<pid_t, 2> ranks{};
+  std::istringstream children(ReadBytes(absl::StrCat("/proc/", launcher, "/task/", launcher, "/children")));
+  EXPECT_TRUE(children >> ranks[0] >> ranks[1]);
+  return ranks;
+}
+
+TEST_F(CommandsTest, HelpListsCommandsAndFlags) {
+  for (const Words& words : {Words{"--help"}, Words{"run", "-h"}}) {
+    const Outcome outcome = Sluice(words);
+    EXPECT_EQ(outcome.status, 0);
+    EXPECT_TRUE(Mentions(outcome.output, {"sluice run JOB", "sluice launch", "--set KEY=VALUE"}));
+  }
+  EXPECT_EQ(Sluice({}).status, 2);
+}
+
+TEST_F(CommandsTest, ARunLeavesItsFilesAndItsJobRunsAgain) {
+  const Outcome outcome = Sluice({"run", "job.yaml", "--trace", "--nproc_per_node=2", "--nnodes", "1",
+                                  "--node_rank=0", "--master-addr", "127.0.0.1", "--set=seed=7"});
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(Mentions(outcome.output, {"2 ranks", "\nstep 3/3  loss ", "samples/s", " left\n"}));
+  EXPECT_EQ(ListFolder("runs/job"),
+            (Words{"job.yaml", "logs", "metrics.jsonl", "model.safetensors", "trace.json"}));
+  EXPECT_TRUE(Mentions(ReadBytes("runs/job/logs/rank0.INFO"), {"trained 3 steps"}));
+  EXPECT_TRUE(Mentions(ReadBytes("runs/job/logs/rank1.INFO"), {"rank 1"}));
+  EXPECT_TRUE(Mentions(ReadBytes("runs/job/trace.json"), {"traceEvents", "load", "compute"}));
+  EXPECT_GT(Metric("runs/job", "step_ms").at(2), 0);
+
+  ASSERT_EQ(chdir("runs/job"), 0);
+  EXPECT_TRUE(Mentions(Sluice({"run", "job.yaml", "--out", "again"}).output, {"2 ranks"}));
+  EXPECT_EQ(ReadBytes("again/model.safetensors"), ReadBytes("model.safetensors"));
+  EXPECT_EQ(ReadBytes("again/job.yaml"), ReadBytes("job.yaml"));
+}
+
+TEST_F(CommandsTest, ATerminalGetsAProgressBar) {
+  const int terminal = posix_openpt(O_RDWR | O_NOCTTY);
+  if (terminal < 0 || unlockpt(terminal) != 0) GTEST_SKIP() << "there are no pseudo-terminals here";
+  const int screen = open(ptsname(terminal), O_WRONLY | O_NOCTTY);
+  ChildProcess run([&] {
+    dup2(screen, STDOUT_FILENO);
+    setenv("TERM", "xterm", /*replace=*/1);
+    return Command({"run", "job.yaml"})();
+  });
+  close(screen);
+  std::string shown;
+  for (char letter = 0; read(terminal, &letter, 1) == 1;) shown += letter;
+  close(terminal);
+  EXPECT_EQ(run.Wait(), 0) << run.output();
+  EXPECT_TRUE(Mentions(shown, {"\r\x1b[K[====", "=] step 3/3  loss ", " left\r\x1b[Ktrained 3 steps"}));
+}
+
+TEST_F(CommandsTest, AKilledRankStopsAll) {
+  for (const int victim : {0, 1}) {
+    ChildProcess run(Command({"run", "job.yaml", "--overwrite", "--nproc-per-node=2", "--set=steps=1e9"}));
+    ASSERT_TRUE(run.AwaitOutput("step 1/")) << run.output();
+    const std::array<pid_t, 2> ranks = TwoRanksOf(run.pid());
+    ASSERT_GT(ranks[victim], 0);
+    kill(ranks[victim], SIGKILL);
+    EXPECT_EQ(run.Wait(), 128 + SIGKILL);
+    EXPECT_TRUE(Mentions(run.output(), {absl::StrCat("rank ", victim, " (pid ", ranks[victim]), "SIGKILL"}));
+    EXPECT_TRUE(kill(ranks[1 - victim], 0) != 0 && errno == ESRCH);
+  }
+}
+
+TEST_F(CommandsTest, AStoppedRankEndsTheJobAtItsTimeout) {
+  ChildProcess run(Command({"run", "job.yaml", "--nproc-per-node=2", "--set=steps=1e9", "--set=timeout=2"}));
+  ASSERT_TRUE(run.AwaitOutput("step 1/")) << run.output();
+  const pid_t leader = TwoRanksOf(run.pid())[0];
+  ASSERT_GT(leader, 0);
+  kill(leader, SIGSTOP);
+  EXPECT_EQ(run.Wait(), 1);
+  EXPECT_TRUE(Mentions(run.output(), {"progress"}));
+}
+
+TEST_F(CommandsTest, RanksOfAnotherLauncherStartNoOthers) {
+  const std::string sluice = start() + "/tools/cli/sluice";
+  const Outcome outcome = Sluice({"launch", "--nproc-per-node", "3", "--", sluice, "launch", sluice, "run",
+                                  "job.yaml", "--set", "launch.nproc_per_node=2"});
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_TRUE(Mentions(outcome.output, {"on 3 ranks"}));
+}
+
+TEST_F(CommandsTest, BenchEndsWithJsonAndWritesNothing) {
+  for (const Words& words : {Words{"bench", "job.yaml", "--nproc-per-node=2"},
+                             Words{"bench", "job.yaml", "--nproc-per-node=2", "--data-only"}}) {
+    const Outcome outcome = Sluice(words);
+    EXPECT_NEAR(Figure(outcome, "samples_per_s") * Figure(outcome, "step_ms") / 1000, 8, 0.01);
+    EXPECT_EQ(Figure(outcome, "compile_ms") > 0, words.back() != "--data-only");
+    EXPECT_GT(Figure(outcome, "peak_rss_mb"), 1);
+  }
+  EXPECT_EQ(ListFolder("."), (Words{"job.yaml", "train.st"}));
+}
+
+TEST_F(CommandsTest, PlanCountsWhatAStepNeeds) {
+  const std::string job = start() + "/examples/resnet50.yaml";
+  const Outcome one = Sluice({"plan", job, "--json"});
+  const Outcome four = Sluice({"plan", job, "--json", "--ranks", "4"});
+  EXPECT_EQ(Figure(one, "collectives"), 0);
+  EXPECT_GT(Figure(four, "collectives"), 0);
+  EXPECT_GT(Figure(four, "actors"), Figure(one, "actors"));
+  EXPECT_LT(Figure(four, "peak_bytes"), Figure(one, "peak_bytes"));
+  EXPECT_GT(Figure(four, "peak_bytes"), 25557032 * 4 * 2) << "torchvision's weights, and their momenta";
+  EXPECT_GT(Figure(one, "predicted_step_ms"), 0);
+  EXPECT_GT(Figure(Sluice({"plan", job, "--json", "--disable-pass", "fusion"}), "kernels"),
+            Figure(one, "kernels"));
+
+  EXPECT_TRUE(
+      Mentions(Sluice({"plan", "job.yaml", "--dump-passes", "passes"}).output, {"memory", "kernels"}));
+  EXPECT_GT(ListFolder("passes").size(), 3);
+}
+
+TEST_F(CommandsTest, TheCppExampleLearnsOnTwoRanks) {
+  const Outcome outcome = Sluice({"launch", "--nproc-per-node", "2", "--", start() + "/examples/train_mlp"});
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  const std::string last = LastLine(outcome.output);
+  ASSERT_TRUE(Mentions(last, {"ranks 2  accuracy "}));
+  EXPECT_GT(std::stod(last.substr(last.rfind(' '))), 0.95);
+}
+
+}  // namespace
+}  // namespace sluice

@@ -1,0 +1,196 @@
+#include "tools/cli/arguments.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "core/status.h"
+#include "job/files/scalars.h"
+
+namespace sluice {
+namespace {
+
+using Command = Arguments::Command;
+using Text = const std::string&;
+
+struct Verb {
+  std::string_view name;
+  Command command;
+  std::string_view operands;
+  std::string_view help;
+};
+
+constexpr std::array<Verb, 4> kVerbs = {{
+    {"run", Command::kRun, "JOB [flags]", "Trains and evaluates"},
+    {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON"},
+    {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running"},
+    {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank"},
+}};
+constexpr std::array<std::string_view, 2> kUnbuiltVerbs = {"infer", "doctor"};
+
+// The errors of these follow the flag's name.
+template <typename Target, typename Value>
+absl::Status Set(Target& target, const Value& value) {
+  target = value;
+  return absl::OkStatus();
+}
+
+absl::Status Append(std::vector<std::string>& list, Text value) {
+  list.push_back(value);
+  return absl::OkStatus();
+}
+
+absl::Status SetNumber(std::optional<int>& target, Text text, int lowest, int highest) {
+  int number = 0;
+  if (absl::SimpleAtoi(text, &number) && number >= lowest && number <= highest) return Set(target, number);
+  return Invalid("must be a whole number from ", lowest, " to ", highest, ", not \"", text, "\"");
+}
+
+absl::Status Only(std::string_view usual, Text text) {
+  return text == usual ? absl::OkStatus() : Invalid(text, " is not supported yet; only ", usual, " is");
+}
+
+absl::Status Unbuilt(Arguments& /*arguments*/, Text /*value*/) { return Invalid("is not supported yet"); }
+
+struct Flag {
+  std::string_view name;
+  std::string_view value;  // Empty for a switch.
+  std::string_view verbs;
+  std::string_view help;  // Empty to leave it out of the usage.
+  absl::Status (*apply)(Arguments&, Text);
+};
+
+constexpr std::string_view kJobVerbs = "run, bench, plan";
+constexpr std::string_view kRankVerbs = "run, bench, launch";
+constexpr int kMaxRanks = 1 << 16;
+constexpr int kMaxPort = 65535;
+
+constexpr Flag kFlags[] = {
+    {"--out", "DIR", "run", "Where the results go (default: runs/<job name>)",
+     [](Arguments& a, Text value) { return Set(a.run.folder, value); }},
+    {"--overwrite", "", "run", "Replaces an earlier run in DIR",
+     [](Arguments& a, Text) { return Set(a.run.overwrite, true); }},
+    {"--trace", "", "run", "Writes trace.json, a Chrome trace of the first steps",
+     [](Arguments& a, Text) { return Set(a.run.trace, true); }},
+    {"--resume", "", "run", "", Unbuilt},
+    {"--data-only", "", "bench", "Times the loading of batches alone",
+     [](Arguments& a, Text) { return Set(a.data_only, true); }},
+    {"--infer", "", "bench", "", Unbuilt},
+    {"--ranks", "N", "plan", "Plans for N ranks (default: the job's)",
+     [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
+    {"--json", "", "plan", "Prints the figures as one line of JSON",
+     [](Arguments& a, Text) { return Set(a.json, true); }},
+    {"--set", "KEY=VALUE", kJobVerbs, "Overrides a key, as in data.batch=32; repeatable",
+     [](Arguments& a, Text value) { return Append(a.job.overrides, value); }},
+    {"--disable-pass", "NAME", kJobVerbs, "Skips an optional compiler pass; repeatable",
+     [](Arguments& a, Text value) { return Append(a.job.disabled_passes, value); }},
+    {"--dump-passes", "DIR", kJobVerbs, "Writes the graph after each pass",
+     [](Arguments& a, Text value) { return Set(a.job.dump_folder, value); }},
+    {"--nproc-per-node", "N", kRankVerbs, "Ranks to start (default: the job's, or 1)",
+     [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
+    {"--master-addr", "HOST", kRankVerbs, "Where the ranks meet; must be this host",
+     [](Arguments& a, Text value) { return Set(a.master_addr, value); }},
+    {"--master-port", "PORT", kRankVerbs, "The port there (default: a free one)",
+     [](Arguments& a, Text value) { return SetNumber(a.master_port, value, 0, kMaxPort); }},
+    {"--nnodes", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("1", value); }},
+    {"--node-rank", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("0", value); }},
+    {"--max-restarts", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("0", value); }},
+};
+
+template <typename Table>
+absl::Status Unknown(std::string_view what, Text word, const Table& table) {
+  std::vector<std::string> names;
+  for (const auto& row : table) names.emplace_back(row.name);
+  const std::optional<std::string> closest = ClosestName(word, names);
+  return Invalid("unknown ", what, " \"", word, "\"; ",
+                 closest ? absl::StrCat("did you mean \"", *closest, "\"?") : "see sluice --help");
+}
+
+bool AsksForHelp(Text word) { return word == "--help" || word == "-h"; }
+
+// Takes the flag at `next`, and its value, from `words`.
+absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, size_t& next,
+                       Arguments& arguments) {
+  Text word = words[next++];
+  const size_t equals = word.find('=');
+  const std::string name = word.substr(0, equals);
+  const Flag* flag = std::ranges::find(kFlags, absl::StrReplaceAll(name, {{"_", "-"}}), &Flag::name);
+  if (flag == std::end(kFlags)) return Unknown("flag", name, kFlags);
+  if (flag->verbs.find(verb.name) == std::string_view::npos) {
+    return Invalid(name, " is a flag of ", flag->verbs, ", not of ", verb.name);
+  }
+  std::string value;
+  if (equals != std::string::npos) {
+    if (flag->value.empty()) return Invalid(name, " takes no value");
+    value = word.substr(equals + 1);
+  } else if (!flag->value.empty() && next < words.size() && !words[next].starts_with("--")) {
+    value = words[next++];
+  }
+  if (value.empty() && !flag->value.empty()) return Invalid(name, " needs a value: ", name, " ", flag->value);
+  const absl::Status status = flag->apply(arguments, value);
+  return status.ok() ? status : Invalid(name, " ", status.message());
+}
+
+absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& operands, Arguments& arguments) {
+  const bool launches = verb.command == Command::kLaunch;
+  if (operands.empty()) {
+    return Invalid("no ", launches ? "program" : "job file", " given; usage: sluice ", verb.name, " ",
+                   verb.operands);
+  }
+  if (launches) return Set(arguments.program, operands);
+  if (operands.size() == 1) return Set(arguments.job.path, operands[0]);
+  return Invalid(verb.name, " takes one job file, but \"", operands[1], "\" follows \"", operands[0], "\"");
+}
+
+}  // namespace
+
+absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) {
+  if (words.empty()) return Invalid("no command given\n\n", Usage());
+  if (AsksForHelp(words[0]) || words[0] == "help") return Arguments();
+  if (std::ranges::count(kUnbuiltVerbs, words[0]) > 0) {
+    return Invalid("the command \"", words[0], "\" is not supported yet");
+  }
+  const auto* verb = std::ranges::find(kVerbs, words[0], &Verb::name);
+  if (verb == kVerbs.end()) return Unknown("command", words[0], kVerbs);
+
+  Arguments arguments{.command = verb->command};
+  std::vector<std::string> operands;
+  bool flags_ended = false;
+  for (size_t next = 1; next < words.size();) {
+    if (flags_ended || !words[next].starts_with('-')) {
+      operands.push_back(words[next++]);
+      flags_ended |= verb->command == Command::kLaunch;  // The rest are the program's.
+    } else if (words[next] == "--") {
+      flags_ended = true;
+      ++next;
+    } else if (AsksForHelp(words[next])) {
+      return Arguments();
+    } else {
+      RETURN_IF_ERROR(ParseFlag(*verb, words, next, arguments));
+    }
+  }
+  RETURN_IF_ERROR(TakeOperands(*verb, operands, arguments));
+  return arguments;
+}
+
+std::string Usage() {
+  std::string text = "Usage:\n";
+  for (const Verb& verb : kVerbs) {
+    absl::StrAppendFormat(&text, "  sluice %-31s %s\n", absl::StrCat(verb.name, " ", verb.operands),
+                          verb.help);
+  }
+  std::string_view heading;
+  for (const Flag& flag : kFlags) {
+    if (flag.help.empty()) continue;
+    if (flag.verbs != heading) absl::StrAppend(&text, "\nFlags of ", heading = flag.verbs, ":\n");
+    absl::StrAppendFormat(&text, "  %-21s %s\n", absl::StrCat(flag.name, " ", flag.value), flag.help);
+  }
+  return text +
+         "\nExit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running.\n"
+         "Job files are described in docs/job_files.md.";
+}
+
+}  // namespace sluice

@@ -1,0 +1,33 @@
+// The command line of `sluice`.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "job/train/commands.h"
+
+namespace sluice {
+
+struct Arguments {
+  enum class Command : uint8_t { kHelp, kRun, kBench, kPlan, kLaunch };
+
+  Command command = Command::kHelp;
+  JobOptions job;
+  RunOptions run;
+  bool data_only = false;
+  bool json = false;
+  std::optional<int> ranks;  // --nproc-per-node, or plan's --ranks.
+  std::optional<std::string> master_addr;
+  std::optional<int> master_port;
+  std::vector<std::string> program;
+};
+
+// `words` come after the program's name.
+absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words);
+
+std::string Usage();
+
+}  // namespace sluice
