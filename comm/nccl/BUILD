@@ -1,4 +1,4 @@
-load("//tools/bazel:rules.bzl", "headers_only")
+load("//tools/bazel:rules.bzl", "engine_library", "headers_only")
 
 # The plug-in gets the engine's code from libsluice.so.
 headers_only(
@@ -7,11 +7,10 @@ headers_only(
 )
 
 # Whoever links this chooses what stands behind it: NCCL, or the simulated GPU.
-cc_library(
+engine_library(
     name = "communicator",
     srcs = ["communicator.cc"],
     hdrs = ["communicator.h"],
-    linkstatic = True,
     visibility = [
         "//job:__subpackages__",
         "//test:__subpackages__",

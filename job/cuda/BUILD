@@ -22,11 +22,12 @@ cc_binary(
     ],
     linkshared = True,
     visibility = ["//visibility:public"],
+    # do not sort: the linker drops a shared library that nothing before it needs.
     deps = [
-        "//:sluice",
         "//comm/nccl:communicator",
         "//kernels/cuda:device",
         "//kernels/cuda:kernels",
+        "//:sluice",
         "@cuda//:cublas",
         "@cuda//:cudnn",
         "@cuda//:nccl",

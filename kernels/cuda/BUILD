@@ -45,7 +45,7 @@ cuda_library(
 )
 
 # Whoever links this chooses what stands behind it: `:kernels` and NVIDIA's libraries, or the simulated GPU.
-cc_library(
+engine_library(
     name = "device",
     srcs = [
         "api.h",
@@ -68,7 +68,6 @@ cc_library(
         "stream.h",
     ],
     hdrs = ["device.h"],
-    linkstatic = True,
     deps = [
         ":device_sources",
         "@cuda//:headers",

@@ -1,5 +1,5 @@
 load("@env//:paths.bzl", "PREFIX")
-load("//tools/bazel:rules.bzl", "headers_only")
+load("//tools/bazel:rules.bzl", "engine_library", "headers_only")
 
 package(default_testonly = True)
 
@@ -41,7 +41,7 @@ WRAPPED = [
     "nvrtcGetCUBINSize",
 ]
 
-cc_library(
+engine_library(
     name = "simulation",
     srcs = glob(
         [
@@ -83,7 +83,6 @@ cc_library(
         "@cuda//:nvrtc",
         "@env//:glog",
     ],
-    alwayslink = True,
 )
 
 cc_test(

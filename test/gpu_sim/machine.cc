@@ -1,6 +1,7 @@
 #include "test/gpu_sim/machine.h"
 
 #include <glog/logging.h>
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -146,6 +147,17 @@ bool Machine::IsPinned(const void* address) const {
   return allocation != nullptr && allocation->pinned;
 }
 
+void Machine::Confine(const std::vector<Access>& operands, const std::function<void()>& run) const {
+  for (const auto& [address, allocation] : allocations_) {
+    // Other threads may be using pinned memory.
+    if (!allocation.pinned) ASAN_POISON_MEMORY_REGION(address, allocation.bytes);
+  }
+  for (const Access& operand : operands) ASAN_UNPOISON_MEMORY_REGION(operand.address, operand.bytes);
+  run();
+  for (const auto& [address, allocation] : allocations_)
+    ASAN_UNPOISON_MEMORY_REGION(address, allocation.bytes);
+}
+
 void Machine::HostAccess(const Access& access) {
   if (access.bytes == 0) return;
   const Allocation* allocation = Find(access);
@@ -199,6 +211,9 @@ void Machine::Submit(Timeline* timeline, Work work) {
   for (const Access& access : work.accesses) {
     if (!CheckPlace(*timeline, name, access)) work.compute = nullptr;
     CheckOrder(timeline->gpu(), timeline->clock(), name, access);
+  }
+  if (work.compute) {
+    work.compute = [this, accesses = work.accesses, compute = work.compute] { Confine(accesses, compute); };
   }
   timeline->Append(std::move(work));
 

@@ -24,7 +24,7 @@ struct Mark {
 };
 
 // Says, while Kernel::Launch runs on this thread, which memory the op was given. A launch of one of our own
-// kernels counts as touching all of it; the op table's guard bytes show that they touch no more.
+// kernels counts as touching all of it; ASan shows that they touch no more.
 class OpScope {
  public:
   OpScope(std::string name, std::vector<Access> operands);
@@ -112,6 +112,8 @@ class Machine {
   const Allocation* Find(const Access& access) const;
   bool CheckPlace(const Timeline& timeline, const std::string& name, const Access& access);
   void CheckOrder(int gpu, const Clock& clock, const std::string& name, const Access& access);
+  // Under ASan, makes all GPU memory but `operands` unaddressable while `run` runs.
+  void Confine(const std::vector<Access>& operands, const std::function<void()>& run) const;
   void Learn(const Mark& mark);
 
   Options options_;

@@ -119,7 +119,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   const Call machine;
   *event = new CUevent_st{machine->CurrentGpu("making an event"), (flags & cudaEventDisableTiming) == 0};
-  machine->Stall((*event)->gpu, "making an event");
+  // It waits for nothing, but only a trace has reason to make events as it goes.
+  if (!(*event)->timed) machine->Stall((*event)->gpu, "making an event");
   return cudaSuccess;
 }
 

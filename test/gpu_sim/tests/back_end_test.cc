@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "comm/peers.h"
+#include "core/ops/ops.h"
 #include "core/status.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"
@@ -23,6 +24,21 @@ TEST(SimulatedKernels, PassTheOpTable) {
   ExpectNoFaults(simulation);
   EXPECT_EQ(simulation.KernelsNeverLaunched(), std::vector<std::string>())
       << "the op table needs cases for these";
+}
+
+// Larger than any in the table: the grid stops growing, and each thread takes more rows.
+TEST(SimulatedKernels, SumMoreThanFillsAGpu) {
+  const Simulation simulation;
+  const auto device = Plugin().create_device(0).value();
+  std::mt19937 random(1);
+  for (const Shape& shape : {Shape{700001}, Shape{1203, 601}}) {
+    const test::OpCase sum{"sum",
+                           &ops::kReduceSum,
+                           {{"axes", Shape{0}}},
+                           {test::RandomArray(random, shape, DType::kI64, -99, 99)}};
+    EXPECT_EQ(test::RunCase(*device, sum), absl::OkStatus());
+  }
+  ExpectNoFaults(simulation);
 }
 
 // These are too large to run, so this shows only that they compile and have legal grids.
@@ -56,6 +72,25 @@ TEST(SimulatedKernels, MayNotUseLocalMemory) {
     nvrtcDestroyProgram(&program);
   }
 }
+
+#ifdef __SANITIZE_ADDRESS__
+// The slice ends one element past its input, well inside the allocation.
+TEST(SimulatedKernelsDeathTest, MayNotReadBesideAnOperand) {
+  const Simulation simulation;
+  const auto device = Plugin().create_device(0).value();
+  const auto stream = device->CreateStream().value();
+  const TensorType type{DType::kF32, {5}};
+  const auto kernel = device->Prepare({"slice", {{"starts", Shape{1}}}, {type}, {type}}, *stream).value();
+  const Memory memory = device->Allocate(2 * kBufferAlignment, MemoryKind::kDevice).value();
+  void* const input = memory.get();
+  void* const output = static_cast<char*>(input) + kBufferAlignment;
+  const auto run = [&] {
+    kernel->Launch(*stream, {{&input, 1}, {&output, 1}}).IgnoreError();
+    stream->Synchronize().IgnoreError();
+  };
+  EXPECT_DEATH(run(), "AddressSanitizer: use-after-poison");
+}
+#endif
 
 TEST(SimulatedDevice, RefusesWhatTheMachineLacks) {
   const Simulation simulation({.gpus = 2, .arithmetic = false});
