@@ -6,7 +6,7 @@ namespace sluice::cpu {
 
 int64_t EvenBlock(int64_t total, int64_t most, int64_t unit) {
   const int64_t units = std::max<int64_t>(CeilDiv(total, unit), 1);
-  return CeilDiv(units, CeilDiv(units, std::max<int64_t>(most / unit, 1))) * unit;
+  return CeilDiv(units, CeilDiv(units, CeilDiv(std::max<int64_t>(most, 1), unit))) * unit;
 }
 
 Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index) {
@@ -17,7 +17,7 @@ Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index) {
 
 Grid::Cell Grid::CellOf(int part) const {
   const int layer = part / (row_parts * column_parts);
-  return {ShareOf(rows, row_parts, part / column_parts % row_parts),
+  return {AlignedShare(rows, row_unit, row_parts, part / column_parts % row_parts),
           AlignedShare(columns, column_unit, column_parts, part % column_parts),
           ShareOf(depth, layers, layer), layer};
 }
@@ -33,8 +33,8 @@ Grid ChooseGrid(const Grid& whole, int threads, bool may_layer,
     const int most =
         static_cast<int>(std::min<int64_t>(threads / grid.layers, CeilDiv(whole.columns, whole.column_unit)));
     for (grid.column_parts = 1; grid.column_parts <= most; ++grid.column_parts) {
-      grid.row_parts =
-          static_cast<int>(std::min<int64_t>(threads / grid.layers / grid.column_parts, whole.rows));
+      grid.row_parts = static_cast<int>(
+          std::min<int64_t>(threads / grid.layers / grid.column_parts, CeilDiv(whole.rows, whole.row_unit)));
       const double cost = cycles(grid, grid.CellOf(0)) + kWakeCycles;
       if (cost < least) {
         least = cost;
@@ -74,7 +74,7 @@ void AddLayers(const Context& context, const float* layers, int64_t stride, int 
   const ElementLoop add = context.code->elements->apply(ScalarOp::kAdd, true);
   const int parts = context.PartsFor(size * count);
   context.Parallel(parts, [&](int part) {
-    ForEachBlock(AlignedShare(size, 16, parts, part), 2048, [&](Range block) {
+    ForEachBlock(AlignedShare(size, kLineFloats, parts, part), 2048, [&](Range block) {
       float* sums = result + block.begin;
       for (int i = 0; i < count; ++i) add(sums, sums, layers + i * stride + block.begin, sums, block.size);
     });

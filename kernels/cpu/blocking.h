@@ -11,7 +11,7 @@ namespace sluice::cpu {
 // The floats of a packed operand that stay in the smallest second-level caches beside what streams past.
 inline constexpr int64_t kPackedFloats = 64 * 1024;
 
-// The size of the fewest equal blocks, each a multiple of `unit`, that hold about `most` at most.
+// The size of the fewest equal blocks of whole `unit`s, none of which has more units than `most` needs.
 int64_t EvenBlock(int64_t total, int64_t most, int64_t unit = 1);
 
 // Calls `visit` with each block of `range`; the last may be short.
@@ -36,7 +36,7 @@ void ForEachTile(Range range, Visit visit) {
 }
 
 // A stride of at least `floats` at which consecutive rows fall into different cache sets.
-inline int64_t SkewedStride(int64_t floats) { return RoundUp(floats, 16) | 16; }
+inline int64_t SkewedStride(int64_t floats) { return RoundUp(floats, kLineFloats) | kLineFloats; }
 
 // A ShareOf `total` whose ends are multiples of `unit`.
 Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index);
@@ -54,6 +54,7 @@ struct Grid {
   int64_t columns = 0;
   int64_t depth = 0;
   int64_t column_unit = 1;
+  int64_t row_unit = 1;
   int row_parts = 1;
   int column_parts = 1;
   int layers = 1;

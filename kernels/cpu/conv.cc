@@ -1,6 +1,7 @@
 // Chooses how each convolution and matrix product is computed.
 #include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/winograd_conv.h"
 
 namespace sluice::cpu {
 namespace {
@@ -17,6 +18,7 @@ std::unique_ptr<CpuKernel> Choose(const KernelSpec& spec, const TensorType& x, c
   };
   const ConvShape shape{x.shape[0], {axis(0), axis(1), x.shape[1]}, y.shape[1], spec.attrs.Int("groups")};
   if (shape.groups > 1) return MakeOneDnnConv(shape, pass, context);
+  if (WinogradPays(shape, context)) return MakeWinogradConv(shape, pass, context);
   return MakeDirectConv(shape, pass, context);
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <numeric>
+#include <span>
 
 #include "kernels/cpu/blocking.h"
 
@@ -13,6 +14,7 @@ namespace {
 constexpr int64_t kDepth = 512;
 // With fewer channels, copying patches together is cheaper than following a pointer for each tap.
 constexpr int64_t kFewChannels = 8;
+constexpr int64_t kGatheredRows = int64_t{4} * kTileRows;
 
 // One axis of a product. Point p writes the pixel first_pixel + p * pixel_step, and tap t multiplies by the
 // weights' tap first_weight + t * weight_step.
@@ -95,7 +97,7 @@ class DirectConv final : public CpuKernel {
       taps = std::max(taps, phase.block_taps);
     }
     packed_ = Reserve<float>(packed, parts_);
-    spare_ = Reserve<float>(depth * kTileRows, parts_);
+    spare_ = Reserve<float>(depth * (channels_ < kFewChannels ? kGatheredRows : 1), parts_);
     pointers_ = Reserve<const float*>(taps * kTileRows, parts_);
   }
 
@@ -109,12 +111,25 @@ class DirectConv final : public CpuKernel {
   }
 
  private:
+  // Where a tap reads, from the first tap's pixel.
+  struct Tap {
+    int64_t y = 0;
+    int64_t x = 0;
+    int64_t offset = 0;
+  };
+  // As many weights as are packed at once: whole taps, or some channels of one.
+  struct Block {
+    Range taps;
+    Range channels;
+    Range columns;
+  };
   struct Phase {
     PhaseAxis y;
     PhaseAxis x;
     Patches patches;
+    std::vector<Tap> taps;
     Grid grid;
-    // A block of weights is whole taps, or some channels of one.
+
     int64_t block_taps = 0;
     int64_t block_channels = 0;
     int64_t block_columns = 0;
@@ -125,6 +140,11 @@ class DirectConv final : public CpuKernel {
     const int64_t taps = y.patches.taps * x.patches.taps;
     const int64_t unit = code().gemm->panel_width;
     Phase phase{y, x, {y.patches, x.patches, channels_}};
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const int64_t down = tap / x.patches.taps * y.patches.tap_step;
+      const int64_t across = tap % x.patches.taps * x.patches.tap_step;
+      phase.taps.push_back({down, across, (down * x.patches.pixels + across) * channels_});
+    }
     const Grid whole{shape_.batch * y.patches.points * x.patches.points, columns_,
                      std::max<int64_t>(taps * channels_, 1), unit};
     phase.grid =
@@ -149,8 +169,7 @@ class DirectConv final : public CpuKernel {
 
   void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
     const Grid::Cell cell = phase.grid.CellOf(part);
-    const int64_t all_taps = phase.patches.y.taps * phase.patches.x.taps;
-    if (all_taps == 0) {
+    if (phase.taps.empty()) {
       Point point(phase.patches, cell.rows.begin);
       for (int64_t i = 0; i < cell.rows.size; ++i, point.Advance(phase.patches)) {
         std::fill_n(ResultAt(args, phase, point) + cell.columns.begin, cell.columns.size, 0.0F);
@@ -159,17 +178,17 @@ class DirectConv final : public CpuKernel {
     }
     ForEachBlock(cell.columns, phase.block_columns, [&](Range columns) {
       const Panels panels{packed_.In(args, part), columns.size, phase.panel_stride};
-      ForEachBlock({0, all_taps}, phase.block_taps, [&](Range taps) {
+      ForEachBlock({0, std::ssize(phase.taps)}, phase.block_taps, [&](Range taps) {
         ForEachBlock({0, channels_}, phase.block_channels, [&](Range channels) {
-          PackWeights(Input(args, 1), phase, taps, channels, columns.begin, panels);
-          MultiplyBlock(args, phase, part, cell.rows, taps, channels, columns.begin, panels);
+          PackWeights(Input(args, 1), phase, {taps, channels, columns}, panels);
+          MultiplyBlock(args, phase, part, cell.rows, {taps, channels, columns}, panels);
         });
       });
     });
   }
 
-  void PackWeights(const float* weights, const Phase& phase, Range taps, Range channels, int64_t column,
-                   const Panels& panels) const {
+  void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
+    const auto& [taps, channels, columns] = block;
     const int64_t stride = shape_.out_channels;
     for (int64_t i = 0; i < taps.size; ++i) {
       const int64_t y = phase.y.first_weight + (taps.begin + i) / phase.patches.x.taps * phase.y.weight_step;
@@ -177,64 +196,63 @@ class DirectConv final : public CpuKernel {
       const float* matrix = weights + (y * shape_.input.x.taps + x) * shape_.input.channels * stride;
       const Range rows{i * channels.size, channels.size};
       if (gradient_) {
-        code().gemm->pack_transposed(matrix + column * stride + channels.begin, stride, rows, panels);
+        code().gemm->pack_transposed(matrix + columns.begin * stride + channels.begin, stride, rows, panels);
       } else {
-        code().gemm->pack(matrix + channels.begin * stride + column, stride, rows, panels);
+        code().gemm->pack(matrix + channels.begin * stride + columns.begin, stride, rows, panels);
       }
     }
   }
 
   // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
-  void FindTaps(const Patches& patches, const float* images, const Point& point, Point tap, int64_t count,
-                const float* zeros, const float** pointers) const {
-    const auto& [y, x, channels] = patches;
-    const float* image = images + point.image * y.pixels * x.pixels * channels;
+  static void FindTaps(const Patches& patches, const float* images, const Point& point,
+                       std::span<const Tap> taps, const float* zeros, const float** pointers) {
+    const auto [y, x, channels] = patches;
     const int64_t top = y.origin + point.y * y.step;
     const int64_t left = x.origin + point.x * x.step;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t pixel_y = top + tap.y * y.tap_step;
-      const int64_t pixel_x = left + tap.x * x.tap_step;
-      const bool inside = pixel_y >= 0 && pixel_y < y.pixels && pixel_x >= 0 && pixel_x < x.pixels;
-      pointers[i * kTileRows] = inside ? image + (pixel_y * x.pixels + pixel_x) * channels : zeros;
-      if (++tap.x == x.taps) {
-        tap.x = 0;
-        ++tap.y;
-      }
+    const int64_t corner = ((point.image * y.pixels + top) * x.pixels + left) * channels;
+    const auto within = [](int64_t pixel, int64_t pixels) {
+      return static_cast<uint64_t>(pixel) < static_cast<uint64_t>(pixels);
+    };
+    for (const Tap& tap : taps) {
+      *pointers = within(top + tap.y, y.pixels) && within(left + tap.x, x.pixels)
+                      ? images + (corner + tap.offset)
+                      : zeros;
+      pointers += kTileRows;
     }
   }
 
-  void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, Range taps,
-                     Range channels, int64_t column, const Panels& panels) const {
+  void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
+                     const Panels& panels) const {
     const Patches& patches = phase.patches;
+    const std::span<const Tap> taps = std::span(phase.taps).subspan(block.taps.begin, block.taps.size);
     const bool gathered = channels_ < kFewChannels;
     float* spare = spare_.In(args, part);  // The gathered patches, or else the zeros that padding reads.
     const float** pointers = pointers_.In(args, part);
     std::array<float*, kTileRows> results{};
     TileProduct product{.a = pointers,
-                        .segments = gathered ? 1 : taps.size,
-                        .depth = gathered ? taps.size * channels_ : channels.size,
+                        .segments = gathered ? 1 : block.taps.size,
+                        .depth = gathered ? block.taps.size * channels_ : block.channels.size,
                         .b = panels,
                         .c = results.data(),
-                        .accumulate = taps.begin > 0 || channels.begin > 0};
+                        .accumulate = block.taps.begin > 0 || block.channels.begin > 0};
     std::fill_n(spare, product.depth, 0.0F);
-    const Point first_tap({.y = {.points = patches.y.taps}, .x = {.points = patches.x.taps}}, taps.begin);
     Point point(patches, rows.begin);
-    ForEachTile(rows, [&](Range tile) {
-      if (gathered) {
-        code().gemm->gather(patches, Input(args, 0), tile, {taps.begin * channels_, product.depth}, spare,
-                            product.depth);
-      }
-      for (int64_t i = 0; i < tile.size; ++i, point.Advance(patches)) {
-        results[i] = ResultAt(args, phase, point) + column;
-        if (gathered) {
-          pointers[i] = spare + i * product.depth;
-        } else {
-          FindTaps(patches, Input(args, 0) + channels.begin, point, first_tap, taps.size, spare,
-                   pointers + i);
+    ForEachBlock(rows, gathered ? kGatheredRows : rows.size, [&](Range some) {
+      if (gathered)
+        code().gemm->gather(patches, Input(args, 0), some, {block.taps.begin * channels_, product.depth},
+                            spare, product.depth);
+      ForEachTile({0, some.size}, [&](Range tile) {
+        for (int64_t i = 0; i < tile.size; ++i, point.Advance(patches)) {
+          results[i] = ResultAt(args, phase, point) + block.columns.begin;
+          if (gathered) {
+            pointers[i] = spare + (tile.begin + i) * product.depth;
+          } else {
+            FindTaps(patches, Input(args, 0) + block.channels.begin, point, taps, spare, pointers + i);
+          }
         }
-      }
-      product.rows = static_cast<int>(tile.size);
-      code().gemm->multiply(product);
+        product.rows = static_cast<int>(tile.size);
+        code().gemm->multiply(product);
+      });
     });
   }
 

@@ -26,14 +26,16 @@ class ElementwiseKernel final : public CpuKernel {
   }
 
  private:
+  using Step = TileProgram::Step;
+
   void RunPart(const KernelArgs& args, int part) const {
     void** slots = slots_.In(args, part);
     for (int i = 0; i < program_.registers; ++i) {
       slots[widths_.size() + i] = registers_.In(args, part) + i * program_.register_bytes;
     }
     for (const auto& [slot, bits] : program_.constants) std::memcpy(slots[slot], &bits, sizeof bits);
-    Run(program_.scalar_steps, args, slots, {0, 1});
-    Run(program_.invariant_steps, args, slots, {0, program_.tile});
+    for (const Step& step : program_.scalar_steps) Run(step, args, slots, {0, 1});
+    for (const Step& step : program_.invariant_steps) Run(step, args, slots, {0, program_.tile});
 
     const Range tiles = ShareOf(CeilDiv(size_, program_.tile), parts_, part);
     for (int64_t tile = tiles.begin; tile < tiles.begin + tiles.size; ++tile) {
@@ -43,19 +45,28 @@ class ElementwiseKernel final : public CpuKernel {
             slot < args.inputs.size() ? args.inputs[slot] : args.outputs[slot - args.inputs.size()];
         slots[slot] = static_cast<std::byte*>(tensor) + begin * widths_[slot];
       }
-      Run(program_.tile_steps, args, slots, {begin, std::min(program_.tile, size_ - begin)});
+      const int64_t steps = std::ssize(program_.tile_steps);
+      const int64_t share = CeilDiv(program_.tile, steps * kLineFloats) * kLineFloats;
+      for (int64_t i = 0; i < steps; ++i) {
+        // Memory would stand idle in the steps that use only registers, so each fetches some of a later tile.
+        for (const int slot : program_.streamed) {
+          const int64_t first = (2 * program_.tile + i * share) * widths_[slot];
+          for (int64_t at = first; at < first + share * widths_[slot]; at += kCacheLine) {
+            __builtin_prefetch(static_cast<const std::byte*>(slots[slot]) + at);
+          }
+        }
+        Run(program_.tile_steps[i], args, slots, {begin, std::min(program_.tile, size_ - begin)});
+      }
     }
   }
 
-  void Run(const std::vector<TileProgram::Step>& steps, const KernelArgs& args, void** slots,
-           Range range) const {
-    for (const auto& [loop, result, from] : steps) {
-      if (loop != nullptr) {
-        loop(slots[result], slots[from[0]], slots[from[1]], slots[from[2]], range.size);
-      } else {
-        Gather(program_.nest.sizes, program_.nest.strides[from[0]], range, widths_[from[0]],
-               args.inputs[from[0]], slots[result]);
-      }
+  void Run(const Step& step, const KernelArgs& args, void** slots, Range range) const {
+    const auto [a, b, c] = step.args;
+    if (step.loop != nullptr) {
+      step.loop(slots[step.result], slots[a], slots[b], slots[c], range.size);
+    } else {
+      Gather(program_.nest.sizes, program_.nest.strides[a], range, widths_[a], args.inputs[a],
+             slots[step.result]);
     }
   }
 

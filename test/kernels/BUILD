@@ -33,11 +33,14 @@ cc_test(
     name = "kernels_test",
     srcs = [
         "cpu_devices.h",
+        "cpu_test.cc",
         "op_table_test.cc",
+        "shared_test.cc",
     ],
     tags = ["asan"],
     deps = [
         ":op_table",
+        "//kernels:shared",
         "//kernels/cpu",
         "//kernels/cpu/vector:sixteen_lanes",
         "@env//:gtest_main",

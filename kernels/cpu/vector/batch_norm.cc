@@ -1,106 +1,137 @@
-#include "kernels/batch_norm_math.h"
+#include <cmath>
+
 #include "kernels/cpu/vector/simd.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-template <int kValue>
-struct Constant {
-  static constexpr int kCount = kValue;
+using HalfVector = float __attribute__((vector_size(sizeof(Vector) / 2)));
+using Doubles = double __attribute__((vector_size(sizeof(Vector))));
+
+// These loops wait for memory, and the hardware does not look far enough ahead by itself.
+constexpr int64_t kAhead = 1024;
+
+// The loops' bodies are written once, for a vector of columns and for a single one.
+template <typename T, typename Element>
+SLUICE_PORTABLE T Read(const Element* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <typename T>
+SLUICE_PORTABLE T Stream(const float* from, int64_t ahead = kAhead) {
+  __builtin_prefetch(from + ahead);
+  return Read<T>(from);
+}
+template <typename T, typename Element>
+SLUICE_PORTABLE void Write(const T& value, Element* to) {
+  memcpy(to, &value, sizeof value);
+}
+
+SLUICE_PORTABLE double Widen(float value) { return value; }
+SLUICE_PORTABLE Doubles Widen(const HalfVector& value) { return __builtin_convertvector(value, Doubles); }
+
+SLUICE_PORTABLE void AddTo(double* total, float value) { *total += value; }
+SLUICE_PORTABLE void AddTo(double* totals, const Vector& values) {
+  float lanes[kLanes];
+  Store(values, lanes);
+  for (int i = 0; i < kLanes; i += kLanes / 2)
+    Write(Read<Doubles>(totals + i) + Widen(Read<HalfVector>(lanes + i)), totals + i);
+}
+
+template <typename Columns, int kLineCount>
+struct Band {
+  using T = Columns;
+  static constexpr int kLines = kLineCount;
 };
 
-// Calls visit(Constant<lines>, first element, columns). Taking several lines at once lets sums stay in
-// registers between them.
-template <int kLines, typename Visit>
-void ForEachBand(const Lines& lines, Visit visit) {
-  int64_t at = lines.begin;
-  for (; at + kLines * lines.width <= lines.end; at += kLines * lines.width)
-    visit(Constant<kLines>{}, at, lines.width);
-  for (; at < lines.end; at += lines.width) visit(Constant<1>{}, at, Min(lines.width, lines.end - at));
+// Calls visit(Band, element, column) for the first line of each band. Taking several lines at once lets
+// sums stay in registers between them.
+template <int kLines, typename Wide, typename Visit>
+SLUICE_PORTABLE void ForEachBand(Lines lines, Visit visit) {
+  constexpr int64_t kStep = sizeof(Wide) / sizeof(float);
+  const int64_t least = kLines > 1 ? kLines * lines.width : 1;
+  for (; lines.end - lines.begin >= least; lines.begin += kLines * lines.width) {
+    const int64_t columns = Min(lines.width, lines.end - lines.begin);
+    int64_t column = 0;
+    for (; column + kStep <= columns; column += kStep)
+      visit(Band<Wide, kLines>{}, lines.begin + column, column);
+    for (; column < columns; ++column) visit(Band<float, kLines>{}, lines.begin + column, column);
+  }
+  if constexpr (kLines > 1) ForEachBand<1, Wide>(lines, visit);
 }
 
-SLUICE_PORTABLE CenteredAffine AffineAt(const float* affine, int64_t width, int64_t column) {
-  return {affine[column], affine[width + column], affine[2 * width + column]};
+// A CenteredAffine for each column.
+template <typename T>
+SLUICE_PORTABLE T Affine(const float* affine, int64_t width, const T& x) {
+  return (x - Read<T>(affine)) * Read<T>(affine + width) + Read<T>(affine + 2 * width);
 }
 
-void Moments(const Lines& lines, const float* x, double* totals) {
-  ForEachBand<4>(lines, [=, width = lines.width](auto band, int64_t at, int64_t columns) {
-#pragma omp simd
-    for (int64_t column = 0; column < columns; ++column) {
-      double sum = totals[column];
-      double squares = totals[width + column];
+__attribute__((flatten)) void Moments(const Lines& lines, const float* x, double* totals) {
+  const int64_t width = lines.width;
+  const int64_t ahead = Max(2 * kAhead, 4 * width);
+  ForEachBand<4, HalfVector>(lines, [=]<typename B>(B, int64_t at, int64_t column) {
+    using Wide = decltype(Widen(typename B::T{}));
+    auto sum = Read<Wide>(totals + column);
+    auto squares = Read<Wide>(totals + width + column);
 #pragma GCC unroll 4
-      for (int line = 0; line < band.kCount; ++line) {
-        const double value = x[at + line * width + column];
-        sum += value;
-        squares += value * value;
-      }
-      totals[column] = sum;
-      totals[width + column] = squares;
+    for (int line = 0; line < B::kLines; ++line) {
+      const Wide value = Widen(Stream<typename B::T>(x + at + line * width, ahead));
+      sum += value;
+      squares += value * value;
     }
+    Write(sum, totals + column);
+    Write(squares, totals + width + column);
   });
 }
 
-template <bool kResidual>
-void NormalizeLines(const Lines& lines, const float* x, const float* affine, const float* residual,
-                    float floor, float* y) {
-  const int64_t width = lines.width;
-  for (int64_t at = lines.begin; at < lines.end; at += width) {
-    const int64_t columns = Min(width, lines.end - at);
-#pragma omp simd
-    for (int64_t column = 0; column < columns; ++column) {
-      float value = AffineAt(affine, width, column)(x[at + column]);
-      if constexpr (kResidual) value += residual[at + column];
-      y[at + column] = value < floor ? floor : value;
-    }
-  }
-}
-
-void Normalize(const Lines& lines, const float* x, const float* affine, const float* residual, bool relu,
-               float* y) {
-  (residual ? NormalizeLines<true> : NormalizeLines<false>)(lines, x, affine, residual, relu ? 0 : -INFINITY,
-                                                            y);
-}
-
-template <bool kMasked, bool kSecond>
-void GradSumLines(const Lines& lines, const MaskedGradient& gradient, const float* x, const float* center,
-                  double* totals) {
-  ForEachBand<4>(lines, [=, width = lines.width](auto band, int64_t at, int64_t columns) {
-#pragma omp simd
-    for (int64_t column = 0; column < columns; ++column) {
-      float sum = 0;
-      float product = 0;
-#pragma GCC unroll 4
-      for (int line = 0; line < band.kCount; ++line) {
-        const int64_t i = at + line * width + column;
-        float dz = gradient.dy[i];
-        if constexpr (kSecond) dz += gradient.dy2[i];
-        if constexpr (kMasked) gradient.dz[i] = dz = gradient.y[i] <= 0 ? 0 : dz;
-        sum += dz;
-        product += dz * (x[i] - center[column]);
-      }
-      totals[column] += sum;
-      totals[width + column] += product;
-    }
+__attribute__((flatten)) void Normalize(const Lines& lines, const float* x, const float* affine,
+                                        const float* residual, bool relu, float* y) {
+  const float floor = relu ? 0 : -INFINITY;
+  ForEachBand<1, Vector>(lines, [=, width = lines.width]<typename B>(B, int64_t at, int64_t column) {
+    using T = B::T;
+    T value = Affine(affine + column, width, Stream<T>(x + at));
+    if (residual != nullptr) value += Stream<T>(residual + at);
+    __builtin_prefetch(y + at + kAhead);
+    Write(value < floor ? T{} + floor : value, y + at);
   });
 }
 
-void GradSums(const Lines& lines, const MaskedGradient& gradient, const float* x, const float* center,
-              double* totals) {
-  if (gradient.dy2 != nullptr) return GradSumLines<true, true>(lines, gradient, x, center, totals);
-  (gradient.y ? GradSumLines<true, false> : GradSumLines<false, false>)(lines, gradient, x, center, totals);
+__attribute__((flatten)) void GradSums(const Lines& lines, const MaskedGradient& gradient, const float* x,
+                                       const float* center, double* totals) {
+  const int64_t width = lines.width;
+  const int64_t ahead = Max(kAhead, 4 * width);
+  ForEachBand<4, Vector>(lines, [=]<typename B>(B, int64_t at, int64_t column) {
+    using T = B::T;
+    const T mean = Read<T>(center + column);
+    T sum{};
+    T product{};
+#pragma GCC unroll 4
+    for (int line = 0; line < B::kLines; ++line) {
+      const int64_t i = at + line * width;
+      T dz = Stream<T>(gradient.dy + i, ahead);
+      if (gradient.dy2 != nullptr) dz += Stream<T>(gradient.dy2 + i, ahead);
+      if (gradient.y != nullptr) {
+        dz = Stream<T>(gradient.y + i, ahead) <= 0 ? T{} : dz;
+        Write(dz, gradient.dz + i);
+      }
+      sum += dz;
+      product += dz * (Stream<T>(x + i, ahead) - mean);
+    }
+    AddTo(totals + column, sum);
+    AddTo(totals + width + column, product);
+  });
 }
 
-void GradInput(const Lines& lines, const float* dz, const float* x, const float* affine, float* dx) {
-  const int64_t width = lines.width;
-  for (int64_t at = lines.begin; at < lines.end; at += width) {
-    const int64_t columns = Min(width, lines.end - at);
-#pragma omp simd
-    for (int64_t column = 0; column < columns; ++column) {
-      dx[at + column] =
-          AffineAt(affine, width, column)(x[at + column]) + dz[at + column] * affine[3 * width + column];
-    }
-  }
+__attribute__((flatten)) void GradInput(const Lines& lines, const float* dz, const float* x,
+                                        const float* affine, float* dx) {
+  ForEachBand<1, Vector>(lines, [=, width = lines.width]<typename B>(B, int64_t at, int64_t column) {
+    using T = B::T;
+    __builtin_prefetch(dx + at + kAhead);
+    Write(Affine(affine + column, width, Stream<T>(x + at)) +
+              Stream<T>(dz + at) * Read<T>(affine + 3 * width + column),
+          dx + at);
+  });
 }
 
 }  // namespace

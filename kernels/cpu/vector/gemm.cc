@@ -4,8 +4,6 @@
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-constexpr int kLineFloats = 16;
-
 void Pack(const float* source, int64_t stride, Range rows, const Panels& to) {
   const Panels panels = to;
   const int64_t whole = panels.width / kPanelWidth * kPanelWidth;

@@ -12,6 +12,8 @@
 
 namespace sluice::cpu {
 
+inline constexpr int kLineFloats = 16;  // In a cache line.
+
 // ---- Elementwise
 
 // Over `count` elements. `out` may be one of the operands, of which a loop reads as many as it needs.
@@ -128,6 +130,21 @@ struct GemmLoops {
   void (*multiply)(const TileProduct& product);
 };
 
+// ---- Winograd's transforms
+
+inline constexpr int kWinogradTile = 4;  // The side of a square of outputs.
+inline constexpr int kWinogradSpan = 6;  // That of the inputs that it reads, and of any transformed square.
+
+// A square is a pointer to the channels of each pixel or tap. Transformed, it has those channels on each of
+// kWinogradSpan^2 planes, `stride` apart. Channels come in whole vectors.
+struct WinogradLoops {
+  using Spread = void (*)(const float* const* square, Range channels, float* planes, int64_t stride);
+  using Collect = void (*)(const float* planes, int64_t stride, int64_t channels, float* const* square);
+
+  Spread spread_input, spread_weight, spread_output;
+  Collect collect_output, collect_weight, add_to_weight;
+};
+
 // ---- All of it
 
 // Writes the values of kernels/random.h at first, first + step, and so on.
@@ -140,6 +157,7 @@ struct VectorCode {
   const BatchNormLoops* batch_norm;
   const PoolLoops* pool;
   const GemmLoops* gemm;
+  const WinogradLoops* winograd;
   RandomLoop* random;
 };
 

@@ -48,6 +48,7 @@ extern const ElementLoops kElementLoops;
 extern const BatchNormLoops kBatchNormLoops;
 extern const PoolLoops kPoolLoops;
 extern const GemmLoops kGemmLoops;
+extern const WinogradLoops kWinogradLoops;
 RandomLoop FillRandom;
 
 }  // namespace sluice::cpu::SLUICE_ISA

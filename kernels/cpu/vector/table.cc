@@ -13,6 +13,7 @@ constinit const VectorCode SLUICE_ISA::kVectorCode{SLUICE_NAME_OF(SLUICE_ISA),
                                                    &kBatchNormLoops,
                                                    &kPoolLoops,
                                                    &kGemmLoops,
+                                                   &kWinogradLoops,
                                                    FillRandom};
 
 }  // namespace sluice::cpu
