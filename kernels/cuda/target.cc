@@ -9,14 +9,17 @@ namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 
-// NVIDIA's advice for cuBLASLt on Hopper.
-constexpr int64_t kMatMulWorkspace = 32 * kMebibyte;
-
-// Room for the engines that copy their operands into another layout, which many f32 engines do.
-int64_t ConvWorkspace(const KernelSpec& spec) {
-  const int64_t operands = spec.inputs[0].bytes() + spec.inputs[1].bytes() + spec.outputs[0].bytes();
-  return 16 * kMebibyte + operands;
+int64_t OperandBytes(const KernelSpec& spec) {
+  return spec.inputs[0].bytes() + spec.inputs[1].bytes() + spec.outputs[0].bytes();
 }
+
+// Room for a library to split its sums. The most is NVIDIA's advice for cuBLASLt on Hopper.
+int64_t ProductWorkspace(const KernelSpec& spec) {
+  return std::clamp(8 * OperandBytes(spec), kMebibyte, 32 * kMebibyte);
+}
+
+// Most f32 engines first copy all of their operands into another layout.
+int64_t ConvWorkspace(const KernelSpec& spec) { return OperandBytes(spec) + ProductWorkspace(spec); }
 
 // A sum and a second sum in f64, for each chunk of the largest group's rows.
 int64_t ChannelSumsWorkspace(const KernelSpec& spec) {
@@ -37,7 +40,7 @@ class CudaTarget final : public Target {
   const Properties& properties() const override { return properties_; }
 
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    if (spec.op == "matmul") return kMatMulWorkspace;
+    if (spec.op == "matmul") return ProductWorkspace(spec);
     if (spec.op == "conv" || spec.op == "conv_grad_input" || spec.op == "conv_grad_weight") {
       return ConvWorkspace(spec);
     }

@@ -191,6 +191,9 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
 
 extern "C" {
 
+// cuDNN asks the real cuBLASLt for handles, which leaks when it finds no GPU.
+const char* __lsan_default_suppressions() { return "leak:libcublasLt.so\n"; }
+
 cudnnStatus_t __wrap_cudnnCreate(cudnnHandle_t* handle) {
   const Call machine;
   *handle = new cudnnContext{machine->CurrentGpu("cudnnCreate")};
