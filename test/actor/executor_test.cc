@@ -1,0 +1,209 @@
+// The runtime on real plans, over a device whose kernels and collectives do what each test says. Overlap is
+// shown by making one lane wait for another, which could never end without it.
+#include "actor/executor.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#include "comm/peers.h"
+#include "core/status.h"
+#include "test/scheduler/small_graph.h"
+
+namespace sluice::test {
+namespace {
+
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+using Hook = std::function<absl::Status()>;
+
+absl::Status Nothing() { return absl::OkStatus(); }
+
+// Gives up after a time that only a broken runtime reaches.
+absl::Status Until(const std::function<bool()>& condition) {
+  for (const auto end = std::chrono::steady_clock::now() + 20s; !condition();
+       std::this_thread::sleep_for(100us)) {
+    if (std::chrono::steady_clock::now() > end) return Failed("gave up waiting");
+  }
+  return absl::OkStatus();
+}
+
+// One class plays every part, and does at once whatever it is asked.
+class Puppet : public Device, public Stream, public Event, public Kernel, public Communicator {
+ public:
+  struct Script {
+    Hook on_matmul = Nothing;
+    Hook on_copy = Nothing;
+    Hook on_collective = Nothing;
+    std::atomic<int> resources_made = 0;
+    std::atomic<bool> aborted = false;
+  };
+
+  explicit Puppet(Script& script, bool matmul = false) : script_(script), matmul_(matmul) {}
+
+  const Target& target() const override { return target_; }
+  std::string Describe() const override { return "puppet"; }
+  int64_t AvailableBytes() const override { return int64_t{1} << 30; }
+  absl::Status AttachThread() override { return absl::OkStatus(); }
+  absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind /*kind*/) override {
+    ++script_.resources_made;
+    return Memory(std::calloc(bytes + 1, 1), std::free);
+  }
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return Make(false); }
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool /*timed*/) override { return Make(false); }
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& /*stream*/) override {
+    return Make(spec.op == "matmul");
+  }
+
+  absl::Status Copy(void* destination, const void* source, int64_t bytes) override {
+    std::memcpy(destination, source, bytes);
+    return script_.on_copy();
+  }
+  absl::Status Record(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Wait(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+  void* native_handle() override { return nullptr; }
+  absl::StatusOr<bool> Done() override { return true; }
+  absl::StatusOr<double> SecondsSince(const Event& /*earlier*/) override { return 0; }
+
+  // Passes its first input's first float on, so that a test can follow a batch through the plan.
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    if (!args.inputs.empty()) std::memmove(args.outputs[0], args.inputs[0], sizeof(float));
+    return matmul_ ? script_.on_matmul() : absl::OkStatus();
+  }
+
+  absl::Status AllReduce(Stream& /*stream*/, void* /*data*/, int64_t /*count*/, DType /*dtype*/) override {
+    return script_.on_collective();
+  }
+  absl::Status Poll() override { return absl::OkStatus(); }
+  void Abort() override { script_.aborted = true; }
+
+ private:
+  std::unique_ptr<Puppet> Make(bool matmul) {
+    ++script_.resources_made;
+    return std::make_unique<Puppet>(script_, matmul);
+  }
+
+  Script& script_;
+  bool matmul_;
+  PaperTarget target_;
+};
+
+class Runtime : public SmallGraph {
+ protected:
+  static constexpr int kMatMulsPerStep = 4 + 4 + 3;
+
+  void Start(double timeout_seconds = 60) {
+    graph_.origin.scope = "chain";
+    TrainChain(4, 256);
+    executor_ = Executor::Create(puppet_, *peers_[0], &puppet_, {.timeout_seconds = timeout_seconds}).value();
+    plan_ = executor_->Add(Compile(2)).value();
+  }
+
+  absl::Status Submit(int steps, const Hook& on_consume = Nothing) {
+    for (int step = 0; step < steps; ++step) {
+      const auto tag = static_cast<float>(submitted_++);
+      const auto load = [this, tag](std::span<void* const> buffers) {
+        *static_cast<float*>(buffers[0]) = tag;
+        ++loaded_;
+        return absl::OkStatus();
+      };
+      const auto consume = [tag, on_consume](std::span<void* const> buffers) {
+        RETURN_IF_ERROR(on_consume());
+        EXPECT_EQ(*static_cast<float*>(buffers[0]), tag);
+        return absl::OkStatus();
+      };
+      RETURN_IF_ERROR(executor_->Submit(plan_, {load, consume, [this](const absl::Status&) { ++ended_; }}));
+    }
+    return executor_->Wait();
+  }
+
+  Puppet::Script script_;
+  Puppet puppet_{script_};
+  std::vector<std::unique_ptr<Peers>> peers_ = InProcessPeers(2);
+  std::atomic<int> submitted_ = 0;
+  std::atomic<int> loaded_ = 0;
+  std::atomic<int> ended_ = 0;
+  std::atomic<int> matmuls_ = 0;
+  std::atomic<int> other_calls_ = 0;
+  int plan_ = 0;
+  std::unique_ptr<Executor> executor_;
+};
+
+TEST_F(Runtime, EachStepGetsItsOwnBatchAndMakesNothing) {
+  Start();
+  const int made = script_.resources_made;
+  EXPECT_EQ(Submit(500), absl::OkStatus());
+  EXPECT_EQ(ended_, 500);
+  EXPECT_EQ(script_.resources_made, made);
+}
+
+TEST_F(Runtime, LaterBatchesAreLoadedAndCopiedDuringCompute) {
+  script_.on_copy = [&] { return ++other_calls_, absl::OkStatus(); };
+  script_.on_matmul = [&] { return Until([&] { return loaded_ >= 3 && other_calls_ >= 2; }); };
+  Start();
+  EXPECT_EQ(Submit(3), absl::OkStatus());
+}
+
+TEST_F(Runtime, TheBackwardPassGoesOnDuringACollective) {
+  // The first bucket is ready after the forward pass and the last layer's two gradients.
+  script_.on_matmul = [&] {
+    return ++matmuls_ == 4 + 2 + 1 ? Until([&] { return other_calls_ == 1; }) : absl::OkStatus();
+  };
+  script_.on_collective = [&] {
+    return ++other_calls_ == 1 ? Until([&] { return matmuls_ >= 4 + 2 + 2; }) : absl::OkStatus();
+  };
+  Start();
+  EXPECT_EQ(Submit(1), absl::OkStatus());
+}
+
+TEST_F(Runtime, ASlowConsumerHoldsAllBack) {
+  script_.on_matmul = [&] { return ++matmuls_, absl::OkStatus(); };
+  Start();
+  const auto slow = [&] {
+    RETURN_IF_ERROR(Until([&] { return loaded_ >= std::min(ended_ + 3, 10); }));
+    std::this_thread::sleep_for(5ms);
+    EXPECT_LE(loaded_, ended_ + 3);
+    EXPECT_LE(matmuls_, (ended_ + 3) * kMatMulsPerStep);
+    return absl::OkStatus();
+  };
+  EXPECT_EQ(Submit(10, slow), absl::OkStatus());
+}
+
+TEST_F(Runtime, AKernelsErrorStopsEveryRankWithOneStatus) {
+  script_.on_matmul = [&] {
+    return ++matmuls_ == 5 * kMatMulsPerStep + 1 ? Failed("smoke") : absl::OkStatus();
+  };
+  Start();
+  const absl::Status status = Submit(100);
+  EXPECT_EQ(status, Failed("chain: smoke"));
+  EXPECT_EQ(peers_[1]->status(), status);
+  EXPECT_EQ(executor_->ReadVariable("w0").status(), status);
+  EXPECT_EQ(ended_, submitted_);
+  executor_.reset();
+  EXPECT_TRUE(script_.aborted);
+}
+
+TEST_F(Runtime, AnotherRanksFailureEndsTheWait) {
+  script_.on_collective = [&] {
+    peers_[1]->Fail(Invalid("rank 1 is out of data"));
+    return Until([&] { return ended_ > 0; });
+  };
+  Start();
+  EXPECT_EQ(Submit(100), Invalid("rank 1 is out of data"));
+}
+
+TEST_F(Runtime, AStallSaysWhoWaitsForWhat) {
+  script_.on_collective = [&] { return Until([&] { return !peers_[0]->status().ok(); }); };
+  Start(0.5);
+  const absl::Status status = Submit(1);
+  EXPECT_TRUE(absl::IsDeadlineExceeded(status)) << status;
+  for (const char* part :
+       {"rank 0 made no progress for 0.5 s", "\"all_reduce\" at w3 waits for the other ranks",
+        "waits for \"all_reduce\" to fill a slot"}) {
+    EXPECT_NE(status.message().find(part), std::string::npos) << status;
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test

@@ -1,0 +1,24 @@
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = ["support.cc"],
+    hdrs = ["support.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        "//:sluice",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "api_test",
+    srcs = glob(["*_test.cc"]),
+    tags = [
+        "asan",
+        "tsan",
+    ],
+    deps = [
+        ":support",
+        "@env//:gtest_main",
+    ],
+)

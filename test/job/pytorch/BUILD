@@ -1,0 +1,11 @@
+load("//tools/bazel:rules.bzl", "if_cuda")
+
+cc_test(
+    name = "pytorch_test",
+    srcs = ["pytorch_test.cc"],
+    data = ["expected.safetensors"] + if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)

@@ -1,0 +1,81 @@
+// A fixture for building small graphs by hand and looking at what the passes make of them.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "absl/strings/str_join.h"
+#include "core/ops/build.h"
+#include "core/ops/ops.h"
+#include "scheduler/compiler.h"
+#include "scheduler/passes.h"
+
+namespace sluice::test {
+
+// Like a GPU's: memory of its own, and workspace for the ops that compute most.
+class PaperTarget : public Target {
+ public:
+  const Properties& properties() const override { return properties_; }
+  int64_t WorkspaceBytes(const KernelSpec& spec) const override {
+    return FindOp(spec.op)->flops != nullptr ? 1000 : 0;
+  }
+
+ private:
+  Properties properties_{
+      .name = "paper", .separate_memory = true, .conv_weight_layout = Layout({2, 3, 1, 0})};
+};
+
+class SmallGraph : public testing::Test {
+ protected:
+  ValueId Input(const Shape& shape) {
+    return graph_.AddInput("x" + std::to_string(graph_.inputs.size()), {DType::kF32, shape});
+  }
+  ValueId Weight(const Shape& shape) {
+    return graph_.AddVariable("w" + std::to_string(graph_.variables.size()), {DType::kF32, shape},
+                              Variable::Kind::kParameter, {});
+  }
+  void Output(ValueId value) {
+    graph_.outputs.push_back({"y" + std::to_string(graph_.outputs.size()), value});
+  }
+  ValueId Map(ScalarOp op, const ValueIds& inputs) { return ops::Map(graph_, op, inputs); }
+
+  // Makes the graph a chain of square linear layers, and trains it.
+  void TrainChain(int layers, int64_t width) {
+    ValueId x = Input({6, width});
+    for (int layer = 0; layer < layers; ++layer)
+      x = Map(ScalarOp::kRelu, {ops::MatMul(graph_, x, Weight({width, width}))});
+    Output(ops::SumAll(graph_, x));
+    options_.training = Training{.loss = "y0", .optimizer = Sgd{.momentum = 0.9}};
+  }
+
+  // The nodes' ops in order, views left out. Also checks the graph.
+  std::string Ops() const {
+    EXPECT_EQ(graph_.status(), absl::OkStatus());
+    EXPECT_EQ(Verify(graph_), absl::OkStatus());
+    std::vector<std::string_view> names;
+    for (const Node& node : graph_.nodes) {
+      if (node.op->kind != OpKind::kView) names.push_back(node.op->name);
+    }
+    return absl::StrJoin(names, " ");
+  }
+
+  Plan Compile(int ranks, int rank = 0) {
+    options_.mesh = DataMesh(ranks);
+    VariableLayouts layouts;
+    const absl::StatusOr<Graph> global = CompileGlobal(graph_, options_);
+    const absl::StatusOr<Plan> plan =
+        global.ok() ? CompileRank(*global, options_, rank, layouts) : global.status();
+    if (!plan.ok()) throw std::runtime_error(plan.status().ToString());
+    return *plan;
+  }
+
+  static Mesh DataMesh(int ranks) { return Mesh({{std::string(kDataAxis), ranks}}); }
+
+  Graph graph_;
+  PaperTarget target_;
+  CompileOptions options_{.target = &target_};
+};
+
+}  // namespace sluice::test
