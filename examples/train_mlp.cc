@@ -5,7 +5,6 @@
 #include <iostream>
 #include <random>
 
-#include "core/status.h"
 #include "job/sluice.h"
 
 namespace {
@@ -34,33 +33,36 @@ sluice::Tensors DrawBatch(std::mt19937& random) {
   return {{"point", point}, {"inside", inside}};
 }
 
-absl::Status Train(const sluice::Cluster& cluster) {
-  ASSIGN_OR_RETURN(sluice::Program program,
-                   sluice::JobBuilder(Mlp)
-                       .Input("point", {kBatch, 2})
-                       .Input("inside", {kBatch}, sluice::DType::kI64)
-                       .Minimize("loss", sluice::AdamW{.lr = 0.02}, sluice::CosineSchedule{kSteps})
-                       .Prepare(sluice::Mode::kEvaluate, kBatch)
-                       .Compile(cluster));
+// value() throws an error that the engine returned.
+void Train(const sluice::Cluster& cluster) {
+  sluice::Program program = sluice::JobBuilder(Mlp)
+                                .Input("point", {kBatch, 2})
+                                .Input("inside", {kBatch}, sluice::DType::kI64)
+                                .Minimize("loss", sluice::AdamW{.lr = 0.02}, sluice::CosineSchedule{kSteps})
+                                .Prepare(sluice::Mode::kEvaluate, kBatch)
+                                .Compile(cluster)
+                                .value();
   std::mt19937 random;
   for (int64_t step = 1; step <= kSteps; ++step) {
-    ASSIGN_OR_RETURN(const sluice::Results results, program.Step(DrawBatch(random)));
-    if (step % 50 != 0) continue;  // Steps overlap as long as nobody reads their results.
-    ASSIGN_OR_RETURN(const double loss, results.Number("loss"));
-    if (cluster.rank() == 0) std::cout << "step " << step << "  loss " << loss << "\n";
+    const sluice::Results results = program.Step(DrawBatch(random)).value();
+    // Steps overlap as long as nobody reads their results.
+    if (step % 50 == 0 && cluster.rank() == 0) {
+      std::cout << "step " << step << "  loss " << results.Number("loss").value() << "\n";
+    }
   }
-  ASSIGN_OR_RETURN(const sluice::Results results, program.Evaluate(DrawBatch(random)));
-  ASSIGN_OR_RETURN(const double correct, results.Number("correct"));
+  const double correct = program.Evaluate(DrawBatch(random)).value().Number("correct").value();
   if (cluster.rank() == 0) {
     std::cout << "ranks " << cluster.size() << "  accuracy " << correct / kBatch << "\n";
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
 int main() {
-  const absl::Status status = Train(sluice::Cluster::FromEnvironment());
-  if (!status.ok()) std::cerr << status.message() << "\n";
-  return status.ok() ? 0 : 1;
+  try {
+    Train(sluice::Cluster::FromEnvironment());
+  } catch (const absl::BadStatusOrAccess& error) {
+    std::cerr << error.status().message() << "\n";
+    return 1;
+  }
 }
