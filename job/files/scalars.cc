@@ -35,6 +35,12 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return distance.back().back();
 }
 
+template <typename Float>
+std::string Shortest(Float number) {
+  std::array<char, 400> text{};  // The smallest double has 324 decimals.
+  return {text.data(), std::to_chars(text.begin(), text.end(), number, std::chars_format::fixed).ptr};
+}
+
 }  // namespace
 
 std::optional<double> ParseNumber(std::string_view text) {
@@ -71,13 +77,12 @@ std::optional<bool> ParseBool(std::string_view text) {
   return std::nullopt;
 }
 
-std::string FormatNumber(double number) {
-  std::array<char, 400> text{};  // The smallest double has 324 decimals.
-  return {text.data(), std::to_chars(text.begin(), text.end(), number, std::chars_format::fixed).ptr};
-}
+std::string FormatNumber(double number) { return Shortest(number); }
+
+std::string FormatNumber(float number) { return Shortest(number); }
 
 std::string NormalizeName(std::string_view name) {
-  return absl::StrReplaceAll(absl::AsciiStrToLower(name), {{"-", "_"}});
+  return absl::StrReplaceAll(absl::AsciiStrToLower(absl::StripAsciiWhitespace(name)), {{"-", "_"}});
 }
 
 std::optional<std::string> ClosestName(std::string_view misspelt, const std::vector<std::string>& names) {

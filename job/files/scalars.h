@@ -20,8 +20,9 @@ std::optional<bool> ParseBool(std::string_view text);
 
 // The shortest text that gives the same number back. It has no exponent, which YAML 1.1 readers misread.
 std::string FormatNumber(double number);
+std::string FormatNumber(float number);
 
-// Lower case, with "_" for "-".
+// Trimmed and in lower case, with "_" for "-".
 std::string NormalizeName(std::string_view name);
 // The name of which `misspelt` is most likely a typo, if any is close.
 std::optional<std::string> ClosestName(std::string_view misspelt, const std::vector<std::string>& names);

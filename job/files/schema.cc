@@ -94,6 +94,7 @@ std::string ListKeys(const std::vector<const Field*>& fields) {
 std::string UnknownKey(const SectionType& type, const std::string& section, const YamlNode& name) {
   const std::string unknown =
       absl::StrCat("unknown key ", Describe(name), section.empty() ? "" : " in ", section, "; ");
+  if (name.text.starts_with("//")) return unknown + "a comment begins with #, not //";
   if (name.text.find_first_of(":=") != std::string::npos) {
     return unknown + "a colon and a space go between a key and its value";
   }

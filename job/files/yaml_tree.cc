@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -138,16 +139,32 @@ class TreeBuilder final : public YAML::EventHandler {
   YamlNode::Pointer document_;
 };
 
-// For the commonest slips, the parser's own words are about something else, such as "end of map not found".
-std::string CauseOf(const std::string& text, const YAML::Exception& error) {
+// The commonest slips make the parser fail later, and in words such as "illegal map value".
+absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) {
+  constexpr std::string_view kInvalid = ": not valid YAML: ";
   const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
-  const auto index = static_cast<size_t>(error.mark.line);
-  const std::string_view line = index < lines.size() ? lines[index] : "";
-  if (line.find('\t') < line.find_first_not_of(" \t")) return "indent with spaces, not tabs";
-  if (error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) || error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND) {
-    return "no anchor has this name; a pattern that begins with * needs quotes";
+  // Indentation means nothing in JSON.
+  const bool json = absl::StripLeadingAsciiWhitespace(text).starts_with('{');
+  for (int index = 0; index <= error.mark.line && index < std::ssize(lines); ++index) {
+    const std::string_view line = lines[index].substr(0, lines[index].find('#'));
+    const size_t indent = line.find_first_not_of(" \t");
+    if (indent == std::string_view::npos) continue;
+    const auto slip = [&](size_t column, std::string_view cause) {
+      return Invalid(index + 1, ":", column + 1, kInvalid, cause);
+    };
+    if (const size_t tab = line.find('\t'); tab < indent && !json)
+      return slip(tab, "indent with spaces, not tabs");
+    if (const size_t space = line.find("\u00a0"); space != std::string_view::npos) {
+      return slip(space, "this is a no-break space; type a plain one");
+    }
+    if (line.substr(indent).starts_with("//")) return slip(indent, "a comment begins with #, not //");
+    if (line.substr(indent).starts_with("```")) return slip(indent, "remove the Markdown fence");
   }
-  return absl::Utf8SafeCHexEscape(error.msg);
+  const bool alias =
+      error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) || error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND;
+  return Invalid(PositionOf(error.mark), kInvalid,
+                 alias ? "no anchor has this name; a pattern that begins with * needs quotes"
+                       : absl::Utf8SafeCHexEscape(error.msg));
 }
 
 }  // namespace
@@ -175,7 +192,7 @@ absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
   } catch (const YAML::DeepRecursion& error) {
     return Invalid(PositionOf(error.mark), ": nested too deeply");
   } catch (const YAML::Exception& error) {
-    return Invalid(PositionOf(error.mark), ": not valid YAML: ", CauseOf(lines, error));
+    return SyntaxError(lines, error);
   }
   return document;
 }

@@ -103,8 +103,8 @@ absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& 
   }
   const double samples_per_s = samples / static_cast<double>(setup.steps()) / timing.step_ms * 1000;
   Print(JsonLine()
-            .Add("step_ms", timing.step_ms)
-            .Add("samples_per_s", std::round(samples_per_s * 1000) / 1000)
+            .Add("step_ms", static_cast<float>(timing.step_ms))
+            .Add("samples_per_s", static_cast<float>(samples_per_s))
             .Add("compile_ms", timing.compile_ms)
             .Add("peak_rss_mb", PeakResidentMegabytes())
             .Finish());
@@ -125,7 +125,7 @@ absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool j
               .Add("actors", plan.actors)
               .Add("kernels", plan.kernels)
               .Add("collectives", plan.collectives)
-              .Add("predicted_step_ms", plan.predicted_step_ms)
+              .Add("predicted_step_ms", static_cast<float>(plan.predicted_step_ms))
               .Finish());
     return absl::OkStatus();
   }

@@ -55,6 +55,10 @@ JsonLine& JsonLine::Add(std::string_view key, double value) {
   return AddRaw(key, std::isfinite(value) ? FormatNumber(value) : "null");
 }
 
+JsonLine& JsonLine::Add(std::string_view key, float value) {
+  return AddRaw(key, std::isfinite(value) ? FormatNumber(value) : "null");
+}
+
 JsonLine& JsonLine::Add(std::string_view key, std::string_view text) {
   return AddRaw(key, absl::StrCat("\"", text, "\""));
 }

@@ -20,6 +20,7 @@ class JsonLine {
   JsonLine& Add(std::string_view key, int64_t value);
   // JSON has no NaN or infinity, so they become null.
   JsonLine& Add(std::string_view key, double value);
+  JsonLine& Add(std::string_view key, float value);
   JsonLine& Add(std::string_view key, std::string_view text);
   std::string Finish() const { return text_ + "}\n"; }
 

@@ -98,7 +98,7 @@ class Trainer {
 
   absl::Status RecordStep(int64_t step, int64_t rows, const Tensors& outputs) {
     const double milliseconds = step_clock_.LapMilliseconds();
-    const double loss = outputs.at(kLoss).At(0);
+    const float loss = outputs.at(kLoss).values<float>()[0];
     if (!std::isfinite(loss) && std::isfinite(last_loss_)) {
       Say(absl::StrCat("warning: the loss is ", loss, " at step ", step, "; is the learning rate too high?"));
     }
@@ -107,7 +107,7 @@ class Trainer {
     return folder_.AppendMetrics(JsonLine()
                                      .Add("step", step)
                                      .Add("loss", loss)
-                                     .Add("lr", outputs.at("lr").At(0))
+                                     .Add("lr", outputs.at("lr").values<float>()[0])
                                      .Add("step_ms", milliseconds)
                                      .Finish());
   }
