@@ -28,10 +28,10 @@ absl::StatusOr<std::vector<void*>> VariableStore::Declare(const Plan& plan) {
 
 absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) const {
   const auto& [type, address] = entries_.at(name);
-  const Tensor stored(type.dtype, type.shape);
+  Tensor stored(type.dtype, type.shape);
   RETURN_IF_ERROR(link_.Download(stored.data(), address, type.bytes()));
   if (type.SameOrderAs(Layout())) return stored;
-  const Tensor plain(type.dtype, type.shape);
+  Tensor plain(type.dtype, type.shape);
   Relayout(type, stored.data(), Layout(), plain.data());
   return plain;
 }

@@ -42,7 +42,7 @@ void Train(const sluice::Cluster& cluster) {
                                 .Prepare(sluice::Mode::kEvaluate, kBatch)
                                 .Compile(cluster)
                                 .value();
-  std::mt19937 random;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every rank must draw the same.
   for (int64_t step = 1; step <= kSteps; ++step) {
     const sluice::Results results = program.Step(DrawBatch(random)).value();
     // Steps overlap as long as nobody reads their results.

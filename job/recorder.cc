@@ -1,6 +1,7 @@
 #include "job/recorder.h"
 
 #include <atomic>
+#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -148,8 +149,8 @@ void Recorder::Assign(std::string_view name, Value value) {
 
 void Recorder::RequireClasses(Value targets, int64_t classes) {
   ValueId id = Id(targets);
-  for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
-    if (node->op->kind == OpKind::kView && node->outputs[0] == id) id = node->inputs[0];
+  for (const Node& node : std::views::reverse(graph_.nodes)) {
+    if (node.op->kind == OpKind::kView && node.outputs[0] == id) id = node.inputs[0];
   }
   for (GraphInput& input : graph_.inputs) {
     if (input.value == id) input.classes = std::min(input.classes.value_or(classes), classes);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "scheduler/passes.h"
 
@@ -7,14 +8,14 @@ namespace sluice {
 void MarkUpdates(Graph& graph) {
   std::vector<bool> awaited(graph.value_count());
   for (const GraphOutput& output : graph.outputs) awaited[output.value] = true;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    Role& role = node->origin.role;
+  for (Node& node : std::views::reverse(graph.nodes)) {
+    Role& role = node.origin.role;
     if (role == Role::kForward &&
-        std::ranges::none_of(node->outputs, [&](ValueId output) { return awaited[output]; })) {
+        std::ranges::none_of(node.outputs, [&](ValueId output) { return awaited[output]; })) {
       role = Role::kUpdate;
     }
     if (role == Role::kUpdate) continue;
-    for (const ValueId input : node->inputs) awaited[input] = true;
+    for (const ValueId input : node.inputs) awaited[input] = true;
   }
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <ranges>
 
 #include "core/ops/build.h"
 #include "core/status.h"
@@ -105,8 +106,8 @@ ValueId LearningRate(Graph& graph, const Training& training, ValueId step) {
 ValueId ClipFactor(Graph& graph, const std::vector<ParameterGradient>& gradients, double max_norm) {
   ValueId total = ops::Fill(graph, {}, DType::kF32, 0);
   // The last layers' gradients are ready first.
-  for (auto each = gradients.rbegin(); each != gradients.rend(); ++each) {
-    const ValueId squares = ops::Map(graph, ScalarOp::kMul, {each->gradient, each->gradient});
+  for (const ParameterGradient& each : std::views::reverse(gradients)) {
+    const ValueId squares = ops::Map(graph, ScalarOp::kMul, {each.gradient, each.gradient});
     total = ops::Map(graph, ScalarOp::kAdd, {total, ops::SumAll(graph, squares)});
   }
   return ops::Map(graph, {total}, [&](const Scalars& x) {

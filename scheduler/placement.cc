@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <ranges>
 
 #include "core/ops/ops.h"
 #include "scheduler/passes.h"
@@ -156,11 +157,11 @@ void HoistBatchReshards(Graph& graph) {
   const auto is_early = [&](const Node& node) {
     return std::ranges::any_of(node.outputs, [&](ValueId output) { return early[output]; });
   };
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const ValueId output = node->outputs[0];
-    if (node->op->kind == OpKind::kReshard && !from_variables[output]) early[output] = true;
-    if (!is_early(*node)) continue;
-    for (const ValueId input : node->inputs) early[input] = true;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    const ValueId output = node.outputs[0];
+    if (node.op->kind == OpKind::kReshard && !from_variables[output]) early[output] = true;
+    if (!is_early(node)) continue;
+    for (const ValueId input : node.inputs) early[input] = true;
   }
   std::ranges::stable_partition(graph.nodes, is_early);
 }

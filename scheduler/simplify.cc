@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <unordered_map>
 
 #include "absl/strings/str_cat.h"
@@ -15,9 +16,9 @@ void RemoveDeadCode(Graph& graph) {
   const auto dead = [&](const Node& node) {
     return std::ranges::none_of(node.outputs, [&](ValueId output) { return live[output]; });
   };
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (dead(*node)) continue;
-    for (const ValueId input : node->inputs) live[input] = true;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (dead(node)) continue;
+    for (const ValueId input : node.inputs) live[input] = true;
   }
   std::erase_if(graph.nodes, dead);
   std::erase_if(graph.constants, [&](const GraphConstant& constant) { return !live[constant.value]; });

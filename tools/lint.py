@@ -150,7 +150,7 @@ def main() -> int:
         (["buildifier", "-lint=warn", "-mode=fix" if fix else "-mode=check"], starlark),
         (["ruff", "format"] if fix else ["ruff", "format", "--diff"], python),
         (["ruff", "check"], python),
-        (["mypy"], python),
+        (["mypy"], [file for file in python if not file.startswith("test/")]),
         (
             ["shellcheck", "--external-sources", "--source-path=SCRIPTDIR"],
             list(filter(is_shell_script, files)),

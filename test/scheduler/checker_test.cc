@@ -78,8 +78,7 @@ TEST_F(Checker, FindsAVariableReadAfterItsUpdate) {
   const auto update = std::ranges::find_if(instructions, [&](const plan::Instruction& each) {
     return Buffer(each.outputs(0)).space() == plan::Buffer::VARIABLE;
   });
-  const plan::Instruction again = *update;
-  *instructions.Add() = again;
+  instructions.Add(plan::Instruction(*update));
   EXPECT_TRUE(Finds("but its memory holds buffer"));
 }
 

@@ -80,7 +80,9 @@ def main():
         for name, value in expected.items()
     }
     worst = max(errors, key=errors.get)
-    print(f"losses differ by {loss_error:.1e}; weights by {errors[worst]:.3%} of the update at most, in {worst}")
+    print(
+        f"losses differ by {loss_error:.1e}; weights by {errors[worst]:.3%} of the update at most, in {worst}"
+    )
     sys.exit(0 if loss_error < 1e-3 and errors[worst] < 0.02 else 1)
 
 

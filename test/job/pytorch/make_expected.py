@@ -129,17 +129,28 @@ def cosine(step):
 def main():
     cases = {
         "resnet18": train(
-            resnet(18, num_classes=10), (7, 3, 45, 70), sgd(lr=0.01, momentum=0.9, weight_decay=0.01, nesterov=True)
+            resnet(18, num_classes=10),
+            (7, 3, 45, 70),
+            sgd(lr=0.01, momentum=0.9, weight_decay=0.01, nesterov=True),
         ),
         "resnet50": train(resnet(50, num_classes=10), (5, 3, 64, 64), sgd(lr=0.002, momentum=0.9)),
         "per_rank_norm": train(
-            resnet(18, num_classes=10, norm_layer=PerRankBatchNorm), (7, 3, 64, 40), sgd(lr=0.01), frozen="layer1."
+            resnet(18, num_classes=10, norm_layer=PerRankBatchNorm),
+            (7, 3, 64, 40),
+            sgd(lr=0.01),
+            frozen="layer1.",
         ),
         "every_op": train(EveryOp(), (7, 4, 9, 8), sgd(lr=0.1, momentum=0.5)),
         "adamw": train(
-            mlp(), (7, 12), lambda p: torch.optim.AdamW(p, 0.05, (0.8, 0.99), weight_decay=0.3), steps=12, factor=cosine
+            mlp(),
+            (7, 12),
+            lambda p: torch.optim.AdamW(p, 0.05, (0.8, 0.99), weight_decay=0.3),
+            steps=12,
+            factor=cosine,
         ),
-        "clipped": train(mlp(), (7, 12), sgd(lr=1), steps=6, factor=lambda t: 0.5 ** (t // 2), clip=0.1, mse=True),
+        "clipped": train(
+            mlp(), (7, 12), sgd(lr=1), steps=6, factor=lambda t: 0.5 ** (t // 2), clip=0.1, mse=True
+        ),
     }
     tensors = {f"{case}.{key}": value for case, results in cases.items() for key, value in results.items()}
     for depth in (18, 34, 50, 101, 152):
