@@ -187,7 +187,7 @@ class NcclCommunicator final : public Communicator {
 
 absl::StatusOr<std::unique_ptr<Communicator>> CreateNcclCommunicator(Peers& peers, Device& device) {
   auto communicator = std::make_unique<NcclCommunicator>(peers, device);
-  if (const absl::Status status = communicator->Connect(); !status.ok()) {
+  if (absl::Status status = communicator->Connect(); !status.ok()) {
     // The others may be waiting for this rank inside NCCL.
     peers.Fail(status);
     return status;

@@ -128,7 +128,7 @@ absl::Status Execute(const Descriptor& plan, CudaStream& stream, const KernelArg
   ASSIGN_OR_RETURN(const Descriptor pack,
                    Descriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
                        .SetArray(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses.size(),
-                                 addresses.data())
+                                 static_cast<const void*>(addresses.data()))
                        .Set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, kTensorIds)
                        .Set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, args.workspace)
                        .Finalize());

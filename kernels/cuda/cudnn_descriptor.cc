@@ -77,7 +77,8 @@ absl::StatusOr<std::vector<Descriptor>> Descriptor::GetChildren(cudnnBackendAttr
     handles.push_back(child.get());
   }
   if (most == 0) return children;
-  ASSIGN_OR_RETURN(const int64_t count, GetArray(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, handles.data()));
+  ASSIGN_OR_RETURN(const int64_t count,
+                   GetArray(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, static_cast<void*>(handles.data())));
   children.erase(children.begin() + count, children.end());
   return children;
 }

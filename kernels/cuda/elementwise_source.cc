@@ -71,8 +71,10 @@ std::string FormulaOf(const Instr& instr, DType first_operand) {
   case ScalarOp::enumerator:                               \
     return #for_floats;
   switch (instr.op) {
+    // NOLINTBEGIN(bugprone-branch-clone): many formulas are the same for both kinds of number.
     SLUICE_ARITHMETIC_OPS(SLUICE_EITHER)
     SLUICE_COMPARISON_OPS(SLUICE_EITHER)
+    // NOLINTEND(bugprone-branch-clone)
     SLUICE_FLOAT_OPS(SLUICE_FLOATS)
     case ScalarOp::kSelect:
       return "a != 0 ? b : c";

@@ -25,7 +25,7 @@ SwitchStack:
 #ifdef __SANITIZE_ADDRESS__
 #define SLUICE_IF_ASAN(call) call
 #else
-#define SLUICE_IF_ASAN(call) static_cast<void>(sizeof((call), 0))
+#define SLUICE_IF_ASAN(call)
 #endif
 
 namespace sluice::gpu_sim {
@@ -39,7 +39,7 @@ constexpr size_t kSavedRegisters = 6;
 Fibre::Fibre(void (*function)()) : function_(function), stack_(kStackWords) {
   // As if Start had been called, by a caller at address 0.
   stack_[kStackWords - 2] = reinterpret_cast<void*>(&Start);
-  own_top_ = &stack_[kStackWords - 2 - kSavedRegisters];
+  own_top_ = static_cast<void*>(&stack_[kStackWords - 2 - kSavedRegisters]);
 }
 
 Fibre::~Fibre() { ASAN_UNPOISON_MEMORY_REGION(stack_.data(), kStackWords * sizeof(void*)); }
@@ -50,14 +50,14 @@ void Fibre::Start(Fibre* self) {
 }
 
 void Fibre::Resume() {
-  void* frames = nullptr;
+  [[maybe_unused]] void* frames = nullptr;
   SLUICE_IF_ASAN(__sanitizer_start_switch_fiber(&frames, stack_.data(), kStackWords * sizeof(void*)));
   SwitchStack(this, &caller_top_, own_top_);
   SLUICE_IF_ASAN(__sanitizer_finish_switch_fiber(frames, nullptr, nullptr));
 }
 
 void Fibre::Yield() {
-  void* frames = nullptr;
+  [[maybe_unused]] void* frames = nullptr;
   SLUICE_IF_ASAN(__sanitizer_start_switch_fiber(&frames, caller_stack_, caller_stack_bytes_));
   SwitchStack(nullptr, &own_top_, caller_top_);
   SLUICE_IF_ASAN(__sanitizer_finish_switch_fiber(frames, &caller_stack_, &caller_stack_bytes_));

@@ -23,8 +23,9 @@ class Fibre {
   std::vector<void*> stack_;
   void* own_top_;
   void* caller_top_ = nullptr;
-  const void* caller_stack_ = nullptr;
-  size_t caller_stack_bytes_ = 0;
+  // For ASan.
+  [[maybe_unused]] const void* caller_stack_ = nullptr;
+  [[maybe_unused]] size_t caller_stack_bytes_ = 0;
 };
 
 }  // namespace sluice::gpu_sim

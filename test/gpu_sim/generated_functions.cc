@@ -31,6 +31,7 @@ absl::StatusOr<Function> CompileFunction(const std::string& source, const std::s
       "#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS\n#include <math.h>\n$0\n"
       "extern \"C\" constexpr auto cpu_kernel = sluice::gpu_sim::OnCpu<$1>($1);\n",
       source, name);
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is ours but for the folder of the test.
   FILE* compiler = popen(absl::StrCat(SLUICE_HOST_COMPILER, kFlags, " -o '", path, "' -").c_str(), "w");
   if (compiler == nullptr) return Failed("cannot start ", SLUICE_HOST_COMPILER);
   std::fputs(text.c_str(), compiler);

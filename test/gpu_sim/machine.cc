@@ -125,6 +125,7 @@ void Machine::Free(void* address, bool pinned) {
   Stall(allocation.gpu, "freeing memory");
   // It waits for the whole GPU.
   Gpu& gpu = gpus_[allocation.gpu];
+  // NOLINTNEXTLINE(modernize-loop-convert): another thread may add a stream while this one waits.
   for (size_t i = 0; i < gpu.timelines.size(); ++i) Synchronize(&gpu.timelines[i]);
   if (!pinned) gpu.used_bytes -= allocation.bytes;
   allocations_.erase(address);

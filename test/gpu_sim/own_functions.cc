@@ -10,9 +10,11 @@
 
 namespace sluice::cuda {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a type.
 #define SLUICE_ROW(Arguments, lanes) \
   {EntryOf<Arguments, lanes>(),      \
    {#Arguments " by " #lanes, gpu_sim::OnCpu<Entry<Arguments, lanes>>(Entry<Arguments, lanes>)}},
+// NOLINTEND(bugprone-macro-parentheses)
 const std::map<const void*, gpu_sim::OwnFunction> kOwnFunctions = {SLUICE_CUDA_KERNELS(SLUICE_ROW)};
 
 }  // namespace sluice::cuda

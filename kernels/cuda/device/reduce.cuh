@@ -24,7 +24,7 @@ __device__ __forceinline__ T Combine(Sum<T> /*combiner*/, T a, T b) {
 }
 template <typename T>
 __device__ __forceinline__ T Combine(Max<T> /*combiner*/, T a, T b) {
-  return a > b || a != a ? a : b;
+  return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true of a NaN.
 }
 
 // Combines the values of the threads that share a column. Every thread of the block calls it, and the one

@@ -48,7 +48,8 @@ cudnnStatus_t UseH100(cudnnBackendDescriptor_t descriptor, cudnnBackendAttribute
     CHECK_EQ(cudnnBackendFinalize(made), CUDNN_STATUS_SUCCESS);
     return made;
   }();
-  return __real_cudnnBackendSetAttribute(descriptor, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &properties);
+  return __real_cudnnBackendSetAttribute(descriptor, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
+                                         static_cast<const void*>(&properties));
 }
 
 // What a descriptor was given.
@@ -151,7 +152,8 @@ bool HasNote(cudnnBackendDescriptor_t configuration, cudnnBackendNumericalNote_t
   cudnnBackendDescriptor_t engine = nullptr;
   CHECK_EQ(__real_cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine),
            CUDNN_STATUS_SUCCESS);
-  Ask(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine);
+  Ask(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
+      static_cast<void*>(&engine));
   std::vector<cudnnBackendNumericalNote_t> notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
   notes.resize(Ask(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, std::ssize(notes),
                    notes.data()));

@@ -30,8 +30,8 @@ TEST(SimulatedKernels, PassTheOpTable) {
 TEST(SimulatedKernels, SumMoreThanFillsAGpu) {
   const Simulation simulation;
   const auto device = Plugin().create_device(0).value();
-  std::mt19937 random(1);
   for (const Shape& shape : {Shape{700001}, Shape{1203, 601}}) {
+    std::mt19937 random(shape[0]);
     const test::OpCase sum{"sum",
                            &ops::kReduceSum,
                            {{"axes", Shape{0}}},
@@ -121,13 +121,13 @@ absl::Status ExpectSumsOverThreeRanks(int rank, Device& device, Communicator& co
   ASSIGN_OR_RETURN(const auto stream, device.CreateStream());
   ASSIGN_OR_RETURN(const auto done, device.CreateEvent(/*timed=*/false));
   auto* values = static_cast<T*>(host.get());
-  for (int i = 0; i < kCount; ++i) values[i] = static_cast<T>((rank + 1) * i);
+  for (int i = 0; i < kCount; ++i) values[i] = static_cast<T>(int64_t{rank + 1} * i);
   RETURN_IF_ERROR(stream->Copy(data.get(), values, kCount * sizeof(T)));
   RETURN_IF_ERROR(communicator.AllReduce(*stream, data.get(), kCount, DTypeOf<T>()));
   RETURN_IF_ERROR(stream->Copy(values, data.get(), kCount * sizeof(T)));
   RETURN_IF_ERROR(stream->Record(*done));
   while (!done->Done().value()) std::this_thread::yield();
-  for (int i = 0; i < kCount; ++i) EXPECT_EQ(values[i], static_cast<T>(6 * i));
+  for (int i = 0; i < kCount; ++i) EXPECT_EQ(values[i], static_cast<T>(int64_t{6} * i));
   return absl::OkStatus();
 }
 
