@@ -74,7 +74,12 @@ class BatchKernel : public CpuKernel {
                           absl::FunctionRef<void(const Lines&, double*)> add) const {
     ForEachShare(g, [&](int part, const Lines& lines) {
       std::fill_n(totals.In(args, part), 2 * width_, 0);
-      add(lines, totals.In(args, part));
+      // From the end, which the kernel before left in the cache, to the start, where the next begins.
+      const int64_t chunk = RoundUp(kChunk, 4 * width_);
+      for (int64_t i = CeilDiv(lines.end - lines.begin, chunk); i-- > 0;) {
+        const int64_t begin = lines.begin + i * chunk;
+        add({begin, std::min(begin + chunk, lines.end), width_}, totals.In(args, part));
+      }
     });
     double* sums = totals.In(args);
     for (int part = 0; part < groups_[g].parts && channels_ > 0; ++part) {
@@ -91,6 +96,7 @@ class BatchKernel : public CpuKernel {
 
  private:
   static constexpr int64_t kLine = 128;
+  static constexpr int64_t kChunk = 1 << 16;
 
   int64_t channels_;
   double eps_;

@@ -6,7 +6,7 @@ namespace sluice::cpu {
 namespace {
 
 constexpr int64_t kBlockPixels = 128;
-constexpr int64_t kBlockRows = 192;
+constexpr int64_t kBlockRows = 384;
 
 class DirectWeightGradient final : public CpuKernel {
  public:
@@ -23,7 +23,7 @@ class DirectWeightGradient final : public CpuKernel {
     const Grid::Cell cell = grid_.CellOf(0);
     block_pixels_ = EvenBlock(cell.depth.size, kBlockPixels);
     block_rows_ = EvenBlock(cell.rows.size, kBlockRows, kTileRows);
-    block_columns_ = EvenBlock(cell.columns.size, kPackedFloats / block_pixels_, unit);
+    block_columns_ = EvenBlock(cell.columns.size, kPackedFloats / kBlockPixels, unit);
     panel_stride_ = SkewedStride(block_pixels_ * unit);
     packed_ = Reserve<float>(panel_stride_ * block_columns_ / unit, grid_.parts());
     gathered_ = Reserve<float>(block_pixels_ * SkewedStride(block_rows_), grid_.parts());

@@ -45,8 +45,7 @@ class CpuKernel : public Kernel {
     int64_t stride = 0;
 
     T* In(const KernelArgs& args, int64_t part = 0) const {
-      return static_cast<T*>(
-          static_cast<void*>(static_cast<std::byte*>(args.workspace) + offset + part * stride));
+      return reinterpret_cast<T*>(static_cast<std::byte*>(args.workspace) + offset + part * stride);
     }
   };
   template <typename T>

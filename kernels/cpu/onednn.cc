@@ -54,9 +54,8 @@ dnnl::primitive_desc Describe(const ConvShape& s, ConvPass pass) {
   const dnnl::memory::dims gaps{s.input.y.tap_step - 1, s.input.x.tap_step - 1};
   const dnnl::memory::dims pads{-s.input.y.origin, -s.input.x.origin};
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
-  const dnnl::convolution_forward::primitive_desc forward(Engine(), dnnl::prop_kind::forward_training,
-                                                          kDirect, x, w, y, strides, gaps, pads, pads,
-                                                          UserScratchpad());
+  dnnl::convolution_forward::primitive_desc forward(Engine(), dnnl::prop_kind::forward_training, kDirect, x,
+                                                    w, y, strides, gaps, pads, pads, UserScratchpad());
   if (pass == ConvPass::kForward) return forward;
   if (pass == ConvPass::kGradInput) {
     return dnnl::convolution_backward_data::primitive_desc(Engine(), kDirect, x, w, y, strides, gaps, pads,

@@ -18,18 +18,19 @@ constexpr int64_t kResidentImages = int64_t{32} * 1024;
 // The output channels in a block of weights, where they are too many to keep.
 constexpr int64_t kBlockColumns = 64;
 
-// Cycles for one vector of channels through a transform.
+// The cycles that transforms take: for a vector of a tile's channels, and for one filter, which waits for
+// memory however wide the vectors are.
 constexpr double kTileCycles = 150;
-constexpr double kFilterCycles = 150;
+constexpr double kFilterCycles = 20;
 
 int64_t TileCount(int64_t batch, const Patches& patches) {
   return batch * CeilDiv(patches.y.points, kWinogradTile) * CeilDiv(patches.x.points, kWinogradTile);
 }
 
 double Cycles(int64_t tiles, int64_t channels, int64_t columns, const VectorCode& code) {
-  const double transforms = kTileCycles * static_cast<double>(tiles * (channels + columns)) +
+  const double transforms = kTileCycles * static_cast<double>(tiles * (channels + columns)) / code.lanes +
                             kFilterCycles * static_cast<double>(channels * columns);
-  return kPlanes * MultiplyCycles({{0, tiles}, {0, columns}, {0, channels}}, code) + transforms / code.lanes;
+  return kPlanes * MultiplyCycles({{0, tiles}, {0, columns}, {0, channels}}, code) + transforms;
 }
 
 // The input's gradient is a convolution of dy with the weights mirrored and transposed.
@@ -322,7 +323,8 @@ bool WinogradPays(const ConvShape& shape, const Context& context) {
 
   const double direct = MultiplyCycles(
       {{0, shape.batch * y.points * x.points}, {0, shape.out_channels}, {0, kTaps * channels}}, code);
-  return 1.15 * Cycles(TileCount(shape.batch, shape.input), channels, shape.out_channels, code) < direct;
+  constexpr double kMargin = 1.15;  // Its products are smaller, and so further from the peak rate.
+  return kMargin * Cycles(TileCount(shape.batch, shape.input), channels, shape.out_channels, code) < direct;
 }
 
 std::unique_ptr<CpuKernel> MakeWinogradConv(const ConvShape& shape, ConvPass pass, const Context& context) {

@@ -28,7 +28,7 @@ class ConvSweep : public testing::Test {
   }
 
  private:
-  std::mt19937 random_{7};
+  std::mt19937 random_{7};  // NOLINT(bugprone-random-generator-seed)
 };
 
 TEST_F(ConvSweep, AnyGeometry) {

@@ -338,13 +338,13 @@ class Table {
     AddBatchNorm("synchronised", Any({3, 24, 2, 2}), {3}, 4);
     AddBatchNorm("no_rows_here", Any({0, 6, 2, 2}), {0}, 3);
     AddBatchNorm("far_from_zero", RandomArray(random_, {6, 4, 9, 9}, kF32, 9999, 10001), {6});
-    AddBatchNorm("large", Any({3, 40, 17, 19}), {2, 1});
+    AddBatchNorm("large", Any({6, 40, 17, 21}), {5, 1});
     Array poisoned = Any({3, 4, 5});
     poisoned.values[7] = kNan;
     AddBatchNorm("nan", poisoned, {3});
   }
 
-  std::mt19937 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
   std::vector<OpCase> cases_;
 };
 

@@ -52,7 +52,8 @@ def command_for(contender: str, batch: int, args: argparse.Namespace) -> list[st
         command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         command += ["--nproc-per-node", str(args.ranks)]
     command += [str(ROOT / "tools/bench/pytorch_step.py"), "--mode", contender, "--device", args.device]
-    return command + [f"--batch={batch}", f"--threads={threads_per_rank(args.ranks)}", f"--steps={args.steps}"]
+    threads = threads_per_rank(args.ranks)
+    return [*command, f"--batch={batch}", f"--threads={threads}", f"--steps={args.steps}"]
 
 
 def measure(command: list[str]) -> Report:
@@ -69,13 +70,16 @@ def describe_setting(args: argparse.Namespace, peer: Report) -> str:
     vectors = next((name for name in ("avx512f", "avx2") if name in fields["flags"].split()), "sse2")
     hardware = peer["gpu"] or f"{fields['model name']} (family {fields['cpu family']}, {vectors})"
     git = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
-    revision = subprocess.run(git, capture_output=True, text=True, check=False).stdout.strip() or "(no revision)"
+    revision = (
+        subprocess.run(git, capture_output=True, text=True, check=False).stdout.strip() or "(no revision)"
+    )
     return (
         f"ResNet-50 training step, 224x224, f32, on {hardware}. "
         f"Ranks: {args.ranks}; threads per rank: {threads_per_rank(args.ranks)}. "
         f"Sluice {revision}; PyTorch {peer['torch']}{' with DDP' if args.ranks > 1 else ''}.\n"
-        f"Times are ms: the median of {args.steps} steps, then the median (and range) of {args.rounds} rounds. "
-        "Memory is rank 0's peak resident host memory in MiB, and its share of the leaner PyTorch mode's."
+        f"Times are ms: the median of {args.steps} steps, "
+        f"then the median (and range) of {args.rounds} rounds. "
+        "Memory is rank 0's peak resident host memory in MiB, beside that of the leaner PyTorch mode."
     )
 
 
@@ -92,7 +96,15 @@ def print_table(results: dict[int, dict[str, Runs]]) -> None:
         theirs = min(runs[peer].median("peak_rss_mb") for peer in PEERS)
         row = [str(batch), ours.step(), *(runs[peer].step() for peer in PEERS)]
         row += [f"{speedups[peer][-1]:.2f}x" for peer in PEERS]
-        rows.append([*row, f"{memory:.0f}", f"{theirs:.0f}", f"{memory / theirs:.0%}", f"{ours.median('compile_ms'):.0f}"])
+        rows.append(
+            [
+                *row,
+                f"{memory:.0f}",
+                f"{theirs:.0f}",
+                f"{memory / theirs:.0%}",
+                f"{ours.median('compile_ms'):.0f}",
+            ]
+        )
     means = [f"{statistics.geometric_mean(speedups[peer]):.2f}x" for peer in PEERS]
     rows.append(["Geometric mean", *[""] * (1 + len(PEERS)), *means, *[""] * 4])
     for row in rows:

@@ -61,7 +61,9 @@ def main() -> None:
     if os.environ.get("RANK", "0") == "0":
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         gpu = torch.cuda.get_device_name() if args.device == "cuda" else None
-        print(json.dumps({"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu}))
+        print(
+            json.dumps({"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu})
+        )
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -118,6 +118,7 @@ void MultiplyPanel(const TileProduct& product, const float* b, int64_t column) {
   Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
     for (int j = 0; j < kVectors * kLanes; j += kLineFloats) __builtin_prefetch(product.c[i] + column + j);
   }
   const int64_t step = product.a_step;
@@ -161,7 +162,7 @@ void MultiplyPanel(const TileProduct& product, const float* b, int64_t column) {
 #pragma GCC unroll 1
   for (int i = 0; i < kRows; ++i) {
     float* c = product.c[i] + column;
-#pragma GCC novector
+
     for (int64_t j = 0; j < columns; ++j) c[j] = accumulate ? c[j] + spilled[i][j] : spilled[i][j];
   }
 }

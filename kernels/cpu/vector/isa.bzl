@@ -12,7 +12,7 @@ def vector_code(name, lanes, flags, **kwargs):
             "-fno-math-errno",
             "-fno-trapping-math",
             "-fopenmp-simd",
-            "-fvect-cost-model=dynamic",
+            "-ftree-vectorize",
             "-fwrapv",  # Integer tensors wrap.
         ],
         local_defines = ["SLUICE_ISA=" + name, "SLUICE_LANES=%d" % lanes],

@@ -47,8 +47,8 @@ void MaxPool(const Patches& windows, int64_t row, const float* x, float* y, uint
 #pragma omp simd
           for (int64_t c = 0; c < count; ++c) {
             // As a bit mask, since a conditional store is slow on some CPUs.
-            const int32_t wins =
-                -(static_cast<int32_t>(pixel[c] > best[c]) | static_cast<int32_t>(pixel[c] != pixel[c]));
+            const int32_t wins = -(static_cast<int32_t>(pixel[c] > best[c]) |
+                                   static_cast<int32_t>(__builtin_isunordered(pixel[c], pixel[c])));
             chosen[c] ^= (chosen[c] ^ tap) & wins;
             best[c] = __builtin_bit_cast(float, (__builtin_bit_cast(int32_t, pixel[c]) & wins) |
                                                     (__builtin_bit_cast(int32_t, best[c]) & ~wins));
@@ -61,7 +61,9 @@ void MaxPool(const Patches& windows, int64_t row, const float* x, float* y, uint
 }
 
 void MaxPoolGrad(const Patches& windows, int64_t row, const float* dy, const uint8_t* choice, float* dx) {
-  const auto [vertical, horizontal, channels] = windows;
+  const PatchAxis vertical = windows.y;
+  const PatchAxis horizontal = windows.x;
+  const int64_t channels = windows.channels;
   float* line = dx + row * horizontal.pixels * channels;
   memset(line, 0, horizontal.pixels * channels * sizeof(float));
   const int64_t pixel_y = row % vertical.pixels;
