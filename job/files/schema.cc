@@ -3,6 +3,7 @@
 #include <deque>
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -113,7 +114,7 @@ std::string UnknownKey(const SectionType& type, const std::string& section, cons
 absl::Status SetScalar(Section& section, const Field& field, const YamlNode& node) {
   using google::protobuf::Reflection;
   const auto store = [&](auto set, auto add, auto value) {
-    (section.GetReflection()->*(field.is_repeated() ? add : set))(&section, &field, value);
+    (section.GetReflection()->*(field.is_repeated() ? add : set))(&section, &field, std::move(value));
     return absl::OkStatus();
   };
   switch (field.cpp_type()) {

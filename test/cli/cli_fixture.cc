@@ -45,7 +45,7 @@ Outcome CliTest::Train(const std::string& out, int ranks, const Words& overrides
 void WriteSamples(const std::string& path, int64_t samples) {
   const Tensor input(DType::kF32, {samples, 4});
   const Tensor target(DType::kI64, {samples});
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (float& value : input.values<float>()) value = std::normal_distribution<float>()(random);
   for (int64_t& label : target.values<int64_t>()) label = random() % 3;
   Save(path, {{"input", input}, {"target", target}});

@@ -103,6 +103,7 @@ constexpr Flag kFlags[] = {
 template <typename Table>
 absl::Status Unknown(std::string_view what, Text word, const Table& table) {
   std::vector<std::string> names;
+  names.reserve(std::size(table));
   for (const auto& row : table) names.emplace_back(row.name);
   const std::optional<std::string> closest = ClosestName(word, names);
   return Invalid("unknown ", what, " \"", word, "\"; ",

@@ -76,9 +76,9 @@ TEST_F(JobFileTest, OtherSpellingsMeanTheSame) {
       Edited("batch: 8", "batch: +8\n  shuffle: Yes\n  eval:\n  augment: None"),
       Edited("{lr: 0.001}", "{<<: [{lr: 0.001, momentum: 1}, {lr: 7}], momentum: &zero 0}\nseed: *zero"),
       absl::StrCat(kJob, "precision: F32\nparallel: {tensor: 1, shard: none, recompute: off, auto: false}"),
-      "{\n\t\"model\": {\"mlp\": {\"widths\": [4, "
-      "3]}},\n\t\"data\":{\"train\":{\"tensors\":{\"path\":\"train.st\"}},"
-      "\"batch\":8},\"optimizer\":{\"sgd\":{\"lr\":1e-3}},\"steps\":5,\"device\":\"cpu\"}",
+      absl::StrCat("{\n\t", R"("model": {"mlp": {"widths": [4, 3]}}, "optimizer":{"sgd":{"lr":1e-3}},)",
+                   "\n\t",
+                   R"("data":{"train":{"tensors":{"path":"train.st"}},"batch":8},"steps":5,"device":"cpu"})"),
   };
   for (const std::string& spelling : spellings) EXPECT_EQ(Meaning(spelling), meaning) << spelling;
 }
@@ -193,7 +193,7 @@ TEST_F(JobFileTest, TheFilledInJobReadsBackFromAnotherFolder) {
 
 TEST_F(JobFileTest, DamagedJobsAreReadOrRefused) {
   constexpr std::string_view kLetters = "{}[]:,&*!?-|>'\"#% \t\n\xff";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 2000; ++round) {
     std::string text(kJob);
     for (int change = 0; change <= round % 4; ++change) {
