@@ -27,6 +27,8 @@ struct Origin {
   std::string location;  // "model.cc:41", or a place in a job file
   Role role = Role::kForward;
   Rate rate = Rate::kStep;
+  // Made once, but in place of a batch: what reads it must still run at each step.
+  bool synthetic = false;
 };
 
 std::string ToString(const Origin& origin);  // "layer2.0.conv1 (model.cc:41)"

@@ -3,7 +3,8 @@
 #pragma once
 
 // X(enumerator, name, arity, formula over float a, b, c, formula over 64-bit integers a, b, c)
-// A bool is computed as the float 0 or 1. Narrow integers are computed in 64 bits and cut when stored.
+// A bool is computed as the float 0 or 1. Narrow integers are computed in 64 bits and cut when stored,
+// so an expression has them only as inputs, constants and results.
 #define SLUICE_ARITHMETIC_OPS(X)                              \
   X(kAdd, "add", 2, a + b, a + b)                             \
   X(kSub, "sub", 2, a - b, a - b)                             \

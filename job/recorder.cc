@@ -45,7 +45,7 @@ void Recorder::DeclareInputs(const JobSpec& spec, int64_t batch) {
   for (const InputSpec& input : spec.inputs) {
     TensorType type{input.dtype, input.shape};
     type.shape[0] = batch;
-    graph_.origin = {.scope = input.name, .location = location_, .rate = Rate::kOnce};
+    graph_.origin = {.scope = input.name, .location = location_, .rate = Rate::kOnce, .synthetic = true};
     graph_.Fail(CheckComputable("the input", type.dtype));
     if (input.synthetic) {
       const ValueId whole = ops::Initialize(graph_, type, *input.synthetic, spec.seed, "input/" + input.name);

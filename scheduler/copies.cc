@@ -8,7 +8,12 @@
 namespace sluice {
 namespace {
 
-ValueId CopyOf(Graph& graph, ValueId value) { return ops::Copy(graph, value, graph.type(value).layout); }
+ValueId CopyOf(Graph& graph, ValueId value) {
+  const TensorType type = graph.type(value);
+  // Batch norm's moments, which are row-major. Expressions have no f64, but a slice moves any type.
+  if (type.dtype == DType::kF64) return ops::Slice(graph, value, Shape(type.shape.size(), 0), type.shape);
+  return ops::Copy(graph, value, type.layout);
+}
 
 // Whether a kernel writes the value each time that its reader runs, so that we can choose where.
 bool IsFresh(const std::vector<Node>& nodes, const Storage& storage, ValueId value, Rate rate) {

@@ -27,7 +27,8 @@ void Fold(Graph& graph) {
         BytesOf(graph, node.outputs) <= BytesOf(graph, node.inputs) + kMaxGrowthBytes) {
       node.origin.rate = Rate::kOnce;
     }
-    for (const ValueId output : node.outputs) constant[output] = node.origin.rate == Rate::kOnce;
+    for (const ValueId output : node.outputs)
+      constant[output] = node.origin.rate == Rate::kOnce && !node.origin.synthetic;
   }
 }
 

@@ -27,6 +27,9 @@ bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
   const Graph& graph = rewriter.graph();
   const Node& producer = rewriter.node(rewriter.producer(value));
   const Node& reader = rewriter.node(index);
+  // A narrow integer wraps only when it is stored.
+  const DType dtype = graph.type(value).dtype;
+  if (dtype == DType::kU8 || dtype == DType::kI32) return false;
   if (!IsElementwise(producer) || producer.outputs.size() != 1 ||
       producer.inputs.size() + reader.inputs.size() > kMaxInputs + 1 ||
       producer.attrs.expr().code.size() + reader.attrs.expr().code.size() > kMaxInstructions) {

@@ -19,7 +19,19 @@ class LayoutAssigner {
       undecided_[variable.value] = known == variable_layouts.end();
       if (!undecided_[variable.value]) graph_.info(variable.value).type.layout = known->second;
     }
-    for (Node& node : std::exchange(graph_.nodes, {})) Assign(std::move(node));
+    std::map<ValueId, ValueId> variable_of;
+    for (const Variable& variable : graph_.variables) variable_of[variable.updated] = variable.value;
+    for (const Node& node : std::exchange(graph_.nodes, {})) {
+      Assign(node);
+      // Converted now, a variable's next value need not stay alive until the end of the step.
+      for (const ValueId output : node.outputs) {
+        const auto variable = variable_of.find(output);
+        if (variable != variable_of.end() && !undecided_[variable->second] &&
+            node.origin.rate == Rate::kStep) {
+          InLayout(output, graph_.type(variable->second).layout);
+        }
+      }
+    }
 
     for (GraphOutput& output : graph_.outputs) {
       graph_.origin = {.scope = output.name, .role = Role::kUpdate};

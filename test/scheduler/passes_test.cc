@@ -173,6 +173,15 @@ TEST_F(Passes, BucketsAreSentWhileTheBackwardPassGoesOn) {
   EXPECT_EQ(overlapped, 4);
 }
 
+TEST_F(Passes, CopiesKeepSharedMomentsFromACollective) {
+  const ValueId moments =
+      graph_.Add(ops::kBatchMoments, {Input({4, 2})}, {{"rows", Shape{4}}, {"counts", Shape{4}}});
+  Output(graph_.Add(ops::kAllReduce, {moments}));
+  Output(moments);
+  InsertCopies(graph_);
+  EXPECT_EQ(Ops(), "batch_moments slice all_reduce slice");
+}
+
 TEST_F(Passes, MemoryWorksInPlaceAlongAChain) {
   ValueId x = Input({64});
   for (int i = 0; i < 10; ++i) x = Map(kExp, {x});

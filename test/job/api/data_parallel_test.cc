@@ -175,6 +175,21 @@ TEST(DataParallel, SyntheticDataDoesNotDependOnTheRanks) {
   OnRanks(3, [&](const Cluster& cluster) { EXPECT_TRUE(Near(run(cluster), alone, 1e-5)); });
 }
 
+TEST(DataParallel, StatisticsOfAShardedConstantAreSummedOnce) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value fixed = nn::BatchNorm(scope / "bn", scope.Constant(Noise("table", {6, 2})));
+    return {{"loss", Sum(Tanh(fixed * in["x"]))}};
+  };
+  const auto run = [&](const Cluster& cluster) {
+    Program program = Must(
+        CpuJob(model).Input("x", {6, 2}).Minimize("loss", Sgd{.lr = 1}).SyncBatchNorm().Compile(cluster));
+    for (int step = 0; step < 2; ++step) Must(program.Step({{"x", Noise("x", {6, 2})}}));
+    return Must(program.Weights());
+  };
+  const Tensors alone = run(Cluster());
+  OnRanks(2, [&](const Cluster& cluster) { EXPECT_TRUE(Near(run(cluster), alone, 1e-5)); });
+}
+
 TEST(DataParallel, RanksWithDifferentJobsAllRefuse) {
   OnRanks(2, [](const Cluster& cluster) {
     EXPECT_TRUE(Refused(ClassifierJob(4).Seed(cluster.rank()).Compile(cluster).status(),

@@ -158,6 +158,15 @@ TEST(Program, StatisticsMayBeSwappedTransposedAndReturned) {
                    {{"a", matrix(6)}, {"b", matrix(5)}, {"c", Tensor::Of<float>({2, 2}, {3, 8, 7, 12})}}, 0));
 }
 
+TEST(Program, NarrowIntegersWrapBetweenOps) {
+  const Model model = [](const Scope&, const Inputs& in) -> Outputs {
+    return {{"y", Cast(Cast(in["x"], DType::kU8) + 200, DType::kF32)}};
+  };
+  Program program = Must(CpuJob(model).Input("x", {2}, DType::kI64).Compile());
+  const Results results = Must(program.Evaluate({{"x", Tensor::Of<int64_t>({2}, {257, 100})}}));
+  EXPECT_EQ(ValuesOf(Must(results.Get("y"))), (std::vector<double>{201, 44}));
+}
+
 TEST(Program, FollowsTheSchedule) {
   Program program =
       Must(LineJob()
@@ -207,6 +216,28 @@ TEST(Program, ACallbacksErrorOnOneRankStopsAll) {
     EXPECT_NE(status.message().find("f32 was read as i64"), std::string::npos) << status;
     EXPECT_EQ(program.Weights().status(), status);
   });
+}
+
+Outputs SmallResNet(const Scope& scope, const Inputs& in) {
+  return {{"loss", CrossEntropy(models::ResNet(scope, in["x"], {.depth = 18}), in["y"])}};
+}
+
+TEST(Plan, FrozenLayersRunOnSyntheticDataAsOnReal) {
+  const JobBuilder job = CpuJob(SmallResNet).Minimize("loss", Sgd{}).Freeze("[bcl]*").SyncBatchNorm();
+  const PlanSummary real =
+      Must(JobBuilder(job).Input("x", {4, 3, 32, 32}).Input("y", {4}, DType::kI64).Plan(2));
+  const PlanSummary synthetic =
+      Must(JobBuilder(job)
+               .SyntheticInput("x", {4, 3, 32, 32}, DType::kF32, Initializer::Normal(0, 1))
+               .SyntheticInput("y", {4}, DType::kI64, Initializer::Uniform(0, 10))
+               .Plan(2));
+  EXPECT_EQ(synthetic.kernels, real.kernels);
+}
+
+TEST(Plan, InitialisationHoldsOneWeightAtATime) {
+  const PlanSummary plan =
+      Must(CpuJob(SmallResNet).Input("x", {1, 3, 8, 8}).Input("y", {1}, DType::kI64).Plan());
+  EXPECT_LT(plan.arena_bytes, plan.variable_bytes / 2);
 }
 
 TEST(Plan, CountsWhatAResNetRuns) {
