@@ -21,6 +21,10 @@ constexpr auto kWatchInterval = std::chrono::milliseconds(50);
 
 bool RunsOnHost(plan::Lane lane) { return lane == plan::LOADER || lane == plan::CONSUMER; }
 
+Event& EventOf(const RunningCycle::Member& member, int64_t firing) {
+  return *member.events[firing % std::ssize(member.events)];
+}
+
 // Calls `visit(other, firing, is_producer)` for each firing that must come before this one.
 template <typename Visitor>
 void ForEachAwaited(const RunningCycle& cycle, int actor, int64_t firing, Visitor visit) {
@@ -72,19 +76,18 @@ void Lanes::Stop() {
 
 absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels) {
   RunningCycle running;
-  int max_slots = 1;
+  size_t event_count = kMaxRunningSteps;
   for (const plan::Actor& spec : cycle.actors()) {
     ASSIGN_OR_RETURN(Actor actor, Actor::Create(plan, spec, kernels));
     running.members.push_back({std::move(actor)});
-    max_slots = std::max(max_slots, spec.slots());
+    event_count = std::max<size_t>(event_count, spec.slots());
   }
   for (int index = 0; index < cycle.actors_size(); ++index) {
     const plan::Lane id = cycle.actors(index).lane();
     for (const int producer : cycle.actors(index).producers())
       running.members[producer].readers.push_back(index);
-    // No actor gets further ahead of a neighbour than a count of slots, so none records an event again
-    // while another has yet to wait for it.
-    for (int slot = 0; slot < max_slots && !RunsOnHost(id); ++slot) {
+    // So that none is recorded again while another actor has yet to wait for it, or its step is running.
+    for (size_t count = 0; count < event_count && !RunsOnHost(id); ++count) {
       ASSIGN_OR_RETURN(running.members[index].events.emplace_back(), device_.CreateEvent(false));
     }
     if (!lanes_[id].thread.joinable()) lanes_[id].thread = std::thread(&Lanes::RunLane, this, id);
@@ -194,9 +197,6 @@ bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const 
 
 absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
   const RunningCycle::Member& member = step.cycle->members[actor];
-  const auto event_of = [](const RunningCycle::Member& of, int64_t firing) -> Event& {
-    return *of.events[firing % std::ssize(of.events)];
-  };
   Stream* stream = lane.stream.get();
   absl::Status status;
   ForEachAwaited(
@@ -205,7 +205,7 @@ absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
         if (!status.ok() || other.events.empty() || other.actor.spec().lane() == member.actor.spec().lane())
           return;
         status =
-            stream != nullptr ? stream->Wait(event_of(other, firing)) : AwaitOnHost(event_of(other, firing));
+            stream != nullptr ? stream->Wait(EventOf(other, firing)) : AwaitOnHost(EventOf(other, firing));
       });
   RETURN_IF_ERROR(status);
 
@@ -215,7 +215,7 @@ absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
   }
   RETURN_IF_ERROR(member.actor.Fire(step.firing, stream, communicator_, step.callbacks));
   RETURN_IF_ERROR(Trace::End(span, stream));
-  return stream == nullptr ? absl::OkStatus() : stream->Record(event_of(member, step.firing));
+  return stream == nullptr ? absl::OkStatus() : stream->Record(EventOf(member, step.firing));
 }
 
 absl::Status Lanes::AwaitOnHost(Event& event) {
@@ -261,14 +261,24 @@ void Lanes::Fail(const absl::Status& status) {
 
 std::string Lanes::DescribeStall() const {
   std::string text = absl::StrCat("rank ", peers_.rank(), " made no progress for ", timeout_.count(), " s");
+  const auto describe = [&](const plan::Actor& spec, bool running) {
+    const std::string& origin = spec.instructions(0).origin();
+    absl::StrAppend(&text, "; \"", spec.name(), "\"", origin.empty() ? "" : " at ", origin);
+    if (running) text += spec.lane() == plan::COLLECTIVES ? " waits for the other ranks" : " is running";
+  };
+  // On a GPU the lanes have moved on, and only the events say where the device is.
+  const Step& oldest = *running_.front();
+  for (const RunningCycle::Member& member : oldest.cycle->members) {
+    if (member.fired <= oldest.firing || member.events.empty() ||
+        EventOf(member, oldest.firing).Done().value_or(true))
+      continue;
+    describe(member.actor.spec(), true);
+    break;
+  }
   for (const Lane& lane : lanes_) {
     if (lane.actor < 0) continue;
     const Step& step = *lane.steps.front();
-    const plan::Actor& spec = step.cycle->members[lane.actor].actor.spec();
-    const std::string& origin = spec.instructions(0).origin();
-    absl::StrAppend(&text, "; \"", spec.name(), "\"", origin.empty() ? "" : " at ", origin);
-    if (lane.firing)
-      absl::StrAppend(&text, spec.lane() == plan::COLLECTIVES ? " waits for the other ranks" : " is running");
+    describe(step.cycle->members[lane.actor].actor.spec(), lane.firing);
     bool described = lane.firing;
     ForEachAwaited(*step.cycle, lane.actor, step.firing,
                    [&](const RunningCycle::Member& other, int64_t firing, bool is_producer) {

@@ -37,6 +37,8 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
     Hook on_collective = Nothing;
     std::atomic<int> resources_made = 0;
     std::atomic<bool> aborted = false;
+    // Like a GPU's collective that never ends: it is launched, and no event after it is ever done.
+    bool collectives_hang = false;
   };
 
   explicit Puppet(Script& script, bool matmul = false) : script_(script), matmul_(matmul) {}
@@ -59,11 +61,17 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
     std::memcpy(destination, source, bytes);
     return script_.on_copy();
   }
-  absl::Status Record(Event& /*event*/) override { return absl::OkStatus(); }
-  absl::Status Wait(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Record(Event& event) override {
+    dynamic_cast<Puppet&>(event).stuck_ = stuck_.load();
+    return absl::OkStatus();
+  }
+  absl::Status Wait(Event& event) override {
+    if (dynamic_cast<Puppet&>(event).stuck_) stuck_ = true;
+    return absl::OkStatus();
+  }
   absl::Status Synchronize() override { return absl::OkStatus(); }
   void* native_handle() override { return nullptr; }
-  absl::StatusOr<bool> Done() override { return true; }
+  absl::StatusOr<bool> Done() override { return !stuck_; }
   absl::StatusOr<double> SecondsSince(const Event& /*earlier*/) override { return 0; }
 
   // Passes its first input's first float on, so that a test can follow a batch through the plan.
@@ -72,7 +80,8 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
     return matmul_ ? script_.on_matmul() : absl::OkStatus();
   }
 
-  absl::Status AllReduce(Stream& /*stream*/, void* /*data*/, int64_t /*count*/, DType /*dtype*/) override {
+  absl::Status AllReduce(Stream& stream, void* /*data*/, int64_t /*count*/, DType /*dtype*/) override {
+    dynamic_cast<Puppet&>(stream).stuck_ = script_.collectives_hang;
     return script_.on_collective();
   }
   absl::Status Poll() override { return absl::OkStatus(); }
@@ -86,6 +95,7 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
 
   Script& script_;
   bool matmul_;
+  std::atomic<bool> stuck_ = false;
   PaperTarget target_;
 };
 
@@ -191,6 +201,15 @@ TEST_F(Runtime, AnotherRanksFailureEndsTheWait) {
   };
   Start();
   EXPECT_EQ(Submit(100), Invalid("rank 1 is out of data"));
+}
+
+TEST_F(Runtime, AStallOnTheDeviceNamesTheFirstUnfinishedActor) {
+  script_.collectives_hang = true;
+  Start(0.5);
+  const absl::Status status = Submit(5);
+  EXPECT_TRUE(status.message().starts_with(
+      "rank 0 made no progress for 0.5 s; \"all_reduce\" at w3 waits for the other ranks"))
+      << status;
 }
 
 TEST_F(Runtime, AStallSaysWhoWaitsForWhat) {
