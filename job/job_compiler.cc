@@ -149,7 +149,8 @@ absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {
     return Invalid("the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
                    FormatBytes(memory_.variables), " for weights and optimizer state, ",
                    FormatBytes(memory_.total() - memory_.variables), " for activations and workspace), but ",
-                   what, " ", FormatBytes(*limit), "; use a smaller batch or model");
+                   what, " ", FormatBytes(*limit),
+                   memory_.variables > *limit ? "; use a smaller model" : "; use a smaller batch");
   };
   RETURN_IF_ERROR(within(spec_->memory_limit, "the memory limit is"));
   return within(available, "a rank's free memory is");

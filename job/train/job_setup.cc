@@ -184,6 +184,14 @@ JobBuilder JobSetup::Builder(bool with_evaluation) const {
 
 // The API knows nothing of keys, so its words tell which is at fault. Errors in the model have their place.
 absl::Status JobSetup::Locate(const absl::Status& status) const {
+  const Batches& batches = train_.batches();
+  if (const int64_t last = batches.samples % batches.batch;
+      !batches.drop_last && last != 0 &&
+      absl::StrContains(status.message(), absl::StrCat("BatchNorm input [", last, ","))) {
+    return file_->places.Blame("data.drop_last",
+                               Invalid("an epoch's last batch has ", last, " of the ", batches.samples,
+                                       " samples, which is too few; drop it. ", status.message()));
+  }
   std::vector<std::pair<std::string, std::string>> keys_by_phrase;
   for (const std::string& pattern : file_->job.model().freeze()) {
     keys_by_phrase.emplace_back(absl::StrCat("freeze pattern \"", pattern, "\""),
@@ -191,7 +199,8 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
   }
   keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},
                                                {"memory limit", "parallel.memory_limit"},
-                                               {"free memory", "data.batch"},
+                                               {"smaller model", ModelKey(file_->job)},
+                                               {"smaller batch", "data.batch"},
                                                {" GPU", "device"}});
   for (const auto& [phrase, key] : keys_by_phrase) {
     if (absl::IsInvalidArgument(status) && absl::StrContains(status.message(), phrase)) {

@@ -33,6 +33,7 @@ class Evaluation {
   }
 
   std::string Summary() const {
+    if (count_ == 0) return "every evaluation target is ignored";
     std::string loss = absl::StrFormat("evaluation loss %.4f", loss_ / count_);
     if (!correct_) return loss;
     return absl::StrFormat("accuracy %.2f%% (%.0f of %.0f), %s", 100 * *correct_ / count_, *correct_, count_,

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_replace.h"
+#include "job/files/safetensors.h"
 #include "test/cli/cli_fixture.h"
 
 namespace sluice {
@@ -76,7 +77,16 @@ TEST_F(RefusalTest, APlanLargerThanMemory) {
   EXPECT_TRUE(RefusesEdit("steps: 3", "steps: 3\nparallel: {memory_limit: 100 B}",
                           {"job.yaml:9:12: parallel.memory_limit: ", "100 B"}));
   EXPECT_TRUE(RefusesCommand({"plan", "job.yaml"}, {"job.yaml:9:12: "}));
-  EXPECT_TRUE(RefusesEdit("[4, 5, 3]", "[4, 2000000, 2000000, 3]", {"job.yaml:", "TiB"}));
+  EXPECT_TRUE(RefusesEdit("[4, 5, 3]", "[4, 2000000, 2000000, 3]", {"job.yaml:2:3: model.mlp: ", "TiB"}));
+}
+
+TEST_F(RefusalTest, ALastBatchTooSmallForBatchNorm) {
+  ASSERT_TRUE(SaveSafetensors("images.st", {{"input", Tensor(DType::kF32, {9, 3, 2, 2})},
+                                            {"target", Tensor(DType::kI64, {9})}})
+                  .ok());
+  EXPECT_TRUE(RefusesCommand({"run", "job.yaml", "--set", "model={resnet: {blocks: [1]}}", "--set",
+                              "data={train: {tensors: {path: images.st}}, batch: 8, drop_last: false}"},
+                             {"data.drop_last", "last batch has 1 of the 9 samples"}));
 }
 
 TEST_F(RefusalTest, WrongWeightsAndPatterns) {
