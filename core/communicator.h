@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,6 +31,12 @@ class Peers {
   // Cheap enough to poll. Both this and Fail may be called from any thread.
   virtual absl::Status status() const = 0;
 };
+
+// Lets tests run several ranks on one GPU, which is correct but very slow.
+inline bool RanksMayShareGpus() {
+  const char* setting = std::getenv("SLUICE_TEST_SHARE_GPU");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
 
 // Collectives over all ranks, which issue them in one order, each from one thread. A call that has to
 // wait gives up once Peers::status() is an error. Must not outlive its Peers or its Device.

@@ -1,7 +1,6 @@
 #include "job/backend.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "comm/cpu_communicators.h"
 #include "core/status.h"
@@ -22,16 +21,10 @@ bool UsesCuda(const JobSpec& spec, bool in_process) {
          (spec.device == DeviceKind::kAuto && !in_process && VisibleGpus() > 0);
 }
 
-// Lets tests run several ranks on one GPU, which is correct but very slow.
-bool MayShareGpus() {
-  const char* setting = std::getenv("SLUICE_TEST_SHARE_GPU");
-  return setting != nullptr && std::string_view(setting) == "1";
-}
-
 absl::StatusOr<Backend> OpenCuda(const Cluster::State& rank) {
   ASSIGN_OR_RETURN(const CudaPlugin* plugin, LoadCudaPlugin());
   const int gpus = VisibleGpus();
-  if (rank.local_size > gpus && !MayShareGpus()) {
+  if (rank.local_size > gpus && !RanksMayShareGpus()) {
     return Invalid("this host has ", rank.local_size, " ranks but ", gpus, gpus == 1 ? " GPU" : " GPUs",
                    ", and each rank needs its own; start fewer ranks, or set the device to cpu");
   }

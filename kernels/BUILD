@@ -6,6 +6,7 @@ engine_library(
     srcs = ["iteration.cc"],
     hdrs = [
         "batch_norm_math.h",
+        "cast.h",
         "iteration.h",
         "portable.h",
         "random.h",

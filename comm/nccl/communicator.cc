@@ -51,8 +51,7 @@ void Configure(int rank) {
   // A connection that is made at its first use allocates in the middle of a step.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
 
-  const char* share = std::getenv("SLUICE_TEST_SHARE_GPU");
-  if (share == nullptr || std::string_view(share) != "1") return;
+  if (!RanksMayShareGpus()) return;
   // NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
   setenv("NCCL_HOSTID", absl::StrCat("sluice-rank-", rank).c_str(), 1);
   setenv("NCCL_NET", "Socket", 1);

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
+#include "kernels/cast.h"
 #include "kernels/cuda/device/geometry.h"
 #include "kernels/iteration.h"
 
@@ -85,13 +86,6 @@ std::string FormulaOf(const Instr& instr, DType first_operand) {
 #undef SLUICE_FLOATS
 }
 
-int64_t Saturate(double value) {
-  using Limits = std::numeric_limits<int64_t>;
-  if (std::isnan(value)) return 0;
-  if (std::abs(value) >= 0x1p63) return value > 0 ? Limits::max() : Limits::min();
-  return static_cast<int64_t>(value);
-}
-
 class Printer {
  public:
   explicit Printer(const KernelSpec& spec)
@@ -162,7 +156,7 @@ class Printer {
   }
 
   std::string ConstantOf(const Instr& instr) {
-    if (!ComputesAsFloat(instr.dtype)) return Argument(Saturate(instr.constant), "integer");
+    if (!ComputesAsFloat(instr.dtype)) return Argument(SaturatingCast(instr.constant), "integer");
     const double value =
         instr.dtype == DType::kBool ? static_cast<double>(instr.constant != 0) : instr.constant;
     return Argument(std::bit_cast<uint32_t>(static_cast<float>(value)), "real");

@@ -8,6 +8,7 @@
 
 #include "core/expr.h"
 #include "core/mesh.h"
+#include "kernels/cast.h"
 #include "kernels/portable.h"
 
 namespace sluice::cpu {
@@ -29,13 +30,6 @@ struct ElementLoops {
   ElementLoop fill_float, fill_integer;
   ElementLoop float_to_integer, integer_to_float, float_to_bool, integer_to_bool;
 };
-
-// What ScalarOp::kCast makes of a float.
-SLUICE_PORTABLE int64_t SaturatingCast(double value) {
-  if (value >= 0x1p63) return INT64_MAX;
-  if (value <= -0x1p63) return INT64_MIN;
-  return value == value ? static_cast<int64_t>(value) : 0;
-}
 
 // ---- Batch norm
 
