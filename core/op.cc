@@ -21,6 +21,8 @@ const std::vector<const OpDef*>& AllOps() {
                                                  &kConvGradWeight,
                                                  &kMaxPool,
                                                  &kMaxPoolGrad,
+                                                 &kUpsample,
+                                                 &kUpsampleGrad,
                                                  &kBatchMoments,
                                                  &kBatchNorm,
                                                  &kBatchNormGradSums,

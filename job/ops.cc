@@ -107,6 +107,10 @@ Value Cos(const Operand& x) { return Elementwise(ScalarOp::kCos, {x}); }
 Value Tanh(const Operand& x) { return Elementwise(ScalarOp::kTanh, {x}); }
 Value Relu(const Operand& x) { return Elementwise(ScalarOp::kRelu, {x}); }
 
+Value SquaredRelu(const Operand& x) {
+  return Elementwise({x}, [](const Scalars& v) { return ops::SquaredRelu(v[0]); });
+}
+
 Value operator/(const Operand& a, const Operand& b) {
   return Elementwise({a, b},
                      [](const Scalars& x) { return Cast(x[0], DType::kF32) / Cast(x[1], DType::kF32); });

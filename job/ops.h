@@ -47,6 +47,8 @@ Value Cos(const Operand& x);
 Value Tanh(const Operand& x);
 Value Sigmoid(const Operand& x);
 Value Relu(const Operand& x);
+// The compiler also recognises it when written as Relu and then a square.
+Value SquaredRelu(const Operand& x);
 
 // A negative axis counts from the end. No axes means all of them.
 using Axes = std::vector<int64_t>;

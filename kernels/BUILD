@@ -3,11 +3,15 @@ load("//tools/bazel:rules.bzl", "engine_library")
 # What the back ends share.
 engine_library(
     name = "shared",
-    srcs = ["iteration.cc"],
+    srcs = [
+        "iteration.cc",
+        "nearest.cc",
+    ],
     hdrs = [
         "batch_norm_math.h",
         "cast.h",
         "iteration.h",
+        "nearest.h",
         "portable.h",
         "random.h",
     ],
@@ -15,5 +19,5 @@ engine_library(
         "//kernels:__subpackages__",
         "//test:__subpackages__",
     ],
-    deps = ["//core:tensor"],
+    deps = ["//core:backend"],
 )

@@ -13,7 +13,8 @@ namespace sluice {
 namespace {
 
 // A plan is right without these, only slower or larger.
-constexpr std::string_view kOptionalPasses[] = {"simplify", "fold", "fusion", "order", "buckets", "memory"};
+constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",  "fusion",
+                                                "order",    "buckets",  "memory"};
 
 struct Pass {
   std::string_view name;
@@ -40,7 +41,7 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) 
     return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
                    absl::StrJoin(kOptionalPasses, ", "));
   }
-  std::vector<Pass> passes{{"simplify", Simplify}};
+  std::vector<Pass> passes{{"simplify", Simplify}, {"patterns", RecognizePatterns}};
   std::vector<ParameterGradient> gradients;
   if (options.training) {
     const Training& training = *options.training;

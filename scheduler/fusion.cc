@@ -83,11 +83,7 @@ void Fuse(Graph& graph) {
   Rewriter rewriter(graph);
   const auto count = static_cast<int>(graph.nodes.size());
   // Patterns first, while each elementwise node is still one recognisable op.
-  for (int index = 0; index < count; ++index) {
-    for (const Pattern& pattern : FusionPatterns()) {
-      if (rewriter.node(index).op == pattern.op) pattern.apply(rewriter, index);
-    }
-  }
+  ApplyPatterns(rewriter, FusionPatterns());
   for (int index = 0; index < count; ++index) FuseElementwise(rewriter, index);
   rewriter.Finish();
 }

@@ -20,6 +20,9 @@ absl::Status Verify(const Graph& graph);
 void Simplify(Graph& graph);
 void RemoveDeadCode(Graph& graph);
 
+// Replaces what a model spells out with a form that is cheaper to differentiate. In patterns.cc.
+void RecognizePatterns(Graph& graph);
+
 struct ParameterGradient {
   size_t variable = 0;  // An index into Graph::variables.
   ValueId gradient = kNoValue;

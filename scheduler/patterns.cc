@@ -4,6 +4,7 @@
 
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
+#include "scheduler/passes.h"
 
 namespace sluice {
 namespace {
@@ -17,6 +18,30 @@ bool Applies(const Rewriter& rewriter, int neighbour, ScalarOp op, int index) {
 void Merge(Rewriter& rewriter, int neighbour, int index, Node merged) {
   rewriter.Erase(neighbour);
   rewriter.Replace(index, std::move(merged));
+}
+
+bool IsSquare(const Graph& graph, const Node& node) {
+  if (node.inputs.size() != 1 || graph.type(node.inputs[0]) != graph.type(node.outputs[0])) return false;
+  const auto is = [&](Scalar (*formula)(Scalar)) {
+    const auto traced = [&](ExprBuilder&, const ops::Scalars& x) { return ops::Scalars{formula(x[0])}; };
+    return node.attrs.expr() == ops::Trace(graph, node.inputs, traced).expr;
+  };
+  return is([](Scalar x) { return x * x; }) ||
+         is([](Scalar x) { return Apply(ScalarOp::kPow, x, x.Like(2)); });
+}
+
+// relu(x) squared. Apart, the ReLU's result would have to be stored for the gradient.
+void RecognizeSquaredRelu(Rewriter& rewriter, int index) {
+  Node square = rewriter.node(index);
+  if (!IsSquare(rewriter.graph(), square) || rewriter.SoleReader(square.inputs[0]) != index) return;
+  const int relu = rewriter.producer(square.inputs[0]);
+  if (!Applies(rewriter, relu, ScalarOp::kRelu, index)) return;
+  square.inputs = rewriter.node(relu).inputs;
+  const auto formula = [](ExprBuilder&, const ops::Scalars& x) {
+    return ops::Scalars{ops::SquaredRelu(x[0])};
+  };
+  square.attrs.Set("expr", ops::Trace(rewriter.graph(), square.inputs, formula).expr);
+  Merge(rewriter, relu, index, std::move(square));
 }
 
 // batch_norm(x) + residual
@@ -73,7 +98,9 @@ void AbsorbGradientSum(Rewriter& rewriter, int index) {
   Merge(rewriter, add, index, std::move(sums));
 }
 
-constexpr Pattern kPatterns[] = {
+constexpr Pattern kModelPatterns[] = {{&ops::kElementwise, RecognizeSquaredRelu}};
+
+constexpr Pattern kFusionPatterns[] = {
     {&ops::kBatchNorm, AbsorbResidual},
     {&ops::kBatchNorm, AbsorbRelu},
     {&ops::kBatchNormGradSums, AbsorbReluGrad},
@@ -82,6 +109,20 @@ constexpr Pattern kPatterns[] = {
 
 }  // namespace
 
-std::span<const Pattern> FusionPatterns() { return kPatterns; }
+std::span<const Pattern> FusionPatterns() { return kFusionPatterns; }
+
+void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns) {
+  for (int index = 0; index < std::ssize(rewriter.graph().nodes); ++index) {
+    for (const Pattern& pattern : patterns) {
+      if (rewriter.node(index).op == pattern.op) pattern.apply(rewriter, index);
+    }
+  }
+}
+
+void RecognizePatterns(Graph& graph) {
+  Rewriter rewriter(graph);
+  ApplyPatterns(rewriter, kModelPatterns);
+  rewriter.Finish();
+}
 
 }  // namespace sluice

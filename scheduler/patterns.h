@@ -1,4 +1,4 @@
-// The fusions that must name their ops.
+// The rewrites that must name their ops.
 #pragma once
 
 #include <span>
@@ -14,7 +14,9 @@ struct Pattern {
   void (*apply)(Rewriter& rewriter, int index);
 };
 
-// In the order in which they are tried on a node.
+// For a rank's graph with its layouts, in the order in which they are tried on a node.
 std::span<const Pattern> FusionPatterns();
+
+void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns);
 
 }  // namespace sluice

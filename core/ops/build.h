@@ -30,6 +30,9 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
 ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula);
 ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
 
+// As one formula, its gradient needs only x.
+inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(ScalarOp::kRelu, x); }
+
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
 ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
 // A new tensor with the values and sharding of x.
@@ -68,6 +71,13 @@ struct Window {
 ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations = {1, 1},
              int64_t groups = 1);
 ValueId MaxPool(Graph& graph, ValueId x, const Shape& size, const Window& window);
+
+// One axis of an upsampled image: its size, and the source pixels for each of its own.
+struct Resampling {
+  int64_t size = 0;
+  float step = 0;
+};
+ValueId Upsample(Graph& graph, ValueId x, const Resampling& height, const Resampling& width);
 
 struct BatchNormResult {
   ValueId y;

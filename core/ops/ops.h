@@ -61,6 +61,13 @@ extern const OpDef kConvGradWeight;  // (x, dy) -> dw of "shape"
 extern const OpDef kMaxPool;
 extern const OpDef kMaxPoolGrad;  // (dy, choice) -> dx of "shape"
 
+// ---- upsample.cc. Row-major or channels-last, the same for input and output.
+
+// (x) -> y of "shape". Row i of y is row min(floor(i * "step_y"), H - 1) of x, with the product in f32 as in
+// PyTorch; columns likewise by "step_x".
+extern const OpDef kUpsample;
+extern const OpDef kUpsampleGrad;  // (dy) -> dx of "shape"
+
 // ---- batch_norm.cc. x is [N,C,...] and channels-last, so in memory a matrix of C columns.
 //
 // The samples form G consecutive groups, each normalised by itself. For each group, "rows" gives its

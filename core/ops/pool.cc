@@ -30,24 +30,16 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
                     node.attrs.With("shape", graph.shape(node.inputs[0])))};
 }
 
-Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
-  Signatures signatures;
-  for (const Placement split : {kSplitBatch, Placement::Split(1)}) {
-    signatures.push_back({{spec.inputs.size(), split}, {spec.outputs.size(), split}});
-  }
-  return signatures;
-}
-
 }  // namespace
 
 const OpDef kMaxPool{.name = "max_pool",
                      .infer = Infer,
                      .gradient = Gradient,
-                     .signatures = Shardings,
+                     .signatures = SplitSamplesOrChannels,
                      .layouts = UseChannelsLast};
 const OpDef kMaxPoolGrad{.name = "max_pool_grad",
                          .infer = InferFromShapeAttr,
-                         .signatures = Shardings,
+                         .signatures = SplitSamplesOrChannels,
                          .layouts = UseChannelsLast};
 
 ValueId MaxPool(Graph& graph, ValueId x, const Shape& size, const Window& window) {

@@ -33,6 +33,14 @@ absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const
   return result;
 }
 
+Signatures SplitSamplesOrChannels(const KernelSpec& spec, int /*parts*/) {
+  Signatures signatures;
+  for (const Placement split : {kSplitBatch, Placement::Split(1)}) {
+    signatures.push_back({{spec.inputs.size(), split}, {spec.outputs.size(), split}});
+  }
+  return signatures;
+}
+
 void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
   for (Types* types : {&spec.inputs, &spec.outputs}) {
     for (TensorType& type : *types) type.layout = Layout::ChannelsLast(type.shape.size());

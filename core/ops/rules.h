@@ -28,6 +28,9 @@ absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec);
 absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const Shape& size,
                                   const Attrs& attrs);
 
+// The shardings of an op that treats each channel of each image by itself.
+Signatures SplitSamplesOrChannels(const KernelSpec& spec, int parts);
+
 // The layout rule that makes every operand channels-last.
 void UseChannelsLast(KernelSpec& spec, const Target& target);
 

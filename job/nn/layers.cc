@@ -107,6 +107,28 @@ Value MaxPool2d(Value x, int64_t window, const PoolOptions& options, Caller call
                                     {Shape(2, options.stride.value_or(window)), Shape(2, options.padding)}));
 }
 
+Value UpsampleNearest(Value x, double scale, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  const ValueId input = recorder.Id(x);
+  if (!(scale > 0 && scale <= 0x1p14))
+    return recorder.Refuse("UpsampleNearest's scale is ", scale, ", but must be above 0 and at most 16384");
+  const auto axis = [&](int dim) {
+    return ops::Resampling{static_cast<int64_t>(static_cast<double>(x.dim(dim)) * scale),
+                           static_cast<float>(1 / scale)};
+  };
+  return recorder.Wrap(ops::Upsample(recorder.graph(), input, axis(-2), axis(-1)));
+}
+
+Value UpsampleNearestTo(Value x, int64_t height, int64_t width, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  const ValueId input = recorder.Id(x);
+  const auto axis = [&](int dim, int64_t size) {
+    return ops::Resampling{size,
+                           static_cast<float>(x.dim(dim)) / static_cast<float>(std::max<int64_t>(size, 1))};
+  };
+  return recorder.Wrap(ops::Upsample(recorder.graph(), input, axis(-2, height), axis(-1, width)));
+}
+
 Value GlobalAveragePool(Value x, Caller caller) {
   if (x.shape().size() != 4) {
     return Recorder::At(x, caller).Refuse("GlobalAveragePool input ", ToString(x.shape()),

@@ -41,6 +41,11 @@ struct PoolOptions {
 };
 Value MaxPool2d(Value x, int64_t window, const PoolOptions& options = {}, Caller caller = Caller::current());
 
+// PyTorch's interpolate(mode="nearest"): by a scale, which may be below 1, or to a size. Each side becomes
+// floor(side * scale), and pixel i is pixel floor(i / scale) of x.
+Value UpsampleNearest(Value x, double scale, Caller caller = Caller::current());
+Value UpsampleNearestTo(Value x, int64_t height, int64_t width, Caller caller = Caller::current());
+
 // [N,C,H,W] -> [N,C]
 Value GlobalAveragePool(Value x, Caller caller = Caller::current());
 

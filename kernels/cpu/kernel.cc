@@ -45,6 +45,8 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kConvGradWeight, UnlessEmpty<MakeConvGradWeight>},
     {&ops::kMaxPool, MakeMaxPool},
     {&ops::kMaxPoolGrad, MakeMaxPoolGrad},
+    {&ops::kUpsample, MakeUpsample},
+    {&ops::kUpsampleGrad, MakeUpsampleGrad},
     {&ops::kBatchMoments, MakeBatchMoments},
     {&ops::kBatchNorm, MakeBatchNorm},
     {&ops::kBatchNormGradSums, MakeBatchNormGradSums},

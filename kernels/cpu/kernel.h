@@ -77,6 +77,7 @@ using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const C
 
 KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeSlice, MakePad, MakeIota, MakeRandom;
 KernelFactory MakeMatMul, MakeConv, MakeConvGradInput, MakeConvGradWeight, MakeMaxPool, MakeMaxPoolGrad;
+KernelFactory MakeUpsample, MakeUpsampleGrad;
 KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
 
 // The kernel for any op, or null if it has none.

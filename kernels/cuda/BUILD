@@ -66,6 +66,7 @@ engine_library(
         "reduce.cc",
         "stream.cc",
         "stream.h",
+        "upsample.cc",
     ],
     hdrs = ["device.h"],
     deps = [

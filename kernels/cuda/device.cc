@@ -31,6 +31,8 @@ constexpr OpEntry kOps[] = {
     {"conv_grad_weight", PrepareConvGradWeight},
     {"max_pool", PrepareMaxPool},
     {"max_pool_grad", PrepareMaxPoolGrad},
+    {"upsample", PrepareUpsample},
+    {"upsample_grad", PrepareUpsampleGrad},
     {"batch_moments", PrepareBatchMoments},
     {"batch_norm", PrepareBatchNorm},
     {"batch_norm_grad_sums", PrepareBatchNormGradSums},

@@ -24,6 +24,9 @@ absl::StatusOr<Launcher> PrepareConvGradWeight(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation);
 
+absl::StatusOr<Launcher> PrepareUpsample(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareUpsampleGrad(const Preparation& preparation);
+
 absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation);

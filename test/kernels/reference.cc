@@ -274,6 +274,27 @@ Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
   return {dx};
 }
 
+Shape NearestSource(const Attrs& attrs, Shape index, const Shape& source) {
+  for (const auto& [axis, name] : {std::pair{2, "step_y"}, std::pair{3, "step_x"}}) {
+    const float position = static_cast<float>(index[axis]) * static_cast<float>(attrs.Float(name));
+    index[axis] = std::min(static_cast<int64_t>(std::floor(position)), source[axis] - 1);
+  }
+  return index;
+}
+
+Arrays Upsample(const Attrs& attrs, const Arrays& inputs) {
+  Array y(DType::kF32, attrs.Ints("shape"));
+  ForEachIndex(y.shape, [&](const Shape& i) { y[i] = inputs[0][NearestSource(attrs, i, inputs[0].shape)]; });
+  return {y};
+}
+
+Arrays UpsampleGrad(const Attrs& attrs, const Arrays& inputs) {
+  Array dx(DType::kF32, attrs.Ints("shape"));
+  ForEachIndex(inputs[0].shape,
+               [&](const Shape& i) { dx[NearestSource(attrs, i, dx.shape)] += inputs[0][i]; });
+  return {dx};
+}
+
 // Calls `visit` with each element's offset, group and channel.
 void ForEachSample(const Attrs& attrs, const Shape& x,
                    const std::function<void(int64_t, int64_t, int64_t)>& visit) {
@@ -403,6 +424,8 @@ Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) 
       {&ops::kConvGradWeight, ConvGradWeight},
       {&ops::kMaxPool, MaxPool},
       {&ops::kMaxPoolGrad, MaxPoolGrad},
+      {&ops::kUpsample, Upsample},
+      {&ops::kUpsampleGrad, UpsampleGrad},
       {&ops::kBatchMoments, BatchMoments},
       {&ops::kBatchNorm, BatchNorm},
       {&ops::kBatchNormGradSums, BatchNormGradSums},

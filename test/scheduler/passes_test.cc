@@ -47,6 +47,27 @@ TEST_F(Passes, SimplifyKeepsDifferentDrawsApart) {
   EXPECT_EQ(Ops(), "random random matmul");
 }
 
+TEST_F(Passes, PatternsJoinReluAndItsSquare) {
+  const auto relu = [&] { return Map(kRelu, {Input({4})}); };
+  const auto power = [&](ValueId x, double exponent) {
+    return ops::Map(graph_, {x},
+                    [&](const ops::Scalars& v) { return Apply(kPow, v[0], v[0].Like(exponent)); });
+  };
+  const ValueId multiplied = relu();
+  Output(Map(kMul, {multiplied, multiplied}));
+  Output(power(relu(), 2));
+  RecognizePatterns(graph_);
+  EXPECT_EQ(Ops(), "elementwise elementwise");
+  EXPECT_EQ(ToString(graph_.nodes[1].attrs.expr()), "{t1=relu(x0) t2=mul(t1,t1) t2}");
+
+  const ValueId shared = relu();
+  Output(shared);
+  Output(power(shared, 2));
+  Output(power(relu(), 3));
+  RecognizePatterns(graph_);
+  EXPECT_EQ(graph_.nodes.size(), 2 + 4);
+}
+
 TEST_F(Passes, FoldTakesWhatNoStepChangesUnlessItGrows) {
   const ValueId frozen = Map(kExp, {Weight({1})});
   const ValueId trained = Map(kExp, {Weight({1})});
@@ -201,7 +222,8 @@ TEST_F(Passes, EachIsDumpedByName) {
   options_.disabled_passes = {"fold"};
   Compile(2);
   EXPECT_EQ(absl::StrJoin(names, " "),
-            "simplify autodiff optimizer simplify dead_code mark_updates placement partition layout fusion "
+            "simplify patterns autodiff optimizer simplify dead_code mark_updates placement partition layout "
+            "fusion "
             "copies order buckets plan");
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/device/movement.cuh"
 #include "kernels/cuda/device/pool.cuh"
 #include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/upsample.cuh"
 
 namespace sluice::cuda {
 

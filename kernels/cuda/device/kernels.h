@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/device/geometry.h"
+#include "kernels/nearest.h"
 
 namespace sluice::cuda {
 
@@ -88,6 +89,22 @@ struct MaxPoolGrad {
   float* dx = nullptr;
 };
 
+// ---- upsample.cuh
+
+struct UpsampleOperands {
+  NearestGeometry geometry;
+  int64_t count = 0;  // The elements that the threads divide among them.
+  const float* input = nullptr;
+  float* output = nullptr;
+};
+
+// At any scale, over the output's elements.
+struct Upsample : UpsampleOperands {};
+struct UpsampleGrad : UpsampleOperands {};
+// At a scale of 2, over the smaller image's.
+struct UpsampleTwice : UpsampleOperands {};
+struct UpsampleTwiceGrad : UpsampleOperands {};
+
 // ---- batch_norm.cuh. A launch serves one group, and pointers are to that group's part.
 
 struct GroupStatistics {
@@ -165,6 +182,10 @@ struct NormalizeGradient {
   SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)   \
   SLUICE_BOTH_WIDTHS(X, MaxPool)             \
   SLUICE_BOTH_WIDTHS(X, MaxPoolGrad)         \
+  SLUICE_BOTH_WIDTHS(X, Upsample)            \
+  SLUICE_BOTH_WIDTHS(X, UpsampleGrad)        \
+  SLUICE_BOTH_WIDTHS(X, UpsampleTwice)       \
+  SLUICE_BOTH_WIDTHS(X, UpsampleTwiceGrad)   \
   SLUICE_BOTH_WIDTHS(X, PartialMoments)      \
   SLUICE_BOTH_WIDTHS(X, Normalize)           \
   SLUICE_BOTH_WIDTHS(X, PartialGradientSums) \

@@ -7,19 +7,6 @@
 
 namespace sluice::cuda {
 
-struct Pixel {
-  int64_t sample;
-  int64_t row;
-  int64_t column;
-  int64_t channel;
-};
-
-__device__ __forceinline__ Pixel PixelAt(int64_t index, int64_t height, int64_t width, int64_t channels) {
-  const int64_t pixel = index / channels;
-  const int64_t line = pixel / width;
-  return {line / height, line % height, pixel % width, index % channels};
-}
-
 struct Interval {
   int64_t begin;
   int64_t end;

@@ -36,6 +36,19 @@ __device__ __forceinline__ int64_t OffsetOf(const IndexMap& map, int64_t index) 
   return offset + index * map.strides[0];
 }
 
+struct Pixel {
+  int64_t sample;
+  int64_t row;
+  int64_t column;
+  int64_t channel;
+};
+
+__device__ __forceinline__ Pixel PixelAt(int64_t index, int64_t height, int64_t width, int64_t channels) {
+  const int64_t pixel = index / channels;
+  const int64_t line = pixel / width;
+  return {line / height, line % height, pixel % width, index % channels};
+}
+
 // A thread takes the rows first_row, first_row + tiling.down and so on, before end_row.
 struct TilePlace {
   int64_t column;

@@ -63,6 +63,10 @@ TEST(Compile, RefusesWrongModels) {
       {"of one shape", [](const Scope&, Value x) { return MeanSquaredError(x, Sum(x, {0})); }},
       {"one value for each channel",
        [](const Scope& s, Value x) { return nn::BatchNorm(s, Reshape(x, {1, 24})); }},
+      {"must have 4 axes", [](const Scope&, Value x) { return nn::UpsampleNearest(x, 2); }},
+      {"scale is -2", [](const Scope&, Value x) { return nn::UpsampleNearest(x, -2); }},
+      {"to [4,1,0,1]",
+       [](const Scope&, Value x) { return nn::UpsampleNearest(Reshape(x, {4, 1, 2, 3}), 0.4); }},
       {"depth is 19", [](const Scope& s, Value x) { return models::ResNet(s, x, {.depth = 19}); }},
       {"a sample has 6 values", [](const Scope& s, Value x) { return models::Mlp(s, x, {5, 2}); }},
   };
@@ -165,6 +169,29 @@ TEST(Program, NarrowIntegersWrapBetweenOps) {
   Program program = Must(CpuJob(model).Input("x", {2}, DType::kI64).Compile());
   const Results results = Must(program.Evaluate({{"x", Tensor::Of<int64_t>({2}, {257, 100})}}));
   EXPECT_EQ(ValuesOf(Must(results.Get("y"))), (std::vector<double>{201, 44}));
+}
+
+TEST(Program, UpsamplesByTheScaleNotTheSize) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value three = scope.Parameter("three", {1, 1, 1, 3}, {});
+    return {{"loss", -Sum(nn::UpsampleNearestTo(three, 1, 4))},
+            {"widened", nn::UpsampleNearestTo(Slice(in["x"], 3, 0, 3), 1, 4)},
+            {"scaled", Slice(nn::UpsampleNearest(in["x"], 2.1), 2, 0, 1)}};
+  };
+  Program program = Must(CpuJob(model).Input("x", {1, 1, 1, 4}).Minimize("loss", Sgd{.lr = 1}).Compile());
+  const Results results = Must(program.Step({{"x", Tensor::Of<float>({1, 1, 1, 4}, {0, 1, 2, 3})}}));
+  EXPECT_EQ(ValuesOf(Must(results.Get("widened"))), (std::vector<double>{0, 0, 1, 2}));
+  EXPECT_EQ(ValuesOf(Must(results.Get("scaled"))), (std::vector<double>{0, 0, 0, 1, 1, 2, 2, 3}));
+  EXPECT_EQ(ValuesOf(Must(program.Weights()).at("three")), (std::vector<double>{2, 1, 1}));
+}
+
+TEST(Program, SquaredReluKeepsNan) {
+  const Model model = [](const Scope&, const Inputs& in) -> Outputs { return {{"y", SquaredRelu(in["x"])}}; };
+  Program program = Must(CpuJob(model).Input("x", {3}).Compile());
+  const Tensor y = Must(Must(program.Evaluate({{"x", Tensor::Of<float>({3}, {-2, 3, NAN})}})).Get("y"));
+  EXPECT_EQ(y.At(0), 0);
+  EXPECT_EQ(y.At(1), 9);
+  EXPECT_TRUE(std::isnan(y.At(2)));
 }
 
 TEST(Program, FollowsTheSchedule) {

@@ -13,7 +13,7 @@ Value RandomLayer(const Scope& scope, std::mt19937& random, const std::vector<Va
   const Value a = pick();
   const Value b = pick();
   const Initializer uniform = Initializer::Uniform(-1, 1);
-  switch (random() % 14) {
+  switch (random() % 16) {
     case 0:
       return a + b;
     case 1:
@@ -38,6 +38,10 @@ Value RandomLayer(const Scope& scope, std::mt19937& random, const std::vector<Va
       return a * Cos(scope.Parameter("frozen", {kSide, 1}, uniform) * 2);
     case 11:
       return a + scope.Parameter("map", {1, kSide, kSide, kSide}, uniform);
+    case 13:
+      return Tanh(Pow(Relu(a), 2));
+    case 14:
+      return nn::UpsampleNearestTo(nn::UpsampleNearest(a, 2), kSide, kSide) - nn::UpsampleNearest(b, 1.3);
     case 12:
       return a - Slice(b, 0, 0, 1);
     default:
@@ -81,7 +85,8 @@ Tensors Train(unsigned seed, const Cluster& cluster, const std::vector<std::stri
 }
 
 TEST(RandomModels, TrainAlikeWithAnyPassesAndRanks) {
-  const std::vector<std::string> optional{"simplify", "fold", "fusion", "order", "buckets", "memory"};
+  const std::vector<std::string> optional{"simplify", "patterns", "fold",  "fusion",
+                                          "order",    "buckets",  "memory"};
   for (unsigned seed = 0; seed < 42; ++seed) {
     const Tensors plain = Train(seed, Cluster(), optional);
     EXPECT_TRUE(Near(Train(seed, Cluster(), {}), plain, 1e-4)) << "seed " << seed;

@@ -67,6 +67,8 @@ class EveryOp(nn.Module):
 
     def forward(self, x):
         x = functional.max_pool2d(torch.tanh(self.conv(x)), 2, 1)
+        x = functional.interpolate(functional.interpolate(x, scale_factor=2), scale_factor=1.7)
+        x = functional.interpolate(torch.relu(x) ** 2, (5, 3))
         x = x.reshape(len(x), 6, -1).permute(0, 2, 1) @ self.mix
         x = x * torch.sigmoid(self.inner(x)) + torch.softmax(x, 1) - torch.cos(x) / (2 + torch.sin(x))
         x = torch.where(x < 0.25, torch.sqrt(x.abs() + 1), torch.log(torch.exp(x) + 1) ** 1.5)

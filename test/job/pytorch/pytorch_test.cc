@@ -107,6 +107,7 @@ Value Mlp(const Scope& scope, Value x) { return models::Mlp(scope, x, {12, 16, 1
 Value EveryOp(const Scope& scope, Value x) {
   x = nn::Conv2d(scope / "conv", x, 6, 3, {.stride = 2, .padding = 2, .dilation = 2, .groups = 2});
   x = nn::MaxPool2d(Tanh(x), 2, {.stride = 1});
+  x = nn::UpsampleNearestTo(SquaredRelu(nn::UpsampleNearest(nn::UpsampleNearest(x, 2), 1.7)), 5, 3);
   x = MatMul(Transpose(Reshape(x, {x.dim(0), 6, -1}), {0, 2, 1}), scope.Parameter("mix", {6, 8}, {}));
   x = x * Sigmoid(nn::Linear(scope / "inner", x, 8)) + Softmax(x, 1) - Cos(x) / (2 + Sin(x));
   x = Where(Less(x, 0.25), Sqrt(Abs(x) + 1), Pow(Log(Exp(x) + 1), 1.5));
