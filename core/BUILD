@@ -1,6 +1,6 @@
 load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
 
-package(default_visibility = ["//:engine"])
+package(default_visibility = ["//:__subpackages__"])
 
 engine_library(
     name = "status",

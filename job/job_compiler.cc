@@ -81,7 +81,8 @@ CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
   if (spec_->dump_folder.empty() || rank_ != 0) return options;
   options.dump = [folder = spec_->dump_folder, plan_name, count = 0](std::string_view pass,
                                                                      const std::string& text) mutable {
-    RETURN_IF_ERROR(FileSystem::Local().CreateFolder(folder));
+    const absl::Status created = FileSystem::Local().CreateFolder(folder);
+    if (!created.ok()) return Invalid(created.message());
     const std::string_view pieces[] = {text};
     return ReplaceFile(absl::StrFormat("%s/%s.%02d.%s.txt", folder, plan_name, count++, pass), pieces);
   };

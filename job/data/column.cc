@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
-#include "job/files/safetensors.h"
+#include "job/files/safetensors_file.h"
 
 namespace sluice {
 namespace {

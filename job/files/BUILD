@@ -14,6 +14,7 @@ engine_library(
     hdrs = [
         "file_system.h",
         "safetensors.h",
+        "safetensors_file.h",
         "stored_shape.h",
     ],
     deps = [

@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "core/status.h"
 #include "core/tensor_type.h"
+#include "job/files/safetensors_file.h"
 #include "job/files/stored_shape.h"
 #include "nlohmann/json.hpp"
 
@@ -236,6 +237,10 @@ absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, Fi
   pieces[0] = {reinterpret_cast<const char*>(&length), kLengthBytes};
   pieces[1] = text;
   return ReplaceFile(path, pieces, files);
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors) {
+  return SaveSafetensors(path, tensors, FileSystem::Local());
 }
 
 }  // namespace sluice

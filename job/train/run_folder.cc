@@ -5,6 +5,7 @@
 
 #include "core/status.h"
 #include "glog/logging.h"
+#include "job/files/file_system.h"
 #include "job/files/safetensors.h"
 
 namespace sluice {

@@ -127,6 +127,7 @@ TEST_F(RefusalTest, WrongArguments) {
       {{"run", "job.yaml", "--trace=no"}, "--trace takes no value"},
       {{"run", "job.yaml", "--json"}, "--json is a flag of plan"},
       {{"run", "job.yaml", "--disable-pass", "nonesuch"}, "nonesuch"},
+      {{"plan", "job.yaml", "--dump-passes", "job.yaml/passes"}, "job.yaml/passes"},
       {{"run", "job.yaml", "--resume"}, "--resume is not supported yet"},
       {{"run", "job.yaml", "--nnodes", "2"}, "--nnodes 2 is not supported yet"},
       {{"run", "job.yaml", "--max-restarts=1"}, "not supported yet"},

@@ -2,6 +2,7 @@
 #include "job/files/safetensors.h"
 
 #include "core/status.h"
+#include "job/files/safetensors_file.h"
 #include "test/job/files/scratch.h"
 
 namespace sluice {

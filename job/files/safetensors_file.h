@@ -1,0 +1,35 @@
+// What the engine needs of the safetensors format beyond the public safetensors.h.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+#include "job/files/file_system.h"
+
+namespace sluice {
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files);
+
+// For reading a file in parts.
+struct SafetensorsFile {
+  struct Entry {
+    DType dtype = DType::kF32;
+    Shape shape;
+    int64_t offset = 0;  // From the start of the file.
+    int64_t bytes = 0;
+  };
+
+  // Reads only the header, and checks that its tensors fill the rest of the file exactly.
+  static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
+
+  absl::StatusOr<Tensor> Read(const Entry& entry) const;
+
+  std::unique_ptr<InputFile> file;
+  std::map<std::string, Entry> entries;
+};
+
+}  // namespace sluice
