@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <future>
 #include <string>
 #include <thread>
 
@@ -19,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kPieceBytes = 512 << 10;
 constexpr auto kSpinTime = std::chrono::microseconds(50);
 constexpr auto kLongestSleep = std::chrono::milliseconds(1);
+constexpr auto kCleanUpTimeout = std::chrono::seconds(2);
 
 absl::StatusOr<ucc_datatype_t> UccType(DType dtype) {
   switch (dtype) {
@@ -54,14 +56,24 @@ class UccCommunicator final : public Communicator {
  public:
   UccCommunicator(const UccLibrary& ucc, Peers& peers) : ucc_(ucc), peers_(peers) {}
 
-  // UCC cannot cancel a collective, and its clean-up would wait for ever for one that was cut short. So then
-  // all is abandoned: never progressed again, it touches no buffer.
+  // UCC's clean-up waits for ever for a collective that was cut short, and for a dead peer to drain its
+  // queue. So after a failure all is abandoned: never progressed again, it touches no buffer. A peer may also
+  // die just now, so even a sound job waits for the clean-up only so long.
   ~UccCommunicator() override {
-    if (!idle_) return;
-    while (ucc_.ucc_team_destroy(team_) == UCC_INPROGRESS) {
+    if (!idle_ || !peers_.status().ok()) return;
+    std::packaged_task<void()> clean_up([ucc = ucc_, library = library_, context = context_, team = team_] {
+      while (ucc.ucc_team_destroy(team) == UCC_INPROGRESS) {
+      }
+      ucc.ucc_context_destroy(context);
+      ucc.ucc_finalize(library);
+    });
+    const std::future<void> finished = clean_up.get_future();
+    std::thread cleaner(std::move(clean_up));
+    if (finished.wait_for(kCleanUpTimeout) == std::future_status::ready) {
+      cleaner.join();
+    } else {
+      cleaner.detach();
     }
-    ucc_.ucc_context_destroy(context_);
-    ucc_.ucc_finalize(library_);
   }
 
   absl::Status Start() {

@@ -160,7 +160,8 @@ TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
 }
 
 TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
-  for (const int victim : {0, 2}) {
+  // Several times each, since the survivors may be inside a piece or between two.
+  for (const int victim : {0, 2, 0, 2, 1, 1}) {
     const auto body = [&](std::unique_ptr<Peers>& peers) {
       const std::unique_ptr<Communicator> communicator = CreateUccCommunicator(*peers).value();
       ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
