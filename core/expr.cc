@@ -34,8 +34,8 @@ const ScalarOpInfo& InfoOf(ScalarOp op) { return kInfo[static_cast<size_t>(op)];
 absl::Status CheckInstr(const Expr& expr, const Instr& instr, const std::vector<DType>& inputs) {
   const ScalarOpInfo& info = InfoOf(instr.op);
   const auto arg = [&](int i) { return expr.code[instr.args[i]].dtype; };
-  if (IsFloat(instr.dtype) && instr.dtype != DType::kF32) {
-    return Invalid("a model cannot compute in ", NameOf(instr.dtype), "; its float type is f32");
+  if (instr.dtype == DType::kF64) {
+    return Invalid("a model cannot compute in f64; its float types are f32, f16 and bf16");
   }
   if (instr.op == ScalarOp::kInput && inputs.at(instr.args[0]) != instr.dtype) {
     return Failed("an expression reads ", NameOf(inputs[instr.args[0]]), " as ", NameOf(instr.dtype));
@@ -76,7 +76,7 @@ std::string ToString(const Expr& expr) {
     } else if (instr.op == ScalarOp::kConstant) {
       names.push_back(instr.dtype == DType::kF32
                           ? absl::StrFormat("%.9g", instr.constant)
-                          : absl::StrFormat("%.0f:%s", instr.constant, NameOf(instr.dtype)));
+                          : absl::StrFormat("%.17g:%s", instr.constant, NameOf(instr.dtype)));
     } else {
       std::vector<std::string_view> args(ArityOf(instr.op));
       for (size_t i = 0; i < args.size(); ++i) args[i] = names[instr.args[i]];
@@ -109,7 +109,7 @@ Scalar ExprBuilder::Input(int number, DType dtype) {
 }
 
 Scalar ExprBuilder::Constant(double constant, DType dtype) {
-  if (dtype == DType::kF32) constant = static_cast<float>(constant);
+  if (IsFloat(dtype)) constant = static_cast<float>(constant);
   return Emit({.op = ScalarOp::kConstant, .dtype = dtype, .constant = constant});
 }
 

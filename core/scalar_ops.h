@@ -5,14 +5,15 @@
 // X(enumerator, name, arity, formula over float a, b, c, formula over 64-bit integers a, b, c)
 // A bool is computed as the float 0 or 1. Narrow integers are computed in 64 bits and cut when stored,
 // so an expression has them only as inputs, constants and results.
-#define SLUICE_ARITHMETIC_OPS(X)                              \
-  X(kAdd, "add", 2, a + b, a + b)                             \
-  X(kSub, "sub", 2, a - b, a - b)                             \
-  X(kMul, "mul", 2, a* b, a* b)                               \
-  X(kDiv, "div", 2, a / b, b == 0 ? 0 : b == -1 ? -a : a / b) \
-  X(kMax, "max", 2, (a > b || a != a) ? a : b, a > b ? a : b) \
-  X(kMin, "min", 2, (a < b || a != a) ? a : b, a < b ? a : b) \
-  X(kNeg, "neg", 1, -a, -a)                                   \
+#define SLUICE_ARITHMETIC_OPS(X)                                \
+  X(kAdd, "add", 2, a + b, a + b)                               \
+  X(kSub, "sub", 2, a - b, a - b)                               \
+  X(kMul, "mul", 2, a* b, a* b)                                 \
+  X(kDiv, "div", 2, a / b, b == 0 ? 0 : b == -1 ? -a : a / b)   \
+  X(kMax, "max", 2, (a > b || a != a) ? a : b, a > b ? a : b)   \
+  X(kMin, "min", 2, (a < b || a != a) ? a : b, a < b ? a : b)   \
+  X(kRem, "rem", 2, fmodf(a, b), b == 0 || b == -1 ? 0 : a % b) \
+  X(kNeg, "neg", 1, -a, -a)                                     \
   X(kAbs, "abs", 1, fabsf(a), a < 0 ? -a : a)
 
 // As above, but the result is a bool.
@@ -31,6 +32,7 @@
   X(kSin, "sin", 1, sinf(a))               \
   X(kCos, "cos", 1, cosf(a))               \
   X(kTanh, "tanh", 1, tanhf(a))            \
+  X(kErf, "erf", 1, erff(a))               \
   X(kFloor, "floor", 1, floorf(a))         \
   X(kRelu, "relu", 1, a < 0.0f ? 0.0f : a) \
   X(kReluGrad, "relu_grad", 2, b <= 0.0f ? 0.0f : a)

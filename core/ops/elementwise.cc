@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numbers>
 
 #include "absl/strings/str_join.h"
 #include "core/ops/rules.h"
@@ -49,6 +50,10 @@ std::optional<Scalar> Derivative(ScalarOp op, int arg, const Scalars& x, Scalar 
       return share_ties(x[arg] < x[1 - arg]);
     case ScalarOp::kMin:
       return share_ties(x[1 - arg] < x[arg]);
+    case ScalarOp::kRem:
+      return arg == 0 ? dy : -(dy * (x[0] - y) / x[1]);
+    case ScalarOp::kErf:
+      return dy * std::numbers::inv_sqrtpi * 2 * Apply(ScalarOp::kExp, -(x[0] * x[0]));
     case ScalarOp::kNeg:
       return -dy;
     case ScalarOp::kAbs:
@@ -76,9 +81,10 @@ std::optional<Scalar> Derivative(ScalarOp op, int arg, const Scalars& x, Scalar 
       return arg == 0 ? std::optional(Apply(ScalarOp::kReluGrad, dy, x[1])) : std::nullopt;
     case ScalarOp::kSelect:
       return arg == 1 ? Select(x[0], dy, zero) : Select(x[0], zero, dy);
+    case ScalarOp::kCast:
+      return Cast(dy, x[0].dtype());
     case ScalarOp::kInput:
     case ScalarOp::kConstant:
-    case ScalarOp::kCast:
     case ScalarOp::kLess:
     case ScalarOp::kLessEqual:
     case ScalarOp::kEqual:

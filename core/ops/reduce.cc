@@ -58,6 +58,14 @@ void KeepLayout(KernelSpec& spec, const Target& /*target*/) {
   spec.outputs[0].layout = spec.inputs[0].layout;
 }
 
+// The 16-bit floats are reduced in f32.
+ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attrs) {
+  const DType dtype = graph.type(x).dtype;
+  if (SizeOf(dtype) != 2) return graph.Add(op, {x}, attrs);
+  const ValueId wide = Map(graph, {x}, [](const Scalars& in) { return Cast(in[0], DType::kF32); });
+  return Map(graph, {graph.Add(op, {wide}, attrs)}, [&](const Scalars& in) { return Cast(in[0], dtype); });
+}
+
 }  // namespace
 
 const OpDef kReduceSum{.name = "reduce_sum",
@@ -74,11 +82,11 @@ const OpDef kReduceMax{.name = "reduce_max",
 ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes) {
   if (axes.empty()) return x;
   std::ranges::sort(axes);
-  return graph.Add(op, {x}, {{"axes", std::move(axes)}});
+  return AddReduction(graph, op, x, {{"axes", std::move(axes)}});
 }
 
 ValueId DetachedMax(Graph& graph, ValueId x, int64_t axis) {
-  return graph.Add(kReduceMax, {x}, {{"axes", Shape{axis}}, {"detached", 1}});
+  return AddReduction(graph, kReduceMax, x, {{"axes", Shape{axis}}, {"detached", 1}});
 }
 
 ValueId SumAll(Graph& graph, ValueId x) { return SumTo(graph, x, {}); }

@@ -14,8 +14,8 @@ constexpr int64_t kTile = 512;
 // How often a value changes.
 enum class Level : uint8_t { kScalar, kInvariant, kTile };
 
-// Registers hold f32 and bool as floats, and the integers in 64 bits.
-bool HeldAsFloat(DType dtype) { return dtype == DType::kF32 || dtype == DType::kBool; }
+// Registers hold floats and bools as f32, and the integers in 64 bits.
+bool HeldAsFloat(DType dtype) { return IsFloat(dtype) || dtype == DType::kBool; }
 
 class Compiler {
  public:
@@ -123,8 +123,18 @@ class Compiler {
     if (instr.dtype == DType::kBool) {
       return Emit(args[0].is_float ? loops_.float_to_bool : loops_.integer_to_bool, args, true);
     }
-    if (args[0].is_float == is_float) return args[0];
-    return Emit(is_float ? loops_.integer_to_float : loops_.float_to_integer, args, is_float);
+    Value value = args[0];
+    if (value.is_float != is_float)
+      value = Emit(is_float ? loops_.integer_to_float : loops_.float_to_integer, args, is_float);
+    // A cast to a 16-bit float rounds. If it is only stored, the store will do that.
+    if (SizeOf(instr.dtype) != 2 || !IsRead(std::ssize(values))) return value;
+    return Emit(loops_.load(instr.dtype), {Emit(loops_.store(instr.dtype), {value}, true)}, true);
+  }
+
+  bool IsRead(int64_t index) const {
+    return std::ranges::any_of(spec_.attrs.expr().code, [&](const Instr& reader) {
+      return std::count(reader.args.begin(), reader.args.begin() + ArityOf(reader.op), index) > 0;
+    });
   }
 
   // Any output may lie over an input, so none is written before the last step that reads one.

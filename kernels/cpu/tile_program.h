@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/kernel_spec.h"
+#include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/loops.h"
 #include "kernels/iteration.h"
 

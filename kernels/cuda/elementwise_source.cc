@@ -20,6 +20,18 @@ constexpr std::string_view kKernel = R"(using Index = $0;
 constexpr int kLanes = $1;
 union Word { void* address; long long integer; float real; };
 struct Arguments { Word word[$2]; };
+struct Half {
+  Half() = default;
+  __device__ explicit Half(float a) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(a)); }
+  __device__ operator float() const { float a; asm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits)); return a; }
+  unsigned short bits;
+};
+struct BFloat {
+  BFloat() = default;
+  __device__ explicit BFloat(float a) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(a)); }
+  __device__ operator float() const { return __uint_as_float(unsigned{bits} << 16); }
+  unsigned short bits;
+};
 template <typename T>
 struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Pack { T lane[kLanes]; };
 
@@ -50,17 +62,19 @@ $7}
 
 std::string_view StoredType(DType dtype) {
   if (dtype == DType::kF32) return "float";
+  if (dtype == DType::kF16) return "Half";
+  if (dtype == DType::kBF16) return "BFloat";
   if (dtype == DType::kI64) return "long long";
   return dtype == DType::kI32 ? "int" : "unsigned char";
 }
 
-bool ComputesAsFloat(DType dtype) { return dtype == DType::kF32 || dtype == DType::kBool; }
+bool ComputesAsFloat(DType dtype) { return IsFloat(dtype) || dtype == DType::kBool; }
 std::string_view ComputedType(DType dtype) { return ComputesAsFloat(dtype) ? "float" : "long long"; }
 
 std::string CastFormula(DType from, DType to) {
   if (to == DType::kBool) return "a != 0";
   return absl::StrCat("static_cast<", StoredType(to), ">(",
-                      ComputesAsFloat(from) && to != DType::kF32 ? "Truncate(a)" : "a", ")");
+                      ComputesAsFloat(from) && !IsFloat(to) ? "Truncate(a)" : "a", ")");
 }
 
 // Over the operands a, b and c.

@@ -22,11 +22,18 @@ extern SimulatedIndex gpu_sim_thread;
 extern SimulatedIndex gpu_sim_block;
 void gpu_sim_barrier();
 void gpu_sim_shuffle_xor(unsigned mask, void* value, int bytes, int distance);
+
+// In generated_functions.cc, which puts them in place of PTX's conversions.
+void gpu_sim_f32_to_f16(__UINT16_TYPE__& to, float from);
+void gpu_sim_f32_to_bf16(__UINT16_TYPE__& to, float from);
+void gpu_sim_f16_to_f32(float& to, __UINT16_TYPE__ from);
 }
 
 #define threadIdx gpu_sim_thread
 #define blockIdx gpu_sim_block
 #define __syncthreads gpu_sim_barrier
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {

@@ -4,9 +4,19 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "core/status.h"
+#include "kernels/half.h"
 #include "test/gpu_sim/cpu_functions.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+void gpu_sim_f32_to_f16(uint16_t& to, float from) { to = sluice::Narrow<sluice::Half>(from).bits; }
+void gpu_sim_f32_to_bf16(uint16_t& to, float from) { to = sluice::Narrow<sluice::BFloat>(from).bits; }
+void gpu_sim_f16_to_f32(float& to, uint16_t from) { to = sluice::Widen(sluice::Half{from}); }
+}
+// NOLINTEND(readability-identifier-naming)
 
 namespace sluice::gpu_sim {
 namespace {
@@ -19,6 +29,15 @@ constexpr const char* kFlags =
 #endif
     " -I. -include test/gpu_sim/cuda_shim.h";
 
+// Turns each inline PTX instruction into a call. Any other than these does not compile.
+std::string WithoutPtx(const std::string& source) {
+  return absl::StrReplaceAll(source, {{R"(asm("cvt.rn.f16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_f16("},
+                                      {R"(asm("cvt.rn.bf16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_bf16("},
+                                      {R"(asm("cvt.f32.f16 %0, %1;" : "=f")", "gpu_sim_f16_to_f32("},
+                                      {R"( : "f")", ", "},
+                                      {R"( : "h")", ", "}});
+}
+
 }  // namespace
 
 absl::StatusOr<Function> CompileFunction(const std::string& source, const std::string& name) {
@@ -30,7 +49,7 @@ absl::StatusOr<Function> CompileFunction(const std::string& source, const std::s
   const std::string text = absl::Substitute(
       "#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS\n#include <math.h>\n$0\n"
       "extern \"C\" constexpr auto cpu_kernel = sluice::gpu_sim::OnCpu<$1>($1);\n",
-      source, name);
+      WithoutPtx(source), name);
   // NOLINTNEXTLINE(bugprone-command-processor): the command is ours but for the folder of the test.
   FILE* compiler = popen(absl::StrCat(SLUICE_HOST_COMPILER, kFlags, " -o '", path, "' -").c_str(), "w");
   if (compiler == nullptr) return Failed("cannot start ", SLUICE_HOST_COMPILER);

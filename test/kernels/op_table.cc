@@ -5,40 +5,37 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "core/ops/build.h"
 #include "core/ops/ops.h"
+#include "test/kernels/family.h"
 
 namespace sluice::test {
 namespace {
 
 using enum DType;
-using Scalars = std::vector<Scalar>;
-using Formula = std::function<Scalars(ExprBuilder&, const Scalars&)>;
+using ops::Formula;
+using ops::Scalars;
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kLargeElements = 12000;
 
-Array Values(DType dtype, Shape shape, std::vector<double> values) {
-  Array array(dtype, std::move(shape));
-  array.values = std::move(values);
-  return array;
-}
-
-class Table {
+class Table : CaseList {
  public:
   std::vector<OpCase> Build() && {
     AddScalarOps();
     AddCasts();
+    AddShortFloats();
+    AddSquaredRelus();
     AddFusedExpressions();
     AddBroadcasts();
     AddReductions();
     AddMovement();
     AddGenerators();
-    AddMatMuls();
     AddConvs();
     AddPools();
-    AddUpsampling();
     AddBatchNorms();
+    for (const Family& family : Families()) std::ranges::move(family.cases(), std::back_inserter(cases_));
     for (OpCase& entry : cases_) {
       for (const Array& input : entry.inputs) {
         entry.large |= std::ssize(input.values) > kLargeElements;
@@ -49,18 +46,6 @@ class Table {
   }
 
  private:
-  Array Any(const Shape& shape, DType dtype = kF32) {
-    if (dtype == kF32) return RandomArray(random_, shape);
-    return RandomArray(random_, shape, dtype, dtype == kU8 || dtype == kBool ? 0 : -9,
-                       dtype == kBool ? 2 : 10);
-  }
-  Array Positive(const Shape& shape) { return RandomArray(random_, shape, kF32, 0.25, 2); }
-
-  OpCase& Add(const OpDef& op, std::string_view name, Attrs attrs, Arrays inputs) {
-    return cases_.emplace_back(
-        OpCase{absl::StrCat(op.name, "_", name), &op, std::move(attrs), std::move(inputs)});
-  }
-
   OpCase& Map(std::string_view name, const Shape& shape, Arrays inputs, const Formula& formula) {
     ExprBuilder builder;
     Scalars scalars;
@@ -85,9 +70,10 @@ class Table {
 
   void AddScalarOps() {
     using enum ScalarOp;
-    for (const ScalarOp op : {kAdd, kSub, kMul, kDiv, kMax, kMin, kNeg, kAbs, kLess, kLessEqual, kEqual})
+    for (const ScalarOp op :
+         {kAdd, kSub, kMul, kDiv, kMax, kMin, kRem, kNeg, kAbs, kLess, kLessEqual, kEqual})
       AddScalarOp(op, true);
-    for (const ScalarOp op : {kExp, kExpm1, kSin, kCos, kTanh, kFloor, kRelu, kReluGrad})
+    for (const ScalarOp op : {kExp, kExpm1, kSin, kCos, kTanh, kErf, kFloor, kRelu, kReluGrad})
       AddScalarOp(op, false);
     for (const ScalarOp op : {kLog, kSqrt, kPow}) AddScalarOp(op, false, true);
     for (const DType dtype : {kF32, kI64, kBool}) {
@@ -115,6 +101,39 @@ class Table {
       return Scalars{builder.Constant(kNan, kF32), builder.Constant(-kInfinity, kF32),
                      builder.Constant(-0x1p40, kI64), builder.Constant(200, kU8), builder.Constant(1, kBool)};
     });
+  }
+
+  void AddShortFloats() {
+    // Ties, and the ends of each type's normal and subnormal ranges.
+    const Array edges =
+        Values(kF32, {16},
+               {kNan, -kInfinity, -0.0, 0x1.002p0, 0x1.006p0, 0x1.01p0, -0x1.03p0, 65519, 65520, 0x1p-25,
+                0x1.8p-24, 0x1.ffcp-15, 0x1p-130, 0x1.fep127, 0x1.ffp127, 0.1F});
+    Map("rounds_at_casts", {16}, {edges}, [](ExprBuilder&, const Scalars& x) {
+      const Scalar half = Cast(x[0], kF16);
+      return Scalars{half, Cast(x[0], kBF16), Cast(Cast(half, kBF16), kF32), Cast(half, kF32)};
+    }).tolerance = 0;
+    for (const DType dtype : {kF16, kBF16}) {
+      // Rounding any step but the last would give other values.
+      Map(absl::StrCat("computes_in_f32_", NameOf(dtype)), {9, 70},
+          {Any({9, 70}, dtype), Any({70}, dtype), Any({9, 1}, dtype), Any({9, 70}, kI32)},
+          [dtype](ExprBuilder&, const Scalars& x) {
+            const Scalar sum = (x[0] + 3) * x[1] - x[2] * 0.1;
+            return Scalars{Select(x[0] < x[1], sum, Cast(x[3], dtype)), x[0], Cast(x[0] * 64, kI32)};
+          })
+          .layouts = {Layout({1, 0})};
+    }
+  }
+
+  void AddSquaredRelus() {
+    for (const DType dtype : {kF32, kF16, kBF16}) {
+      const auto add = [&](std::string_view name, const Array& x) {
+        Map(absl::StrCat(name, NameOf(dtype)), x.shape, {x},
+            [](ExprBuilder&, const Scalars& in) { return Scalars{ops::SquaredRelu(in[0])}; });
+      };
+      add("squared_relu_", Any({2, 523}, dtype));
+      add("squared_relu_edges_", Values(dtype, {7}, {kNan, kInfinity, -kInfinity, -0.0, -2, 3, 512}));
+    }
   }
 
   void AddFusedExpressions() {
@@ -201,7 +220,7 @@ class Table {
       Add(ops::kSlice, name, {{"starts", starts}, {"shape", box}}, {Any(whole, dtype)});
       Add(ops::kPad, name, {{"starts", starts}, {"shape", whole}}, {Any(box, dtype)});
     };
-    for (const DType dtype : {kF32, kI64, kI32, kU8})
+    for (const DType dtype : {kF32, kI64, kI32, kF16, kU8})
       add(NameOf(dtype), dtype, {4, 5, 6}, {0, 1, 2}, {4, 3, 3});
     add("rows", kF32, {7, 9}, {2, 0}, {4, 9});
     add("aligned_f32", kF32, {5, 16}, {1, 4}, {3, 8});
@@ -238,21 +257,6 @@ class Table {
     }
   }
 
-  void AddMatMuls() {
-    for (const Shape& sizes : {Shape{1, 1, 1}, Shape{7, 5, 3}, Shape{13, 70, 37}, Shape{4, 0, 3},
-                               Shape{2, 1100, 210}, Shape{530, 33, 65}}) {
-      const int64_t m = sizes[0];
-      const int64_t k = sizes[1];
-      const int64_t n = sizes[2];
-      for (const int64_t flags : {0, 1, 2, 3}) {
-        Add(ops::kMatMul, absl::StrCat(m, "x", k, "x", n, "_", flags),
-            {{"transpose_a", flags / 2}, {"transpose_b", flags % 2}},
-            {Any(flags / 2 != 0 ? Shape{k, m} : Shape{m, k}),
-             Any(flags % 2 != 0 ? Shape{n, k} : Shape{k, n})});
-      }
-    }
-  }
-
   void AddConvs() {
     const std::pair<const char*, ConvSizes> table[] = {
         {"pointwise", {{2, 16, 5, 5}, {24, 16, 1, 1}}},
@@ -276,26 +280,6 @@ class Table {
     for (const auto& [name, sizes] : table) {
       for (OpCase& entry : ConvCases(random_, name, sizes)) cases_.push_back(std::move(entry));
     }
-  }
-
-  void AddUpsampling() {
-    const auto add = [&](std::string_view name, const Shape& x, const Shape& size, float step_y,
-                         float step_x) {
-      const Shape y{x[0], x[1], size[0], size[1]};
-      const Attrs steps{{"step_y", double{step_y}}, {"step_x", double{step_x}}};
-      for (const Layout& layout : {Layout(), Layout::ChannelsLast(4)}) {
-        const std::string full_name = absl::StrCat(name, layout.row_major() ? "_planar" : "_channels_last");
-        Add(ops::kUpsample, full_name, steps.With("shape", y), {Any(x)}).layouts = {layout};
-        Add(ops::kUpsampleGrad, full_name, steps.With("shape", x), {Any(y)}).layouts = {layout};
-      }
-    };
-    add("twice_wide", {2, 8, 3, 12}, {6, 24}, 0.5F, 0.5F);
-    add("twice_ragged", {3, 5, 4, 7}, {8, 14}, 0.5F, 0.5F);
-    add("twice_threaded", {3, 20, 9, 20}, {18, 40}, 0.5F, 0.5F);
-    add("twice_in_size_only", {2, 4, 4, 4}, {8, 8}, 1 / 2.1F, 1 / 2.1F);
-    add("twice_in_height_only", {1, 1, 3, 5}, {6, 15}, 0.5F, 1 / 3.0F);
-    add("up_and_down", {2, 3, 3, 11}, {37, 4}, 3 / 37.0F, 11 / 4.0F);
-    add("down_and_up", {2, 4, 10, 1}, {3, 5}, 1 / 0.35F, 1 / 5.0F);
   }
 
   void AddPools() {
@@ -364,9 +348,6 @@ class Table {
     poisoned.values[7] = kNan;
     AddBatchNorm("nan", poisoned, {3});
   }
-
-  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
-  std::vector<OpCase> cases_;
 };
 
 }  // namespace
@@ -380,7 +361,7 @@ Array RandomArray(std::mt19937& random, const Shape& shape, DType dtype, double 
   Array array(dtype, shape);
   for (double& value : array.values) {
     value = low + (high - low) * std::ldexp(static_cast<double>(random()), -32);
-    value = IsFloat(dtype) ? static_cast<float>(value) : std::floor(value);
+    value = IsFloat(dtype) ? RoundTo(dtype, static_cast<float>(value)) : std::floor(value);
   }
   return array;
 }

@@ -22,7 +22,8 @@ struct OpCase {
   std::vector<Layout> layouts;
   // Replaces the layout that the rule gives to the outputs.
   std::optional<Layout> output_layout;
-  // Relative to an element's magnitude plus the root mean square of its tensor.
+  // Relative to an element's magnitude plus the root mean square of its tensor. An f16 or bf16 output is
+  // allowed this error before it is rounded, once.
   double tolerance = 1e-5;
   // Whether finite differences are meaningful here.
   bool smooth = true;

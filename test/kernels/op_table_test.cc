@@ -116,7 +116,8 @@ class Ranks {
         part = RandomArray(random, rest.shape, DType::kI64, 0, 2);
         part.dtype = rest.dtype;
         for (size_t j = 0; j < rest.values.size(); ++j) {
-          const double half = IsFloat(rest.dtype) ? rest.values[j] / 2 : std::trunc(rest.values[j] / 2);
+          const double half =
+              IsFloat(rest.dtype) ? RoundTo(rest.dtype, rest.values[j] / 2) : std::trunc(rest.values[j] / 2);
           part.values[j] = part.values[j] != 0 && std::isfinite(half) ? half : 0;
           rest.values[j] -= part.values[j];
         }

@@ -7,6 +7,7 @@
 
 #include "core/ops/ops.h"
 #include "kernels/random.h"
+#include "test/kernels/family.h"
 
 namespace sluice::test {
 namespace {
@@ -17,7 +18,7 @@ double MaxOrNan(double a, double b) { return std::isnan(a) || std::isnan(b) ? st
 
 double CastTo(DType dtype, double value) {
   if (dtype == DType::kBool) return value != 0 ? 1 : 0;
-  if (IsFloat(dtype)) return value;
+  if (IsFloat(dtype)) return RoundTo(dtype, value);
   return std::isnan(value) ? 0 : std::clamp(std::trunc(value), -0x1p63, 0x1p63);
 }
 
@@ -43,6 +44,10 @@ double Evaluate(const Instr& instr, double a, double b, double c) {
       return MaxOrNan(a, b);
     case ScalarOp::kMin:
       return -MaxOrNan(-a, -b);
+    case ScalarOp::kRem:
+      return b == 0 && !IsFloat(instr.dtype) ? 0 : std::fmod(a, b);
+    case ScalarOp::kErf:
+      return std::erf(a);
     case ScalarOp::kNeg:
       return -a;
     case ScalarOp::kAbs:
@@ -135,12 +140,6 @@ Shape InWhole(const Attrs& attrs, Shape index) {
   return index;
 }
 
-Array Generate(DType dtype, const Shape& shape, const std::function<double(const Shape&)>& value) {
-  Array y(dtype, shape);
-  ForEachIndex(shape, [&](const Shape& i) { y[i] = value(i); });
-  return y;
-}
-
 Arrays Slice(const Attrs& attrs, const Arrays& inputs) {
   return {Generate(inputs[0].dtype, attrs.Ints("shape"),
                    [&](const Shape& i) { return inputs[0][InWhole(attrs, i)]; })};
@@ -164,20 +163,6 @@ Arrays Random(const Attrs& attrs, const Arrays& /*inputs*/) {
   whole.shape = attrs.Ints("whole_shape");
   return {Generate(DType::kF32, attrs.Ints("shape"), [&](const Shape& i) {
     return RandomValue(attrs.Int("key"), whole.OffsetOf(InWhole(attrs, i)), attrs.Int("normal") != 0);
-  })};
-}
-
-Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
-  const auto operand = [&](size_t i, const char* flag) {
-    return attrs.Int(flag) != 0 ? Transpose({{"order", Shape{1, 0}}}, {inputs[i]})[0] : inputs[i];
-  };
-  const Array a = operand(0, "transpose_a");
-  const Array b = operand(1, "transpose_b");
-  return {Generate(DType::kF32, {a.shape[0], b.shape[1]}, [&](const Shape& i) {
-    double sum = 0;
-    for (int64_t k = 0; k < a.shape[1]; ++k)
-      sum += a.values[i[0] * a.shape[1] + k] * b.values[k * b.shape[1] + i[1]];
-    return sum;
   })};
 }
 
@@ -271,27 +256,6 @@ Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
   ForEachIndex(inputs[0].shape, [&](const Shape& i) {
     dx[InWindow(attrs, i, static_cast<int64_t>(inputs[1][i]))] += inputs[0][i];
   });
-  return {dx};
-}
-
-Shape NearestSource(const Attrs& attrs, Shape index, const Shape& source) {
-  for (const auto& [axis, name] : {std::pair{2, "step_y"}, std::pair{3, "step_x"}}) {
-    const float position = static_cast<float>(index[axis]) * static_cast<float>(attrs.Float(name));
-    index[axis] = std::min(static_cast<int64_t>(std::floor(position)), source[axis] - 1);
-  }
-  return index;
-}
-
-Arrays Upsample(const Attrs& attrs, const Arrays& inputs) {
-  Array y(DType::kF32, attrs.Ints("shape"));
-  ForEachIndex(y.shape, [&](const Shape& i) { y[i] = inputs[0][NearestSource(attrs, i, inputs[0].shape)]; });
-  return {y};
-}
-
-Arrays UpsampleGrad(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(DType::kF32, attrs.Ints("shape"));
-  ForEachIndex(inputs[0].shape,
-               [&](const Shape& i) { dx[NearestSource(attrs, i, dx.shape)] += inputs[0][i]; });
   return {dx};
 }
 
@@ -396,6 +360,21 @@ int64_t Array::OffsetOf(const Shape& index) const {
   return offset;
 }
 
+double RoundTo(DType dtype, double value) {
+  if ((dtype != DType::kF16 && dtype != DType::kBF16) || value == 0 || !std::isfinite(value)) return value;
+  const int fraction_bits = dtype == DType::kF16 ? 10 : 7;
+  const int max_exponent = dtype == DType::kF16 ? 15 : 127;
+  const double unit = std::ldexp(1, std::max(std::ilogb(value), 1 - max_exponent) - fraction_bits);
+  const double rounded = std::nearbyint(value / unit) * unit;
+  return std::abs(rounded) < std::ldexp(2, max_exponent) ? rounded : std::copysign(kInfinity, value);
+}
+
+Array Generate(DType dtype, const Shape& shape, const std::function<double(const Shape&)>& value) {
+  Array y(dtype, shape);
+  ForEachIndex(shape, [&](const Shape& i) { y[i] = value(i); });
+  return y;
+}
+
 void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& visit) {
   Shape index(shape.size());
   for (int64_t left = ElementCount(shape); left > 0; --left) {
@@ -418,14 +397,11 @@ Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) 
       {&ops::kPad, Pad},
       {&ops::kIota, Iota},
       {&ops::kRandom, Random},
-      {&ops::kMatMul, MatMul},
       {&ops::kConv, Conv},
       {&ops::kConvGradInput, ConvGradInput},
       {&ops::kConvGradWeight, ConvGradWeight},
       {&ops::kMaxPool, MaxPool},
       {&ops::kMaxPoolGrad, MaxPoolGrad},
-      {&ops::kUpsample, Upsample},
-      {&ops::kUpsampleGrad, UpsampleGrad},
       {&ops::kBatchMoments, BatchMoments},
       {&ops::kBatchNorm, BatchNorm},
       {&ops::kBatchNormGradSums, BatchNormGradSums},
@@ -433,6 +409,9 @@ Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) 
       {&ops::kReshard, Identity},
       {&ops::kAllReduce, Identity},
   };
+  for (const Family& family : Families()) {
+    if (family.references.contains(FindOp(op))) return family.references.at(FindOp(op))(attrs, inputs);
+  }
   return kReferences.at(FindOp(op))(attrs, inputs);
 }
 

@@ -27,8 +27,13 @@ struct Array {
 };
 using Arrays = std::vector<Array>;
 
+// The nearest f16 or bf16, with ties to even. For any other type, `value` itself. References need not round
+// their outputs: Compare allows for that.
+double RoundTo(DType dtype, double value);
+
 // In row-major order.
 void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& visit);
+Array Generate(DType dtype, const Shape& shape, const std::function<double(const Shape&)>& value);
 
 // The op's outputs on one rank. Their shapes owe nothing to the op's shape rule.
 Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/status.h"
+#include "kernels/half.h"
 
 namespace sluice::test {
 namespace {
@@ -16,6 +17,15 @@ using Bytes = std::vector<uint8_t>;
 constexpr uint8_t kPoison = 0xFF;  // NaN in every float type.
 constexpr int64_t kGuardBytes = kBufferAlignment;
 
+template <typename T>
+struct ShortFloat {
+  ShortFloat() = default;
+  explicit ShortFloat(double value) : stored(Narrow<T>(static_cast<float>(value))) {}
+  explicit operator double() const { return Widen(stored); }
+
+  T stored;
+};
+
 // Calls `run` with a value of the C++ type that stores `dtype`.
 template <typename Run>
 void WithStorage(DType dtype, Run run) {
@@ -24,6 +34,10 @@ void WithStorage(DType dtype, Run run) {
       return run(float{});
     case DType::kF64:
       return run(double{});
+    case DType::kF16:
+      return run(ShortFloat<Half>{});
+    case DType::kBF16:
+      return run(ShortFloat<BFloat>{});
     case DType::kI64:
       return run(int64_t{});
     case DType::kI32:
@@ -174,9 +188,12 @@ absl::Status Compare(const Arrays& actual, const Arrays& expected, double tolera
       const double got = actual[k].values[i];
       const double want = expected[k].values[i];
       if (got == want || (std::isnan(got) && std::isnan(want))) continue;
-      if (IsFloat(type.dtype) && std::isfinite(want) &&
-          std::abs(got - want) <= tolerance * (std::abs(want) + scale))
-        continue;
+      const double slack = IsFloat(type.dtype) ? tolerance * (std::abs(want) + scale) : 0;
+      const auto within = [&](DType dtype) {
+        return RoundTo(dtype, want - slack) <= got && got <= RoundTo(dtype, want + slack);
+      };
+      // A kernel's result has been rounded to its type, and a reference's has not.
+      if (std::isfinite(want) && (within(type.dtype) || within(DType::kF64))) continue;
       return Failed(absl::StrFormat("element %d of output %d, %s, is %.12g, not %.12g", i, k, ToString(type),
                                     got, want));
     }

@@ -1,7 +1,9 @@
 #include <cmath>
 
 #include "core/scalar_ops.h"
+#include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/simd.h"
+#include "kernels/half.h"
 #include "kernels/random.h"
 
 namespace sluice::cpu::SLUICE_ISA {
@@ -44,13 +46,24 @@ ElementLoop Apply(ScalarOp op, bool floats) {
   }
 }
 
+constexpr auto kWidenHalf = SLUICE_FORMULA(Widen(Half{a}));
+constexpr auto kWidenBFloat = SLUICE_FORMULA(Widen(BFloat{a}));
+constexpr auto kNarrowHalf = SLUICE_FORMULA(Narrow<Half>(a).bits);
+constexpr auto kNarrowBFloat = SLUICE_FORMULA(Narrow<BFloat>(a).bits);
+
 ElementLoop LoadOf(DType dtype) {
+  if (dtype == DType::kF16) return Loop<float, uint16_t, kWidenHalf>;
+  if (dtype == DType::kBF16) return Loop<float, uint16_t, kWidenBFloat>;
   if (dtype == DType::kBool) return Loop<float, uint8_t, kNotZero>;
   return dtype == DType::kU8 ? Loop<int64_t, uint8_t, kIdentity> : Loop<int64_t, int32_t, kIdentity>;
 }
 
 ElementLoop StoreOf(DType dtype) {
   switch (dtype) {
+    case DType::kF16:
+      return Loop<uint16_t, float, kNarrowHalf>;
+    case DType::kBF16:
+      return Loop<uint16_t, float, kNarrowBFloat>;
     case DType::kBool:
       return Loop<uint8_t, float, kNotZero>;
     case DType::kU8:
