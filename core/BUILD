@@ -20,6 +20,7 @@ engine_library(
         "initializer.h",
         "mesh.h",
         "optimizer.h",
+        "sampling_options.h",
         "tensor.h",
         "tensor_type.h",
     ],

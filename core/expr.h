@@ -30,7 +30,7 @@ int ArityOf(ScalarOp op);
 
 struct Instr {
   ScalarOp op = ScalarOp::kConstant;
-  DType dtype = DType::kF32;  // Of the result: f32, i64, i32, u8 or bool.
+  DType dtype = DType::kF32;  // Of the result: any but f64.
   std::array<int, 3> args{};  // Indices of earlier instructions, of one type but for select's first.
   double constant = 0;
 

@@ -53,7 +53,7 @@ ValueId Graph::AddConstant(Tensor tensor) {
 
 ValueId Graph::AddVariable(const std::string& name, TensorType type, Variable::Kind kind,
                            Initializer initializer) {
-  variables.push_back({name, kind, initializer, NewValue(std::move(type))});
+  variables.push_back({name, kind, std::move(initializer), NewValue(std::move(type))});
   return variables.back().value;
 }
 
@@ -127,7 +127,7 @@ std::vector<std::vector<int>> Graph::Consumers() const {
   for (size_t index = 0; index < nodes.size(); ++index) {
     for (const ValueId input : nodes[index].inputs) consumers[input].push_back(static_cast<int>(index));
   }
-  for (const ValueId result : ResultValues()) consumers[result].push_back(-1);
+  for (const ValueId result : ResultValues()) consumers[result].push_back(kResult);
   return consumers;
 }
 

@@ -52,6 +52,8 @@ struct GraphInput {
   ValueId value = kNoValue;
   // If it holds class indices: the number of classes.
   std::optional<int64_t> classes;
+  // If it indexes an axis, from either end: the size of that axis.
+  std::optional<int64_t> indexed;
 };
 
 struct GraphOutput {
@@ -83,6 +85,9 @@ struct Variable {
 // The graph keeps its first error, after which Add does nothing, so building needs no error handling.
 class Graph {
  public:
+  // Stands for the graph's results among a value's readers.
+  static constexpr int kResult = -1;
+
   std::vector<Node> nodes;  // Each after the producers of its inputs.
   std::vector<GraphInput> inputs;
   std::vector<GraphOutput> outputs;
@@ -120,7 +125,7 @@ class Graph {
 
   // For each value, the index of the node that makes it, or -1.
   std::vector<int> Producers() const;
-  // For each value, the indices of the nodes that read it, once for each operand. A result has -1 too.
+  // For each value, the indices of the nodes that read it, once for each operand. A result has kResult too.
   std::vector<std::vector<int>> Consumers() const;
 
  private:

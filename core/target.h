@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "core/kernel_spec.h"
@@ -19,6 +20,8 @@ class Target {
     // Whether batches and results need a copy between host and device.
     bool separate_memory = false;
     Layout conv_weight_layout;
+    // Whether convolutions and matrix products can add a bias and a residual and apply ReLU as they store.
+    bool epilogues = false;
 
     // Rough rates, for the cost model.
     double flops_per_second = 1;
@@ -33,6 +36,8 @@ class Target {
   virtual const Properties& properties() const = 0;
   // The scratch memory that the kernel for `spec` gets at each launch.
   virtual int64_t WorkspaceBytes(const KernelSpec& spec) const = 0;
+  // If that kernel is faster with its second operand, a constant, in a form of its own: kPack's attributes.
+  virtual std::optional<Attrs> WeightPacking(const KernelSpec& /*spec*/) const { return std::nullopt; }
 };
 
 }  // namespace sluice

@@ -14,7 +14,7 @@
 
 namespace sluice {
 
-// Models compute in kF32, kI64, kI32, kU8 and kBool. Files may also hold the others.
+// Models compute in all but kF64, which only files hold. Not every op takes the 16-bit floats.
 enum class DType : uint8_t { kF32, kF64, kF16, kBF16, kI64, kI32, kU8, kBool };
 
 int64_t SizeOf(DType dtype);

@@ -31,6 +31,7 @@ engine_library(
     visibility = ["//:__pkg__"],
     deps = [
         ":api",
+        "//job/onnx",
         "//job/train",
     ],
 )

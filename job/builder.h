@@ -10,6 +10,7 @@
 #include "core/optimizer.h"
 #include "core/tensor.h"
 #include "job/cluster.h"
+#include "job/predictor.h"
 #include "job/program.h"
 #include "job/scope.h"
 
@@ -85,6 +86,8 @@ class JobBuilder {
 
   // Every rank calls this with the same job, and all get the same error if any fails.
   absl::StatusOr<Program> Compile(const Cluster& cluster = {}) const;
+  // For inference on this process alone. Here inputs need share no batch axis, and a size may be -1, for any.
+  absl::StatusOr<Predictor> CompilePredictor(const PredictorOptions& options = {}) const;
   // Compiles and checks the job for this many ranks, without devices and without allocating its tensors.
   absl::StatusOr<PlanSummary> Plan(int ranks = 1) const;
 

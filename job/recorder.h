@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -49,6 +50,15 @@ class Recorder {
   void Assign(std::string_view name, Value value);
   // If `targets` is an input, or a view of one, makes each step check it.
   void RequireClasses(Value targets, int64_t classes);
+  // Likewise for indices into an axis of `size`, counted from either end.
+  void RequireIndices(ValueId indices, int64_t size);
+
+  // The elements of a value that decides a shape. It may depend on constants and, in a predictor, on inputs,
+  // whose values then choose the plan. Otherwise the graph fails, with `what` as the subject of the message.
+  std::optional<Tensor> Evaluate(ValueId id, std::string_view what);
+
+  // Numbers on [0, 1) that differ for each call and each step.
+  ValueId Uniform(const Shape& shape);
 
  private:
   Recorder() = default;

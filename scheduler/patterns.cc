@@ -74,7 +74,7 @@ void AbsorbReluGrad(Rewriter& rewriter, int index) {
   Node sums = rewriter.node(index);
   const ValueId masked = sums.inputs[0];
   const int mask = rewriter.producer(masked);
-  const auto earlier = [&](int reader) { return reader != Rewriter::kResult && reader < index; };
+  const auto earlier = [&](int reader) { return reader != Graph::kResult && reader < index; };
   if (sums.inputs.size() != 3 || !Applies(rewriter, mask, ScalarOp::kReluGrad, index) ||
       std::ranges::any_of(rewriter.readers(masked), earlier)) {
     return;

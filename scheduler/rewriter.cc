@@ -9,7 +9,7 @@ Rewriter::Rewriter(Graph& graph) : graph_(graph), producers_(graph.Producers()) 
 
 std::optional<int> Rewriter::SoleReader(ValueId value) const {
   const std::set<int>& all = readers_[value];
-  if (all.size() != 1 || all.contains(kResult)) return std::nullopt;
+  if (all.size() != 1 || all.contains(Graph::kResult)) return std::nullopt;
   return *all.begin();
 }
 

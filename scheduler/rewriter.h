@@ -12,9 +12,6 @@ namespace sluice {
 // Nodes are known by their indices, which hold until Finish.
 class Rewriter {
  public:
-  // Stands for the graph's results among a value's readers.
-  static constexpr int kResult = -1;
-
   explicit Rewriter(Graph& graph);
 
   Graph& graph() const { return graph_; }

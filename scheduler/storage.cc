@@ -16,7 +16,7 @@ Storage::Storage(const Graph& graph)
     }
     for (const ValueId input : node.inputs) readers_[root(input)].push_back(static_cast<int>(index));
   }
-  for (const ValueId result : graph.ResultValues()) readers_[root(result)].push_back(kResult);
+  for (const ValueId result : graph.ResultValues()) readers_[root(result)].push_back(Graph::kResult);
 }
 
 std::vector<std::vector<int>> Dependencies(const Graph& graph) {

@@ -10,9 +10,6 @@ namespace sluice {
 // A view shares the memory of the value that it views; the value that is no view is the root.
 class Storage {
  public:
-  // Stands for one of the graph's results among the readers.
-  static constexpr int kResult = -1;
-
   explicit Storage(const Graph& graph);
 
   ValueId root(ValueId value) const { return roots_[value]; }

@@ -200,7 +200,7 @@ class TaskMaker {
 
   bool OutlivesItsCycle(const Node& node, ValueId output) const {
     return std::ranges::any_of(storage_.readers(output), [&](int reader) {
-      return reader != Storage::kResult && graph_.nodes[reader].origin.rate != node.origin.rate;
+      return reader != Graph::kResult && graph_.nodes[reader].origin.rate != node.origin.rate;
     });
   }
 

@@ -224,4 +224,20 @@ BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, 
   return {outputs[0], outputs[1], outputs[2]};
 }
 
+ValueId PerChannel(Graph& graph, ValueId vector, ValueId x) {
+  Shape shape = graph.shape(x);
+  if (shape.size() < 2) return vector;  // After an error.
+  shape.erase(shape.begin());
+  std::fill(shape.begin() + 1, shape.end(), 1);
+  return ops::Reshape(graph, vector, shape);
+}
+
+ValueId Normalize(Graph& graph, ValueId x, ValueId gamma, ValueId beta, ValueId mean, ValueId variance,
+                  double eps) {
+  const ValueId scale = Map(graph, {gamma, variance},
+                            [&](const Scalars& v) { return v[0] / Apply(ScalarOp::kSqrt, v[1] + eps); });
+  return Map(graph, {x, PerChannel(graph, mean, x), PerChannel(graph, scale, x), PerChannel(graph, beta, x)},
+             [](const Scalars& v) { return (v[0] - v[1]) * v[2] + v[3]; });
+}
+
 }  // namespace sluice::ops

@@ -10,6 +10,7 @@
 #include "core/expr.h"
 #include "core/graph.h"
 #include "core/initializer.h"
+#include "core/sampling_options.h"
 
 namespace sluice::ops {
 
@@ -53,9 +54,17 @@ ValueId Reshape(Graph& graph, ValueId x, const Shape& shape);
 ValueId Transpose(Graph& graph, ValueId x, const std::vector<int64_t>& order);
 ValueId Slice(Graph& graph, ValueId x, const Shape& starts, const Shape& shape);
 ValueId Pad(Graph& graph, ValueId x, const Shape& starts, const Shape& shape);
+ValueId Concat(Graph& graph, const ValueIds& parts, int64_t axis);
+
+// These three take any element type that expressions have, and integer indices of any width.
+ValueId Gather(Graph& graph, ValueId x, ValueId indices, int64_t axis);
+enum class Combine : uint8_t { kAssign, kAdd, kMul, kMax, kMin };
+ValueId Scatter(Graph& graph, ValueId x, ValueId indices, ValueId updates, int64_t axis, Combine combine);
+// An exclusive sum leaves each element out of its own.
+ValueId CumSum(Graph& graph, ValueId x, int64_t axis, bool exclusive = false, bool reverse = false);
 
 ValueId Iota(Graph& graph, const Shape& shape, int64_t axis);
-ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal);
+ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal, ValueId step = kNoValue);
 // The values that `initializer` gives to the tensor `name`.
 ValueId Initialize(Graph& graph, const TensorType& type, const Initializer& initializer, uint64_t seed,
                    std::string_view name);
@@ -63,6 +72,11 @@ ValueId Initialize(Graph& graph, const TensorType& type, const Initializer& init
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a = false, bool transpose_b = false);
 // For an `a` of any rank, whose last axis is summed over.
 ValueId MatMulRows(Graph& graph, ValueId a, ValueId b, bool transpose_b);
+// NumPy's matmul: a vector counts as one row or column, and the axes before the last two broadcast.
+ValueId BroadcastMatMul(Graph& graph, ValueId a, ValueId b);
+// a[i] b[i] + bias[i]. `bias` may be empty.
+ValueIds GroupedMatMul(Graph& graph, const ValueIds& a, const ValueIds& b, const ValueIds& bias,
+                       bool transpose_a = false, bool transpose_b = false);
 
 struct Window {
   Shape strides{1, 1};
@@ -70,6 +84,22 @@ struct Window {
 };
 ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations = {1, 1},
              int64_t groups = 1);
+
+// For x of 1 to 3 spatial axes; each list has an entry for each of them.
+struct ConvGeometry {
+  Shape strides;
+  Shape pads_before;
+  Shape pads_after;
+  Shape dilations;
+  int64_t groups = 1;
+};
+// The weight is [O,C/groups,...]. `bias` may be kNoValue.
+ValueId Convolution(Graph& graph, ValueId x, ValueId weight, ValueId bias, const ConvGeometry& geometry);
+// The weight is [C,O/groups,...]. Pads are cut from the whole result; a negative one adds to it, as PyTorch's
+// output_padding does.
+ValueId TransposedConvolution(Graph& graph, ValueId x, ValueId weight, ValueId bias,
+                              const ConvGeometry& geometry);
+
 ValueId MaxPool(Graph& graph, ValueId x, const Shape& size, const Window& window);
 
 // One axis of an upsampled image: its size, and the source pixels for each of its own.
@@ -78,6 +108,16 @@ struct Resampling {
   float step = 0;
 };
 ValueId Upsample(Graph& graph, ValueId x, const Resampling& height, const Resampling& width);
+
+ValueId GridSample(Graph& graph, ValueId x, ValueId grid, const GridSampleOptions& options);
+// theta is [N,2,3] for a `size` of [N,C,H,W], and [N,3,4] for [N,C,D,H,W].
+ValueId AffineGrid(Graph& graph, ValueId theta, const Shape& size, bool align_corners);
+
+// Makes a [C] tensor broadcast along axis 1 of x.
+ValueId PerChannel(Graph& graph, ValueId vector, ValueId x);
+// Batch norm by given statistics, as in evaluation.
+ValueId Normalize(Graph& graph, ValueId x, ValueId gamma, ValueId beta, ValueId mean, ValueId variance,
+                  double eps);
 
 struct BatchNormResult {
   ValueId y;

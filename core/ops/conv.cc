@@ -4,11 +4,18 @@
 namespace sluice::ops {
 namespace {
 
+// What the weight was, if it is packed.
+TensorType WeightOf(const KernelSpec& spec) {
+  return spec.attrs.Has("weight_shape") ? TensorType{DType::kF32, spec.attrs.Ints("weight_shape")}
+                                        : spec.inputs[1];
+}
+
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+  const TensorType weight = WeightOf(spec);
   RETURN_IF_ERROR(CheckFloats("Conv2d input", spec.inputs[0], 4));
-  RETURN_IF_ERROR(CheckFloats("Conv2d weight", spec.inputs[1], 4));
+  RETURN_IF_ERROR(CheckFloats("Conv2d weight", weight, 4));
   const Shape& x = spec.inputs[0].shape;
-  const Shape& w = spec.inputs[1].shape;
+  const Shape& w = weight.shape;
   const int64_t groups = spec.attrs.Int("groups");
   if (groups < 1 || w[0] % groups != 0 || x[1] % groups != 0) {
     return Invalid("Conv2d has ", groups, " groups, which must divide its ", x[1], " input and ", w[0],
@@ -18,7 +25,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
     return Invalid("Conv2d input ", ToString(x), " has ", x[1], " channels, weight ", ToString(w),
                    " expects ", w[1] * groups);
   }
-  if (spec.inputs[1].size() == 0) return Invalid("Conv2d weight ", ToString(w), " must not be empty");
+  if (weight.size() == 0) return Invalid("Conv2d weight ", ToString(w), " must not be empty");
   const Shape& dilations = spec.attrs.Ints("dilations");
   Shape window(2);
   for (size_t i = 0; i < 2; ++i) {
@@ -43,8 +50,25 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures SplitImages(const KernelSpec& /*spec*/, int /*parts*/) {
-  return {{{kSplitBatch, kBroadcast}, {kSplitBatch}}};
+// A transposed convolution is linear in both operands, and its adjoint is the convolution.
+ValueIds TransposedGradient(Graph& graph, const GradientRequest& request) {
+  const Attrs& attrs = request.node.attrs;
+  const ValueId x = request.node.inputs[0];
+  const ValueId w = request.node.inputs[1];
+  const ValueId dy = request.output_grads[0];
+  ValueIds grads(2, kNoValue);
+  if (request.wanted[0]) {
+    grads[0] = Conv(graph, dy, w, {attrs.Ints("strides"), attrs.Ints("pads")}, attrs.Ints("dilations"),
+                    attrs.Int("groups"));
+  }
+  if (request.wanted[1]) grads[1] = graph.Add(kConvGradWeight, {dy, x}, attrs.With("shape", graph.shape(w)));
+  return grads;
+}
+
+Signatures SplitImages(const KernelSpec& spec, int /*parts*/) {
+  std::vector<Placement> inputs{kSplitBatch, kBroadcast, kBroadcast, kSplitBatch};
+  inputs.resize(spec.inputs.size());
+  return {{inputs, {kSplitBatch}}};
 }
 Signatures SumOverImages(const KernelSpec& /*spec*/, int /*parts*/) {
   return {{{kSplitBatch, kSplitBatch}, {kPartial}}};
@@ -52,12 +76,18 @@ Signatures SumOverImages(const KernelSpec& /*spec*/, int /*parts*/) {
 
 void ReadsWeight(KernelSpec& spec, const Target& target) {
   UseChannelsLast(spec, target);
-  spec.inputs[1].layout = target.properties().conv_weight_layout;
+  if (!spec.attrs.Has("weight_shape")) spec.inputs[1].layout = target.properties().conv_weight_layout;
 }
 
 void WritesWeight(KernelSpec& spec, const Target& target) {
   UseChannelsLast(spec, target);
   spec.outputs[0].layout = target.properties().conv_weight_layout;
+}
+
+std::vector<InPlace> OverResidual(const KernelSpec& spec) {
+  constexpr size_t kResidual = 3;
+  if (spec.inputs.size() <= kResidual) return {};
+  return {{0, kResidual}};
 }
 
 double Flops(const TensorType& y, const TensorType& w) {
@@ -71,13 +101,16 @@ const OpDef kConv{.name = "conv",
                   .gradient = Gradient,
                   .signatures = SplitImages,
                   .layouts = ReadsWeight,
-                  .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], spec.inputs[1]); }};
+                  .in_place = OverResidual,
+                  .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], WeightOf(spec)); }};
 const OpDef kConvGradInput{
     .name = "conv_grad_input",
     .infer = InferFromShapeAttr,
+    .gradient = TransposedGradient,
     .signatures = SplitImages,
     .layouts = ReadsWeight,
-    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], spec.inputs[1]); }};
+    .in_place = OverResidual,
+    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], WeightOf(spec)); }};
 const OpDef kConvGradWeight{
     .name = "conv_grad_weight",
     .infer = InferFromShapeAttr,

@@ -38,8 +38,8 @@ ValueId Iota(Graph& graph, const Shape& shape, int64_t axis) {
   return graph.Add(kIota, {}, {{"shape", shape}, {"axis", axis}, {"start", 0}});
 }
 
-ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal) {
-  return graph.Add(kRandom, {},
+ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal, ValueId step) {
+  return graph.Add(kRandom, step == kNoValue ? ValueIds() : ValueIds{step},
                    {{"shape", shape},
                     {"whole_shape", shape},
                     {"starts", Shape(shape.size(), 0)},

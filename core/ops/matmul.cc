@@ -1,26 +1,68 @@
+#include <glog/logging.h>
+
+#include <algorithm>
+
 #include "core/ops/rules.h"
 
 namespace sluice::ops {
 namespace {
 
-// The axes of each operand that are summed over.
-int64_t InnerOfA(const Attrs& attrs) { return attrs.Int("transpose_a") != 0 ? 0 : 1; }
-int64_t InnerOfB(const Attrs& attrs) { return attrs.Int("transpose_b") != 0 ? 1 : 0; }
+bool IsPacked(const Attrs& attrs) { return attrs.Has("weight_shape"); }
+bool HasEpilogue(const Attrs& attrs, size_t inputs) {
+  return inputs > 2 || (attrs.Has("relu") && attrs.Int("relu") != 0);
+}
+
+// Where a product's sizes are among its operands' axes.
+struct ProductAxes {
+  explicit ProductAxes(const KernelSpec& spec)
+      : batch(spec.inputs[0].rank() - 2),
+        rows_of_a(batch + spec.attrs.Int("transpose_a")),
+        inner_of_a(batch + 1 - spec.attrs.Int("transpose_a")),
+        inner_of_b(batch + spec.attrs.Int("transpose_b")),
+        columns_of_b(batch + 1 - spec.attrs.Int("transpose_b")) {}
+
+  int64_t batch;  // The number of leading axes.
+  int64_t rows_of_a, inner_of_a, inner_of_b, columns_of_b;
+};
+
+absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
+  if (result.size() > 2 && (HasEpilogue(spec.attrs, spec.inputs.size()) || IsPacked(spec.attrs))) {
+    return Failed("a batched MatMul cannot have an epilogue or a packed operand");
+  }
+  for (size_t i = 2; i < spec.inputs.size(); ++i) {
+    const Shape& shape = spec.inputs[i].shape;
+    const bool bias = i == 2 && shape == Shape{result[1]};
+    const bool residual = i <= 3 && i + 1 == spec.inputs.size() && shape == result;
+    if (!bias && !residual) {
+      return Failed("MatMul cannot add ", ToString(shape), " to its result ", ToString(result));
+    }
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
-  for (const TensorType& input : spec.inputs) RETURN_IF_ERROR(CheckFloats("MatMul operand", input, 2));
+  for (const TensorType& input : spec.inputs)
+    RETURN_IF_ERROR(CheckFloats("MatMul operand", input, input.rank()));
   const Shape& a = spec.inputs[0].shape;
-  const Shape& b = spec.inputs[1].shape;
-  const int64_t inner_a = InnerOfA(spec.attrs);
-  const int64_t inner_b = InnerOfB(spec.attrs);
-  if (a[inner_a] != b[inner_b]) {
-    return Invalid("MatMul operands ", ToString(a), " and ", ToString(b), " have inner sizes ", a[inner_a],
-                   " and ", b[inner_b], ", which must be equal");
+  const Shape& b = IsPacked(spec.attrs) ? spec.attrs.Ints("weight_shape") : spec.inputs[1].shape;
+  if (a.size() < 2 || a.size() != b.size() || !std::equal(a.begin(), a.end() - 2, b.begin())) {
+    return Invalid("MatMul operands ", ToString(a), " and ", ToString(b),
+                   " must have 2 axes each, after any that they share");
   }
-  return Types{{DType::kF32, {a[1 - inner_a], b[1 - inner_b]}}};
+  const ProductAxes axes(spec);
+  if (a[axes.inner_of_a] != b[axes.inner_of_b]) {
+    return Invalid("MatMul operands ", ToString(a), " and ", ToString(b), " have inner sizes ",
+                   a[axes.inner_of_a], " and ", b[axes.inner_of_b], ", which must be equal");
+  }
+  Shape result(a.begin(), a.end() - 2);
+  result.insert(result.end(), {a[axes.rows_of_a], b[axes.columns_of_b]});
+  RETURN_IF_ERROR(CheckEpilogue(spec, result));
+  return Types{{DType::kF32, result}};
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+  CHECK(!HasEpilogue(request.node.attrs, request.node.inputs.size()) && !IsPacked(request.node.attrs))
+      << "gradients are taken before products get epilogues and packed weights";
   const ValueId a = request.node.inputs[0];
   const ValueId b = request.node.inputs[1];
   const ValueId dy = request.output_grads[0];
@@ -39,22 +81,67 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }
 
 Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
-  const int64_t inner_a = InnerOfA(spec.attrs);
-  const int64_t inner_b = InnerOfB(spec.attrs);
-  return {{{Placement::Split(1 - inner_a), kBroadcast}, {Placement::Split(0)}},
-          {{kBroadcast, Placement::Split(1 - inner_b)}, {Placement::Split(1)}},
-          {{Placement::Split(inner_a), Placement::Split(inner_b)}, {kPartial}}};
+  const ProductAxes axes(spec);
+  const auto split = Placement::Split;
+  Signatures signatures;
+  for (int64_t axis = 0; axis < axes.batch; ++axis)
+    signatures.push_back({{split(axis), split(axis)}, {split(axis)}});
+
+  Signature rows{{split(axes.rows_of_a), kBroadcast}, {split(axes.batch)}};
+  Signature columns{{kBroadcast, split(axes.columns_of_b)}, {split(axes.batch + 1)}};
+  for (size_t i = 2; i < spec.inputs.size(); ++i) {
+    const bool bias = spec.inputs[i].rank() == 1;
+    rows.inputs.push_back(bias ? kBroadcast : split(0));
+    columns.inputs.push_back(split(bias ? 0 : 1));
+  }
+  signatures.push_back(rows);
+  if (IsPacked(spec.attrs)) return signatures;
+  signatures.push_back(columns);
+  if (!HasEpilogue(spec.attrs, spec.inputs.size()))
+    signatures.push_back({{split(axes.inner_of_a), split(axes.inner_of_b)}, {kPartial}});
+  return signatures;
+}
+
+// A batch's matrices lie one after another, each by rows or by columns. Keeping the order that it has costs a
+// transposed operand no copy, and any other a copy of whole runs.
+void Layouts(KernelSpec& spec, const Target& /*target*/) {
+  for (TensorType& input : spec.inputs) {
+    const int64_t last = input.rank() - 1;
+    const std::vector<int64_t> given = input.layout.Order(input.shape.size());
+    std::vector<int64_t> order = Layout().Order(input.shape.size());
+    if (last > 1 && std::ranges::find(given, last) < std::ranges::find(given, last - 1))
+      std::swap(order[last], order[last - 1]);
+    input.layout = Layout(order);
+  }
 }
 
 double Flops(const KernelSpec& spec) {
   return 2.0 * static_cast<double>(spec.outputs[0].size()) *
-         static_cast<double>(spec.inputs[0].shape[InnerOfA(spec.attrs)]);
+         static_cast<double>(spec.inputs[0].shape[ProductAxes(spec).inner_of_a]);
+}
+
+// The leading axes of two operands, broadcast together.
+std::optional<Shape> CommonBatch(const Shape& a, const Shape& b) {
+  Shape batch(std::max(a.size(), b.size()) - 2, 1);
+  for (const Shape* shape : {&a, &b}) {
+    for (size_t back = 1; back + 2 <= shape->size(); ++back) {
+      const int64_t size = (*shape)[shape->size() - 2 - back];
+      int64_t& common = batch[batch.size() - back];
+      if (common == 1) common = size;
+      if (size != 1 && size != common) return std::nullopt;
+    }
+  }
+  return batch;
 }
 
 }  // namespace
 
-const OpDef kMatMul{
-    .name = "matmul", .infer = Infer, .gradient = Gradient, .signatures = Shardings, .flops = Flops};
+const OpDef kMatMul{.name = "matmul",
+                    .infer = Infer,
+                    .gradient = Gradient,
+                    .signatures = Shardings,
+                    .layouts = Layouts,
+                    .flops = Flops};
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transpose_b) {
   return graph.Add(kMatMul, {a, b},
@@ -69,6 +156,40 @@ ValueId MatMulRows(Graph& graph, ValueId a, ValueId b, bool transpose_b) {
   if (product == kNoValue) return product;
   shape.back() = graph.shape(product)[1];
   return Reshape(graph, product, shape);
+}
+
+ValueId BroadcastMatMul(Graph& graph, ValueId a, ValueId b) {
+  const Shape left = graph.shape(a);
+  const Shape right = graph.shape(b);
+  const auto refuse = [&](const auto&... why) {
+    graph.Fail(Invalid("MatMul operands ", ToString(left), " and ", ToString(right), why...));
+    return kNoValue;
+  };
+  if (left.empty() || right.empty()) return refuse(" must have at least 1 axis each");
+  const Shape matrices_a = left.size() == 1 ? Shape{1, left[0]} : left;
+  const Shape matrices_b = right.size() == 1 ? Shape{right[0], 1} : right;
+  const int64_t rows = matrices_a.end()[-2];
+  const int64_t inner = matrices_b.end()[-2];
+  const int64_t columns = matrices_b.back();
+  if (left.back() != inner)
+    return refuse(" have inner sizes ", left.back(), " and ", inner, ", which must be equal");
+  const std::optional<Shape> batch = CommonBatch(matrices_a, matrices_b);
+  if (!batch) return refuse(" have axes before their last two that do not broadcast together");
+
+  const auto over_batch = [&](ValueId x, int64_t height, int64_t width) {
+    Shape shape = *batch;
+    shape.insert(shape.end(), {height, width});
+    return graph.shape(x) == shape ? x : BroadcastTo(graph, x, shape);
+  };
+  const bool one_b = std::all_of(matrices_b.begin(), matrices_b.end() - 2, [](int64_t n) { return n == 1; });
+  // In statements of their own, so that the order of the nodes does not depend on the compiler.
+  if (!one_b) a = over_batch(a, rows, inner);
+  b = one_b ? Reshape(graph, b, {inner, columns}) : over_batch(b, inner, columns);
+  const ValueId product = one_b ? MatMulRows(graph, a, b, false) : MatMul(graph, a, b);
+  Shape result = *batch;
+  if (left.size() > 1) result.push_back(rows);
+  if (right.size() > 1) result.push_back(columns);
+  return Reshape(graph, product, result);
 }
 
 }  // namespace sluice::ops

@@ -14,6 +14,7 @@ namespace sluice::ops {
 // Inputs broadcast to "shape" as in NumPy, each in any layout of its own; there may be none. With a
 // bare input as its expression this is the op that copies, broadcasts and changes layouts.
 // Any output may be written over any input of exactly its type, so read an element's inputs first.
+// f16 and bf16 are computed in f32, and rounded to the nearest even where they are cast or stored.
 extern const OpDef kElementwise;
 
 // ---- reduce.cc
@@ -28,31 +29,62 @@ extern const OpDef kReduceMax;
 // Views, which have no kernel. Reshape takes "shape"; transpose's output axis i is input axis "order"[i].
 extern const OpDef kReshape;
 extern const OpDef kTranspose;
+// These three work in any layout, which all their operands share.
 // (x) -> the box of "shape" that begins at "starts".
 extern const OpDef kSlice;
 // (x) -> zeros of "shape", with x at "starts".
 extern const OpDef kPad;
+// (xs...) -> one after another along "axis".
+extern const OpDef kConcat;
+
+// ---- indexing.cc. Indices are i64. A negative one counts from the end of "axis"; one that is out of range
+// even so reads as 0 and writes nothing.
+
+// (x, indices) -> x with "axis" replaced by the indices' axes. Any element type.
+extern const OpDef kGather;
+// (x, indices, updates) -> x, with each slice of the updates combined, by "combine" (a Combine), into the one
+// that its index names. The updates have the shape of gather(x, indices), and are applied in the indices'
+// order, so the result is deterministic. f32 or i64. It may be written over x.
+extern const OpDef kScatter;
+// (x) -> its running sums along "axis", from the end if "reverse". f32 or i64.
+extern const OpDef kCumSum;
 
 // ---- generators.cc
 
 // () -> i64 of "shape": "start" plus each element's index along "axis".
 extern const OpDef kIota;
-// () -> the box of "shape" at "starts" in a tensor of "whole_shape". Each element is a pure function of
-// "key" and its row-major index in the whole tensor: standard normal if "normal", else uniform on [0, 1).
+// (optional i64 scalar step) -> the box of "shape" at "starts" in a tensor of "whole_shape". Each element is
+// a pure function of "key", the step and its row-major index in the whole tensor: standard normal if
+// "normal", else uniform on [0, 1).
 extern const OpDef kRandom;
 
 // ---- matmul.cc
 
-// (a, b) -> a b for matrices, each transposed first if "transpose_a" or "transpose_b".
+// (a, b) -> a b for each pair of matrices, each transposed first if "transpose_a" or "transpose_b". The
+// operands have the same axes, if any, before their last two. Two plain matrices may have an epilogue and a
+// packed b, as a convolution may.
 extern const OpDef kMatMul;
+
+// ---- grouped_matmul.cc
+
+// (a for each member, b for each, and if "bias" a vector for each) -> a b + bias for each of the "members",
+// with the transposes of matmul. The matrices differ in shape, and are all f32, f16 or bf16; sums are in f32.
+extern const OpDef kGroupedMatMul;
 
 // ---- conv.cc. Images [N,C,H,W] are channels-last; weights [O,C/groups,KH,KW] and their gradients are in
 // the Target's conv_weight_layout. All three take "strides", "pads" (on both sides) and "dilations", each
 // for height and width, and "groups".
 
+// Once gradients are taken, and only if the Target offers it:
+// - an epilogue: (x, w, optional bias [O], optional residual like y) -> their sum, through ReLU if "relu".
+// - a packed weight: w is the result of kPack, and "weight_shape" says what it was.
 extern const OpDef kConv;            // (x, w) -> y
-extern const OpDef kConvGradInput;   // (dy, w) -> dx of "shape"
+extern const OpDef kConvGradInput;   // (dy, w) -> dx of "shape". Also the transposed convolution.
 extern const OpDef kConvGradWeight;  // (x, dy) -> dw of "shape"
+
+// (w) -> a vector of "shape" that only this back end's kernels can read. Target::WeightPacking gives its
+// attributes.
+extern const OpDef kPack;
 
 // ---- pool.cc. Channels-last. Both take "window", "strides" and "pads", for height and width.
 
@@ -61,12 +93,19 @@ extern const OpDef kConvGradWeight;  // (x, dy) -> dw of "shape"
 extern const OpDef kMaxPool;
 extern const OpDef kMaxPoolGrad;  // (dy, choice) -> dx of "shape"
 
-// ---- upsample.cc. Row-major or channels-last, the same for input and output.
+// ---- upsample.cc. f32, f16 or bf16; row-major or channels-last, the same for input and output.
 
 // (x) -> y of "shape". Row i of y is row min(floor(i * "step_y"), H - 1) of x, with the product in f32 as in
 // PyTorch; columns likewise by "step_x".
 extern const OpDef kUpsample;
 extern const OpDef kUpsampleGrad;  // (dy) -> dx of "shape"
+
+// ---- grid_sample.cc. f32, f16 or bf16, computed in f32. x is [N,C,H,W] or [N,C,D,H,W]; the grid is
+// [N,H,W,2] or [N,D,H,W,3]. Both take "mode", "padding" and "align_corners", as in GridSampleOptions.
+
+extern const OpDef kGridSample;  // (x, grid) -> y
+// (dy, x, grid) -> (dx if "input_grad", dgrid if "grid_grad")
+extern const OpDef kGridSampleGrad;
 
 // ---- batch_norm.cc. x is [N,C,...] and channels-last, so in memory a matrix of C columns.
 //

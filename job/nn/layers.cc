@@ -18,15 +18,6 @@ Initializer DefaultInitializer(double fan_in) {
   return Initializer::Uniform(-bound, bound);
 }
 
-// Makes a [C] tensor broadcast along axis 1 of x.
-ValueId PerChannel(Graph& graph, ValueId vector, ValueId x) {
-  Shape shape = graph.shape(x);
-  if (shape.size() < 2) return vector;  // After an error.
-  shape.erase(shape.begin());
-  std::fill(shape.begin() + 1, shape.end(), 1);
-  return ops::Reshape(graph, vector, shape);
-}
-
 }  // namespace
 
 Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
@@ -35,8 +26,8 @@ Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions&
   const ValueId input = recorder.Id(x);
   const int64_t width = x.dim(-1);
   const Initializer uniform = DefaultInitializer(static_cast<double>(width));
-  const Value weight =
-      scope.Parameter("weight", {features, width}, options.weight_initializer.value_or(uniform));
+  const Value weight = scope.Parameter("weight", {features, width},
+                                       options.weight_initializer ? *options.weight_initializer : uniform);
   const ValueId y = ops::MatMulRows(graph, input, recorder.Id(weight), true);
   if (!options.bias) return recorder.Wrap(y);
   return recorder.Wrap(
@@ -52,13 +43,13 @@ Value Conv2d(const Scope& scope, Value x, int64_t channels, int64_t kernel, cons
   const int64_t group_width = x.dim(1) / std::max<int64_t>(options.groups, 1);
   const Initializer uniform = DefaultInitializer(static_cast<double>(group_width) * std::pow(kernel, 2));
   const Value weight = scope.Parameter("weight", {channels, group_width, kernel, kernel},
-                                       options.weight_initializer.value_or(uniform));
+                                       options.weight_initializer ? *options.weight_initializer : uniform);
   const ValueId y =
       ops::Conv(graph, input, recorder.Id(weight), {Shape(2, options.stride), Shape(2, options.padding)},
                 Shape(2, options.dilation), options.groups);
   if (!options.bias) return recorder.Wrap(y);
   const ValueId bias = recorder.Id(scope.Parameter("bias", {channels}, uniform));
-  return recorder.Wrap(ops::Map(graph, ScalarOp::kAdd, {y, PerChannel(graph, bias, y)}));
+  return recorder.Wrap(ops::Map(graph, ScalarOp::kAdd, {y, ops::PerChannel(graph, bias, y)}));
 }
 
 Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
@@ -78,15 +69,8 @@ Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
   const ValueId variance = recorder.Id(scope.Statistic("running_var", channels, Initializer::Constant(1)));
   const ValueId batches = recorder.Id(scope.Statistic("num_batches_tracked", {}, zero, DType::kI64));
 
-  if (!scope.training()) {
-    const ValueId scale = ops::Map(graph, {gamma, variance}, [&](const Scalars& v) {
-      return v[0] / Apply(ScalarOp::kSqrt, v[1] + options.eps);
-    });
-    return recorder.Wrap(ops::Map(graph,
-                                  {input, PerChannel(graph, mean, input), PerChannel(graph, scale, input),
-                                   PerChannel(graph, beta, input)},
-                                  [](const Scalars& v) { return (v[0] - v[1]) * v[2] + v[3]; }));
-  }
+  if (!scope.training())
+    return recorder.Wrap(ops::Normalize(graph, input, gamma, beta, mean, variance, options.eps));
   const ops::BatchNormResult result =
       ops::BatchNorm(graph, input, gamma, beta, options.eps, recorder.batch_norm_groups());
   const ValueIds running = ops::MapMany(

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/cpu/vector/element_loops.h"
+
 namespace sluice::cpu {
 
 int64_t EvenBlock(int64_t total, int64_t most, int64_t unit) {

@@ -36,6 +36,7 @@ std::unique_ptr<CpuKernel> MakeConvGradWeight(const KernelSpec& spec, const Cont
 
 // Each way to transpose is one pass of a convolution whose images are single pixels.
 std::unique_ptr<CpuKernel> MakeMatMul(const KernelSpec& spec, const Context& context) {
+  if (spec.inputs[0].rank() > 2) return MakeBatchedMatMul(spec, context);
   const bool transpose_b = spec.attrs.Int("transpose_b") != 0;
   const Shape& a = spec.inputs[0].shape;
   const int64_t columns = spec.outputs[0].shape[1];

@@ -75,9 +75,11 @@ T* Output(const KernelArgs& args, size_t index = 0) {
 
 using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const Context& context);
 
-KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeSlice, MakePad, MakeIota, MakeRandom;
-KernelFactory MakeMatMul, MakeConv, MakeConvGradInput, MakeConvGradWeight, MakeMaxPool, MakeMaxPoolGrad;
-KernelFactory MakeUpsample, MakeUpsampleGrad;
+KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;
+KernelFactory MakeSlice, MakePad, MakeConcat, MakeGather, MakeScatter, MakeCumSum;
+KernelFactory MakeMatMul, MakeBatchedMatMul, MakeGroupedMatMul;
+KernelFactory MakeConv, MakeConvGradInput, MakeConvGradWeight, MakePack, MakeMaxPool, MakeMaxPoolGrad;
+KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
 KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
 
 // The kernel for any op, or null if it has none.

@@ -31,10 +31,7 @@ headers_only(
 
 cc_library(
     name = "device_sources",
-    textual_hdrs = glob([
-        "device/*.cu",
-        "device/*.cuh",
-    ]) + ["device/kernels.h"],
+    textual_hdrs = glob(["device/*"]),
     deps = [":engine_headers"],
 )
 
@@ -47,27 +44,17 @@ cuda_library(
 # Whoever links this chooses what stands behind it: `:kernels` and NVIDIA's libraries, or the simulated GPU.
 engine_library(
     name = "device",
-    srcs = [
-        "api.h",
-        "batch_norm.cc",
-        "conv.cc",
-        "cudnn_descriptor.cc",
-        "cudnn_descriptor.h",
-        "device.cc",
-        "elementwise.cc",
-        "elementwise_source.cc",
-        "elementwise_source.h",
-        "launch.cc",
-        "launch.h",
-        "matmul.cc",
-        "movement.cc",
-        "ops.h",
-        "pool.cc",
-        "reduce.cc",
-        "stream.cc",
-        "stream.h",
-        "upsample.cc",
-    ],
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "device.h",
+            "target.*",
+            "tiling.*",
+        ],
+    ),
     hdrs = ["device.h"],
     deps = [
         ":device_sources",

@@ -1,7 +1,10 @@
 // Matrix products through cuBLASLt, in true f32.
 #include <cublasLt.h>
 
+#include <climits>
+
 #include "kernels/cuda/ops.h"
+#include "kernels/grouped_products.h"
 
 namespace sluice::cuda {
 namespace {
@@ -28,11 +31,15 @@ class Product {
     RETURN_IF_ERROR(Check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
                           "cublasLtMatmulDescCreate"));
     operation_.reset(operation);
-    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSA, spec.attrs.Int("transpose_b") != 0));
-    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSB, spec.attrs.Int("transpose_a") != 0));
-    ASSIGN_OR_RETURN(a_, LayoutOf(spec.inputs[0].shape));
-    ASSIGN_OR_RETURN(b_, LayoutOf(spec.inputs[1].shape));
-    ASSIGN_OR_RETURN(c_, LayoutOf(spec.outputs[0].shape));
+    const ProductSeries series = ProductsOf(spec).series[0];
+    if (series.count > INT_MAX)
+      return Invalid("MatMul has a batch of ", series.count, " matrices, and on a GPU it may have ", INT_MAX);
+    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSA, series.b.by_columns));
+    RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSB, series.a.by_columns));
+    const auto count = static_cast<int32_t>(series.count);
+    ASSIGN_OR_RETURN(a_, LayoutOf(series.a, count));
+    ASSIGN_OR_RETURN(b_, LayoutOf(series.b, count));
+    ASSIGN_OR_RETURN(c_, LayoutOf(series.result(), count));
     return absl::OkStatus();
   }
 
@@ -65,12 +72,22 @@ class Product {
  private:
   using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
-  static absl::StatusOr<MatrixLayout> LayoutOf(const Shape& row_major) {
+  static absl::StatusOr<MatrixLayout> LayoutOf(const DenseMatrix& matrix, int32_t count) {
+    const int64_t runs = matrix.by_columns ? matrix.columns : matrix.rows;
     cublasLtMatrixLayout_t layout = nullptr;
     RETURN_IF_ERROR(
-        Check(cublasLtMatrixLayoutCreate(&layout, CUDA_R_32F, row_major[1], row_major[0], row_major[1]),
+        Check(cublasLtMatrixLayoutCreate(&layout, CUDA_R_32F, matrix.pitch(), runs, matrix.pitch()),
               "cublasLtMatrixLayoutCreate"));
-    return MatrixLayout(layout);
+    MatrixLayout owner(layout);
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t name, auto value) {
+      return Check(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof value),
+                   "cublasLtMatrixLayoutSetAttribute");
+    };
+    if (count > 1) {
+      RETURN_IF_ERROR(set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count));
+      RETURN_IF_ERROR(set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.size()));
+    }
+    return owner;
   }
 
   absl::Status SetTranspose(cublasLtMatmulDescAttributes_t operand, bool transposed) {

@@ -12,10 +12,15 @@ absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation);
 absl::StatusOr<Launcher> PreparePad(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareConcat(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareGather(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareScatter(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareCumSum(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareIota(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareGroupedMatMul(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareConvGradInput(const Preparation& preparation);
@@ -26,6 +31,8 @@ absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareUpsample(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareUpsampleGrad(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareGridSample(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareGridSampleGrad(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation);

@@ -13,10 +13,11 @@ cc_library(
     name = "op_table",
     testonly = True,
     srcs = [
+        "family.h",
         "op_table.cc",
         "reference.cc",
         "run_case.cc",
-    ],
+    ] + glob(["families/*"]),
     hdrs = [
         "op_table.h",
         "reference.h",

@@ -5,7 +5,7 @@ package(default_visibility = ["//kernels/cpu:__pkg__"])
 
 engine_library(
     name = "loops",
-    hdrs = ["loops.h"],
+    hdrs = glob(["*loops.h"]),
     deps = [
         "//core:backend",
         "//kernels:shared",

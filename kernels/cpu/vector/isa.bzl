@@ -6,7 +6,7 @@ def vector_code(name, lanes, flags, **kwargs):
     """Defines sluice::cpu::<name>::kVectorCode, with vectors of `lanes` floats."""
     engine_library(
         name = name,
-        srcs = native.glob(["*.cc"]) + ["simd.h", "transpose.h"],
+        srcs = native.glob(["*.cc", "*.h"], exclude = ["*loops.h"]),
         copts = flags + [
             "-ffp-contract=fast",
             "-fno-math-errno",

@@ -6,7 +6,6 @@
 
 #include <cstdint>
 
-#include "core/expr.h"
 #include "core/mesh.h"
 #include "kernels/cast.h"
 #include "kernels/portable.h"
@@ -14,22 +13,6 @@
 namespace sluice::cpu {
 
 inline constexpr int kLineFloats = 16;  // In a cache line.
-
-// ---- Elementwise
-
-// Over `count` elements. `out` may be one of the operands, of which a loop reads as many as it needs.
-using ElementLoop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count);
-
-// Elements are floats, which include bools, or 64-bit integers.
-struct ElementLoops {
-  // Select and the ops of core/scalar_ops.h, by the kind of their last operand.
-  ElementLoop (*apply)(ScalarOp op, bool floats);
-  // From and to a tensor's own element type.
-  ElementLoop (*load)(DType dtype);
-  ElementLoop (*store)(DType dtype);
-  ElementLoop fill_float, fill_integer;
-  ElementLoop float_to_integer, integer_to_float, float_to_bool, integer_to_bool;
-};
 
 // ---- Batch norm
 
@@ -144,6 +127,11 @@ struct WinogradLoops {
 // Writes the values of kernels/random.h at first, first + step, and so on.
 using RandomLoop = void(uint64_t key, bool normal, int64_t first, int64_t step, int64_t count, float* out);
 
+// Each is in the header of its name.
+struct ElementLoops;
+struct SamplingLoops;
+struct SmallProductLoops;
+
 struct VectorCode {
   const char* name;
   int lanes;  // Floats in a vector.
@@ -152,6 +140,8 @@ struct VectorCode {
   const PoolLoops* pool;
   const GemmLoops* gemm;
   const WinogradLoops* winograd;
+  const SamplingLoops* sampling;
+  const SmallProductLoops* small_product;
   RandomLoop* random;
 };
 

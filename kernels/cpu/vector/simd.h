@@ -49,6 +49,8 @@ extern const BatchNormLoops kBatchNormLoops;
 extern const PoolLoops kPoolLoops;
 extern const GemmLoops kGemmLoops;
 extern const WinogradLoops kWinogradLoops;
+extern const SamplingLoops kSamplingLoops;
+extern const SmallProductLoops kSmallProductLoops;
 RandomLoop FillRandom;
 
 }  // namespace sluice::cpu::SLUICE_ISA

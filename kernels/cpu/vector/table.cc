@@ -14,6 +14,8 @@ constinit const VectorCode SLUICE_ISA::kVectorCode{SLUICE_NAME_OF(SLUICE_ISA),
                                                    &kPoolLoops,
                                                    &kGemmLoops,
                                                    &kWinogradLoops,
+                                                   &kSamplingLoops,
+                                                   &kSmallProductLoops,
                                                    FillRandom};
 
 }  // namespace sluice::cpu

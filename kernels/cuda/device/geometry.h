@@ -12,6 +12,9 @@ inline constexpr int kWarpThreads = 32;
 // The floats in a 128-bit access.
 inline constexpr int kWideLanes = 4;
 
+// In a list of kernels: one that is compiled for single elements and for 128-bit accesses.
+#define SLUICE_BOTH_WIDTHS(X, Arguments) X(Arguments, 1) X(Arguments, kWideLanes)
+
 // The elements that a thread takes at once from rows of this length.
 constexpr int LanesFor(int64_t row_length) { return row_length % kWideLanes == 0 ? kWideLanes : 1; }
 

@@ -1,5 +1,8 @@
 // The one file that nvcc compiles: an entry point for each kernel.
 #include "kernels/cuda/device/batch_norm.cuh"
+#include "kernels/cuda/device/grid_sample.cuh"
+#include "kernels/cuda/device/grouped_matmul.cuh"
+#include "kernels/cuda/device/indexing.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/movement.cuh"
 #include "kernels/cuda/device/pool.cuh"

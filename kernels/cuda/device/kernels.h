@@ -4,7 +4,9 @@
 #include <cstdint>
 
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/nearest.h"
+#include "kernels/cuda/device/movement.h"
+#include "kernels/cuda/device/products.h"
+#include "kernels/cuda/device/sampling.h"
 
 namespace sluice::cuda {
 
@@ -28,34 +30,6 @@ struct Reduce {
   IndexMap column_offset;
   const Value* input = nullptr;
   Value* output = nullptr;
-};
-
-// ---- movement.cuh
-
-// Copies between a dense box and its place in a larger tensor.
-template <typename Word>
-struct CopyBox {
-  int64_t count = 0;
-  IndexMap offset_in_whole;
-  bool into_whole = false;
-  const Word* input = nullptr;
-  Word* output = nullptr;
-};
-
-struct Iota {
-  int64_t count = 0;
-  int64_t start = 0;
-  IndexMap index_on_axis;
-  int64_t* output = nullptr;
-};
-
-struct Random {
-  int64_t count = 0;
-  uint64_t key = 0;
-  int64_t first_index = 0;
-  IndexMap offset_in_whole;
-  bool normal = false;
-  float* output = nullptr;
 };
 
 // ---- pool.cuh
@@ -88,22 +62,6 @@ struct MaxPoolGrad {
   const uint8_t* choice = nullptr;
   float* dx = nullptr;
 };
-
-// ---- upsample.cuh
-
-struct UpsampleOperands {
-  NearestGeometry geometry;
-  int64_t count = 0;  // The elements that the threads divide among them.
-  const float* input = nullptr;
-  float* output = nullptr;
-};
-
-// At any scale, over the output's elements.
-struct Upsample : UpsampleOperands {};
-struct UpsampleGrad : UpsampleOperands {};
-// At a scale of 2, over the smaller image's.
-struct UpsampleTwice : UpsampleOperands {};
-struct UpsampleTwiceGrad : UpsampleOperands {};
 
 // ---- batch_norm.cuh. A launch serves one group, and pointers are to that group's part.
 
@@ -168,24 +126,18 @@ struct NormalizeGradient {
 };
 
 // X(arguments, the elements that a thread takes at once) for every kernel that is compiled.
-#define SLUICE_BOTH_WIDTHS(X, Arguments) X(Arguments, 1) X(Arguments, kWideLanes)
 #define SLUICE_CUDA_KERNELS(X)               \
   X(Reduce<Sum<float>>, 1)                   \
   X(Reduce<Sum<double>>, 1)                  \
   X(Reduce<Sum<int64_t>>, 1)                 \
   X(Reduce<Max<float>>, 1)                   \
   X(Reduce<Max<int64_t>>, 1)                 \
-  X(Iota, 1)                                 \
-  X(Random, 1)                               \
+  SLUICE_MOVEMENT_KERNELS(X)                 \
+  SLUICE_PRODUCT_KERNELS(X)                  \
+  SLUICE_SAMPLING_KERNELS(X)                 \
   X(GradientTotals, 1)                       \
-  SLUICE_BOTH_WIDTHS(X, CopyBox<uint8_t>)    \
-  SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)   \
   SLUICE_BOTH_WIDTHS(X, MaxPool)             \
   SLUICE_BOTH_WIDTHS(X, MaxPoolGrad)         \
-  SLUICE_BOTH_WIDTHS(X, Upsample)            \
-  SLUICE_BOTH_WIDTHS(X, UpsampleGrad)        \
-  SLUICE_BOTH_WIDTHS(X, UpsampleTwice)       \
-  SLUICE_BOTH_WIDTHS(X, UpsampleTwiceGrad)   \
   SLUICE_BOTH_WIDTHS(X, PartialMoments)      \
   SLUICE_BOTH_WIDTHS(X, Normalize)           \
   SLUICE_BOTH_WIDTHS(X, PartialGradientSums) \

@@ -1,4 +1,4 @@
-// cuBLASLt's f32 product of column-major matrices, as plain loops.
+// cuBLASLt's f32 product of strided batches of column-major matrices, as plain loops.
 #include <cublasLt.h>
 
 #include <cstring>
@@ -18,9 +18,11 @@ struct Matrix {
   int64_t rows;
   int64_t columns;
   int64_t leading;  // From one column to the next.
+  int32_t batch = 1;
+  int64_t batch_stride = 0;
 
   Access At(const void* address, bool writes) const {
-    return {address, ((columns - 1) * leading + rows) * 4, writes};
+    return {address, ((batch - 1) * batch_stride + (columns - 1) * leading + rows) * 4, writes};
   }
 };
 
@@ -36,7 +38,7 @@ struct Preference {
 // op(X), by its steps from row to row and from column to column.
 struct View {
   View(const Matrix& matrix, int32_t transpose)
-      : rows(matrix.rows), columns(matrix.columns), across(matrix.leading) {
+      : rows(matrix.rows), columns(matrix.columns), across(matrix.leading), next(matrix.batch_stride) {
     if (transpose == CUBLAS_OP_N) return;
     std::swap(rows, columns);
     std::swap(down, across);
@@ -45,6 +47,7 @@ struct View {
   int64_t columns;
   int64_t down = 1;
   int64_t across;
+  int64_t next;  // From one matrix of the batch to the next.
 };
 
 // The simulated descriptors live behind cuBLASLt's handles.
@@ -93,6 +96,15 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return Destroy<Matrix>(layout); }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t name, const void* value,
+                                                size_t bytes) {
+  Matrix& matrix = As<Matrix>(layout);
+  if (name == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return Assign(matrix.batch, value, bytes);
+  if (name == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET) return Assign(matrix.batch_stride, value, bytes);
+  return CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
   if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -138,6 +150,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   const View b(As<Matrix>(b_layout), As<Operation>(operation).transpose_b);
   const Matrix& d = As<Matrix>(d_layout);
   if (a.rows != d.rows || b.columns != d.columns || a.columns != b.rows) return CUBLAS_STATUS_INVALID_VALUE;
+  if (As<Matrix>(a_layout).batch != d.batch || As<Matrix>(b_layout).batch != d.batch)
+    return CUBLAS_STATUS_INVALID_VALUE;
   results[0] = {.workspaceSize = As<Preference>(preference).workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
   results[0].algo.data[0] = results[0].workspaceSize;
   *found = 1;
@@ -157,14 +171,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   const View b(As<Matrix>(b_layout), As<Operation>(operation).transpose_b);
   const Matrix d = As<Matrix>(d_layout);
   const auto multiply = [=, scale = *static_cast<const float*>(alpha)] {
-    for (int64_t column = 0; column < d.columns; ++column) {
-      for (int64_t row = 0; row < d.rows; ++row) {
-        double sum = 0;
-        for (int64_t k = 0; k < a.columns; ++k) {
-          sum += double{static_cast<const float*>(a_data)[row * a.down + k * a.across]} *
-                 static_cast<const float*>(b_data)[k * b.down + column * b.across];
+    for (int64_t matrix = 0; matrix < d.batch; ++matrix) {
+      const float* left = static_cast<const float*>(a_data) + matrix * a.next;
+      const float* right = static_cast<const float*>(b_data) + matrix * b.next;
+      float* result = static_cast<float*>(d_data) + matrix * d.batch_stride;
+      for (int64_t column = 0; column < d.columns; ++column) {
+        for (int64_t row = 0; row < d.rows; ++row) {
+          double sum = 0;
+          for (int64_t k = 0; k < a.columns; ++k)
+            sum += double{left[row * a.down + k * a.across]} * right[k * b.down + column * b.across];
+          result[row + column * d.leading] = static_cast<float>(scale * sum);
         }
-        static_cast<float*>(d_data)[row + column * d.leading] = static_cast<float>(scale * sum);
       }
     }
   };

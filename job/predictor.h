@@ -1,0 +1,45 @@
+// A model compiled for inference on one device.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+
+namespace sluice {
+
+struct PredictorOptions {
+  // A plan is compiled for each new set of input shapes. Beyond this many, the one unused longest is dropped.
+  int max_plans = 16;
+};
+
+// Any number of threads may call it at once. They share the weights; each running call has its own arena.
+// A call that is refused changes nothing.
+class Predictor {
+ public:
+  Predictor(Predictor&&) noexcept;
+  Predictor& operator=(Predictor&&) noexcept;
+  ~Predictor();
+
+  // The inputs may differ from the declared ones on axis 0, and on any axis that was declared as -1.
+  absl::StatusOr<Tensors> Run(const Tensors& inputs) const;
+  // Writes into the caller's tensors, which may be any of the outputs, each of its exact type and shape.
+  absl::Status Run(const Tensors& inputs, const Tensors& outputs) const;
+
+  // As Program::SetWeights. Waits for the calls that are running.
+  absl::Status SetWeights(const Tensors& weights);
+
+  // "cpu (AVX2, 2 threads)"
+  std::string device() const;
+
+ private:
+  friend class JobBuilder;
+  class Impl;
+  explicit Predictor(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace sluice::cpu {
+
+struct SamplingLoops {};
+
+}  // namespace sluice::cpu

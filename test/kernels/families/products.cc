@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/ops/ops.h"
+#include "test/kernels/family.h"
+
+namespace sluice::test {
+namespace {
+
+// Any inputs after the first two are added.
+Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
+  const size_t batch_axes = inputs[0].shape.size() - 2;
+  const auto operand = [&](size_t i, const char* flag) {
+    Shape order = Layout().Order(batch_axes + 2);
+    std::swap(order[batch_axes], order.back());
+    return attrs.Int(flag) != 0 ? Reference("transpose", {{"order", order}}, {inputs[i]})[0] : inputs[i];
+  };
+  const Array a = operand(0, "transpose_a");
+  const Array b = operand(1, "transpose_b");
+  const bool relu = attrs.Has("relu") && attrs.Int("relu") != 0;
+  const int64_t rows = a.shape[batch_axes];
+  const int64_t depth = a.shape.back();
+  const int64_t columns = b.shape.back();
+  Shape shape = a.shape;
+  shape.back() = columns;
+  int64_t next = 0;
+  return {Generate(a.dtype, shape, [&](const Shape& index) {
+    const int64_t row = next++ / columns;  // Over the whole batch.
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k)
+      sum += a.values[row * depth + k] * b.values[(row / rows * depth + k) * columns + index.back()];
+    for (size_t i = 2; i < inputs.size(); ++i) sum += inputs[i][index];
+    return relu && sum < 0 ? 0 : sum;
+  })};
+}
+
+Arrays GroupedMatMul(const Attrs& attrs, const Arrays& inputs) {
+  const int64_t members = attrs.Int("members");
+  Arrays results;
+  for (int64_t member = 0; member < members; ++member) {
+    Arrays own;
+    for (int64_t i = member; i < std::ssize(inputs); i += members) own.push_back(inputs[i]);
+    results.push_back(MatMul(attrs, own)[0]);
+  }
+  return results;
+}
+
+struct Sizes {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+
+  std::string Name() const { return absl::StrCat(rows, "x", depth, "x", columns); }
+};
+
+// Two bits: for a, and for b.
+Attrs Transposes(int64_t flags) { return {{"transpose_a", flags / 2}, {"transpose_b", flags % 2}}; }
+
+class Cases : CaseList {
+ public:
+  std::vector<OpCase> Build() && {
+    AddMatMuls();
+    AddBatches();
+    AddGroups();
+    AddLongGroups();
+    return std::move(cases_);
+  }
+
+ private:
+  Arrays Operands(const Shape& batch, const Sizes& sizes, int64_t flags, DType dtype = DType::kF32) {
+    const auto matrices = [&](int64_t rows, int64_t columns, bool transposed) {
+      Shape shape = batch;
+      shape.insert(shape.end(), {transposed ? columns : rows, transposed ? rows : columns});
+      return Any(shape, dtype);
+    };
+    return {matrices(sizes.rows, sizes.depth, flags / 2 != 0),
+            matrices(sizes.depth, sizes.columns, flags % 2 != 0)};
+  }
+
+  void AddMatMuls() {
+    for (const Sizes& sizes : {Sizes{1, 1, 1}, Sizes{7, 5, 3}, Sizes{13, 70, 37}, Sizes{4, 0, 3},
+                               Sizes{2, 1100, 210}, Sizes{530, 33, 65}}) {
+      for (const int64_t flags : {0, 1, 2, 3})
+        Add(ops::kMatMul, absl::StrCat(sizes.Name(), "_", flags), Transposes(flags),
+            Operands({}, sizes, flags));
+    }
+  }
+
+  OpCase& AddBatch(std::string_view name, const Shape& batch, const Sizes& sizes, int64_t flags) {
+    return Add(ops::kMatMul, absl::StrCat("batch_", name, "_", flags), Transposes(flags),
+               Operands(batch, sizes, flags));
+  }
+
+  void AddBatches() {
+    for (const int64_t flags : {0, 1, 2, 3}) {
+      AddBatch("of_two_axes", {2, 3}, {7, 5, 19}, flags);
+      AddBatch("by_columns", {3}, {4, 6, 5}, flags).layouts = {Layout({0, 2, 1}), Layout({0, 2, 1})};
+    }
+    // As attention's queries and keys are, when the heads have been split off.
+    AddBatch("of_heads", {2, 3}, {5, 4, 6}, 0).layouts = {Layout({0, 2, 1, 3}), Layout({0, 3, 1, 2})};
+    AddBatch("of_one", {1}, {3, 4, 5}, 0);
+    AddBatch("of_none", {0}, {3, 4, 5}, 0);
+    AddBatch("without_terms", {2}, {3, 0, 5}, 0);
+    AddBatch("across_threads", {7}, {49, 32, 49}, 1).large = true;
+  }
+
+  OpCase& AddGroup(std::string_view name, const std::vector<Sizes>& members, bool bias, int64_t flags,
+                   DType dtype = DType::kF32) {
+    const size_t count = members.size();
+    Arrays inputs((bias ? 3 : 2) * count);
+    for (size_t i = 0; i < count; ++i) {
+      const Arrays operands = Operands({}, members[i], flags, dtype);
+      inputs[i] = operands[0];
+      inputs[count + i] = operands[1];
+      if (bias) inputs[2 * count + i] = Any({members[i].columns}, dtype);
+    }
+    OpCase& entry = Add(
+        ops::kGroupedMatMul, absl::StrCat(name, bias ? "_bias_" : "_", NameOf(dtype), "_", flags),
+        Transposes(flags).Set("members", std::ssize(members)).Set("bias", int64_t{bias}), std::move(inputs));
+    // One rounding, by at most half of the last bit.
+    if (dtype != DType::kF32) entry.tolerance = dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
+    return entry;
+  }
+
+  void AddGroups() {
+    const std::vector<Sizes> mixed{{7, 5, 3},   {0, 4, 2}, {1, 1, 1},  {3, 0, 5},
+                                   {66, 18, 9}, {2, 3, 0}, {4, 17, 70}};
+    // Each of the three sizes is cut into blocks, and the largest members are shared by threads.
+    const std::vector<Sizes> blocked{{270, 20, 19}, {3, 2, 1}, {9, 530, 17}, {2, 40, 300}};
+    for (const int64_t flags : {0, 1, 2, 3}) {
+      for (const bool bias : {false, true}) AddGroup("mixed", mixed, bias, flags);
+      AddGroup("blocked", blocked, flags % 2 == 0, flags).large = true;
+    }
+    // HALVES
+    // With row counts [3,0,5,0]: the products, and their weights' gradients, two of which have no terms.
+    AddGroup("empty_rows", {{3, 4, 6}, {0, 4, 6}, {5, 4, 6}, {0, 4, 6}}, true, 0);
+    AddGroup("empty_sums", {{4, 3, 6}, {4, 0, 6}, {4, 5, 6}, {4, 0, 6}}, false, 2);
+    AddGroup("only_empty_sums", {{4, 0, 6}}, false, 2);
+  }
+
+  // A GPU takes 128 members in a launch.
+  void AddLongGroups() {
+    for (const int64_t count : {128, 129, 2000}) {
+      std::vector<Sizes> members;
+      members.reserve(count);
+      for (int64_t i = 0; i < count; ++i) members.push_back({1 + i % 3, 1 + i % 2, 1 + i % 5});
+      AddGroup(absl::StrCat(count, "_members"), members, true, 0).large = true;
+    }
+  }
+};
+
+}  // namespace
+
+Family ProductFamily() {
+  return {{{&ops::kMatMul, MatMul}, {&ops::kGroupedMatMul, GroupedMatMul}}, [] { return Cases().Build(); }};
+}
+
+}  // namespace sluice::test
