@@ -31,11 +31,8 @@ absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
   }
   for (size_t i = 2; i < spec.inputs.size(); ++i) {
     const Shape& shape = spec.inputs[i].shape;
-    const bool bias = i == 2 && shape == Shape{result[1]};
-    const bool residual = i <= 3 && i + 1 == spec.inputs.size() && shape == result;
-    if (!bias && !residual) {
+    if (i > 3 || shape != (i == 2 ? Shape{result[1]} : result))
       return Failed("MatMul cannot add ", ToString(shape), " to its result ", ToString(result));
-    }
   }
   return absl::OkStatus();
 }
@@ -90,7 +87,7 @@ Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
   Signature rows{{split(axes.rows_of_a), kBroadcast}, {split(axes.batch)}};
   Signature columns{{kBroadcast, split(axes.columns_of_b)}, {split(axes.batch + 1)}};
   for (size_t i = 2; i < spec.inputs.size(); ++i) {
-    const bool bias = spec.inputs[i].rank() == 1;
+    const bool bias = i == 2;
     rows.inputs.push_back(bias ? kBroadcast : split(0));
     columns.inputs.push_back(split(bias ? 0 : 1));
   }
@@ -113,6 +110,11 @@ void Layouts(KernelSpec& spec, const Target& /*target*/) {
       std::swap(order[last], order[last - 1]);
     input.layout = Layout(order);
   }
+}
+
+std::vector<InPlace> OverResidual(const KernelSpec& spec) {
+  if (spec.inputs.size() < 4) return {};
+  return {{.output = 0, .input = 3}};
 }
 
 double Flops(const KernelSpec& spec) {
@@ -141,6 +143,7 @@ const OpDef kMatMul{.name = "matmul",
                     .gradient = Gradient,
                     .signatures = Shardings,
                     .layouts = Layouts,
+                    .in_place = OverResidual,
                     .flops = Flops};
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transpose_b) {

@@ -114,12 +114,9 @@ class Cases : CaseList {
       inputs[count + i] = operands[1];
       if (bias) inputs[2 * count + i] = Any({members[i].columns}, dtype);
     }
-    OpCase& entry = Add(
-        ops::kGroupedMatMul, absl::StrCat(name, bias ? "_bias_" : "_", NameOf(dtype), "_", flags),
-        Transposes(flags).Set("members", std::ssize(members)).Set("bias", int64_t{bias}), std::move(inputs));
-    // One rounding, by at most half of the last bit.
-    if (dtype != DType::kF32) entry.tolerance = dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
-    return entry;
+    return Add(ops::kGroupedMatMul, absl::StrCat(name, bias ? "_bias_" : "_", NameOf(dtype), "_", flags),
+               Transposes(flags).Set("members", std::ssize(members)).Set("bias", int64_t{bias}),
+               std::move(inputs));
   }
 
   void AddGroups() {
@@ -131,7 +128,11 @@ class Cases : CaseList {
       for (const bool bias : {false, true}) AddGroup("mixed", mixed, bias, flags);
       AddGroup("blocked", blocked, flags % 2 == 0, flags).large = true;
     }
-    // HALVES
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      AddGroup("mixed", mixed, true, 0, dtype);
+      AddGroup("mixed", mixed, false, 3, dtype);
+      AddGroup("blocked", blocked, true, dtype == DType::kF16 ? 1 : 2, dtype).large = true;
+    }
     // With row counts [3,0,5,0]: the products, and their weights' gradients, two of which have no terms.
     AddGroup("empty_rows", {{3, 4, 6}, {0, 4, 6}, {5, 4, 6}, {0, 4, 6}}, true, 0);
     AddGroup("empty_sums", {{4, 3, 6}, {4, 0, 6}, {4, 5, 6}, {4, 0, 6}}, false, 2);
@@ -144,7 +145,11 @@ class Cases : CaseList {
       std::vector<Sizes> members;
       members.reserve(count);
       for (int64_t i = 0; i < count; ++i) members.push_back({1 + i % 3, 1 + i % 2, 1 + i % 5});
-      AddGroup(absl::StrCat(count, "_members"), members, true, 0).large = true;
+      OpCase& entry = AddGroup(absl::StrCat(count, "_members"), members, true, 0);
+      entry.large = true;
+      // Where a result is one element, nothing else gives the tolerance a scale, so its terms must not
+      // cancel.
+      for (Array& input : entry.inputs) input = Positive(input.shape);
     }
   }
 };

@@ -1,0 +1,9 @@
+cc_test(
+    name = "products_test",
+    srcs = ["products_test.cc"],
+    tags = ["asan"],
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)
