@@ -43,8 +43,8 @@ Value Convolve(const Layer& layer, const Scope& scope, Value x, int64_t channels
   const double fan_in = static_cast<double>(shape[1]) * std::pow(kernel, axes);
   const double bound = fan_in > 0 ? 1 / std::sqrt(fan_in) : 0;
   const Initializer uniform = Initializer::Uniform(-bound, bound);
-  const ValueId weight =
-      recorder.Id(scope.Parameter("weight", shape, options.weight_initializer.value_or(uniform)));
+  const ValueId weight = recorder.Id(
+      scope.Parameter("weight", shape, options.weight_initializer ? *options.weight_initializer : uniform));
   const ValueId bias = options.bias ? recorder.Id(scope.Parameter("bias", {channels}, uniform)) : kNoValue;
   const ops::ConvGeometry geometry{Shape(axes, options.stride), Shape(axes, options.padding),
                                    Shape(axes, options.padding - options.output_padding),
