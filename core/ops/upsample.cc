@@ -7,8 +7,11 @@ namespace {
 constexpr int64_t kMaxSide = int64_t{1} << 24;
 
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
-  RETURN_IF_ERROR(CheckFloats("UpsampleNearest input", spec.inputs[0], 4));
+  const DType dtype = spec.inputs[0].dtype;
   const Shape& x = spec.inputs[0].shape;
+  if (!IsFloat(dtype) || dtype == DType::kF64)
+    return Invalid("UpsampleNearest input is ", ToString(spec.inputs[0]), ", but must be f32, f16 or bf16");
+  if (x.size() != 4) return Invalid("UpsampleNearest input ", ToString(x), " must have 4 axes");
   const Shape& y = spec.attrs.Ints("shape");
   for (const int64_t side : {x[2], x[3], y[2], y[3]}) {
     if (side < 1 || side > kMaxSide) {
@@ -16,7 +19,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
                      ": heights and widths must be from 1 to 2^24");
     }
   }
-  return Types{{DType::kF32, y}};
+  return Types{{dtype, y}};
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {
@@ -38,10 +41,8 @@ const OpDef kUpsample{.name = "upsample",
                       .gradient = Gradient,
                       .signatures = SplitSamplesOrChannels,
                       .layouts = Layouts};
-const OpDef kUpsampleGrad{.name = "upsample_grad",
-                          .infer = InferFromShapeAttr,
-                          .signatures = SplitSamplesOrChannels,
-                          .layouts = Layouts};
+const OpDef kUpsampleGrad{
+    .name = "upsample_grad", .infer = Infer, .signatures = SplitSamplesOrChannels, .layouts = Layouts};
 
 ValueId Upsample(Graph& graph, ValueId x, const Resampling& height, const Resampling& width) {
   Shape shape = graph.shape(x);

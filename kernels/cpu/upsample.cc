@@ -4,7 +4,10 @@
 #include <vector>
 
 #include "kernels/cpu/kernel.h"
+#include "kernels/cpu/vector/quad_loops.h"
+#include "kernels/float_format.h"
 #include "kernels/nearest.h"
+#include "kernels/unroll.h"
 
 namespace sluice::cpu {
 namespace {
@@ -16,6 +19,9 @@ std::vector<int64_t> FirstTargets(const NearestAxis& axis) {
   return firsts;
 }
 
+// A pixel's channels move in whole vectors. The last may run into the pixels after it, which are written
+// later; so only the last few pixels of a line need exact lengths.
+template <typename T>
 class UpsampleKernel final : public CpuKernel {
  public:
   UpsampleKernel(const KernelSpec& spec, const Context& context, bool gradient)
@@ -29,6 +35,12 @@ class UpsampleKernel final : public CpuKernel {
   absl::Status Prepare() override {
     first_y_ = FirstTargets(geometry_.y);
     first_x_ = FirstTargets(geometry_.x);
+    const int64_t depth = geometry_.depth;
+    const int64_t overrun = RoundUp(depth, gradient_ ? 4 : kVector) - depth;
+    while (depth > 1 && roomy_ < geometry_.x.sources && (roomy_ + 1) * depth + overrun <= source_line_ &&
+           first_x_[roomy_ + 1] * depth + overrun <= target_line_) {
+      ++roomy_;
+    }
     return absl::OkStatus();
   }
 
@@ -42,9 +54,9 @@ class UpsampleKernel final : public CpuKernel {
         const int64_t target = (plane * axis.targets + first_y_[y]) * target_line_;
         const int64_t count = first_y_[y + 1] - first_y_[y];
         if (gradient_) {
-          Gather(Input(args, 0) + target, count, Output(args) + line * source_line_);
+          Gather(Input<T>(args, 0) + target, count, Output<T>(args) + line * source_line_);
         } else if (count > 0) {
-          Spread(Input(args, 0) + line * source_line_, count, Output(args) + target);
+          Spread(Input<Bits>(args, 0) + line * source_line_, count, Output<Bits>(args) + target);
         }
         if (++y < axis.sources) continue;
         y = 0;
@@ -55,59 +67,97 @@ class UpsampleKernel final : public CpuKernel {
   }
 
  private:
-  bool DoublesScalars() const { return geometry_.depth == 1 && geometry_.doubles(); }
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, float>;
+  static constexpr int64_t kVector = sizeof(Quad) / sizeof(T);
 
   // One line into `count` equal ones.
-  void Spread(const float* source, int64_t count, float* target) const {
-    const int64_t width = geometry_.x.sources;
+  void Spread(const Bits* source, int64_t count, Bits* target) const {
+    if (geometry_.doubles()) return SpreadTwice(source, target, target + target_line_);
     const int64_t depth = geometry_.depth;
-    if (DoublesScalars()) {
-      float* below = target + target_line_;
-#pragma omp simd
-      for (int64_t x = 0; x < width; ++x)
-        target[2 * x] = target[2 * x + 1] = below[2 * x] = below[2 * x + 1] = source[x];
-      return;
-    }
-    for (int64_t x = 0; x < width; ++x) {
-      for (int64_t to = first_x_[x]; to < first_x_[x + 1]; ++to) {
-        if (depth == 1)
+    for (int64_t x = 0; x < geometry_.x.sources; ++x) {
+      for (int64_t to = first_x_[x], end = first_x_[x + 1]; to < end; ++to) {
+        if (depth == 1) {
           target[to] = source[x];
-        else
-          std::memcpy(target + to * depth, source + x * depth, depth * sizeof(float));
-      }
-    }
-    for (int64_t copy = 1; copy < count; ++copy)
-      std::memcpy(target + copy * target_line_, target, target_line_ * sizeof(float));
-  }
-
-  // The sum of `count` lines, which may be none, into one.
-  void Gather(const float* target, int64_t count, float* source) const {
-    const int64_t width = geometry_.x.sources;
-    const int64_t depth = geometry_.depth;
-    if (geometry_.doubles()) {
-      const float* below = target + target_line_;
-      if (depth == 1) {
-#pragma omp simd
-        for (int64_t x = 0; x < width; ++x)
-          source[x] = target[2 * x] + target[2 * x + 1] + below[2 * x] + below[2 * x + 1];
-        return;
-      }
-      for (int64_t x = 0; x < width; ++x, source += depth, target += 2 * depth, below += 2 * depth) {
-#pragma omp simd
-        for (int64_t c = 0; c < depth; ++c)
-          source[c] = target[c] + target[depth + c] + below[c] + below[depth + c];
-      }
-      return;
-    }
-    std::memset(source, 0, source_line_ * sizeof(float));
-    for (int64_t line = 0; line < count; ++line, target += target_line_) {
-      for (int64_t x = 0; x < width; ++x) {
-        for (int64_t from = first_x_[x]; from < first_x_[x + 1]; ++from) {
-#pragma omp simd
-          for (int64_t c = 0; c < depth; ++c) source[x * depth + c] += target[from * depth + c];
+        } else {
+          CopyPixel(source + x * depth, depth, x < roomy_, target + to * depth);
         }
       }
     }
+    for (int64_t copy = 1; copy < count; ++copy)
+      std::memcpy(target + copy * target_line_, target, target_line_ * sizeof(T));
+  }
+
+  void SpreadTwice(const Bits* source, Bits* top, Bits* below) const {
+    const int64_t width = geometry_.x.sources;
+    const int64_t depth = geometry_.depth;
+    if (depth == 1) {
+#pragma omp simd
+      for (int64_t x = 0; x < width; ++x)
+        top[2 * x] = top[2 * x + 1] = below[2 * x] = below[2 * x + 1] = source[x];
+      return;
+    }
+    for (int64_t x = 0, roomy = roomy_; x < width; ++x) {
+      const int64_t left = 2 * x * depth;
+      SLUICE_UNROLL
+      for (Bits* to : {top + left, top + left + depth, below + left, below + left + depth})
+        CopyPixel(source + x * depth, depth, x < roomy, to);
+    }
+  }
+
+  static SLUICE_PORTABLE void CopyPixel(const Bits* from, int64_t depth, bool roomy, Bits* to) {
+    if (roomy && depth <= kVector) {
+      std::memcpy(to, from, sizeof(Quad));
+    } else if (roomy && depth <= 8 * kVector) {
+      for (int64_t c = 0; c < depth; c += kVector) std::memcpy(to + c, from + c, sizeof(Quad));
+    } else {
+      std::memcpy(to, from, depth * sizeof(T));
+    }
+  }
+
+  // The sum of `count` lines, which may be none, into one.
+  void Gather(const T* target, int64_t count, T* source) const {
+    const int64_t depth = geometry_.depth;
+    const int64_t line = target_line_;
+    const int64_t first = geometry_.doubles() ? GatherTwice(target, target + line, source) : 0;
+    for (int64_t x = first; x < geometry_.x.sources; ++x) {
+      const auto sum = [&](int64_t channel, auto load) {
+        decltype(load(target)) total{};
+        for (int64_t row = 0; row < count; ++row) {
+          for (int64_t column = first_x_[x]; column < first_x_[x + 1]; ++column)
+            total += load(target + row * line + column * depth + channel);
+        }
+        return total;
+      };
+      if (x < roomy_) {
+        for (int64_t c = 0; c < depth; c += 4)
+          StoreQuad(sum(c, [](const T* from) { return LoadQuad(from); }), source + x * depth + c);
+      } else {
+        for (int64_t c = 0; c < depth; ++c)
+          source[x * depth + c] = Narrow<T>(sum(c, [](const T* from) { return Widen(*from); }));
+      }
+    }
+  }
+
+  // Returns the pixels that it has done.
+  int64_t GatherTwice(const T* top, const T* below, T* source) const {
+    const int64_t depth = geometry_.depth;
+    const int64_t width = depth == 1 ? geometry_.x.sources : roomy_;
+    if (depth == 1) {
+#pragma omp simd
+      for (int64_t x = 0; x < width; ++x) {
+        source[x] = Narrow<T>(Widen(top[2 * x]) + Widen(top[2 * x + 1]) + Widen(below[2 * x]) +
+                              Widen(below[2 * x + 1]));
+      }
+      return width;
+    }
+    for (int64_t x = 0; x < width; ++x, source += depth, top += 2 * depth, below += 2 * depth) {
+      for (int64_t c = 0; c < depth; c += 4) {
+        StoreQuad(
+            LoadQuad(top + c) + LoadQuad(top + depth + c) + LoadQuad(below + c) + LoadQuad(below + depth + c),
+            source + c);
+      }
+    }
+    return width;
   }
 
   bool gradient_;
@@ -115,17 +165,24 @@ class UpsampleKernel final : public CpuKernel {
   int64_t source_line_;
   int64_t target_line_;
   int parts_;
+  int64_t roomy_ = 0;  // The source pixels whose vectors, and those of their targets, end within the line.
   std::vector<int64_t> first_y_;
   std::vector<int64_t> first_x_;
 };
 
+std::unique_ptr<CpuKernel> Make(const KernelSpec& spec, const Context& context, bool gradient) {
+  return WithElement(FormatOf(spec.inputs[0].dtype), [&]<typename T>(T) -> std::unique_ptr<CpuKernel> {
+    return std::make_unique<UpsampleKernel<T>>(spec, context, gradient);
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<CpuKernel> MakeUpsample(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<UpsampleKernel>(spec, context, false);
+  return Make(spec, context, false);
 }
 std::unique_ptr<CpuKernel> MakeUpsampleGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<UpsampleKernel>(spec, context, true);
+  return Make(spec, context, true);
 }
 
 }  // namespace sluice::cpu
