@@ -11,12 +11,11 @@ namespace {
 using plan::Buffer;
 using plan::Instruction;
 
-void* AddressOf(const Buffer& buffer, const Spaces& spaces, int64_t firing) {
-  if (buffer.space() == Buffer::VARIABLE) return spaces.variables[buffer.offset()];
-  char* base = buffer.space() == Buffer::ARENA  ? spaces.arena
-               : buffer.space() == Buffer::HOST ? spaces.host
-                                                : spaces.constants;
-  return base + OffsetOf(buffer, firing);
+void* AddressOf(const Plan& plan, int index, const Spaces& spaces, int64_t firing) {
+  const Buffer& buffer = plan.buffers(index);
+  if (buffer.space() == Buffer::VARIABLE || buffer.space() == Buffer::CONSTANT)
+    return spaces.stored[index].get();
+  return (buffer.space() == Buffer::ARENA ? spaces.arena : spaces.host) + OffsetOf(buffer, firing);
 }
 
 // An exception that left a lane's thread would end the process.
@@ -30,12 +29,16 @@ absl::Status Call(const HostCallback& callback, std::span<void* const> buffers) 
 
 }  // namespace
 
-absl::StatusOr<Kernel*> KernelCache::Get(const KernelSpec& spec) {
-  std::unique_ptr<Kernel>& kernel = kernels_[ToString(spec)];
+absl::StatusOr<std::shared_ptr<Kernel>> KernelCache::Get(const KernelSpec& spec) {
+  std::shared_ptr<Kernel>& kernel = kernels_[ToString(spec)];
   if (kernel == nullptr) {
     ASSIGN_OR_RETURN(kernel, device_.Prepare(spec, stream_));
   }
-  return kernel.get();
+  return kernel;
+}
+
+void KernelCache::DropUnused() {
+  std::erase_if(kernels_, [](const auto& entry) { return entry.second.use_count() <= 1; });
 }
 
 absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, KernelCache& kernels) {
@@ -46,7 +49,7 @@ absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, K
     if (!on_host && WritesNothing(instruction)) continue;
     Action& action = actor.actions_.emplace_back(Action{.instruction = &instruction});
     if (instruction.kind() != Instruction::KERNEL) continue;
-    const absl::StatusOr<Kernel*> kernel = kernels.Get(SpecOf(instruction));
+    const absl::StatusOr<std::shared_ptr<Kernel>> kernel = kernels.Get(SpecOf(instruction));
     RETURN_IF_ERROR(Annotate(instruction.origin(), kernel.status()));
     action.kernel = *kernel;
   }
@@ -63,7 +66,7 @@ void Actor::Bind(const Spaces& spaces) {
     }
     action.by_firing.assign(period, {});
     for (int firing = 0; firing < period; ++firing) {
-      const auto address = [&](int buffer) { return AddressOf(plan_->buffers(buffer), spaces, firing); };
+      const auto address = [&](int buffer) { return AddressOf(*plan_, buffer, spaces, firing); };
       Addresses& addresses = action.by_firing[firing];
       for (const plan::Operand& input : instruction.inputs())
         addresses.inputs.push_back(address(input.buffer()));

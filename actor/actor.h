@@ -31,20 +31,20 @@ struct StepCallbacks {
 struct Spaces {
   char* arena = nullptr;
   char* host = nullptr;
-  char* constants = nullptr;
-  std::vector<void*> variables;
+  std::span<const std::shared_ptr<void>> stored;  // For each buffer that is in neither.
 };
 
-// Prepares each distinct kernel once.
+// Prepares each distinct kernel once, for as long as some actor has it.
 class KernelCache {
  public:
   KernelCache(Device& device, Stream& stream) : device_(device), stream_(stream) {}
-  absl::StatusOr<Kernel*> Get(const KernelSpec& spec);
+  absl::StatusOr<std::shared_ptr<Kernel>> Get(const KernelSpec& spec);
+  void DropUnused();
 
  private:
   Device& device_;
   Stream& stream_;
-  std::map<std::string, std::unique_ptr<Kernel>> kernels_;
+  std::map<std::string, std::shared_ptr<Kernel>> kernels_;
 };
 
 // Knows what to do, not when: that is the executor's part. The plan must outlive it.
@@ -69,7 +69,7 @@ class Actor {
   };
   struct Action {
     const plan::Instruction* instruction = nullptr;
-    Kernel* kernel = nullptr;
+    std::shared_ptr<Kernel> kernel;
     std::vector<Addresses> by_firing;  // Repeats with its length.
   };
 

@@ -1,12 +1,14 @@
 // Runs a job's plans on one rank.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "actor/actor.h"
+#include "actor/variable_store.h"
 #include "core/communicator.h"
 #include "core/device.h"
 #include "core/plan.h"
@@ -14,10 +16,8 @@
 
 namespace sluice {
 
-class HostLink;
 class Lanes;
 class Trace;
-class VariableStore;
 
 // Owns the memory that the plans share. One thread uses it at a time. An error while a step runs, on any
 // rank, stops all actors, and every later call returns it.
@@ -26,6 +26,7 @@ class Executor {
   struct Options {
     double timeout_seconds = 600;  // Without any actor firing.
     bool trace = false;
+    std::shared_ptr<VariableStore> store;  // To share with other executors. By default, a new one.
   };
 
   // `communicator` may be null for one rank. All three must outlive the executor.
@@ -36,15 +37,17 @@ class Executor {
 
   // Prepares a checked plan's kernels and memory, so that its steps allocate none. Returns its number.
   absl::StatusOr<int> Add(Plan plan);
+  absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan);
+  // After a Wait that succeeded.
+  void Remove(int plan);
 
   // Starts a step. Blocks while the host is two steps ahead, or while another plan runs.
   absl::Status Submit(int plan, StepCallbacks callbacks);
   absl::Status Wait();
 
-  // These wait for the running steps first. Tensors are row-major, of the variable's type and shape.
-  absl::StatusOr<Tensor> ReadVariable(const std::string& name);
-  absl::Status WriteVariable(const std::string& name, const Tensor& tensor);
-  // This rank's events in Chrome's format, with commas between them.
+  // For use after a Wait that succeeded.
+  VariableStore& store() const { return *store_; }
+  // Waits, and gives this rank's events in Chrome's format, with commas between them.
   absl::StatusOr<std::string> TraceEvents();
 
  private:
@@ -62,12 +65,12 @@ class Executor {
   Peers& peers_;
   SharedMemory arena_;
   SharedMemory host_;
-  std::unique_ptr<HostLink> link_;
-  std::unique_ptr<VariableStore> variables_;
+  std::shared_ptr<VariableStore> store_;
   std::unique_ptr<Trace> trace_;
-  std::vector<std::unique_ptr<LoadedPlan>> plans_;
   std::unique_ptr<Lanes> lanes_;
   std::unique_ptr<KernelCache> kernels_;
+  std::map<int, std::unique_ptr<LoadedPlan>> plans_;
+  int next_plan_ = 0;
 };
 
 }  // namespace sluice

@@ -45,7 +45,7 @@ class Lanes {
 
   // The compute lane's, for use while no step runs.
   Stream& compute_stream() { return *lanes_[plan::COMPUTE].stream; }
-  // Both while no step runs. The trace, and every cycle that is started, must last until Stop.
+  // Both while no step runs. The trace must last until Stop; a cycle, until Stop or a Drain that succeeds.
   void set_trace(Trace* trace) { trace_ = trace; }
   absl::StatusOr<RunningCycle> Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels);
 

@@ -2,34 +2,110 @@
 
 #include <glog/logging.h>
 
+#include <algorithm>
+
 #include "core/status.h"
 
 namespace sluice {
 
-absl::StatusOr<std::vector<void*>> VariableStore::Declare(const Plan& plan) {
-  int64_t new_bytes = 0;
-  for (const plan::Variable& variable : plan.variables()) {
-    if (!entries_.contains(variable.name()))
-      new_bytes += RoundUp(TypeOf(variable.before()).bytes(), kBufferAlignment);
-  }
-  ASSIGN_OR_RETURN(Memory slab, device_.Allocate(new_bytes, MemoryKind::kDevice));
-  auto* next = static_cast<char*>(slabs_.emplace_back(std::move(slab)).get());
+using plan::Buffer;
 
-  std::vector<void*> addresses;
-  for (const plan::Variable& variable : plan.variables()) {
-    const TensorType type = TypeOf(variable.before());
-    const auto [entry, is_new] = entries_.try_emplace(variable.name(), Entry{type, next});
-    CHECK(entry->second.type == type) << "plans disagree on " << variable.name();
-    if (is_new) next += RoundUp(type.bytes(), kBufferAlignment);
-    addresses.push_back(entry->second.address);
-  }
-  return addresses;
+absl::StatusOr<std::shared_ptr<VariableStore>> VariableStore::Create(Device& device) {
+  RETURN_IF_ERROR(device.AttachThread());
+  ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, device.CreateStream());
+  return std::shared_ptr<VariableStore>(new VariableStore(device, std::move(stream)));
 }
 
-absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) const {
-  const auto& [type, address] = entries_.at(name);
+absl::StatusOr<std::vector<std::shared_ptr<void>>> VariableStore::AllocateTogether(
+    const std::vector<int64_t>& sizes) {
+  std::vector<std::shared_ptr<void>> pieces;
+  if (sizes.empty()) return pieces;
+  int64_t total = 0;
+  for (const int64_t bytes : sizes) total += RoundUp(bytes, kBufferAlignment);
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> slab, device_.Allocate(total, MemoryKind::kDevice));
+  auto* next = static_cast<char*>(slab.get());
+  for (const int64_t bytes : sizes) {
+    pieces.emplace_back(slab, next);
+    next += RoundUp(bytes, kBufferAlignment);
+  }
+  return pieces;
+}
+
+absl::Status VariableStore::PlaceVariables(ResidentPlan& resident) {
+  const Plan& plan = resident.plan;
+  std::vector<const plan::Variable*> added;
+  std::vector<int64_t> sizes;
+  for (const plan::Variable& variable : plan.variables()) {
+    if (variables_.contains(variable.name())) continue;
+    added.push_back(&variable);
+    sizes.push_back(TypeOf(variable.before()).bytes());
+  }
+  ASSIGN_OR_RETURN(const auto pieces, AllocateTogether(sizes));
+  for (size_t i = 0; i < added.size(); ++i)
+    variables_[added[i]->name()] = {TypeOf(added[i]->before()), pieces[i]};
+
+  for (const plan::Variable& variable : plan.variables()) {
+    const Entry& entry = variables_.at(variable.name());
+    CHECK(entry.type == TypeOf(variable.before())) << "plans disagree on " << variable.name();
+    resident.stored[variable.before().buffer()] = entry.memory;
+    if (!variable.has_after()) continue;
+    resident.stored[variable.after()] = entry.memory;
+    resident.changes_variables = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status VariableStore::PlaceConstants(ResidentPlan& resident) {
+  const Plan& plan = resident.plan;
+  // Held from here on, since another thread may drop the last plan that has one.
+  std::map<uint64_t, std::shared_ptr<void>> known;
+  for (const auto& [key, weak] : std::exchange(constants_, {})) {
+    if (std::shared_ptr<void> memory = weak.lock(); memory.use_count() > 0)
+      constants_[key] = known[key] = std::move(memory);
+  }
+  std::vector<int> added;
+  std::vector<int64_t> sizes;
+  for (int index = 0; index < plan.buffers_size(); ++index) {
+    const Buffer& buffer = plan.buffers(index);
+    if (buffer.space() != Buffer::CONSTANT) continue;
+    if (buffer.key() != kUnsharedKey && !known.try_emplace(buffer.key()).second) continue;
+    added.push_back(index);
+    sizes.push_back(buffer.bytes());
+  }
+  ASSIGN_OR_RETURN(const auto pieces, AllocateTogether(sizes));
+  for (size_t i = 0; i < added.size(); ++i) {
+    const Buffer& buffer = plan.buffers(added[i]);
+    if (buffer.has_literal())
+      RETURN_IF_ERROR(link_.Upload(pieces[i].get(), buffer.literal().data(), sizes[i]));
+    resident.stored[added[i]] = pieces[i];
+    if (buffer.key() != kUnsharedKey) constants_[buffer.key()] = known[buffer.key()] = pieces[i];
+  }
+  for (int index = 0; index < plan.buffers_size(); ++index) {
+    if (const uint64_t key = plan.buffers(index).key(); key != kUnsharedKey)
+      resident.stored[index] = known.at(key);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<ResidentPlan>> VariableStore::Admit(Plan plan) {
+  RETURN_IF_ERROR(device_.AttachThread());
+  auto resident = std::make_shared<ResidentPlan>(std::move(plan));
+  resident->stored.resize(resident->plan.buffers_size());
+  RETURN_IF_ERROR(PlaceVariables(*resident));
+  RETURN_IF_ERROR(PlaceConstants(*resident));
+  return resident;
+}
+
+void VariableStore::NoteStep(ResidentPlan& plan) {
+  // A plan's constants never depend on the variables that it changes itself.
+  if (plan.changes_variables) Invalidate();
+  if (!IsCurrent(plan)) plan.constants_version = version_;
+}
+
+absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) {
+  const auto& [type, memory] = variables_.at(name);
   Tensor stored(type.dtype, type.shape);
-  RETURN_IF_ERROR(link_.Download(stored.data(), address, type.bytes()));
+  RETURN_IF_ERROR(link_.Download(stored.data(), memory.get(), type.bytes()));
   if (type.SameOrderAs(Layout())) return stored;
   Tensor plain(type.dtype, type.shape);
   Relayout(type, stored.data(), Layout(), plain.data());
@@ -37,12 +113,12 @@ absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) const {
 }
 
 absl::Status VariableStore::Write(const std::string& name, const Tensor& tensor) {
-  const auto& [type, address] = entries_.at(name);
+  const auto& [type, memory] = variables_.at(name);
   CHECK(tensor.dtype() == type.dtype && tensor.shape() == type.shape) << name;
   const Tensor stored(type.dtype, type.shape);
   Relayout({type.dtype, type.shape}, tensor.data(), type.layout, stored.data());
-  MarkChanged();
-  return link_.Upload(address, stored.data(), type.bytes());
+  Invalidate();
+  return link_.Upload(memory.get(), stored.data(), type.bytes());
 }
 
 }  // namespace sluice

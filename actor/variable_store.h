@@ -1,8 +1,9 @@
-// The state that outlives steps, and that all of a job's plans share.
+// The state that outlives steps, and that all of a job's plans share: variables, and constants.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,32 +15,53 @@
 
 namespace sluice {
 
-// Use it only while no step runs.
+// A plan with its places in a store. Several executors may run it at once.
+struct ResidentPlan {
+  Plan plan;
+  // For each buffer, its memory if it is a variable or a constant.
+  std::vector<std::shared_ptr<void>> stored;
+  bool changes_variables = false;
+  int64_t constants_version = -1;  // Of the variables from which the constants were computed.
+};
+
+// One thread uses it at a time, and only Admit may be called while steps run.
 class VariableStore {
  public:
-  VariableStore(Device& device, HostLink& link) : device_(device), link_(link) {}
+  static absl::StatusOr<std::shared_ptr<VariableStore>> Create(Device& device);
 
-  // The addresses of the plan's variables. New ones are allocated, with any content.
-  absl::StatusOr<std::vector<void*>> Declare(const Plan& plan);
+  // New variables are allocated, with any content. So are constants that no resident plan has.
+  absl::StatusOr<std::shared_ptr<ResidentPlan>> Admit(Plan plan);
 
   // These take row-major tensors of the declared type and shape.
-  absl::StatusOr<Tensor> Read(const std::string& name) const;
+  absl::StatusOr<Tensor> Read(const std::string& name);
   absl::Status Write(const std::string& name, const Tensor& tensor);
 
-  // Changes whenever a variable may have, so that what was computed from them can be told stale.
-  int64_t version() const { return version_; }
-  void MarkChanged() { ++version_; }
+  // Whether the plan's constants follow from the variables as they are now.
+  bool IsCurrent(const ResidentPlan& plan) const { return plan.constants_version == version_; }
+  // For a step that is about to start, after its constants were brought up to date.
+  void NoteStep(ResidentPlan& plan);
+  // Makes every plan compute its constants again.
+  void Invalidate() { ++version_; }
 
  private:
   struct Entry {
     TensorType type;
-    void* address = nullptr;
+    std::shared_ptr<void> memory;
   };
 
+  VariableStore(Device& device, std::unique_ptr<Stream> stream)
+      : device_(device), stream_(std::move(stream)), link_(device, *stream_) {}
+
+  // One allocation, which lasts while any of its pieces does.
+  absl::StatusOr<std::vector<std::shared_ptr<void>>> AllocateTogether(const std::vector<int64_t>& sizes);
+  absl::Status PlaceVariables(ResidentPlan& resident);
+  absl::Status PlaceConstants(ResidentPlan& resident);
+
   Device& device_;
-  HostLink& link_;
-  std::vector<Memory> slabs_;
-  std::map<std::string, Entry> entries_;
+  std::unique_ptr<Stream> stream_;
+  HostLink link_;
+  std::map<std::string, Entry> variables_;
+  std::map<uint64_t, std::weak_ptr<void>> constants_;
   int64_t version_ = 0;
 };
 

@@ -11,6 +11,9 @@ namespace sluice {
 
 using plan::Plan;
 
+// The key of a constant that no other plan may share, and of every other buffer.
+inline constexpr uint64_t kUnsharedKey = 0;
+
 TensorType TypeOf(const plan::Operand& operand);
 plan::Operand MakeOperand(int buffer, const TensorType& type);
 
@@ -20,7 +23,7 @@ KernelSpec SpecOf(const plan::Instruction& instruction);
 // Such a kernel is not launched. It stays in the plan, since it may be what waits for a collective.
 bool WritesNothing(const plan::Instruction& instruction);
 
-// Of the copy that `firing` uses, within the buffer's space. Not for variables.
+// Of the copy that `firing` uses, within the buffer's space. Not for variables or constants.
 int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing);
 
 // The bytes that an all-reduce covers.

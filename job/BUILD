@@ -8,11 +8,14 @@ engine_library(
         "models/*.cc",
         "nn/*.cc",
     ]),
-    hdrs = glob([
-        "*.h",
-        "models/*.h",
-        "nn/*.h",
-    ]),
+    hdrs = glob(
+        [
+            "*.h",
+            "models/*.h",
+            "nn/*.h",
+        ],
+        exclude = ["sluice.h"],
+    ),
     visibility = ["//job:__subpackages__"],
     deps = [
         "//actor",
@@ -28,6 +31,7 @@ engine_library(
 
 engine_library(
     name = "job",
+    hdrs = ["sluice.h"],
     visibility = ["//:__pkg__"],
     deps = [
         ":api",

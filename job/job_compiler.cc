@@ -16,26 +16,28 @@ namespace {
 
 constexpr int kMaxThreads = 4096;
 
+std::string_view BytesOf(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
+}
+
 // Without the nodes' origins, which quote paths that may differ between hosts.
 uint64_t HashOf(Graph graph) {
   for (Node& node : graph.nodes) node.origin.location.clear();
   uint64_t hash = StableHash(ToString(graph));
-  for (const auto& [value, tensor] : graph.constants) {
-    hash = StableHash({static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())}, hash);
-  }
+  for (const auto& [value, tensor] : graph.constants) hash = StableHash(BytesOf(tensor), hash);
   for (const Variable& variable : graph.variables) {
     const Initializer& initializer = variable.initializer;
     hash = StableHash(
         absl::StrCat(static_cast<int>(initializer.kind), " ", initializer.offset, " ", initializer.scale),
         hash);
+    // StableHash would take a second for every GiB of weights.
+    hash ^= std::hash<std::string_view>()(BytesOf(initializer.values));
   }
   return hash;
 }
 
-absl::Status CheckInputs(const std::vector<InputSpec>& inputs) {
-  std::set<std::string> names;
+absl::Status CheckBatchAxis(const std::vector<InputSpec>& inputs) {
   for (const InputSpec& input : inputs) {
-    if (!names.insert(input.name).second) return Invalid("the input \"", input.name, "\" is declared twice");
     if (input.shape.empty())
       return Invalid("the input \"", input.name, "\" is a scalar, but its axis 0 must be the batch");
     if (input.shape[0] != inputs[0].shape[0]) {
@@ -46,11 +48,12 @@ absl::Status CheckInputs(const std::vector<InputSpec>& inputs) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::Status CheckSpec(const JobSpec& spec) {
+absl::Status CheckSettings(const JobSpec& spec) {
   if (!spec.model) return Invalid("the job has no model function");
-  RETURN_IF_ERROR(CheckInputs(spec.inputs));
+  std::set<std::string> names;
+  for (const InputSpec& input : spec.inputs) {
+    if (!names.insert(input.name).second) return Invalid("the input \"", input.name, "\" is declared twice");
+  }
   if (!spec.trains() && (spec.training.max_gradient_norm || !spec.training.frozen.empty())) {
     return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
   }
@@ -59,6 +62,28 @@ absl::Status CheckSpec(const JobSpec& spec) {
   }
   if (const double seconds = spec.timeout_seconds.value_or(1); !(seconds > 0)) {
     return Invalid("the timeout is ", seconds, " s, but must be above 0");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckSpec(const JobSpec& spec) {
+  RETURN_IF_ERROR(CheckSettings(spec));
+  return CheckBatchAxis(spec.inputs);
+}
+
+absl::Status CheckPredictorSpec(const JobSpec& spec) {
+  RETURN_IF_ERROR(CheckSettings(spec));
+  const std::pair<bool, std::string_view> for_programs[] = {
+      {spec.trains(), "Minimize"},
+      {!spec.prepared.empty(), "Prepare"},
+      {spec.sync_batch_norm, "SyncBatchNorm"},
+      {spec.trace, "Trace"},
+      {std::ranges::any_of(spec.inputs, [](const InputSpec& input) { return input.synthetic.has_value(); }),
+       "SyntheticInput"}};
+  for (const auto& [used, name] : for_programs) {
+    if (used) return Invalid("a predictor has no use for ", name, "; leave it out, or call Compile");
   }
   return absl::OkStatus();
 }
@@ -105,7 +130,11 @@ absl::Status JobCompiler::LearnVariables(const Graph& graph) {
 
 absl::StatusOr<Plan> JobCompiler::Lower(Graph graph, const CompileOptions& options) {
   ASSIGN_OR_RETURN(Plan plan, CompileRank(std::move(graph), options, rank_, layouts_));
-  memory_.constants += plan.constant_bytes();
+  for (const plan::Buffer& buffer : plan.buffers()) {
+    if (buffer.space() != plan::Buffer::CONSTANT) continue;
+    if (buffer.key() == kUnsharedKey || constant_keys_.insert(buffer.key()).second)
+      memory_.constants += RoundUp(buffer.bytes(), kBufferAlignment);
+  }
   memory_.arena = std::max(memory_.arena, plan.arena_bytes());
   return plan;
 }
@@ -117,22 +146,41 @@ absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
   CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
   if (train) options.training = spec_->training;
   ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, ranks_));
+  return CompileGraph(std::move(graph), options);
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, example));
+  for (const Variable& variable : graph.variables) {
+    if (variable.updated != kNoValue)
+      return Invalid("the model assigns to ", variable.name,
+                     " in evaluation, but a predictor's weights are fixed");
+  }
+  return CompileGraph(std::move(graph), OptionsFor("predict"));
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompileGraph(Graph graph, const CompileOptions& options) {
   ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options));
   RETURN_IF_ERROR(LearnVariables(graph));
 
   CompiledStep step{.graph_hash = ranks_ > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
-    step.inputs.push_back({input.name, graph.type(input.value), input.classes});
+    step.inputs.push_back({input.name, graph.type(input.value), input.classes, input.indexed});
   for (const GraphOutput& output : graph.outputs)
     step.outputs.push_back({output.name, graph.type(output.value)});
   ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));
   return step;
 }
 
-absl::StatusOr<Plan> JobCompiler::CompileInitialization() {
+absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
+  Initialization initialization;
   Graph graph;
   for (auto& [name, known] : variables_) {
     if (std::exchange(known.initialized, true)) continue;
+    if (known.initializer.kind == Initializer::Kind::kValues) {
+      initialization.values[name] = known.initializer.values.Cast(known.type.dtype);
+      continue;
+    }
     graph.origin = {.scope = name};
     graph.AddVariable(name, known.type, known.kind, known.initializer);
     graph.variables.back().updated = ops::Initialize(graph, known.type, known.initializer, spec_->seed, name);
@@ -141,7 +189,21 @@ absl::StatusOr<Plan> JobCompiler::CompileInitialization() {
   // The plan runs once anyway, so there is no sense in keeping its values.
   options.disabled_passes.insert({"simplify", "fold"});
   ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options));
-  return Lower(std::move(graph), options);
+  ASSIGN_OR_RETURN(initialization.plan, Lower(std::move(graph), options));
+  return initialization;
+}
+
+void JobCompiler::ForgetPlans() {
+  constant_keys_.clear();
+  memory_ = {.variables = memory_.variables};
+}
+
+std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
+  std::map<std::string, TensorType> types;
+  for (const auto& [name, variable] : variables_) {
+    if (variable.kind != Variable::Kind::kOptimizer) types[name] = variable.type;
+  }
+  return types;
 }
 
 absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,7 +19,9 @@ namespace sluice {
 struct Port {
   std::string name;
   TensorType type;
+  // As in GraphInput.
   std::optional<int64_t> classes;
+  std::optional<int64_t> indexed;
 };
 
 struct CompiledStep {
@@ -26,6 +29,14 @@ struct CompiledStep {
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   uint64_t graph_hash = 0;  // Equal on all ranks of one job.
+};
+
+// What gives first values to the variables that have had none.
+struct Initialization {
+  Plan plan;       // Its step draws some.
+  Tensors values;  // These are written after it.
+
+  bool empty() const { return plan.variables().empty() && values.empty(); }
 };
 
 // On the device, for all plans so far.
@@ -37,8 +48,9 @@ struct MemoryNeed {
   int64_t total() const { return variables + constants + arena; }
 };
 
-// Checks what can be told without calling the model.
+// These check what can be told without calling the model.
 absl::Status CheckSpec(const JobSpec& spec);
+absl::Status CheckPredictorSpec(const JobSpec& spec);
 
 // The kinds of step to compile before the first one, the main one first.
 std::vector<StepKind> KindsToPrepare(const JobSpec& spec);
@@ -46,6 +58,22 @@ std::vector<StepKind> KindsToPrepare(const JobSpec& spec);
 // Copyable, so that a failed attempt can be dropped. The spec and the target must outlive it.
 class JobCompiler {
  public:
+  JobCompiler(const JobSpec& spec, const Target& target, int rank, int ranks);
+
+  absl::StatusOr<CompiledStep> CompileStep(StepKind kind);
+  absl::StatusOr<CompiledStep> CompilePrediction(Example& example);
+  absl::StatusOr<Initialization> CompileInitialization();
+
+  // Leaves the plans so far out of the memory that is needed.
+  void ForgetPlans();
+
+  // The model's parameters and statistics.
+  std::map<std::string, TensorType> WeightTypes() const;
+  const MemoryNeed& memory() const { return memory_; }
+  // Against the job's limit and, if given, the device's `available` bytes.
+  absl::Status CheckMemory(std::optional<int64_t> available) const;
+
+ private:
   struct KnownVariable {
     TensorType type;  // Row-major.
     Variable::Kind kind = Variable::Kind::kParameter;
@@ -53,19 +81,8 @@ class JobCompiler {
     bool initialized = false;
   };
 
-  JobCompiler(const JobSpec& spec, const Target& target, int rank, int ranks);
-
-  absl::StatusOr<CompiledStep> CompileStep(StepKind kind);
-  // A plan whose step gives first values to the variables that have had none.
-  absl::StatusOr<Plan> CompileInitialization();
-
-  const std::map<std::string, KnownVariable>& variables() const { return variables_; }
-  const MemoryNeed& memory() const { return memory_; }
-  // Against the job's limit and, if given, the device's `available` bytes.
-  absl::Status CheckMemory(std::optional<int64_t> available) const;
-
- private:
   CompileOptions OptionsFor(const std::string& plan_name) const;
+  absl::StatusOr<CompiledStep> CompileGraph(Graph graph, const CompileOptions& options);
   absl::StatusOr<Plan> Lower(Graph graph, const CompileOptions& options);
   absl::Status LearnVariables(const Graph& graph);
 
@@ -75,6 +92,7 @@ class JobCompiler {
   int ranks_;
   std::map<std::string, KnownVariable> variables_;
   VariableLayouts layouts_;
+  std::set<uint64_t> constant_keys_;
   MemoryNeed memory_;
 };
 

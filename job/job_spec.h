@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -26,6 +27,16 @@ struct StepKind {
 
   auto operator<=>(const StepKind&) const = default;
 };
+
+// The inputs for which a prediction is compiled.
+struct Example {
+  std::map<std::string, Shape> shapes;
+  const Tensors* tensors = nullptr;  // If their values are known.
+  std::set<std::string> bound;       // Filled in with those whose values the model asked for.
+};
+
+// In the declared shape of a predictor's input.
+inline constexpr int64_t kAnySize = -1;
 
 struct JobSpec {
   Model model;

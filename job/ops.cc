@@ -112,8 +112,10 @@ Value SquaredRelu(const Operand& x) {
 }
 
 Value operator/(const Operand& a, const Operand& b) {
-  return Elementwise({a, b},
-                     [](const Scalars& x) { return Cast(x[0], DType::kF32) / Cast(x[1], DType::kF32); });
+  return Elementwise({a, b}, [](const Scalars& x) {
+    const auto real = [](Scalar value) { return IsFloat(value.dtype()) ? value : Cast(value, DType::kF32); };
+    return real(x[0]) / real(x[1]);
+  });
 }
 
 Value Sigmoid(const Operand& x) {
@@ -135,16 +137,19 @@ Value Cast(const Operand& x, DType dtype) {
 
 Value Sum(const Operand& x, const Axes& axes, bool keep_axes) {
   const Subject subject(x);
-  const DType dtype = IsFloat(subject.graph.type(subject.id).dtype) ? DType::kF32 : DType::kI64;
+  const DType given = subject.graph.type(subject.id).dtype;
+  const DType dtype = IsFloat(given) ? given : DType::kI64;
   const ValueId wide =
       ops::Map(subject.graph, {subject.id}, [&](const Scalars& v) { return Cast(v[0], dtype); });
   return Reduce(ops::kReduceSum, subject, wide, axes, keep_axes);
 }
 
 Value Mean(const Operand& x, const Axes& axes, bool keep_axes) {
-  const Value sum = Sum(x, axes, keep_axes);
+  // The sum might overflow in 16 bits.
+  const DType dtype = IsFloat(x.value.dtype()) ? x.value.dtype() : DType::kF32;
+  const Value sum = Sum(SizeOf(dtype) == 2 ? Operand(Cast(x, DType::kF32), x.caller) : x, axes, keep_axes);
   const int64_t count = ElementCount(x.value.shape()) / std::max<int64_t>(ElementCount(sum.shape()), 1);
-  return Operand(sum, x.caller) / static_cast<double>(count);
+  return Cast({Operand(sum, x.caller) / static_cast<double>(count), x.caller}, dtype);
 }
 
 Value Max(const Operand& x, const Axes& axes, bool keep_axes) {
@@ -228,10 +233,27 @@ Value Slice(const Operand& x, int64_t axis, int64_t begin, int64_t end) {
   return subject.recorder.Wrap(ops::Slice(subject.graph, subject.id, starts, shape));
 }
 
+Value Concat(const std::vector<Value>& parts, int64_t axis, Caller caller) {
+  if (parts.empty()) return Recorder::At(Value(), caller).Refuse("Concat needs at least one tensor");
+  const Subject first({parts[0], caller});
+  ValueIds ids;
+  for (const Value part : parts) ids.push_back(first.recorder.Id(part));
+  return first.recorder.Wrap(ops::Concat(first.graph, ids, first.Axis(axis)));
+}
+
+Value Gather(const Operand& x, Value indices, int64_t axis) {
+  const Subject subject(x);
+  axis = subject.Axis(axis);
+  const ValueId id = subject.recorder.Id(indices);
+  if (!subject.graph.status().ok()) return {};
+  subject.recorder.RequireIndices(id, subject.shape[axis]);
+  return subject.recorder.Wrap(ops::Gather(subject.graph, subject.id, id, axis));
+}
+
 Value MatMul(const Operand& a, const Operand& b) {
   const Subject right(b);
   const Subject left(a);
-  return left.recorder.Wrap(ops::MatMulRows(left.graph, left.id, right.id, false));
+  return left.recorder.Wrap(ops::BroadcastMatMul(left.graph, left.id, right.id));
 }
 
 }  // namespace sluice

@@ -99,7 +99,7 @@ absl::Status Program::Submit(StepRequest request, std::function<void(const absl:
                       load = std::move(request.load)](std::span<void* const> buffers) {
       const Tensors inputs = Borrow(step->inputs, buffers, rows.size);
       RETURN_IF_ERROR(load(rows.begin, inputs));
-      return CheckClasses(step->inputs, inputs, rows.begin);
+      return CheckIndices(step->inputs, inputs, rows.begin);
     };
   }
   if (request.consume) {
@@ -128,7 +128,7 @@ absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::opti
   const bool whole = rows == *batch || cluster.size() == 1;
   const Range held = whole ? Range{0, *batch} : RowsOf(cluster, *batch);
   absl::Status checked = CheckTensors(step->inputs, inputs, held.size);
-  if (checked.ok()) checked = CheckClasses(step->inputs, inputs, held.begin);
+  if (checked.ok()) checked = CheckIndices(step->inputs, inputs, held.begin);
   RETURN_IF_ERROR(whole ? checked : refuse_for_all(checked));
 
   const auto state = std::make_shared<Results::State>();
@@ -165,19 +165,17 @@ absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<i
 absl::Status Program::Wait() { return impl_->executor().Wait(); }
 
 absl::StatusOr<Tensors> Program::Weights() {
+  RETURN_IF_ERROR(Wait());
   Tensors weights;
-  for (const auto& [name, type] : impl_->WeightTypes()) {
-    ASSIGN_OR_RETURN(weights[name], impl_->executor().ReadVariable(name));
+  for (const auto& [name, type] : impl_->compiler().WeightTypes()) {
+    ASSIGN_OR_RETURN(weights[name], impl_->executor().store().Read(name));
   }
   return weights;
 }
 
 absl::Status Program::SetWeights(const Tensors& weights) {
-  const std::map<std::string, TensorType> types = impl_->WeightTypes();
-  ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, weights));
-  for (const auto& [name, tensor] : matched)
-    RETURN_IF_ERROR(impl_->executor().WriteVariable(name, tensor.Cast(types.at(name).dtype)));
-  return absl::OkStatus();
+  RETURN_IF_ERROR(Wait());
+  return ReplaceWeights(impl_->executor().store(), impl_->compiler().WeightTypes(), weights);
 }
 
 absl::StatusOr<std::string> Program::Trace() {

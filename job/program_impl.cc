@@ -5,6 +5,7 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
+#include "job/weights.h"
 #include "scheduler/checker.h"
 
 namespace sluice {
@@ -34,7 +35,7 @@ absl::StatusOr<const Program::Impl::Prepared*> Program::Impl::Find(StepKind kind
 absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
   JobCompiler compiler = compiler_;
   std::vector<CompiledStep> steps;
-  Plan initialization;
+  Initialization initialization;
   const auto compile = [&]() -> absl::Status {
     for (const StepKind kind : kinds) {
       ASSIGN_OR_RETURN(steps.emplace_back(), compiler.CompileStep(kind));
@@ -52,13 +53,10 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
       ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(steps[i].plan)));
       added[kinds[i]] = {plan, std::move(steps[i].inputs), std::move(steps[i].outputs)};
     }
-    if (!initialization.variables().empty()) {
-      ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(initialization)));
-      RETURN_IF_ERROR(executor_->Submit(plan, {}));
-    }
+    RETURN_IF_ERROR(Initialize(*executor_, std::move(initialization)));
     prepared_.merge(added);
     compiler_ = std::move(compiler);
-    return executor_->Wait();
+    return absl::OkStatus();
   };
   // The ranks would no longer hold the same plans, so there is no going on after this.
   const absl::Status loaded = cluster_.Agree(load());
@@ -106,14 +104,6 @@ std::vector<int64_t> Program::Impl::KnownBatches(Mode mode) const {
     if (kind.mode == mode) batches.push_back(kind.batch);
   }
   return batches;
-}
-
-std::map<std::string, TensorType> Program::Impl::WeightTypes() const {
-  std::map<std::string, TensorType> types;
-  for (const auto& [name, variable] : compiler_.variables()) {
-    if (variable.kind != Variable::Kind::kOptimizer) types[name] = variable.type;
-  }
-  return types;
 }
 
 }  // namespace sluice

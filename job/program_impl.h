@@ -28,8 +28,7 @@ class Program::Impl {
 
   // The batch sizes that are compiled for `mode`, and the job's own.
   std::vector<int64_t> KnownBatches(Mode mode) const;
-  // The model's parameters and statistics.
-  std::map<std::string, TensorType> WeightTypes() const;
+  const JobCompiler& compiler() const { return compiler_; }
 
   const JobSpec& spec() const { return spec_; }
   const Cluster& cluster() const { return cluster_; }

@@ -1,60 +1,78 @@
 #include "job/recorder.h"
 
+#include <algorithm>
 #include <atomic>
 #include <ranges>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "core/hash.h"
 #include "core/ops/build.h"
 #include "core/status.h"
+#include "job/evaluator.h"
 
 namespace sluice {
 namespace {
 
+// The names of variables that are no part of the model begin so.
+constexpr std::string_view kReservedPrefix = "optimizer/";
+
 thread_local Recorder* current_recorder = nullptr;
 
 absl::Status CheckComputable(std::string_view what, DType dtype) {
-  if (!IsFloat(dtype) || dtype == DType::kF32) return absl::OkStatus();
-  return Invalid(what, " is ", NameOf(dtype), ", but a model's float type is f32");
+  if (dtype != DType::kF64) return absl::OkStatus();
+  return Invalid(what, " is f64, but a model's float types are f32, f16 and bf16");
 }
 
 }  // namespace
 
+Recorder::Recorder() : evaluator_(std::make_unique<Evaluator>(graph_)) {}
+Recorder::~Recorder() = default;
+
 absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, int ranks) {
-  static std::atomic<int64_t> next_serial = 1;
   Recorder recorder;
-  recorder.serial_ = next_serial++;
   recorder.training_ = kind.mode == Mode::kTrain;
   recorder.batch_norm_groups_ = spec.sync_batch_norm ? 1 : ranks;
-  recorder.location_ = spec.location;
-  recorder.DeclareInputs(spec, kind.batch);
-
-  const absl::Cleanup restore = [outer = std::exchange(current_recorder, &recorder)] {
-    current_recorder = outer;
-  };
-  Graph& graph = recorder.graph_;
-  for (const auto& [name, value] : spec.model(Scope("", Caller()), Inputs())) {
-    graph.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
-    graph.outputs.push_back({name, recorder.Id(value)});
-  }
-  RETURN_IF_ERROR(graph.status());
-  return std::move(graph);
+  std::map<std::string, Shape> shapes;
+  for (const InputSpec& input : spec.inputs) (shapes[input.name] = input.shape)[0] = kind.batch;
+  return recorder.Run(spec, shapes);
 }
 
-void Recorder::DeclareInputs(const JobSpec& spec, int64_t batch) {
-  for (const InputSpec& input : spec.inputs) {
-    TensorType type{input.dtype, input.shape};
-    type.shape[0] = batch;
-    graph_.origin = {.scope = input.name, .location = location_, .rate = Rate::kOnce, .synthetic = true};
-    graph_.Fail(CheckComputable("the input", type.dtype));
-    if (input.synthetic) {
-      const ValueId whole = ops::Initialize(graph_, type, *input.synthetic, spec.seed, "input/" + input.name);
-      inputs_[input.name] = ops::Pin(graph_, whole, {Placement::Split(0)});
-    } else {
-      inputs_[input.name] = graph_.AddInput(input.name, type);
-    }
-  }
+absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, Example& example) {
+  Recorder recorder;
+  recorder.example_ = &example;
+  return recorder.Run(spec, example.shapes);
+}
+
+absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes) {
+  static std::atomic<int64_t> next_serial = 1;
+  serial_ = next_serial++;
+  seed_ = spec.seed;
+  location_ = spec.location;
+  for (const InputSpec& input : spec.inputs) DeclareInput(input, shapes.at(input.name));
   graph_.origin = {};
+
+  const absl::Cleanup restore = [outer = std::exchange(current_recorder, this)] { current_recorder = outer; };
+  for (const auto& [name, value] : spec.model(Scope("", Caller()), Inputs())) {
+    graph_.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
+    graph_.outputs.push_back({name, Id(value)});
+  }
+  RETURN_IF_ERROR(graph_.status());
+  return std::move(graph_);
+}
+
+void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
+  const TensorType type{input.dtype, shape};
+  graph_.origin = {.scope = input.name, .location = location_, .rate = Rate::kOnce, .synthetic = true};
+  graph_.Fail(CheckComputable("the input", type.dtype));
+  if (!input.synthetic) {
+    inputs_[input.name] = graph_.AddInput(input.name, type);
+    return;
+  }
+  if (input.synthetic->kind == Initializer::Kind::kValues)
+    Refuse("a synthetic input is drawn for each batch size, so it cannot have given values");
+  const ValueId whole = ops::Initialize(graph_, type, *input.synthetic, seed_, "input/" + input.name);
+  inputs_[input.name] = ops::Pin(graph_, whole, {Placement::Split(0)});
 }
 
 Recorder& Recorder::Current() {
@@ -118,8 +136,13 @@ Value Recorder::FindVariable(std::string_view name, const TensorType& type, Vari
                              const Initializer& initializer) {
   const std::string full_name = FullName(name);
   graph_.Fail(CheckComputable(full_name, type.dtype));
-  if (full_name.find('/') != std::string::npos)
-    Refuse("the name \"", full_name, "\" has a '/', which is kept for the engine's own");
+  if (full_name.starts_with(kReservedPrefix))
+    Refuse("the name \"", full_name, "\" begins with \"", kReservedPrefix,
+           "\", which is kept for the engine's own");
+  if (initializer.kind == Initializer::Kind::kValues && initializer.values.shape() != type.shape) {
+    Refuse(full_name, " is ", ToString(type.shape), ", but its first values are ",
+           ToString(initializer.values.shape()));
+  }
   if (!graph_.status().ok()) return {};
   const auto [entry, is_new] = variables_.try_emplace(full_name, graph_.variables.size());
   if (is_new) return Wrap(graph_.AddVariable(full_name, type, kind, initializer));
@@ -147,14 +170,60 @@ void Recorder::Assign(std::string_view name, Value value) {
   variable.updated = id;
 }
 
-void Recorder::RequireClasses(Value targets, int64_t classes) {
-  ValueId id = Id(targets);
+GraphInput* Recorder::InputBehind(ValueId id) {
   for (const Node& node : std::views::reverse(graph_.nodes)) {
     if (node.op->kind == OpKind::kView && node.outputs[0] == id) id = node.inputs[0];
   }
-  for (GraphInput& input : graph_.inputs) {
-    if (input.value == id) input.classes = std::min(input.classes.value_or(classes), classes);
+  const auto input = std::ranges::find(graph_.inputs, id, &GraphInput::value);
+  return input == graph_.inputs.end() ? nullptr : &*input;
+}
+
+void Recorder::RequireClasses(Value targets, int64_t classes) {
+  if (GraphInput* input = InputBehind(Id(targets)))
+    input->classes = std::min(input->classes.value_or(classes), classes);
+}
+
+void Recorder::RequireIndices(ValueId indices, int64_t size) {
+  if (GraphInput* input = InputBehind(indices))
+    input->indexed = std::min(input->indexed.value_or(size), size);
+}
+
+absl::Status Recorder::GiveToEvaluator(ValueId unknown) {
+  if (const auto variable = std::ranges::find(graph_.variables, unknown, &Variable::value);
+      variable != graph_.variables.end()) {
+    return Invalid("it depends on the weight ", variable->name, ", which may change");
   }
+  const std::string name =
+      std::ranges::find(inputs_, unknown, [](const auto& input) { return input.second; })->first;
+  if (example_ != nullptr) example_->bound.insert(name);
+  if (example_ == nullptr || example_->tensors == nullptr)
+    return Invalid("it depends on the values of the input \"", name, "\", which only a predictor allows");
+  evaluator_->Give(unknown, example_->tensors->at(name));
+  return absl::OkStatus();
+}
+
+std::optional<Tensor> Recorder::Evaluate(ValueId id, std::string_view what) {
+  if (!graph_.status().ok()) return std::nullopt;
+  const auto evaluate = [&]() -> absl::StatusOr<Tensor> {
+    for (const ValueId unknown : evaluator_->Unknowns(id)) RETURN_IF_ERROR(GiveToEvaluator(unknown));
+    return evaluator_->Evaluate(id);
+  };
+  absl::StatusOr<Tensor> tensor = evaluate();
+  if (tensor.ok()) return *std::move(tensor);
+  graph_.Fail(Annotate(absl::StrCat(what, " must be known while compiling"), tensor.status()));
+  return std::nullopt;
+}
+
+ValueId Recorder::Uniform(const Shape& shape) {
+  if (step_ == kNoValue) {
+    step_ = graph_.AddVariable(absl::StrCat(kReservedPrefix, "draws"), {DType::kI64, {}},
+                               Variable::Kind::kOptimizer, Initializer::Constant(0));
+    const ValueId next = ops::Map(graph_, {step_}, [](const ops::Scalars& x) { return x[0] + 1; });
+    graph_.variables.back().updated = next;
+  }
+  const std::string& scope = graph_.origin.scope;
+  const uint64_t key = StableHash(absl::StrCat(seed_, "/draw/", draws_[scope]++, "/", scope));
+  return ops::Random(graph_, shape, key, /*normal=*/false, step_);
 }
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,10 +17,15 @@
 
 namespace sluice {
 
+class Evaluator;
+
 class Recorder {
  public:
   // The forward graph for one kind of step, with the batch shared among `ranks`.
   static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, int ranks);
+  // Likewise for a prediction.
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, Example& example);
+  ~Recorder();
 
   // That of the model function which this thread is running. Outside one, a recorder that ignores all.
   static Recorder& Current();
@@ -61,8 +67,12 @@ class Recorder {
   ValueId Uniform(const Shape& shape);
 
  private:
-  Recorder() = default;
-  void DeclareInputs(const JobSpec& spec, int64_t batch);
+  Recorder();
+  absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
+  void DeclareInput(const InputSpec& input, const Shape& shape);
+  // The input that `id` is, or is a view of, or null.
+  GraphInput* InputBehind(ValueId id);
+  absl::Status GiveToEvaluator(ValueId unknown);
   void Locate(std::string scope, Caller caller);
   std::string FullName(std::string_view name) const;
 
@@ -70,7 +80,12 @@ class Recorder {
   int64_t serial_ = -1;  // Tells this call's values from those of others.
   bool training_ = false;
   int batch_norm_groups_ = 1;
-  std::string location_;  // In place of callers' lines, if set.
+  uint64_t seed_ = 0;
+  Example* example_ = nullptr;
+  std::unique_ptr<Evaluator> evaluator_;
+  ValueId step_ = kNoValue;           // What keys random numbers, once some are drawn.
+  std::map<std::string, int> draws_;  // For each scope.
+  std::string location_;              // In place of callers' lines, if set.
   std::map<std::string, ValueId> inputs_;
   std::map<std::string, size_t> variables_;
   std::map<ValueId, std::string> scopes_;

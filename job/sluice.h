@@ -3,7 +3,10 @@
 
 #include "job/builder.h"            // IWYU pragma: export
 #include "job/files/safetensors.h"  // IWYU pragma: export
+#include "job/grouped_matmul.h"     // IWYU pragma: export
 #include "job/models/models.h"      // IWYU pragma: export
+#include "job/nn/convolutions.h"    // IWYU pragma: export
 #include "job/nn/layers.h"          // IWYU pragma: export
 #include "job/nn/losses.h"          // IWYU pragma: export
+#include "job/onnx/model.h"         // IWYU pragma: export
 #include "job/ops.h"                // IWYU pragma: export

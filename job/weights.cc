@@ -17,6 +17,11 @@ std::string WithoutWrappers(std::string_view name, const std::map<std::string, T
   return std::string(name);
 }
 
+absl::Status WriteAll(VariableStore& store, const Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(store.Write(name, tensor));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given) {
@@ -54,7 +59,24 @@ absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wa
   list("not in the model", extra);
   list("of another shape or type", misshapen);
   if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
+  for (auto& [name, tensor] : matched) tensor = tensor.Cast(wanted.at(name).dtype);
   return matched;
+}
+
+absl::Status ReplaceWeights(VariableStore& store, const std::map<std::string, TensorType>& wanted,
+                            const Tensors& given) {
+  ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(wanted, given));
+  return WriteAll(store, matched);
+}
+
+absl::Status Initialize(Executor& executor, Initialization initialization) {
+  if (!initialization.plan.variables().empty()) {
+    ASSIGN_OR_RETURN(const int plan, executor.Add(std::move(initialization.plan)));
+    RETURN_IF_ERROR(executor.Submit(plan, {}));
+    RETURN_IF_ERROR(executor.Wait());
+    executor.Remove(plan);
+  }
+  return WriteAll(executor.store(), initialization.values);
 }
 
 }  // namespace sluice

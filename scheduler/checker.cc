@@ -34,7 +34,7 @@ struct Extent {
 class MemoryChecker {
  public:
   explicit MemoryChecker(const Plan& plan)
-      : plan_(plan), memories_(Buffer::Space_ARRAYSIZE + plan.variables_size()) {}
+      : plan_(plan), memories_(Buffer::Space_ARRAYSIZE + plan.variables_size() + plan.buffers_size()) {}
 
   absl::Status Start() {
     for (int index = 0; index < plan_.buffers_size(); ++index) {
@@ -80,6 +80,8 @@ class MemoryChecker {
     if (buffer.space() == Buffer::VARIABLE) {
       return {Buffer::Space_ARRAYSIZE + static_cast<int>(buffer.offset()), 0, buffer.bytes()};
     }
+    if (buffer.space() == Buffer::CONSTANT)
+      return {Buffer::Space_ARRAYSIZE + plan_.variables_size() + index, 0, buffer.bytes()};
     return {buffer.space(), OffsetOf(buffer, firing), OffsetOf(buffer, firing) + buffer.bytes()};
   }
 
@@ -103,9 +105,8 @@ class MemoryChecker {
       if (buffer.bytes() == TypeOf(VariableOf(buffer).before()).bytes()) return absl::OkStatus();
       return Failed("buffer ", index, " is not the size of its variable ", VariableOf(buffer).name());
     }
-    const int64_t size = buffer.space() == Buffer::ARENA  ? plan_.arena_bytes()
-                         : buffer.space() == Buffer::HOST ? plan_.host_bytes()
-                                                          : plan_.constant_bytes();
+    if (buffer.space() == Buffer::CONSTANT) return absl::OkStatus();
+    const int64_t size = buffer.space() == Buffer::ARENA ? plan_.arena_bytes() : plan_.host_bytes();
     if (buffer.copies() < 1 || buffer.offset() < 0 || buffer.offset() % kBufferAlignment != 0 ||
         ExtentOf(index, buffer.copies() - 1).end > size) {
       return Failed("buffer ", index, " at ", buffer.offset(), " is unaligned, or outside its ", size,

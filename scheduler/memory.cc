@@ -45,14 +45,10 @@ class MemoryPlanner {
       for (const plan::Operand& input : instruction.inputs()) last_use_[input.buffer()] = position;
       if (instruction.kind() == Instruction::ALL_REDUCE) MakeBucket(instruction);
     }
-    for (int buffer = 0; buffer < plan_.buffers_size(); ++buffer) {
-      if (plan_.buffers(buffer).has_literal()) Settle(buffer, 0);
-    }
     for (int position = 0; position < std::ssize(sequence_); ++position) SettleOutputs(position);
 
     plan_.set_arena_bytes(Pack(Buffer::ARENA));
     plan_.set_host_bytes(Pack(Buffer::HOST));
-    plan_.set_constant_bytes(Pack(Buffer::CONSTANT));
     for (int buffer = 0; buffer < plan_.buffers_size(); ++buffer) {
       const Home home = homes_[buffer];
       if (home.block >= 0)
@@ -99,7 +95,8 @@ class MemoryPlanner {
     const Instruction& instruction = *sequence_[position];
     if (reuse_ && instruction.kind() == Instruction::KERNEL) OverwriteDyingInputs(position);
     for (const plan::Operand& output : instruction.outputs()) {
-      if (plan_.buffers(output.buffer()).space() != Buffer::VARIABLE) Settle(output.buffer(), position);
+      const Buffer::Space space = plan_.buffers(output.buffer()).space();
+      if (space == Buffer::ARENA || space == Buffer::HOST) Settle(output.buffer(), position);
     }
     if (instruction.has_workspace()) Settle(instruction.workspace(), position);
   }

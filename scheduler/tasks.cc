@@ -2,6 +2,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "scheduler/constant_keys.h"
 #include "scheduler/plan_passes.h"
 #include "scheduler/storage.h"
 
@@ -104,7 +105,12 @@ class CycleBuilder {
 class TaskMaker {
  public:
   TaskMaker(const Graph& graph, const Target& target, Plan& plan)
-      : graph_(graph), target_(target), plan_(plan), storage_(graph), buffers_(graph.value_count(), -1) {}
+      : graph_(graph),
+        target_(target),
+        plan_(plan),
+        storage_(graph),
+        keys_(ConstantKeys(graph)),
+        buffers_(graph.value_count(), -1) {}
 
   void Run() {
     DeclareState();
@@ -128,7 +134,9 @@ class TaskMaker {
 
   Buffer& Declare(ValueId value, Buffer::Space space, int copies = 1) {
     buffers_[storage_.root(value)] = NewBuffer(space, graph_.info(value).type.bytes(), copies);
-    return *plan_.mutable_buffers()->rbegin();
+    Buffer& buffer = *plan_.mutable_buffers()->rbegin();
+    if (space == Buffer::CONSTANT) buffer.set_key(keys_[value]);
+    return buffer;
   }
 
   plan::Operand OperandOf(ValueId value) const {
@@ -230,6 +238,7 @@ class TaskMaker {
   const Target& target_;
   Plan& plan_;
   Storage storage_;
+  std::vector<uint64_t> keys_;
   std::vector<int> buffers_;  // For each root value.
 };
 

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "job/files/safetensors_file.h"
 
@@ -38,12 +37,14 @@ absl::Status Column::Read(std::span<const int64_t> samples, const Tensor& rows) 
     RETURN_IF_ERROR(ReadBytes(samples[begin] * row_bytes, (end - begin) * row_bytes,
                               static_cast<char*>(stored.data()) + begin * row_bytes));
   }
-  if (pixels_) {
-    std::ranges::transform(stored.values<uint8_t>(), rows.values<float>().begin(),
+  if (rows.dtype() == dtype_) return absl::OkStatus();
+  Tensor values = stored;
+  if (pixels_ && IsFloat(rows.dtype())) {
+    values = rows.dtype() == DType::kF32 ? rows : Tensor(DType::kF32, rows.shape());
+    std::ranges::transform(stored.values<uint8_t>(), values.values<float>().begin(),
                            [](uint8_t pixel) { return static_cast<float>(pixel) / 255; });
-  } else if (rows.dtype() != dtype_) {
-    std::memcpy(rows.data(), stored.Cast(rows.dtype()).data(), rows.bytes());
   }
+  if (values.data() != rows.data()) std::memcpy(rows.data(), values.Cast(rows.dtype()).data(), rows.bytes());
   return absl::OkStatus();
 }
 
@@ -51,12 +52,7 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path
   ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(path));
   const auto found = file.entries.find(name);
   if (found == file.entries.end()) {
-    constexpr size_t kListed = 8;
-    std::vector<std::string> names;
-    for (const auto& [other, entry] : file.entries) {
-      if (names.size() <= kListed) names.push_back(names.size() < kListed ? other : "...");
-    }
-    return Invalid(path, " has no tensor \"", name, "\"; it holds [", absl::StrJoin(names, ", "), "]");
+    return Invalid(path, " has no tensor \"", name, "\"; it holds ", ListNames(file.entries));
   }
   if (found->second.shape.empty()) {
     return Invalid(path, ": \"", name, "\" is a scalar, but needs its samples on axis 0");

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "core/optimizer.h"
 #include "core/status.h"
@@ -163,7 +164,8 @@ int ValueCount(const Section& section, const Field& field) {
 }
 
 // What can be judged only once the overrides are in.
-absl::Status CheckSection(const Section& section, const std::string& key, const KeyPlaces& places) {
+absl::Status CheckSection(const Section& section, const std::string& key, const KeyPlaces& places,
+                          JobFile::Use use) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   std::vector<const Field*> kinds;
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
@@ -172,13 +174,14 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
       kinds.push_back(field);
     }
     if (ValueCount(section, *field) == 0) {
-      if (field->is_required() || RuleOf(*field).needed()) {
+      const bool excused = use == JobFile::Use::kInference && (child == "data" || child == "optimizer");
+      if (!excused && (field->is_required() || RuleOf(*field).needed())) {
         return Invalid(places.Of(child), ": missing key \"", child, "\"");
       }
     } else if (RuleOf(*field).unbuilt()) {
       RETURN_IF_ERROR(RefuseUnbuilt(section, *field, child, places));
     } else if (field->message_type() != nullptr) {
-      RETURN_IF_ERROR(CheckSection(reflection.GetMessage(section, field), child, places));
+      RETURN_IF_ERROR(CheckSection(reflection.GetMessage(section, field), child, places, use));
     }
   }
   if (kinds.empty() || reflection.HasOneof(section, kinds[0]->containing_oneof())) return absl::OkStatus();
@@ -217,6 +220,19 @@ void EmitSection(const Section& section, YAML::Emitter& out) {
   out << YAML::EndMap;
 }
 
+absl::Status ReadYaml(const std::string& path, JobFile& file) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
+  const absl::StatusOr<YamlNode::Pointer> tree = ParseYaml(text);
+  if (!tree.ok()) return Invalid(path, ":", tree.status().message());
+  const YamlNode& root = **tree;
+  file.places.Set("", absl::StrCat(path, ":", root.position));
+  if (root.kind != Kind::kMap) {
+    return Invalid(file.places.Of(""), ": a job is a mapping with the keys model, data and optimizer, not ",
+                   Describe(root));
+  }
+  return Reader(path, /*is_file=*/true, file.places).ReadSection(root, "", file.job);
+}
+
 }  // namespace
 
 void KeyPlaces::Set(const std::string& key, std::string place) {
@@ -238,20 +254,19 @@ absl::Status KeyPlaces::Blame(const std::string& key, const absl::Status& status
   return status.ok() ? status : Annotate(Of(key), Annotate(key, status));
 }
 
-absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
-  const absl::StatusOr<YamlNode::Pointer> tree = ParseYaml(text);
-  if (!tree.ok()) return Invalid(path, ":", tree.status().message());
-  const YamlNode& root = **tree;
-  JobFile file;
-  file.places.Set("", absl::StrCat(path, ":", root.position));
-  if (root.kind != Kind::kMap) {
-    return Invalid(file.places.Of(""), ": a job is a mapping with the keys model, data and optimizer, not ",
-                   Describe(root));
+absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides,
+                                      Use use) {
+  JobFile file{.is_bare_model = absl::EndsWithIgnoreCase(path, ".onnx")};
+  if (!file.is_bare_model) {
+    RETURN_IF_ERROR(ReadYaml(path, file));
+  } else if (use == Use::kInference) {
+    file.places.Set("", path);
+    file.job.mutable_model()->mutable_onnx()->set_path(path);
+  } else {
+    return Invalid(path, " is a model, not a job; write a job file with model: {onnx: {path: ", path, "}}");
   }
-  RETURN_IF_ERROR(Reader(path, /*is_file=*/true, file.places).ReadSection(root, "", file.job));
   for (const std::string& change : overrides) RETURN_IF_ERROR(ApplyOverride(change, file));
-  RETURN_IF_ERROR(CheckSection(file.job, "", file.places));
+  RETURN_IF_ERROR(CheckSection(file.job, "", file.places, use));
   if (file.job.optimizer().has_adamw() && file.job.optimizer().adamw().betas().empty()) {
     for (const double beta : {AdamW().beta1, AdamW().beta2}) {
       file.job.mutable_optimizer()->mutable_adamw()->add_betas(beta);

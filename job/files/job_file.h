@@ -1,6 +1,7 @@
 // A job file, read and checked against job.proto.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
@@ -31,13 +32,19 @@ class KeyPlaces {
 };
 
 struct JobFile {
+  enum class Use : uint8_t {
+    kTraining,
+    kInference,  // Needs only `model`. The path of an .onnx file stands for a job of that model.
+  };
+
   // Each override is KEY=VALUE, with a dotted key and a YAML value. It replaces the key's whole value, and
   // any rival such as `epochs` for `steps`. Its paths are relative to the current folder.
-  static absl::StatusOr<JobFile> Read(const std::string& path,
-                                      const std::vector<std::string>& overrides = {});
+  static absl::StatusOr<JobFile> Read(const std::string& path, const std::vector<std::string>& overrides = {},
+                                      Use use = Use::kTraining);
 
   config::Job job;  // Its paths are absolute.
   KeyPlaces places;
+  bool is_bare_model = false;
 };
 
 // With defaults filled in. Reading it gives the same job, from any folder.

@@ -32,4 +32,16 @@ struct SafetensorsFile {
   std::map<std::string, Entry> entries;
 };
 
+// The first few keys, for a message: "[a, b, ...]".
+template <typename Map>
+std::string ListNames(const Map& tensors) {
+  constexpr int kListed = 8;
+  std::string text;
+  for (int count = 0; const auto& [name, tensor] : tensors) {
+    if (count == kListed) return "[" + text + ", ...]";
+    text += (count++ == 0 ? "" : ", ") + name;
+  }
+  return "[" + text + "]";
+}
+
 }  // namespace sluice

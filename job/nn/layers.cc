@@ -85,6 +85,18 @@ Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
   return recorder.Wrap(result.y);
 }
 
+Value Dropout(const Scope& scope, Value x, double rate) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId input = recorder.Id(x);
+  if (!(rate >= 0 && rate <= 1))
+    return recorder.Refuse("Dropout's rate is ", rate, ", but must be from 0 to 1");
+  if (!recorder.training() || rate == 0) return x;
+  return recorder.Wrap(
+      ops::Map(recorder.graph(), {input, recorder.Uniform(x.shape())}, [&](const Scalars& v) {
+        return Select(v[1] < rate, v[0].Like(0), v[0] * (rate < 1 ? 1 / (1 - rate) : 0));
+      }));
+}
+
 Value MaxPool2d(Value x, int64_t window, const PoolOptions& options, Caller caller) {
   Recorder& recorder = Recorder::At(x, caller);
   return recorder.Wrap(ops::MaxPool(recorder.graph(), recorder.Id(x), Shape(2, window),

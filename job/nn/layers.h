@@ -35,6 +35,10 @@ struct BatchNormOptions {
 // unless the job asks for SyncBatchNorm.
 Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options = {});
 
+// In training, zeroes each element with the probability `rate`, and scales up the others. The draws depend on
+// the seed, the scope and the step, and not on the number of ranks.
+Value Dropout(const Scope& scope, Value x, double rate);
+
 struct PoolOptions {
   std::optional<int64_t> stride;  // The window's size by default.
   int64_t padding = 0;

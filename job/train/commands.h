@@ -1,4 +1,4 @@
-// What `sluice run`, `bench` and `plan` do with a job file.
+// What `sluice run`, `infer`, `bench` and `plan` do with a job file.
 #pragma once
 
 #include <optional>
@@ -29,6 +29,11 @@ struct RunOptions {
 // Every rank calls these two. Rank 0 writes the files and prints to stdout; all ranks get the same error.
 absl::Status RunJob(const JobOptions& options, const RunOptions& run, const Cluster& cluster);
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
+
+// These two run in this process alone. The job may lack the keys of training, or be just an .onnx file.
+absl::Status InferJob(const JobOptions& options, const std::string& input_path,
+                      const std::string& output_path);
+absl::Status BenchInference(const JobOptions& options);
 
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json);

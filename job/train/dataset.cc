@@ -1,5 +1,6 @@
 #include "job/train/dataset.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -16,11 +17,7 @@ Shape WithRows(int64_t rows, Shape sample) {
 
 }  // namespace
 
-int64_t OutputWidth(const config::Model& model) {
-  return model.has_mlp() ? *model.mlp().widths().rbegin() : model.resnet().classes();
-}
-
-absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, Mode mode) {
+absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, const JobModel& model, Mode mode) {
   const config::Data& data = file.job.data();
   const bool train = mode == Mode::kTrain;
   Dataset dataset(file, mode);
@@ -29,13 +26,13 @@ absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, Mode mode) {
                       .batch = data.batch(),
                       .drop_last = train && data.drop_last()};
   if (train && data.shuffle()) dataset.batches_.shuffle_seed = file.job.seed();
+  RETURN_IF_ERROR(dataset.FitTo(model));
   return dataset;
 }
 
 absl::Status Dataset::OpenSource(const config::Source& source, const std::string& key) {
   if (source.has_synthetic()) {
     inputs_.sample_shape.assign(source.synthetic().shape().begin(), source.synthetic().shape().end());
-    if (!classifies()) targets_.sample_shape = {OutputWidth(file_->job.model())};
     return absl::OkStatus();
   }
   const auto open = [&](Part& part, const char* name, const std::string& path, auto opener) -> absl::Status {
@@ -66,17 +63,35 @@ absl::Status Dataset::CheckColumns() const {
     return Blame(targets_,
                  Invalid("there are ", targets.samples(), " targets for ", inputs.samples(), " inputs"));
   }
-  if (classifies() && (IsFloat(targets.dtype()) || targets.shape().size() != 1)) {
-    return Blame(targets_, Invalid("cross_entropy needs one whole-number label for each sample, but the "
-                                   "targets are ",
-                                   NameOf(targets.dtype()), ToString(targets.shape())));
-  }
-  const Shape outputs = {targets.samples(), OutputWidth(file_->job.model())};
-  if (!classifies() && targets.shape() != outputs) {
-    return Blame(targets_, Invalid("mse needs targets shaped like the model's outputs, ", ToString(outputs),
-                                   ", but they are ", ToString(targets.shape())));
-  }
   return absl::OkStatus();
+}
+
+absl::Status Dataset::FitTo(const JobModel& model) {
+  input_type_ = model.input_type();
+  if (!synthetic() && IsFloat(inputs_.column->dtype()) && !IsFloat(input_type_)) {
+    return Blame(inputs_, Invalid("the inputs are ", NameOf(inputs_.column->dtype()),
+                                  ", but the model takes ", NameOf(input_type_)));
+  }
+  ASSIGN_OR_RETURN(outputs_, model.SampleOutput(InputShape(std::min(batches_.batch, batches_.samples))));
+  if (classifies() && outputs_.empty()) {
+    return file_->places.Blame("loss",
+                               Invalid("cross_entropy needs the classes on the last axis of the model's "
+                                       "output, but that is one number for each sample"));
+  }
+  const Shape wanted(outputs_.begin(), outputs_.end() - (classifies() ? 1 : 0));
+  if (synthetic()) targets_.sample_shape = wanted;
+  if (synthetic()) return absl::OkStatus();
+  const Column& targets = *targets_.column;
+  const Shape whole = WithRows(targets.samples(), wanted);
+  if (classifies() && (IsFloat(targets.dtype()) || targets.shape() != whole)) {
+    return Blame(targets_,
+                 Invalid("cross_entropy needs one whole-number label for each ",
+                         wanted.empty() ? "sample" : "row of classes, " + ToString(whole),
+                         ", but the targets are ", NameOf(targets.dtype()), ToString(targets.shape())));
+  }
+  if (targets.shape() == whole) return absl::OkStatus();
+  return Blame(targets_, Invalid("mse needs targets shaped like the model's outputs, ", ToString(whole),
+                                 ", but they are ", ToString(targets.shape())));
 }
 
 absl::Status Dataset::Load() {
@@ -85,7 +100,7 @@ absl::Status Dataset::Load() {
     RETURN_IF_ERROR(file_->places.Blame(part->key, part->column->Load()));
   }
   if (!classifies()) return absl::OkStatus();
-  return Blame(targets_, CheckLabels(*targets_.column, OutputWidth(file_->job.model()), kIgnoredTarget));
+  return Blame(targets_, CheckLabels(*targets_.column, classes(), kIgnoredTarget));
 }
 
 Shape Dataset::InputShape(int64_t rows) const { return WithRows(rows, inputs_.sample_shape); }
@@ -94,12 +109,21 @@ Shape Dataset::TargetShape(int64_t rows) const { return WithRows(rows, targets_.
 
 DType Dataset::target_type() const { return classifies() ? DType::kI64 : DType::kF32; }
 
+Tensors Dataset::NewRows(int64_t rows) const {
+  return {{kInput, Tensor(input_type_, InputShape(rows))},
+          {kTarget, Tensor(target_type(), TargetShape(rows))}};
+}
+
+absl::Status Dataset::Read(int64_t step, int64_t first_row, const Tensors& rows) const {
+  if (synthetic()) return absl::OkStatus();
+  const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.at(kInput).shape()[0]);
+  RETURN_IF_ERROR(inputs_.column->Read(samples, rows.at(kInput)));
+  return targets_.column->Read(samples, rows.at(kTarget));
+}
+
 StepRequest Dataset::Request(int64_t step) const {
   const auto load = [this, step](int64_t first_row, const Tensors& rows) {
-    if (synthetic()) return absl::OkStatus();
-    const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.at(kInput).shape()[0]);
-    RETURN_IF_ERROR(inputs_.column->Read(samples, rows.at(kInput)));
-    return targets_.column->Read(samples, rows.at(kTarget));
+    return Read(step, first_row, rows);
   };
   return {.mode = mode_, .batch = batches_.Size(step), .load = load};
 }

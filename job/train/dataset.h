@@ -10,20 +10,14 @@
 #include "job/data/column.h"
 #include "job/files/job_file.h"
 #include "job/program.h"
+#include "job/train/job_model.h"
 
 namespace sluice {
-
-// The model's inputs, named as a `tensors` file names them.
-inline constexpr char kInput[] = "input";
-inline constexpr char kTarget[] = "target";
-
-// The size of the model's output for one sample.
-int64_t OutputWidth(const config::Model& model);
 
 class Dataset {
  public:
   // Reads headers only. `file` must outlive the data set.
-  static absl::StatusOr<Dataset> Open(const JobFile& file, Mode mode);
+  static absl::StatusOr<Dataset> Open(const JobFile& file, const JobModel& model, Mode mode);
 
   // Reads or scans the rest, and checks the labels. Call it once, before Request.
   absl::Status Load();
@@ -34,8 +28,14 @@ class Dataset {
   // As the model gets them.
   Shape InputShape(int64_t rows) const;
   Shape TargetShape(int64_t rows) const;
+  DType input_type() const { return input_type_; }
   DType target_type() const;
+  int64_t classes() const { return outputs_.empty() ? 1 : outputs_.back(); }
 
+  // Room for so many inputs and targets.
+  Tensors NewRows(int64_t rows) const;
+  // Fills `rows` from the batch of `step`, beginning at its `first_row`.
+  absl::Status Read(int64_t step, int64_t first_row, const Tensors& rows) const;
   // With all but `consume` filled in. It refers to this data set.
   StepRequest Request(int64_t step) const;
 
@@ -50,6 +50,7 @@ class Dataset {
   Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
   absl::Status OpenSource(const config::Source& source, const std::string& key);
   absl::Status CheckColumns() const;
+  absl::Status FitTo(const JobModel& model);
   absl::Status Blame(const Part& part, const absl::Status& status) const;
   bool classifies() const;
 
@@ -58,6 +59,8 @@ class Dataset {
   Part inputs_;
   Part targets_;
   Batches batches_;
+  DType input_type_ = DType::kF32;
+  Shape outputs_;  // The model's, for one sample.
 };
 
 }  // namespace sluice

@@ -7,30 +7,14 @@
 
 #include "absl/strings/match.h"
 #include "core/status.h"
-#include "job/files/safetensors.h"
-#include "job/models/models.h"
 #include "job/nn/losses.h"
 
 namespace sluice {
 namespace {
 
-models::ResNetOptions ResNetOf(const config::ResNet& resnet) {
-  using Stem = models::ResNetOptions::Stem;
-  constexpr Stem kStems[config::ResNet::Stem_ARRAYSIZE] = {Stem::kImageNet, Stem::kSmall, Stem::kCifar};
-  return {.depth = resnet.depth(),
-          .classes = resnet.classes(),
-          .blocks = {resnet.blocks().begin(), resnet.blocks().end()},
-          .width = resnet.width(),
-          .channels = resnet.channels(),
-          .stem = kStems[resnet.stem()],
-          .zero_init_residual = resnet.zero_init_residual()};
-}
-
-Model ModelOf(const config::Job& job) {
-  return [model = job.model(), loss = job.loss()](const Scope& scope, const Inputs& inputs) -> Outputs {
-    const auto& widths = model.mlp().widths();
-    const Value output = model.has_mlp() ? models::Mlp(scope, inputs[kInput], {widths.begin(), widths.end()})
-                                         : models::ResNet(scope, inputs[kInput], ResNetOf(model.resnet()));
+Model WithLoss(const JobModel& model, config::Job::Loss loss) {
+  return [model, loss](const Scope& scope, const Inputs& inputs) -> Outputs {
+    const Value output = model(scope, inputs[kInput]);
     const Value target = inputs[kTarget];
     if (loss == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
     if (scope.training()) return {{kLoss, CrossEntropy(output, target)}};
@@ -63,8 +47,6 @@ Schedule ScheduleOf(const config::Schedule& schedule, int64_t steps) {
   return ConstantSchedule{schedule.constant().warmup_steps()};
 }
 
-std::string ModelKey(const config::Job& job) { return job.model().has_mlp() ? "model.mlp" : "model.resnet"; }
-
 }  // namespace
 
 absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
@@ -75,8 +57,10 @@ absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
 absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
   ASSIGN_OR_RETURN(JobFile read, JobFile::Read(options.path, options.overrides));
   auto file = std::make_unique<const JobFile>(std::move(read));
-  ASSIGN_OR_RETURN(Dataset train, Dataset::Open(*file, Mode::kTrain));
-  JobSetup setup(options, std::move(file), std::move(train));
+  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(*file));
+  RETURN_IF_ERROR(model.CheckTakesSamples());
+  ASSIGN_OR_RETURN(Dataset train, Dataset::Open(*file, model, Mode::kTrain));
+  JobSetup setup(options, std::move(file), std::move(model), std::move(train));
   if (setup.file_->job.data().has_eval()) RETURN_IF_ERROR(setup.OpenEvaluation());
   RETURN_IF_ERROR(setup.CheckKeysAgree());
   return setup;
@@ -89,7 +73,7 @@ absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster
 }
 
 absl::Status JobSetup::OpenEvaluation() {
-  ASSIGN_OR_RETURN(Dataset eval, Dataset::Open(*file_, Mode::kEvaluate));
+  ASSIGN_OR_RETURN(Dataset eval, Dataset::Open(*file_, model_, Mode::kEvaluate));
   if (eval.synthetic() != train_.synthetic()) {
     return file_->places.Blame("data.eval", Invalid("synthetic and real data cannot be mixed in one job"));
   }
@@ -141,13 +125,15 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
   const Batches& batches = train_.batches();
   const int64_t rows = std::min(batches.batch, batches.samples);
   if (train_.synthetic()) {
-    const Initializer noise = Initializer::Normal(0, 1);
-    const Initializer labels = Initializer::Uniform(0, static_cast<double>(OutputWidth(file_->job.model())));
-    builder.SyntheticInput(kInput, train_.InputShape(rows), DType::kF32, noise)
-        .SyntheticInput(kTarget, train_.TargetShape(rows), train_.target_type(),
-                        IsFloat(train_.target_type()) ? noise : labels);
+    const auto draw = [&](const char* name, const Shape& shape, DType dtype) {
+      builder.SyntheticInput(name, shape, dtype,
+                             IsFloat(dtype) ? Initializer::Normal(0, 1)
+                                            : Initializer::Uniform(0, static_cast<double>(train_.classes())));
+    };
+    draw(kInput, train_.InputShape(rows), train_.input_type());
+    draw(kTarget, train_.TargetShape(rows), train_.target_type());
   } else {
-    builder.Input(kInput, train_.InputShape(rows))
+    builder.Input(kInput, train_.InputShape(rows), train_.input_type())
         .Input(kTarget, train_.TargetShape(rows), train_.target_type());
   }
   // Only an epoch's last batch can be short.
@@ -162,23 +148,14 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
 }
 
 JobBuilder JobSetup::Builder(bool with_evaluation) const {
-  constexpr DeviceKind kDevices[config::Job::Device_ARRAYSIZE] = {DeviceKind::kAuto, DeviceKind::kCpu,
-                                                                  DeviceKind::kCuda};
   const config::Job& job = file_->job;
-  JobBuilder builder(ModelOf(job));
+  JobBuilder builder(WithLoss(model_, job.loss()));
+  model_.Configure(builder, options_);
   DeclareInputs(builder, with_evaluation);
-  builder.Location(file_->places.Of(ModelKey(job)))
-      .Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
-      .SyncBatchNorm(job.parallel().sync_batch_norm())
-      .Seed(job.seed())
-      .Device(kDevices[job.device()]);
+  builder.Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
+      .SyncBatchNorm(job.parallel().sync_batch_norm());
   for (const std::string& pattern : job.model().freeze()) builder.Freeze(pattern);
   if (job.optimizer().has_clip_norm()) builder.ClipGradients(job.optimizer().clip_norm());
-  if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
-  if (job.has_threads()) builder.Threads(job.threads());
-  if (job.has_timeout()) builder.Timeout(job.timeout());
-  for (const std::string& pass : options_.disabled_passes) builder.DisablePass(pass);
-  if (options_.dump_folder) builder.DumpPasses(*options_.dump_folder);
   return builder;
 }
 
@@ -199,7 +176,7 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
   }
   keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},
                                                {"memory limit", "parallel.memory_limit"},
-                                               {"smaller model", ModelKey(file_->job)},
+                                               {"smaller model", model_.key()},
                                                {"smaller batch", "data.batch"},
                                                {" GPU", "device"}});
   for (const auto& [phrase, key] : keys_by_phrase) {
@@ -213,12 +190,8 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
 absl::StatusOr<Program> JobSetup::Compile(const JobBuilder& builder, const Cluster& cluster) const {
   absl::StatusOr<Program> program = builder.Compile(cluster);
   if (!program.ok()) return Locate(program.status());
-  if (!file_->job.model().has_weights()) return program;
-  const std::string& path = file_->job.model().weights();
-  const absl::StatusOr<Tensors> weights = LoadSafetensors(path);
-  absl::Status status = cluster.Agree(weights.status());
-  if (status.ok()) status = cluster.Agree(Annotate(path, program->SetWeights(*weights)));
-  RETURN_IF_ERROR(file_->places.Blame("model.weights", status));
+  RETURN_IF_ERROR(
+      model_.LoadWeights(cluster, [&](const Tensors& weights) { return program->SetWeights(weights); }));
   return program;
 }
 

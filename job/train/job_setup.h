@@ -27,6 +27,7 @@ class JobSetup {
   static absl::StatusOr<JobSetup> Load(const JobOptions& options, const Cluster& cluster);
 
   const JobFile& file() const { return *file_; }
+  const JobModel& model() const { return model_; }
   const Dataset& train() const { return train_; }
   const std::optional<Dataset>& eval() const { return eval_; }
   // The length of the run. A job that is only planned need not give one, and then has one epoch.
@@ -39,8 +40,11 @@ class JobSetup {
   absl::StatusOr<PlanSummary> Plan(int ranks) const;
 
  private:
-  JobSetup(JobOptions options, std::unique_ptr<const JobFile> file, Dataset train)
-      : options_(std::move(options)), file_(std::move(file)), train_(std::move(train)) {}
+  JobSetup(JobOptions options, std::unique_ptr<const JobFile> file, JobModel model, Dataset train)
+      : options_(std::move(options)),
+        file_(std::move(file)),
+        model_(std::move(model)),
+        train_(std::move(train)) {}
 
   absl::Status OpenEvaluation();
   absl::Status CheckKeysAgree() const;
@@ -49,7 +53,8 @@ class JobSetup {
   absl::Status Locate(const absl::Status& status) const;
 
   JobOptions options_;
-  std::unique_ptr<const JobFile> file_;  // The data sets point to it.
+  std::unique_ptr<const JobFile> file_;  // The model and the data sets point to it.
+  JobModel model_;
   Dataset train_;
   std::optional<Dataset> eval_;
 };

@@ -1,8 +1,4 @@
 // `sluice bench` and `sluice plan`: a job's costs, measured or predicted. Neither writes a file.
-#include <algorithm>
-#include <cmath>
-#include <fstream>
-#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -13,31 +9,10 @@
 #include "job/train/commands.h"
 #include "job/train/job_setup.h"
 #include "job/train/report.h"
+#include "job/train/timing.h"
 
 namespace sluice {
 namespace {
-
-constexpr int64_t kWarmUpSteps = 3;
-
-struct Timing {
-  double step_ms = 0;
-  double compile_ms = 0;
-};
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return std::midpoint(values[(values.size() - 1) / 2], values[values.size() / 2]);
-}
-
-// In units of 2^20 bytes. getrusage would also count the program that this process was before its exec.
-double PeakResidentMegabytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  double kilobytes = 0;
-  return status >> kilobytes ? std::round(kilobytes / 1024) : NAN;
-}
 
 absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) {
   std::vector<double> laps;
@@ -57,19 +32,15 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) 
     RETURN_IF_ERROR(program.Submit(std::move(request)));
   }
   RETURN_IF_ERROR(program.Wait());
-  return Timing{Median({laps.begin() + kWarmUpSteps, laps.end()}), compile_ms};
+  return Timing{WarmMedian(laps), compile_ms};
 }
 
 absl::Status LoadBatches(const Dataset& data, int64_t begin, int64_t end, const Cluster& cluster) {
   Tensors buffers;
   for (int64_t step = begin; step < end; ++step) {
-    const StepRequest request = data.Request(step);
-    const Range rows = ShareOf(request.batch, cluster.size(), cluster.rank());
-    if (buffers.empty() || buffers[kInput].shape()[0] != rows.size) {
-      buffers = {{kInput, Tensor(DType::kF32, data.InputShape(rows.size))},
-                 {kTarget, Tensor(data.target_type(), data.TargetShape(rows.size))}};
-    }
-    RETURN_IF_ERROR(request.load(rows.begin, buffers));
+    const Range rows = ShareOf(data.batches().Size(step), cluster.size(), cluster.rank());
+    if (buffers.empty() || buffers[kInput].shape()[0] != rows.size) buffers = data.NewRows(rows.size);
+    RETURN_IF_ERROR(data.Read(step, rows.begin, buffers));
   }
   return absl::OkStatus();
 }
@@ -92,8 +63,7 @@ absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Load(options, cluster));
   if (setup.steps() == 0) {
-    return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs",
-                                     Invalid("must be at least 1 for there to be anything to time"));
+    return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs", NothingToTime());
   }
   ASSIGN_OR_RETURN(const Timing timing, data_only ? TimeLoading(setup, cluster) : TimeSteps(setup, cluster));
   if (cluster.rank() != 0) return absl::OkStatus();
@@ -101,13 +71,7 @@ absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& 
   for (int64_t step = 0; step < setup.steps(); ++step) {
     samples += static_cast<double>(setup.train().batches().Size(kWarmUpSteps + step));
   }
-  const double samples_per_s = samples / static_cast<double>(setup.steps()) / timing.step_ms * 1000;
-  Print(JsonLine()
-            .Add("step_ms", static_cast<float>(timing.step_ms))
-            .Add("samples_per_s", static_cast<float>(samples_per_s))
-            .Add("compile_ms", timing.compile_ms)
-            .Add("peak_rss_mb", PeakResidentMegabytes())
-            .Finish());
+  PrintTiming(timing, samples / static_cast<double>(setup.steps()));
   return absl::OkStatus();
 }
 

@@ -188,7 +188,7 @@ TEST_F(Runtime, AKernelsErrorStopsEveryRankWithOneStatus) {
   const absl::Status status = Submit(100);
   EXPECT_EQ(status, Failed("chain: smoke"));
   EXPECT_EQ(peers_[1]->status(), status);
-  EXPECT_EQ(executor_->ReadVariable("w0").status(), status);
+  EXPECT_EQ(executor_->Wait(), status);
   EXPECT_EQ(ended_, submitted_);
   executor_.reset();
   EXPECT_TRUE(script_.aborted);

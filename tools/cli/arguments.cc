@@ -23,13 +23,15 @@ struct Verb {
   std::string_view help;
 };
 
-constexpr std::array<Verb, 4> kVerbs = {{
+constexpr std::array<Verb, 5> kVerbs = {{
     {"run", Command::kRun, "JOB [flags]", "Trains and evaluates"},
+    {"infer", Command::kInfer, "MODEL [flags]",
+     "Runs an .onnx file, or a job file's model, on given tensors"},
     {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON"},
     {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running"},
     {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank"},
 }};
-constexpr std::array<std::string_view, 2> kUnbuiltVerbs = {"infer", "doctor"};
+constexpr std::array<std::string_view, 1> kUnbuiltVerbs = {"doctor"};
 
 // The errors of these follow the flag's name.
 template <typename Target, typename Value>
@@ -63,7 +65,7 @@ struct Flag {
   absl::Status (*apply)(Arguments&, Text);
 };
 
-constexpr std::string_view kJobVerbs = "run, bench, plan";
+constexpr std::string_view kJobVerbs = "run, infer, bench, plan";
 constexpr std::string_view kRankVerbs = "run, bench, launch";
 constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxPort = 65535;
@@ -76,9 +78,14 @@ constexpr Flag kFlags[] = {
     {"--trace", "", "run", "Writes trace.json, a Chrome trace of the first steps",
      [](Arguments& a, Text) { return Set(a.run.trace, true); }},
     {"--resume", "", "run", "", Unbuilt},
+    {"--input", "FILE", "infer", "A safetensors file with the model's inputs, by name",
+     [](Arguments& a, Text value) { return Set(a.input, value); }},
+    {"--output", "FILE", "infer", "Where the outputs go, in the same format",
+     [](Arguments& a, Text value) { return Set(a.output, value); }},
     {"--data-only", "", "bench", "Times the loading of batches alone",
      [](Arguments& a, Text) { return Set(a.data_only, true); }},
-    {"--infer", "", "bench", "", Unbuilt},
+    {"--infer", "", "bench", "Times predictions in place of training steps",
+     [](Arguments& a, Text) { return Set(a.infer, true); }},
     {"--ranks", "N", "plan", "Plans for N ranks (default: the job's)",
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
     {"--json", "", "plan", "Prints the figures as one line of JSON",
@@ -137,13 +144,23 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
 
 absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& operands, Arguments& arguments) {
   const bool launches = verb.command == Command::kLaunch;
+  const std::string_view noun = launches ? "program" : verb.command == Command::kInfer ? "model" : "job file";
   if (operands.empty()) {
-    return Invalid("no ", launches ? "program" : "job file", " given; usage: sluice ", verb.name, " ",
-                   verb.operands);
+    return Invalid("no ", noun, " given; usage: sluice ", verb.name, " ", verb.operands);
   }
   if (launches) return Set(arguments.program, operands);
   if (operands.size() == 1) return Set(arguments.job.path, operands[0]);
-  return Invalid(verb.name, " takes one job file, but \"", operands[1], "\" follows \"", operands[0], "\"");
+  return Invalid(verb.name, " takes one ", noun, ", but \"", operands[1], "\" follows \"", operands[0], "\"");
+}
+
+absl::Status CheckFlagsAgree(const Arguments& arguments) {
+  if (arguments.command == Command::kInfer && (arguments.input.empty() || arguments.output.empty()))
+    return Invalid("infer needs ", arguments.input.empty() ? "--input" : "--output", " FILE");
+  if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
+  if (arguments.infer && (arguments.ranks.value_or(1) != 1 || arguments.master_addr || arguments.master_port))
+    return Invalid(
+        "--infer times one process, so it takes no more ranks and no --master-addr or --master-port");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -174,6 +191,7 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
     }
   }
   RETURN_IF_ERROR(TakeOperands(*verb, operands, arguments));
+  RETURN_IF_ERROR(CheckFlagsAgree(arguments));
   return arguments;
 }
 

@@ -12,12 +12,15 @@
 namespace sluice {
 
 struct Arguments {
-  enum class Command : uint8_t { kHelp, kRun, kBench, kPlan, kLaunch };
+  enum class Command : uint8_t { kHelp, kRun, kInfer, kBench, kPlan, kLaunch };
 
   Command command = Command::kHelp;
   JobOptions job;
   RunOptions run;
   bool data_only = false;
+  bool infer = false;  // bench --infer
+  std::string input;
+  std::string output;
   bool json = false;
   std::optional<int> ranks;  // --nproc-per-node, or plan's --ranks.
   std::optional<std::string> master_addr;

@@ -92,8 +92,12 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
       return Report(PlanJob(arguments.job, arguments.ranks, arguments.json));
     case Command::kLaunch:
       return IsLaunchedRank() ? Become(arguments.program) : Launch(launch, arguments.program);
-    case Command::kRun:
+    case Command::kInfer:
+      return Report(InferJob(arguments.job, arguments.input, arguments.output));
     case Command::kBench:
+      if (arguments.infer) return Report(BenchInference(arguments.job));
+      break;
+    case Command::kRun:
       break;
   }
   if (IsLaunchedRank()) return RunRank(arguments);

@@ -136,7 +136,7 @@ TEST_F(JobFileTest, LinesAreCountedAlikeInEveryEncoding) {
 
 TEST_F(JobFileTest, RefusesWhatIsNotBuilt) {
   for (const std::string change :
-       {"model.vit={}", "model.gpt2.layers=2", "model.onnx={path: a}", "data.train.image_folder.path=a",
+       {"model.vit={}", "model.gpt2.layers=2", "data.train.image_folder.path=a",
         "data.eval.webdataset=", "data.train.tokens={}", "data.augment=swin", "data.threads=2",
         "precision=bf16", "parallel.tensor=2", "parallel.pipeline=2", "parallel.micro_batches=2",
         "parallel.shard=optimizer", "parallel.recompute=true", "parallel.auto=true", "checkpoint.every=1"}) {

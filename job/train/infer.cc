@@ -1,0 +1,120 @@
+// `sluice infer` and `sluice bench --infer`: a job's model behind a Predictor.
+#include <algorithm>
+#include <cstdio>
+#include <random>
+
+#include "core/status.h"
+#include "job/files/safetensors.h"
+#include "job/files/safetensors_file.h"
+#include "job/train/commands.h"
+#include "job/train/dataset.h"
+#include "job/train/job_model.h"
+#include "job/train/report.h"
+#include "job/train/timing.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kDefaultTimedSteps = 10;
+
+void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
+
+// For inputs like `inputs`.
+absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& options, const Tensors& inputs) {
+  const auto forward = [model](const Scope& scope, const Inputs& given) {
+    return Outputs{{kOutput, model(scope, given[kInput])}};
+  };
+  JobBuilder builder = model.onnx() ? model.onnx()->Job() : JobBuilder(forward);
+  if (!model.onnx()) builder.Input(kInput, inputs.at(kInput).shape());
+  model.Configure(builder, options);
+  ASSIGN_OR_RETURN(Predictor predictor, builder.CompilePredictor());
+  RETURN_IF_ERROR(
+      model.LoadWeights(Cluster(), [&](const Tensors& weights) { return predictor.SetWeights(weights); }));
+  return predictor;
+}
+
+// The model's inputs from a file, with floats in the width that it takes.
+absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& path) {
+  ASSIGN_OR_RETURN(const Tensors stored, LoadSafetensors(path));
+  const std::vector<OnnxModel::Port> built_in{{kInput}};
+  Tensors inputs;
+  for (const OnnxModel::Port& port : model.onnx() ? model.onnx()->inputs() : built_in) {
+    const auto found = stored.find(port.name);
+    if (found == stored.end())
+      return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ",
+                     ListNames(stored));
+    const Tensor& tensor = found->second;
+    inputs[port.name] = IsFloat(tensor.dtype()) && IsFloat(port.dtype) ? tensor.Cast(port.dtype) : tensor;
+  }
+  for (const auto& [name, tensor] : stored) {
+    if (!inputs.contains(name))
+      Notice(absl::StrCat(path, ": \"", name, "\" is no input of the model, and is not used"));
+  }
+  return inputs;
+}
+
+// The first batch of the job's data. For synthetic data: noise, or zeros if the model takes integers.
+absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
+  ASSIGN_OR_RETURN(Dataset data,
+                   Dataset::Open(file, model, file.job.data().has_eval() ? Mode::kEvaluate : Mode::kTrain));
+  RETURN_IF_ERROR(data.Load());
+  const int64_t rows = std::min(data.batches().batch, data.batches().samples);
+  if (!data.synthetic()) {
+    const Tensors batch = data.NewRows(rows);
+    RETURN_IF_ERROR(data.Read(0, 0, batch));
+    return batch.at(kInput);
+  }
+  const Tensor noise(DType::kF32, data.InputShape(rows));
+  std::mt19937_64 random(file.job.seed());
+  std::normal_distribution<float> normal;
+  if (IsFloat(model.input_type()))
+    std::ranges::generate(noise.values<float>(), [&] { return normal(random); });
+  return noise.Cast(model.input_type());
+}
+
+}  // namespace
+
+absl::Status InferJob(const JobOptions& options, const std::string& input_path,
+                      const std::string& output_path) {
+  ASSIGN_OR_RETURN(const JobFile file,
+                   JobFile::Read(options.path, options.overrides, JobFile::Use::kInference));
+  ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file));
+  ASSIGN_OR_RETURN(const Tensors inputs, ReadInputs(model, input_path));
+  ASSIGN_OR_RETURN(const Predictor predictor, Compile(model, options, inputs));
+  if (!model.onnx() && !file.job.model().has_weights())
+    Notice("the job gives no model.weights, so the model is untrained");
+  ASSIGN_OR_RETURN(const Tensors outputs, predictor.Run(inputs));
+  RETURN_IF_ERROR(SaveSafetensors(output_path, outputs));
+  for (const auto& [name, tensor] : outputs)
+    Print(absl::StrCat(name, ": ", NameOf(tensor.dtype()), ToString(tensor.shape()), "\n"));
+  return absl::OkStatus();
+}
+
+absl::Status BenchInference(const JobOptions& options) {
+  ASSIGN_OR_RETURN(const JobFile file,
+                   JobFile::Read(options.path, options.overrides, JobFile::Use::kInference));
+  if (!file.job.has_data())
+    return Invalid(file.places.Of(""), ": missing key \"data\", which gives the batch to time");
+  const int64_t steps = file.job.has_steps() ? file.job.steps() : kDefaultTimedSteps;
+  if (steps == 0) return file.places.Blame("steps", NothingToTime());
+  ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file));
+  RETURN_IF_ERROR(model.CheckTakesSamples());
+  ASSIGN_OR_RETURN(const Tensor batch, FirstBatch(file, model));
+  const Tensors inputs{{model.input_name(), batch}};
+
+  // The first call folds the constants, and may have to compile.
+  Stopwatch clock;
+  ASSIGN_OR_RETURN(const Predictor predictor, Compile(model, options, inputs));
+  ASSIGN_OR_RETURN(const Tensors outputs, predictor.Run(inputs));
+  const double compile_ms = clock.LapMilliseconds();
+  Print(absl::StrCat("timing ", Plural(steps, "prediction"), " on ", predictor.device(), "\n"));
+  std::vector<double> laps;
+  for (int64_t step = 0; step - kWarmUpSteps < steps; ++step) {
+    RETURN_IF_ERROR(predictor.Run(inputs, outputs));
+    laps.push_back(clock.LapMilliseconds());
+  }
+  PrintTiming({WarmMedian(laps), compile_ms}, static_cast<double>(batch.shape()[0]));
+  return absl::OkStatus();
+}
+
+}  // namespace sluice

@@ -1,0 +1,27 @@
+// What all forms of `sluice bench` share.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace sluice {
+
+inline constexpr int64_t kWarmUpSteps = 3;
+
+struct Timing {
+  double step_ms = 0;
+  double compile_ms = 0;
+};
+
+// Of the laps after the warm-up.
+double WarmMedian(std::vector<double> laps);
+
+// The error for a job of no steps.
+absl::Status NothingToTime();
+
+// The line of JSON that ends the output.
+void PrintTiming(const Timing& timing, double samples_per_step);
+
+}  // namespace sluice
