@@ -1,0 +1,5 @@
+cc_binary(
+    name = "time_op",
+    srcs = ["time_op.cc"],
+    deps = ["//:sluice"],
+)
