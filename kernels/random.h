@@ -44,6 +44,12 @@ SLUICE_PORTABLE RandomBlock<uint32_t> Philox(uint64_t key, uint64_t counter) {
   return {{a, b, c, d}};
 }
 
+// The key of ops::kRandom if it is given a step. No value's block has a counter with the top bit set.
+SLUICE_PORTABLE uint64_t KeyAtStep(uint64_t key, int64_t step) {
+  const RandomBlock<uint32_t> bits = Philox(key, ~static_cast<uint64_t>(step));
+  return uint64_t{bits.values[1]} << 32 | bits.values[0];
+}
+
 namespace random_internal {
 
 // On [0, 1), from the top 24 bits.

@@ -14,7 +14,7 @@ absl::StatusOr<Types> InferIota(const KernelSpec& spec) {
 Signatures SplitAnyAxis(const KernelSpec& spec, int /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim)
-    signatures.push_back({{}, {Placement::Split(dim)}});
+    signatures.push_back({{spec.inputs.size(), kBroadcast}, {Placement::Split(dim)}});
   return signatures;
 }
 

@@ -1,26 +1,311 @@
+#include <algorithm>
+
 #include "core/ops/rules.h"
 
 namespace sluice::ops {
+namespace {
 
-const OpDef kConcat{.name = "concat"};
-const OpDef kGather{.name = "gather"};
-const OpDef kScatter{.name = "scatter"};
-const OpDef kCumSum{.name = "cumsum"};
-ValueId Concat(Graph& graph, const ValueIds&, int64_t) {
-  graph.Fail(Failed("not built"));
-  return kNoValue;
+// `values` with the one at `axis` replaced by a list.
+Shape Spliced(Shape values, int64_t axis, const Shape& replacement) {
+  values.insert(values.erase(values.begin() + axis), replacement.begin(), replacement.end());
+  return values;
 }
-ValueId Gather(Graph& graph, ValueId, ValueId, int64_t) {
-  graph.Fail(Failed("not built"));
-  return kNoValue;
+
+// What an axis of x, other than the indexed one, is called in gather(x, indices).
+int64_t GatheredAxis(int64_t dim, int64_t axis, const TensorType& indices) {
+  return dim < axis ? dim : dim + indices.rank() - 1;
 }
-ValueId Scatter(Graph& graph, ValueId, ValueId, ValueId, int64_t, Combine) {
-  graph.Fail(Failed("not built"));
-  return kNoValue;
+
+// The indices' axes take the indexed one's place in memory too, so kernels see three axes whatever the
+// layout.
+Layout GatheredLayout(const TensorType& x, int64_t axis, const TensorType& indices) {
+  std::vector<int64_t> order;
+  for (const int64_t dim : x.layout.Order(x.shape.size())) {
+    if (dim != axis) order.push_back(GatheredAxis(dim, axis, indices));
+    for (int64_t i = 0; dim == axis && i < indices.rank(); ++i) order.push_back(axis + i);
+  }
+  return Layout(order);
 }
-ValueId CumSum(Graph& graph, ValueId, int64_t, bool, bool) {
-  graph.Fail(Failed("not built"));
-  return kNoValue;
+
+absl::Status CheckSummable(const KernelSpec& spec) {
+  const TensorType& x = spec.inputs[0];
+  if (x.dtype == DType::kF32 || x.dtype == DType::kI64) return absl::OkStatus();
+  return Invalid(spec.op, " input is ", ToString(x), ", but must be f32 or i64");
+}
+
+absl::Status CheckAxis(const KernelSpec& spec) {
+  const int64_t axis = spec.attrs.Int("axis");
+  if (axis >= 0 && axis < spec.inputs[0].rank()) return absl::OkStatus();
+  return Invalid(spec.op, " input ", ToString(spec.inputs[0].shape), " has no axis ", axis);
+}
+
+ValueId Convert(Graph& graph, ValueId x, DType dtype) {
+  if (graph.type(x).dtype == dtype) return x;
+  return Map(graph, {x}, [&](const Scalars& in) { return Cast(in[0], dtype); });
+}
+
+ValueId Widen(Graph& graph, ValueId x) {
+  return Convert(graph, x, IsFloat(graph.type(x).dtype) ? DType::kF32 : DType::kI64);
+}
+
+// Floats and bools stay as they are, for the shape rule to refuse.
+ValueId WidenIndices(Graph& graph, ValueId indices) {
+  const DType dtype = graph.type(indices).dtype;
+  return dtype == DType::kI32 || dtype == DType::kU8 ? Widen(graph, indices) : indices;
+}
+
+// ---- Gather
+
+absl::StatusOr<Types> InferGather(const KernelSpec& spec) {
+  RETURN_IF_ERROR(CheckAxis(spec));
+  const TensorType& x = spec.inputs[0];
+  const TensorType& indices = spec.inputs[1];
+  if (indices.dtype != DType::kI64)
+    return Invalid(spec.op, " indices are ", ToString(indices), ", but must be integers");
+  return Types{{x.dtype, Spliced(x.shape, spec.attrs.Int("axis"), indices.shape)}};
+}
+
+ValueIds GatherGradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  const TensorType x = graph.type(node.inputs[0]);
+  const Attrs attrs = node.attrs.With("combine", static_cast<int64_t>(Combine::kAdd)).With("shape", x.shape);
+  const ValueId dx = graph.Add(kScatter, {node.inputs[1], Widen(graph, request.output_grads[0])}, attrs);
+  return {Convert(graph, dx, x.dtype), kNoValue};
+}
+
+Signatures GatherShardings(const KernelSpec& spec, int /*parts*/) {
+  const int64_t axis = spec.attrs.Int("axis");
+  const TensorType& indices = spec.inputs[1];
+  Signatures signatures{{{kPartial, kBroadcast}, {kPartial}}};
+  for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
+    if (dim == axis) continue;
+    signatures.push_back(
+        {{Placement::Split(dim), kBroadcast}, {Placement::Split(GatheredAxis(dim, axis, indices))}});
+  }
+  for (int64_t dim = 0; dim < indices.rank(); ++dim)
+    signatures.push_back({{kBroadcast, Placement::Split(dim)}, {Placement::Split(axis + dim)}});
+  return signatures;
+}
+
+void GatherLayouts(KernelSpec& spec, const Target& /*target*/) {
+  spec.inputs[1].layout = Layout();
+  spec.outputs[0].layout = GatheredLayout(spec.inputs[0], spec.attrs.Int("axis"), spec.inputs[1]);
+}
+
+// ---- Scatter. As gather's gradient it has no x, and adds into zeros of "shape".
+
+bool HasBase(const KernelSpec& spec) { return spec.inputs.size() == 3; }
+Combine CombineOf(const Attrs& attrs) { return static_cast<Combine>(attrs.Int("combine")); }
+
+absl::StatusOr<Types> InferScatter(const KernelSpec& spec) {
+  const TensorType& updates = spec.inputs.back();
+  if (!HasBase(spec)) return Types{{updates.dtype, spec.attrs.Ints("shape")}};
+  ASSIGN_OR_RETURN(const Types slices, InferGather(spec));
+  const TensorType& x = spec.inputs[0];
+  if (updates.dtype != x.dtype || updates.shape != slices[0].shape) {
+    return Invalid("scatter updates are ", ToString(updates), ", but indices ",
+                   ToString(spec.inputs[1].shape), " along axis ", spec.attrs.Int("axis"), " of ",
+                   ToString(x), " need ", ToString(slices[0]));
+  }
+  RETURN_IF_ERROR(CheckSummable(spec));
+  return Types{{x.dtype, x.shape}};
+}
+
+// The gradients of x and the updates, for each way to combine them.
+class ScatterGradients {
+ public:
+  ScatterGradients(Graph& graph, const Node& node, ValueId dy)
+      : graph_(graph),
+        x_(node.inputs[0]),
+        indices_(node.inputs.end()[-2]),
+        updates_(node.inputs.back()),
+        y_(node.outputs[0]),
+        dy_(dy),
+        axis_(node.attrs.Int("axis")) {}
+
+  std::pair<ValueId, ValueId> For(Combine combine) {
+    if (combine == Combine::kAdd) return {dy_, Take(dy_)};
+    if (combine == Combine::kAssign) return OfAssignment();
+    return combine == Combine::kMul ? OfProduct() : OfExtremum();
+  }
+
+ private:
+  ValueId Take(ValueId whole) { return Gather(graph_, whole, indices_, axis_); }
+  ValueId Put(ValueId whole, ValueId slices, Combine combine) {
+    return Scatter(graph_, whole, indices_, slices, axis_, combine);
+  }
+  ValueId Zeros(ValueId like) { return Fill(graph_, graph_.shape(like), DType::kF32, 0); }
+  ValueId Equal(ValueId a, ValueId b) {
+    return Map(graph_, {a, b}, [](const Scalars& in) { return Cast(in[0] == in[1], DType::kF32); });
+  }
+
+  // Of the updates that name one slice, only the last counts.
+  std::pair<ValueId, ValueId> OfAssignment() {
+    const Shape whole = graph_.shape(y_);
+    const Shape listed = graph_.shape(indices_);
+    const Shape across = Spliced(Shape(whole.size(), 1), axis_, listed);
+    const ValueId turns = Reshape(graph_, Iota(graph_, {ElementCount(listed)}, 0), listed);
+    const ValueId last =
+        Scatter(graph_, Fill(graph_, {whole[axis_]}, DType::kI64, 0), indices_, turns, 0, Combine::kAssign);
+    const ValueId counts = Reshape(graph_, Equal(Gather(graph_, last, indices_, 0), turns), across);
+    return {Put(dy_, Zeros(updates_), Combine::kAssign), Map(graph_, ScalarOp::kMul, {Take(dy_), counts})};
+  }
+
+  // An update's factor is the product of the others, which division gives only if zeros are counted apart.
+  std::pair<ValueId, ValueId> OfProduct() {
+    const ValueId is_zero = Equal(updates_, Zeros(updates_));
+    const ValueId factors = Map(graph_, ScalarOp::kAdd, {updates_, is_zero});
+    const ValueId products = Take(Put(Map(graph_, ScalarOp::kMul, {dy_, x_}), factors, Combine::kMul));
+    const ValueId zero_counts = Take(Put(Zeros(y_), is_zero, Combine::kAdd));
+    return {Put(dy_, updates_, Combine::kMul),
+            Map(graph_, {products, factors, zero_counts, is_zero},
+                [](const Scalars& in) { return Select(in[2] == in[3], in[0] / in[1], in[0].Like(0)); })};
+  }
+
+  // Ties share the gradient.
+  std::pair<ValueId, ValueId> OfExtremum() {
+    const ValueId x_wins = Equal(x_, y_);
+    const ValueId update_wins = Equal(updates_, Take(y_));
+    const ValueId share = Map(graph_, ScalarOp::kDiv, {dy_, Put(x_wins, update_wins, Combine::kAdd)});
+    return {Map(graph_, ScalarOp::kMul, {share, x_wins}),
+            Map(graph_, ScalarOp::kMul, {Take(share), update_wins})};
+  }
+
+  Graph& graph_;
+  ValueId x_;
+  ValueId indices_;
+  ValueId updates_;
+  ValueId y_;
+  ValueId dy_;
+  int64_t axis_;
+};
+
+ValueIds ScatterGradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  const auto [dx, dupdates] =
+      ScatterGradients(graph, node, request.output_grads[0]).For(CombineOf(node.attrs));
+  return node.inputs.size() == 3 ? ValueIds{dx, kNoValue, dupdates} : ValueIds{kNoValue, dupdates};
+}
+
+Signatures ScatterShardings(const KernelSpec& spec, int /*parts*/) {
+  const int64_t axis = spec.attrs.Int("axis");
+  const TensorType& indices = spec.inputs.end()[-2];
+  Signatures signatures;
+  const auto offer = [&](Placement whole, Placement of_indices, Placement of_updates) {
+    Signature& signature = signatures.emplace_back(Signature{{of_indices, of_updates}, {whole}});
+    if (HasBase(spec)) signature.inputs.insert(signature.inputs.begin(), whole);
+  };
+  for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim) {
+    if (dim != axis)
+      offer(Placement::Split(dim), kBroadcast, Placement::Split(GatheredAxis(dim, axis, indices)));
+  }
+  if (CombineOf(spec.attrs) != Combine::kAdd) return signatures;
+  offer(kPartial, kBroadcast, kPartial);
+  for (int64_t dim = 0; dim < indices.rank(); ++dim)
+    offer(kPartial, Placement::Split(dim), Placement::Split(axis + dim));
+  return signatures;
+}
+
+// The reverse of GatheredLayout, for indices that have axes.
+Layout ScatteredLayout(const TensorType& updates, int64_t axis, const TensorType& indices) {
+  std::vector<int64_t> order;
+  for (const int64_t dim : updates.layout.Order(updates.shape.size())) {
+    if (dim <= axis) order.push_back(dim);
+    if (dim >= axis + indices.rank()) order.push_back(dim - indices.rank() + 1);
+  }
+  return Layout(order);
+}
+
+void ScatterLayouts(KernelSpec& spec, const Target& /*target*/) {
+  const int64_t axis = spec.attrs.Int("axis");
+  TensorType& indices = spec.inputs.end()[-2];
+  TensorType& updates = spec.inputs.back();
+  TensorType& y = spec.outputs[0];
+  indices.layout = Layout();
+  if (HasBase(spec)) {
+    y.layout = spec.inputs[0].layout;
+  } else if (indices.rank() > 0) {
+    y.layout = ScatteredLayout(updates, axis, indices);
+  }
+  updates.layout = GatheredLayout(y, axis, indices);
+}
+
+std::vector<InPlace> OverBase(const KernelSpec& spec) {
+  return HasBase(spec) ? std::vector<InPlace>{{0, 0}} : std::vector<InPlace>();
+}
+
+// ---- CumSum
+
+absl::StatusOr<Types> InferCumSum(const KernelSpec& spec) {
+  RETURN_IF_ERROR(CheckAxis(spec));
+  RETURN_IF_ERROR(CheckSummable(spec));
+  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
+}
+
+ValueIds CumSumGradient(Graph& graph, const GradientRequest& request) {
+  const Attrs& attrs = request.node.attrs;
+  return {CumSum(graph, request.output_grads[0], attrs.Int("axis"), false, attrs.Int("reverse") == 0)};
+}
+
+Signatures CumSumShardings(const KernelSpec& spec, int /*parts*/) {
+  Signatures signatures{{{kPartial}, {kPartial}}};
+  for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
+    if (dim != spec.attrs.Int("axis"))
+      signatures.push_back({{Placement::Split(dim)}, {Placement::Split(dim)}});
+  }
+  return signatures;
+}
+
+void CumSumLayouts(KernelSpec& spec, const Target& /*target*/) {
+  spec.outputs[0].layout = spec.inputs[0].layout;
+}
+
+}  // namespace
+
+const OpDef kGather{.name = "gather",
+                    .infer = InferGather,
+                    .gradient = GatherGradient,
+                    .signatures = GatherShardings,
+                    .layouts = GatherLayouts};
+const OpDef kScatter{.name = "scatter",
+                     .infer = InferScatter,
+                     .gradient = ScatterGradient,
+                     .signatures = ScatterShardings,
+                     .layouts = ScatterLayouts,
+                     .in_place = OverBase};
+const OpDef kCumSum{.name = "cumsum",
+                    .infer = InferCumSum,
+                    .gradient = CumSumGradient,
+                    .signatures = CumSumShardings,
+                    .layouts = CumSumLayouts};
+
+ValueId Gather(Graph& graph, ValueId x, ValueId indices, int64_t axis) {
+  return graph.Add(kGather, {x, WidenIndices(graph, indices)}, {{"axis", axis}});
+}
+
+ValueId Scatter(Graph& graph, ValueId x, ValueId indices, ValueId updates, int64_t axis, Combine combine) {
+  const DType dtype = graph.type(x).dtype;
+  // Widening would hide from the shape rule that they differ.
+  if (graph.type(updates).dtype == dtype) {
+    x = Widen(graph, x);
+    updates = Widen(graph, updates);
+  }
+  const Attrs attrs{{"axis", axis}, {"combine", static_cast<int64_t>(combine)}};
+  return Convert(graph, graph.Add(kScatter, {x, WidenIndices(graph, indices), updates}, attrs), dtype);
+}
+
+ValueId CumSum(Graph& graph, ValueId x, int64_t axis, bool exclusive, bool reverse) {
+  const TensorType type = graph.type(x);
+  ValueId sums = graph.Add(kCumSum, {Widen(graph, x)}, {{"axis", axis}, {"reverse", int64_t{reverse}}});
+  if (sums == kNoValue) return sums;
+  if (exclusive && type.size() > 0) {
+    // Moved along by one. Subtracting x instead would lose digits, and make NaN of an infinity.
+    const Shape origin(type.shape.size(), 0);
+    const Shape second = Spliced(origin, axis, {1});
+    sums = Slice(graph, sums, reverse ? second : origin, Spliced(type.shape, axis, {type.shape[axis] - 1}));
+    sums = Pad(graph, sums, reverse ? origin : second, type.shape);
+  }
+  return Convert(graph, sums, type.dtype);
 }
 
 }  // namespace sluice::ops

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <functional>
+#include <optional>
 
 #include "core/ops/rules.h"
 
@@ -37,6 +39,42 @@ Signatures ReshapeShardings(const KernelSpec& spec, int parts) {
     }
   }
   return signatures;
+}
+
+// The layout in which `shape` finds the elements of x where they are, if there is one.
+std::optional<Layout> ViewLayout(const TensorType& x, const Shape& shape) {
+  const std::vector<int64_t> old_strides = x.strides();
+  std::vector<int64_t> strides(shape.size());
+  // From the last axis on, old axes join a run of `left` elements, `stride` apart, which new axes use up.
+  int64_t left = 1;
+  int64_t stride = 1;
+  size_t old = x.shape.size();
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    while (left % shape[axis] != 0) {
+      if (x.shape[--old] == 1) continue;
+      if (left == 1) stride = old_strides[old];
+      if (old_strides[old] != stride * left) return std::nullopt;
+      left *= x.shape[old];
+    }
+    strides[axis] = stride;
+    stride *= shape[axis];
+    left /= shape[axis];
+  }
+  std::vector<int64_t> order = Layout().Order(shape.size());
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t axis) { return strides[axis]; });
+  return Layout(order);
+}
+
+void ReshapeLayouts(KernelSpec& spec, const Target& /*target*/) {
+  TensorType& x = spec.inputs[0];
+  TensorType& y = spec.outputs[0];
+  const std::optional<Layout> view = x.size() == 0 ? std::nullopt : ViewLayout(x, y.shape);
+  if (!view) x.layout = Layout();
+  y.layout = view.value_or(Layout());
+  // Axes of size 1 may go anywhere, so they go where kernels expect them.
+  for (const Layout& usual : {Layout::ChannelsLast(y.shape.size()), Layout()}) {
+    if (y.SameOrderAs(usual)) y.layout = usual;
+  }
 }
 
 std::vector<int64_t> Inverse(const std::vector<int64_t>& order) {
@@ -115,21 +153,86 @@ Signatures BoxShardings(const KernelSpec& spec, int /*parts*/) {
   return signatures;
 }
 
+// Row-major is only ever a default, so it yields to any other layout.
+void ShareOneLayout(KernelSpec& spec, const Target& /*target*/) {
+  const auto weight = [](const TensorType& type) { return type.layout.row_major() ? -1 : type.size(); };
+  const Layout layout = std::ranges::max_element(spec.inputs, {}, weight)->layout;
+  for (TensorType& input : spec.inputs) input.layout = layout;
+  spec.outputs[0].layout = layout;
+}
+
+absl::StatusOr<Types> InferConcat(const KernelSpec& spec) {
+  if (spec.inputs.empty()) return Invalid("concat needs at least one input");
+  const TensorType& first = spec.inputs[0];
+  const int64_t axis = spec.attrs.Int("axis");
+  if (axis < 0 || axis >= first.rank())
+    return Invalid("concat input ", ToString(first.shape), " has no axis ", axis);
+  Shape shape = first.shape;
+  int64_t total = 0;
+  for (const TensorType& part : spec.inputs) {
+    if (part.rank() == first.rank()) shape[axis] = part.shape[axis];
+    if (part.dtype != first.dtype || part.shape != shape) {
+      return Invalid("concat inputs ", ToString(first), " and ", ToString(part),
+                     " must have one type, and may differ in size only along axis ", axis);
+    }
+    if (__builtin_add_overflow(total, shape[axis], &total))
+      return Invalid("concat has more than 2^48 elements");
+  }
+  shape[axis] = total;
+  return Types{{first.dtype, shape}};
+}
+
+ValueIds ConcatGradient(Graph& graph, const GradientRequest& request) {
+  const int64_t axis = request.node.attrs.Int("axis");
+  const ValueId dy = request.output_grads[0];
+  Shape starts(graph.shape(dy).size(), 0);
+  ValueIds grads;
+  for (const ValueId part : request.node.inputs) {
+    const Shape shape = graph.shape(part);
+    grads.push_back(request.wanted[grads.size()] ? Slice(graph, dy, starts, shape) : kNoValue);
+    starts[axis] += shape[axis];
+  }
+  return grads;
+}
+
+Signatures ConcatShardings(const KernelSpec& spec, int /*parts*/) {
+  Signatures signatures{{{spec.inputs.size(), kPartial}, {kPartial}}};
+  for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim) {
+    const Placement split = Placement::Split(dim);
+    if (dim != spec.attrs.Int("axis")) signatures.push_back({{spec.inputs.size(), split}, {split}});
+  }
+  return signatures;
+}
+
 }  // namespace
 
 const OpDef kReshape{.name = "reshape",
                      .kind = OpKind::kView,
                      .infer = InferReshape,
                      .gradient = ReshapeGradient,
-                     .signatures = ReshapeShardings};
+                     .signatures = ReshapeShardings,
+                     .layouts = ReshapeLayouts};
 const OpDef kTranspose{.name = "transpose",
                        .kind = OpKind::kView,
                        .infer = InferTranspose,
                        .gradient = TransposeGradient,
                        .signatures = TransposeShardings,
                        .layouts = TransposeLayouts};
-const OpDef kSlice{.name = "slice", .infer = InferSlice, .gradient = BoxGradient, .signatures = BoxShardings};
-const OpDef kPad{.name = "pad", .infer = InferPad, .gradient = BoxGradient, .signatures = BoxShardings};
+const OpDef kSlice{.name = "slice",
+                   .infer = InferSlice,
+                   .gradient = BoxGradient,
+                   .signatures = BoxShardings,
+                   .layouts = ShareOneLayout};
+const OpDef kPad{.name = "pad",
+                 .infer = InferPad,
+                 .gradient = BoxGradient,
+                 .signatures = BoxShardings,
+                 .layouts = ShareOneLayout};
+const OpDef kConcat{.name = "concat",
+                    .infer = InferConcat,
+                    .gradient = ConcatGradient,
+                    .signatures = ConcatShardings,
+                    .layouts = ShareOneLayout};
 
 ValueId Reshape(Graph& graph, ValueId x, const Shape& shape) {
   return graph.shape(x) == shape ? x : graph.Add(kReshape, {x}, {{"shape", shape}});
@@ -145,6 +248,10 @@ ValueId Slice(Graph& graph, ValueId x, const Shape& starts, const Shape& shape) 
 
 ValueId Pad(Graph& graph, ValueId x, const Shape& starts, const Shape& shape) {
   return graph.Add(kPad, {x}, {{"starts", starts}, {"shape", shape}});
+}
+
+ValueId Concat(Graph& graph, const ValueIds& parts, int64_t axis) {
+  return graph.Add(kConcat, parts, {{"axis", axis}});
 }
 
 }  // namespace sluice::ops

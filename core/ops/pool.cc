@@ -21,6 +21,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
                    ToString(window));
   }
   const Shape shape{x[0], x[1], size[0], size[1]};
+  if (spec.attrs.Has("values_only")) return Types{{DType::kF32, shape}};
   return Types{{DType::kF32, shape}, {DType::kU8, shape}};
 }
 

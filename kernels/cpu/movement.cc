@@ -1,8 +1,10 @@
-// Slice and pad, and the two generators: each visits a box in a larger whole.
+// Slice, pad and concat, and the two generators: each visits a box in a larger whole.
 #include <cstring>
 
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/runs.h"
+#include "kernels/indexing.h"
+#include "kernels/random.h"
 
 namespace sluice::cpu {
 namespace {
@@ -45,25 +47,48 @@ class SliceKernel final : public BoxKernel {
   int64_t width_;
 };
 
-class PadKernel final : public BoxKernel {
+// Puts each input at its place in the output, and zeros wherever there is none.
+class PlaceKernel final : public CpuKernel {
  public:
-  PadKernel(const KernelSpec& spec, const Context& context)
-      : BoxKernel(LoopsOverBox(spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts")), context),
+  PlaceKernel(const KernelSpec& spec, const std::vector<Shape>& starts, const Context& context)
+      : CpuKernel(context),
         width_(SizeOf(spec.outputs[0].dtype)),
-        bytes_(spec.outputs[0].bytes()) {}
+        bytes_(spec.outputs[0].bytes()),
+        parts_(context.PartsFor(spec.outputs[0].size())) {
+    int64_t covered = 0;
+    for (size_t i = 0; i < starts.size(); ++i) {
+      boxes_.push_back(LoopsOverBox(spec.inputs[i], spec.outputs[0], starts[i]));
+      covered += spec.inputs[i].bytes();
+    }
+    has_gaps_ = covered < bytes_;
+  }
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    std::memset(args.outputs[0], 0, bytes_);
-    ForEachShare([&](Range share) {
-      Scatter(sizes(), strides(), share, width_, Input<std::byte>(args, 0) + share.begin * width_,
-              Output<std::byte>(args) + first() * width_);
+    auto* y = Output<std::byte>(args);
+    if (has_gaps_) {
+      context().Parallel(parts_, [&](int part) {
+        const Range share = ShareOf(bytes_, parts_, part);
+        std::memset(y + share.begin, 0, share.size);
+      });
+    }
+    context().Parallel(parts_, [&](int part) {
+      for (size_t i = 0; i < boxes_.size(); ++i) {
+        const auto& [loops, offset] = boxes_[i];
+        const Range share = ShareOf(loops.size(), parts_, part);
+        if (share.size == 0) continue;
+        Scatter(loops.sizes, loops.strides[0], share, width_,
+                Input<std::byte>(args, i) + share.begin * width_, y + offset * width_);
+      }
     });
     return absl::OkStatus();
   }
 
  private:
+  std::vector<BoxLoops> boxes_;
   int64_t width_;
   int64_t bytes_;
+  int parts_;
+  bool has_gaps_ = false;
 };
 
 // An element's value is its offset in a whole that advances along the one axis only.
@@ -98,10 +123,11 @@ class RandomKernel final : public BoxKernel {
         normal_(spec.attrs.Int("normal") != 0) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    const uint64_t key = args.inputs.empty() ? key_ : KeyAtStep(key_, *Input<int64_t>(args, 0));
     ForEachShare([&](Range share) {
       float* out = Output(args) + share.begin;
       ForEachRun(sizes(), strides(), share, [&](int64_t position, int64_t offset, int64_t length) {
-        code().random(key_, normal_, first() + offset, strides().back(), length, out + position);
+        code().random(key, normal_, first() + offset, strides().back(), length, out + position);
       });
     });
     return absl::OkStatus();
@@ -118,7 +144,10 @@ std::unique_ptr<CpuKernel> MakeSlice(const KernelSpec& spec, const Context& cont
   return std::make_unique<SliceKernel>(spec, context);
 }
 std::unique_ptr<CpuKernel> MakePad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<PadKernel>(spec, context);
+  return std::make_unique<PlaceKernel>(spec, std::vector<Shape>{spec.attrs.Ints("starts")}, context);
+}
+std::unique_ptr<CpuKernel> MakeConcat(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<PlaceKernel>(spec, StartsOfParts(spec), context);
 }
 std::unique_ptr<CpuKernel> MakeIota(const KernelSpec& spec, const Context& context) {
   return std::make_unique<IotaKernel>(spec, context);

@@ -1,3 +1,4 @@
+#include "kernels/pool.h"
 #include "kernels/cpu/kernel.h"
 
 namespace sluice::cpu {
@@ -8,12 +9,9 @@ class PoolKernel final : public CpuKernel {
   PoolKernel(const KernelSpec& spec, const Context& context, bool gradient)
       : CpuKernel(context), gradient_(gradient) {
     const Shape& x = (gradient ? spec.outputs : spec.inputs)[0].shape;
-    const Shape& y = (gradient ? spec.inputs : spec.outputs)[0].shape;
-    const auto axis = [&](size_t i) {
-      return PatchAxis{x[2 + i], y[2 + i], spec.attrs.Ints("window")[i], spec.attrs.Ints("strides")[i],
-                       -spec.attrs.Ints("pads")[i]};
-    };
-    windows_ = {axis(0), axis(1), x[1]};
+    windows_ = {PoolAxisOf<PatchAxis>(spec, 0), PoolAxisOf<PatchAxis>(spec, 1), x[1]};
+    // The first window begins in the padding.
+    for (PatchAxis* axis : {&windows_.y, &windows_.x}) axis->origin = -axis->origin;
     rows_ = x[0] * spec.outputs[0].shape[2];
     parts_ = context.PartsFor(ElementCount(x));
   }

@@ -1,10 +1,93 @@
+#include "kernels/indexing.h"
+
+#include <algorithm>
+#include <bit>
+
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
+namespace {
 
-absl::StatusOr<Launcher> PrepareConcat(const Preparation&) { return absl::InternalError("not built"); }
-absl::StatusOr<Launcher> PrepareGather(const Preparation&) { return absl::InternalError("not built"); }
-absl::StatusOr<Launcher> PrepareScatter(const Preparation&) { return absl::InternalError("not built"); }
-absl::StatusOr<Launcher> PrepareCumSum(const Preparation&) { return absl::InternalError("not built"); }
+// How many threads should share each of `lines` to keep a GPU busy: a power of two, at most `most`.
+int64_t ThreadsPerLine(int64_t lines, int64_t most) {
+  constexpr int64_t kBusyThreads = 32768;
+  const int64_t wanted = std::min(kBusyThreads / std::max<int64_t>(lines, 1), most);
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(wanted, 1)));
+}
+
+// Sees each slice as a run of words, so that three kernels serve all element types.
+template <typename Word, int kLanes>
+Launcher GatherWords(AroundAxis around, int64_t slice_bytes, int64_t listed) {
+  around.inner = slice_bytes / static_cast<int64_t>(sizeof(Word));
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    const GatherSlices<Word> kernel{.around = around,
+                                    .listed = listed,
+                                    .x = Operand<Word>(args.inputs, 0),
+                                    .indices = Operand<int64_t>(args.inputs, 1),
+                                    .y = Operand<Word>(args.outputs, 0)};
+    return LaunchFunction(EntryOf<GatherSlices<Word>, kLanes>(), &kernel,
+                          BlocksFor(around.outer * listed * around.inner, kLanes), stream);
+  };
+}
+
+template <typename T>
+Launcher Scatter(const KernelSpec& spec) {
+  ScatterSlices<T> kernel{.around = SplitAtAxis(spec, spec.outputs[0]),
+                          .listed = spec.inputs.end()[-2].size(),
+                          .update = UpdateOf(spec)};
+  const int64_t lines = kernel.around.outer * kernel.around.inner;
+  kernel.stripes = ThreadsPerLine(lines, std::min(kernel.around.size, kernel.listed));
+  return
+      [kernel, lines, bytes = spec.outputs[0].bytes()](CudaStream& stream, const KernelArgs& args) mutable {
+        const size_t inputs = args.inputs.size();
+        kernel.indices = Operand<int64_t>(args.inputs, inputs - 2);
+        kernel.updates = Operand<T>(args.inputs, inputs - 1);
+        kernel.y = Operand<T>(args.outputs, 0);
+        if (inputs == 2) {
+          RETURN_IF_ERROR(stream.Zero(kernel.y, bytes));
+        } else if (args.inputs[0] != kernel.y) {
+          RETURN_IF_ERROR(stream.Copy(kernel.y, args.inputs[0], bytes));
+        }
+        return Launch(kernel, BlocksFor(lines * kernel.stripes), stream);
+      };
+}
+
+template <typename T>
+Launcher CumSum(const KernelSpec& spec) {
+  // A shorter segment is not worth reading twice.
+  constexpr int64_t kLeastTerms = 16;
+  RunningSums<T> kernel{.around = SplitAtAxis(spec, spec.inputs[0]),
+                        .reverse = spec.attrs.Int("reverse") != 0};
+  const int64_t lines = kernel.around.outer * kernel.around.inner;
+  kernel.segments = static_cast<int>(
+      ThreadsPerLine(lines, std::min<int64_t>(kernel.around.size / kLeastTerms, kBlockThreads)));
+  return [kernel, lines](CudaStream& stream, const KernelArgs& args) mutable {
+    kernel.x = Operand<T>(args.inputs, 0);
+    kernel.y = Operand<T>(args.outputs, 0);
+    return Launch(kernel, BlocksFor(lines * kernel.segments), stream);
+  };
+}
+
+}  // namespace
+
+absl::StatusOr<Launcher> PrepareGather(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  const AroundAxis around = SplitAtAxis(spec, spec.inputs[0]);
+  const int64_t slice_bytes = around.inner * SizeOf(spec.inputs[0].dtype);
+  const auto prepare = slice_bytes % 16 == 0  ? GatherWords<uint32_t, kWideLanes>
+                       : slice_bytes % 4 == 0 ? GatherWords<uint32_t, 1>
+                                              : GatherWords<uint8_t, 1>;
+  return prepare(around, slice_bytes, spec.inputs[1].size());
+}
+
+absl::StatusOr<Launcher> PrepareScatter(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  return spec.outputs[0].dtype == DType::kF32 ? Scatter<float>(spec) : Scatter<int64_t>(spec);
+}
+
+absl::StatusOr<Launcher> PrepareCumSum(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  return spec.outputs[0].dtype == DType::kF32 ? CumSum<float>(spec) : CumSum<int64_t>(spec);
+}
 
 }  // namespace sluice::cuda

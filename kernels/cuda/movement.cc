@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cuda/ops.h"
+#include "kernels/indexing.h"
 
 namespace sluice::cuda {
 namespace {
@@ -9,8 +11,12 @@ namespace {
 template <typename Word>
 absl::StatusOr<Launcher> CopyWords(TensorType box, TensorType whole, Shape starts, bool into_whole) {
   const int64_t words = SizeOf(box.dtype) / static_cast<int64_t>(sizeof(Word));
-  box.shape.push_back(words);
-  whole.shape.push_back(words);
+  for (TensorType* type : {&box, &whole}) {
+    std::vector<int64_t> order = type->layout.Order(type->shape.size());
+    order.push_back(type->rank());
+    type->layout = Layout(order);
+    type->shape.push_back(words);
+  }
   starts.push_back(0);
   const BoxLoops place = LoopsOverBox(box, whole, starts);
   const Strides& strides = place.loops.strides[0];
@@ -28,16 +34,16 @@ absl::StatusOr<Launcher> CopyWords(TensorType box, TensorType whole, Shape start
   };
 }
 
-absl::StatusOr<Launcher> PrepareCopy(const KernelSpec& spec, bool into_whole) {
-  const TensorType& box = into_whole ? spec.inputs[0] : spec.outputs[0];
-  const TensorType& whole = into_whole ? spec.outputs[0] : spec.inputs[0];
+absl::StatusOr<Launcher> PrepareCopy(const TensorType& box, const TensorType& whole, const Shape& starts,
+                                     bool into_whole) {
   const auto prepare = SizeOf(box.dtype) % 4 == 0 ? CopyWords<uint32_t> : CopyWords<uint8_t>;
-  return prepare(box, whole, spec.attrs.Ints("starts"), into_whole);
+  return prepare(box, whole, starts, into_whole);
 }
 
 template <typename Generator>
 Launcher Generate(Generator kernel) {
   return [kernel](CudaStream& stream, const KernelArgs& args) mutable {
+    if constexpr (std::is_same_v<Generator, Random>) kernel.step = Operand<int64_t>(args.inputs, 0);
     kernel.output = static_cast<decltype(kernel.output)>(args.outputs[0]);
     return Launch(kernel, BlocksFor(kernel.count), stream);
   };
@@ -46,14 +52,31 @@ Launcher Generate(Generator kernel) {
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation) {
-  return PrepareCopy(preparation.spec, /*into_whole=*/false);
+  const KernelSpec& spec = preparation.spec;
+  return PrepareCopy(spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts"), /*into_whole=*/false);
 }
 
 absl::StatusOr<Launcher> PreparePad(const Preparation& preparation) {
-  ASSIGN_OR_RETURN(Launcher copy, PrepareCopy(preparation.spec, /*into_whole=*/true));
-  return [zero = ZeroOutput(preparation.spec), copy](CudaStream& stream, const KernelArgs& args) {
+  const KernelSpec& spec = preparation.spec;
+  ASSIGN_OR_RETURN(Launcher copy, PrepareCopy(spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts"),
+                                              /*into_whole=*/true));
+  return [zero = ZeroOutput(spec), copy](CudaStream& stream, const KernelArgs& args) {
     RETURN_IF_ERROR(zero(stream, args));
     return copy(stream, args);
+  };
+}
+
+absl::StatusOr<Launcher> PrepareConcat(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  const std::vector<Shape> starts = StartsOfParts(spec);
+  std::vector<Launcher> copies(starts.size());
+  for (size_t i = 0; i < copies.size(); ++i) {
+    ASSIGN_OR_RETURN(copies[i], PrepareCopy(spec.inputs[i], spec.outputs[0], starts[i], /*into_whole=*/true));
+  }
+  return [copies](CudaStream& stream, const KernelArgs& args) {
+    for (size_t i = 0; i < copies.size(); ++i)
+      RETURN_IF_ERROR(copies[i](stream, {args.inputs.subspan(i, 1), args.outputs}));
+    return absl::OkStatus();
   };
 }
 

@@ -1,17 +1,14 @@
+#include "kernels/pool.h"
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
 namespace {
 
-PoolGeometry GeometryOf(const KernelSpec& spec, const Shape& image, const Shape& pooled) {
-  const auto axis = [&](int i) {
-    return PoolAxis{.image = image[2 + i],
-                    .pooled = pooled[2 + i],
-                    .window = spec.attrs.Ints("window")[i],
-                    .stride = spec.attrs.Ints("strides")[i],
-                    .pad = spec.attrs.Ints("pads")[i]};
-  };
-  return {.count = spec.outputs[0].size(), .channels = image[1], .height = axis(0), .width = axis(1)};
+PoolGeometry GeometryOf(const KernelSpec& spec) {
+  return {.count = spec.outputs[0].size(),
+          .channels = spec.outputs[0].shape[1],
+          .height = PoolAxisOf<PoolAxis>(spec, 0),
+          .width = PoolAxisOf<PoolAxis>(spec, 1)};
 }
 
 template <typename Arguments>
@@ -23,8 +20,7 @@ absl::Status LaunchPool(const Arguments& kernel, const CudaStream& stream) {
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
-  const KernelSpec& spec = preparation.spec;
-  const PoolGeometry geometry = GeometryOf(spec, spec.inputs[0].shape, spec.outputs[0].shape);
+  const PoolGeometry geometry = GeometryOf(preparation.spec);
   return [geometry](CudaStream& stream, const KernelArgs& args) {
     return LaunchPool(MaxPool{.geometry = geometry,
                               .x = Operand<float>(args.inputs, 0),
@@ -35,8 +31,7 @@ absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation) {
-  const KernelSpec& spec = preparation.spec;
-  const PoolGeometry geometry = GeometryOf(spec, spec.outputs[0].shape, spec.inputs[0].shape);
+  const PoolGeometry geometry = GeometryOf(preparation.spec);
   return [geometry](CudaStream& stream, const KernelArgs& args) {
     return LaunchPool(MaxPoolGrad{.geometry = geometry,
                                   .dy = Operand<float>(args.inputs, 0),

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
 #include "test/kernels/family.h"
@@ -210,18 +211,25 @@ class Table : CaseList {
   void AddMovement() {
     Add(ops::kReshape, "merge", {{"shape", Shape{6, 20}}}, {Any({6, 4, 5})});
     Add(ops::kReshape, "split", {{"shape", Shape{2, 3, 1, 4}}}, {Any({6, 4})});
+    for (const Shape& shape : {Shape{2, 6, 20}, Shape{2, 2, 3, 1, 10, 2}, Shape{12, 4, 5}, Shape{2, 24, 5}}) {
+      Add(ops::kReshape, absl::StrCat("image_", absl::StrJoin(shape, "x")), {{"shape", shape}},
+          {Any({2, 6, 4, 5})})
+          .layouts = {Layout::ChannelsLast(4)};
+    }
     Add(ops::kTranspose, "rotate", {{"order", Shape{2, 0, 1}}}, {Any({2, 3, 4})});
     Add(ops::kTranspose, "image", {{"order", Shape{0, 3, 1, 2}}}, {Any({2, 3, 4, 5})}).layouts = {
         Layout::ChannelsLast(4)};
     Add(ops::kReshard, "one_rank", {}, {Any({4, 3})});
     Add(ops::kAllReduce, "one_rank", {{"group", Shape{0}}}, {Any({4, 3}), Any({2})});
     const auto add = [&](std::string_view name, DType dtype, const Shape& whole, const Shape& starts,
-                         const Shape& box) {
-      Add(ops::kSlice, name, {{"starts", starts}, {"shape", box}}, {Any(whole, dtype)});
-      Add(ops::kPad, name, {{"starts", starts}, {"shape", whole}}, {Any(box, dtype)});
+                         const Shape& box, const Layout& layout = {}) {
+      Add(ops::kSlice, name, {{"starts", starts}, {"shape", box}}, {Any(whole, dtype)}).layouts = {layout};
+      Add(ops::kPad, name, {{"starts", starts}, {"shape", whole}}, {Any(box, dtype)}).layouts = {layout};
     };
     for (const DType dtype : {kF32, kI64, kI32, kF16, kU8})
       add(NameOf(dtype), dtype, {4, 5, 6}, {0, 1, 2}, {4, 3, 3});
+    add("pixels", kF32, {2, 4, 5, 6}, {0, 0, 1, 2}, {2, 4, 3, 3}, Layout::ChannelsLast(4));
+    add("channels", kI64, {2, 7, 3, 2}, {1, 2, 0, 0}, {1, 3, 3, 2}, Layout::ChannelsLast(4));
     add("rows", kF32, {7, 9}, {2, 0}, {4, 9});
     add("aligned_f32", kF32, {5, 16}, {1, 4}, {3, 8});
     add("aligned_u8", kU8, {5, 16}, {1, 4}, {3, 8});
@@ -251,6 +259,7 @@ class Table : CaseList {
       };
       add("whole", {7, 45}, {0, 0}, {7, 45});
       add("box", {7, 45}, {2, 3}, {4, 39});
+      add("at_a_step", {7, 45}, {2, 3}, {4, 39}).inputs = {Values(kI64, {}, {12})};
       add("column", {7, 45}, {0, 5}, {7, 1});
       add("far", {int64_t{1} << 40}, {(int64_t{1} << 36) - 51}, {103});
       add("large", {30011}, {0}, {30011}).large = true;
@@ -287,6 +296,8 @@ class Table : CaseList {
                          const Shape& pads) {
       const Attrs attrs{{"window", window}, {"strides", strides}, {"pads", pads}};
       const Arrays outputs = Add(ops::kMaxPool, name, attrs, {x}).Expected();
+      Add(ops::kMaxPool, absl::StrCat(name, "_values_only"), attrs.With("values_only", 1), {x}).smooth =
+          false;
       Add(ops::kMaxPoolGrad, name, attrs.With("shape", x.shape), {Any(outputs[0].shape), outputs[1]});
     };
     add("overlapping", Any({2, 19, 9, 8}), {3, 3}, {2, 2}, {1, 1});

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/graph.h"
+#include "core/ops/build.h"
 #include "core/ops/ops.h"
 #include "kernels/cpu/device.h"
 #include "test/kernels/cpu_devices.h"
@@ -208,6 +209,95 @@ std::string NameOfCase(const testing::TestParamInfo<size_t>& info) { return OpTa
 INSTANTIATE_TEST_SUITE_P(Table, OpTest, CasesWhere(Always), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, GradientTest, CasesWhere(HasGradient), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, ShardingTest, CasesWhere(HasShardings), NameOfCase);
+
+// What builders do beyond adding one node, run through the references.
+class BuilderTest : public testing::Test {
+ protected:
+  using List = std::vector<double>;
+
+  ValueId Give(DType dtype, const Shape& shape, const List& values) {
+    const ValueId id = graph_.NewValue({dtype, shape});
+    (given_[id] = Array(dtype, shape)).values = values;
+    return id;
+  }
+  void Expect(ValueId value, DType dtype, const List& values) {
+    ASSERT_EQ(graph_.status(), absl::OkStatus());
+    EXPECT_EQ(graph_.type(value).dtype, dtype);
+    EXPECT_EQ(Evaluate(graph_, given_).at(value).values, values);
+  }
+  // Of the last node's first input.
+  ValueId GradientGiven(ValueId dy) {
+    const Node node = graph_.nodes.back();
+    std::vector<bool> wanted(node.inputs.size());
+    wanted[0] = true;
+    return node.op->gradient(graph_, {node, {dy}, wanted})[0];
+  }
+
+  Graph graph_;
+  Values given_;
+};
+
+TEST_F(BuilderTest, LeavesEachElementOutOfAnExclusiveSum) {
+  const ValueId x = Give(DType::kI32, {1, 3}, {1, 2, 3});
+  Expect(ops::CumSum(graph_, x, 1, true, false), DType::kI32, {0, 1, 3});
+  Expect(ops::CumSum(graph_, x, 1, true, true), DType::kI32, {5, 3, 0});
+  Expect(ops::CumSum(graph_, x, 0, true, true), DType::kI32, {0, 0, 0});
+  Expect(ops::CumSum(graph_, Give(DType::kF32, {2}, {1, INFINITY}), 0, true), DType::kF32, {0, 1});
+}
+
+TEST_F(BuilderTest, IndexesNarrowTypes) {
+  const ValueId flags = Give(DType::kBool, {3}, {1, 0, 0});
+  Expect(ops::Gather(graph_, flags, Give(DType::kU8, {2}, {2, 0}), 0), DType::kBool, {0, 1});
+  Expect(ops::Scatter(graph_, flags, Give(DType::kI32, {2}, {-1, 0}), Give(DType::kBool, {2}, {1, 0}), 0,
+                      ops::Combine::kAssign),
+         DType::kBool, {0, 0, 1});
+}
+
+TEST_F(BuilderTest, GivesAGradientTheTypeOfItsInput) {
+  const ValueId x = Give(DType::kBF16, {2}, {1, 2});
+  ops::Map(graph_, {x}, [](const ops::Scalars& in) { return Cast(in[0], DType::kF32); });
+  Expect(GradientGiven(Give(DType::kF32, {2}, {3, 257})), DType::kBF16, {3, 256});
+  // Summed in bf16, these would stay at 256.
+  const ValueId dy = Give(DType::kBF16, {3}, {256, 1, 1});
+  ops::Gather(graph_, x, Give(DType::kI64, {3}, {1, 1, -1}), 0);
+  Expect(GradientGiven(dy), DType::kBF16, {0, 258});
+  ops::BroadcastTo(graph_, Give(DType::kBF16, {1}, {5}), {3});
+  Expect(GradientGiven(dy), DType::kBF16, {258});
+}
+
+TEST_F(BuilderTest, SaysWhatIsWrongAndThenDoesNothing) {
+  const ValueId x = graph_.NewValue({DType::kF32, {2, 3}});
+  const ValueId row = graph_.NewValue({DType::kF16, {3}});
+  const ValueId index = graph_.NewValue({DType::kI64, {}});
+  const std::pair<const char*, std::function<ValueId(Graph&)>> misuses[] = {
+      {"gather input [2,3] has no axis 2", [&](Graph& graph) { return ops::Gather(graph, x, index, 2); }},
+      {"gather indices are f16[3], but must be integers",
+       [&](Graph& graph) { return ops::Gather(graph, x, row, 0); }},
+      {"scatter updates are f16[3], but indices [] along axis 0 of f32[2,3] need f32[3]",
+       [&](Graph& graph) { return ops::Scatter(graph, x, index, row, 0, ops::Combine::kAdd); }},
+      {"cumsum input [2,3] has no axis -1", [&](Graph& graph) { return ops::CumSum(graph, x, -1, true); }},
+      {"concat needs at least one input", [&](Graph& graph) { return ops::Concat(graph, {}, 0); }},
+      {"concat inputs f32[2,3] and f16[3] must have one type, and may differ in size only along axis 1",
+       [&](Graph& graph) { return ops::Concat(graph, {x, row}, 1); }}};
+  for (const auto& [message, misuse] : misuses) {
+    Graph graph = graph_;
+    EXPECT_EQ(misuse(graph), kNoValue);
+    for (const auto& later : misuses) EXPECT_EQ(later.second(graph), kNoValue);
+    EXPECT_EQ(graph.status().message(), message);
+  }
+}
+
+TEST(LayoutRuleTest, LeavesAChannelsLastImageWhereItLies) {
+  const std::unique_ptr<Device> device = *CreateCpuDevice(1, 1);
+  for (const char* name :
+       {"reshape_image_2x6x20", "reshape_image_2x2x3x1x10x2", "slice_pixels", "pad_pixels", "concat_channels",
+        "gather_windows", "scatter_into_zeros_windows", "cumsum_image"}) {
+    const auto entry = std::ranges::find(OpTable(), name, &OpCase::name);
+    ASSERT_NE(entry, OpTable().end()) << name;
+    const KernelSpec spec = *SpecOf(*entry, device->target());
+    EXPECT_EQ(spec.inputs[entry->layouts.size() - 1].layout, entry->layouts.back()) << name;
+  }
+}
 
 TEST(OpTableTest, CoversEveryOp) {
   for (const OpDef* op : AllOps()) {

@@ -158,11 +158,13 @@ Arrays Iota(const Attrs& attrs, const Arrays& /*inputs*/) {
 }
 
 // The generator has tests of its own; this says which of its values goes where.
-Arrays Random(const Attrs& attrs, const Arrays& /*inputs*/) {
+Arrays Random(const Attrs& attrs, const Arrays& inputs) {
+  uint64_t key = attrs.Int("key");
+  if (!inputs.empty()) key = KeyAtStep(key, static_cast<int64_t>(inputs[0].values[0]));
   Array whole;
   whole.shape = attrs.Ints("whole_shape");
   return {Generate(DType::kF32, attrs.Ints("shape"), [&](const Shape& i) {
-    return RandomValue(attrs.Int("key"), whole.OffsetOf(InWhole(attrs, i)), attrs.Int("normal") != 0);
+    return RandomValue(key, whole.OffsetOf(InWhole(attrs, i)), attrs.Int("normal") != 0);
   })};
 }
 
@@ -248,7 +250,7 @@ Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
       }
     }
   });
-  return {y, choice};
+  return attrs.Has("values_only") ? Arrays{y} : Arrays{y, choice};
 }
 
 Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {

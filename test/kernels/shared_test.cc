@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <set>
 #include <vector>
 
 #include "kernels/batch_norm_math.h"
@@ -33,6 +34,14 @@ TEST(RandomTest, FollowsItsDistribution) {
     }
     EXPECT_LT(distance, 1.95 / std::sqrt(kCount)) << "normal: " << normal;
   }
+}
+
+TEST(RandomTest, HasAnotherKeyForEachNameAndStep) {
+  std::set<uint64_t> keys;
+  for (uint64_t key = 0; key < 30; ++key) {
+    for (int64_t step = 0; step < 30; ++step) keys.insert({key, KeyAtStep(key, step)});
+  }
+  EXPECT_EQ(keys.size(), 30 + 30 * 30);
 }
 
 TEST(RandomTest, HasBoxMullersRadiusOutToTheTails) {

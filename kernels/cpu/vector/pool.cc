@@ -22,6 +22,24 @@ Span PointsOver(const PatchAxis& axis, int64_t pixel) {
   return {Max(0, at - axis.taps + axis.step) / axis.step, Min(axis.points, at / axis.step + 1)};
 }
 
+// The maxima of one window, whose first pixel is at `x`. With no choice to record, they stay in registers.
+void MaxOfWindow(const float* x, int64_t rows, int64_t columns, int64_t row_pitch, int64_t channels,
+                 float* y) {
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    Vector best = Vector{} - INFINITY;
+    Vector nans = {};  // Apart, which keeps the chain of maxima short.
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; ++j) {
+        const Vector pixel = LoadFirst(x + i * row_pitch + j * channels + c, channels - c);
+        best = pixel > best ? pixel : best;
+        nans = pixel == pixel ? nans : pixel;  // NOLINT(misc-redundant-expression)
+      }
+    }
+    StoreFirst(nans == 0 ? best : nans, channels - c, y + c);
+  }
+}
+
+// `choice` may be null.
 void MaxPool(const Patches& windows, int64_t row, const float* x, float* y, uint8_t* choice) {
   constexpr int64_t kChunk = 256;
   const auto [vertical, horizontal, channels] = windows;
@@ -31,6 +49,12 @@ void MaxPool(const Patches& windows, int64_t row, const float* x, float* y, uint
   for (int64_t point_x = 0; point_x < horizontal.points; ++point_x) {
     const Span taps_x = TapsInside(horizontal, point_x);
     const int64_t corner = top * horizontal.pixels + horizontal.origin + point_x * horizontal.step;
+    if (choice == nullptr) {
+      MaxOfWindow(x + (corner + taps_y.begin * horizontal.pixels + taps_x.begin) * channels,
+                  taps_y.end - taps_y.begin, taps_x.end - taps_x.begin, horizontal.pixels * channels,
+                  channels, y + (row * horizontal.points + point_x) * channels);
+      continue;
+    }
     for (int64_t first = 0; first < channels; first += kChunk) {
       const int64_t count = Min(kChunk, channels - first);
       const int64_t at = (row * horizontal.points + point_x) * channels + first;

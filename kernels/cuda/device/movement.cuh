@@ -1,4 +1,4 @@
-// Kernels whose every element follows from its index: slice, pad, iota and random.
+// Kernels whose every element follows from its index: slice, pad, concat, iota and random.
 #pragma once
 
 #include "kernels/cuda/device/kernels.h"
@@ -28,8 +28,8 @@ __device__ __forceinline__ void Run(const Random& args) {
   if (index >= args.count) return;
   const auto in_whole = static_cast<uint64_t>(args.first_index + OffsetOf(args.offset_in_whole, index));
   const uint64_t counter = in_whole / kRandomBlock;
-  const RandomBlock<float> block =
-      args.normal ? NormalBlock(args.key, counter) : UniformBlock(args.key, counter);
+  const uint64_t key = args.step == nullptr ? args.key : KeyAtStep(args.key, *args.step);
+  const RandomBlock<float> block = args.normal ? NormalBlock(key, counter) : UniformBlock(key, counter);
   // Indexing the block by a variable would move it from registers to local memory.
   const bool odd = (in_whole & 1) != 0;
   const float low = odd ? block.values[1] : block.values[0];

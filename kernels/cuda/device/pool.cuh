@@ -62,7 +62,7 @@ __device__ __forceinline__ void Run(const MaxPool& args) {
     }
   }
   Store(args.y + index, best);
-  Store(args.choice + index, choice);
+  if (args.choice != nullptr) Store(args.choice + index, choice);
 }
 
 template <int kLanes>

@@ -1,0 +1,19 @@
+// The geometry of gather, scatter, cumsum, pad and concat, which both back ends share.
+#pragma once
+
+#include <vector>
+
+#include "core/kernel_spec.h"
+#include "kernels/indexing_math.h"
+
+namespace sluice {
+
+// `type` as it lies around the op's "axis".
+AroundAxis SplitAtAxis(const KernelSpec& spec, const TensorType& type);
+
+Update UpdateOf(const KernelSpec& scatter);
+
+// Where each input of a concat begins in its output.
+std::vector<Shape> StartsOfParts(const KernelSpec& concat);
+
+}  // namespace sluice

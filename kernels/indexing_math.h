@@ -1,0 +1,41 @@
+// The arithmetic of gather, scatter and cumsum, for host and device code.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/portable.h"
+
+namespace sluice {
+
+// A dense tensor of any layout, as a row-major [outer,size,inner] around one of its axes.
+struct AroundAxis {
+  int64_t outer = 1;
+  int64_t size = 1;
+  int64_t inner = 1;
+};
+
+// The place on an axis of `size` that an index names, or -1.
+SLUICE_PORTABLE int64_t ResolveIndex(int64_t index, int64_t size) {
+  const int64_t place = index < 0 ? index + size : index;
+  return static_cast<uint64_t>(place) < static_cast<uint64_t>(size) ? place : -1;
+}
+
+// What long sums of T are kept in: floats get more digits, and integers wrap.
+template <typename T>
+using TotalOf = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;
+
+// ops::Combine, whose header device code cannot include.
+enum class Update : uint8_t { kAssign, kAdd, kMul, kMax, kMin };
+
+template <typename T>
+SLUICE_PORTABLE T Updated(Update how, T old, T update) {
+  using Wrapping = std::conditional_t<std::is_floating_point_v<T>, T, uint64_t>;
+  if (how == Update::kAssign) return update;
+  if (how == Update::kAdd) return static_cast<T>(static_cast<Wrapping>(old) + static_cast<Wrapping>(update));
+  if (how == Update::kMul) return static_cast<T>(static_cast<Wrapping>(old) * static_cast<Wrapping>(update));
+  const bool stays = how == Update::kMax ? old > update : old < update;
+  return stays || old != old ? old : update;  // NOLINT(misc-redundant-expression): true of a NaN.
+}
+
+}  // namespace sluice
