@@ -1,4 +1,9 @@
-load("//tools/bazel:rules.bzl", "engine_library")
+load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
+
+proto_cc_library(
+    name = "onnx_proto",
+    srcs = ["onnx.proto"],
+)
 
 engine_library(
     name = "onnx",
@@ -7,10 +12,12 @@ engine_library(
             "*.cc",
             "*.h",
         ],
-        allow_empty = True,
         exclude = ["model.h"],
     ),
     hdrs = ["model.h"],
     visibility = ["//job:__subpackages__"],
-    deps = ["//job:api"],
+    deps = [
+        ":onnx_proto",
+        "//job:api",
+    ],
 )

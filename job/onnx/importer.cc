@@ -1,0 +1,152 @@
+// Adds a Network to the graph that is being recorded, node by node.
+#include <algorithm>
+#include <optional>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "job/onnx/call.h"
+#include "job/onnx/fixed_batch.h"
+
+namespace sluice::onnx {
+namespace {
+
+class Importer {
+ public:
+  Importer(const Network& network, Recorder& recorder)
+      : network_(network), graph_(recorder.graph()), state_{network, recorder, graph_.origin} {}
+
+  absl::StatusOr<Outputs> Run(const std::map<std::string, Value>& inputs) {
+    RETURN_IF_ERROR(graph_.status());
+    graph_.origin.location = network_.file_name;
+    RETURN_IF_ERROR(BindInputs(inputs));
+    for (const FileNode& node : network_.nodes) RETURN_IF_ERROR(AddNode(node));
+    Outputs outputs;
+    for (const OnnxModel::Port& port : network_.outputs) {
+      graph_.origin = state_.origin;
+      outputs[port.name] = state_.recorder.Wrap(ToFloat(Read(port.name), port.dtype));
+    }
+    return outputs;
+  }
+
+ private:
+  // Changes one float type into another, and leaves all else.
+  ValueId ToFloat(ValueId value, DType dtype) {
+    const DType from = graph_.type(value).dtype;
+    if (from == dtype || !IsFloat(from) || !IsFloat(dtype)) return value;
+    return ops::Map(graph_, {value}, [&](const Scalars& x) { return Cast(x[0], dtype); });
+  }
+
+  absl::Status BindInput(const OnnxModel::Port& port, ValueId value) {
+    const TensorType given = graph_.type(value);
+    const Shape declared = port.shape.value_or(given.shape);
+    bool fits = declared.size() == given.shape.size() && given.dtype == port.dtype;
+    bool other_batch = false;
+    for (size_t axis = 0; fits && axis < declared.size(); ++axis) {
+      if (declared[axis] == -1 || declared[axis] == given.shape[axis]) continue;
+      fits = other_batch = axis == 0 && declared[0] > 0 && given.shape[0] > 0;
+    }
+    if (!fits) {
+      return Invalid("it is ", ToString(given), ", but the model takes ", NameOf(port.dtype),
+                     absl::StrReplaceAll(ToString(declared), {{"-1", "any"}}));
+    }
+    values_[port.name] = value;
+    if (!other_batch) return absl::OkStatus();
+    if (!fixed_batch_) fixed_batch_.emplace(state_, declared[0], given.shape[0]);
+    return fixed_batch_->AddInput(value, declared[0]);
+  }
+
+  absl::Status BindInputs(const std::map<std::string, Value>& inputs) {
+    const auto print = [](std::string* out, const OnnxModel::Port& port) { out->append(port.name); };
+    const std::string names = absl::StrJoin(network_.inputs, ", ", print);
+    for (const auto& [name, value] : inputs) {
+      if (std::ranges::count(network_.inputs, name, &OnnxModel::Port::name) == 0)
+        return Invalid("the model has no input \"", name, "\"; it has: ", names);
+    }
+    for (const OnnxModel::Port& port : network_.inputs) {
+      const auto found = inputs.find(port.name);
+      if (found == inputs.end())
+        return Invalid("the input \"", port.name, "\" is missing; it takes: ", names);
+      const ValueId value = ToFloat(state_.recorder.Id(found->second), port.dtype);
+      RETURN_IF_ERROR(graph_.status());
+      RETURN_IF_ERROR(Annotate(absl::StrCat("input \"", port.name, "\""), BindInput(port, value)));
+    }
+    return absl::OkStatus();
+  }
+
+  // A weight is looked up at each use, since a node may have assigned it since the last.
+  ValueId Read(const std::string& name) {
+    if (name.empty()) return kNoValue;
+    if (const auto found = values_.find(name); found != values_.end()) return found->second;
+    const Tensor& stored = network_.initializers.at(name);
+    const bool trained = network_.parameters.contains(name);
+    if (!trained && !network_.statistics.contains(name)) return values_[name] = state_.Constant(stored);
+    const ValueId weight = state_.recorder.Id(
+        state_.recorder.FindVariable(name, {DType::kF32, stored.shape()},
+                                     trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic,
+                                     Initializer::Values(stored.Cast(DType::kF32))));
+    const ValueId narrowed = ToFloat(weight, stored.dtype());
+    wide_weights_[narrowed] = weight;
+    return narrowed;
+  }
+
+  Lowered Lower(const FileNode& node, ValueIds inputs, bool training) {
+    const DType dtype = graph_.type(inputs.empty() ? kNoValue : inputs[0]).dtype;
+    if (node.op->widens) {
+      for (ValueId& input : inputs)
+        input = wide_weights_.contains(input) ? wide_weights_.at(input) : ToFloat(input, DType::kF32);
+    }
+    Call call(state_, node, std::move(inputs), training);
+    ASSIGN_OR_RETURN(ValueIds outputs, node.op->lower(call));
+    if (node.op->widens) outputs[0] = ToFloat(outputs[0], dtype);
+    RETURN_IF_ERROR(graph_.status());
+    outputs.resize(node.outputs.size(), kNoValue);
+    return outputs;
+  }
+
+  absl::Status AddNode(const FileNode& node) {
+    graph_.origin = state_.origin;
+    ValueIds inputs;
+    bool constant = true;
+    for (const std::string& name : node.inputs) {
+      const ValueId input = Read(name);
+      constant &= input == kNoValue || state_.from_constants.contains(input) ||
+                  node.op->UseOf(inputs.size()) == Use::kTypeOnly;
+      inputs.push_back(input);
+    }
+    RETURN_IF_ERROR(graph_.status());
+    absl::StrAppend(&graph_.origin.scope, graph_.origin.scope.empty() ? "" : ".", node.name);
+    graph_.origin.location = absl::StrCat(node.type, " in ", network_.file_name);
+
+    const auto lowering = [&](const ValueIds& given, bool training) { return Lower(node, given, training); };
+    ASSIGN_OR_RETURN(const ValueIds outputs, fixed_batch_ ? fixed_batch_->Lower(node, inputs, lowering)
+                                                          : lowering(inputs, state_.recorder.training()));
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (node.outputs[i].empty()) continue;
+      values_[node.outputs[i]] = outputs[i];
+      if (constant && node.type != "Dropout") state_.from_constants.insert(outputs[i]);
+    }
+    return absl::OkStatus();
+  }
+
+  const Network& network_;
+  Graph& graph_;
+  ImportState state_;
+  std::map<std::string, ValueId> values_;
+  std::map<ValueId, ValueId> wide_weights_;  // The f32 variables behind weights of the file's own type.
+  std::optional<FixedBatch> fixed_batch_;
+};
+
+}  // namespace
+
+Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs) {
+  Recorder& recorder = Recorder::At(scope);
+  absl::StatusOr<Outputs> outputs = Importer(network, recorder).Run(inputs);
+  if (outputs.ok()) return *std::move(outputs);
+  recorder.graph().Fail(outputs.status());
+  // Model code has no error handling, so it must find every output.
+  Outputs unset;
+  for (const OnnxModel::Port& port : network.outputs) unset[port.name] = Value();
+  return unset;
+}
+
+}  // namespace sluice::onnx

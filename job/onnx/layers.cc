@@ -1,0 +1,220 @@
+// Products, normalisations and dropout.
+#include <algorithm>
+
+#include "job/onnx/call.h"
+
+namespace sluice::onnx {
+namespace {
+
+using enum ScalarOp;
+
+constexpr double kEpsilon = 1e-5;
+
+// Input `i` must not make the result larger than `shape`.
+absl::Status CheckBroadcasts(const Call& call, size_t i, const Shape& shape) {
+  const Shape own = call.shape(i);
+  const auto fits = [](int64_t a, int64_t b) { return a == b || a == 1; };
+  if (own.size() <= shape.size() && std::equal(own.rbegin(), own.rend(), shape.rbegin(), fits))
+    return absl::OkStatus();
+  return Invalid("input ", i, " is ", ToString(own), ", which does not broadcast to ", ToString(shape));
+}
+
+Lowered MatMul(Call& call) {
+  return ValueIds{ops::BroadcastMatMul(call.graph(), call.input(0), call.input(1))};
+}
+
+Lowered Gemm(Call& call) {
+  if (call.rank(0) != 2 || call.rank(1) != 2)
+    return Invalid("A is ", ToString(call.shape(0)), " and B ", ToString(call.shape(1)),
+                   "; both must be matrices");
+  const auto scaled = [&](ValueId value, std::string_view attribute) {
+    const double factor = call.Float(attribute, 1);
+    return factor == 1 ? value : call.Map({value}, [&](const Scalars& x) { return x[0] * factor; });
+  };
+  Graph& graph = call.graph();
+  const ValueId product = scaled(
+      ops::MatMul(graph, call.input(0), call.input(1), call.Int("transA") != 0, call.Int("transB") != 0),
+      "alpha");
+  if (!call.HasInput(2) || call.Float("beta", 1) == 0) return ValueIds{product};
+  RETURN_IF_ERROR(CheckBroadcasts(call, 2, graph.shape(product)));
+  return ValueIds{ops::Map(graph, kAdd, {product, scaled(call.input(2), "beta")})};
+}
+
+struct Standardized {
+  ValueId y;
+  ValueId mean;
+  ValueId variance;
+  ValueId inverse_deviation;
+};
+
+ValueId InverseRoot(const Call& call, ValueId squares) {
+  return call.Map({squares},
+                  [&](const Scalars& x) { return 1 / Apply(kSqrt, x[0] + call.Float("epsilon", kEpsilon)); });
+}
+
+// The variance is that of the centred values, so nothing cancels.
+Standardized Standardize(const Call& call, ValueId x, const std::function<ValueId(ValueId)>& mean_of) {
+  Graph& graph = call.graph();
+  const ValueId mean = mean_of(x);
+  const ValueId centred = ops::Map(graph, kSub, {x, mean});
+  const ValueId variance = mean_of(ops::Map(graph, kMul, {centred, centred}));
+  const ValueId inverse = InverseRoot(call, variance);
+  return {ops::Map(graph, kMul, {centred, inverse}), mean, variance, inverse};
+}
+
+Standardized Standardize(const Call& call, ValueId x, const Shape& axes) {
+  return Standardize(call, x, [&](ValueId value) { return call.Mean(value, axes); });
+}
+
+ValueId Affine(const Call& call, ValueId x, ValueId scale, ValueId bias) {
+  if (bias == kNoValue) return ops::Map(call.graph(), kMul, {x, scale});
+  return call.Map({x, scale, bias}, [](const Scalars& v) { return v[0] * v[1] + v[2]; });
+}
+
+ValueId ChannelAffine(const Call& call, ValueId x, ValueId scale, ValueId bias) {
+  return Affine(call, x, ops::PerChannel(call.graph(), scale, x), ops::PerChannel(call.graph(), bias, x));
+}
+
+// All inputs but the first must be vectors of `size`.
+absl::Status CheckVectors(const Call& call, int64_t size) {
+  for (size_t i = 1; i < call.inputs().size(); ++i) {
+    if (call.shape(i) != Shape{size}) {
+      return Invalid("input ", i, " is ", ToString(call.shape(i)), ", but for ", ToString(call.shape(0)),
+                     " it must be [", size, "]");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The axes that a layer norm covers.
+absl::StatusOr<Shape> LayerAxes(const Call& call) {
+  if (call.Int("stash_type", 1) != 1 && call.Int("stash_type") != 11)
+    return Invalid("stash_type is ", call.Int("stash_type"), ", but must be float (1) or double (11)");
+  for (const size_t i : {1, 2}) RETURN_IF_ERROR(CheckBroadcasts(call, i, call.shape(0)));
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
+  return AxisRange(axis, call.rank(0));
+}
+
+Lowered LayerNorm(Call& call) {
+  ASSIGN_OR_RETURN(const Shape axes, LayerAxes(call));
+  const Standardized x = Standardize(call, call.input(0), axes);
+  return ValueIds{Affine(call, x.y, call.input(1), call.input(2)), x.mean, x.inverse_deviation};
+}
+
+Lowered RmsNorm(Call& call) {
+  ASSIGN_OR_RETURN(const Shape axes, LayerAxes(call));
+  const ValueId x = call.input(0);
+  const ValueId inverse = InverseRoot(call, call.Mean(ops::Map(call.graph(), kMul, {x, x}), axes));
+  return ValueIds{Affine(call, ops::Map(call.graph(), kMul, {x, inverse}), call.input(1), kNoValue)};
+}
+
+Lowered InstanceNorm(Call& call) {
+  RETURN_IF_ERROR(call.RequireChannels());
+  RETURN_IF_ERROR(CheckVectors(call, call.shape(0)[1]));
+  const ValueId y = Standardize(call, call.input(0), AxisRange(2, call.rank(0))).y;
+  return ValueIds{ChannelAffine(call, y, call.input(1), call.input(2))};
+}
+
+Lowered GroupNorm(Call& call) {
+  RETURN_IF_ERROR(call.RequireChannels());
+  Graph& graph = call.graph();
+  const Shape shape = call.shape(0);
+  const int64_t groups = call.Int("num_groups");
+  if (groups < 1 || shape[1] % groups != 0)
+    return Invalid("the ", shape[1], " channels of ", ToString(shape), " do not form ", groups, " groups");
+  // Until opset 21, the weights were one for each group.
+  const bool per_group = call.opset() < 21;
+  RETURN_IF_ERROR(CheckVectors(call, per_group ? groups : shape[1]));
+  const int64_t width = shape[1] / groups;
+  // Only the channels' means are regrouped, so the image keeps its shape and layout.
+  const auto group_mean = [&](ValueId value) {
+    const ValueId channels = call.Mean(value, AxisRange(2, call.rank(0)));
+    const Shape grouped{shape[0], groups, width};
+    const ValueId mean = call.Mean(call.Reshape(channels, grouped), {2});
+    return call.Reshape(ops::BroadcastTo(graph, mean, grouped), graph.shape(channels));
+  };
+  const auto per_channel = [&](ValueId weight) {
+    return per_group ? ops::BroadcastTo(graph, call.Reshape(weight, {groups, 1}), {groups, width}) : weight;
+  };
+  const ValueId y = Standardize(call, call.input(0), group_mean).y;
+  return ValueIds{ChannelAffine(call, y, per_channel(call.input(1)), per_channel(call.input(2)))};
+}
+
+Lowered BatchNorm(Call& call) {
+  Graph& graph = call.graph();
+  if (call.rank(0) == 0) return Invalid("the input is a scalar, but must be [N,C,...]");
+  const Shape shape = call.rank(0) == 1 ? Shape{call.shape(0)[0], 1} : call.shape(0);
+  RETURN_IF_ERROR(CheckVectors(call, shape[1]));
+  const ValueId x = call.Reshape(call.input(0), shape);
+  const ValueId scale = call.input(1);
+  const ValueId bias = call.input(2);
+  const double epsilon = call.Float("epsilon", kEpsilon);
+  const bool stored = call.IsStatistic(3) && call.IsStatistic(4);
+
+  ValueId y = kNoValue;
+  ValueIds running{call.input(3), call.input(4)};
+  ValueIds batch = running;
+  if (!UsesBatchStatistics(call.node(), call.opset()) || (stored && !call.training())) {
+    y = ops::Normalize(graph, x, scale, bias, running[0], running[1], epsilon);
+  } else {
+    if (stored) {
+      // As PyTorch trains: the running variance follows the unbiased one.
+      const ops::BatchNormResult result =
+          ops::BatchNorm(graph, x, scale, bias, epsilon, call.recorder().batch_norm_groups());
+      y = result.y;
+      batch = {result.mean, result.variance};
+    } else {
+      Shape axes = AxisRange(1, std::ssize(shape));
+      axes[0] = 0;
+      const Standardized result = Standardize(call, x, axes);
+      y = ChannelAffine(call, result.y, scale, bias);
+      batch = {call.Reshape(result.mean, {shape[1]}), call.Reshape(result.variance, {shape[1]})};
+    }
+    const double kept = call.Float("momentum", 0.9);
+    for (const size_t i : {0, 1}) {
+      running[i] =
+          call.Map({running[i], batch[i]}, [&](const Scalars& v) { return kept * v[0] + (1 - kept) * v[1]; });
+      if (stored) call.AssignStatistic(3 + i, running[i]);
+    }
+  }
+  // The last two are outputs in opset 13 alone.
+  return ValueIds{call.Reshape(y, call.shape(0)), running[0], running[1], batch[0], batch[1]};
+}
+
+Lowered Dropout(Call& call) {
+  double ratio = 0;
+  if (call.training()) {
+    ASSIGN_OR_RETURN(const double active, call.Number(2, "the training mode", 0));
+    if (active != 0) {
+      ASSIGN_OR_RETURN(ratio, call.Number(1, "the ratio", 0.5));
+    }
+  }
+  if (!(ratio >= 0 && ratio <= 1)) return Invalid("the ratio is ", ratio, ", but must be from 0 to 1");
+  if (ratio == 0) {
+    return ValueIds{call.input(0),
+                    call.Wants(1) ? ops::Fill(call.graph(), call.shape(0), DType::kBool, 1) : kNoValue};
+  }
+  const ValueId kept =
+      call.Map({call.recorder().Uniform(call.shape(0))}, [&](const Scalars& x) { return ratio <= x[0]; });
+  const double gain = ratio < 1 ? 1 / (1 - ratio) : 0;
+  const auto drop = [&](const Scalars& x) { return Select(x[0], x[1] * gain, x[1].Like(0)); };
+  return ValueIds{call.Map({kept, call.input(0)}, drop), kept};
+}
+
+}  // namespace
+
+std::vector<Operator> LayerOperators() {
+  constexpr std::string_view kLayerNorm = "axis:i epsilon:f stash_type:i";
+  return {
+      {"BatchNormalization", "xwwrr", BatchNorm, "epsilon:f momentum:f training_mode:i", 5, kWidens},
+      {"Dropout", "x|ee", Dropout, "seed:i", 2},
+      {"Gemm", "ww|w", Gemm, "alpha:f beta:f transA:i transB:i", 1, kWidens},
+      {"GroupNormalization", "xww", GroupNorm, "epsilon:f num_groups:!i stash_type:i", 1, kWidens},
+      {"InstanceNormalization", "xww", InstanceNorm, "epsilon:f", 1, kWidens},
+      {"LayerNormalization", "xw|w", LayerNorm, kLayerNorm, 3, kWidens},
+      {"MatMul", "ww", MatMul, "", 1, kWidens},
+      {"RMSNormalization", "xw", RmsNorm, kLayerNorm, 1, kWidens},
+  };
+}
+
+}  // namespace sluice::onnx

@@ -1,0 +1,48 @@
+#include "job/onnx/model.h"
+
+#include "core/status.h"
+#include "job/onnx/network.h"
+
+namespace sluice {
+
+struct OnnxModel::Content {
+  onnx::Network network;
+  std::vector<std::string> parameters;
+  std::vector<std::string> statistics;
+  std::vector<std::string> training_warnings;
+};
+
+absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path) {
+  auto content = std::make_shared<Content>();
+  onnx::Network& network = content->network;
+  ASSIGN_OR_RETURN(network, onnx::ReadNetwork(path));
+  onnx::ChooseWeights(network);
+  content->parameters.assign(network.parameters.begin(), network.parameters.end());
+  content->statistics.assign(network.statistics.begin(), network.statistics.end());
+  content->training_warnings = onnx::TrainingWarnings(network);
+  return OnnxModel(std::move(content));
+}
+
+const std::vector<OnnxModel::Port>& OnnxModel::inputs() const { return content_->network.inputs; }
+const std::vector<OnnxModel::Port>& OnnxModel::outputs() const { return content_->network.outputs; }
+const std::vector<std::string>& OnnxModel::parameters() const { return content_->parameters; }
+const std::vector<std::string>& OnnxModel::statistics() const { return content_->statistics; }
+const std::vector<std::string>& OnnxModel::training_warnings() const { return content_->training_warnings; }
+
+Outputs OnnxModel::operator()(const Scope& scope, const std::map<std::string, Value>& inputs) const {
+  return onnx::Import(content_->network, scope, inputs);
+}
+
+JobBuilder OnnxModel::Job() const {
+  JobBuilder job([model = *this](const Scope& scope, const Inputs& given) {
+    std::map<std::string, Value> inputs;
+    for (const Port& port : model.inputs()) inputs[port.name] = given[port.name];
+    return model(scope, inputs);
+  });
+  for (const Port& port : inputs()) {
+    if (port.shape) job.Input(port.name, *port.shape, port.dtype);
+  }
+  return job.Location(content_->network.file_name);
+}
+
+}  // namespace sluice

@@ -1,0 +1,63 @@
+// The table of ONNX operators. Each family's rows stand beside its lowerings.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/op.h"
+#include "job/onnx/network.h"
+
+namespace sluice::onnx {
+
+class Call;
+
+// At least the outputs that the node names.
+using Lowered = absl::StatusOr<ValueIds>;
+
+// What an operator does with an input. From this follows which initialisers are trained.
+enum class Use : char {
+  kData = 'x',
+  kWeight = 'w',     // Data that is typically a layer's weight.
+  kStatistic = 'r',  // A running statistic.
+  kBound = 'b',      // Data, but an initialiser here is a setting such as an exponent.
+  kNoGradient = 'n',
+  kEvaluated = 'e',  // Its values must be known when the model is compiled.
+  kTypeOnly = 't',
+};
+
+struct Operator {
+  std::string_view name;
+  // A Use for each input. Those after a '|' are optional, and a '*' repeats the last.
+  std::string_view inputs;
+  Lowered (*lower)(Call& call) = nullptr;
+  // Words such as "axis:i". The kinds are i (integer), I (integers), f (float), t (tensor) and e (element
+  // type), in front of which a '!' requires the attribute. "mode=a|b" is text, by default the first.
+  std::string_view attributes;
+  size_t max_outputs = 1;
+  // Its lowering gets f32 in place of 16-bit floats, and its first output is cast back.
+  bool widens = false;
+
+  Use UseOf(size_t input) const;
+  // What follows the name in `attributes`, or nothing.
+  std::string_view KindOf(std::string_view attribute) const;
+};
+
+inline constexpr bool kWidens = true;
+
+// Null if there is none of that name.
+const Operator* FindOperator(std::string_view name);
+// Whether the node has the inputs, outputs and attributes that its operator takes.
+absl::Status CheckNode(const FileNode& node);
+
+std::vector<Operator> ElementwiseOperators();
+std::vector<Operator> ShapeOperators();
+std::vector<Operator> IndexingOperators();
+std::vector<Operator> ReductionOperators();
+std::vector<Operator> LayerOperators();
+std::vector<Operator> WindowOperators();
+std::vector<Operator> SamplingOperators();
+
+}  // namespace sluice::onnx

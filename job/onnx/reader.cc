@@ -1,0 +1,153 @@
+// From an .onnx file to a Network.
+#include <utf8_validity.h>
+
+#include <limits>
+
+#include "absl/strings/str_join.h"
+#include "core/status.h"
+#include "job/files/file_system.h"
+#include "job/files/stored_shape.h"
+#include "job/onnx/network.h"
+#include "job/onnx/operators.h"
+#include "job/onnx/stored.h"
+
+namespace sluice::onnx {
+namespace {
+
+constexpr int64_t kFirstOpset = 13;
+constexpr int64_t kLastOpset = 25;
+
+bool IsStandard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
+
+absl::StatusOr<int64_t> ReadOpset(const file::Model& model) {
+  for (const file::Opset& opset : model.opset_import()) {
+    if (!IsStandard(opset.domain())) continue;
+    if (opset.version() >= kFirstOpset && opset.version() <= kLastOpset) return opset.version();
+    return Invalid("its opset is ", opset.version(), ", but must be from ", kFirstOpset, " to ", kLastOpset,
+                   "; export it again with such an opset_version");
+  }
+  if (model.opset_import().empty()) return Invalid("it names no opset; the file may be truncated");
+  return kLastOpset;  // It has no standard operators, and the others will be listed.
+}
+
+absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, const std::string& path) {
+  switch (stored.type() + int64_t{1}) {
+    case file::Attribute::kFFieldNumber:
+      return Attribute(double{stored.f()});
+    case file::Attribute::kIFieldNumber:
+      return Attribute(stored.i());
+    case file::Attribute::kSFieldNumber:
+      return Attribute(stored.s());
+    case file::Attribute::kTFieldNumber:
+      return ReadTensor(stored.t(), path);
+    case file::Attribute::kFloatsFieldNumber:
+      return Tensor::Of<float>({stored.floats_size()}, {stored.floats().begin(), stored.floats().end()});
+    case file::Attribute::kIntsFieldNumber:
+      return Shape(stored.ints().begin(), stored.ints().end());
+    default:
+      return Attribute();
+  }
+}
+
+absl::Status ReadNode(const file::Node& stored, const std::string& path, FileNode& node) {
+  node.inputs.assign(stored.input().begin(), stored.input().end());
+  node.outputs.assign(stored.output().begin(), stored.output().end());
+  for (const file::Attribute& attribute : stored.attribute()) {
+    ASSIGN_OR_RETURN(node.attributes[attribute.name()], ReadAttribute(attribute, path));
+  }
+  return CheckNode(node);
+}
+
+// Goes on after a fault, so that one message names all that stands in the way.
+absl::Status ReadNodes(const file::Graph& graph, const std::string& path, Network& network) {
+  std::map<std::string, std::vector<std::string>> unsupported;
+  std::vector<std::string> faults;
+  for (const file::Node& stored : graph.node()) {
+    FileNode& node = network.nodes.emplace_back();
+    node.name = stored.name().empty() && stored.output_size() > 0 ? stored.output(0) : stored.name();
+    node.type = absl::StrCat(IsStandard(stored.domain()) ? "" : stored.domain() + ".", stored.op_type());
+    node.op = FindOperator(node.type);
+    if (node.op == nullptr) {
+      unsupported[node.type].push_back(absl::StrCat("\"", node.name, "\""));
+    } else if (const absl::Status status = ReadNode(stored, path, node); !status.ok()) {
+      faults.push_back(absl::StrCat(node.type, " node \"", node.name, "\": ", status.message()));
+    }
+  }
+  if (!unsupported.empty()) {
+    const auto print = [](std::string* out, const auto& entry) {
+      absl::StrAppend(out, entry.first, entry.second.size() == 1 ? " (node " : " (nodes ",
+                      absl::StrJoin(entry.second, ", "), ")");
+    };
+    faults.insert(faults.begin(), "unsupported operators: " + absl::StrJoin(unsupported, ", ", print));
+  }
+  return faults.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(faults, ". "));
+}
+
+// These names go into JSON.
+absl::Status CheckName(const std::string& name) {
+  if (!name.empty() && utf8_range::IsStructurallyValid(name)) return absl::OkStatus();
+  return Invalid("its name must be UTF-8 text, and not empty");
+}
+
+absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& ports) {
+  RETURN_IF_ERROR(CheckName(stored.name()));
+  if (!stored.type().has_tensor_type()) return Invalid("it must be declared as a tensor");
+  const file::Port::TensorType& type = stored.type().tensor_type();
+  ASSIGN_OR_RETURN(const DType dtype, StoredType(type.elem_type()));
+  OnnxModel::Port& port = ports.emplace_back(stored.name(), ComputedType(dtype));
+  if (!type.has_shape()) return absl::OkStatus();
+  port.shape.emplace();
+  for (const file::Port::Dimension& dim : type.shape().dim())
+    port.shape->push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value() : -1);
+  return CheckStoredShape(*port.shape);
+}
+
+absl::Status ReadInitializer(file::Tensor& stored, const std::string& path, Network& network) {
+  RETURN_IF_ERROR(CheckName(stored.name()));
+  if (network.initializers.contains(stored.name())) return Invalid("it is defined twice");
+  ASSIGN_OR_RETURN(network.initializers[stored.name()], ReadTensor(stored, path));
+  // So that the weights are never all in memory twice.
+  std::string().swap(*stored.mutable_raw_data());
+  return absl::OkStatus();
+}
+
+absl::Status ReadModel(file::Model& model, const std::string& path, Network& network) {
+  if (!model.has_graph()) return Invalid("it holds no graph, so it is truncated or no ONNX model");
+  ASSIGN_OR_RETURN(network.opset, ReadOpset(model));
+  network.from_pytorch = model.producer_name() == "pytorch";
+  RETURN_IF_ERROR(InlineFunctions(model));
+  file::Graph& graph = *model.mutable_graph();
+  RETURN_IF_ERROR(ReadNodes(graph, path, network));
+  if (graph.sparse_initializer_size() > 0) return Invalid("sparse initialisers are not supported");
+  const auto about = [](std::string_view kind, const std::string& name, const absl::Status& status) {
+    return Annotate(absl::StrCat(kind, " \"", name, "\""), status);
+  };
+  for (file::Tensor& stored : *graph.mutable_initializer())
+    RETURN_IF_ERROR(about("initialiser", stored.name(), ReadInitializer(stored, path, network)));
+  for (const file::Port& port : graph.input()) {
+    if (!network.initializers.contains(port.name()))
+      RETURN_IF_ERROR(about("input", port.name(), ReadPort(port, network.inputs)));
+  }
+  for (const file::Port& port : graph.output())
+    RETURN_IF_ERROR(about("output", port.name(), ReadPort(port, network.outputs)));
+  if (network.outputs.empty()) return Invalid("its graph has no outputs");
+  return SortNodes(network);
+}
+
+absl::Status Parse(const std::string& path, file::Model& model) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, std::numeric_limits<int>::max()));
+  if (model.ParseFromString(bytes)) return absl::OkStatus();
+  return Invalid(path, ": cannot parse its ", bytes.size(), " bytes, so it is truncated or no ONNX model");
+}
+
+}  // namespace
+
+absl::StatusOr<Network> ReadNetwork(const std::string& path) {
+  file::Model model;
+  RETURN_IF_ERROR(Parse(path, model));
+  Network network{.file_name = path.substr(path.rfind('/') + 1)};
+  RETURN_IF_ERROR(Annotate(path, ReadModel(model, path, network)));
+  return network;
+}
+
+}  // namespace sluice::onnx

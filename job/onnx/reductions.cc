@@ -1,0 +1,141 @@
+// Operators that combine the elements along some axes.
+#include <algorithm>
+
+#include "core/ops/ops.h"
+#include "job/onnx/call.h"
+
+namespace sluice::onnx {
+namespace {
+
+using enum ScalarOp;
+
+// From f32 or i64, to the same with `axes` of size 1.
+using Reducer = ValueId (*)(const Call& call, ValueId x, const Shape& axes);
+
+ValueId Sum(const Call& call, ValueId x, const Shape& axes) {
+  return ops::Reduce(call.graph(), ops::kReduceSum, x, axes);
+}
+
+ValueId Max(const Call& call, ValueId x, const Shape& axes) {
+  const ValueId max = ops::Reduce(call.graph(), ops::kReduceMax, x, axes);
+  if (IsFloat(call.dtype(0)) || ElementCount(call.shape(0)) > 0) return max;
+  // The maximum of nothing must survive the cast to a narrower integer.
+  return call.Map({max}, [&](const Scalars& v) { return v[0].Like(Lowest(call.dtype(0))); });
+}
+
+// Reverses the order of a type's values, without overflow.
+ValueId Mirror(const Call& call, ValueId x) {
+  const DType dtype = call.dtype(0);
+  return call.Map({x}, [&](const Scalars& v) {
+    if (IsFloat(dtype)) return -v[0];
+    return (dtype == DType::kBool ? 1 : dtype == DType::kU8 ? 255 : -1) - v[0];
+  });
+}
+
+ValueId Min(const Call& call, ValueId x, const Shape& axes) {
+  return Mirror(call, Max(call, Mirror(call, x), axes));
+}
+ValueId Mean(const Call& call, ValueId x, const Shape& axes) { return call.Mean(x, axes); }
+
+ValueId SumSquare(const Call& call, ValueId x, const Shape& axes) {
+  return Sum(call, ops::Map(call.graph(), kMul, {x, x}), axes);
+}
+
+ValueId L1(const Call& call, ValueId x, const Shape& axes) {
+  return Sum(call, ops::Map(call.graph(), kAbs, {x}), axes);
+}
+
+ValueId L2(const Call& call, ValueId x, const Shape& axes) {
+  return call.Map({SumSquare(call, x, axes)}, [](const Scalars& v) {
+    // The norm of zeros passes back zeros, as in PyTorch, where the root alone would give NaN.
+    const Scalar squares = Cast(v[0], DType::kF32);
+    return Select(squares == 0, squares, Apply(kSqrt, Select(squares == 0, squares.Like(1), squares)));
+  });
+}
+
+ValueId Widened(const Call& call) {
+  return call.Convert(call.input(0), IsFloat(call.dtype(0)) ? DType::kF32 : DType::kI64);
+}
+
+ValueId DropAxes(const Call& call, ValueId reduced, const Shape& axes) {
+  if (call.Int("keepdims", 1) != 0) return reduced;
+  Shape shape;
+  for (int64_t axis = 0; axis < call.rank(0); ++axis) {
+    if (std::ranges::count(axes, axis) == 0) shape.push_back(call.shape(0)[axis]);
+  }
+  return call.Reshape(reduced, shape);
+}
+
+template <Reducer kReducer>
+Lowered Reduce(Call& call) {
+  // The axes were an attribute until opset 18.
+  if (call.Has("axes") && call.HasInput(1))
+    return Invalid("it has axes both as an attribute and as an input");
+  ASSIGN_OR_RETURN(Shape axes, call.Integers(1, "the axes"));
+  ASSIGN_OR_RETURN(axes, NormalizeAxes(call.Ints("axes", axes), call.rank(0)));
+  if (axes.empty() && call.Int("noop_with_empty_axes") == 0) axes = AxisRange(0, call.rank(0));
+  return ValueIds{DropAxes(call, call.Convert(kReducer(call, Widened(call), axes), call.dtype(0)), axes)};
+}
+
+template <Reducer kReducer>
+Lowered GlobalPool(Call& call) {
+  RETURN_IF_ERROR(call.RequireChannels());
+  return ValueIds{call.Convert(kReducer(call, Widened(call), AxisRange(2, call.rank(0))), call.dtype(0))};
+}
+
+template <Reducer kReducer>
+Lowered ArgExtreme(Call& call) {
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis")));
+  const int64_t size = call.shape(0)[axis];
+  if (size == 0) return Invalid("axis ", axis, " of ", ToString(call.shape(0)), " is empty");
+  const ValueId x = Widened(call);
+  const ValueId index =
+      call.IndexOf(x, kReducer(call, x, {axis}), ops::Iota(call.graph(), Along(axis, call.rank(0), size), 0),
+                   axis, call.Int("select_last_index") != 0);
+  return ValueIds{DropAxes(call, index, {axis})};
+}
+
+template <bool kLogarithm>
+Lowered Softmax(Call& call) {
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
+  Graph& graph = call.graph();
+  const ValueId shifted =
+      ops::Map(graph, kSub, {call.input(0), ops::DetachedMax(graph, call.input(0), axis)});
+  const ValueId powers = ops::Map(graph, kExp, {shifted});
+  const ValueId total = Sum(call, powers, {axis});
+  return ValueIds{kLogarithm ? ops::Map(graph, kSub, {shifted, ops::Map(graph, kLog, {total})})
+                             : ops::Map(graph, kDiv, {powers, total})};
+}
+
+Lowered CumSum(Call& call) {
+  ASSIGN_OR_RETURN(const Shape given, call.Integers(1, "the axis"));
+  if (given.size() != 1) return Invalid("the axis ", ToString(given), " must be one number");
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(given[0]));
+  return ValueIds{
+      ops::CumSum(call.graph(), call.input(0), axis, call.Int("exclusive") != 0, call.Int("reverse") != 0)};
+}
+
+}  // namespace
+
+std::vector<Operator> ReductionOperators() {
+  constexpr std::string_view kArg = "axis:i keepdims:i select_last_index:i";
+  constexpr std::string_view kReduce = "axes:I keepdims:i noop_with_empty_axes:i";
+  return {
+      {"ArgMax", "n", ArgExtreme<Max>, kArg},
+      {"ArgMin", "n", ArgExtreme<Min>, kArg},
+      {"CumSum", "xe", CumSum, "exclusive:i reverse:i"},
+      {"GlobalAveragePool", "x", GlobalPool<Mean>},
+      {"GlobalMaxPool", "x", GlobalPool<Max>},
+      {"LogSoftmax", "x", Softmax<true>, "axis:i", 1, kWidens},
+      {"ReduceL1", "x|e", Reduce<L1>, kReduce},
+      {"ReduceL2", "x|e", Reduce<L2>, kReduce},
+      {"ReduceMax", "x|e", Reduce<Max>, kReduce},
+      {"ReduceMean", "x|e", Reduce<Mean>, kReduce},
+      {"ReduceMin", "x|e", Reduce<Min>, kReduce},
+      {"ReduceSum", "x|e", Reduce<Sum>, kReduce},
+      {"ReduceSumSquare", "x|e", Reduce<SumSquare>, kReduce},
+      {"Softmax", "x", Softmax<false>, "axis:i", 1, kWidens},
+  };
+}
+
+}  // namespace sluice::onnx

@@ -1,0 +1,149 @@
+// Tensors as ONNX stores them: as bytes, as lists of numbers, or in another file.
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+
+#include "absl/strings/numbers.h"
+#include "core/status.h"
+#include "job/files/file_system.h"
+#include "job/files/stored_shape.h"
+#include "job/onnx/network.h"
+#include "job/onnx/stored.h"
+
+namespace sluice::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<std::string> ExternalPath(const std::string& location, const std::string& model_path) {
+  const auto outside = [&] {
+    return Invalid("its external data \"", location, "\" is outside the model's folder");
+  };
+  if (location.empty() || location.find('\0') != std::string::npos)
+    return Invalid("its external data has no valid location");
+  const fs::path relative(location);
+  if (relative.is_absolute() || std::find(relative.begin(), relative.end(), "..") != relative.end())
+    return outside();
+  std::error_code error;
+  const fs::path folder = fs::canonical(PathBeside(model_path, "."), error);
+  const fs::path real = error ? fs::path() : fs::canonical(folder / relative, error);
+  if (error) return Invalid("cannot open its external data \"", location, "\": ", error.message());
+  // A link may lead anywhere.
+  if (std::mismatch(folder.begin(), folder.end(), real.begin(), real.end()).first != folder.end())
+    return outside();
+  return real.string();
+}
+
+absl::StatusOr<Tensor> ReadExternal(const file::Tensor& stored, DType dtype, const Shape& shape,
+                                    const std::string& model_path) {
+  const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
+  std::string location;
+  int64_t offset = 0;
+  int64_t length = bytes;
+  for (const file::Tensor::Entry& entry : stored.external_data()) {
+    if (entry.key() == "location") location = entry.value();
+    int64_t* number = entry.key() == "offset" ? &offset : entry.key() == "length" ? &length : nullptr;
+    if (number != nullptr && (!absl::SimpleAtoi(entry.value(), number) || *number < 0))
+      return Invalid("its external data has the ", entry.key(), " \"", entry.value(), "\"");
+  }
+  ASSIGN_OR_RETURN(const std::string path, ExternalPath(location, model_path));
+  if (length != bytes) {
+    return Invalid("its external data has ", length, " bytes, but ", NameOf(dtype), ToString(shape),
+                   " needs ", bytes);
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> data, InputFile::Open(path));
+  if (offset > data->size() - bytes) {
+    return Invalid("it needs ", bytes, " bytes at offset ", offset, " of \"", location, "\", which has only ",
+                   data->size(), "; that file may be truncated");
+  }
+  Tensor tensor(dtype, shape);
+  RETURN_IF_ERROR(data->Read(offset, bytes, tensor.data()));
+  return tensor;
+}
+
+template <typename Element, typename List>
+absl::StatusOr<Tensor> FromList(DType dtype, const Shape& shape, const List& list) {
+  if (list.size() != ElementCount(shape)) {
+    return Invalid("it has ", list.size(), " values, but its shape ", ToString(shape), " needs ",
+                   ElementCount(shape));
+  }
+  Tensor tensor(dtype, shape);
+  std::transform(list.begin(), list.end(), static_cast<Element*>(tensor.data()),
+                 [](auto value) { return static_cast<Element>(value); });
+  return tensor;
+}
+
+absl::StatusOr<Tensor> ReadInline(const file::Tensor& stored, DType dtype, const Shape& shape) {
+  if (stored.has_raw_data()) {
+    const std::string& raw = stored.raw_data();
+    const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
+    if (std::ssize(raw) != bytes)
+      return Invalid("it has ", raw.size(), " bytes, but ", NameOf(dtype), ToString(shape), " needs ", bytes);
+    Tensor tensor(dtype, shape);
+    std::memcpy(tensor.data(), raw.data(), raw.size());
+    return tensor;
+  }
+  switch (dtype) {
+    case DType::kF32:
+      return FromList<float>(dtype, shape, stored.float_data());
+    case DType::kF64:
+      return FromList<double>(dtype, shape, stored.double_data());
+    case DType::kI64:
+      return FromList<int64_t>(dtype, shape, stored.int64_data());
+    case DType::kI32:
+      return FromList<int32_t>(dtype, shape, stored.int32_data());
+    case DType::kF16:
+    case DType::kBF16:
+      return FromList<uint16_t>(dtype, shape, stored.int32_data());
+    case DType::kU8:
+    case DType::kBool:
+      break;
+  }
+  return FromList<uint8_t>(dtype, shape, stored.int32_data());
+}
+
+}  // namespace
+
+absl::StatusOr<DType> StoredType(int64_t code) {
+  struct Row {
+    std::string_view name;
+    std::optional<DType> dtype;
+  };
+  static constexpr Row kTypes[] = {{"undefined"},
+                                   {"float", DType::kF32},
+                                   {"uint8", DType::kU8},
+                                   {"int8"},
+                                   {"uint16"},
+                                   {"int16"},
+                                   {"int32", DType::kI32},
+                                   {"int64", DType::kI64},
+                                   {"string"},
+                                   {"bool", DType::kBool},
+                                   {"float16", DType::kF16},
+                                   {"double", DType::kF64},
+                                   {"uint32"},
+                                   {"uint64"},
+                                   {"complex64"},
+                                   {"complex128"},
+                                   {"bfloat16", DType::kBF16}};
+  const bool named = code >= 0 && code < std::ssize(kTypes);
+  if (named && kTypes[code].dtype) return *kTypes[code].dtype;
+  return Invalid("the element type ", named ? std::string(kTypes[code].name) : absl::StrCat("number ", code),
+                 " is not supported; these are: float, double, float16, bfloat16, int64, int32, uint8, bool");
+}
+
+absl::StatusOr<Tensor> ReadTensor(const file::Tensor& stored, const std::string& model_path) {
+  ASSIGN_OR_RETURN(const DType dtype, StoredType(stored.data_type()));
+  const Shape shape(stored.dims().begin(), stored.dims().end());
+  if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; }))
+    return Invalid("the shape ", ToString(shape), " has a negative size");
+  RETURN_IF_ERROR(CheckStoredShape(shape));
+  ASSIGN_OR_RETURN(const Tensor tensor, stored.data_location() == 1
+                                            ? ReadExternal(stored, dtype, shape, model_path)
+                                            : ReadInline(stored, dtype, shape));
+  // Kernels rely on a bool being 0 or 1.
+  if (dtype == DType::kBool) return tensor.Cast(DType::kU8).Cast(DType::kBool);
+  return tensor.Cast(ComputedType(dtype));
+}
+
+}  // namespace sluice::onnx
