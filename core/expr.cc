@@ -126,6 +126,13 @@ Scalar ExprBuilder::Apply(ScalarOp op, const std::vector<Scalar>& args) {
   // Derivatives are full of these, and dropping them changes no bit.
   if ((op == ScalarOp::kMul || op == ScalarOp::kDiv) && is_one(args[1])) return args[0];
   if (op == ScalarOp::kMul && is_one(args[0])) return args[1];
+  // Squares and cubes are products, as in PyTorch: a general power is many times slower.
+  if (op == ScalarOp::kPow && instr(args[1]).op == ScalarOp::kConstant && IsFloat(args[0].dtype()) &&
+      args[0].dtype() == args[1].dtype()) {
+    const double exponent = instr(args[1]).constant;
+    if (exponent == 2) return args[0] * args[0];
+    if (exponent == 3) return args[0] * args[0] * args[0];
+  }
 
   Instr result{.op = op,
                .dtype = InfoOf(op).family == Family::kComparison ? DType::kBool : args.back().dtype()};

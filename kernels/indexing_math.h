@@ -1,4 +1,4 @@
-// The arithmetic of gather, scatter and cumsum, for host and device code.
+// The arithmetic of gather, scatter, cumsum and the CPU's reductions, for host and device code.
 #pragma once
 
 #include <cstdint>
@@ -34,8 +34,9 @@ SLUICE_PORTABLE T Updated(Update how, T old, T update) {
   if (how == Update::kAssign) return update;
   if (how == Update::kAdd) return static_cast<T>(static_cast<Wrapping>(old) + static_cast<Wrapping>(update));
   if (how == Update::kMul) return static_cast<T>(static_cast<Wrapping>(old) * static_cast<Wrapping>(update));
-  const bool stays = how == Update::kMax ? old > update : old < update;
-  return stays || old != old ? old : update;  // NOLINT(misc-redundant-expression): true of a NaN.
+  // In two steps, since the first is then one instruction and not a branch.
+  const T better = (how == Update::kMax ? update > old : update < old) ? update : old;
+  return update == update ? better : update;  // NOLINT(misc-redundant-expression): false of a NaN.
 }
 
 }  // namespace sluice

@@ -65,8 +65,8 @@ class ElementwiseKernel final : public CpuKernel {
     if (step.loop != nullptr) {
       step.loop(slots[step.result], slots[a], slots[b], slots[c], range.size);
     } else {
-      Gather(program_.nest.sizes, program_.nest.strides[a], range, widths_[a], args.inputs[a],
-             slots[step.result]);
+      Gather(*code().elements, program_.nest.sizes, program_.nest.strides[a], range, widths_[a],
+             args.inputs[a], slots[step.result]);
     }
   }
 
@@ -78,9 +78,37 @@ class ElementwiseKernel final : public CpuKernel {
   Scratch<std::byte> registers_;
 };
 
+// A change of layout or a broadcast. Without tiles, it can transpose rows of any length in blocks.
+class CopyKernel final : public CpuKernel {
+ public:
+  CopyKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context),
+        nest_(BroadcastLoops(spec.outputs[0], spec.inputs)),
+        width_(SizeOf(spec.outputs[0].dtype)),
+        parts_(context.PartsFor(nest_.size())) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    if (args.inputs[0] == args.outputs[0]) return absl::OkStatus();
+    context().Parallel(parts_, [&](int part) {
+      const Range share = ShareOf(nest_.size(), parts_, part);
+      Gather(*code().elements, nest_.sizes, nest_.strides[0], share, width_, args.inputs[0],
+             Output<std::byte>(args) + share.begin * width_);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  LoopNest nest_;
+  int64_t width_;
+  int parts_;
+};
+
 }  // namespace
 
 std::unique_ptr<CpuKernel> MakeElementwise(const KernelSpec& spec, const Context& context) {
+  if (spec.inputs.size() == 1 && spec.outputs.size() == 1 &&
+      spec.attrs.expr().code.back().op == ScalarOp::kInput)
+    return std::make_unique<CopyKernel>(spec, context);
   return std::make_unique<ElementwiseKernel>(spec, context);
 }
 

@@ -37,8 +37,8 @@ class SliceKernel final : public BoxKernel {
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
     ForEachShare([&](Range share) {
-      Gather(sizes(), strides(), share, width_, Input<std::byte>(args, 0) + first() * width_,
-             Output<std::byte>(args) + share.begin * width_);
+      Gather(*code().elements, sizes(), strides(), share, width_,
+             Input<std::byte>(args, 0) + first() * width_, Output<std::byte>(args) + share.begin * width_);
     });
     return absl::OkStatus();
   }
@@ -76,7 +76,7 @@ class PlaceKernel final : public CpuKernel {
         const auto& [loops, offset] = boxes_[i];
         const Range share = ShareOf(loops.size(), parts_, part);
         if (share.size == 0) continue;
-        Scatter(loops.sizes, loops.strides[0], share, width_,
+        Scatter(*code().elements, loops.sizes, loops.strides[0], share, width_,
                 Input<std::byte>(args, i) + share.begin * width_, y + offset * width_);
       }
     });

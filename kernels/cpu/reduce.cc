@@ -4,34 +4,19 @@
 
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/runs.h"
+#include "kernels/indexing_math.h"
 
 namespace sluice::cpu {
 namespace {
 
-template <typename T>
-struct Sum {
-  using Element = T;
-  using Total = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;  // Integers wrap.
-  static constexpr Total kEmpty = 0;
-  static Total Combine(Total a, Total b) { return a + b; }
-};
-
-template <typename T>
-struct Max {
-  using Element = T;
-  using Total = T;
-  static constexpr T kEmpty =
-      std::is_floating_point_v<T> ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::lowest();
-  static T Combine(T a, T b) { return a > b || a != a ? a : b; }
-};
-
 // The input's loops fall into those that the output keeps and those that it reduces. Whichever has the
 // innermost is the one that runs in vectors.
-template <typename Op>
+template <Update kHow, typename T, typename Total>
 class ReduceKernel final : public CpuKernel {
  public:
-  ReduceKernel(const KernelSpec& spec, const Context& context)
+  ReduceKernel(const KernelSpec& spec, const Context& context, const ReduceLoops<T, Total>& loops)
       : CpuKernel(context),
+        loops_(loops),
         outputs_(spec.outputs[0].size()),
         parts_(context.PartsFor(spec.inputs[0].size())) {
     const TensorType& input = spec.inputs[0];
@@ -58,47 +43,35 @@ class ReduceKernel final : public CpuKernel {
       }
     });
     for (int64_t i = 0; divide_terms_ && i < outputs_; ++i) {
-      Total total = Op::kEmpty;
-      for (int part = 0; part < parts_; ++part) total = Op::Combine(total, partials_.In(args, part)[i]);
+      Total total = kEmpty;
+      for (int part = 0; part < parts_; ++part) total = Updated(kHow, total, partials_.In(args, part)[i]);
       out[i] = static_cast<T>(total);
     }
     return absl::OkStatus();
   }
 
  private:
-  using T = Op::Element;
-  using Total = Op::Total;
   static constexpr int64_t kChunk = 512;
-  static constexpr int64_t kLanes = 16;
+  // The sum or the maximum of nothing.
+  static constexpr Total kEmpty = kHow == Update::kAdd          ? 0
+                                  : std::is_floating_point_v<T> ? -std::numeric_limits<Total>::infinity()
+                                                                : std::numeric_limits<Total>::lowest();
 
-  static void Accumulate(const T* x, int64_t count, Total* totals) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) totals[i] = Op::Combine(totals[i], static_cast<Total>(x[i]));
-  }
-
-  // One output, whose terms lie side by side.
-  Total ReduceAlong(const T* x, Range terms) const {
-    std::array<Total, kLanes> lanes;
-    lanes.fill(Op::kEmpty);
-    ForEachRun(reduced_.sizes, reduced_.strides[0], terms, [&](int64_t, int64_t offset, int64_t length) {
-      int64_t i = 0;
-      for (; i + kLanes <= length; i += kLanes) Accumulate(x + offset + i, kLanes, lanes.data());
-      Accumulate(x + offset + i, length - i, lanes.data());
-    });
-    Total total = Op::kEmpty;
-    for (const Total lane : lanes) total = Op::Combine(total, lane);
-    return total;
-  }
-
-  // Up to kChunk outputs that lie side by side in the input.
+  // Up to kChunk outputs, whose first terms are `stride` apart.
   template <typename Result>
-  void ReduceAcross(const T* x, int64_t count, Range terms, Result* out) const {
+  void ReduceChunk(const T* x, int64_t count, int64_t stride, Range terms, Result* out) const {
     std::array<Total, kChunk> totals;
-    std::fill_n(totals.begin(), count, Op::kEmpty);
-    const int64_t stride = reduced_.strides[0].back();
-    ForEachRun(reduced_.sizes, reduced_.strides[0], terms, [&](int64_t, int64_t offset, int64_t length) {
-      for (int64_t i = 0; i < length; ++i) Accumulate(x + offset + i * stride, count, totals.data());
-    });
+    std::fill_n(totals.begin(), count, kEmpty);
+    const Strides& strides = reduced_.strides[0];
+    if (stride == 1) {
+      ForEachRun(reduced_.sizes, strides, terms, [&](int64_t, int64_t offset, int64_t length) {
+        loops_.columns({length, count, strides.back(), 1}, x + offset, totals.data());
+      });
+    } else {
+      ForEachBlock(reduced_.sizes, strides, terms, [&](int64_t, int64_t offset, const Block& block) {
+        for (int64_t i = 0; i < count; ++i) totals[i] = loops_.all(block, x + offset + i * stride, totals[i]);
+      });
+    }
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<Result>(totals[i]);
   }
 
@@ -106,18 +79,14 @@ class ReduceKernel final : public CpuKernel {
   void Reduce(const T* x, Range outputs, Range terms, Result* out) const {
     const int64_t stride = kept_.strides[0].back();
     ForEachRun(kept_.sizes, kept_.strides[0], outputs, [&](int64_t position, int64_t offset, int64_t length) {
-      Result* run = out + outputs.begin + position;
-      if (stride == 1) {
-        for (int64_t i = 0; i < length; i += kChunk) {
-          ReduceAcross(x + offset + i, std::min(kChunk, length - i), terms, run + i);
-        }
-      } else {
-        for (int64_t i = 0; i < length; ++i)
-          run[i] = static_cast<Result>(ReduceAlong(x + offset + i * stride, terms));
+      for (int64_t i = 0; i < length; i += kChunk) {
+        ReduceChunk(x + offset + i * stride, std::min(kChunk, length - i), stride, terms,
+                    out + outputs.begin + position + i);
       }
     });
   }
 
+  ReduceLoops<T, Total> loops_;
   int64_t outputs_;
   int parts_;
   int64_t terms_ = 0;
@@ -127,19 +96,23 @@ class ReduceKernel final : public CpuKernel {
   Scratch<Total> partials_;
 };
 
-template <template <typename> class Op>
-std::unique_ptr<CpuKernel> MakeReduce(const KernelSpec& spec, const Context& context) {
-  if (spec.inputs[0].dtype == DType::kF32) return std::make_unique<ReduceKernel<Op<float>>>(spec, context);
-  return std::make_unique<ReduceKernel<Op<int64_t>>>(spec, context);
+template <Update kHow, typename T, typename Total>
+std::unique_ptr<CpuKernel> MakeReduce(const KernelSpec& spec, const Context& context,
+                                      const ReduceLoops<T, Total>& loops) {
+  return std::make_unique<ReduceKernel<kHow, T, Total>>(spec, context, loops);
 }
 
 }  // namespace
 
 std::unique_ptr<CpuKernel> MakeReduceSum(const KernelSpec& spec, const Context& context) {
-  return MakeReduce<Sum>(spec, context);
+  const BlockLoops& loops = *context.code->elements->blocks;
+  if (spec.inputs[0].dtype == DType::kF32) return MakeReduce<Update::kAdd>(spec, context, loops.sum_floats);
+  return MakeReduce<Update::kAdd>(spec, context, loops.sum_integers);
 }
 std::unique_ptr<CpuKernel> MakeReduceMax(const KernelSpec& spec, const Context& context) {
-  return MakeReduce<Max>(spec, context);
+  const BlockLoops& loops = *context.code->elements->blocks;
+  if (spec.inputs[0].dtype == DType::kF32) return MakeReduce<Update::kMax>(spec, context, loops.max_floats);
+  return MakeReduce<Update::kMax>(spec, context, loops.max_integers);
 }
 
 }  // namespace sluice::cpu

@@ -1,44 +1,53 @@
-// Walks a strided operand of a loop nest, one stretch of the innermost loop at a time.
+// Walks a strided operand of a loop nest, one block of the two innermost loops at a time.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "core/mesh.h"
+#include "kernels/cpu/vector/element_loops.h"
 #include "kernels/iteration.h"
 
 namespace sluice::cpu {
 
-// Calls visit(position, offset, length) for the points of `range`, in order. `position` counts from the
-// start of the range; `offset` is the operand's there, and advances by strides.back() within the run.
+// Calls visit(position, offset, block) for the points of `range`, in order. `position` counts from the start
+// of the range, and `offset` is the operand's there. A part of a row is a block by itself.
 template <typename Visit>
-void ForEachRun(const std::vector<int64_t>& sizes, const Strides& strides, Range range, Visit visit) {
-  if (range.size == 0) return;
-  const size_t outer = sizes.size() - 1;
-  const int64_t columns = sizes[outer];
-  const int64_t rows = outer > 0 ? sizes[outer - 1] : 1;
-  const int64_t row_stride = outer > 0 ? strides[outer - 1] : 0;
-  int64_t column = range.begin % columns;
-  int64_t row = range.begin / columns;
+void ForEachBlock(const std::vector<int64_t>& sizes, const Strides& strides, Range range, Visit visit) {
+  const size_t last = sizes.size() - 1;
+  const int64_t columns = sizes[last];
+  const int64_t rows = last > 0 ? sizes[last - 1] : 1;
   for (int64_t position = 0; position < range.size;) {
+    const int64_t at = range.begin + position;
+    const int64_t left = range.size - position;
     int64_t offset = 0;
-    int64_t rest = row;
-    for (size_t level = outer; level-- > 0; rest /= sizes[level])
+    int64_t rest = at;
+    for (size_t level = last; level > 0; rest /= sizes[level--])
       offset += rest % sizes[level] * strides[level];
-    for (const int64_t end = row - row % rows + rows; row < end && position < range.size; ++row) {
-      const int64_t length = std::min(columns - column, range.size - position);
-      visit(position, offset + column * strides[outer], length);
-      position += length;
-      offset += row_stride;
-      column = 0;
-    }
+    offset += rest * strides[0];
+    Block block{1, std::min(columns - at % columns, left), last > 0 ? strides[last - 1] : 0, strides[last]};
+    if (last > 0 && block.columns == columns)
+      block.rows = std::min(rows - at / columns % rows, left / columns);
+    visit(position, offset, block);
+    position += block.rows * block.columns;
   }
 }
 
-// Copy the points of `range` between a strided operand and dense memory that begins with the first.
-void Gather(const std::vector<int64_t>& sizes, const Strides& strides, Range range, int64_t element_bytes,
-            const void* strided, void* dense);
-void Scatter(const std::vector<int64_t>& sizes, const Strides& strides, Range range, int64_t element_bytes,
-             const void* dense, void* strided);
+// As above with visit(position, offset, length) for each row, within which `offset` advances by
+// strides.back().
+template <typename Visit>
+void ForEachRun(const std::vector<int64_t>& sizes, const Strides& strides, Range range, Visit visit) {
+  ForEachBlock(sizes, strides, range, [&](int64_t position, int64_t offset, const Block& block) {
+    for (int64_t row = 0; row < block.rows; ++row)
+      visit(position + row * block.columns, offset + row * block.row_stride, block.columns);
+  });
+}
+
+// Copy the points of `range` between a strided operand and dense memory that begins with the first. Elements
+// have `width` bytes.
+void Gather(const ElementLoops& loops, const std::vector<int64_t>& sizes, const Strides& strides, Range range,
+            int64_t width, const void* strided, void* dense);
+void Scatter(const ElementLoops& loops, const std::vector<int64_t>& sizes, const Strides& strides,
+             Range range, int64_t width, const void* dense, void* strided);
 
 }  // namespace sluice::cpu

@@ -25,7 +25,14 @@ class Compiler {
     const int64_t row = std::max<int64_t>(program_.nest.sizes.back(), 1);
     // Whole rows make an input that is broadcast over rows the same in every tile.
     whole_rows_ = row <= 4 * kTile && program_.nest.sizes.size() > 1;
-    program_.tile = std::clamp<int64_t>(program_.nest.size(), 1, whole_rows_ ? RoundUp(kTile, row) : kTile);
+    int64_t tile = whole_rows_ ? RoundUp(kTile, row) : kTile;
+    // A transposed input is read in squares, for which a tile needs enough rows.
+    const auto transposed = [](const Strides& strides) {
+      return strides.back() > 1 && strides.end()[-2] == 1;
+    };
+    if (whole_rows_ && std::ranges::any_of(program_.nest.strides, transposed))
+      tile = RoundUp(tile, row * kLineFloats);
+    program_.tile = std::clamp<int64_t>(program_.nest.size(), 1, tile);
   }
 
   TileProgram Compile() && {

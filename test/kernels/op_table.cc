@@ -178,9 +178,12 @@ class Table : CaseList {
           .output_layout = last;
     }
     Map("to_weight_layout", {70, 33, 3, 3}, {Any({70, 33, 3, 3})}, copy).output_layout = Layout({2, 3, 1, 0});
+    Map("transposes_in_squares", {2, 37, 45}, {Any({2, 37, 45})}, copy).layouts = {Layout({0, 2, 1})};
     Map("over_pixels", {3, 40, 5, 5}, {Any({3, 40, 1, 1})}, copy).output_layout = last;
     const Formula product = [](ExprBuilder&, const Scalars& x) { return Scalars{x[0] * x[1]}; };
     Map("mixed_layouts", {2, 3, 4, 5}, {Any({2, 3, 4, 5}), Any({2, 3, 4, 5})}, product).layouts = {{}, last};
+    Map("reads_in_squares", {2, 19, 7, 5}, {Any({2, 19, 7, 5}), Any({2, 19, 7, 5})}, product).layouts = {
+        {}, last};
     Map("alternate_axes", {2, 3, 4, 5, 3}, {Any({2, 1, 4, 1, 3}), Any({3, 1, 5, 1})}, product);
     Map("scalars", {}, {Any({}), Any({})}, product);
     Map("empty", {0, 4}, {Any({0, 4}), Any({4})}, product);
@@ -195,12 +198,16 @@ class Table : CaseList {
       add("columns", Any({37, 5}), {0});
       add("all", Positive({3, 5, 7}), {0, 1, 2});
       add("alternate", Any({3, 4, 5, 6}), {0, 2});
+      add("around_a_kept_axis", Any({3, 4, 53}), {0, 2});
       add("unit_axis", Any({3, 1, 4}), {1});
       add("pixels", Any({2, 19, 7, 7}), {2, 3}).layouts = {Layout::ChannelsLast(4)};
       add("i64", Any({6, 21}, kI64), {1});
       add("nothing", Any({0, 3}), {0}).smooth = false;
       add("nothing_i64", Any({2, 0}, kI64), {1});
       add("nan", Values(kF32, {3, 3}, {1, kNan, 2, kNan, 5, 3, -kInfinity, -4, -6}), {1});
+      Array with_nans = Any({40, 40});
+      for (int64_t row = 0; row < 40; row += 3) with_nans[{row, row}] = kNan;
+      add("nan_in_any_lane", with_nans, {1});
       add("long", Positive({50021}), {0});
       add("tall", Positive({1500, 21}), {0});
       add("wide", Any({7, 3001}), {0});

@@ -245,6 +245,18 @@ TEST_F(BuilderTest, LeavesEachElementOutOfAnExclusiveSum) {
   Expect(ops::CumSum(graph_, Give(DType::kF32, {2}, {1, INFINITY}), 0, true), DType::kF32, {0, 1});
 }
 
+TEST_F(BuilderTest, MultipliesOutSquaresAndCubes) {
+  const ValueId x = Give(DType::kF32, {2}, {-2, 3});
+  const auto power = [&](double exponent) {
+    return ops::Map(graph_, {x}, [&](const ops::Scalars& in) {
+      return Apply(ScalarOp::kPow, in[0], in[0].Like(exponent));
+    });
+  };
+  Expect(power(2), DType::kF32, {4, 9});
+  Expect(power(3), DType::kF32, {-8, 27});
+  EXPECT_EQ(graph_.nodes.back().attrs.expr().code.back().op, ScalarOp::kMul);
+}
+
 TEST_F(BuilderTest, IndexesNarrowTypes) {
   const ValueId flags = Give(DType::kBool, {3}, {1, 0, 0});
   Expect(ops::Gather(graph_, flags, Give(DType::kU8, {2}, {2, 0}), 0), DType::kBool, {0, 1});
@@ -301,6 +313,8 @@ TEST(LayoutRuleTest, LeavesAChannelsLastImageWhereItLies) {
 
 TEST(OpTableTest, CoversEveryOp) {
   for (const OpDef* op : AllOps()) {
+    // Its result is a back end's own form, so cpu_test.cc checks it through the kernels that read it.
+    if (op == &ops::kPack) continue;
     const auto any = [&](bool (*wanted)(const OpCase&)) {
       return std::ranges::any_of(OpTable(),
                                  [&](const OpCase& entry) { return entry.op == op && wanted(entry); });

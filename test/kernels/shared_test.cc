@@ -1,15 +1,18 @@
-// The arithmetic that both back ends share.
+// The arithmetic under the kernels.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <set>
 #include <vector>
 
 #include "kernels/batch_norm_math.h"
+#include "kernels/cpu/vector/element_loops.h"
 #include "kernels/iteration.h"
 #include "kernels/random.h"
+#include "test/kernels/cpu_devices.h"
 
 namespace sluice {
 namespace {
@@ -51,6 +54,40 @@ TEST(RandomTest, HasBoxMullersRadiusOutToTheTails) {
     float second = 0;
     random_internal::NormalPair(bits, bits * 2654435761U, first, second);
     EXPECT_NEAR(std::hypot(first, second), radius, 3e-6 * radius) << bits;
+  }
+}
+
+// In units of the last place of the exact result, or 0 or infinity where that is not an ordinary number.
+double ErrorOf(float got, double exact) {
+  const auto rounded = static_cast<float>(std::abs(exact) < 0x1.ffffffp127 ? exact : exact * INFINITY);
+  if (std::isnan(exact) || std::isnan(got)) return std::isnan(exact) && std::isnan(got) ? 0 : INFINITY;
+  if (std::signbit(got) != std::signbit(exact)) return INFINITY;
+  if (std::isinf(rounded) || exact == 0) return got == rounded ? 0 : INFINITY;
+  return std::ldexp(std::abs(got - exact), 23 - std::max(std::ilogb(exact), -126));
+}
+
+TEST(VectorMathTest, IsWithinAFewUlpOverAllFloats) {
+  std::vector<float> x{0.0F,      -0.0F,    1,        INFINITY, -INFINITY, NAN,
+                       0x1p-149F, 88.7228F, 88.7229F, -103.9F,  -104};
+  for (uint64_t bits = 1; bits >> 32 == 0; bits += 20011)
+    x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  struct Function {
+    ScalarOp op;
+    double (*exact)(double);
+    double ulp;
+  };
+  std::vector<const cpu::VectorCode*> codes = cpu::SupportedVectorCode();
+  codes.push_back(&cpu::sixteen_lanes::kVectorCode);
+  for (const auto [op, exact, ulp] :
+       {Function{ScalarOp::kExp, std::exp, 1.5}, Function{ScalarOp::kLog, std::log, 1.5},
+        Function{ScalarOp::kTanh, std::tanh, 3}, Function{ScalarOp::kErf, std::erf, 1.5}}) {
+    for (const cpu::VectorCode* code : codes) {
+      std::vector<float> y(x.size());
+      code->elements->apply(op, true)(y.data(), x.data(), x.data(), x.data(), std::ssize(x));
+      for (size_t i = 0; i < x.size(); ++i) {
+        ASSERT_LE(ErrorOf(y[i], exact(x[i])), ulp) << NameOf(op) << " of " << x[i] << " with " << code->name;
+      }
+    }
   }
 }
 
