@@ -33,7 +33,7 @@ GridGeometry GridGeometryOf(const KernelSpec& spec) {
                         .y = PlanesOf(y, 1, last)};
   for (int axis = 0; axis < geometry.rank; ++axis) {
     const auto size = static_cast<int32_t>(x.shape[last - axis]);
-    geometry.axes[axis] = {size, static_cast<int32_t>(geometry.pixels),
+    geometry.axes[axis] = {size, static_cast<uint32_t>(geometry.pixels),
                            static_cast<float>(aligned ? size - 1 : size) / 2, aligned ? 0 : -0.5F};
     geometry.pixels *= size;
     geometry.points *= y.shape[last - axis];

@@ -27,7 +27,7 @@ struct Planes {
 // The coordinate g is at pixel (g + 1) * scale + shift, so -1 is at `shift`.
 struct GridAxis {
   int32_t size = 1;
-  int32_t stride = 0;  // In pixels.
+  uint32_t stride = 0;  // In pixels.
   float scale = 0;
   float shift = 0;
 };
@@ -56,13 +56,13 @@ SLUICE_PORTABLE constexpr int TapAlong(int axis, int tap, int axis_taps) {
   return (axis == 0 ? tap : axis == 1 ? tap / axis_taps : tap / axis_taps / axis_taps) % axis_taps;
 }
 
-// Offsets along the axes add up to a pixel's. One that is outside stays so.
-inline constexpr int32_t kOutside = -1;
-SLUICE_PORTABLE int32_t JoinOffsets(int32_t a, int32_t b) { return (a | b) < 0 ? kOutside : a + b; }
+// The offset of a tap that reads 0 and takes no gradient. It is beyond every pixel, and so is any sum with
+// it.
+inline constexpr uint32_t kOutside = uint32_t{1} << 30;
 
 template <int kTaps>
 struct AxisTaps {
-  int32_t offset[kTaps];  // A tap at kOutside reads 0, and takes no gradient.
+  uint32_t offset[kTaps];
   float weight[kTaps];
   float slope[kTaps];  // Of the weight, by the coordinate.
 };
@@ -157,10 +157,30 @@ SLUICE_PORTABLE AxisTaps<kTaps> TapsAt(const GridAxis& axis, GridSampleOptions::
     if (kCubic && reflects) pixel = internal::Reflect(axis, pixel);
     if (kCubic && !zeros) pixel = internal::Clamp(pixel, 0, axis.size - 1);
     const auto index = static_cast<uint32_t>(pixel);
-    const auto offset = static_cast<int32_t>(index * static_cast<uint32_t>(axis.stride));
-    taps.offset[tap] = index < readable ? offset : kOutside;
+    taps.offset[tap] = index < readable ? index * axis.stride : kOutside;
   }
   return taps;
+}
+
+// The pixel of one of a point's taps, or at least kOutside.
+template <int kAxisTaps, int kRank>
+SLUICE_PORTABLE uint32_t PixelOf(const AxisTaps<kAxisTaps> (&axes)[kRank], int tap) {
+  uint32_t pixel = 0;
+  SLUICE_UNROLL
+  for (int axis = 0; axis < kRank; ++axis) pixel += axes[axis].offset[TapAlong(axis, tap, kAxisTaps)];
+  return pixel;
+}
+
+// Its weight, or the derivative of that by one coordinate.
+template <int kAxisTaps, int kRank>
+SLUICE_PORTABLE float WeightOf(const AxisTaps<kAxisTaps> (&axes)[kRank], int tap, int by_axis = -1) {
+  float product = 1;
+  SLUICE_UNROLL
+  for (int axis = 0; axis < kRank; ++axis) {
+    const int along = TapAlong(axis, tap, kAxisTaps);
+    product *= axis == by_axis ? axes[axis].slope[along] : axes[axis].weight[along];
+  }
+  return product;
 }
 
 struct KernelSpec;

@@ -72,9 +72,6 @@ class GridSampleKernel final : public CpuKernel {
   ChannelBlock BlockOf(const Planes& planes, const Task& task) const {
     return {planes, task.sample, task.channels, width_};
   }
-  ChannelBlock CoordinateOf(int axis, const Task& task) const {
-    return {geometry_.grid, task.sample, {axis, 1}};
-  }
 
   void RunSample(const KernelArgs& args, int64_t sample, int owner, int team) const {
     for (int64_t block = 0; block < blocks_; ++block) {
@@ -113,6 +110,7 @@ class GridSampleKernel final : public CpuKernel {
   void VisitPoints(const Task& task, int member) const {
     const SamplingLoops& all = *code().sampling;
     const BlockLoops& loops = width_ == 1 ? all.one : width_ == 4 ? all.four : all.sixteen;
+    const PointLoops point_loops = all.for_points(geometry_);
     const KernelArgs& args = task.args;
     float* image_grad = input_grad_ ? image_grad_.In(args, task.owner + member) : nullptr;
     if (input_grad_) std::memset(image_grad, 0, (geometry_.pixels + kSparePixels) * width_ * sizeof(float));
@@ -123,23 +121,19 @@ class GridSampleKernel final : public CpuKernel {
     for (int64_t done = 0; done < share.size; done += kChunkPoints) {
       const Range points{share.begin + done, std::min<int64_t>(kChunkPoints, share.size - done)};
       chunk.count = static_cast<int>(points.size);
-      const int64_t padded = RoundUp(points.size, kLineFloats);
-      for (int axis = 0; axis < geometry_.rank; ++axis) {
-        Stage(CoordinateOf(axis, task), args.inputs.back(), points, chunk.coordinate[axis]);
-        std::fill(chunk.coordinate[axis] + points.size, chunk.coordinate[axis] + padded, 0.0F);
-      }
-      all.locate(geometry_, chunk);
+      StageCoordinates(geometry_, task.sample, args.inputs.back(), points.begin, chunk);
+      point_loops.locate(geometry_, chunk);
       if (!gradient_) {
         loops.blend(chunk, ImageFor(task, member, chunk), values);
         Unstage(BlockOf(geometry_.y, task), values, points, args.outputs[0]);
         continue;
       }
       Stage(BlockOf(geometry_.y, task), args.inputs[0], points, values);
-      std::fill(values + points.size * width_, values + padded * width_, 0.0F);
+      std::fill(values + points.size * width_, values + PaddedCount(chunk) * width_, 0.0F);
       if (input_grad_) loops.scatter(chunk, values, image_grad);
       if (grid_grad_) {
-        std::memset(chunk.gradient, 0, sizeof chunk.gradient);
-        loops.differentiate(geometry_, ImageFor(task, member, chunk), values, chunk);
+        loops.correlate(ImageFor(task, member, chunk), values, chunk);
+        point_loops.differentiate(chunk);
         StoreGridGradient(task, points, chunk);
       }
     }
@@ -149,7 +143,7 @@ class GridSampleKernel final : public CpuKernel {
   const float* ImageFor(const Task& task, int member, PointChunk& chunk) const {
     if (!sparse_) return image_.In(task.args, task.owner);
     float* listed = listed_.In(task.args, task.owner + member);
-    const auto count = static_cast<int>(RoundUp(chunk.count, 4));
+    const int count = PaddedCount(chunk);
     for (int tap = 0; tap < chunk.taps; ++tap) {
       StageListed(BlockOf(geometry_.x, task), task.args.inputs[gradient_ ? 1 : 0], chunk.pixel[tap], count,
                   geometry_.pixels, listed + tap * count * width_);
@@ -160,21 +154,17 @@ class GridSampleKernel final : public CpuKernel {
 
   // It is a sum over the blocks, which stays in f32 until the last.
   void StoreGridGradient(const Task& task, Range points, PointChunk& chunk) const {
-    for (int axis = 0; axis < geometry_.rank; ++axis) {
+    const bool last = task.channels.begin + width_ >= geometry_.channels;
+    for (int axis = 0; blocks_ > 1 && axis < geometry_.rank; ++axis) {
       float* gradient = chunk.gradient[axis];
-      float* sums = blocks_ > 1
-                        ? grid_sums_.In(task.args, task.owner) + axis * geometry_.points + points.begin
-                        : nullptr;
+      float* sums = grid_sums_.In(task.args, task.owner) + axis * geometry_.points + points.begin;
       if (task.channels.begin > 0) {
 #pragma omp simd
         for (int64_t i = 0; i < points.size; ++i) gradient[i] += sums[i];
       }
-      if (task.channels.begin + width_ < geometry_.channels) {
-        std::copy_n(gradient, points.size, sums);
-      } else {
-        Unstage(CoordinateOf(axis, task), gradient, points, task.args.outputs.back());
-      }
+      if (!last) std::copy_n(gradient, points.size, sums);
     }
+    if (last) UnstageGridGradient(geometry_, task.sample, chunk, points.begin, task.args.outputs.back());
   }
 
   GridGeometry geometry_;

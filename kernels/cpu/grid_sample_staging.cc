@@ -1,6 +1,7 @@
 #include "kernels/cpu/grid_sample_staging.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cpu/vector/quad_loops.h"
 
@@ -61,14 +62,47 @@ void UnstageQuad(const Planes planes, const float* from, int64_t channels, int64
 }
 
 template <typename From, typename To>
-void Convert(const From* from, int64_t from_stride, int64_t count, To* to, int64_t to_stride) {
-  if (from_stride == 1 && to_stride == 1) {
+void Convert(const From* from, int64_t count, To* to) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::copy_n(from, count, to);
+  } else {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) to[i] = Narrow<To>(Widen(from[i]));
-    return;
   }
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = Narrow<To>(Widen(from[i * from_stride]));
+}
+
+// Whether each pixel's channels lie side by side and fill the widest block.
+bool IsWholeRuns(const ChannelBlock& block) {
+  return block.planes.channel_stride == 1 && block.channels.size == kMaxBlockWidth;
+}
+
+template <typename From, typename To>
+void CopyRuns(const From* from, int64_t from_stride, int64_t count, To* to, int64_t to_stride) {
+  for (int64_t i = 0; i < count; ++i) {
+    SLUICE_UNROLL
+    for (int lane = 0; lane < kMaxBlockWidth; lane += 4)
+      StoreQuad(LoadQuad(from + i * from_stride + lane), to + i * to_stride + lane);
+  }
+}
+
+template <int kRank, typename T>
+void Deinterleave(const T* from, PointChunk& chunk) {
+  const int64_t count = chunk.count;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    SLUICE_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) chunk.coordinate[axis][i] = Widen(from[i * kRank + axis]);
+  }
+}
+
+template <int kRank, typename T>
+void Interleave(const PointChunk& chunk, T* to) {
+  const int64_t count = chunk.count;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    SLUICE_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) to[i * kRank + axis] = Narrow<T>(chunk.gradient[axis][i]);
+  }
 }
 
 // Calls move(offset in the tensor, channels, pixels, offset in the staged form) for each quad of each tile.
@@ -90,11 +124,9 @@ void Stage(const ChannelBlock& block, const void* tensor, Range pixels, float* s
   const Planes& planes = block.planes;
   WithElement(planes.format, [&]<typename T>(T) {
     const auto* data = static_cast<const T*>(tensor);
-    if (block.width == 1) {
-      Convert(data + planes.Offset(block.sample, block.channels.begin, pixels.begin), planes.pixel_stride,
-              pixels.size, staged, 1);
-      return;
-    }
+    const T* first = data + planes.Offset(block.sample, block.channels.begin, pixels.begin);
+    if (block.width == 1) return Convert(first, pixels.size, staged);
+    if (IsWholeRuns(block)) return CopyRuns(first, planes.pixel_stride, pixels.size, staged, kMaxBlockWidth);
     ForEachQuad(block, pixels, [&](int64_t offset, int64_t channels, int64_t count, int64_t place) {
       StageQuad(planes, data + offset, channels, count, block.width, staged + place);
     });
@@ -105,19 +137,17 @@ void Unstage(const ChannelBlock& block, const float* staged, Range pixels, void*
   const Planes& planes = block.planes;
   WithElement(planes.format, [&]<typename T>(T) {
     auto* data = static_cast<T*>(tensor);
-    if (block.width == 1) {
-      Convert(staged, 1, pixels.size, data + planes.Offset(block.sample, block.channels.begin, pixels.begin),
-              planes.pixel_stride);
-      return;
-    }
+    T* first = data + planes.Offset(block.sample, block.channels.begin, pixels.begin);
+    if (block.width == 1) return Convert(staged, pixels.size, first);
+    if (IsWholeRuns(block)) return CopyRuns(staged, kMaxBlockWidth, pixels.size, first, planes.pixel_stride);
     ForEachQuad(block, pixels, [&](int64_t offset, int64_t channels, int64_t count, int64_t place) {
       UnstageQuad(planes, staged + place, channels, count, block.width, data + offset);
     });
   });
 }
 
-void StageListed(const ChannelBlock& block, const void* tensor, const int32_t* pixels, int count, int64_t end,
-                 float* staged) {
+void StageListed(const ChannelBlock& block, const void* tensor, const uint32_t* pixels, int count,
+                 int64_t end, float* staged) {
   const Planes planes = block.planes;
   const int width = block.width;
   WithElement(planes.format, [&]<typename T>(T) {
@@ -134,6 +164,30 @@ void StageListed(const ChannelBlock& block, const void* tensor, const int32_t* p
         }
       }
     });
+  });
+}
+
+void StageCoordinates(const GridGeometry& geometry, int64_t sample, const void* grid, int64_t first,
+                      PointChunk& chunk) {
+  const Planes& planes = geometry.grid;
+  WithElement(planes.format, [&]<typename T>(T) {
+    const T* from = static_cast<const T*>(grid) + planes.Offset(sample, 0, first);
+    if (planes.pixel_stride > 1)
+      return (geometry.rank == 2 ? Deinterleave<2, T> : Deinterleave<3, T>)(from, chunk);
+    for (int axis = 0; axis < geometry.rank; ++axis)
+      Convert(from + axis * planes.channel_stride, chunk.count, chunk.coordinate[axis]);
+  });
+  for (float* row : chunk.coordinate) std::fill(row + chunk.count, row + PaddedCount(chunk), 0.0F);
+}
+
+void UnstageGridGradient(const GridGeometry& geometry, int64_t sample, const PointChunk& chunk, int64_t first,
+                         void* grid) {
+  const Planes& planes = geometry.grid;
+  WithElement(planes.format, [&]<typename T>(T) {
+    T* to = static_cast<T*>(grid) + planes.Offset(sample, 0, first);
+    if (planes.pixel_stride > 1) return (geometry.rank == 2 ? Interleave<2, T> : Interleave<3, T>)(chunk, to);
+    for (int axis = 0; axis < geometry.rank; ++axis)
+      Convert(chunk.gradient[axis], chunk.count, to + axis * planes.channel_stride);
   });
 }
 

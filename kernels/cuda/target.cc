@@ -35,6 +35,13 @@ int64_t ReductionWorkspace(const KernelSpec& spec) {
   return chunks > 1 ? chunks * spec.outputs[0].bytes() : 0;
 }
 
+// A fixed-point sum for each element of the image's gradient, and a scale for each sample.
+int64_t GridSampleGradWorkspace(const KernelSpec& spec) {
+  const TensorType& x = spec.inputs[1];
+  if (spec.attrs.Int("input_grad") == 0) return 0;
+  return x.size() * SizeOf(DType::kI64) + x.shape[0] * SizeOf(DType::kF32);
+}
+
 class CudaTarget final : public Target {
  public:
   const Properties& properties() const override { return properties_; }
@@ -46,6 +53,7 @@ class CudaTarget final : public Target {
     }
     if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums") return ChannelSumsWorkspace(spec);
     if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ReductionWorkspace(spec);
+    if (spec.op == "grid_sample_grad") return GridSampleGradWorkspace(spec);
     return 0;
   }
 

@@ -91,6 +91,7 @@ cc_test(
     srcs = [
         "tests/expectations.h",
         "tests/planted_faults_test.cc",
+        "tests/prediction_test.cc",
         "tests/resnet_run.cc",
         "tests/resnet_run.h",
         "tests/training_test.cc",
@@ -121,6 +122,7 @@ cc_test(
         "tests/back_end_test.cc",
         "tests/expectations.h",
         "tests/grid_test.cc",
+        "tests/sampling_test.cc",
     ],
     tags = ["asan"],
     deps = [

@@ -6,6 +6,17 @@
 // The shim must come after the libraries' headers and before the kernels.
 #include "test/gpu_sim/cuda_shim.h"
 
+// One thread runs at a time.
+// NOLINTBEGIN(readability-identifier-naming): the names are CUDA's.
+template <typename T>
+void atomicAdd(T* address, T value) {
+  *address += value;
+}
+inline void atomicMax(unsigned* address, unsigned value) {
+  if (value > *address) *address = value;
+}
+// NOLINTEND(readability-identifier-naming)
+
 #include "kernels/cuda/device/kernels.cu"  // NOLINT(bugprone-suspicious-include)
 
 namespace sluice::cuda {

@@ -9,59 +9,72 @@ namespace {
 
 using Padding = GridSampleOptions::Padding;
 
-// Whole vectors, so that the compiler adds no loops for tails.
-int PaddedCount(const PointChunk& chunk) { return (chunk.count + kLanes - 1) & -kLanes; }
+template <int kAxisTaps, int kRank, Padding kPadding>
+void LocatePadded(const GridGeometry& shared, PointChunk& chunk) {
+  const GridGeometry geometry = shared;  // A copy, which the stores cannot change.
+  const int count = PaddedCount(chunk);
+  constexpr int kTaps = TapCount(kAxisTaps, kRank);
+  chunk.taps = kTaps;
+#pragma GCC ivdep
+  for (int i = 0; i < count; ++i) {
+    const uint32_t spare = static_cast<uint32_t>(geometry.pixels) + (i & (kSparePixels - 1));
+    AxisTaps<kAxisTaps> axes[kRank];
+    SLUICE_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) {
+      axes[axis] = TapsAt<kAxisTaps>(geometry.axes[axis], kPadding, chunk.coordinate[axis][i]);
+      SLUICE_UNROLL
+      for (int tap = 0; tap < kAxisTaps; ++tap) {
+        chunk.axis_weight[axis][tap][i] = axes[axis].weight[tap];
+        chunk.axis_slope[axis][tap][i] = axes[axis].slope[tap];
+      }
+    }
+    SLUICE_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const uint32_t pixel = PixelOf(axes, tap);
+      chunk.pixel[tap][i] = pixel < spare ? pixel : spare;
+      chunk.weight[tap][i] = WeightOf(axes, tap);
+    }
+  }
+}
 
-template <int kTaps, Padding kPadding>
-void LocateAlong(int index, const GridAxis axis, PointChunk& chunk) {
+template <int kAxisTaps, int kRank>
+void Locate(const GridGeometry& geometry, PointChunk& chunk) {
+  if (geometry.padding == Padding::kZeros)
+    return LocatePadded<kAxisTaps, kRank, Padding::kZeros>(geometry, chunk);
+  if (geometry.padding == Padding::kBorder)
+    return LocatePadded<kAxisTaps, kRank, Padding::kBorder>(geometry, chunk);
+  LocatePadded<kAxisTaps, kRank, Padding::kReflection>(geometry, chunk);
+}
+
+template <int kAxisTaps, int kRank>
+void Differentiate(PointChunk& chunk) {
+  constexpr int kTaps = TapCount(kAxisTaps, kRank);
   const int count = PaddedCount(chunk);
 #pragma GCC ivdep
   for (int i = 0; i < count; ++i) {
-    const AxisTaps<kTaps> taps = TapsAt<kTaps>(axis, kPadding, chunk.coordinate[index][i]);
+    AxisTaps<kAxisTaps> axes[kRank];
     SLUICE_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) {
-      chunk.axis_offset[index][tap][i] = taps.offset[tap];
-      chunk.axis_weight[index][tap][i] = taps.weight[tap];
-      chunk.axis_slope[index][tap][i] = taps.slope[tap];
+    for (int k = 0; k < kRank * kAxisTaps; ++k) {
+      axes[k / kAxisTaps].weight[k % kAxisTaps] = chunk.axis_weight[k / kAxisTaps][k % kAxisTaps][i];
+      axes[k / kAxisTaps].slope[k % kAxisTaps] = chunk.axis_slope[k / kAxisTaps][k % kAxisTaps][i];
     }
-  }
-}
-
-template <int kTaps>
-void LocateAxes(const GridGeometry& geometry, PointChunk& chunk) {
-  const auto locate = geometry.padding == Padding::kZeros    ? LocateAlong<kTaps, Padding::kZeros>
-                      : geometry.padding == Padding::kBorder ? LocateAlong<kTaps, Padding::kBorder>
-                                                             : LocateAlong<kTaps, Padding::kReflection>;
-  for (int axis = 0; axis < geometry.rank; ++axis) locate(axis, geometry.axes[axis], chunk);
-}
-
-template <int kRank>
-void JoinAxes(const GridGeometry& geometry, PointChunk& chunk) {
-  const int count = PaddedCount(chunk);
-  const auto spare = static_cast<int32_t>(geometry.pixels);
-  for (int tap = 0; tap < chunk.taps; ++tap) {
-    int along[kRank];
-    for (int axis = 0; axis < kRank; ++axis) along[axis] = TapAlong(axis, tap, geometry.axis_taps);
-#pragma GCC ivdep
-    for (int i = 0; i < count; ++i) {
-      int32_t pixel = chunk.axis_offset[0][along[0]][i];
-      float weight = chunk.axis_weight[0][along[0]][i];
+    SLUICE_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) {
+      float sum = 0;
       SLUICE_UNROLL
-      for (int axis = 1; axis < kRank; ++axis) {
-        pixel = JoinOffsets(pixel, chunk.axis_offset[axis][along[axis]][i]);
-        weight *= chunk.axis_weight[axis][along[axis]][i];
-      }
-      chunk.pixel[tap][i] = pixel < 0 ? spare + (i & (kSparePixels - 1)) : pixel;
-      chunk.weight[tap][i] = weight;
+      for (int tap = 0; tap < kTaps; ++tap) sum += chunk.dot[tap][i] * WeightOf(axes, tap, axis);
+      chunk.gradient[axis][i] = sum;
     }
   }
 }
 
-void Locate(const GridGeometry& geometry, PointChunk& chunk) {
-  const int taps = geometry.axis_taps;
-  chunk.taps = TapCount(taps, geometry.rank);
-  (taps == 1 ? LocateAxes<1> : taps == 2 ? LocateAxes<2> : LocateAxes<4>)(geometry, chunk);
-  (geometry.rank == 2 ? JoinAxes<2> : JoinAxes<3>)(geometry, chunk);
+template <int kAxisTaps, int kRank>
+constexpr PointLoops kPointLoops{Locate<kAxisTaps, kRank>, Differentiate<kAxisTaps, kRank>};
+
+PointLoops PointLoopsFor(const GridGeometry& geometry) {
+  if (geometry.axis_taps == 4) return kPointLoops<4, 2>;
+  if (geometry.axis_taps == 2) return geometry.rank == 2 ? kPointLoops<2, 2> : kPointLoops<2, 3>;
+  return geometry.rank == 2 ? kPointLoops<1, 2> : kPointLoops<1, 3>;
 }
 
 // A block of channels in registers.
@@ -82,16 +95,20 @@ struct Block {
 };
 
 // With one channel, the lanes are points.
-SLUICE_PORTABLE Quad GatherQuad(const float* image, const int32_t* pixels) {
+SLUICE_PORTABLE Quad GatherQuad(const float* image, const uint32_t* pixels) {
   return Quad{image[pixels[0]], image[pixels[1]], image[pixels[2]], image[pixels[3]]};
 }
 
 void BlendOne(const PointChunk& chunk, const float* image, float* values) {
-  for (int i = 0, count = chunk.count, taps = chunk.taps; i < count; i += 4) {
-    Quad sum{};
-    for (int tap = 0; tap < taps; ++tap)
-      sum += LoadQuad(&chunk.weight[tap][i]) * GatherQuad(image, &chunk.pixel[tap][i]);
-    StoreQuad(sum, values + i);
+  for (int i = 0, count = chunk.count, taps = chunk.taps; i < count; i += 16) {
+    Quad sums[4] = {};
+    for (int tap = 0; tap < taps; ++tap) {
+      SLUICE_UNROLL
+      for (int k = 0; k < 4; ++k)
+        sums[k] += LoadQuad(&chunk.weight[tap][i + 4 * k]) * GatherQuad(image, &chunk.pixel[tap][i + 4 * k]);
+    }
+    SLUICE_UNROLL
+    for (int k = 0; k < 4; ++k) StoreQuad(sums[k], values + i + 4 * k);
   }
 }
 
@@ -118,7 +135,7 @@ void Scatter(const PointChunk& chunk, const float* values, float* image) {
   for (int tap = 0, count = chunk.count; tap < chunk.taps; ++tap) {
 #pragma GCC unroll 4
     for (int i = 0; i < count; ++i) {
-      const int32_t pixel = chunk.pixel[tap][i];
+      const uint32_t pixel = chunk.pixel[tap][i];
       const float weight = chunk.weight[tap][i];
       SLUICE_UNROLL
       for (int part = 0; part < B::kParts; ++part)
@@ -129,7 +146,7 @@ void Scatter(const PointChunk& chunk, const float* values, float* image) {
 
 // For four points, the sum over the channels of a pixel times the point's values.
 template <int kWidth>
-SLUICE_PORTABLE Quad Dots(const float* image, const int32_t* pixels, const float* values) {
+SLUICE_PORTABLE Quad Dots(const float* image, const uint32_t* pixels, const float* values) {
   if constexpr (kWidth == 1) {
     return GatherQuad(image, pixels) * LoadQuad(values);
   } else {
@@ -150,40 +167,21 @@ SLUICE_PORTABLE Quad Dots(const float* image, const int32_t* pixels, const float
   }
 }
 
-// Adds what one tap gives to each coordinate's gradient.
-template <int kRank>
-void AddSlopes(int tap, int axis_taps, const float* dots, PointChunk& chunk) {
-  SLUICE_UNROLL
-  for (int axis = 0; axis < kRank; ++axis) {
-    const float* factors[kRank];
-    SLUICE_UNROLL
-    for (int other = 0; other < kRank; ++other)
-      factors[other] =
-          (other == axis ? chunk.axis_slope : chunk.axis_weight)[other][TapAlong(other, tap, axis_taps)];
-    for (int i = 0, count = chunk.count; i < count; i += kLanes) {
-      Vector term = Load(dots + i);
-      SLUICE_UNROLL
-      for (const float* factor : factors) term *= Load(factor + i);
-      Store(Load(&chunk.gradient[axis][i]) + term, &chunk.gradient[axis][i]);
-    }
-  }
-}
-
 template <int kWidth>
-void Differentiate(const GridGeometry& geometry, const float* image, const float* values, PointChunk& chunk) {
-  alignas(64) float dots[kChunkPoints] = {};
+void Correlate(const float* image, const float* values, PointChunk& chunk) {
+  const int count = PaddedCount(chunk);
   for (int tap = 0; tap < chunk.taps; ++tap) {
-    for (int i = 0, count = chunk.count; i < count; i += 4)
-      StoreQuad(Dots<kWidth>(image, &chunk.pixel[tap][i], values + i * kWidth), dots + i);
-    (geometry.rank == 2 ? AddSlopes<2> : AddSlopes<3>)(tap, geometry.axis_taps, dots, chunk);
+#pragma GCC unroll 2
+    for (int i = 0; i < count; i += 4)
+      StoreQuad(Dots<kWidth>(image, &chunk.pixel[tap][i], values + i * kWidth), &chunk.dot[tap][i]);
   }
 }
 
 }  // namespace
 
-const SamplingLoops kSamplingLoops{Locate,
-                                   {BlendOne, Scatter<1>, Differentiate<1>},
-                                   {Blend<4>, Scatter<4>, Differentiate<4>},
-                                   {Blend<16>, Scatter<16>, Differentiate<16>}};
+const SamplingLoops kSamplingLoops{PointLoopsFor,
+                                   {BlendOne, Scatter<1>, Correlate<1>},
+                                   {Blend<4>, Scatter<4>, Correlate<4>},
+                                   {Blend<16>, Scatter<16>, Correlate<16>}};
 
 }  // namespace sluice::cpu::SLUICE_ISA

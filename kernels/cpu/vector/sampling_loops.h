@@ -17,20 +17,30 @@ inline constexpr int kMaxBlockWidth = 16;
 // With only one, each addition would wait for the last.
 inline constexpr int kSparePixels = 16;
 
-// Some points of a grid. The loops work on whole vectors, so what lies past `count` must be harmless.
+// Some points of a grid.
 struct alignas(64) PointChunk {
   template <typename T>
   using Row = T[kChunkPoints];
 
   Row<float> coordinate[kMaxGridRank];
   Row<float> gradient[kMaxGridRank];
-  Row<int32_t> axis_offset[kMaxGridRank][kMaxAxisTaps];
   Row<float> axis_weight[kMaxGridRank][kMaxAxisTaps];
   Row<float> axis_slope[kMaxGridRank][kMaxAxisTaps];
-  Row<int32_t> pixel[kMaxTaps];
+  Row<uint32_t> pixel[kMaxTaps];
   Row<float> weight[kMaxTaps];
+  Row<float> dot[kMaxTaps];  // The sum over the channels of the tap's pixel times the point's dy.
   int taps;
   int count;
+};
+
+// The loops take this many points, so that they need no tails. Those past the count must be harmless.
+SLUICE_PORTABLE int PaddedCount(const PointChunk& chunk) { return (chunk.count + 15) & -16; }
+
+struct PointLoops {
+  // From the coordinates to the taps.
+  void (*locate)(const GridGeometry& geometry, PointChunk& chunk);
+  // From the dots to the coordinates' gradient.
+  void (*differentiate)(PointChunk& chunk);
 };
 
 // `values` has a block of channels for each point.
@@ -38,14 +48,12 @@ struct BlockLoops {
   void (*blend)(const PointChunk& chunk, const float* image, float* values);
   // Its transpose, which adds to the image.
   void (*scatter)(const PointChunk& chunk, const float* values, float* image);
-  // Adds to the chunk's gradient, given that of the values.
-  void (*differentiate)(const GridGeometry& geometry, const float* image, const float* values,
-                        PointChunk& chunk);
+  // Finds the dots.
+  void (*correlate)(const float* image, const float* values, PointChunk& chunk);
 };
 
 struct SamplingLoops {
-  // From a chunk's coordinates to its taps.
-  void (*locate)(const GridGeometry& geometry, PointChunk& chunk);
+  PointLoops (*for_points)(const GridGeometry& geometry);
   BlockLoops one, four, sixteen;
 };
 

@@ -6,8 +6,15 @@
 
 namespace sluice::cuda {
 
-template <int kLanes>
-__device__ __forceinline__ void Run(const Upsample& args) {
+template <typename T, int kLanes>
+__device__ __forceinline__ Pack<T, kLanes> NarrowPack(const Pack<float, kLanes>& wide) {
+  Pack<T, kLanes> pack;
+  for (int i = 0; i < kLanes; ++i) pack.lane[i] = Narrow<T>(wide.lane[i]);
+  return pack;
+}
+
+template <int kLanes, typename T>
+__device__ __forceinline__ void Run(const Upsample<T>& args) {
   const auto& [planes, y, x, depth] = args.geometry;
   const int64_t index = FirstElement<kLanes>();
   if (index >= args.count) return;
@@ -17,8 +24,8 @@ __device__ __forceinline__ void Run(const Upsample& args) {
   Store(args.output + index, Load<kLanes>(args.input + source * depth + target.channel));
 }
 
-template <int kLanes>
-__device__ __forceinline__ void Run(const UpsampleGrad& args) {
+template <int kLanes, typename T>
+__device__ __forceinline__ void Run(const UpsampleGrad<T>& args) {
   const auto& [planes, y, x, depth] = args.geometry;
   const int64_t index = FirstElement<kLanes>();
   if (index >= args.count) return;
@@ -31,10 +38,10 @@ __device__ __forceinline__ void Run(const UpsampleGrad& args) {
     for (int64_t column = left; column < right; ++column) {
       const int64_t target = (source.sample * y.targets + row) * x.targets + column;
       const auto term = Load<kLanes>(args.input + target * depth + source.channel);
-      for (int i = 0; i < kLanes; ++i) sum.lane[i] += term.lane[i];
+      for (int i = 0; i < kLanes; ++i) sum.lane[i] += Widen(term.lane[i]);
     }
   }
-  Store(args.output + index, sum);
+  Store(args.output + index, NarrowPack<T>(sum));
 }
 
 // Where the four copies of a pack of the smaller image are: at `first`, `beside` after it, and `below` both.
@@ -45,8 +52,8 @@ struct Quad {
   int64_t below;
 };
 
-template <int kLanes>
-__device__ __forceinline__ Quad QuadOf(const UpsampleOperands& args, int64_t index) {
+template <int kLanes, typename T>
+__device__ __forceinline__ Quad QuadOf(const UpsampleOperands<T>& args, int64_t index) {
   const int64_t depth = args.geometry.depth;
   const int64_t line = args.geometry.x.sources * depth;
   // Division is several times quicker in 32 bits.
@@ -57,45 +64,49 @@ __device__ __forceinline__ Quad QuadOf(const UpsampleOperands& args, int64_t ind
   return {2 * (index + lines * line) - channel, depth == 1 ? kLanes : depth, 2 * line};
 }
 
-template <int kLanes>
-__device__ __forceinline__ void Run(const UpsampleTwice& args) {
+template <int kLanes, typename T>
+__device__ __forceinline__ void Run(const UpsampleTwice<T>& args) {
   const int64_t index = FirstElement<kLanes>();
   if (index >= args.count) return;
   const Quad quad = QuadOf<kLanes>(args, index);
   const auto source = Load<kLanes>(args.input + index);
-  Pack<float, kLanes> left = source;
-  Pack<float, kLanes> right = source;
+  Pack<T, kLanes> left = source;
+  Pack<T, kLanes> right = source;
   if (args.geometry.depth == 1) {
     for (int i = 0; i < kLanes; ++i) {
       left.lane[i] = source.lane[i / 2];
       right.lane[i] = source.lane[(kLanes + i) / 2];
     }
   }
-  float* top = args.output + quad.first;
-  Store(top, left);
-  Store(top + quad.beside, right);
-  Store(top + quad.below, left);
-  Store(top + quad.below + quad.beside, right);
+  // Indexed by packs: given addresses of elements here, nvcc forgets their alignment and stores each alone.
+  auto* packs = reinterpret_cast<Pack<T, kLanes>*>(args.output);
+  const auto store = [&](int64_t offset, Pack<T, kLanes> pack) {
+    packs[static_cast<uint64_t>(offset) / kLanes] = pack;
+  };
+  store(quad.first, left);
+  store(quad.first + quad.beside, right);
+  store(quad.first + quad.below, left);
+  store(quad.first + quad.below + quad.beside, right);
 }
 
-template <int kLanes>
-__device__ __forceinline__ void Run(const UpsampleTwiceGrad& args) {
+template <int kLanes, typename T>
+__device__ __forceinline__ void Run(const UpsampleTwiceGrad<T>& args) {
   const int64_t index = FirstElement<kLanes>();
   if (index >= args.count) return;
   const Quad quad = QuadOf<kLanes>(args, index);
   float columns[2 * kLanes];
   for (int side = 0; side < 2; ++side) {
-    const float* top = args.input + quad.first + side * quad.beside;
+    const T* top = args.input + quad.first + side * quad.beside;
     const auto upper = Load<kLanes>(top);
     const auto lower = Load<kLanes>(top + quad.below);
-    for (int i = 0; i < kLanes; ++i) columns[side * kLanes + i] = upper.lane[i] + lower.lane[i];
+    for (int i = 0; i < kLanes; ++i) columns[side * kLanes + i] = Widen(upper.lane[i]) + Widen(lower.lane[i]);
   }
   Pack<float, kLanes> sum;
   for (int i = 0; i < kLanes; ++i) {
     sum.lane[i] =
         args.geometry.depth == 1 ? columns[2 * i] + columns[2 * i + 1] : columns[i] + columns[kLanes + i];
   }
-  Store(args.output + index, sum);
+  Store(args.output + index, NarrowPack<T>(sum));
 }
 
 }  // namespace sluice::cuda

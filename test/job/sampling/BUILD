@@ -1,0 +1,11 @@
+load("//tools/bazel:rules.bzl", "if_cuda")
+
+cc_test(
+    name = "sampling_test",
+    srcs = glob(["*_test.cc"]),
+    data = ["expected.safetensors"] + if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)
