@@ -52,7 +52,12 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) 
   // Not optional: a collective whose result nothing reads would never be waited for.
   passes.push_back({"dead_code", RemoveDeadCode});
   passes.push_back({"mark_updates", MarkUpdates});
-  passes.push_back({"fold", Fold});
+  passes.push_back({"fold", [](Graph& g) {
+                      Fold(g);
+                      FoldScales(g);
+                    }});
+  // A layer that is applied many times needs only one copy of its scaled weights.
+  passes.push_back({"simplify", Simplify});
   passes.push_back({"placement", [&](Graph& g) { Place(g, options.mesh); }});
   RETURN_IF_ERROR(RunPasses(graph, options, passes));
   return graph;
@@ -60,15 +65,24 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) 
 
 absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int rank,
                                  VariableLayouts& variable_layouts) {
-  RETURN_IF_ERROR(
-      RunPasses(graph, options,
-                {{"partition", [&](Graph& g) { Partition(g, options.mesh, rank); }},
-                 {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts); }},
-                 {"fold", Fold},  // Again, for the layout changes of constants.
-                 {"fusion", Fuse},
-                 {"copies", InsertCopies},
-                 {"order", Order},
-                 {"buckets", Bucket}}));
+  const std::vector<Shape> whole_shapes = ShapesOf(graph);
+  RETURN_IF_ERROR(RunPasses(
+      graph, options,
+      {{"partition", [&](Graph& g) { Partition(g, options.mesh, rank); }},
+       {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts, whole_shapes); }},
+       {"fold",
+        [&](Graph& g) {
+          Fold(g);  // Again, for the layout changes of constants.
+          PackWeights(g, *options.target);
+        }},
+       {"fusion",
+        [&](Graph& g) {
+          AbsorbEpilogues(g, *options.target);
+          Fuse(g);
+        }},
+       {"copies", InsertCopies},
+       {"order", Order},
+       {"buckets", Bucket}}));
   Plan plan = MakeTasks(graph, *options.target, rank);
   PlanMemory(plan, !options.disabled_passes.contains("memory"));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));

@@ -1,14 +1,20 @@
 #include <algorithm>
+#include <optional>
+#include <set>
 
 #include "scheduler/passes.h"
 
 namespace sluice {
 namespace {
 
-// How much larger than its inputs a folded node's outputs may be.
+// How much larger a folded node's outputs may be than the constants and variables that they come from. Since
+// that is measured from the sources, a chain of nodes cannot grow by this much at each link.
 constexpr int64_t kMaxGrowthBytes = int64_t{1} << 20;
 
-int64_t BytesOf(const Graph& graph, const ValueIds& values) {
+using Sources = std::set<ValueId>;
+
+template <typename Values>
+int64_t BytesOf(const Graph& graph, const Values& values) {
   int64_t bytes = 0;
   for (const ValueId value : values) bytes += graph.info(value).type.bytes();
   return bytes;
@@ -17,18 +23,25 @@ int64_t BytesOf(const Graph& graph, const ValueIds& values) {
 }  // namespace
 
 void Fold(Graph& graph) {
-  std::vector<bool> constant(graph.value_count());
-  for (const GraphConstant& literal : graph.constants) constant[literal.value] = true;
-  for (const Variable& variable : graph.variables) constant[variable.value] = variable.updated == kNoValue;
+  std::vector<std::optional<Sources>> sources(graph.value_count());  // For the values that are constant.
+  for (const GraphConstant& literal : graph.constants) sources[literal.value] = Sources{literal.value};
+  for (const Variable& variable : graph.variables) {
+    if (variable.updated == kNoValue) sources[variable.value] = Sources{variable.value};
+  }
   for (Node& node : graph.nodes) {
+    if (node.origin.synthetic ||
+        !std::ranges::all_of(node.inputs, [&](ValueId input) { return sources[input].has_value(); })) {
+      continue;
+    }
+    Sources all;
+    for (const ValueId input : node.inputs) all.insert(sources[input]->begin(), sources[input]->end());
     // Ranks fold their own graphs apart, and must not come to differ on when a collective runs.
     if (node.op->kind != OpKind::kCollective &&
-        std::ranges::all_of(node.inputs, [&](ValueId input) { return constant[input]; }) &&
-        BytesOf(graph, node.outputs) <= BytesOf(graph, node.inputs) + kMaxGrowthBytes) {
+        BytesOf(graph, node.outputs) <= BytesOf(graph, all) + kMaxGrowthBytes) {
       node.origin.rate = Rate::kOnce;
     }
-    for (const ValueId output : node.outputs)
-      constant[output] = node.origin.rate == Rate::kOnce && !node.origin.synthetic;
+    if (node.origin.rate != Rate::kOnce) continue;
+    for (const ValueId output : node.outputs) sources[output] = all;
   }
 }
 

@@ -10,8 +10,18 @@ namespace {
 
 class LayoutAssigner {
  public:
-  LayoutAssigner(Graph& graph, const Target& target)
-      : graph_(graph), target_(target), undecided_(graph.value_count()) {}
+  LayoutAssigner(Graph& graph, const Target& target, std::vector<Shape> whole_shapes)
+      : graph_(graph),
+        target_(target),
+        whole_shapes_(std::move(whole_shapes)),
+        undecided_(graph.value_count()) {
+    // The values that partitioning has added are other parts of the tensors that they come from.
+    const auto known = static_cast<ValueId>(whole_shapes_.size());
+    whole_shapes_.resize(graph.value_count());
+    for (const Node& node : graph.nodes) {
+      if (node.outputs[0] >= known) whole_shapes_[node.outputs[0]] = whole_shapes_[node.inputs[0]];
+    }
+  }
 
   void Run(VariableLayouts& variable_layouts) {
     for (const Variable& variable : graph_.variables) {
@@ -48,6 +58,8 @@ class LayoutAssigner {
  private:
   void Assign(Node node) {
     KernelSpec spec = graph_.SpecOf(node);
+    for (size_t i = 0; i < node.inputs.size(); ++i) spec.inputs[i].shape = whole_shapes_[node.inputs[i]];
+    for (size_t i = 0; i < node.outputs.size(); ++i) spec.outputs[i].shape = whole_shapes_[node.outputs[i]];
     // A new variable is offered in the layout of an operand of its shape: momentum follows its weight.
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       for (size_t other = 0; undecided_[node.inputs[i]] && other < node.inputs.size(); ++other) {
@@ -88,6 +100,7 @@ class LayoutAssigner {
 
   Graph& graph_;
   const Target& target_;
+  std::vector<Shape> whole_shapes_;
   // Variables that no plan has used yet, which take whatever layout their first reader wants.
   std::vector<bool> undecided_;
   std::map<std::tuple<ValueId, std::vector<int64_t>, Rate>, ValueId> converted_;
@@ -95,8 +108,15 @@ class LayoutAssigner {
 
 }  // namespace
 
-void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts) {
-  LayoutAssigner(graph, target).Run(variable_layouts);
+void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
+                   const std::vector<Shape>& whole_shapes) {
+  LayoutAssigner(graph, target, whole_shapes.empty() ? ShapesOf(graph) : whole_shapes).Run(variable_layouts);
+}
+
+std::vector<Shape> ShapesOf(const Graph& graph) {
+  std::vector<Shape> shapes(graph.value_count());
+  for (ValueId value = 0; value < std::ssize(shapes); ++value) shapes[value] = graph.shape(value);
+  return shapes;
 }
 
 }  // namespace sluice

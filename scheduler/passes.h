@@ -20,7 +20,7 @@ absl::Status Verify(const Graph& graph);
 void Simplify(Graph& graph);
 void RemoveDeadCode(Graph& graph);
 
-// Replaces what a model spells out with a form that is cheaper to differentiate. In patterns.cc.
+// Replaces what a model spells out with a form that is cheaper to run or to differentiate. In patterns.cc.
 void RecognizePatterns(Graph& graph);
 
 struct ParameterGradient {
@@ -40,6 +40,10 @@ void MarkUpdates(Graph& graph);
 // Moves nodes whose inputs no step changes to Rate::kOnce, unless that would store much more.
 void Fold(Graph& graph);
 
+// Multiplies the constant weights of a convolution or matrix product by the per-channel scale that follows
+// it, as in batch norm's evaluation, and leaves only the shift. In fold_scales.cc.
+void FoldScales(Graph& graph);
+
 // Gives each value a Sharding, and adds a reshard node wherever a consumer needs another.
 void Place(Graph& graph, const Mesh& mesh);
 
@@ -48,8 +52,18 @@ void Place(Graph& graph, const Mesh& mesh);
 // Turns whole shapes into this rank's, and reshards into collectives and slices.
 void Partition(Graph& graph, const Mesh& mesh, int rank);
 
-// Gives each value the layout that its kernels need, converting where they disagree.
-void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts);
+// Gives each value the layout that its kernels need, converting where they disagree. `whole_shapes` has each
+// value's shape before partitioning, if there was any: ranks choose by those, so that all sum their tensors
+// in one layout.
+void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
+                   const std::vector<Shape>& whole_shapes = {});
+std::vector<Shape> ShapesOf(const Graph& graph);
+
+// Makes convolutions and matrix products add their bias and residual and apply their ReLU. In epilogues.cc.
+void AbsorbEpilogues(Graph& graph, const Target& target);
+
+// Gives kernels their constant weights in the form that the Target asks for. In pack.cc.
+void PackWeights(Graph& graph, const Target& target);
 
 // Merges batch norm with its neighbours, and elementwise nodes with each other.
 void Fuse(Graph& graph);

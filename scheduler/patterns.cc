@@ -98,13 +98,70 @@ void AbsorbGradientSum(Rewriter& rewriter, int index) {
   Merge(rewriter, add, index, std::move(sums));
 }
 
-constexpr Pattern kModelPatterns[] = {{&ops::kElementwise, RecognizeSquaredRelu}};
+// Only the gradient needs to know which element of each window was the largest.
+void DropUnreadChoice(Rewriter& rewriter, int index) {
+  Node pool = rewriter.node(index);
+  if (pool.outputs.size() != 2 || !rewriter.readers(pool.outputs[1]).empty()) return;
+  pool.outputs.pop_back();
+  pool.attrs.Set("values_only", 1);
+  rewriter.Replace(index, std::move(pool));
+}
+
+// The node that makes `value`, if it has this op.
+const Node* ProducerOf(const Rewriter& rewriter, ValueId value, const OpDef& op) {
+  const int producer = rewriter.producer(value);
+  return producer >= 0 && rewriter.node(producer).op == &op ? &rewriter.node(producer) : nullptr;
+}
+
+// reshape(reshape(x))
+void MergeReshapes(Rewriter& rewriter, int index) {
+  Node outer = rewriter.node(index);
+  if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kReshape)) outer.inputs = inner->inputs;
+  if (rewriter.graph().shape(outer.inputs[0]) == outer.attrs.Ints("shape"))
+    return rewriter.Bypass(index, outer.inputs[0]);
+  rewriter.Replace(index, std::move(outer));
+}
+
+// transpose(transpose(x))
+void MergeTransposes(Rewriter& rewriter, int index) {
+  Node outer = rewriter.node(index);
+  Shape order = outer.attrs.Ints("order");
+  if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kTranspose)) {
+    for (int64_t& axis : order) axis = inner->attrs.Ints("order")[axis];
+    outer.inputs = inner->inputs;
+  }
+  if (std::ranges::is_sorted(order)) return rewriter.Bypass(index, outer.inputs[0]);
+  outer.attrs.Set("order", order);
+  rewriter.Replace(index, std::move(outer));
+}
+
+// A matmul reads transposed matrices where they lie.
+void AbsorbTransposes(Rewriter& rewriter, int index) {
+  Node product = rewriter.node(index);
+  for (size_t i = 0; i < 2; ++i) {
+    const Node* transpose = ProducerOf(rewriter, product.inputs[i], ops::kTranspose);
+    if (transpose == nullptr) continue;
+    Shape order = transpose->attrs.Ints("order");
+    std::swap(order.back(), order[order.size() - 2]);
+    if (!std::ranges::is_sorted(order)) continue;
+    const std::string flag = i == 0 ? "transpose_a" : "transpose_b";
+    product.inputs[i] = transpose->inputs[0];
+    product.attrs.Set(flag, int64_t{product.attrs.Int(flag) == 0});
+  }
+  rewriter.Replace(index, std::move(product));
+}
+
+constexpr Pattern kModelPatterns[] = {
+    {&ops::kElementwise, RecognizeSquaredRelu},
+    {&ops::kReshape, MergeReshapes},
+    {&ops::kTranspose, MergeTransposes},
+    {&ops::kMatMul, AbsorbTransposes},
+};
 
 constexpr Pattern kFusionPatterns[] = {
-    {&ops::kBatchNorm, AbsorbResidual},
-    {&ops::kBatchNorm, AbsorbRelu},
-    {&ops::kBatchNormGradSums, AbsorbReluGrad},
-    {&ops::kBatchNormGradSums, AbsorbGradientSum},
+    {&ops::kBatchNorm, AbsorbResidual},         {&ops::kBatchNorm, AbsorbRelu},
+    {&ops::kBatchNormGradSums, AbsorbReluGrad}, {&ops::kBatchNormGradSums, AbsorbGradientSum},
+    {&ops::kMaxPool, DropUnreadChoice},
 };
 
 }  // namespace
@@ -123,6 +180,7 @@ void RecognizePatterns(Graph& graph) {
   Rewriter rewriter(graph);
   ApplyPatterns(rewriter, kModelPatterns);
   rewriter.Finish();
+  RemoveDeadCode(graph);
 }
 
 }  // namespace sluice

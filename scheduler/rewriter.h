@@ -1,6 +1,7 @@
 // Editing a graph's nodes in place, while keeping track of who makes and who reads each value.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <vector>
@@ -21,17 +22,25 @@ class Rewriter {
   const std::set<int>& readers(ValueId value) const { return readers_[value]; }
   // The node that reads `value`, if just one does and it is no result.
   std::optional<int> SoleReader(ValueId value) const;
+  // Whether no step changes it. For a node's output, Fold must have found that.
+  bool IsConstant(ValueId value) const;
 
-  // The new node's inputs must be made before `index`, and its outputs read after it.
   void Replace(int index, Node replacement);
   // Leaves a node with no op until Finish.
   void Erase(int index) { Replace(index, {}); }
+  // Erases a node of one output, whose readers get `value` instead.
+  void Bypass(int index, ValueId value);
+  // Returns what `build` does. The nodes that it adds to the graph come from node `index`, and go before it.
+  ValueId Insert(int index, Rate rate, const std::function<ValueId()>& build);
+  // Keeps the nodes' order, except that one which reads a later node's output waits for it.
   void Finish();
 
  private:
   Graph& graph_;
   std::vector<int> producers_;
   std::vector<std::set<int>> readers_;
+  std::vector<int> places_;  // For each node, its index or that of the node which it was inserted for.
+  std::set<ValueId> constant_sources_;
 };
 
 }  // namespace sluice

@@ -221,10 +221,10 @@ TEST_F(Passes, EachIsDumpedByName) {
   };
   options_.disabled_passes = {"fold"};
   Compile(2);
-  EXPECT_EQ(absl::StrJoin(names, " "),
-            "simplify patterns autodiff optimizer simplify dead_code mark_updates placement partition layout "
-            "fusion "
-            "copies order buckets plan");
+  EXPECT_EQ(
+      absl::StrJoin(names, " "),
+      "simplify patterns autodiff optimizer simplify dead_code mark_updates simplify placement partition "
+      "layout fusion copies order buckets plan");
 }
 
 }  // namespace
