@@ -134,6 +134,7 @@ class ProductsKernel final : public CpuKernel {
     packed_ = Reserve<float>(packed, std::ssize(parts_));
     copied_ = Reserve<float>(copied, std::ssize(parts_));
     sums_ = Reserve<float>(sums, std::ssize(parts_));
+    bias_ = Reserve<float>(widen_ != nullptr ? kBlockSide : 0, std::ssize(parts_));
   }
 
   void Run(const KernelArgs& args, int part, const Stretch& stretch) const {
@@ -166,18 +167,13 @@ class ProductsKernel final : public CpuKernel {
     std::byte* const result = operands.result + (rows.begin * b.columns + columns.begin) * element_bytes_;
     Destination sums{reinterpret_cast<float*>(result), b.columns};
     if (narrow_ != nullptr) sums = {sums_.In(args, part), columns.size};
-    sums.accumulate = operands.bias != nullptr || a.columns == 0;
-    for (int64_t row = 0; sums.accumulate && row < rows.size; ++row) {
-      float* to = sums.data + row * sums.row_stride;
-      if (operands.bias == nullptr) {
-        std::fill_n(to, columns.size, 0.0F);
-      } else {
-        Widen(operands.bias + columns.begin * element_bytes_, columns.size, to);
-      }
+    if (operands.bias != nullptr) {
+      float* const wide = widen_ != nullptr ? bias_.In(args, part) : nullptr;
+      sums.bias = Read({1, b.columns}, operands.bias, {0, 1}, columns, wide).data;
     }
 
     float* const copy = copied_.In(args, part);
-    ForEachBlock({0, a.columns}, cuts_[index].depth_block, [&](Range depth) {
+    const auto add_terms = [&](Range depth) {
       const Panels panels{packed_.In(args, part), columns.size, depth.size * code().gemm->panel_width};
       const Block right = Read(b, operands.b, depth, columns, widen_ != nullptr ? copy : nullptr);
       const auto pack = b.by_columns ? code().gemm->pack_transposed : code().gemm->pack;
@@ -188,7 +184,10 @@ class ProductsKernel final : public CpuKernel {
           {left.data, rows.size, depth.size, a.by_columns ? 1 : left.pitch, a.by_columns ? left.pitch : 1},
           panels, sums);
       sums.accumulate = true;
-    });
+      sums.bias = nullptr;
+    };
+    if (a.columns == 0) add_terms({});  // The zeros, or the bias, must still be written.
+    ForEachBlock({0, a.columns}, cuts_[index].depth_block, add_terms);
 
     for (int64_t row = 0; narrow_ != nullptr && row < rows.size; ++row) {
       const float* from = sums.data + row * sums.row_stride;
@@ -203,14 +202,15 @@ class ProductsKernel final : public CpuKernel {
     const int64_t runs = (matrix.by_columns ? columns : rows).size;
     const int64_t length = (matrix.by_columns ? rows : columns).size;
     const int64_t pitch = SkewedStride(length);
-    for (int64_t run = 0; run < runs; ++run)
-      Widen(first + run * matrix.pitch() * element_bytes_, length, copy + run * pitch);
+    for (int64_t run = 0; run < runs; ++run) {
+      const std::byte* from = first + run * matrix.pitch() * element_bytes_;
+      if (widen_ != nullptr) {
+        widen_(copy + run * pitch, from, from, from, length);
+      } else {
+        std::memcpy(copy + run * pitch, from, length * sizeof(float));
+      }
+    }
     return {copy, pitch};
-  }
-
-  void Widen(const std::byte* from, int64_t count, float* to) const {
-    if (widen_ != nullptr) return widen_(to, from, from, from, count);
-    std::memcpy(to, from, count * sizeof(float));
   }
 
   std::vector<ProductSeries> series_;
@@ -222,6 +222,7 @@ class ProductsKernel final : public CpuKernel {
   Scratch<float> packed_;
   Scratch<float> copied_;  // A block of b until it is packed, then one of a.
   Scratch<float> sums_;
+  Scratch<float> bias_;
 };
 
 }  // namespace
