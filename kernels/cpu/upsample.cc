@@ -1,5 +1,7 @@
 // Nearest upsampling and its gradient, a line of the smaller image at a time. Memory bounds both, so the
 // baseline's vectors are wide enough.
+#include <emmintrin.h>
+
 #include <cstring>
 #include <vector>
 
@@ -11,6 +13,9 @@
 
 namespace sluice::cpu {
 namespace {
+
+// A result this large leaves the caches before it is read again, so it may as well pass them by.
+constexpr int64_t kStreamedBytes = int64_t{8} << 20;
 
 // Element i of the result is the first target of source i, and one more ends the last.
 std::vector<int64_t> FirstTargets(const NearestAxis& axis) {
@@ -30,6 +35,8 @@ class UpsampleKernel final : public CpuKernel {
         geometry_(NearestGeometryOf(spec, gradient)),
         source_line_(geometry_.x.sources * geometry_.depth),
         target_line_(geometry_.x.targets * geometry_.depth),
+        streams_(!gradient && geometry_.doubles() && geometry_.depth % kVector == 0 &&
+                 spec.outputs[0].bytes() >= kStreamedBytes),
         parts_(context.PartsFor(spec.inputs[0].size() + spec.outputs[0].size())) {}
 
   absl::Status Prepare() override {
@@ -62,6 +69,7 @@ class UpsampleKernel final : public CpuKernel {
         y = 0;
         ++plane;
       }
+      if (streams_) _mm_sfence();
     });
     return absl::OkStatus();
   }
@@ -96,11 +104,25 @@ class UpsampleKernel final : public CpuKernel {
         top[2 * x] = top[2 * x + 1] = below[2 * x] = below[2 * x + 1] = source[x];
       return;
     }
+    if (streams_) {
+      for (Bits* line : {top, below}) StreamTwice(source, line);
+      return;
+    }
     for (int64_t x = 0, roomy = roomy_; x < width; ++x) {
       const int64_t left = 2 * x * depth;
       SLUICE_UNROLL
       for (Bits* to : {top + left, top + left + depth, below + left, below + left + depth})
         CopyPixel(source + x * depth, depth, x < roomy, to);
+    }
+  }
+
+  void StreamTwice(const Bits* source, Bits* line) const {
+    const int64_t vectors = geometry_.depth / kVector;
+    auto* to = reinterpret_cast<__m128i*>(line);
+    for (int64_t x = 0, width = geometry_.x.targets; x < width; ++x, to += vectors) {
+      const auto* from = reinterpret_cast<const __m128i*>(source) + x / 2 * vectors;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < vectors; ++i) _mm_stream_si128(to + i, from[i]);
     }
   }
 
@@ -164,6 +186,7 @@ class UpsampleKernel final : public CpuKernel {
   NearestGeometry geometry_;
   int64_t source_line_;
   int64_t target_line_;
+  bool streams_;
   int parts_;
   int64_t roomy_ = 0;  // The source pixels whose vectors, and those of their targets, end within the line.
   std::vector<int64_t> first_y_;
