@@ -6,3 +6,12 @@ cc_binary(
     visibility = ["//test:__subpackages__"],
     deps = ["//:sluice"],
 )
+
+cc_binary(
+    name = "spatial_transformer",
+    srcs = ["spatial_transformer.cc"],
+    deps = [
+        "//:sluice",
+        "@env//:zlib",
+    ],
+)
