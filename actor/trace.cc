@@ -29,7 +29,8 @@ struct Trace::Span {
     }
   };
 
-  const plan::Actor* actor = nullptr;
+  std::string actor;  // A copy, since the plan may be removed.
+  plan::Lane lane = plan::COMPUTE;
   int64_t firing = 0;
   Moment begin;
   Moment end;
@@ -52,7 +53,7 @@ absl::StatusOr<Trace::Span*> Trace::Begin(const plan::Actor& actor, int64_t firi
   {
     const std::lock_guard lock(mutex_);
     if (spans_.size() == kMaxSpans) return nullptr;
-    span = spans_.emplace_back(std::make_unique<Span>(&actor, firing)).get();
+    span = spans_.emplace_back(std::make_unique<Span>(actor.name(), actor.lane(), firing)).get();
   }
   if (stream != nullptr) {
     ASSIGN_OR_RETURN(span->begin.event, device_.CreateEvent(true));
@@ -76,7 +77,7 @@ absl::StatusOr<std::string> Trace::Events(int rank) const {
       absl::StrFormat(R"({"name":"process_name","ph":"M","pid":%d,"args":{"name":"rank %d"}})", rank, rank);
   std::set<plan::Lane> named;
   for (const std::unique_ptr<Span>& span : spans_) {
-    const plan::Lane lane = span->actor->lane();
+    const plan::Lane lane = span->lane;
     if (named.insert(lane).second) {
       absl::StrAppendFormat(&text,
                             ",\n"
@@ -89,7 +90,7 @@ absl::StatusOr<std::string> Trace::Events(int rank) const {
         &text,
         ",\n"
         R"({"name":"%s","cat":"%s","ph":"X","pid":%d,"tid":%d,"ts":%.1f,"dur":%.1f,"args":{"firing":%d}})",
-        span->actor->name(), NameOf(lane), rank, lane, begin, end - begin, span->firing);
+        span->actor, NameOf(lane), rank, lane, begin, end - begin, span->firing);
   }
   return text;
 }

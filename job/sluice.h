@@ -8,5 +8,6 @@
 #include "job/nn/convolutions.h"    // IWYU pragma: export
 #include "job/nn/layers.h"          // IWYU pragma: export
 #include "job/nn/losses.h"          // IWYU pragma: export
+#include "job/nn/sampling.h"        // IWYU pragma: export
 #include "job/onnx/model.h"         // IWYU pragma: export
 #include "job/ops.h"                // IWYU pragma: export

@@ -9,6 +9,8 @@
 namespace sluice {
 namespace {
 
+constexpr std::string_view kBatchCount = "num_batches_tracked";
+
 // DistributedDataParallel and torch.compile each put one of these before the names.
 std::string WithoutWrappers(std::string_view name, const std::map<std::string, TensorType>& wanted) {
   while (!wanted.contains(std::string(name)) &&
@@ -32,6 +34,8 @@ absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wa
   for (const auto& [stored_name, tensor] : given) {
     const std::string name = WithoutWrappers(stored_name, wanted);
     const auto type = wanted.find(name);
+    // Nothing is computed from it, and an imported model has none.
+    if (type == wanted.end() && name.ends_with(kBatchCount)) continue;
     if (type == wanted.end() || !matched.emplace(name, tensor).second) {
       extra.push_back(stored_name);
     } else if (tensor.shape() != type->second.shape ||
@@ -44,7 +48,7 @@ absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wa
   for (const auto& [name, type] : wanted) {
     if (matched.contains(name)) continue;
     // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
-    if (name.ends_with("num_batches_tracked"))
+    if (name.ends_with(kBatchCount))
       matched.emplace(name, Tensor(type.dtype, type.shape));
     else
       missing.push_back(name);

@@ -8,6 +8,16 @@
 namespace sluice {
 namespace {
 
+// 16-bit floats are summed in f32, so that the result is rounded once however many ranks there are.
+ValueId AllReduce(Graph& graph, ValueId value, const std::vector<int64_t>& group) {
+  const DType dtype = graph.type(value).dtype;
+  if (SizeOf(dtype) != 2) return graph.Add(ops::kAllReduce, {value}, {{"group", group}});
+  const auto cast = [&](ValueId x, DType to) {
+    return ops::Map(graph, {x}, [to](const ops::Scalars& v) { return Cast(v[0], to); });
+  };
+  return cast(graph.Add(ops::kAllReduce, {cast(value, DType::kF32)}, {{"group", group}}), dtype);
+}
+
 // Any change of sharding is: put this rank's box into zeros, sum over the ranks, and cut the new box out.
 // The steps that would change nothing are left out, so Partial to Broadcast is one all-reduce.
 ValueId LowerReshard(Graph& graph, const Mesh& mesh, int rank, ValueId value, const Shape& whole,
@@ -18,8 +28,8 @@ ValueId LowerReshard(Graph& graph, const Mesh& mesh, int rank, ValueId value, co
   };
   if (splits(from)) value = ops::Pad(graph, value, mesh.BoxOf(whole, from, rank).starts, whole);
   for (size_t axis = 0; axis < from.size(); ++axis) {
-    if (from[axis].broadcast() || to[axis].partial()) continue;
-    value = graph.Add(ops::kAllReduce, {value}, {{"group", mesh.Group(rank, axis)}});
+    if (!from[axis].broadcast() && !to[axis].partial())
+      value = AllReduce(graph, value, mesh.Group(rank, axis));
   }
   const Box box = mesh.BoxOf(whole, to, rank);
   return splits(to) ? ops::Slice(graph, value, box.starts, box.shape) : value;

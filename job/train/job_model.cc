@@ -1,11 +1,18 @@
 #include "job/train/job_model.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cstring>
+#include <ranges>
+
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "job/files/safetensors.h"
 #include "job/models/models.h"
 #include "job/ops.h"
 #include "job/recorder.h"
+#include "job/train/report.h"
 
 namespace sluice {
 namespace {
@@ -27,6 +34,25 @@ absl::Status CheckOne(std::string_view what, const std::vector<OnnxModel::Port>&
   const auto print = [](std::string* out, const OnnxModel::Port& port) { out->append(port.name); };
   return Invalid("the model has ", ports.size(), " ", what, "s [", absl::StrJoin(ports, ", ", print),
                  "], but a job's data and loss need exactly one; export it so, or use the C++ API");
+}
+
+bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+// The buffers are compiled in, so a file of weights may only repeat them.
+absl::StatusOr<Tensors> WithoutBuffers(const Tensors& buffers, Tensors weights) {
+  for (const auto& [name, buffer] : buffers) {
+    const auto given = weights.find(name);
+    if (given == weights.end()) continue;
+    const Tensor tensor = given->second.Cast(buffer.dtype());
+    if (tensor.shape() != buffer.shape() ||
+        (buffer.size() > 0 && std::memcmp(tensor.data(), buffer.data(), buffer.bytes()) != 0))
+      return Invalid(name,
+                     " differs from the model's, which is a constant and no weight; export the model again");
+    weights.erase(given);
+  }
+  return weights;
 }
 
 }  // namespace
@@ -88,10 +114,48 @@ absl::Status JobModel::LoadWeights(const Cluster& cluster,
                                    const std::function<absl::Status(const Tensors&)>& set) const {
   if (!file_->job.model().has_weights()) return absl::OkStatus();
   const std::string& path = file_->job.model().weights();
-  const absl::StatusOr<Tensors> weights = LoadSafetensors(path);
+  absl::StatusOr<Tensors> weights = LoadSafetensors(path);
+  if (weights.ok() && onnx_) weights = WithoutBuffers(onnx_->buffers(), *std::move(weights));
   absl::Status status = cluster.Agree(weights.status());
   if (status.ok()) status = cluster.Agree(Annotate(path, set(*weights)));
   return file_->places.Blame("model.weights", status);
+}
+
+std::vector<std::string> JobModel::FreezePatterns() const {
+  const auto& given = file_->job.model().freeze();
+  std::vector<std::string> patterns(given.begin(), given.end());
+  if (!onnx_) return patterns;
+  std::erase_if(patterns, [&](const std::string& pattern) {
+    const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
+    return std::ranges::none_of(onnx_->parameters(), matches) &&
+           std::ranges::any_of(std::views::keys(onnx_->buffers()), matches);
+  });
+  return patterns;
+}
+
+std::string JobModel::DescribeTraining() const {
+  if (!onnx_) return "";
+  std::vector<std::string> trained;
+  std::vector<std::string> fixed;
+  for (const std::string& name : onnx_->parameters()) {
+    const auto freezes = [&](const std::string& pattern) { return Matches(pattern, name); };
+    (std::ranges::any_of(file_->job.model().freeze(), freezes) ? fixed : trained).push_back(name);
+  }
+  for (const auto& [name, tensor] : onnx_->buffers()) {
+    if (IsFloat(tensor.dtype())) fixed.push_back(name);
+  }
+  std::string text = absl::StrCat("trains ", Plural(std::ssize(trained), "parameter"), ": ",
+                                  absl::StrJoin(trained, " "), "\n");
+  if (!fixed.empty())
+    absl::StrAppend(&text, "keeps ", fixed.size(), " fixed: ", absl::StrJoin(fixed, " "), "\n");
+  for (const std::string& warning : onnx_->training_warnings())
+    absl::StrAppend(&text, "warning: ", warning, "\n");
+  return text;
+}
+
+Tensors JobModel::WithBuffers(Tensors weights) const {
+  if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
+  return weights;
 }
 
 }  // namespace sluice

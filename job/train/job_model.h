@@ -1,8 +1,10 @@
 // A job file's `model`, built in or imported, and the settings that every use of it shares.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "job/builder.h"
@@ -40,6 +42,12 @@ class JobModel {
   // Gives `model.weights`, if the job names any, to `set`.
   absl::Status LoadWeights(const Cluster& cluster,
                            const std::function<absl::Status(const Tensors&)>& set) const;
+  // The patterns of `model.freeze`, without those that name only tensors which are never trained anyway.
+  std::vector<std::string> FreezePatterns() const;
+  // Which of an imported model's tensors are trained is our guess, so the user gets to see it.
+  std::string DescribeTraining() const;
+  // Adds an imported model's named constants, so that PyTorch finds its whole state.
+  Tensors WithBuffers(Tensors weights) const;
 
  private:
   explicit JobModel(const JobFile& file) : file_(&file) {}

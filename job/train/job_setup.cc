@@ -154,7 +154,7 @@ JobBuilder JobSetup::Builder(bool with_evaluation) const {
   DeclareInputs(builder, with_evaluation);
   builder.Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
       .SyncBatchNorm(job.parallel().sync_batch_norm());
-  for (const std::string& pattern : job.model().freeze()) builder.Freeze(pattern);
+  for (const std::string& pattern : model_.FreezePatterns()) builder.Freeze(pattern);
   if (job.optimizer().has_clip_norm()) builder.ClipGradients(job.optimizer().clip_norm());
   return builder;
 }

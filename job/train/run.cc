@@ -1,13 +1,9 @@
 // `sluice run`: the training loop, evaluation, and what they leave behind.
-#include <fnmatch.h>
-
-#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/train/commands.h"
@@ -78,7 +74,7 @@ class Trainer {
 
     // Before the last evaluation, whose failure must not cost the weights.
     ASSIGN_OR_RETURN(const Tensors weights, program_.Weights());
-    if (leads_) RETURN_IF_ERROR(folder_.SaveModel(weights));
+    if (leads_) RETURN_IF_ERROR(folder_.SaveModel(setup_.model().WithBuffers(weights)));
     std::string summary = setup_.steps() > 0 ? absl::StrFormat("last loss %.4f", last_loss_) : "no loss yet";
     if (setup_.eval()) {
       ASSIGN_OR_RETURN(summary, Evaluate(setup_.steps()));
@@ -150,27 +146,6 @@ class Trainer {
   Program program_;
 };
 
-// Which of an imported model's tensors are trained is our guess, so the user gets to see it.
-std::string DescribeImported(const JobSetup& setup) {
-  const std::optional<OnnxModel>& onnx = setup.model().onnx();
-  if (!onnx) return "";
-  std::vector<std::string> trained;
-  std::vector<std::string> frozen;
-  for (const std::string& name : onnx->parameters()) {
-    const auto matches = [&](const std::string& pattern) {
-      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-    };
-    (std::ranges::any_of(setup.file().job.model().freeze(), matches) ? frozen : trained).push_back(name);
-  }
-  std::string text = absl::StrCat("trains ", Plural(std::ssize(trained), "parameter"), ": ",
-                                  absl::StrJoin(trained, " "), "\n");
-  if (!frozen.empty())
-    absl::StrAppend(&text, "keeps ", frozen.size(), " frozen: ", absl::StrJoin(frozen, " "), "\n");
-  for (const std::string& warning : onnx->training_warnings())
-    absl::StrAppend(&text, "warning: ", warning, "\n");
-  return text;
-}
-
 absl::Status CheckFolder(const RunFolder& folder, const JobFile& file, bool overwrite) {
   if (!overwrite) return folder.CheckUnused();
   RETURN_IF_ERROR(file.places.Blame("model.onnx.path", folder.CheckSurvives(file.job.model().onnx().path())));
@@ -196,7 +171,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& run, const Clus
                                           " on ", Plural(cluster.size(), "rank"), " of ", program.device(),
                                           "; results go to ", folder.path());
   LOG(INFO) << "rank " << cluster.rank() << ": " << intent;
-  if (leads) Print(intent + "\n" + DescribeImported(setup));
+  if (leads) Print(intent + "\n" + setup.model().DescribeTraining());
 
   Trainer trainer(setup, folder, leads, std::move(program));
   if (const absl::Status status = trainer.Run(run.trace); !status.ok()) {

@@ -18,7 +18,8 @@ constexpr const VectorCode* kAll[] = {&baseline::kVectorCode, &avx2::kVectorCode
 }  // namespace
 
 std::vector<const VectorCode*> SupportedVectorCode() {
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq");
