@@ -51,7 +51,8 @@ double MultiplyCycles(const Grid::Cell& cell, const VectorCode& code) {
   return static_cast<double>(cell.rows.size * cell.depth.size * CeilDiv(cell.columns.size, code.lanes)) / 2;
 }
 
-void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c) {
+void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c,
+                  const Lookahead& next) {
   std::array<const float*, kTileRows> from{};
   std::array<float*, kTileRows> to{};
   TileProduct product{.a = from.data(),
@@ -59,13 +60,15 @@ void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b,
                       .depth = a.depth,
                       .b = b,
                       .c = to.data(),
-                      .accumulate = c.accumulate};
+                      .accumulate = c.accumulate,
+                      .epilogue = {.bias = c.bias}};
   ForEachTile({0, a.rows}, [&](Range tile) {
     for (int64_t i = 0; i < tile.size; ++i) {
       from[i] = a.data + (tile.begin + i) * a.row_stride;
       to[i] = c.data + (tile.begin + i) * c.row_stride;
     }
     product.rows = static_cast<int>(tile.size);
+    product.ahead = ShareOfLookahead(next, tile, a.rows);
     code.gemm->multiply(product);
   });
 }

@@ -82,9 +82,21 @@ struct Destination {
   float* data = nullptr;
   int64_t row_stride = 0;
   bool accumulate = false;
+  const float* bias = nullptr;
 };
-// C (+)= A B, on the calling thread.
-void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c);
+// C (+)= A B, on the calling thread. `next` is what the product after this one will read.
+void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c,
+                  const Lookahead& next = {});
+
+// The part of `next` to fetch during `tile` of a product of `rows`.
+inline Lookahead ShareOfLookahead(const Lookahead& next, Range tile, int64_t rows) {
+  // The last rows do it, slowly enough for main memory to keep up.
+  const int64_t fetching = std::min<int64_t>(rows, 16 * kTileRows);
+  const int64_t first = tile.begin - (rows - fetching);
+  if (first < 0 || next.size == 0) return {};
+  const int64_t each = next.size / fetching;
+  return {next.data + first * each, tile.size * each};
+}
 
 // Adds to `result` each of `count` arrays of `size` that lie `stride` apart.
 void AddLayers(const Context& context, const float* layers, int64_t stride, int count, int64_t size,

@@ -1,49 +1,84 @@
 // Chooses how each convolution and matrix product is computed.
+#include "core/ops/ops.h"
+#include "kernels/cpu/depthwise_conv.h"
 #include "kernels/cpu/direct_conv.h"
+#include "kernels/cpu/epilogue.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/packing.h"
 #include "kernels/cpu/winograd_conv.h"
 
 namespace sluice::cpu {
 namespace {
 
-std::unique_ptr<CpuKernel> Choose(const KernelSpec& spec, const TensorType& x, const TensorType& w,
-                                  const TensorType& y, ConvPass pass, const Context& context) {
+// A spec as one pass of a convolution.
+struct Product {
+  ConvShape shape;
+  ConvPass pass = ConvPass::kForward;
+  bool transposed_dy = false;
+};
+
+Product ConvProduct(const Attrs& attrs, const Shape& x, const Shape& w, const Shape& y, ConvPass pass) {
   const auto axis = [&](size_t i) {
-    return PatchAxis{.pixels = x.shape[2 + i],
-                     .points = y.shape[2 + i],
-                     .taps = w.shape[2 + i],
-                     .step = spec.attrs.Ints("strides")[i],
-                     .origin = -spec.attrs.Ints("pads")[i],
-                     .tap_step = spec.attrs.Ints("dilations")[i]};
+    return PatchAxis{.pixels = x[2 + i],
+                     .points = y[2 + i],
+                     .taps = w[2 + i],
+                     .step = attrs.Ints("strides")[i],
+                     .origin = -attrs.Ints("pads")[i],
+                     .tap_step = attrs.Ints("dilations")[i]};
   };
-  const ConvShape shape{x.shape[0], {axis(0), axis(1), x.shape[1]}, y.shape[1], spec.attrs.Int("groups")};
-  if (shape.groups > 1) return MakeOneDnnConv(shape, pass, context);
-  if (WinogradPays(shape, context)) return MakeWinogradConv(shape, pass, context);
-  return MakeDirectConv(shape, pass, context);
+  return {{x[0], {axis(0), axis(1), x[1]}, y[1], attrs.Int("groups")}, pass};
+}
+
+// Each way to transpose is one pass of a convolution whose images are single pixels.
+Product MatrixProduct(const Attrs& attrs, const Shape& a, int64_t columns) {
+  const bool transpose_b = attrs.Int("transpose_b") != 0;
+  const ConvShape forward{a[0], {.channels = a[1]}, columns};
+  if (attrs.Int("transpose_a") != 0) return {forward, ConvPass::kGradWeight, transpose_b};
+  if (transpose_b) return {{a[0], {.channels = columns}, a[1]}, ConvPass::kGradInput};
+  return {forward, ConvPass::kForward};
+}
+
+// Nothing for other ops, and for batches of matrices.
+std::optional<Product> ProductOf(const KernelSpec& spec) {
+  if (spec.inputs.size() < 2) return std::nullopt;
+  const Attrs& attrs = spec.attrs;
+  const Shape& a = spec.inputs[0].shape;
+  const Shape& b = attrs.Has("weight_shape") ? attrs.Ints("weight_shape") : spec.inputs[1].shape;
+  const Shape& result = spec.outputs[0].shape;
+  if (spec.op == ops::kConv.name) return ConvProduct(attrs, a, b, result, ConvPass::kForward);
+  if (spec.op == ops::kConvGradInput.name) return ConvProduct(attrs, result, b, a, ConvPass::kGradInput);
+  if (spec.op == ops::kConvGradWeight.name) return ConvProduct(attrs, a, result, b, ConvPass::kGradWeight);
+  if (spec.op == ops::kMatMul.name && a.size() == 2) return MatrixProduct(attrs, a, result[1]);
+  return std::nullopt;
 }
 
 }  // namespace
 
-std::unique_ptr<CpuKernel> MakeConv(const KernelSpec& spec, const Context& context) {
-  return Choose(spec, spec.inputs[0], spec.inputs[1], spec.outputs[0], ConvPass::kForward, context);
-}
-std::unique_ptr<CpuKernel> MakeConvGradInput(const KernelSpec& spec, const Context& context) {
-  return Choose(spec, spec.outputs[0], spec.inputs[1], spec.inputs[0], ConvPass::kGradInput, context);
-}
-std::unique_ptr<CpuKernel> MakeConvGradWeight(const KernelSpec& spec, const Context& context) {
-  return Choose(spec, spec.inputs[0], spec.outputs[0], spec.inputs[1], ConvPass::kGradWeight, context);
+std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
+  const std::optional<Product> product = ProductOf(spec);
+  if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 ||
+      spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
+    return std::nullopt;
+  }
+  return PackAttrs(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
 }
 
-// Each way to transpose is one pass of a convolution whose images are single pixels.
-std::unique_ptr<CpuKernel> MakeMatMul(const KernelSpec& spec, const Context& context) {
-  if (spec.inputs[0].rank() > 2) return MakeBatchedMatMul(spec, context);
-  const bool transpose_b = spec.attrs.Int("transpose_b") != 0;
-  const Shape& a = spec.inputs[0].shape;
-  const int64_t columns = spec.outputs[0].shape[1];
-  const ConvShape forward{a[0], {.channels = a[1]}, columns};
-  if (spec.attrs.Int("transpose_a") != 0) return MakeDirectWeightGradient(forward, transpose_b, context);
-  if (transpose_b) return MakeDirectConv({a[0], {.channels = columns}, a[1]}, ConvPass::kGradInput, context);
-  return MakeDirectConv(forward, ConvPass::kForward, context);
+std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
+  const std::optional<Product> product = ProductOf(spec);
+  if (!product) return MakeBatchedMatMul(spec, context);
+  const auto& [shape, pass, transposed_dy] = *product;
+  const ConvOptions options{.packed = spec.attrs.Has("weight_shape"), .relu = HasRelu(spec)};
+  if (shape.groups > 1) {
+    if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
+        shape.groups == shape.out_channels)
+      return MakeDepthwiseConv(shape, options.relu, context);
+    return WithEpilogue(MakeOneDnnConv(shape, pass, context), spec, context);
+  }
+  const bool winograd = WinogradPays(shape, options.packed, context);
+  if (pass != ConvPass::kGradWeight)
+    return (winograd ? MakeWinogradConv : MakeDirectConv)(shape, pass, options, context);
+  if (winograd) return MakeWinogradWeightGradient(shape, context);
+  return WithEpilogue(MakeDirectWeightGradient(shape, transposed_dy, context), spec, context);
 }
 
 }  // namespace sluice::cpu

@@ -16,4 +16,10 @@ struct ConvShape {
   int64_t groups = 1;
 };
 
+// A bias and a residual are known by their presence among a launch's inputs.
+struct ConvOptions {
+  bool packed = false;  // The weights are the result of kPack.
+  bool relu = false;
+};
+
 }  // namespace sluice::cpu

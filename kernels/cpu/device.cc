@@ -16,6 +16,7 @@
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/cpu/packing.h"
 
 namespace sluice {
 namespace cpu {
@@ -30,6 +31,7 @@ class CpuTarget final : public Target {
         properties_{.name = "cpu",
                     // HWIO: a matrix with a row for each tap and input channel.
                     .conv_weight_layout = Layout({2, 3, 1, 0}),
+                    .epilogues = true,
                     .flops_per_second = 1e10 * context.code->lanes * context.threads,
                     .bytes_per_second = 1.2e10 * std::sqrt(context.threads),
                     .kernel_seconds = 1e-6,
@@ -40,6 +42,9 @@ class CpuTarget final : public Target {
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
     const std::unique_ptr<CpuKernel> kernel = MakeKernel(spec, context_);
     return kernel ? kernel->workspace_bytes() : 0;
+  }
+  std::optional<Attrs> WeightPacking(const KernelSpec& spec) const override {
+    return cpu::WeightPacking(spec, context_);
   }
 
  private:

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <numeric>
+#include <optional>
 #include <span>
 
 #include "kernels/cpu/blocking.h"
+#include "kernels/cpu/epilogue.h"
 
 namespace sluice::cpu {
 namespace {
@@ -71,12 +73,13 @@ struct Point {
   int64_t x;
 };
 
-class DirectConv final : public CpuKernel {
+class DirectConv final : public PackingKernel {
  public:
-  DirectConv(const ConvShape& shape, bool gradient, const Context& context)
-      : CpuKernel(context),
+  DirectConv(const ConvShape& shape, bool gradient, const ConvOptions& options, const Context& context)
+      : PackingKernel(context),
         shape_(shape),
         gradient_(gradient),
+        options_(options),
         channels_(gradient ? shape.out_channels : shape.input.channels),
         columns_(gradient ? shape.input.channels : shape.out_channels),
         height_(gradient ? shape.input.y.pixels : shape.input.y.points),
@@ -90,13 +93,15 @@ class DirectConv final : public CpuKernel {
     int64_t packed = 0;
     int64_t depth = 0;
     int64_t taps = 0;
-    for (const Phase& phase : phases_) {
+    for (Phase& phase : phases_) {
+      phase.first_packed = packed_floats_;
+      packed_floats_ += std::ssize(phase.taps) * channels_ * RoundUp(columns_, code().lanes);
       parts_ = std::max(parts_, phase.grid.parts());
       packed = std::max(packed, phase.panel_stride * phase.block_columns / code().gemm->panel_width);
       depth = std::max(depth, phase.block_taps * phase.block_channels);
       taps = std::max(taps, phase.block_taps);
     }
-    packed_ = Reserve<float>(packed, parts_);
+    packed_ = Reserve<float>(options.packed ? 0 : packed, parts_);
     spare_ = Reserve<float>(depth * (channels_ < kFewChannels ? kGatheredRows : 1), parts_);
     pointers_ = Reserve<const float*>(taps * kTileRows, parts_);
   }
@@ -108,6 +113,19 @@ class DirectConv final : public CpuKernel {
       }
     });
     return absl::OkStatus();
+  }
+
+  int64_t packed_floats() const override { return packed_floats_; }
+
+  void Pack(const KernelArgs& args) const override {
+    context().Parallel(parts_, [&](int part) {
+      const Range columns = AlignedShare(columns_, code().gemm->panel_width, parts_, part);
+      for (const Phase& phase : phases_) {
+        ForEachWeightBlock(phase, columns, [&](const Block& block) {
+          PackWeights(Input(args, 0), phase, block, PackedPanels(Output(args), phase, block));
+        });
+      }
+    });
   }
 
  private:
@@ -122,6 +140,8 @@ class DirectConv final : public CpuKernel {
     Range taps;
     Range channels;
     Range columns;
+
+    int64_t depth() const { return taps.size * channels.size; }
   };
   struct Phase {
     PhaseAxis y;
@@ -134,6 +154,7 @@ class DirectConv final : public CpuKernel {
     int64_t block_channels = 0;
     int64_t block_columns = 0;
     int64_t panel_stride = 0;
+    int64_t first_packed = 0;  // Where its weights begin among the packed ones.
   };
 
   Phase Plan(const PhaseAxis& y, const PhaseAxis& x) const {
@@ -147,16 +168,23 @@ class DirectConv final : public CpuKernel {
     }
     const Grid whole{shape_.batch * y.patches.points * x.patches.points, columns_,
                      std::max<int64_t>(taps * channels_, 1), unit};
-    phase.grid =
-        ChooseGrid(whole, context().threads, false, [&](const Grid& /*grid*/, const Grid::Cell& cell) {
-          // Each thread packs the weights that it uses, and reads the pixels that it uses.
-          return MultiplyCycles(cell, code()) + static_cast<double>(cell.depth.size * cell.columns.size) +
-                 static_cast<double>(cell.rows.size * channels_) / 2;
-        });
+    phase.grid = ChooseGrid(whole, context().threads, false, [&](const Grid& grid, const Grid::Cell& cell) {
+      // Each thread reads the pixels that it uses, and packs the weights that it uses.
+      const double cycles =
+          MultiplyCycles(cell, code()) + static_cast<double>(cell.rows.size * channels_) / 2;
+      const auto weights = static_cast<double>(cell.depth.size * cell.columns.size);
+      if (!options_.packed) return cycles + weights;
+      // Packed ones mostly arrive ahead of time. Then it counts that results cut by columns must move
+      // between cores, since their readers cut by rows.
+      return cycles + weights / 8 +
+             static_cast<double>(grid.column_parts > 1 ? cell.rows.size * cell.columns.size : 0);
+    });
     phase.block_channels = EvenBlock(channels_, kDepth);
     phase.block_taps = EvenBlock(taps, (kDepth + kDepth / 8) / channels_);
     const int64_t depth = phase.block_taps * phase.block_channels;
-    phase.block_columns = EvenBlock(phase.grid.CellOf(0).columns.size, kPackedFloats / depth, unit);
+    // Packed weights share the cache with the block that is fetched next.
+    const int64_t budget = options_.packed ? kPackedFloats / 2 : kPackedFloats;
+    phase.block_columns = EvenBlock(phase.grid.CellOf(0).columns.size, budget / depth, unit);
     phase.panel_stride = SkewedStride(depth * unit);
     return phase;
   }
@@ -167,24 +195,49 @@ class DirectConv final : public CpuKernel {
     return Output(args) + ((point.image * height_ + y) * width_ + x) * columns_;
   }
 
-  void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
-    const Grid::Cell cell = phase.grid.CellOf(part);
-    if (phase.taps.empty()) {
-      Point point(phase.patches, cell.rows.begin);
-      for (int64_t i = 0; i < cell.rows.size; ++i, point.Advance(phase.patches)) {
-        std::fill_n(ResultAt(args, phase, point) + cell.columns.begin, cell.columns.size, 0.0F);
-      }
-      return;
-    }
-    ForEachBlock(cell.columns, phase.block_columns, [&](Range columns) {
-      const Panels panels{packed_.In(args, part), columns.size, phase.panel_stride};
+  // A phase without taps has one empty block for each block of columns.
+  template <typename Visit>
+  void ForEachWeightBlock(const Phase& phase, Range all_columns, Visit visit) const {
+    ForEachBlock(all_columns, phase.block_columns, [&](Range columns) {
+      if (phase.taps.empty()) visit(Block{{}, {0, channels_}, columns});
       ForEachBlock({0, std::ssize(phase.taps)}, phase.block_taps, [&](Range taps) {
-        ForEachBlock({0, channels_}, phase.block_channels, [&](Range channels) {
-          PackWeights(Input(args, 1), phase, {taps, channels, columns}, panels);
-          MultiplyBlock(args, phase, part, cell.rows, {taps, channels, columns}, panels);
-        });
+        ForEachBlock({0, channels_}, phase.block_channels,
+                     [&](Range channels) { visit(Block{taps, channels, columns}); });
       });
     });
+  }
+
+  // Packed weights have the panels of all columns for one block of depth, then those for the next.
+  Panels PackedPanels(float* packed, const Phase& phase, const Block& block) const {
+    const int64_t depth_before = block.taps.begin * channels_ + block.channels.begin;
+    return {packed + phase.first_packed + depth_before * RoundUp(columns_, code().lanes) +
+                block.columns.begin * block.depth(),
+            block.columns.size, block.depth() * code().gemm->panel_width};
+  }
+
+  void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
+    const Grid::Cell cell = phase.grid.CellOf(part);
+    if (!options_.packed) {
+      ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
+        const Panels panels{packed_.In(args, part), block.columns.size, phase.panel_stride};
+        PackWeights(Input(args, 1), phase, block, panels);
+        MultiplyBlock(args, phase, part, cell.rows, block, panels, {});
+      });
+      return;
+    }
+    // Each block is multiplied once the next is known, so that it can fetch that one's weights.
+    const auto panels = [&](const Block& block) {
+      return PackedPanels(static_cast<float*>(args.inputs[1]), phase, block);
+    };
+    std::optional<Block> waiting;
+    const auto multiply = [&](const Lookahead& next) {
+      if (waiting) MultiplyBlock(args, phase, part, cell.rows, *waiting, panels(*waiting), next);
+    };
+    ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
+      multiply({panels(block).data, block.depth() * block.columns.size});
+      waiting = block;
+    });
+    multiply({});
   }
 
   void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
@@ -201,6 +254,16 @@ class DirectConv final : public CpuKernel {
         code().gemm->pack(matrix + channels.begin * stride + columns.begin, stride, rows, panels);
       }
     }
+  }
+
+  // What a tile that begins at `point` reads through one tap, if its points are in one row.
+  Lookahead PixelsAt(const Patches& patches, const float* images, const Point& point, const Tap& tap) const {
+    const auto [y, x, channels] = patches;
+    const int64_t size = shape_.batch * y.pixels * x.pixels * channels;
+    const int64_t row = point.image * y.pixels + y.origin + point.y * y.step;
+    const int64_t first =
+        std::clamp<int64_t>((row * x.pixels + x.origin + point.x * x.step) * channels + tap.offset, 0, size);
+    return {images + first, std::min(kTileRows * x.step * channels, size - first)};
   }
 
   // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
@@ -222,10 +285,10 @@ class DirectConv final : public CpuKernel {
   }
 
   void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
-                     const Panels& panels) const {
+                     const Panels& panels, const Lookahead& next) const {
     const Patches& patches = phase.patches;
     const std::span<const Tap> taps = std::span(phase.taps).subspan(block.taps.begin, block.taps.size);
-    const bool gathered = channels_ < kFewChannels;
+    const bool gathered = channels_ < kFewChannels && !taps.empty();
     float* spare = spare_.In(args, part);  // The gathered patches, or else the zeros that padding reads.
     const float** pointers = pointers_.In(args, part);
     std::array<float*, kTileRows> results{};
@@ -235,7 +298,9 @@ class DirectConv final : public CpuKernel {
                         .b = panels,
                         .c = results.data(),
                         .accumulate = block.taps.begin > 0 || block.channels.begin > 0};
-    std::fill_n(spare, product.depth, 0.0F);
+    const bool last = block.taps.begin + block.taps.size == std::ssize(phase.taps) &&
+                      block.channels.begin + block.channels.size == channels_;
+    if (!taps.empty()) std::fill_n(spare, product.depth, 0.0F);
     Point point(patches, rows.begin);
     ForEachBlock(rows, gathered ? kGatheredRows : rows.size, [&](Range some) {
       if (gathered)
@@ -251,6 +316,13 @@ class DirectConv final : public CpuKernel {
           }
         }
         product.rows = static_cast<int>(tile.size);
+        // The first block adds the residual, before anything is written over it.
+        if (!product.accumulate)
+          product.epilogue = EpilogueAt(args, false, block.columns.begin, results[0] - Output(args));
+        product.epilogue.relu = options_.relu && last;
+        product.ahead = ShareOfLookahead(next, {some.begin - rows.begin + tile.begin, tile.size}, rows.size);
+        if (product.ahead.size == 0 && !gathered && !taps.empty() && block.channels.size == channels_)
+          product.ahead = PixelsAt(patches, Input(args, 0), point, taps[0]);
         code().gemm->multiply(product);
       });
     });
@@ -258,12 +330,14 @@ class DirectConv final : public CpuKernel {
 
   ConvShape shape_;
   bool gradient_;
+  ConvOptions options_;
   int64_t channels_;  // Of the images that are read.
   int64_t columns_;   // The result's channels, then its pixels.
   int64_t height_;
   int64_t width_;
   std::vector<Phase> phases_;
   int parts_ = 1;
+  int64_t packed_floats_ = 0;
   Scratch<float> packed_;
   Scratch<float> spare_;
   Scratch<const float*> pointers_;
@@ -271,9 +345,9 @@ class DirectConv final : public CpuKernel {
 
 }  // namespace
 
-std::unique_ptr<CpuKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass, const Context& context) {
-  if (pass == ConvPass::kGradWeight) return MakeDirectWeightGradient(shape, false, context);
-  return std::make_unique<DirectConv>(shape, pass == ConvPass::kGradInput, context);
+std::unique_ptr<PackingKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass,
+                                              const ConvOptions& options, const Context& context) {
+  return std::make_unique<DirectConv>(shape, pass == ConvPass::kGradInput, options, context);
 }
 
 }  // namespace sluice::cpu

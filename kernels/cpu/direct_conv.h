@@ -5,11 +5,13 @@
 #include <memory>
 
 #include "kernels/cpu/conv_shape.h"
-#include "kernels/cpu/kernel.h"
+#include "kernels/cpu/packing.h"
 
 namespace sluice::cpu {
 
-std::unique_ptr<CpuKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass, const Context& context);
+// The forward pass or the input's gradient.
+std::unique_ptr<PackingKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass,
+                                              const ConvOptions& options, const Context& context);
 
 // With `transposed_dy`, dy is stored as [channels, pixels].
 std::unique_ptr<CpuKernel> MakeDirectWeightGradient(const ConvShape& shape, bool transposed_dy,

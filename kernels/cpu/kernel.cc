@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/ops/ops.h"
+#include "kernels/cpu/epilogue.h"
 
 namespace sluice::cpu {
 namespace {
@@ -23,12 +24,11 @@ class ZeroKernel final : public CpuKernel {
 };
 
 // For sums of products, which are zeros if either operand is empty.
-template <KernelFactory* kMake>
-std::unique_ptr<CpuKernel> UnlessEmpty(const KernelSpec& spec, const Context& context) {
+std::unique_ptr<CpuKernel> MakeProductOrZeros(const KernelSpec& spec, const Context& context) {
   if (spec.inputs[0].size() > 0 && spec.inputs[1].size() > 0 && spec.outputs[0].size() > 0) {
-    return kMake(spec, context);
+    return MakeProduct(spec, context);
   }
-  return std::make_unique<ZeroKernel>(spec, context);
+  return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
 }
 
 constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
@@ -43,12 +43,12 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kCumSum, MakeCumSum},
     {&ops::kIota, MakeIota},
     {&ops::kRandom, MakeRandom},
-    {&ops::kMatMul, UnlessEmpty<MakeMatMul>},
+    {&ops::kMatMul, MakeProductOrZeros},
     {&ops::kGroupedMatMul, MakeGroupedMatMul},
     {&ops::kPack, MakePack},
-    {&ops::kConv, UnlessEmpty<MakeConv>},
-    {&ops::kConvGradInput, UnlessEmpty<MakeConvGradInput>},
-    {&ops::kConvGradWeight, UnlessEmpty<MakeConvGradWeight>},
+    {&ops::kConv, MakeProductOrZeros},
+    {&ops::kConvGradInput, MakeProductOrZeros},
+    {&ops::kConvGradWeight, MakeProductOrZeros},
     {&ops::kMaxPool, MakeMaxPool},
     {&ops::kMaxPoolGrad, MakeMaxPoolGrad},
     {&ops::kUpsample, MakeUpsample},

@@ -77,8 +77,9 @@ using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const C
 
 KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;
 KernelFactory MakeSlice, MakePad, MakeConcat, MakeGather, MakeScatter, MakeCumSum;
-KernelFactory MakeMatMul, MakeBatchedMatMul, MakeGroupedMatMul;
-KernelFactory MakeConv, MakeConvGradInput, MakeConvGradWeight, MakePack, MakeMaxPool, MakeMaxPoolGrad;
+KernelFactory MakeProduct;  // For matmul and the three convolution ops.
+KernelFactory MakeBatchedMatMul, MakeGroupedMatMul;
+KernelFactory MakePack, MakeMaxPool, MakeMaxPoolGrad;
 KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
 KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "kernels/cpu/blocking.h"
+#include "kernels/cpu/epilogue.h"
 
 namespace sluice::cpu {
 namespace {
@@ -22,15 +23,18 @@ constexpr int64_t kBlockColumns = 64;
 // memory however wide the vectors are.
 constexpr double kTileCycles = 150;
 constexpr double kFilterCycles = 20;
+// Those in which main memory delivers one packed filter. They pass while products are computed.
+constexpr double kPackedFilterCycles = 33;
 
 int64_t TileCount(int64_t batch, const Patches& patches) {
   return batch * CeilDiv(patches.y.points, kWinogradTile) * CeilDiv(patches.x.points, kWinogradTile);
 }
 
-double Cycles(int64_t tiles, int64_t channels, int64_t columns, const VectorCode& code) {
-  const double transforms = kTileCycles * static_cast<double>(tiles * (channels + columns)) / code.lanes +
-                            kFilterCycles * static_cast<double>(channels * columns);
-  return kPlanes * MultiplyCycles({{0, tiles}, {0, columns}, {0, channels}}, code) + transforms;
+double Cycles(int64_t tiles, int64_t channels, int64_t columns, bool packed, const VectorCode& code) {
+  const auto filters = static_cast<double>(channels * columns);
+  const double products = kPlanes * MultiplyCycles({{0, tiles}, {0, columns}, {0, channels}}, code);
+  return kTileCycles * static_cast<double>(tiles * (channels + columns)) / code.lanes +
+         (packed ? std::max(products, kPackedFilterCycles * filters) : products + kFilterCycles * filters);
 }
 
 // The input's gradient is a convolution of dy with the weights mirrored and transposed.
@@ -44,7 +48,8 @@ ConvShape Reversed(const ConvShape& shape) {
           shape.input.channels};
 }
 
-class WinogradKernel : public CpuKernel {
+template <typename Base>
+class WinogradKernel : public Base {
  protected:
   // How a thread's cell is cut up. If one block holds all its weights, they stay transformed throughout.
   struct Blocks {
@@ -55,17 +60,17 @@ class WinogradKernel : public CpuKernel {
   };
   // A thread's matrices, one for each plane.
   struct Planes {
-    Scratch<float> scratch;
+    Base::template Scratch<float> scratch;
     int64_t stride = 0;
   };
 
-  WinogradKernel(const ConvShape& shape, const Context& context) : CpuKernel(context), shape_(shape) {}
+  WinogradKernel(const ConvShape& shape, const Context& context) : Base(context), shape_(shape) {}
 
   const ConvShape& shape() const { return shape_; }
-  int64_t panel_width() const { return code().gemm->panel_width; }
+  int64_t panel_width() const { return this->code().gemm->panel_width; }
 
   Planes ReservePlanes(int64_t floats, int parts) {
-    return {Reserve<float>(kPlanes * SkewedStride(floats), parts), SkewedStride(floats)};
+    return {this->template Reserve<float>(kPlanes * SkewedStride(floats), parts), SkewedStride(floats)};
   }
 
   // The squares of pixels that a tile reads and writes. Those outside the image are at `outside`.
@@ -104,27 +109,31 @@ class WinogradKernel : public CpuKernel {
 };
 
 // On each plane, [tiles, channels] times [channels, columns].
-class WinogradConv final : public WinogradKernel {
+class WinogradConv final : public WinogradKernel<PackingKernel> {
  public:
-  WinogradConv(const ConvShape& forward, bool gradient, const Context& context)
-      : WinogradKernel(gradient ? Reversed(forward) : forward, context), gradient_(gradient) {
+  WinogradConv(const ConvShape& forward, bool gradient, const ConvOptions& options, const Context& context)
+      : WinogradKernel(gradient ? Reversed(forward) : forward, context),
+        gradient_(gradient),
+        options_(options) {
     const int64_t channels = shape().input.channels;
     grid_ =
         ChooseGrid({TileCount(shape().batch, shape().input), shape().out_channels, channels, panel_width()},
                    context.threads, false, [&](const Grid& /*grid*/, const Grid::Cell& cell) {
-                     return Cycles(cell.rows.size, channels, cell.columns.size, code());
+                     return Cycles(cell.rows.size, channels, cell.columns.size, options.packed, code());
                    });
     const Grid::Cell cell = grid_.CellOf(0);
     blocks_.resident = channels * cell.columns.size <= kResidentWeights && cell.rows.size > 2 * kBlockTiles;
     blocks_.tiles =
         EvenBlock(cell.rows.size, blocks_.resident ? kBlockTiles : kResidentImages / channels, kTileRows);
-    blocks_.channels = EvenBlock(channels, blocks_.resident ? channels : kBlockChannels);
+    blocks_.channels = EvenBlock(channels, blocks_.resident || options.packed ? channels : kBlockChannels);
     blocks_.columns =
         EvenBlock(cell.columns.size, blocks_.resident ? cell.columns.size : kBlockColumns, panel_width());
     const int parts = grid_.parts();
-    tap_stride_ = SkewedStride(blocks_.channels * blocks_.columns);
-    taps_ = Reserve<float>(kTaps * tap_stride_, parts);
-    weights_ = ReservePlanes(blocks_.channels * blocks_.columns, parts);
+    if (!options.packed) {
+      tap_stride_ = SkewedStride(blocks_.channels * blocks_.columns);
+      taps_ = Reserve<float>(kTaps * tap_stride_, parts);
+      weights_ = ReservePlanes(blocks_.channels * blocks_.columns, parts);
+    }
     inputs_ = ReservePlanes(blocks_.tiles * channels, parts);
     outputs_ = ReservePlanes(blocks_.tiles * blocks_.columns, parts);
     outside_ = Reserve<float>(std::max(channels, blocks_.columns), parts);
@@ -135,51 +144,88 @@ class WinogradConv final : public WinogradKernel {
     return absl::OkStatus();
   }
 
- private:
-  static constexpr int64_t kBlockTiles = 24;      // With resident weights.
-  static constexpr int64_t kBlockChannels = 128;  // Without.
+  int64_t packed_floats() const override { return kPlanes * packed_plane(); }
 
-  void RunCell(const KernelArgs& args, int part) const {
-    const Grid::Cell cell = grid_.CellOf(part);
-    const int64_t depth = grid_.depth;
-    float* inputs = inputs_.scratch.In(args, part);
-    float* weights = weights_.scratch.In(args, part);
-    float* outputs = outputs_.scratch.In(args, part);
-    float* outside = outside_.In(args, part);
-    ForEachBlock(cell.rows, blocks_.tiles, [&](Range tiles) {
-      std::fill_n(outside, depth, 0.0F);
-      for (int64_t i = 0; i < tiles.size; ++i) {
-        code().winograd->spread_input(InputSquare(Input(args, 0), tiles.begin + i, outside).data(),
-                                      {0, depth}, inputs + i * depth, inputs_.stride);
-      }
-      ForEachBlock(cell.columns, blocks_.columns, [&](Range columns) {
-        ForEachBlock(cell.depth, blocks_.channels, [&](Range channels) {
-          if (!blocks_.resident || tiles.begin == cell.rows.begin)
-            SpreadWeights(args, part, channels, columns);
-          for (int64_t plane = 0; plane < kPlanes; ++plane) {
-            MultiplyRows(
-                code(),
-                {inputs + plane * inputs_.stride + channels.begin, tiles.size, channels.size, depth, 1},
-                {weights + plane * weights_.stride, columns.size, channels.size * panel_width()},
-                {outputs + plane * outputs_.stride, columns.size, channels.begin > 0});
-          }
+  void Pack(const KernelArgs& args) const override {
+    context().Parallel(grid_.parts(), [&](int part) {
+      const Range share = AlignedShare(grid_.columns, panel_width(), grid_.parts(), part);
+      ForEachBlock(share, panel_width(), [&](Range columns) {
+        ForEachBlock({0, grid_.depth}, blocks_.channels, [&](Range channels) {
+          float* panel = Output(args) + columns.begin * grid_.depth;
+          SpreadWeights(Input(args, 0), taps_.In(args, part), channels, columns,
+                        panel + channels.begin * columns.size, packed_plane());
         });
-        for (int64_t i = 0; i < tiles.size; ++i) {
-          code().winograd->collect_output(
-              outputs + i * columns.size, outputs_.stride, columns.size,
-              OutputSquare(Output(args) + columns.begin, tiles.begin + i, outside).data());
-        }
       });
     });
   }
 
+ private:
+  static constexpr int64_t kBlockTiles = 24;      // With resident weights.
+  static constexpr int64_t kBlockChannels = 128;  // Without.
+
+  // Packed weights have each plane's matrix as panels of the whole depth.
+  int64_t packed_plane() const { return grid_.depth * grid_.columns; }
+
+  void RunCell(const KernelArgs& args, int part) const {
+    const Grid::Cell cell = grid_.CellOf(part);
+    float* inputs = inputs_.scratch.In(args, part);
+    float* outside = outside_.In(args, part);
+    ForEachBlock(cell.rows, blocks_.tiles, [&](Range tiles) {
+      std::fill_n(outside, grid_.depth, 0.0F);
+      for (int64_t i = 0; i < tiles.size; ++i) {
+        code().winograd->spread_input(InputSquare(Input(args, 0), tiles.begin + i, outside).data(),
+                                      {0, grid_.depth}, inputs + i * grid_.depth, inputs_.stride);
+      }
+      ForEachBlock(cell.columns, blocks_.columns, [&](Range columns) {
+        ForEachBlock(cell.depth, blocks_.channels, [&](Range channels) {
+          if (options_.packed) {
+            MultiplyPlanes(args, part, tiles.size, channels, columns.size,
+                           static_cast<float*>(args.inputs[1]) + columns.begin * grid_.depth, packed_plane());
+            return;
+          }
+          float* weights = weights_.scratch.In(args, part);
+          if (!blocks_.resident || tiles.begin == cell.rows.begin)
+            SpreadWeights(Input(args, 1), taps_.In(args, part), channels, columns, weights, weights_.stride);
+          MultiplyPlanes(args, part, tiles.size, channels, columns.size, weights, weights_.stride);
+        });
+        CollectOutputs(args, part, tiles, columns);
+      });
+    });
+  }
+
+  void MultiplyPlanes(const KernelArgs& args, int part, int64_t tiles, Range channels, int64_t columns,
+                      float* weights, int64_t stride) const {
+    for (int64_t plane = 0; plane < kPlanes; ++plane) {
+      const float* inputs = inputs_.scratch.In(args, part) + plane * inputs_.stride + channels.begin;
+      float* outputs = outputs_.scratch.In(args, part) + plane * outputs_.stride;
+      MultiplyRows(
+          code(), {inputs, tiles, channels.size, grid_.depth, 1},
+          {weights + plane * stride, columns, channels.size * panel_width()},
+          {outputs, columns, channels.begin > 0},
+          {weights + (plane + 1) % kPlanes * stride, plane + 1 < kPlanes ? channels.size * columns : 0});
+    }
+  }
+
+  void CollectOutputs(const KernelArgs& args, int part, Range tiles, Range columns) const {
+    float* outside = outside_.In(args, part);
+    const auto [bias, residual, relu] = EpilogueAt(args, options_.relu, columns.begin, columns.begin);
+    std::array<const float*, size_t{kWinogradTile} * kWinogradTile> terms{};
+    for (int64_t i = 0; i < tiles.size; ++i) {
+      if (residual != nullptr) terms = OutputSquare<const float*>(residual, tiles.begin + i, outside);
+      code().winograd->collect_output(
+          outputs_.scratch.In(args, part) + i * columns.size, outputs_.stride, columns.size,
+          OutputSquare(Output(args) + columns.begin, tiles.begin + i, outside).data(), bias,
+          residual == nullptr ? nullptr : terms.data(), relu);
+    }
+  }
+
   // Packs each tap's matrix into panels. The transform treats all elements alike, so it keeps that form.
-  void SpreadWeights(const KernelArgs& args, int part, Range channels, Range columns) const {
+  void SpreadWeights(const float* weights, float* taps, Range channels, Range columns, float* planes,
+                     int64_t stride) const {
     std::array<const float*, kTaps> square{};
     for (int64_t tap = 0; tap < kTaps; ++tap) {
-      const float* matrix = Input(args, 1) + tap * grid_.depth * grid_.columns;
-      const Panels panels{taps_.In(args, part) + tap * tap_stride_, columns.size,
-                          channels.size * panel_width()};
+      const float* matrix = weights + tap * grid_.depth * grid_.columns;
+      const Panels panels{taps + tap * tap_stride_, columns.size, channels.size * panel_width()};
       if (gradient_) {
         code().gemm->pack_transposed(matrix + columns.begin * grid_.depth + channels.begin, grid_.depth,
                                      {0, channels.size}, panels);
@@ -189,11 +235,11 @@ class WinogradConv final : public WinogradKernel {
       }
       square[gradient_ ? kTaps - 1 - tap : tap] = panels.data;
     }
-    code().winograd->spread_weight(square.data(), {0, channels.size * columns.size},
-                                   weights_.scratch.In(args, part), weights_.stride);
+    code().winograd->spread_weight(square.data(), {0, channels.size * columns.size}, planes, stride);
   }
 
   bool gradient_;
+  ConvOptions options_;
   Grid grid_;
   Blocks blocks_;
   int64_t tap_stride_ = 0;
@@ -205,7 +251,7 @@ class WinogradConv final : public WinogradKernel {
 };
 
 // On each plane, [channels, tiles] times [tiles, columns].
-class WinogradWeightGradient final : public WinogradKernel {
+class WinogradWeightGradient final : public WinogradKernel<CpuKernel> {
  public:
   WinogradWeightGradient(const ConvShape& shape, const Context& context) : WinogradKernel(shape, context) {
     const Grid whole{.rows = shape.input.channels,
@@ -215,7 +261,8 @@ class WinogradWeightGradient final : public WinogradKernel {
                      .row_unit = code().lanes};
     grid_ = ChooseGrid(whole, context.threads, true, [&](const Grid& grid, const Grid::Cell& cell) {
       const int64_t added = grid.layers > 1 ? kTaps * cell.rows.size * cell.columns.size : 0;
-      return Cycles(cell.depth.size, cell.rows.size, cell.columns.size, code()) + static_cast<double>(added);
+      return Cycles(cell.depth.size, cell.rows.size, cell.columns.size, false, code()) +
+             static_cast<double>(added);
     });
     const Grid::Cell cell = grid_.CellOf(0);
     blocks_.resident =
@@ -312,7 +359,7 @@ class WinogradWeightGradient final : public WinogradKernel {
 
 }  // namespace
 
-bool WinogradPays(const ConvShape& shape, const Context& context) {
+bool WinogradPays(const ConvShape& shape, bool packed, const Context& context) {
   const auto& [y, x, channels] = shape.input;
   const auto fits = [](const PatchAxis& axis) {
     return axis.taps == 3 && axis.step == 1 && axis.tap_step == 1;
@@ -324,12 +371,17 @@ bool WinogradPays(const ConvShape& shape, const Context& context) {
   const double direct = MultiplyCycles(
       {{0, shape.batch * y.points * x.points}, {0, shape.out_channels}, {0, kTaps * channels}}, code);
   constexpr double kMargin = 1.15;  // Its products are smaller, and so further from the peak rate.
-  return kMargin * Cycles(TileCount(shape.batch, shape.input), channels, shape.out_channels, code) < direct;
+  return kMargin * Cycles(TileCount(shape.batch, shape.input), channels, shape.out_channels, packed, code) <
+         direct;
 }
 
-std::unique_ptr<CpuKernel> MakeWinogradConv(const ConvShape& shape, ConvPass pass, const Context& context) {
-  if (pass == ConvPass::kGradWeight) return std::make_unique<WinogradWeightGradient>(shape, context);
-  return std::make_unique<WinogradConv>(shape, pass == ConvPass::kGradInput, context);
+std::unique_ptr<PackingKernel> MakeWinogradConv(const ConvShape& shape, ConvPass pass,
+                                                const ConvOptions& options, const Context& context) {
+  return std::make_unique<WinogradConv>(shape, pass == ConvPass::kGradInput, options, context);
+}
+
+std::unique_ptr<CpuKernel> MakeWinogradWeightGradient(const ConvShape& shape, const Context& context) {
+  return std::make_unique<WinogradWeightGradient>(shape, context);
 }
 
 }  // namespace sluice::cpu

@@ -6,13 +6,16 @@
 #include <memory>
 
 #include "kernels/cpu/conv_shape.h"
-#include "kernels/cpu/kernel.h"
+#include "kernels/cpu/packing.h"
 
 namespace sluice::cpu {
 
 // Whether the method applies and should beat the direct one.
-bool WinogradPays(const ConvShape& shape, const Context& context);
+bool WinogradPays(const ConvShape& shape, bool packed, const Context& context);
 
-std::unique_ptr<CpuKernel> MakeWinogradConv(const ConvShape& shape, ConvPass pass, const Context& context);
+// The forward pass or the input's gradient.
+std::unique_ptr<PackingKernel> MakeWinogradConv(const ConvShape& shape, ConvPass pass,
+                                                const ConvOptions& options, const Context& context);
+std::unique_ptr<CpuKernel> MakeWinogradWeightGradient(const ConvShape& shape, const Context& context);
 
 }  // namespace sluice::cpu

@@ -1,12 +1,14 @@
 // What the op table cannot say about the CPU back end.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <thread>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/host.h"
 #include "test/kernels/cpu_devices.h"
@@ -15,16 +17,75 @@
 namespace sluice::test {
 namespace {
 
+// The case with its weights as this device packs them. No reference knows that form, so kPack is right if the
+// kernel that reads it is.
+OpCase WithPackedWeights(Device& device, OpCase entry, const Attrs& packing) {
+  const Array weights = entry.inputs[1];
+  const Layout layout = SpecOf(entry, device.target())->inputs[1].layout;
+  const OpCase pack{
+      .op = &ops::kPack, .attrs = packing, .inputs = {weights}, .layouts = {layout}, .tolerance = 0};
+  const KernelSpec spec = *SpecOf(pack, device.target());
+  const std::vector<float> plain(weights.values.begin(), weights.values.end());
+  std::vector<float> laid_out(plain.size());
+  Relayout({DType::kF32, weights.shape}, plain.data(), layout, laid_out.data());
+  std::vector<float> packed(spec.outputs[0].size());
+  const Memory workspace = *device.Allocate(device.target().WorkspaceBytes(spec), MemoryKind::kDevice);
+  const std::unique_ptr<Stream> stream = *device.CreateStream();
+  void* const inputs[] = {laid_out.data()};
+  void* const outputs[] = {packed.data()};
+  EXPECT_EQ((*device.Prepare(spec, *stream))->Launch(*stream, {inputs, outputs, workspace.get()}),
+            absl::OkStatus());
+
+  entry.inputs[1] = Array(DType::kF32, spec.outputs[0].shape);
+  std::ranges::copy(packed, entry.inputs[1].values.begin());
+  entry.attrs.Set("weight_shape", weights.shape);
+  // That it writes all of its output and nothing else.
+  EXPECT_EQ(RunCase(device, pack, {entry.inputs[1]}), absl::OkStatus());
+  return entry;
+}
+
 class ConvSweep : public testing::Test {
  protected:
   int64_t Draw(int64_t low, int64_t high) { return low + static_cast<int64_t>(random_() % (high - low + 1)); }
   Shape DrawPair(int64_t low, int64_t high) { return {Draw(low, high), Draw(low, high)}; }
 
   void Check(const ConvSizes& sizes) {
-    for (const OpCase& entry : ConvCases(random_, "sweep", sizes)) {
-      const Arrays expected = entry.Expected();
-      for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, entry, expected), absl::OkStatus());
+    for (const OpCase& entry : ConvCases(random_, "sweep", sizes)) Check(entry);
+  }
+
+  // Plain, and then with some epilogue, on weights that are packed if the device can do that.
+  void Check(OpCase entry) {
+    Arrays expected = entry.Expected();
+    for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, entry, expected), absl::OkStatus());
+    if (entry.op == &ops::kConvGradWeight) return;
+    AddEpilogue(entry, expected[0]);
+    for (const auto& device : CpuDevices()) {
+      const std::optional<Attrs> packing = device->target().WeightPacking(*SpecOf(entry, device->target()));
+      const bool packs = packing && Draw(0, 3) > 0;
+      ASSERT_EQ(RunCase(*device, packs ? WithPackedWeights(*device, entry, *packing) : entry, expected),
+                absl::OkStatus());
     }
+  }
+
+  void AddEpilogue(OpCase& entry, Array& y) {
+    const int64_t terms = Draw(0, 3);
+    const bool relu = Draw(0, 1) == 1;
+    const Array bias = RandomArray(random_, {y.shape[1]});
+    const Array residual = RandomArray(random_, y.shape);
+    if (terms > 0) entry.inputs.push_back(bias);
+    if (terms > 1) entry.inputs.push_back(residual);
+    entry.attrs.Set("relu", int64_t{relu});
+    ForEachIndex(y.shape, [&](const Shape& i) {
+      const double sum = y[i] + (terms > 0 ? bias.values[i[1]] : 0) + (terms > 1 ? residual[i] : 0);
+      y[i] = relu && sum < 0 ? 0 : sum;
+    });
+  }
+
+  OpCase MatMulCase(int64_t rows, int64_t depth, int64_t columns, bool transpose_a, bool transpose_b) {
+    return {.op = &ops::kMatMul,
+            .attrs = {{"transpose_a", int64_t{transpose_a}}, {"transpose_b", int64_t{transpose_b}}},
+            .inputs = {RandomArray(random_, transpose_a ? Shape{depth, rows} : Shape{rows, depth}),
+                       RandomArray(random_, transpose_b ? Shape{columns, depth} : Shape{depth, columns})}};
   }
 
  private:
@@ -64,6 +125,37 @@ TEST_F(ConvSweep, WinogradSizes) {
 TEST_F(ConvSweep, WinogradInBlocks) { Check({{9, 528, 7, 15}, {80, 528, 3, 3}, {1, 1}, {1, 1}}); }
 
 TEST_F(ConvSweep, FewChannelsAndManyTaps) { Check({{2, 5, 14, 15}, {20, 5, 12, 12}, {1, 2}, {2, 3}}); }
+
+TEST_F(ConvSweep, Depthwise) {
+  for (int i = 0; i < 12; ++i) {
+    const int64_t channels = Draw(2, 210);
+    Check({{Draw(1, 2), channels, Draw(7, 9), Draw(7, 9)},
+           {channels, 1, Draw(1, 4), Draw(1, 4)},
+           DrawPair(1, 2),
+           DrawPair(0, 4),
+           DrawPair(1, 2),
+           channels});
+  }
+}
+
+// Their depths are none, or of one block of weights, or of several.
+TEST_F(ConvSweep, MatrixProducts) {
+  constexpr int64_t kDepths[] = {0, 5, 70, 1100};
+  for (int i = 0; i < 32; ++i)
+    Check(MatMulCase(Draw(1, 20), kDepths[i / 4 % 4], Draw(1, 150), i % 4 == 3, i % 3 == 0));
+}
+
+TEST(CpuTargetTest, PacksAlikeForAnyBatchAndThreads) {
+  const auto packing = [](int64_t batch, int threads) {
+    const KernelSpec spec{"matmul",
+                          {{"transpose_a", 0}, {"transpose_b", 1}},
+                          {{DType::kF32, {batch, 700}}, {DType::kF32, {90, 700}}},
+                          {{DType::kF32, {batch, 90}}}};
+    return CreateCpuTarget(threads)->WeightPacking(spec);
+  };
+  ASSERT_TRUE(packing(1, 1).has_value());
+  EXPECT_EQ(packing(1, 1), packing(500, 4));
+}
 
 TEST(CpuDeviceTest, CapsItsVectorCodeWhenAsked) {
   setenv("SLUICE_CPU_ISA", "Baseline", 1);

@@ -1,4 +1,4 @@
-#include "kernels/cpu/vector/simd.h"
+#include "kernels/cpu/vector/epilogue.h"
 #include "kernels/cpu/vector/transpose.h"
 
 namespace sluice::cpu::SLUICE_ISA {
@@ -112,16 +112,55 @@ void Gather(const Patches& patches, const float* images, Range rows, Range colum
   }
 }
 
-// One panel. Nearly all the time of a convolution is spent in the loop over k.
-template <int kRows, int kVectors>
-void MultiplyPanel(const TileProduct& product, const float* b, int64_t column) {
-  Vector sums[kRows][kVectors] = {};
+// Walks through a Lookahead, a few bytes for each step of a product's depth.
+struct Fetcher {
+  const char* next;
+  int64_t step;
+};
+
+// The row of terms that the sums of row `i` are added to.
+SLUICE_PORTABLE const float* Addends(const TileProduct& product, const float* first, int i) {
+  return first + (product.c[i] - product.c[0]);
+}
+
+// For a panel that ends within a vector.
+__attribute__((noinline)) void StoreRagged(const TileProduct& product, const float* sums,
+                                           const float* addends, int64_t column) {
+  const float* bias = product.epilogue.bias;
+  for (int i = 0; i < product.rows; ++i) {
+    const Epilogue epilogue{bias == nullptr ? nullptr : bias + column,
+                            addends == nullptr ? nullptr : Addends(product, addends, i) + column,
+                            product.epilogue.relu};
+    Finish(sums + i * kPanelWidth, epilogue, product.b.width - column, product.c[i] + column);
+  }
+}
+
+// Calls `visit` with the row and the vector of each of a tile's sums, which stay in registers.
+template <int kRows, int kVectors, typename Visit>
+SLUICE_PORTABLE void ForEachSum(Visit visit) {
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors * kLanes; j += kLineFloats) __builtin_prefetch(product.c[i] + column + j);
+    for (int j = 0; j < kVectors; ++j) visit(i, j);
   }
+}
+
+// One panel. Nearly all the time of a convolution is spent in the loop over k.
+template <int kRows, int kVectors>
+__attribute__((flatten)) void MultiplyPanel(const TileProduct& product, const float* b, int64_t column,
+                                            Fetcher& fetcher) {
+  const float* addends = product.accumulate ? product.c[0] : product.epilogue.residual;
+  const auto each = [](auto visit) { ForEachSum<kRows, kVectors>(visit); };
+  each([&](int i, int j) {
+    if (j * kLanes % kLineFloats != 0) return;
+    // For writing, since another core may hold the line. CPUs without this instruction skip it.
+    asm volatile("prefetchw %0" : : "m"(product.c[i][column + j * kLanes]));
+    if (addends != nullptr && addends != product.c[0])
+      __builtin_prefetch(Addends(product, addends, i) + column + j * kLanes);
+  });
+  Vector sums[kRows][kVectors] = {};
   const int64_t step = product.a_step;
+  Fetcher ahead = fetcher;
   for (int64_t segment = 0; segment < product.segments; ++segment) {
     const float* a[kRows];
 #pragma GCC unroll 6
@@ -129,51 +168,41 @@ void MultiplyPanel(const TileProduct& product, const float* b, int64_t column) {
     const float* const end = b + product.depth * kVectors * kLanes;
     int64_t k = 0;
 #pragma GCC unroll 2
-    for (; b != end; b += kVectors * kLanes, k += step) {
+    for (; b != end; b += kVectors * kLanes, k += step, ahead.next += ahead.step) {
+      // Hides how k moves, or the compiler would step a pointer for each row in place of one index.
+      asm("" : "+r"(k));
+      __builtin_prefetch(ahead.next, 0, 2);
       Vector right[kVectors];
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) right[j] = Load(b + j * kLanes);
-#pragma GCC unroll 6
-      for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kVectors; ++j) sums[i][j] += a[i][k] * right[j];
-      }
+      each([&](int i, int j) { sums[i][j] += a[i][k] * right[j]; });
     }
   }
+  fetcher = ahead;
 
-  const int64_t columns = product.b.width - column;
-  const bool accumulate = product.accumulate;
-  if (columns >= kVectors * kLanes) {
+  if (product.b.width - column < kVectors * kLanes) {
+    float spilled[kRows * kPanelWidth];
+    each([&](int i, int j) { Store(sums[i][j], &spilled[i * kPanelWidth + j * kLanes]); });
+    return StoreRagged(product, spilled, addends, column);
+  }
+  if (const float* bias = product.epilogue.bias)
+    each([&](int i, int j) { sums[i][j] += Load(bias + column + j * kLanes); });
+  if (addends != nullptr)
+    each([&](int i, int j) { sums[i][j] += Load(Addends(product, addends, i) + column + j * kLanes); });
+  if (product.epilogue.relu) each([&](int i, int j) { sums[i][j] = Rectify(sums[i][j]); });
+  float* c[kRows];
 #pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) {
-      float* c = product.c[i] + column;
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j)
-        Store(accumulate ? sums[i][j] + Load(c + j * kLanes) : sums[i][j], c + j * kLanes);
-    }
-    return;
-  }
-  float spilled[kRows][kVectors * kLanes];
-#pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) Store(sums[i][j], &spilled[i][j * kLanes]);
-  }
-#pragma GCC unroll 1
-  for (int i = 0; i < kRows; ++i) {
-    float* c = product.c[i] + column;
-
-    for (int64_t j = 0; j < columns; ++j) c[j] = accumulate ? c[j] + spilled[i][j] : spilled[i][j];
-  }
+  for (int i = 0; i < kRows; ++i) c[i] = product.c[i] + column;
+  each([&](int i, int j) { Store(sums[i][j], c[i] + j * kLanes); });
 }
 
 template <int kRows, int kVectors = kPanelVectors>
-void MultiplyFittingPanel(const TileProduct& product, const float* b, int64_t column) {
+void MultiplyFittingPanel(const TileProduct& product, const float* b, int64_t column, Fetcher& fetcher) {
   if constexpr (kVectors > 1) {
     if (product.b.width - column <= (kVectors - 1) * kLanes)
-      return MultiplyFittingPanel<kRows, kVectors - 1>(product, b, column);
+      return MultiplyFittingPanel<kRows, kVectors - 1>(product, b, column, fetcher);
   }
-  MultiplyPanel<kRows, kVectors>(product, b, column);
+  MultiplyPanel<kRows, kVectors>(product, b, column, fetcher);
 }
 
 template <int kRows = kTileRows>
@@ -181,14 +210,21 @@ void Multiply(const TileProduct& product) {
   if constexpr (kRows > 1) {
     if (product.rows < kRows) return Multiply<kRows - 1>(product);
   }
-  const float* b = product.b.data;
-  for (int64_t column = 0; column < product.b.width; column += kPanelWidth, b += product.b.stride) {
-    MultiplyFittingPanel<kRows>(product, b, column);
+  Fetcher fetcher{reinterpret_cast<const char*>(&product), 0};
+  const int64_t steps = (product.b.width + kPanelWidth - 1) / kPanelWidth * product.segments * product.depth;
+  if (product.ahead.size > 0 && steps > 0) {
+    fetcher = {reinterpret_cast<const char*>(product.ahead.data),
+               Min(product.ahead.size, kLineFloats * steps) * int64_t{sizeof(float)} / steps};
+  }
+  for (int64_t column = 0; column < product.b.width; column += kPanelWidth) {
+    MultiplyFittingPanel<kRows>(product, product.b.data + column / kPanelWidth * product.b.stride, column,
+                                fetcher);
   }
 }
 
 }  // namespace
 
-constinit const GemmLoops kGemmLoops{kPanelWidth, Pack, PackTransposed, Gather, Multiply<>};
+constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,   PackTransposed, Gather,
+                                     Multiply<>,  Finish, Depthwise};
 
 }  // namespace sluice::cpu::SLUICE_ISA

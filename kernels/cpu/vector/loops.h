@@ -83,6 +83,20 @@ struct Panels {
   int64_t stride = 0;  // From one panel to the next.
 };
 
+// What is added to sums, and done to them, as they are stored. Each pointer may be null, and else is to the
+// term of the first result. The residual is laid out as the results are, and may be their memory.
+struct Epilogue {
+  const float* bias = nullptr;
+  const float* residual = nullptr;
+  bool relu = false;
+};
+
+// Memory that is fetched into the cache, a little at a time, while a product is computed.
+struct Lookahead {
+  const float* data = nullptr;
+  int64_t size = 0;
+};
+
 // Up to kTileRows rows of C (+)= A B. Each row of A comes in `segments` pieces of `depth` elements.
 struct TileProduct {
   const float* const* a = nullptr;  // [segments][kTileRows]
@@ -93,7 +107,15 @@ struct TileProduct {
   float* const* c = nullptr;
   int rows = kTileRows;
   bool accumulate = false;
+  Epilogue epilogue;  // With `accumulate` it has no residual.
+  Lookahead ahead;
 };
+
+// Writes one pixel from its sums.
+using FinishLoop = void(const float* sums, const Epilogue& epilogue, int64_t channels, float* y);
+// Writes one row of pixels, counted over all images, to `y`. The weights are [y tap, x tap, channel].
+using DepthwiseLoop = void(const Patches& windows, int64_t row, const float* x, const float* w,
+                           Epilogue epilogue, float* y);
 
 struct GemmLoops {
   int64_t panel_width;
@@ -105,6 +127,8 @@ struct GemmLoops {
   void (*gather)(const Patches& patches, const float* images, Range rows, Range columns, float* out,
                  int64_t stride);
   void (*multiply)(const TileProduct& product);
+  FinishLoop* finish;
+  DepthwiseLoop* depthwise;
 };
 
 // ---- Winograd's transforms
@@ -119,7 +143,10 @@ struct WinogradLoops {
   using Collect = void (*)(const float* planes, int64_t stride, int64_t channels, float* const* square);
 
   Spread spread_input, spread_weight, spread_output;
-  Collect collect_output, collect_weight, add_to_weight;
+  Collect collect_weight, add_to_weight;
+  // The residual is a square too. It and the bias may be null.
+  void (*collect_output)(const float* planes, int64_t stride, int64_t channels, float* const* square,
+                         const float* bias, const float* const* residual, bool relu);
 };
 
 // ---- All of it

@@ -1,6 +1,6 @@
 // The transforms of Winograd's F(4x4, 3x3) (Lavin and Gray, "Fast algorithms for convolutional neural
 // networks"): y = A'[(G w G') * (B' x B)]A.
-#include "kernels/cpu/vector/simd.h"
+#include "kernels/cpu/vector/epilogue.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -106,16 +106,32 @@ __attribute__((flatten)) void Spread(const float* const* square, Range channels,
   }
 }
 
-template <typename Transform, bool kAccumulate>
-__attribute__((flatten)) void Collect(const float* planes, int64_t stride, int64_t channels,
-                                      float* const* square) {
+template <typename Transform, typename Write>
+SLUICE_PORTABLE void Collect(const float* planes, int64_t stride, Write write) {
+  BothWays<kWinogradSpan, Transform::kSize>([&](int at) { return Load(planes + at * stride); },
+                                            [](const Points& points) { return Transform::Undo(points); },
+                                            write);
+}
+
+template <bool kAccumulate>
+__attribute__((flatten)) void CollectWeight(const float* planes, int64_t stride, int64_t channels,
+                                            float* const* square) {
   for (int64_t i = 0; i < channels; i += kLanes) {
-    BothWays<kWinogradSpan, Transform::kSize>([&](int at) { return Load(planes + at * stride + i); },
-                                              [](const Points& points) { return Transform::Undo(points); },
-                                              [&](int at, const Vector& value) {
-                                                Store(kAccumulate ? value + Load(square[at] + i) : value,
-                                                      square[at] + i);
-                                              });
+    Collect<Weight>(planes + i, stride, [&](int at, const Vector& value) {
+      Store(kAccumulate ? value + Load(square[at] + i) : value, square[at] + i);
+    });
+  }
+}
+
+__attribute__((flatten)) void CollectOutput(const float* planes, int64_t stride, int64_t channels,
+                                            float* const* square, const float* bias,
+                                            const float* const* residual, bool relu) {
+  for (int64_t i = 0; i < channels; i += kLanes) {
+    const Vector shift = bias == nullptr ? Vector{} : Load(bias + i);
+    Collect<Output>(planes + i, stride, [&](int at, const Vector& value) {
+      StoreFinished(value + shift, {nullptr, residual == nullptr ? nullptr : residual[at], relu}, i, kLanes,
+                    square[at]);
+    });
   }
 }
 
@@ -124,8 +140,8 @@ __attribute__((flatten)) void Collect(const float* planes, int64_t stride, int64
 constinit const WinogradLoops kWinogradLoops{.spread_input = Spread<Input>,
                                              .spread_weight = Spread<Weight>,
                                              .spread_output = Spread<Output>,
-                                             .collect_output = Collect<Output, false>,
-                                             .collect_weight = Collect<Weight, false>,
-                                             .add_to_weight = Collect<Weight, true>};
+                                             .collect_weight = CollectWeight<false>,
+                                             .add_to_weight = CollectWeight<true>,
+                                             .collect_output = CollectOutput};
 
 }  // namespace sluice::cpu::SLUICE_ISA

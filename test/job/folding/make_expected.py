@@ -1,4 +1,4 @@
-"""Runs convolutions in PyTorch, in f64, and writes expected.safetensors beside this file for convolution_test.cc.
+"""Runs convolutions in PyTorch, in f64, and writes expected.safetensors beside this file.
 
     tools/pytorch test/job/folding/make_expected.py
 
