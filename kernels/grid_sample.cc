@@ -1,5 +1,7 @@
 #include "kernels/grid_sample.h"
 
+#include <algorithm>
+
 #include "core/kernel_spec.h"
 
 namespace sluice {
@@ -33,8 +35,10 @@ GridGeometry GridGeometryOf(const KernelSpec& spec) {
                         .y = PlanesOf(y, 1, last)};
   for (int axis = 0; axis < geometry.rank; ++axis) {
     const auto size = static_cast<int32_t>(x.shape[last - axis]);
-    geometry.axes[axis] = {size, static_cast<uint32_t>(geometry.pixels),
-                           static_cast<float>(aligned ? size - 1 : size) / 2, aligned ? 0 : -0.5F};
+    const float rate = static_cast<float>(aligned ? size - 1 : size) / 2;
+    // With a scale of 0, an infinite coordinate would have no position, and 3e38 would be inside.
+    geometry.axes[axis] = {size, static_cast<uint32_t>(geometry.pixels), std::max(rate, 0x1p-100F),
+                           aligned ? 0 : -0.5F, rate};
     geometry.pixels *= size;
     geometry.points *= y.shape[last - axis];
   }

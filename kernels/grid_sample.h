@@ -1,5 +1,4 @@
-// Which pixels grid_sample reads for a point of the grid, and with what weights. Branch-free for a given
-// padding, so that loops over points vectorise.
+// Which pixels grid_sample reads for a point of the grid, and with what weights.
 #pragma once
 
 #include <cmath>
@@ -30,6 +29,7 @@ struct GridAxis {
   uint32_t stride = 0;  // In pixels.
   float scale = 0;
   float shift = 0;
+  float rate = 0;  // The scale for gradients. They differ for one aligned pixel, where only this is 0.
 };
 
 inline constexpr int kMaxGridRank = 3;
@@ -60,77 +60,90 @@ SLUICE_PORTABLE constexpr int TapAlong(int axis, int tap, int axis_taps) {
 // it.
 inline constexpr uint32_t kOutside = uint32_t{1} << 30;
 
-template <int kTaps>
+// The arithmetic below takes one point on a GPU. The CPU has a class like this one for a vector of points.
+struct OnePoint {
+  using Float = float;
+  using Signed = int32_t;
+  using Unsigned = uint32_t;
+
+  static SLUICE_PORTABLE float Floor(float value) { return floorf(value); }
+  static SLUICE_PORTABLE float Round(float value) { return rintf(value); }
+  template <typename To, typename From>
+  static SLUICE_PORTABLE To Convert(From value) {
+    return static_cast<To>(value);
+  }
+};
+
+template <int kTaps, typename Points = OnePoint>
 struct AxisTaps {
-  uint32_t offset[kTaps];
-  float weight[kTaps];
-  float slope[kTaps];  // Of the weight, by the coordinate.
+  Points::Unsigned offset[kTaps];
+  Points::Float weight[kTaps];
+  Points::Float slope[kTaps];  // Of the weight, by the coordinate.
 };
 
 namespace grid_sample_internal {
 
-// NaN gives `low`.
-template <typename T>
-SLUICE_PORTABLE T Clamp(T value, T low, T high) {
-  const T raised = value > low ? value : low;
-  return raised < high ? raised : high;
+// A NaN stays one.
+template <typename T, typename Bound>
+SLUICE_PORTABLE T Clamp(const T& value, Bound low, Bound high) {
+  const T raised = low > value ? low : value;
+  return high < raised ? high : raised;
 }
-
-// Keys' cubic with PyTorch's constant, at distances up to 1 and from 1 to 2.
-inline constexpr float kA = -0.75F;
-SLUICE_PORTABLE float Near(float d) { return ((kA + 2) * d - (kA + 3)) * d * d + 1; }
-SLUICE_PORTABLE float Far(float d) { return ((kA * d - 5 * kA) * d + 8 * kA) * d - 4 * kA; }
-SLUICE_PORTABLE float NearSlope(float d) { return (3 * (kA + 2) * d - 2 * (kA + 3)) * d; }
-SLUICE_PORTABLE float FarSlope(float d) { return (3 * kA * d - 10 * kA) * d + 8 * kA; }
 
 // The weights and slopes at `t` of the way from one pixel to the next.
-SLUICE_PORTABLE void Weigh(float t, float /*rate*/, AxisTaps<1>& taps) {
-  taps.weight[0] = t == t ? 1 : t;
-  taps.slope[0] = 0;
-}
-SLUICE_PORTABLE void Weigh(float t, float rate, AxisTaps<2>& taps) {
-  taps.weight[0] = 1 - t;
-  taps.weight[1] = t;
-  taps.slope[0] = -rate;
-  taps.slope[1] = rate;
-}
-SLUICE_PORTABLE void Weigh(float t, float rate, AxisTaps<4>& taps) {
-  taps.weight[0] = Far(t + 1);
-  taps.weight[1] = Near(t);
-  taps.weight[2] = Near(1 - t);
-  taps.weight[3] = Far(2 - t);
-  taps.slope[0] = rate * FarSlope(t + 1);
-  taps.slope[1] = rate * NearSlope(t);
-  taps.slope[2] = -rate * NearSlope(1 - t);
-  taps.slope[3] = -rate * FarSlope(2 - t);
+template <int kTaps, typename Points, typename Float>
+SLUICE_PORTABLE void Weigh(const Float& t, const Float& rate, AxisTaps<kTaps, Points>& taps) {
+  if constexpr (kTaps == 1) {
+    taps.weight[0] = 1 + 0 * t;
+    taps.slope[0] = Float{};
+  } else if constexpr (kTaps == 2) {
+    taps.weight[0] = 1 - t;
+    taps.weight[1] = t;
+    taps.slope[0] = -rate;
+    taps.slope[1] = rate;
+  } else {
+    constexpr float kA = -0.75F;  // PyTorch's constant in Keys' cubic.
+    SLUICE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const Float near = side == 0 ? t : 1 - t;
+      const Float far = near + 1;
+      const Float outward = side == 0 ? rate : -rate;
+      taps.weight[1 + side] = ((kA + 2) * near - (kA + 3)) * near * near + 1;
+      taps.slope[1 + side] = outward * (3 * (kA + 2) * near - 2 * (kA + 3)) * near;
+      taps.weight[3 * side] = ((kA * far - 5 * kA) * far + 8 * kA) * far - 4 * kA;
+      taps.slope[3 * side] = outward * ((3 * kA * far - 10 * kA) * far + 8 * kA);
+    }
+  }
 }
 
 // For a bicubic tap, which in an image of two pixels can be two reflections away.
-SLUICE_PORTABLE int32_t Reflect(const GridAxis& axis, int32_t pixel) {
+template <typename Signed>
+SLUICE_PORTABLE void Reflect(const GridAxis& axis, Signed& pixel) {
   const int32_t low = axis.shift == 0 ? 0 : -1;  // Twice the mirrors' positions.
   const int32_t high = 2 * (axis.size - 1) - low;
   pixel = pixel < 0 ? low - pixel : pixel;
   pixel = pixel >= axis.size ? high - pixel : pixel;
-  return pixel < 0 ? low - pixel : pixel;
+  pixel = pixel < 0 ? low - pixel : pixel;
 }
 
 }  // namespace grid_sample_internal
 
-// A coordinate with no position, which is NaN or the reflection of an infinity, has its taps outside and
-// weights of NaN.
-template <int kTaps>
-SLUICE_PORTABLE AxisTaps<kTaps> TapsAt(const GridAxis& axis, GridSampleOptions::Padding padding,
-                                       float coordinate) {
+// A coordinate with no position, which is NaN or the reflection of an infinity, has its taps outside.
+// Products with 0 pass the NaN on to its weights and slopes.
+template <int kTaps, typename Points = OnePoint>
+SLUICE_PORTABLE AxisTaps<kTaps, Points> TapsAt(const GridAxis& axis, GridSampleOptions::Padding padding,
+                                               const typename Points::Float& coordinate) {
   namespace internal = grid_sample_internal;
+  using Float = Points::Float;
+  using Signed = Points::Signed;
+  using Unsigned = Points::Unsigned;
   const bool zeros = padding == GridSampleOptions::Padding::kZeros;
   const bool reflects = padding == GridSampleOptions::Padding::kReflection;
   // Reflections repeat every 4. This is exact, so no finite coordinate is too large.
-  if (reflects) coordinate -= 4 * rintf(coordinate / 4);
-  const bool placed = coordinate == coordinate;
+  const Float reduced = reflects ? coordinate - 4 * Points::Round(coordinate / 4) : coordinate;
   const auto last = static_cast<float>(axis.size - 1);
-  // A huge coordinate is far away even where the scale is 0, as it is for one aligned pixel.
-  float position = fabsf(coordinate) < 0x1p100F ? (coordinate + 1) * axis.scale + axis.shift : coordinate;
-  float rate = axis.scale;
+  Float position = (reduced + 1) * axis.scale + axis.shift;
+  Float rate = axis.rate - Float{};
 
   // Bicubic pads each tap, and the others the position.
   constexpr bool kCubic = kTaps == 4;
@@ -138,43 +151,46 @@ SLUICE_PORTABLE AxisTaps<kTaps> TapsAt(const GridAxis& axis, GridSampleOptions::
     position = internal::Clamp(position, -3.0F, last + 3);
   } else {
     if (reflects) {
-      const float mirror = internal::Clamp(position, axis.shift, last - axis.shift);
+      const Float mirror = internal::Clamp(position, axis.shift, last - axis.shift);
       rate = mirror == position ? rate : -rate;
       position = 2 * mirror - position;
     }
-    const float inner = position > 0 ? rate : 0;
-    rate = position < last ? inner : 0;
+    rate = position > 0 ? rate : 0;
+    rate = position < last ? rate : 0;
     position = internal::Clamp(position, 0.0F, last);
   }
 
-  const float base = kTaps == 1 ? rintf(position) : floorf(position);
-  AxisTaps<kTaps> taps;
-  internal::Weigh(placed ? position - base : coordinate, placed ? rate : coordinate, taps);
-  const auto readable = static_cast<uint32_t>(placed ? axis.size : 0);
+  const Float base = kTaps == 1 ? Points::Round(position) : Points::Floor(position);
+  const Float fraction = position - base;
+  AxisTaps<kTaps, Points> taps;
+  internal::Weigh(fraction, rate + 0 * fraction, taps);
+  const Signed first = Points::template Convert<Signed>(base > -4 ? base : -4) - (kCubic ? 1 : 0);
   SLUICE_UNROLL
   for (int tap = 0; tap < kTaps; ++tap) {
-    int32_t pixel = static_cast<int32_t>(base) + tap - (kCubic ? 1 : 0);
-    if (kCubic && reflects) pixel = internal::Reflect(axis, pixel);
-    if (kCubic && !zeros) pixel = internal::Clamp(pixel, 0, axis.size - 1);
-    const auto index = static_cast<uint32_t>(pixel);
-    taps.offset[tap] = index < readable ? index * axis.stride : kOutside;
+    Signed pixel = first + tap;
+    if (kCubic && !zeros) {
+      if (reflects) internal::Reflect(axis, pixel);
+      pixel = base == base ? internal::Clamp(pixel, 0, axis.size - 1) : -1;
+    }
+    const auto index = Points::template Convert<Unsigned>(pixel);
+    taps.offset[tap] = index < static_cast<uint32_t>(axis.size) ? index * axis.stride : kOutside;
   }
   return taps;
 }
 
 // The pixel of one of a point's taps, or at least kOutside.
-template <int kAxisTaps, int kRank>
-SLUICE_PORTABLE uint32_t PixelOf(const AxisTaps<kAxisTaps> (&axes)[kRank], int tap) {
-  uint32_t pixel = 0;
+template <int kAxisTaps, typename Points, int kRank>
+SLUICE_PORTABLE auto PixelOf(const AxisTaps<kAxisTaps, Points> (&axes)[kRank], int tap) {
+  typename Points::Unsigned pixel{};
   SLUICE_UNROLL
   for (int axis = 0; axis < kRank; ++axis) pixel += axes[axis].offset[TapAlong(axis, tap, kAxisTaps)];
   return pixel;
 }
 
 // Its weight, or the derivative of that by one coordinate.
-template <int kAxisTaps, int kRank>
-SLUICE_PORTABLE float WeightOf(const AxisTaps<kAxisTaps> (&axes)[kRank], int tap, int by_axis = -1) {
-  float product = 1;
+template <int kAxisTaps, typename Points, int kRank>
+SLUICE_PORTABLE auto WeightOf(const AxisTaps<kAxisTaps, Points> (&axes)[kRank], int tap, int by_axis = -1) {
+  auto product = 1 - typename Points::Float{};
   SLUICE_UNROLL
   for (int axis = 0; axis < kRank; ++axis) {
     const int along = TapAlong(axis, tap, kAxisTaps);

@@ -28,6 +28,11 @@ SLUICE_PORTABLE void StoreChannels(Quad quad, int64_t stride, int64_t count, T* 
   }
 }
 
+// Whether these channels are whole pixels, so that all but the last may move as a quad with part of the next.
+bool RunsIntoNextPixel(const Planes& planes, int64_t channels) {
+  return planes.channel_stride == 1 && planes.pixel_stride == channels && channels > 1;
+}
+
 template <typename T>
 void StageQuad(const Planes planes, const T* from, int64_t channels, int64_t count, int width, float* to) {
   int64_t i = 0;
@@ -39,6 +44,10 @@ void StageQuad(const Planes planes, const T* from, int64_t channels, int64_t cou
     TransposeQuads(rows);
     SLUICE_UNROLL
     for (int k = 0; k < 4; ++k) StoreQuad(rows[k], to + (i + k) * width);
+  }
+  if (RunsIntoNextPixel(planes, channels)) {
+    const auto wanted = Quad{0, 1, 2, 3} < static_cast<float>(channels);
+    for (; i + 1 < count; ++i) StoreQuad(wanted ? LoadQuad(from + i * channels) : Quad{}, to + i * width);
   }
   for (; i < count; ++i)
     StoreQuad(LoadChannels(from + i * planes.pixel_stride, planes.channel_stride, channels), to + i * width);
@@ -57,6 +66,8 @@ void UnstageQuad(const Planes planes, const float* from, int64_t channels, int64
       if (k < channels) StoreQuad(rows[k], to + k * planes.channel_stride + i);
     }
   }
+  for (; RunsIntoNextPixel(planes, channels) && i + 1 < count; ++i)
+    StoreQuad(LoadQuad(from + i * width), to + i * channels);
   for (; i < count; ++i)
     StoreChannels(LoadQuad(from + i * width), planes.channel_stride, channels, to + i * planes.pixel_stride);
 }

@@ -1,3 +1,5 @@
+#include <immintrin.h>
+
 #include <type_traits>
 
 #include "kernels/cpu/vector/quad_loops.h"
@@ -7,63 +9,82 @@
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-using Padding = GridSampleOptions::Padding;
+template <int kDirection>
+SLUICE_PORTABLE Vector ToWhole(const Vector& values) {
+#if defined(__AVX512F__) && SLUICE_LANES == 16
+  return _mm512_maskz_roundscale_ps(0xFFFF, values, kDirection);
+#elif defined(__AVX__) && SLUICE_LANES == 8
+  return _mm256_round_ps(values, kDirection);
+#else
+  Vector results{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    results[lane] = kDirection == _MM_FROUND_FLOOR ? floorf(values[lane]) : rintf(values[lane]);
+  return results;
+#endif
+}
 
-template <int kAxisTaps, int kRank, Padding kPadding>
-void LocatePadded(const GridGeometry& shared, PointChunk& chunk) {
-  const GridGeometry geometry = shared;  // A copy, which the stores cannot change.
-  const int count = PaddedCount(chunk);
+struct VectorOfPoints {
+  using Float = Vector;
+  using Signed = int32_t __attribute__((vector_size(sizeof(Vector))));
+  using Unsigned = uint32_t __attribute__((vector_size(sizeof(Vector))));
+
+  static SLUICE_PORTABLE Vector Floor(const Vector& values) { return ToWhole<_MM_FROUND_FLOOR>(values); }
+  static SLUICE_PORTABLE Vector Round(const Vector& values) { return ToWhole<_MM_FROUND_NINT>(values); }
+  template <typename To, typename From>
+  static SLUICE_PORTABLE To Convert(const From& values) {
+    return __builtin_convertvector(values, To);
+  }
+};
+
+template <int kAxisTaps, int kRank>
+void Locate(const GridGeometry& shared, PointChunk& chunk) {
+  using Unsigned = VectorOfPoints::Unsigned;
   constexpr int kTaps = TapCount(kAxisTaps, kRank);
+  const GridGeometry geometry = shared;  // A copy, which the stores cannot change.
+  Unsigned spare{};
+  for (int lane = 0; lane < kLanes; ++lane) spare[lane] = geometry.pixels + lane;
   chunk.taps = kTaps;
-#pragma GCC ivdep
-  for (int i = 0; i < count; ++i) {
-    const uint32_t spare = static_cast<uint32_t>(geometry.pixels) + (i & (kSparePixels - 1));
-    AxisTaps<kAxisTaps> axes[kRank];
+  for (int i = 0, count = PaddedCount(chunk); i < count; i += kLanes) {
+    AxisTaps<kAxisTaps, VectorOfPoints> axes[kRank];
     SLUICE_UNROLL
     for (int axis = 0; axis < kRank; ++axis) {
-      axes[axis] = TapsAt<kAxisTaps>(geometry.axes[axis], kPadding, chunk.coordinate[axis][i]);
+      axes[axis] = TapsAt<kAxisTaps, VectorOfPoints>(geometry.axes[axis], geometry.padding,
+                                                     Load(&chunk.coordinate[axis][i]));
       SLUICE_UNROLL
       for (int tap = 0; tap < kAxisTaps; ++tap) {
-        chunk.axis_weight[axis][tap][i] = axes[axis].weight[tap];
-        chunk.axis_slope[axis][tap][i] = axes[axis].slope[tap];
+        Store(axes[axis].weight[tap], &chunk.axis_weight[axis][tap][i]);
+        Store(axes[axis].slope[tap], &chunk.axis_slope[axis][tap][i]);
       }
     }
     SLUICE_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
-      const uint32_t pixel = PixelOf(axes, tap);
-      chunk.pixel[tap][i] = pixel < spare ? pixel : spare;
-      chunk.weight[tap][i] = WeightOf(axes, tap);
+      const Unsigned pixel = PixelOf(axes, tap);
+      const Unsigned staged = pixel < spare ? pixel : spare;
+      memcpy(&chunk.pixel[tap][i], &staged, sizeof staged);
+      Store(WeightOf(axes, tap), &chunk.weight[tap][i]);
     }
   }
 }
 
 template <int kAxisTaps, int kRank>
-void Locate(const GridGeometry& geometry, PointChunk& chunk) {
-  if (geometry.padding == Padding::kZeros)
-    return LocatePadded<kAxisTaps, kRank, Padding::kZeros>(geometry, chunk);
-  if (geometry.padding == Padding::kBorder)
-    return LocatePadded<kAxisTaps, kRank, Padding::kBorder>(geometry, chunk);
-  LocatePadded<kAxisTaps, kRank, Padding::kReflection>(geometry, chunk);
-}
-
-template <int kAxisTaps, int kRank>
 void Differentiate(PointChunk& chunk) {
   constexpr int kTaps = TapCount(kAxisTaps, kRank);
-  const int count = PaddedCount(chunk);
-#pragma GCC ivdep
-  for (int i = 0; i < count; ++i) {
-    AxisTaps<kAxisTaps> axes[kRank];
+  for (int i = 0, count = PaddedCount(chunk); i < count; i += kLanes) {
+    AxisTaps<kAxisTaps, VectorOfPoints> axes[kRank];
     SLUICE_UNROLL
-    for (int k = 0; k < kRank * kAxisTaps; ++k) {
-      axes[k / kAxisTaps].weight[k % kAxisTaps] = chunk.axis_weight[k / kAxisTaps][k % kAxisTaps][i];
-      axes[k / kAxisTaps].slope[k % kAxisTaps] = chunk.axis_slope[k / kAxisTaps][k % kAxisTaps][i];
+    for (int axis = 0; axis < kRank; ++axis) {
+      SLUICE_UNROLL
+      for (int tap = 0; tap < kAxisTaps; ++tap) {
+        axes[axis].weight[tap] = Load(&chunk.axis_weight[axis][tap][i]);
+        axes[axis].slope[tap] = Load(&chunk.axis_slope[axis][tap][i]);
+      }
     }
     SLUICE_UNROLL
     for (int axis = 0; axis < kRank; ++axis) {
-      float sum = 0;
+      Vector sum{};
       SLUICE_UNROLL
-      for (int tap = 0; tap < kTaps; ++tap) sum += chunk.dot[tap][i] * WeightOf(axes, tap, axis);
-      chunk.gradient[axis][i] = sum;
+      for (int tap = 0; tap < kTaps; ++tap) sum += Load(&chunk.dot[tap][i]) * WeightOf(axes, tap, axis);
+      Store(sum, &chunk.gradient[axis][i]);
     }
   }
 }
@@ -144,6 +165,12 @@ void Scatter(const PointChunk& chunk, const float* values, float* image) {
   }
 }
 
+// These lanes of the two, plus the lanes two further on.
+template <int... kLane>
+SLUICE_PORTABLE Quad AddHalves(Quad a, Quad b) {
+  return __builtin_shufflevector(a, b, kLane...) + __builtin_shufflevector(a, b, (kLane + 2)...);
+}
+
 // For four points, the sum over the channels of a pixel times the point's values.
 template <int kWidth>
 SLUICE_PORTABLE Quad Dots(const float* image, const uint32_t* pixels, const float* values) {
@@ -162,8 +189,8 @@ SLUICE_PORTABLE Quad Dots(const float* image, const uint32_t* pixels, const floa
       SLUICE_UNROLL
       for (int k = 4; k < B::kStep; k += 4) sums[i] += Quad{sum[k], sum[k + 1], sum[k + 2], sum[k + 3]};
     }
-    TransposeQuads(sums);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    const Quad first = AddHalves<0, 4, 1, 5>(sums[0], sums[1]);
+    return AddHalves<0, 1, 4, 5>(first, AddHalves<0, 4, 1, 5>(sums[2], sums[3]));
   }
 }
 
