@@ -16,6 +16,7 @@ constexpr int64_t kMaxEvaluated = 1 << 16;
 constexpr int64_t kMaxCheckedIndices = 1 << 22;
 
 absl::StatusOr<Tensor> ValuesOf(ImportState& state, ValueId value, std::string_view what) {
+  if (state.sequences.contains(value)) return Invalid(what, " must be a tensor");
   if (const auto found = state.known.find(value); found != state.known.end()) return found->second;
   const std::optional<Tensor> tensor = state.recorder.Evaluate(value, what);
   if (!tensor) return state.recorder.graph().status();
@@ -75,6 +76,13 @@ absl::StatusOr<double> Call::Number(size_t i, std::string_view what, double fall
   ASSIGN_OR_RETURN(const Tensor tensor, Evaluate(i, what));
   if (tensor.size() != 1) return Invalid(what, " must be one number, not ", ToString(tensor.shape()));
   return tensor.At(0);
+}
+
+absl::StatusOr<bool> Call::Holds(ValueId condition) const {
+  if (graph().type(condition).dtype != DType::kBool || graph().type(condition).size() != 1)
+    return Invalid("the condition is ", ToString(graph().type(condition)), ", but must be one bool");
+  ASSIGN_OR_RETURN(const Tensor tensor, ValuesOf(state_, condition, "the condition"));
+  return tensor.At(0) != 0;
 }
 
 absl::Status Call::CheckIndices(size_t i, const Shape& sizes) const {
@@ -146,6 +154,39 @@ ValueId Call::IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis,
   });
   return Map({ops::Reduce(graph(), ops::kReduceMax, candidates, {axis})},
              [&](const Scalars& v) { return v[0] * sign; });
+}
+
+ValueId Call::Softmax(ValueId x, int64_t axis, bool logarithm) const {
+  using enum ScalarOp;
+  const ValueId shifted = ops::Map(graph(), kSub, {x, ops::DetachedMax(graph(), x, axis)});
+  const ValueId powers = ops::Map(graph(), kExp, {shifted});
+  const ValueId total = ops::Reduce(graph(), ops::kReduceSum, powers, {axis});
+  if (logarithm) return ops::Map(graph(), kSub, {shifted, ops::Map(graph(), kLog, {total})});
+  return ops::Map(graph(), kMul, {powers, Map({total}, [](const Scalars& v) { return 1 / v[0]; })});
+}
+
+ValueId Call::Part(ValueId x, int64_t axis, int64_t start, int64_t count) const {
+  Shape shape = graph().shape(x);
+  if (!graph().status().ok() || count == shape[axis]) return x;
+  Shape starts(shape.size(), 0);
+  starts[axis] = start;
+  shape[axis] = count;
+  return ops::Slice(graph(), x, starts, shape);
+}
+
+ValueId Call::Stack(ValueIds parts, int64_t axis) const {
+  for (ValueId& part : parts) {
+    Shape shape = graph().shape(part);
+    shape.insert(shape.begin() + std::min(axis, std::ssize(shape)), 1);
+    part = Reshape(part, shape);
+  }
+  return ops::Concat(graph(), parts, axis);
+}
+
+ValueId Call::NewSequence(ValueIds elements) const {
+  const ValueId handle = graph().NewValue({});
+  state_.sequences[handle] = std::move(elements);
+  return handle;
 }
 
 ValueId Call::Positions(int64_t count, const std::function<Scalar(Scalar)>& formula) const {

@@ -29,7 +29,8 @@ struct ImportState {
   Recorder& recorder;
   Origin origin;  // Of the whole model. Variables are named within its scope.
   std::map<ValueId, Tensor> known;
-  std::set<ValueId> from_constants;  // Values that no input or weight affects.
+  std::set<ValueId> from_constants;       // Values that no input or weight affects.
+  std::map<ValueId, ValueIds> sequences;  // Each is known by a value that has no other use.
 
   ValueId Constant(const Tensor& tensor);
 };
@@ -42,6 +43,7 @@ class Call {
   Graph& graph() const { return state_.recorder.graph(); }
   Recorder& recorder() const { return state_.recorder; }
   const FileNode& node() const { return node_; }
+  bool from_pytorch() const { return state_.network.from_pytorch; }
   int64_t opset() const { return state_.network.opset; }
   bool training() const { return training_; }
   int64_t output_count() const { return std::ssize(node_.outputs); }
@@ -68,6 +70,7 @@ class Call {
   absl::StatusOr<Tensor> Evaluate(size_t i, std::string_view what) const;
   absl::StatusOr<Shape> Integers(size_t i, std::string_view what) const;
   absl::StatusOr<double> Number(size_t i, std::string_view what, double fallback) const;
+  absl::StatusOr<bool> Holds(ValueId condition) const;
   // Input i holds rows of one index for each of `sizes`. Checks constants now, and a model's input each step.
   absl::Status CheckIndices(size_t i, const Shape& sizes) const;
 
@@ -79,6 +82,10 @@ class Call {
   bool IsStatistic(size_t i) const { return state_.network.statistics.contains(node_.inputs[i]); }
   void AssignStatistic(size_t i, ValueId value) const;
 
+  bool IsSequence(ValueId value) const { return state_.sequences.contains(value); }
+  const ValueIds& sequence(size_t i) const { return state_.sequences.at(input(i)); }
+  ValueId NewSequence(ValueIds elements) const;
+
   ValueId Constant(const Tensor& tensor) const { return state_.Constant(tensor); }
   // As ops::Map, but an operand that is one known number becomes part of the formula.
   ValueId Map(const ValueIds& operands, const std::function<Scalar(const Scalars&)>& formula) const;
@@ -88,6 +95,11 @@ class Call {
   ValueId Mean(ValueId x, const Shape& axes) const;
   // The least, or the greatest, of the `indices` at which x is `extreme` or NaN.
   ValueId IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis, bool last) const;
+  ValueId Softmax(ValueId x, int64_t axis, bool logarithm) const;
+  // The `count` elements from `start` on, along one axis.
+  ValueId Part(ValueId x, int64_t axis, int64_t start, int64_t count) const;
+  // Joins tensors of one shape along a new axis.
+  ValueId Stack(ValueIds parts, int64_t axis) const;
   // The i64 vector of `formula` over 0, 1, ..., count - 1.
   ValueId Positions(int64_t count, const std::function<Scalar(Scalar)>& formula) const;
   // `x` at `starts` in a tensor of `shape`, and the scalar `fill` around it.

@@ -1,10 +1,13 @@
 // Adds a Network to the graph that is being recorded, node by node.
 #include <algorithm>
+#include <functional>
 #include <optional>
+#include <ranges>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "job/onnx/call.h"
+#include "job/onnx/control.h"
 #include "job/onnx/fixed_batch.h"
 
 namespace sluice::onnx {
@@ -23,7 +26,9 @@ class Importer {
     Outputs outputs;
     for (const OnnxModel::Port& port : network_.outputs) {
       graph_.origin = state_.origin;
-      outputs[port.name] = state_.recorder.Wrap(ToFloat(Read(port.name), port.dtype));
+      const ValueId value = Read(port.name);
+      if (state_.sequences.contains(value)) return Invalid("the output \"", port.name, "\" is a sequence");
+      outputs[port.name] = state_.recorder.Wrap(ToFloat(value, port.dtype));
     }
     return outputs;
   }
@@ -49,7 +54,7 @@ class Importer {
       return Invalid("it is ", ToString(given), ", but the model takes ", NameOf(port.dtype),
                      absl::StrReplaceAll(ToString(declared), {{"-1", "any"}}));
     }
-    values_[port.name] = value;
+    scopes_[0][port.name] = value;
     if (!other_batch) return absl::OkStatus();
     if (!fixed_batch_) fixed_batch_.emplace(state_, declared[0], given.shape[0]);
     return fixed_batch_->AddInput(value, declared[0]);
@@ -76,10 +81,12 @@ class Importer {
   // A weight is looked up at each use, since a node may have assigned it since the last.
   ValueId Read(const std::string& name) {
     if (name.empty()) return kNoValue;
-    if (const auto found = values_.find(name); found != values_.end()) return found->second;
+    for (const auto& scope : std::views::reverse(scopes_)) {
+      if (const auto found = scope.find(name); found != scope.end()) return found->second;
+    }
     const Tensor& stored = network_.initializers.at(name);
     const bool trained = network_.parameters.contains(name);
-    if (!trained && !network_.statistics.contains(name)) return values_[name] = state_.Constant(stored);
+    if (!trained && !network_.statistics.contains(name)) return scopes_[0][name] = state_.Constant(stored);
     const ValueId weight = state_.recorder.Id(
         state_.recorder.FindVariable(name, {DType::kF32, stored.shape()},
                                      trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic,
@@ -117,21 +124,55 @@ class Importer {
     absl::StrAppend(&graph_.origin.scope, graph_.origin.scope.empty() ? "" : ".", node.name);
     graph_.origin.location = absl::StrCat(node.type, " in ", network_.file_name);
 
+    if (node.op->lower == nullptr) {
+      const Call call(state_, node, inputs, state_.recorder.training());
+      ASSIGN_OR_RETURN(const ValueIds outputs, Unroll(call, std::bind_front(&Importer::AddSubgraph, this)));
+      if (outputs.size() != node.outputs.size())
+        return Invalid("it has ", node.outputs.size(), " outputs, but its subgraph gives ", outputs.size());
+      Define(node.outputs, outputs);
+      return graph_.status();
+    }
+    for (size_t i = 0; i < inputs.size() && node.type != "Identity"; ++i) {
+      const bool wanted = node.op->UseOf(i) == Use::kSequence;
+      if (state_.sequences.contains(inputs[i]) != wanted)
+        return Invalid("its input ", i, " must be a ", wanted ? "sequence" : "tensor");
+    }
     const auto lowering = [&](const ValueIds& given, bool training) { return Lower(node, given, training); };
     ASSIGN_OR_RETURN(const ValueIds outputs, fixed_batch_ ? fixed_batch_->Lower(node, inputs, lowering)
                                                           : lowering(inputs, state_.recorder.training()));
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (node.outputs[i].empty()) continue;
-      values_[node.outputs[i]] = outputs[i];
-      if (constant && node.type != "Dropout") state_.from_constants.insert(outputs[i]);
-    }
+    Define(node.outputs, outputs);
+    if (constant && node.type != "Dropout") state_.from_constants.insert(outputs.begin(), outputs.end());
     return absl::OkStatus();
+  }
+
+  void Define(const std::vector<std::string>& names, const ValueIds& values) {
+    for (size_t i = 0; i < names.size(); ++i) scopes_.back()[names[i]] = values[i];
+  }
+
+  Lowered AddSubgraph(const Subgraph& subgraph, const ValueIds& inputs) {
+    constexpr int64_t kMaxUnrolledNodes = 1 << 16;
+    unrolled_ += std::ssize(subgraph.nodes) + 1;
+    if (unrolled_ > kMaxUnrolledNodes)
+      return Invalid("loops unroll to more than ", kMaxUnrolledNodes, " nodes");
+    if (inputs.size() != subgraph.inputs.size() || std::ranges::count(inputs, kNoValue) > 0)
+      return Invalid("its subgraph takes ", subgraph.inputs.size(), " inputs, and must be given each");
+    const Origin caller = graph_.origin;
+    scopes_.emplace_back();
+    Define(subgraph.inputs, inputs);
+    for (const FileNode& node : subgraph.nodes) RETURN_IF_ERROR(AddNode(node));
+    graph_.origin = state_.origin;
+    ValueIds outputs;
+    for (const std::string& name : subgraph.outputs) outputs.push_back(Read(name));
+    scopes_.pop_back();
+    graph_.origin = caller;
+    return outputs;
   }
 
   const Network& network_;
   Graph& graph_;
   ImportState state_;
-  std::map<std::string, ValueId> values_;
+  std::vector<std::map<std::string, ValueId>> scopes_{1};  // The graph's names, then each open subgraph's.
+  int64_t unrolled_ = 0;
   std::map<ValueId, ValueId> wide_weights_;  // The f32 variables behind weights of the file's own type.
   std::optional<FixedBatch> fixed_batch_;
 };

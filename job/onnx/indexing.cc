@@ -7,16 +7,6 @@
 namespace sluice::onnx {
 namespace {
 
-// The elements from `start` on along one axis.
-ValueId Part(const Call& call, ValueId x, int64_t axis, int64_t start, int64_t count) {
-  Shape shape = call.graph().shape(x);
-  if (!call.graph().status().ok() || count == shape[axis]) return x;
-  Shape starts(shape.size(), 0);
-  starts[axis] = start;
-  shape[axis] = count;
-  return ops::Slice(call.graph(), x, starts, shape);
-}
-
 // The list in input `i`, which by default is the first `count` axes.
 absl::StatusOr<Shape> AxesInput(const Call& call, size_t i, int64_t count) {
   ASSIGN_OR_RETURN(const Shape axes, call.Integers(i, "the axes"));
@@ -47,7 +37,7 @@ Lowered Slice(Call& call) {
     const int64_t span = (bound(ends[i], -back) - start) * (1 - 2 * back);
     const int64_t count = CeilDiv(std::max<int64_t>(span, 0), std::abs(step));
     if (step == 1 || count <= 1) {
-      x = Part(call, x, axes[i], start, count);
+      x = call.Part(x, axes[i], start, count);
     } else {
       const auto position = [&](Scalar n) {
         return n * static_cast<double>(step) + static_cast<double>(start);
@@ -74,7 +64,7 @@ Lowered Split(Call& call) {
   int64_t start = 0;
   for (const int64_t size : sizes) {
     if (size < 0 || size > whole - start) break;
-    parts.push_back(Part(call, call.input(0), axis, start, size));
+    parts.push_back(call.Part(call.input(0), axis, start, size));
     start += size;
   }
   if (start == whole && std::ssize(parts) == count && std::ssize(sizes) == count) return parts;
@@ -120,7 +110,7 @@ Lowered Pad(Call& call) {
     const int64_t kept = shape[axis] + std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0);
     shape[axis] += before + after;
     if (kept < 0 || (kept == 0 && shape[axis] > 0 && mode != "constant")) return misfit();
-    x = Part(call, x, axis, std::max<int64_t>(-before, 0), kept);
+    x = call.Part(x, axis, std::max<int64_t>(-before, 0), kept);
     starts[axis] = std::max<int64_t>(before, 0);
     if (mode == "constant" || shape[axis] == kept) continue;
     const auto source = [&](Scalar n) { return Inside(n - static_cast<double>(starts[axis]), kept, mode); };
@@ -154,7 +144,7 @@ Lowered Gather(Call& call) {
   if (known == nullptr || !known->shape().empty())
     return ValueIds{ops::Gather(call.graph(), call.input(0), call.input(1), axis)};
   const auto index = static_cast<int64_t>(known->At(0));
-  const ValueId part = Part(call, call.input(0), axis, index < 0 ? index + shape[axis] : index, 1);
+  const ValueId part = call.Part(call.input(0), axis, index < 0 ? index + shape[axis] : index, 1);
   shape.erase(shape.begin() + axis);
   return ValueIds{call.Reshape(part, shape)};
 }
@@ -200,7 +190,7 @@ absl::StatusOr<Rows> FindRows(const Call& call, int64_t batch_axes) {
   for (int64_t axis = 0; axis < depth; ++axis) {
     columns.push_back(axis < batch_axes
                           ? ops::Iota(call.graph(), Along(axis, rank, data[axis]), 0)
-                          : call.Reshape(Part(call, call.input(1), rank, axis - batch_axes, 1), tuples));
+                          : call.Reshape(call.Part(call.input(1), rank, axis - batch_axes, 1), tuples));
   }
   Shape table = Sizes(data, depth - 1, call.rank(0));
   table[0] = ElementCount(Sizes(data, 0, depth));

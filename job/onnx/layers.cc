@@ -1,5 +1,6 @@
-// Products, normalisations and dropout.
+// Products, attention, normalisations and dropout.
 #include <algorithm>
+#include <cmath>
 
 #include "job/onnx/call.h"
 
@@ -38,6 +39,59 @@ Lowered Gemm(Call& call) {
   if (!call.HasInput(2) || call.Float("beta", 1) == 0) return ValueIds{product};
   RETURN_IF_ERROR(CheckBroadcasts(call, 2, graph.shape(product)));
   return ValueIds{ops::Map(graph, kAdd, {product, scaled(call.input(2), "beta")})};
+}
+
+// Input `i` as [batch, heads, length, width].
+absl::StatusOr<ValueId> Heads(const Call& call, size_t i) {
+  if (call.rank(0) == 4 && call.rank(i) == 4) return call.input(i);
+  const Shape shape = call.shape(i);
+  const int64_t heads = call.Int(i == 0 ? "q_num_heads" : "kv_num_heads");
+  if (call.rank(0) != 3 || call.rank(i) != 3 || heads < 1 || shape[2] % heads != 0) {
+    return Invalid(
+        "input ", i, " is ", ToString(shape), " with ", heads,
+        " heads; all three must have rank 4, or rank 3 and a count of heads that divides the last axis");
+  }
+  const ValueId parts = call.Reshape(call.input(i), {shape[0], shape[1], heads, shape[2] / heads});
+  return ops::Transpose(call.graph(), parts, {0, 2, 1, 3});
+}
+
+// Repeats each head of the keys or values for its group of query heads.
+ValueId ShareHeads(const Call& call, ValueId x, int64_t heads) {
+  const Shape shape = call.graph().shape(x);
+  if (shape[1] == heads || shape[1] == 0) return x;
+  const ValueId copies =
+      ops::BroadcastTo(call.graph(), call.Reshape(x, {shape[0], shape[1], 1, shape[2], shape[3]}),
+                       {shape[0], shape[1], heads / shape[1], shape[2], shape[3]});
+  return call.Reshape(copies, {shape[0], heads, shape[2], shape[3]});
+}
+
+// The form that PyTorch exports from opset 23 on: with no cache, and one output.
+Lowered Attention(Call& call) {
+  if (call.Float("softcap") != 0) return Invalid("its attribute softcap is not supported");
+  Graph& graph = call.graph();
+  ASSIGN_OR_RETURN(const ValueId queries, Heads(call, 0));
+  ASSIGN_OR_RETURN(const ValueId keys, Heads(call, 1));
+  ASSIGN_OR_RETURN(const ValueId values, Heads(call, 2));
+  RETURN_IF_ERROR(graph.status());
+  const Shape q = graph.shape(queries);
+  const int64_t length = graph.shape(keys)[2];
+  RETURN_IF_ERROR(CheckBroadcasts(call, 3, {q[0], q[1], q[2], length}));
+  const ValueId products =
+      ops::BroadcastMatMul(graph, queries, ops::Transpose(graph, ShareHeads(call, keys, q[1]), {0, 1, 3, 2}));
+  const ValueIds operands{products, call.input(3), ops::Iota(graph, {q[2], 1}, 0),
+                          ops::Iota(graph, {length}, 0)};
+  const ValueId scores = call.Map(operands, [&](const Scalars& x) {
+    const Scalar never = x[0].Like(Lowest(DType::kF32));
+    Scalar score = x[0] * call.Float("scale", 1 / std::sqrt(static_cast<double>(q[3])));
+    if (call.HasInput(3))
+      score = x[1].dtype() == DType::kBool ? Select(x[1], score, never) : score + Cast(x[1], DType::kF32);
+    return call.Int("is_causal") != 0 ? Select(x[3] <= x[2], score, never) : score;
+  });
+  const ValueId y =
+      ops::BroadcastMatMul(graph, call.Softmax(scores, 3, false), ShareHeads(call, values, q[1]));
+  if (call.rank(0) == 4) return ValueIds{y};
+  return ValueIds{
+      call.Reshape(ops::Transpose(graph, y, {0, 2, 1, 3}), {q[0], q[2], q[1] * graph.shape(values)[3]})};
 }
 
 struct Standardized {
@@ -206,6 +260,8 @@ Lowered Dropout(Call& call) {
 std::vector<Operator> LayerOperators() {
   constexpr std::string_view kLayerNorm = "axis:i epsilon:f stash_type:i";
   return {
+      {"Attention", "xxx|x", Attention,
+       "is_causal:i kv_num_heads:i q_num_heads:i scale:f softcap:f qk_matmul_output_mode:i", 1, kWidens},
       {"BatchNormalization", "xwwrr", BatchNorm, "epsilon:f momentum:f training_mode:i", 5, kWidens},
       {"Dropout", "x|ee", Dropout, "seed:i", 2},
       {"Gemm", "ww|w", Gemm, "alpha:f beta:f transA:i transB:i", 1, kWidens},

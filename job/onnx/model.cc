@@ -27,6 +27,7 @@ const std::vector<OnnxModel::Port>& OnnxModel::inputs() const { return content_-
 const std::vector<OnnxModel::Port>& OnnxModel::outputs() const { return content_->network.outputs; }
 const std::vector<std::string>& OnnxModel::parameters() const { return content_->parameters; }
 const std::vector<std::string>& OnnxModel::statistics() const { return content_->statistics; }
+const Tensors& OnnxModel::buffers() const { return content_->network.buffers; }
 const std::vector<std::string>& OnnxModel::training_warnings() const { return content_->training_warnings; }
 
 Outputs OnnxModel::operator()(const Scope& scope, const std::map<std::string, Value>& inputs) const {

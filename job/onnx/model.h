@@ -33,6 +33,9 @@ class OnnxModel {
   // Together they are the model's weights, under these names, and start from the file's values.
   const std::vector<std::string>& parameters() const;
   const std::vector<std::string>& statistics() const;
+  // The other initialisers that have a name of the model's own, such as masks and index tables. They are
+  // constants, but a framework that loads the weights may expect them too.
+  const Tensors& buffers() const;
   // What someone who trains it should know, such as that the exporter has folded batch norm away.
   const std::vector<std::string>& training_warnings() const;
 

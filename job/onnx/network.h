@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <variant>
@@ -15,9 +16,11 @@
 namespace sluice::onnx {
 
 struct Operator;
+struct Subgraph;
 
-// Empty for the kinds that no operator here takes, such as graphs. A list of floats becomes a Tensor.
-using Attribute = std::variant<std::monostate, int64_t, double, std::string, Shape, Tensor>;
+// Empty for the kinds that no operator here takes, such as sparse tensors. A list of floats becomes a Tensor.
+using Attribute = std::variant<std::monostate, int64_t, double, std::string, Shape, Tensor,
+                               std::shared_ptr<const Subgraph>>;
 
 struct FileNode {
   std::string name;
@@ -27,6 +30,14 @@ struct FileNode {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::map<std::string, Attribute, std::less<>> attributes;
+  std::set<std::string> captured;  // What its subgraphs read from outside.
+};
+
+// The body of a Loop, or a branch of an If.
+struct Subgraph {
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::vector<FileNode> nodes;
 };
 
 struct Network {
@@ -41,9 +52,10 @@ struct Network {
   // The initialisers that are variables. The rest are constants.
   std::set<std::string> parameters;
   std::set<std::string> statistics;
+  Tensors buffers;  // The constants whose names no exporter made up.
 };
 
-// All but the parameters and statistics.
+// All but what ChooseWeights decides.
 absl::StatusOr<Network> ReadNetwork(const std::string& path);
 
 // For a number of the format's DataType. f64 stays f64.
@@ -53,7 +65,7 @@ inline DType ComputedType(DType stored) { return stored == DType::kF64 ? DType::
 // Checks that each name is defined once, and puts the nodes in order.
 absl::Status SortNodes(Network& network);
 
-// Decides which initialisers are parameters and statistics.
+// Decides which initialisers are parameters, statistics and buffers.
 void ChooseWeights(Network& network);
 // Whether a BatchNormalization node is in training mode.
 bool UsesBatchStatistics(const FileNode& node, int64_t opset);

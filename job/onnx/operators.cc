@@ -32,7 +32,7 @@ absl::Status CheckInputs(const FileNode& node) {
                    : least == most ? ""
                                    : absl::StrCat(" to ", most));
   }
-  for (size_t i = 0; i < (variadic ? count : least); ++i) {
+  for (size_t i = 0; i < (variadic && least > 0 ? count : least); ++i) {
     if (node.inputs[i].empty()) return Invalid("its input ", i, " is required");
   }
   return absl::OkStatus();
@@ -52,6 +52,8 @@ absl::Status CheckAttribute(const std::string& name, const Attribute& value, std
   }
   if (kind.back() == 'I') return require(std::holds_alternative<Shape>(value), "a list of integers");
   if (kind.back() == 'f') return require(std::holds_alternative<double>(value), "a float");
+  if (kind.back() == 'g')
+    return require(std::holds_alternative<std::shared_ptr<const Subgraph>>(value), "a graph");
   if (kind.back() == 't') return require(std::holds_alternative<Tensor>(value), "a tensor");
   RETURN_IF_ERROR(require(std::holds_alternative<int64_t>(value), "an integer"));
   return kind.back() == 'e' ? StoredType(std::get<int64_t>(value)).status() : absl::OkStatus();
@@ -75,7 +77,7 @@ const Operator* FindOperator(std::string_view name) {
   static const auto* const kTable = [] {
     auto* table = new std::map<std::string_view, Operator>;
     for (const auto family : {ElementwiseOperators, ShapeOperators, IndexingOperators, ReductionOperators,
-                              LayerOperators, WindowOperators, SamplingOperators}) {
+                              LayerOperators, WindowOperators, SamplingOperators, ControlOperators}) {
       for (const Operator& op : family()) table->emplace(op.name, op);
     }
     return table;

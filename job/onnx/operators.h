@@ -26,15 +26,17 @@ enum class Use : char {
   kNoGradient = 'n',
   kEvaluated = 'e',  // Its values must be known when the model is compiled.
   kTypeOnly = 't',
+  kSequence = 'q',  // Data that is a list of tensors.
 };
 
 struct Operator {
   std::string_view name;
   // A Use for each input. Those after a '|' are optional, and a '*' repeats the last.
   std::string_view inputs;
+  // Null for If and Loop, which the importer unrolls.
   Lowered (*lower)(Call& call) = nullptr;
-  // Words such as "axis:i". The kinds are i (integer), I (integers), f (float), t (tensor) and e (element
-  // type), in front of which a '!' requires the attribute. "mode=a|b" is text, by default the first.
+  // Words such as "axis:i". The kinds are i (integer), I (integers), f (float), t (tensor), g (graph) and e
+  // (element type), in front of which a '!' requires the attribute. "mode=a|b" is text, by default the first.
   std::string_view attributes;
   size_t max_outputs = 1;
   // Its lowering gets f32 in place of 16-bit floats, and its first output is cast back.
@@ -59,5 +61,6 @@ std::vector<Operator> ReductionOperators();
 std::vector<Operator> LayerOperators();
 std::vector<Operator> WindowOperators();
 std::vector<Operator> SamplingOperators();
+std::vector<Operator> ControlOperators();
 
 }  // namespace sluice::onnx

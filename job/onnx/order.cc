@@ -37,6 +37,11 @@ absl::StatusOr<std::map<std::string, int>> FindProducers(const Network& network)
 absl::Status SortNodes(Network& network) {
   ASSIGN_OR_RETURN(const auto producers, FindProducers(network));
   std::vector<FileNode>& nodes = network.nodes;
+  std::vector<std::vector<std::string>> reads;
+  for (const FileNode& node : nodes) {
+    reads.push_back(node.inputs);
+    reads.back().insert(reads.back().end(), node.captured.begin(), node.captured.end());
+  }
   std::vector<FileNode> sorted;
   // Depth first, on a stack of our own, since a chain may be longer than the thread's stack allows.
   enum class State : uint8_t { kNew, kOnPath, kDone };
@@ -52,13 +57,13 @@ absl::Status SortNodes(Network& network) {
     for (visit(root); !path.empty();) {
       const int index = path.back();
       FileNode& node = nodes[index];
-      if (next_input[index] == node.inputs.size()) {
+      if (next_input[index] == reads[index].size()) {
         states[index] = State::kDone;
         sorted.push_back(std::move(node));
         path.pop_back();
         continue;
       }
-      const std::string& name = node.inputs[next_input[index]++];
+      const std::string& name = reads[index][next_input[index]++];
       const auto found = producers.find(name);
       if (found == producers.end())
         return Invalid(node.type, " node \"", node.name, "\" reads \"", name, "\", which nothing defines");

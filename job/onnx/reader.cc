@@ -49,39 +49,82 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, const std
   }
 }
 
-absl::Status ReadNode(const file::Node& stored, const std::string& path, FileNode& node) {
-  node.inputs.assign(stored.input().begin(), stored.input().end());
-  node.outputs.assign(stored.output().begin(), stored.output().end());
-  for (const file::Attribute& attribute : stored.attribute()) {
-    ASSIGN_OR_RETURN(node.attributes[attribute.name()], ReadAttribute(attribute, path));
-  }
-  return CheckNode(node);
-}
-
 // Goes on after a fault, so that one message names all that stands in the way.
-absl::Status ReadNodes(const file::Graph& graph, const std::string& path, Network& network) {
-  std::map<std::string, std::vector<std::string>> unsupported;
-  std::vector<std::string> faults;
-  for (const file::Node& stored : graph.node()) {
-    FileNode& node = network.nodes.emplace_back();
-    node.name = stored.name().empty() && stored.output_size() > 0 ? stored.output(0) : stored.name();
-    node.type = absl::StrCat(IsStandard(stored.domain()) ? "" : stored.domain() + ".", stored.op_type());
-    node.op = FindOperator(node.type);
-    if (node.op == nullptr) {
-      unsupported[node.type].push_back(absl::StrCat("\"", node.name, "\""));
-    } else if (const absl::Status status = ReadNode(stored, path, node); !status.ok()) {
-      faults.push_back(absl::StrCat(node.type, " node \"", node.name, "\": ", status.message()));
+class NodeReader {
+ public:
+  explicit NodeReader(std::string path) : path_(std::move(path)) {}
+
+  void Read(const file::Graph& graph, std::vector<FileNode>& nodes) {
+    for (const file::Node& stored : graph.node()) {
+      FileNode& node = nodes.emplace_back();
+      node.name = stored.name().empty() && stored.output_size() > 0 ? stored.output(0) : stored.name();
+      node.type = absl::StrCat(IsStandard(stored.domain()) ? "" : stored.domain() + ".", stored.op_type());
+      node.op = FindOperator(node.type);
+      if (node.op == nullptr) {
+        unsupported_[node.type].push_back(absl::StrCat("\"", node.name, "\""));
+      } else if (const absl::Status status = ReadNode(stored, node); !status.ok()) {
+        faults_.push_back(absl::StrCat(node.type, " node \"", node.name, "\": ", status.message()));
+      }
     }
   }
-  if (!unsupported.empty()) {
-    const auto print = [](std::string* out, const auto& entry) {
-      absl::StrAppend(out, entry.first, entry.second.size() == 1 ? " (node " : " (nodes ",
-                      absl::StrJoin(entry.second, ", "), ")");
-    };
-    faults.insert(faults.begin(), "unsupported operators: " + absl::StrJoin(unsupported, ", ", print));
+
+  absl::Status status() const {
+    std::vector<std::string> faults = faults_;
+    if (!unsupported_.empty()) {
+      const auto print = [](std::string* out, const auto& entry) {
+        absl::StrAppend(out, entry.first, entry.second.size() == 1 ? " (node " : " (nodes ",
+                        absl::StrJoin(entry.second, ", "), ")");
+      };
+      faults.insert(faults.begin(), "unsupported operators: " + absl::StrJoin(unsupported_, ", ", print));
+    }
+    return faults.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(faults, ". "));
   }
-  return faults.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(faults, ". "));
-}
+
+ private:
+  absl::Status ReadNode(const file::Node& stored, FileNode& node) {
+    node.inputs.assign(stored.input().begin(), stored.input().end());
+    node.outputs.assign(stored.output().begin(), stored.output().end());
+    for (const file::Attribute& attribute : stored.attribute()) {
+      ASSIGN_OR_RETURN(node.attributes[attribute.name()], attribute.has_g()
+                                                              ? ReadSubgraph(attribute.g(), node.captured)
+                                                              : ReadAttribute(attribute, path_));
+    }
+    return CheckNode(node);
+  }
+
+  absl::StatusOr<Attribute> ReadSubgraph(const file::Graph& stored, std::set<std::string>& captured) {
+    auto subgraph = std::make_shared<Subgraph>();
+    for (const file::Port& port : stored.input()) subgraph->inputs.push_back(port.name());
+    for (const file::Port& port : stored.output()) {
+      if (port.name().empty()) return Invalid("an output of its subgraph has no name");
+      subgraph->outputs.push_back(port.name());
+    }
+    for (const file::Tensor& tensor : stored.initializer()) {
+      FileNode& node = subgraph->nodes.emplace_back(tensor.name(), "Constant", FindOperator("Constant"));
+      node.outputs = {tensor.name()};
+      ASSIGN_OR_RETURN(node.attributes["value"], ReadTensor(tensor, path_));
+    }
+    Read(stored, subgraph->nodes);
+
+    std::set<std::string> defined(subgraph->inputs.begin(), subgraph->inputs.end());
+    const auto capture = [&](const auto& names) {
+      for (const std::string& name : names) {
+        if (!defined.contains(name)) captured.insert(name);
+      }
+    };
+    for (const FileNode& node : subgraph->nodes) {
+      capture(node.inputs);
+      capture(node.captured);
+      defined.insert(node.outputs.begin(), node.outputs.end());
+    }
+    capture(subgraph->outputs);
+    return Attribute(std::move(subgraph));
+  }
+
+  std::string path_;
+  std::map<std::string, std::vector<std::string>> unsupported_;
+  std::vector<std::string> faults_;
+};
 
 // These names go into JSON.
 absl::Status CheckName(const std::string& name) {
@@ -117,7 +160,9 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   network.from_pytorch = model.producer_name() == "pytorch";
   RETURN_IF_ERROR(InlineFunctions(model));
   file::Graph& graph = *model.mutable_graph();
-  RETURN_IF_ERROR(ReadNodes(graph, path, network));
+  NodeReader reader(path);
+  reader.Read(graph, network.nodes);
+  RETURN_IF_ERROR(reader.status());
   if (graph.sparse_initializer_size() > 0) return Invalid("sparse initialisers are not supported");
   const auto about = [](std::string_view kind, const std::string& name, const absl::Status& status) {
     return Annotate(absl::StrCat(kind, " \"", name, "\""), status);

@@ -98,13 +98,7 @@ Lowered ArgExtreme(Call& call) {
 template <bool kLogarithm>
 Lowered Softmax(Call& call) {
   ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
-  Graph& graph = call.graph();
-  const ValueId shifted =
-      ops::Map(graph, kSub, {call.input(0), ops::DetachedMax(graph, call.input(0), axis)});
-  const ValueId powers = ops::Map(graph, kExp, {shifted});
-  const ValueId total = Sum(call, powers, {axis});
-  return ValueIds{kLogarithm ? ops::Map(graph, kSub, {shifted, ops::Map(graph, kLog, {total})})
-                             : ops::Map(graph, kDiv, {powers, total})};
+  return ValueIds{call.Softmax(call.input(0), axis, kLogarithm)};
 }
 
 Lowered CumSum(Call& call) {

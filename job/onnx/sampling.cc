@@ -87,7 +87,11 @@ absl::StatusOr<std::vector<ResizedAxis>> ReadAxes(const Call& call) {
     ResizedAxis& axis = all[axes[i]];
     // In f32, where 10 * 0.7 is 7.
     const double size = std::floor(static_cast<float>(axis.from) * static_cast<float>(scales.At(i)));
-    if (scales.At(i) != 1) RETURN_IF_ERROR(ScaleBy(scales.At(i), 1, size, axis));
+    if (scales.At(i) == 1) continue;
+    RETURN_IF_ERROR(ScaleBy(scales.At(i), 1, size, axis));
+    // ONNX aligns the corners of the size before it is rounded down, and PyTorch those of the result.
+    if (call.from_pytorch() && call.Text("coordinate_transformation_mode") == "align_corners" && size > 0)
+      RETURN_IF_ERROR(ScaleBy(size, static_cast<double>(axis.from), size, axis));
   }
   return all;
 }

@@ -65,10 +65,8 @@ struct Uses {
   Names instance_norm;
 };
 
-Uses FindUses(const Network& network) {
-  Uses uses;
-  for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
-  for (const FileNode& node : std::views::reverse(network.nodes)) {
+void FindUses(const Network& network, const std::vector<FileNode>& nodes, Uses& uses) {
+  for (const FileNode& node : std::views::reverse(nodes)) {
     const auto gives = [&](const Names& names) {
       return std::ranges::any_of(node.outputs,
                                  [&](const auto& name) { return !name.empty() && names.contains(name); });
@@ -77,6 +75,14 @@ Uses FindUses(const Network& network) {
     const bool differentiated = gives(uses.differentiated);
     const bool passes_weight = gives(uses.layer_weights) &&
                                (node.type == "Transpose" || node.type == "Identity" || node.type == "Cast");
+    for (const auto& [name, attribute] : node.attributes) {
+      const auto* subgraph = std::get_if<std::shared_ptr<const Subgraph>>(&attribute);
+      if (subgraph == nullptr) continue;
+      const std::vector<std::string>& results = (*subgraph)->outputs;
+      if (evaluated) uses.evaluated.insert(results.begin(), results.end());
+      if (differentiated) uses.differentiated.insert(results.begin(), results.end());
+      FindUses(network, (*subgraph)->nodes, uses);
+    }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const std::string& name = node.inputs[i];
       const Use use = node.op->UseOf(i);
@@ -86,11 +92,11 @@ Uses FindUses(const Network& network) {
       if (use == Use::kWeight || passes_weight) uses.layer_weights.insert(name);
       if (node.type == "InstanceNormalization") uses.instance_norm.insert(name);
       const bool computed_bound = use == Use::kBound && !network.initializers.contains(name);
-      if (differentiated && (use == Use::kData || use == Use::kWeight || computed_bound))
+      if (differentiated &&
+          (use == Use::kData || use == Use::kWeight || use == Use::kSequence || computed_bound))
         uses.differentiated.insert(name);
     }
   }
-  return uses;
 }
 
 bool IsParameter(const std::string& name, const Tensor& tensor, const Uses& uses) {
@@ -113,13 +119,17 @@ std::string SomeOf(const std::vector<std::string>& names) {
 
 void ChooseWeights(Network& network) {
   if (network.from_pytorch) SeparateEqualWeights(network);
-  const Uses uses = FindUses(network);
+  Uses uses;
+  for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
+  FindUses(network, network.nodes, uses);
   for (const auto& [name, tensor] : network.initializers) {
-    if (!IsFloat(tensor.dtype()) || uses.evaluated.contains(name)) continue;
-    if (uses.statistics.contains(name)) {
+    const bool may_change = IsFloat(tensor.dtype()) && !uses.evaluated.contains(name);
+    if (may_change && uses.statistics.contains(name)) {
       network.statistics.insert(name);
-    } else if (IsParameter(name, tensor, uses)) {
+    } else if (may_change && IsParameter(name, tensor, uses)) {
       network.parameters.insert(name);
+    } else if (!IsGenerated(name)) {
+      network.buffers[name] = tensor;
     }
   }
 }
