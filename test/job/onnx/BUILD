@@ -1,0 +1,17 @@
+load("//tools/bazel:rules.bzl", "if_cuda")
+
+cc_test(
+    name = "onnx_test",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    data = glob(["exports/*"]) + if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    tags = ["asan"],
+    deps = [
+        "//test/job/api:support",
+        "//test/job/files:scratch",
+        "@env//:gtest_main",
+        "@env//:protobuf",
+    ],
+)

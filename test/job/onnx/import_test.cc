@@ -1,0 +1,250 @@
+// How a model's shapes, types, weights and batch are treated.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <limits>
+
+#include "test/job/files/scratch.h"
+#include "test/job/onnx/model_file.h"
+
+namespace sluice::test {
+namespace {
+
+using OnnxImport = ScratchTest;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using Values = std::vector<double>;
+
+Tensor Floats(const Shape& shape, const std::vector<float>& values) { return Tensor::Of(shape, values); }
+Tensor List(const Shape& values) { return Tensor::Of({std::ssize(values)}, values); }
+
+// Minimises the sum of y.
+Program Trainer(const OnnxModel& model, const Shape& shape, const Cluster& cluster = {}) {
+  const auto forward = [model](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value y = model(scope / "net", {{"x", in["x"]}}).at("y");
+    return {{"y", y}, {"loss", Sum(y)}};
+  };
+  return Must(CpuJob(forward).Input("x", shape).Minimize("loss", Sgd{.lr = 1}).Compile(cluster));
+}
+
+TEST_F(OnnxImport, BindsAnInputThatDecidesAShape) {
+  const OnnxModel model = Must(
+      ModelFile().Input("x", {-1}).Input("shape", {2}, DType::kI64).Node("Reshape", {"x", "shape"}).Load());
+  const Predictor predictor = Must(model.Job().Device(DeviceKind::kCpu).CompilePredictor());
+  const auto run = [&](const Shape& shape) {
+    return predictor.Run({{"x", Noise("x", {6})}, {"shape", List(shape)}});
+  };
+  EXPECT_EQ(Must(run({2, -1})).at("y").shape(), (Shape{2, 3}));
+  EXPECT_TRUE(Refused(run({4, -1}).status(), {"to_y (Reshape in m.onnx)", "[6]", "[4,-1]"}));
+  EXPECT_EQ(Must(run({-1, 1})).at("y").shape(), (Shape{6, 1}));
+}
+
+void AddSubgraph(ModelFile& file, const std::string& name, ModelFile subgraph) {
+  onnx::file::Attribute& attribute = *file.graph().mutable_node()->rbegin()->add_attribute();
+  attribute.set_name(name);
+  attribute.set_type(5);
+  *attribute.mutable_g() = subgraph.graph();
+}
+
+TEST_F(OnnxImport, TakesTheBranchThatTheConditionNames) {
+  ModelFile file = ModelFile().Input("x", {2}).Input("c", {}, DType::kBool).Node("If", {"c"});
+  AddSubgraph(file, "then_branch", ModelFile().Node("Add", {"late", "w"}));
+  AddSubgraph(file, "else_branch", ModelFile().Store("k", Floats({}, {3})).Node("Mul", {"x", "k"}));
+  file.Store("w", Floats({2}, {10, 20})).Node("Neg", {"x"}, {"late"});
+  EXPECT_THAT(Must(file.Load()).parameters(), ElementsAre("w"));
+  const auto run = [&](float condition) {
+    return ValuesOf(
+        Must(file.Run({{"x", Floats({2}, {1, 2})}, {"c", Floats({}, {condition}).Cast(DType::kBool)}})));
+  };
+  EXPECT_EQ(run(1), (Values{9, 18}));
+  EXPECT_EQ(run(0), (Values{3, 6}));
+}
+
+TEST_F(OnnxImport, UnrollsALoopOverSequences) {
+  ModelFile body = ModelFile().Input("i", {}).Input("y", {}).Input("list", {});
+  body.graph().add_output()->set_name("longer");
+  body.Node("SequenceAt", {"rows", "i"}, {"row"})
+      .Node("SequenceInsert", {"list", "row", "front"}, {"longer"});
+  ModelFile file = ModelFile().Input("x", {3, 2}).Input("trips", {1}, DType::kI64).Store("front", Shape{0});
+  file.Node("SplitToSequence", {"x"}, {"rows"}, {{"keepdims", 0}}).Node("SequenceEmpty", {}, {"none"});
+  AddSubgraph(file.Node("Loop", {"trips", "", "none"}, {"reversed"}), "body", body);
+  file.Node("ConcatFromSequence", {"reversed"}, {"y"}, {{"axis", -1}, {"new_axis", 1}});
+  const auto run = [&](int64_t trips) {
+    return file.Run({{"x", Floats({3, 2}, {1, 2, 3, 4, 5, 6})}, {"trips", List({trips})}});
+  };
+  EXPECT_EQ(ValuesOf(Must(run(3))), (Values{5, 3, 1, 6, 4, 2}));
+  EXPECT_TRUE(Refused(run(4).status(), {"to_row", "position 3", "sequence of 3"}));
+  file.graph().mutable_node(3)->mutable_input(0)->assign("x");
+  EXPECT_TRUE(Refused(run(3).status(), {"to_y", "must be a sequence"}));
+}
+
+TEST_F(OnnxImport, RefusesAnEndlessLoop) {
+  ModelFile body = ModelFile().Input("i", {}).Input("y", {}).Input("same", {});
+  body.graph().add_output()->set_name("same");
+  ModelFile file = ModelFile().Input("x", {1}).Node("Loop", {"", "", "x"});
+  AddSubgraph(file, "body", body);
+  EXPECT_TRUE(Refused(file.Run({{"x", Floats({1}, {1})}}).status(), {"to_y", "unroll to more than"}));
+}
+
+TEST_F(OnnxImport, RefusesIndicesOutOfRange) {
+  const ModelFile table = ModelFile().Store("table", Floats({3}, {5, 6, 7})).Node("Gather", {"table", "i"});
+  const ModelFile given = ModelFile(table).Input("i", {2}, DType::kI64);
+  EXPECT_EQ(ValuesOf(Must(given.Run({{"i", List({-3, 2})}}))), (Values{5, 7}));
+  EXPECT_TRUE(Refused(given.Run({{"i", List({0, 41})}}).status(), {"41"}));
+  const ModelFile computed = ModelFile(table).Store("j", Shape{0, 4}).Node("Neg", {"j"}, {"i"});
+  EXPECT_TRUE(Refused(computed.Run({}).status(), {"to_y", "index -4", "size 3"}));
+}
+
+TEST_F(OnnxImport, ChoosesNearestPixelsByScaleAndNotBySize) {
+  const auto resize = [](float scale) {
+    const ModelFile::Attributes mode{{"coordinate_transformation_mode", "asymmetric"},
+                                     {"nearest_mode", "floor"}};
+    ModelFile file = ModelFile().Input("x", {1, 1, 1, 4}).Store("s", Floats({4}, {1, 1, scale, scale}));
+    file.Node("Resize", {"x", "", "s"}, {"y"}, mode);
+    EXPECT_THAT(Must(Must(file.Load()).Job().Device(DeviceKind::kCpu).Plan()).listing, HasSubstr("upsample"));
+    Values values = ValuesOf(Must(file.Run({{"x", Floats({1, 1, 1, 4}, {0, 1, 2, 3})}})));
+    values.resize(8);
+    return values;
+  };
+  EXPECT_EQ(resize(2), (Values{0, 0, 1, 1, 2, 2, 3, 3}));
+  EXPECT_EQ(resize(2.1F), (Values{0, 0, 0, 1, 1, 2, 2, 3}));
+}
+
+TEST_F(OnnxImport, ComputesInTheFilesFloatTypes) {
+  // 2049 and 257 are the first whole numbers that the narrow types lack.
+  for (const auto& [dtype, big, result] :
+       {std::tuple(DType::kF16, 2048.0F, 2048), {DType::kBF16, 256.0F, 256}, {DType::kF64, 2048.0F, 2049}}) {
+    ModelFile file = ModelFile().Input("x", {1, 2}, dtype).Store("w", Floats({2, 1}, {1, 1}).Cast(dtype));
+    const DType computed = Must(file.Node("MatMul", {"x", "w"}).Load()).inputs()[0].dtype;
+    EXPECT_EQ(computed, dtype == DType::kF64 ? DType::kF32 : dtype);
+    EXPECT_EQ(Must(file.Run({{"x", Floats({1, 2}, {big, 1}).Cast(computed)}})).At(0), result)
+        << NameOf(dtype);
+  }
+}
+
+TEST_F(OnnxImport, ReadsGroupNormsWeightsByOpset) {
+  const auto run = [](int opset, const Tensor& scale) {
+    return ModelFile(opset)
+        .Input("x", {1, 4})
+        .Store("w", scale)
+        .Node("GroupNormalization", {"x", "w", "w"}, {"y"}, {{"num_groups", 2}, {"epsilon", 0.0F}})
+        .Run({{"x", Floats({1, 4}, {1, 3, 9, 5})}});
+  };
+  EXPECT_EQ(ValuesOf(Must(run(18, Floats({2}, {2, 3})))), (Values{0, 4, 6, 0}));
+  EXPECT_EQ(ValuesOf(Must(run(21, Floats({4}, {1, 2, 3, 4})))), (Values{0, 4, 6, 0}));
+  EXPECT_TRUE(Refused(run(21, Floats({2}, {2, 3})).status(), {"must be [4]"}));
+}
+
+TEST_F(OnnxImport, TrainsWeightsButNotConstants) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  ModelFile file = ModelFile().Input("x", {2, 2});
+  file.Store("eye", Floats({2, 2}, {1, 0, 0, 1})).Node("MatMul", {"x", "eye"}, {"a"});
+  file.Store("one/bias", Floats({1}, {0})).Store("zeros", Floats({2, 2}, {0, 0, 0, 0}));
+  file.Store("scalar", Floats({}, {2})).Store("val_3", Floats({1}, {2})).Store("unused", Floats({2}, {1, 2}));
+  file.Store("causal", Floats({2}, {0, -kInfinity})).Store("window", Floats({2}, {-100, 0}));
+  file.Store("lower", Floats({2, 2}, {1, 0, 1, 1}));
+  file.Node("Sum", {"a", "one/bias", "zeros", "scalar", "val_3", "causal", "window", "lower"}, {"b"});
+  file.Store("exponents", Floats({2}, {2, 3})).Node("Pow", {"b", "exponents"}, {"c"});
+  file.Store("limits", Floats({2}, {2, 3}))
+      .Node("Less", {"c", "limits"}, {"d"})
+      .Node("Where", {"d", "c", "x"}, {"e"});
+  file.Store("scales", Floats({2}, {1, 2})).Node("Abs", {"scales"}, {"f"}).Node("Resize", {"e", "", "f"});
+  const OnnxModel model = Must(file.Load());
+  EXPECT_THAT(model.parameters(), ElementsAre("eye", "one/bias", "zeros"));
+  const Tensors weights = Must(Trainer(model, {2, 2}).Weights());
+  EXPECT_EQ(weights.size(), 3);
+  EXPECT_EQ(ValuesOf(weights.at("net.eye")), (Values{1, 0, 0, 1}));
+}
+
+TEST_F(OnnxImport, BatchNormFollowsTheDataOnlyInTrainingMode) {
+  const auto file = [](int training) {
+    ModelFile norm = ModelFile().Input("x", {-1, 1});
+    for (const std::string name : {"w", "b", "mean", "var"}) norm.Store(name, Floats({1}, {1}));
+    return norm.Node("BatchNormalization", {"x", "w", "b", "mean", "var"}, {"y"},
+                     {{"training_mode", training}, {"momentum", 0.75F}, {"epsilon", 0.0F}});
+  };
+  const Tensors batch{{"x", Floats({2, 1}, {3, 7})}};
+  for (const int training : {0, 1}) {
+    const OnnxModel model = Must(file(training).Load());
+    EXPECT_THAT(model.statistics(), ElementsAre("mean", "var"));
+    EXPECT_EQ(model.training_warnings().size(), 1 - training);
+    EXPECT_EQ(ValuesOf(Must(Predict(model, batch)).at("y")), (Values{3, 7}));
+    Program program = Trainer(model, {2, 1});
+    EXPECT_EQ(ValuesOf(Must(Must(program.Step(batch)).Get("y"))), training ? (Values{0, 2}) : (Values{3, 7}));
+    const Tensors weights = Must(program.Weights());
+    EXPECT_EQ(weights.at("net.mean").At(0), training ? 0.75 + 0.25 * 5 : 1);
+    EXPECT_EQ(weights.at("net.var").At(0), training ? 0.75 + 0.25 * 8 : 1);
+  }
+}
+
+TEST_F(OnnxImport, DropsOutOnlyWhileTrainingAndAlikeOnAnyRanks) {
+  ModelFile file = ModelFile().Input("x", {-1, 500}).Store("ratio", Floats({}, {0.75}));
+  file.Store("on", Floats({}, {1}).Cast(DType::kBool)).Store("w", Tensor(DType::kF32, {500}));
+  const OnnxModel model =
+      Must(file.Node("Dropout", {"x", "ratio", "on"}, {"a"}).Node("Add", {"a", "w"}).Load());
+  const Tensors batch{{"x", Floats({4, 500}, std::vector<float>(2000, 1))}};
+  const auto step = [&](Program& program) { return ValuesOf(Must(Must(program.Step(batch)).Get("y"))); };
+  Program program = Trainer(model, {4, 500});
+  EXPECT_THAT(ValuesOf(Must(Must(program.Evaluate(batch)).Get("y"))), testing::Each(1));
+  const Values first = step(program);
+  EXPECT_THAT(first, testing::Each(testing::AnyOf(0, 4)));
+  EXPECT_NEAR(std::ranges::count(first, 4), 500, 80);
+  Values second = step(program);
+  for (double& value : second) value += 4;  // Undoes the update of w.
+  EXPECT_THAT(second, testing::Each(testing::AnyOf(0, 4)));
+  EXPECT_NE(second, first);
+  OnRanks(2, [&](const Cluster& cluster) {
+    Program shared = Trainer(model, {4, 500}, cluster);
+    EXPECT_EQ(step(shared), first);
+  });
+}
+
+TEST_F(OnnxImport, GradientsStayFiniteAtExtremes) {
+  for (const std::string type :
+       {"Sigmoid", "Softmax", "LogSoftmax", "Gelu", "Softplus", "Mish", "Elu", "Swish"}) {
+    ModelFile file = ModelFile(24).Input("x", {1, 4}).Store("w", Floats({4}, {-1e4, 0, 200, 1e4}));
+    Program program = Trainer(Must(file.Node("Add", {"x", "w"}, {"a"}).Node(type, {"a"}).Load()), {1, 4});
+    Must(program.Step({{"x", Tensor(DType::kF32, {1, 4})}}));
+    for (const double value : ValuesOf(Must(program.Weights()).at("net.w")))
+      EXPECT_TRUE(std::isfinite(value)) << type;
+  }
+}
+
+TEST_F(OnnxImport, RunsAFixedBatchModelAtOtherSizes) {
+  ModelFile file = ModelFile().Input("x", {2, 4}).Store("rows", Shape{4, -1}).Store("back", Shape{2, 4});
+  file.Store("last", Shape{1}).Node("Reshape", {"x", "rows"}, {"a"}).Node("CumSum", {"a", "last"}, {"b"});
+  file.Node("Reshape", {"b", "back"});
+  EXPECT_EQ(ValuesOf(Must(file.Run({{"x", Floats({1, 4}, {1, 2, 3, 4})}}))), (Values{1, 3, 3, 7}));
+  EXPECT_EQ(ValuesOf(Must(file.Run({{"x", Floats({3, 4}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3})}}))),
+            (Values{1, 3, 3, 7, 5, 11, 7, 15, 9, 10, 2, 5}));
+}
+
+TEST_F(OnnxImport, NeverMixesTheSamplesOfAFixedBatchModel) {
+  const ModelFile start =
+      ModelFile().Input("x", {1, 4}).Store("zero", Shape{0}).Store("w", Noise("w", {3, 4}));
+  for (const ModelFile& file :
+       {ModelFile(start).Node("Softmax", {"x"}, {"y"}, {{"axis", 0}}),
+        ModelFile(start).Node("ReduceSum", {"x"}), ModelFile(start).Node("Gather", {"x", "zero"}),
+        ModelFile(start).Node("Concat", {"x", "x"}, {"y"}, {{"axis", 0}}),
+        ModelFile(start).Node("Gemm", {"x", "x"}, {"y"}, {{"transB", 1}}),
+        ModelFile(start).Node("Add", {"x", "w"})}) {
+    EXPECT_TRUE(file.Run({{"x", Noise("x", {1, 4})}}).ok());
+    for (const int64_t batch : {2, 3})
+      EXPECT_TRUE(Refused(file.Run({{"x", Noise("x", {batch, 4})}}).status(), {"to_y", "dynamic batch"}));
+  }
+}
+
+TEST_F(OnnxImport, ChecksTheInputsThatALayerIsGiven) {
+  const OnnxModel model = Must(ModelFile().Input("x", {-1, 4}).Node("Relu", {"x"}).Load());
+  const auto plan = [&](const std::string& name, const Shape& shape) {
+    const auto forward = [&](const Scope& scope, const Inputs& in) -> Outputs {
+      return {{"y", model(scope, {{name, in["x"]}}).at("y")}};
+    };
+    return CpuJob(forward).Input("x", shape).Plan().status();
+  };
+  EXPECT_TRUE(Refused(plan("x", {2, 5}), {"\"x\"", "f32[2,5]", "f32[any,4]"}));
+  EXPECT_TRUE(Refused(plan("image", {2, 4}), {"no input \"image\"", "x"}));
+}
+
+}  // namespace
+}  // namespace sluice::test
