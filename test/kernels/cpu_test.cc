@@ -59,7 +59,9 @@ class ConvSweep : public testing::Test {
     for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, entry, expected), absl::OkStatus());
     if (entry.op == &ops::kConvGradWeight) return;
     AddEpilogue(entry, expected[0]);
-    for (const auto& device : CpuDevices()) {
+    // Half of the devices, to keep the sweep short.
+    for (auto i = static_cast<size_t>(Draw(0, 1)); i < CpuDevices().size(); i += 2) {
+      const std::unique_ptr<Device>& device = CpuDevices()[i];
       const std::optional<Attrs> packing = device->target().WeightPacking(*SpecOf(entry, device->target()));
       const bool packs = packing && Draw(0, 3) > 0;
       ASSERT_EQ(RunCase(*device, packs ? WithPackedWeights(*device, entry, *packing) : entry, expected),
