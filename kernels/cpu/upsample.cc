@@ -17,6 +17,8 @@ namespace {
 // A result this large leaves the caches before it is read again, so it may as well pass them by.
 constexpr int64_t kStreamedBytes = int64_t{8} << 20;
 
+constexpr int64_t kPrefetchBytes = 2048;
+
 // Element i of the result is the first target of source i, and one more ends the last.
 std::vector<int64_t> FirstTargets(const NearestAxis& axis) {
   std::vector<int64_t> firsts(axis.sources + 1);
@@ -174,6 +176,10 @@ class UpsampleKernel final : public CpuKernel {
     }
     for (int64_t x = 0; x < width; ++x, source += depth, top += 2 * depth, below += 2 * depth) {
       for (int64_t c = 0; c < depth; c += 4) {
+        // With many channels the reads jump about, which the hardware does not foresee.
+        if (c % 8 == 0) {
+          for (const T* line : {top, below}) __builtin_prefetch(line + 2 * c + kPrefetchBytes / sizeof(T));
+        }
         StoreQuad(
             LoadQuad(top + c) + LoadQuad(top + depth + c) + LoadQuad(below + c) + LoadQuad(below + depth + c),
             source + c);
