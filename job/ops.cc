@@ -119,12 +119,7 @@ Value operator/(const Operand& a, const Operand& b) {
 }
 
 Value Sigmoid(const Operand& x) {
-  // exp(-|x|) cannot overflow, in the value or in its gradient.
-  return Elementwise({x}, [](const Scalars& v) {
-    const Scalar negative = v[0] < 0;
-    const Scalar small = Apply(ScalarOp::kExp, Select(negative, v[0], -v[0]));
-    return Select(negative, small, small.Like(1)) / (1 + small);
-  });
+  return Elementwise({x}, [](const Scalars& v) { return ops::Logistic(v[0]); });
 }
 
 Value Where(const Operand& condition, const Operand& yes, const Operand& no) {

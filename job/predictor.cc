@@ -1,6 +1,7 @@
 #include "job/predictor.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <list>
 #include <mutex>
@@ -106,7 +107,8 @@ class Predictor::Impl {
     ASSIGN_OR_RETURN(std::unique_ptr<Worker> worker, TakeWorker());
     ASSIGN_OR_RETURN(const int plan, Load(*worker, variant));
     const auto load = [&](std::span<void* const> buffers) {
-      for (size_t i = 0; i < buffers.size(); ++i) {
+      if (buffers.size() > inputs.size()) *static_cast<int64_t*>(buffers.back()) = random_calls_++;
+      for (size_t i = 0; i < inputs.size(); ++i) {
         const Tensor& input = inputs.at(variant->inputs[i].name);
         CopyElements(buffers[i], input.data(), input.bytes());
       }
@@ -168,6 +170,7 @@ class Predictor::Impl {
       ASSIGN_OR_RETURN(given_weights, MatchWeights(compiler.WeightTypes(), *early_weights_));
     }
     compiler_ = compiler;  // Even if the rest fails, the store may have these variables in these layouts.
+    step.inputs.resize(spec_.inputs.size());  // Without the one that keys random numbers.
     auto variant = std::make_shared<Variant>(std::move(step.inputs), std::move(step.outputs));
     for (const std::string& name : example.bound) variant->bound[name] = Clone(example.tensors->at(name));
     ASSIGN_OR_RETURN(variant->plan, store_->Admit(std::move(step.plan)));
@@ -249,6 +252,7 @@ class Predictor::Impl {
   const Backend backend_;
   const int64_t available_bytes_;  // Before this predictor took any.
   const std::shared_ptr<VariableStore> store_;
+  std::atomic<int64_t> random_calls_ = 0;
 
   // The three locks are taken in this order. A call whose plan is ready never waits for the first.
   std::mutex compiling_;

@@ -16,6 +16,7 @@ namespace {
 
 // The names of variables that are no part of the model begin so.
 constexpr std::string_view kReservedPrefix = "optimizer/";
+constexpr std::string_view kDrawCounter = "optimizer/draws";
 
 thread_local Recorder* current_recorder = nullptr;
 
@@ -189,6 +190,7 @@ void Recorder::RequireIndices(ValueId indices, int64_t size) {
 }
 
 absl::Status Recorder::GiveToEvaluator(ValueId unknown) {
+  if (unknown == step_) return Invalid("it is random");
   if (const auto variable = std::ranges::find(graph_.variables, unknown, &Variable::value);
       variable != graph_.variables.end()) {
     return Invalid("it depends on the weight ", variable->name, ", which may change");
@@ -215,9 +217,11 @@ std::optional<Tensor> Recorder::Evaluate(ValueId id, std::string_view what) {
 }
 
 ValueId Recorder::Uniform(const Shape& shape) {
-  if (step_ == kNoValue) {
-    step_ = graph_.AddVariable(absl::StrCat(kReservedPrefix, "draws"), {DType::kI64, {}},
-                               Variable::Kind::kOptimizer, Initializer::Constant(0));
+  if (step_ == kNoValue && predicting()) {
+    step_ = graph_.AddInput(std::string(kDrawCounter), {DType::kI64, {}});
+  } else if (step_ == kNoValue) {
+    step_ = graph_.AddVariable(std::string(kDrawCounter), {DType::kI64, {}}, Variable::Kind::kOptimizer,
+                               Initializer::Constant(0));
     const ValueId next = ops::Map(graph_, {step_}, [](const ops::Scalars& x) { return x[0] + 1; });
     graph_.variables.back().updated = next;
   }

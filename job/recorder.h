@@ -36,6 +36,7 @@ class Recorder {
 
   Graph& graph() { return graph_; }
   bool training() const { return training_; }
+  bool predicting() const { return example_ != nullptr; }
   int batch_norm_groups() const { return batch_norm_groups_; }
 
   // Fails the graph for a value that is not from this call of the model.
@@ -63,7 +64,8 @@ class Recorder {
   // whose values then choose the plan. Otherwise the graph fails, with `what` as the subject of the message.
   std::optional<Tensor> Evaluate(ValueId id, std::string_view what);
 
-  // Numbers on [0, 1) that differ for each call and each step.
+  // Numbers on [0, 1) that differ for each call and each step. In a prediction, the step is an i64 input that
+  // follows the declared ones.
   ValueId Uniform(const Shape& shape);
 
  private:

@@ -5,7 +5,6 @@
 #include "job/files/safetensors.h"  // IWYU pragma: export
 #include "job/grouped_matmul.h"     // IWYU pragma: export
 #include "job/models/models.h"      // IWYU pragma: export
-#include "job/nn/convolutions.h"    // IWYU pragma: export
 #include "job/nn/layers.h"          // IWYU pragma: export
 #include "job/nn/losses.h"          // IWYU pragma: export
 #include "job/nn/sampling.h"        // IWYU pragma: export

@@ -1,4 +1,4 @@
-// Functions that add primitive ops to a graph, filling in their attributes.
+// Functions that add primitive ops to a graph, filling in their attributes. Axes count from the front.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +33,9 @@ ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
 
 // As one formula, its gradient needs only x.
 inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(ScalarOp::kRelu, x); }
+// exp(-|x|), which cannot overflow, in the value or in its gradient.
+inline Scalar Decay(Scalar x) { return Apply(ScalarOp::kExp, Select(x < 0, x, -x)); }
+inline Scalar Logistic(Scalar x) { return Select(x < 0, Decay(x), x.Like(1)) / (1 + Decay(x)); }
 
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
 ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
@@ -42,7 +45,7 @@ ValueId Copy(Graph& graph, ValueId x, const Layout& layout);
 // all operands have one type. A plain copy gives kInput.
 std::optional<ScalarOp> SoleScalarOp(const Graph& graph, const Node& node);
 
-// `op` is kReduceSum or kReduceMax.
+// `op` is kReduceSum or kReduceMax. 16-bit floats go by way of f32.
 ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes);
 // A maximum that passes no gradient back, for shifts that cancel.
 ValueId DetachedMax(Graph& graph, ValueId x, int64_t axis);

@@ -70,7 +70,12 @@ absl::StatusOr<Axes> CheckedAxes(std::string_view op, const Shape& x, const Shap
       return Invalid(op, " input ", ToString(x), " and weight ", ToString(w),
                      " must have spatial sizes from 1 to 2^30");
     }
-    if (transposed ? axis.cut() < 1 : axis.padded() < axis.window()) {
+    if (!transposed && axis.padded() < axis.window()) {
+      return Invalid(op, " input ", ToString(x), " with pads ", axis.before, " and ", axis.after, " on axis ",
+                     2 + i, " is smaller than the window ", ToString(Shape(w.begin() + 2, w.end())),
+                     axis.dilation == 1 ? "" : absl::StrCat(" at dilation ", axis.dilation));
+    }
+    if (transposed && axis.cut() < 1) {
       return Invalid(op, " of input ", ToString(x), " and weight ", ToString(w), " with pads ", axis.before,
                      " and ", axis.after, " leaves nothing on axis ", 2 + i, ", whose window is ",
                      axis.window());
@@ -83,11 +88,12 @@ absl::StatusOr<Axes> CheckedAxes(std::string_view op, const Shape& x, const Shap
 absl::StatusOr<Axes> Check(const Graph& graph, ValueId x, ValueId weight, ValueId bias,
                            const ConvGeometry& geometry, bool transposed) {
   RETURN_IF_ERROR(graph.status());
-  const std::string op = transposed ? "ConvTranspose" : "Conv";
+  std::string op = transposed ? "ConvTranspose" : "Conv";
   const TensorType input = graph.type(x);
   const Shape w = graph.shape(weight);
   if (input.rank() < 3 || input.rank() > 5)
     return Invalid(op, " input ", ToString(input.shape), " must be [N,C] and 1 to 3 spatial axes");
+  absl::StrAppend(&op, input.rank() - 2, "d");
   RETURN_IF_ERROR(CheckFloats(op + " input", input, input.rank()));
   RETURN_IF_ERROR(CheckFloats(op + " weight", graph.type(weight), input.rank()));
   RETURN_IF_ERROR(CheckChannels(op, input.shape, w, geometry.groups, transposed));

@@ -26,7 +26,8 @@ extern const OpDef kReduceMax;
 
 // ---- movement.cc. Any element type.
 
-// Views, which have no kernel. Reshape takes "shape"; transpose's output axis i is input axis "order"[i].
+// Views, which have no kernel. Reshape takes "shape", and keeps any layout of which that is a view.
+// Transpose's output axis i is input axis "order"[i].
 extern const OpDef kReshape;
 extern const OpDef kTranspose;
 // These three work in any layout, which all their operands share.
@@ -38,13 +39,15 @@ extern const OpDef kPad;
 extern const OpDef kConcat;
 
 // ---- indexing.cc. Indices are i64. A negative one counts from the end of "axis"; one that is out of range
-// even so reads as 0 and writes nothing.
+// even so reads as 0 and writes nothing. x has any layout; the indices are row-major, and their axes take the
+// place of "axis" in memory.
 
 // (x, indices) -> x with "axis" replaced by the indices' axes. Any element type.
 extern const OpDef kGather;
 // (x, indices, updates) -> x, with each slice of the updates combined, by "combine" (a Combine), into the one
 // that its index names. The updates have the shape of gather(x, indices), and are applied in the indices'
-// order, so the result is deterministic. f32 or i64. It may be written over x.
+// order, so the result is deterministic. f32 or i64. It may be written over x. Without x, as gather's
+// gradient, it adds into zeros of "shape".
 extern const OpDef kScatter;
 // (x) -> its running sums along "axis", from the end if "reverse". f32 or i64.
 extern const OpDef kCumSum;
@@ -75,8 +78,9 @@ extern const OpDef kGroupedMatMul;
 // the Target's conv_weight_layout. All three take "strides", "pads" (on both sides) and "dilations", each
 // for height and width, and "groups".
 
-// Once gradients are taken, and only if the Target offers it:
+// Once gradients are taken, and only if the Target offers it, the first two may have:
 // - an epilogue: (x, w, optional bias [O], optional residual like y) -> their sum, through ReLU if "relu".
+//   There is no residual without a bias, and y may be written over it.
 // - a packed weight: w is the result of kPack, and "weight_shape" says what it was.
 extern const OpDef kConv;            // (x, w) -> y
 extern const OpDef kConvGradInput;   // (dy, w) -> dx of "shape". Also the transposed convolution.
@@ -89,7 +93,7 @@ extern const OpDef kPack;
 // ---- pool.cc. Channels-last. Both take "window", "strides" and "pads", for height and width.
 
 // (x) -> (y, u8 choice). The choice is row * window width + column, within the padded window, of the first
-// maximum. A NaN counts as greater than all before it, as in PyTorch.
+// maximum. A NaN counts as greater than all before it, as in PyTorch. With "values_only" there is no choice.
 extern const OpDef kMaxPool;
 extern const OpDef kMaxPoolGrad;  // (dy, choice) -> dx of "shape"
 

@@ -18,6 +18,57 @@ Initializer DefaultInitializer(double fan_in) {
   return Initializer::Uniform(-bound, bound);
 }
 
+struct ConvKind {
+  std::string_view name;
+  size_t spatial_axes = 1;
+  bool transposed = false;
+};
+
+Value Convolve(const ConvKind& layer, const Scope& scope, Value x, int64_t channels, int64_t kernel,
+               const ConvTransposeOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId input = recorder.Id(x);
+  const size_t axes = layer.spatial_axes;
+  if (x.shape().size() != 2 + axes) {
+    return recorder.Refuse(layer.name, " input ", ToString(x.shape()), " must be ",
+                           axes == 1 ? "[N,C,L]" : "[N,C,H,W]");
+  }
+  const int64_t groups = options.groups;
+  if (groups < 1 || x.dim(1) % groups != 0 || channels % groups != 0) {
+    return recorder.Refuse(layer.name, " has ", groups, " groups, which must divide its ", x.dim(1),
+                           " input and ", channels, " output channels");
+  }
+  if (options.padding < 0)
+    return recorder.Refuse(layer.name, " has padding ", options.padding, ", which must not be negative");
+  if (options.output_padding < 0 ||
+      options.output_padding >= std::max({options.stride, options.dilation, int64_t{1}})) {
+    return recorder.Refuse(layer.name, " has output_padding ", options.output_padding,
+                           ", which must be from 0 and less than its stride or its dilation");
+  }
+
+  Shape shape = layer.transposed ? Shape{x.dim(1), channels / groups} : Shape{channels, x.dim(1) / groups};
+  shape.resize(2 + axes, kernel);
+  // PyTorch takes the fan-in from axis 1 of the weight, even where that counts outputs.
+  const Initializer uniform = DefaultInitializer(static_cast<double>(shape[1]) * std::pow(kernel, axes));
+  const ValueId weight = recorder.Id(
+      scope.Parameter("weight", shape, options.weight_initializer ? *options.weight_initializer : uniform));
+  const ValueId bias = options.bias ? recorder.Id(scope.Parameter("bias", {channels}, uniform)) : kNoValue;
+  const ops::ConvGeometry geometry{Shape(axes, options.stride), Shape(axes, options.padding),
+                                   Shape(axes, options.padding - options.output_padding),
+                                   Shape(axes, options.dilation), groups};
+  const auto convolve = layer.transposed ? ops::TransposedConvolution : ops::Convolution;
+  return recorder.Wrap(convolve(recorder.graph(), input, weight, bias, geometry));
+}
+
+ConvTransposeOptions WithNoOutputPadding(const Conv2dOptions& options) {
+  return {.stride = options.stride,
+          .padding = options.padding,
+          .dilation = options.dilation,
+          .groups = options.groups,
+          .bias = options.bias,
+          .weight_initializer = options.weight_initializer};
+}
+
 }  // namespace
 
 Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
@@ -34,22 +85,22 @@ Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions&
       ops::Map(graph, ScalarOp::kAdd, {y, recorder.Id(scope.Parameter("bias", {features}, uniform))}));
 }
 
+Value Conv1d(const Scope& scope, Value x, int64_t channels, int64_t kernel, const Conv1dOptions& options) {
+  return Convolve({"Conv1d", 1, false}, scope, x, channels, kernel, WithNoOutputPadding(options));
+}
+
 Value Conv2d(const Scope& scope, Value x, int64_t channels, int64_t kernel, const Conv2dOptions& options) {
-  Recorder& recorder = Recorder::At(scope);
-  Graph& graph = recorder.graph();
-  const ValueId input = recorder.Id(x);
-  if (x.shape().size() != 4)
-    return recorder.Refuse("Conv2d input ", ToString(x.shape()), " must be [N,C,H,W]");
-  const int64_t group_width = x.dim(1) / std::max<int64_t>(options.groups, 1);
-  const Initializer uniform = DefaultInitializer(static_cast<double>(group_width) * std::pow(kernel, 2));
-  const Value weight = scope.Parameter("weight", {channels, group_width, kernel, kernel},
-                                       options.weight_initializer ? *options.weight_initializer : uniform);
-  const ValueId y =
-      ops::Conv(graph, input, recorder.Id(weight), {Shape(2, options.stride), Shape(2, options.padding)},
-                Shape(2, options.dilation), options.groups);
-  if (!options.bias) return recorder.Wrap(y);
-  const ValueId bias = recorder.Id(scope.Parameter("bias", {channels}, uniform));
-  return recorder.Wrap(ops::Map(graph, ScalarOp::kAdd, {y, ops::PerChannel(graph, bias, y)}));
+  return Convolve({"Conv2d", 2, false}, scope, x, channels, kernel, WithNoOutputPadding(options));
+}
+
+Value ConvTranspose1d(const Scope& scope, Value x, int64_t channels, int64_t kernel,
+                      const ConvTransposeOptions& options) {
+  return Convolve({"ConvTranspose1d", 1, true}, scope, x, channels, kernel, options);
+}
+
+Value ConvTranspose2d(const Scope& scope, Value x, int64_t channels, int64_t kernel,
+                      const ConvTransposeOptions& options) {
+  return Convolve({"ConvTranspose2d", 2, true}, scope, x, channels, kernel, options);
 }
 
 Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {

@@ -74,10 +74,6 @@ Scalar AtLeast(Scalar x, Scalar low) { return Select(x <= low, low, x); }
 Scalar AtMost(Scalar x, Scalar high) { return Select(high <= x, high, x); }
 Scalar UnitRange(Scalar x) { return AtMost(AtLeast(x, x.Like(0)), x.Like(1)); }
 
-// exp(-|x|), which cannot overflow, in its value or in its gradient.
-Scalar Decay(Scalar x) { return Apply(kExp, Select(x < 0, x, -x)); }
-Scalar Logistic(Scalar x) { return Select(x < 0, Decay(x), x.Like(1)) / (1 + Decay(x)); }
-
 Scalar Clip(const Call& call, const Scalars& x) {
   const Scalar raised = call.HasInput(1) ? AtLeast(x[0], x[1]) : x[0];
   return call.HasInput(2) ? AtMost(raised, x[2]) : raised;
@@ -103,12 +99,14 @@ Scalar Selu(const Call& call, const Scalars& x) {
   return call.Float("gamma", 1.05070102) * ExponentialLinear(x[0], call.Float("alpha", 1.67326319));
 }
 
-Scalar Sigmoid(const Call& /*call*/, const Scalars& x) { return Logistic(x[0]); }
-Scalar Swish(const Call& call, const Scalars& x) { return x[0] * Logistic(x[0] * call.Float("alpha", 1)); }
+Scalar Sigmoid(const Call& /*call*/, const Scalars& x) { return ops::Logistic(x[0]); }
+Scalar Swish(const Call& call, const Scalars& x) {
+  return x[0] * ops::Logistic(x[0] * call.Float("alpha", 1));
+}
 
 Scalar Softplus(const Call& /*call*/, const Scalars& x) {
   // log(1 + d) loses a small d, for which the series is exact enough.
-  const Scalar d = Decay(x[0]);
+  const Scalar d = ops::Decay(x[0]);
   return Select(x[0] < 0, x[0].Like(0), x[0]) + Select(d < 1e-3, d * (1 - 0.5 * d), Apply(kLog, 1 + d));
 }
 

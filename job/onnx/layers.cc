@@ -237,7 +237,8 @@ Lowered BatchNorm(Call& call) {
 
 Lowered Dropout(Call& call) {
   double ratio = 0;
-  if (call.training()) {
+  // PyTorch can export dropout only switched on for good, and such a file must serve as well as train.
+  if (call.training() || (call.recorder().predicting() && !call.from_pytorch())) {
     ASSIGN_OR_RETURN(const double active, call.Number(2, "the training mode", 0));
     if (active != 0) {
       ASSIGN_OR_RETURN(ratio, call.Number(1, "the ratio", 0.5));

@@ -28,9 +28,12 @@ absl::StatusOr<std::string> ExternalPath(const std::string& location, const std:
   const fs::path folder = fs::canonical(PathBeside(model_path, "."), error);
   const fs::path real = error ? fs::path() : fs::canonical(folder / relative, error);
   if (error) return Invalid("cannot open its external data \"", location, "\": ", error.message());
-  // A link may lead anywhere.
-  if (std::mismatch(folder.begin(), folder.end(), real.begin(), real.end()).first != folder.end())
-    return outside();
+  const auto within = [&](const fs::path& top) {
+    return !top.empty() && std::mismatch(top.begin(), top.end(), real.begin(), real.end()).first == top.end();
+  };
+  // A link may lead anywhere. In a cache such as Hugging Face's, the model and its data both link to one
+  // store.
+  if (!within(folder) && !within(fs::canonical(model_path, error).parent_path())) return outside();
   return real.string();
 }
 

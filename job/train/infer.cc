@@ -19,13 +19,19 @@ constexpr int64_t kDefaultTimedSteps = 10;
 
 void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
 
+std::vector<OnnxModel::Port> InputsOf(const JobModel& model) {
+  return model.onnx() ? model.onnx()->inputs() : std::vector<OnnxModel::Port>{{kInput}};
+}
+
 // For inputs like `inputs`.
 absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& options, const Tensors& inputs) {
   const auto forward = [model](const Scope& scope, const Inputs& given) {
     return Outputs{{kOutput, model(scope, given[kInput])}};
   };
   JobBuilder builder = model.onnx() ? model.onnx()->Job() : JobBuilder(forward);
-  if (!model.onnx()) builder.Input(kInput, inputs.at(kInput).shape());
+  for (const OnnxModel::Port& port : InputsOf(model)) {
+    if (!port.shape) builder.Input(port.name, inputs.at(port.name).shape(), port.dtype);
+  }
   model.Configure(builder, options);
   ASSIGN_OR_RETURN(Predictor predictor, builder.CompilePredictor());
   RETURN_IF_ERROR(
@@ -36,9 +42,8 @@ absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& optio
 // The model's inputs from a file, with floats in the width that it takes.
 absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& path) {
   ASSIGN_OR_RETURN(const Tensors stored, LoadSafetensors(path));
-  const std::vector<OnnxModel::Port> built_in{{kInput}};
   Tensors inputs;
-  for (const OnnxModel::Port& port : model.onnx() ? model.onnx()->inputs() : built_in) {
+  for (const OnnxModel::Port& port : InputsOf(model)) {
     const auto found = stored.find(port.name);
     if (found == stored.end())
       return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ",

@@ -157,7 +157,6 @@ using RandomLoop = void(uint64_t key, bool normal, int64_t first, int64_t step, 
 // Each is in the header of its name.
 struct ElementLoops;
 struct SamplingLoops;
-struct SmallProductLoops;
 
 struct VectorCode {
   const char* name;
@@ -168,7 +167,6 @@ struct VectorCode {
   const GemmLoops* gemm;
   const WinogradLoops* winograd;
   const SamplingLoops* sampling;
-  const SmallProductLoops* small_product;
   RandomLoop* random;
 };
 

@@ -50,7 +50,6 @@ extern const PoolLoops kPoolLoops;
 extern const GemmLoops kGemmLoops;
 extern const WinogradLoops kWinogradLoops;
 extern const SamplingLoops kSamplingLoops;
-extern const SmallProductLoops kSmallProductLoops;
 RandomLoop FillRandom;
 
 }  // namespace sluice::cpu::SLUICE_ISA

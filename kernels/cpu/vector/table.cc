@@ -15,7 +15,6 @@ constinit const VectorCode SLUICE_ISA::kVectorCode{SLUICE_NAME_OF(SLUICE_ISA),
                                                    &kGemmLoops,
                                                    &kWinogradLoops,
                                                    &kSamplingLoops,
-                                                   &kSmallProductLoops,
                                                    FillRandom};
 
 }  // namespace sluice::cpu

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "core/ops/build.h"
-#include "job/nn/convolutions.h"
 #include "job/recorder.h"
 #include "test/job/api/support.h"
 

@@ -1,7 +1,6 @@
 // Folding, packing and epilogues change no result.
 #include <random>
 
-#include "job/nn/convolutions.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {

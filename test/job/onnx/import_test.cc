@@ -199,6 +199,26 @@ TEST_F(OnnxImport, DropsOutOnlyWhileTrainingAndAlikeOnAnyRanks) {
   });
 }
 
+TEST_F(OnnxImport, APredictorNeitherFoldsNorMergesDropouts) {
+  ModelFile file = ModelFile().Store("ratio", Floats({}, {0.5})).Store("shape", Shape{1000});
+  file.Input("on", {}, DType::kBool).Store("one", Floats({}, {1})).Node("Expand", {"one", "shape"}, {"ones"});
+  for (const std::string name : {"a", "b"}) file.Node("Dropout", {"ones", "ratio", "on"}, {name});
+  file.Node("Sub", {"a", "b"});
+  const auto difference = [](const Predictor& predictor, float on) {
+    return ValuesOf(Must(predictor.Run({{"on", Floats({}, {on}).Cast(DType::kBool)}})).at("y"));
+  };
+  const auto compile = [&] {
+    return Must(Must(file.Load()).Job().Device(DeviceKind::kCpu).CompilePredictor());
+  };
+  const Predictor predictor = compile();
+  const Values first = difference(predictor, 1);
+  EXPECT_NEAR(std::ranges::count(first, 0), 500, 65);
+  EXPECT_NE(difference(predictor, 1), first);
+  EXPECT_THAT(difference(predictor, 0), testing::Each(0));
+  file.proto().set_producer_name("pytorch");
+  EXPECT_THAT(difference(compile(), 1), testing::Each(0));
+}
+
 TEST_F(OnnxImport, GradientsStayFiniteAtExtremes) {
   for (const std::string type :
        {"Sigmoid", "Softmax", "LogSoftmax", "Gelu", "Softplus", "Mish", "Elu", "Swish"}) {

@@ -1,7 +1,0 @@
-#pragma once
-
-namespace sluice::cpu {
-
-struct SmallProductLoops {};
-
-}  // namespace sluice::cpu
