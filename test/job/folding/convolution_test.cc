@@ -112,7 +112,8 @@ TEST(Convolutions, SayWhatIsWrong) {
   EXPECT_TRUE(Refused(status({2, 3, 5}, General({4, 3, 2}, {3}, plain, true)), {"3 channels", "expects 4"}));
   EXPECT_TRUE(
       Refused(status({2, 3, 5}, General({4, 3, 2}, {3}, plain, false)), {"bias is f32[3]", "f32[4]"}));
-  EXPECT_TRUE(Refused(status({2, 3, 5}, General({4, 3, 6}, {4}, plain, false)), {"axis 2", "window is 6"}));
+  EXPECT_TRUE(Refused(status({2, 3, 5}, General({4, 3, 6}, {4}, plain, false)),
+                      {"axis 2", "smaller than the window [6]"}));
   EXPECT_TRUE(Refused(status({2, 3, 5, 5}, General({4, 3, 1, 1}, {4}, plain, false)), {"strides [1]"}));
   EXPECT_TRUE(
       Refused(status({2, 3, 5}, General({3, 3, 1}, {3}, {{1}, {3}, {2}, {1}}, true)), {"pads 3 and 2"}));
