@@ -1,5 +1,7 @@
 #include "actor/executor.h"
 
+#include <algorithm>
+
 #include "actor/lanes.h"
 #include "actor/trace.h"
 #include "core/status.h"
@@ -85,6 +87,11 @@ void Executor::Remove(int plan) {
   device_.AttachThread().IgnoreError();  // The next call reports it.
   plans_.erase(plan);
   kernels_->DropUnused();
+  int64_t needed = 0;
+  for (const auto& [number, other] : plans_) needed = std::max(needed, other->resident->plan.arena_bytes());
+  if (2 * needed >= arena_.bytes) return;
+  arena_.bytes = -1;
+  Grow(arena_, needed, MemoryKind::kDevice).IgnoreError();  // Likewise.
 }
 
 absl::Status Executor::Submit(int plan, StepCallbacks callbacks) {

@@ -38,8 +38,9 @@ class Executor {
   // Prepares a checked plan's kernels and memory, so that its steps allocate none. Returns its number.
   absl::StatusOr<int> Add(Plan plan);
   absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan);
-  // After a Wait that succeeded.
+  // After a Wait that succeeded. The arena shrinks if most of it is left with no use.
   void Remove(int plan);
+  int64_t arena_bytes() const { return arena_.bytes; }
 
   // Starts a step. Blocks while the host is two steps ahead, or while another plan runs.
   absl::Status Submit(int plan, StepCallbacks callbacks);

@@ -113,6 +113,7 @@ absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) {
 }
 
 absl::Status VariableStore::Write(const std::string& name, const Tensor& tensor) {
+  if (!variables_.contains(name)) return Failed("there was no memory for ", name);
   const auto& [type, memory] = variables_.at(name);
   CHECK(tensor.dtype() == type.dtype && tensor.shape() == type.shape) << name;
   const Tensor stored(type.dtype, type.shape);

@@ -134,9 +134,7 @@ Value Sum(const Operand& x, const Axes& axes, bool keep_axes) {
   const Subject subject(x);
   const DType given = subject.graph.type(subject.id).dtype;
   const DType dtype = IsFloat(given) ? given : DType::kI64;
-  const ValueId wide =
-      ops::Map(subject.graph, {subject.id}, [&](const Scalars& v) { return Cast(v[0], dtype); });
-  return Reduce(ops::kReduceSum, subject, wide, axes, keep_axes);
+  return Reduce(ops::kReduceSum, subject, ops::Convert(subject.graph, subject.id, dtype), axes, keep_axes);
 }
 
 Value Mean(const Operand& x, const Axes& axes, bool keep_axes) {

@@ -82,6 +82,9 @@ class Predictor::Impl {
         store_(std::move(store)),
         compiler_(spec_, backend_.device->target(), /*rank=*/0, /*ranks=*/1) {}
 
+  // The thread that frees the device's memory may not have used the device before.
+  ~Impl() { backend_.device->AttachThread().IgnoreError(); }
+
   // Finds the model's errors now, if the declared inputs say enough to compile it.
   absl::Status CompileDeclared() {
     Example example;
@@ -228,7 +231,15 @@ class Predictor::Impl {
 
   absl::StatusOr<int> Load(Worker& worker, const std::shared_ptr<const Variant>& variant) {
     if (const auto found = worker.loaded.find(variant); found != worker.loaded.end()) return found->second;
-    const std::lock_guard lock(compiling_);
+    // One at a time, so that two calls cannot count on the same free memory.
+    const std::lock_guard lock(loading_);
+    RETURN_IF_ERROR(backend_.device->AttachThread());
+    const int64_t growth = variant->plan->plan.arena_bytes() - worker.executor->arena_bytes();
+    if (const int64_t free = growth > 0 ? backend_.device->AvailableBytes() : 0; growth > free) {
+      return absl::ResourceExhaustedError(absl::StrCat("the call needs ", FormatBytes(growth),
+                                                       " more memory, but beside the other calls only ",
+                                                       FormatBytes(free), " is free"));
+    }
     ASSIGN_OR_RETURN(const int plan, worker.executor->Add(variant->plan));
     return worker.loaded[variant] = plan;
   }
@@ -253,8 +264,9 @@ class Predictor::Impl {
   const int64_t available_bytes_;  // Before this predictor took any.
   const std::shared_ptr<VariableStore> store_;
   std::atomic<int64_t> random_calls_ = 0;
+  std::mutex loading_;
 
-  // The three locks are taken in this order. A call whose plan is ready never waits for the first.
+  // The other three locks are taken in this order. A call whose plan is ready never waits for the first.
   std::mutex compiling_;
   JobCompiler compiler_;
   bool compiled_any_ = false;

@@ -25,6 +25,13 @@ absl::Status CheckComputable(std::string_view what, DType dtype) {
   return Invalid(what, " is f64, but a model's float types are f32, f16 and bf16");
 }
 
+bool WidensIntegers(const Node& node) {
+  if (!node.attrs.Has("expr") || node.inputs.size() != 1) return false;
+  const std::vector<Instr>& code = node.attrs.expr().code;
+  return !IsFloat(code[0].dtype) && code.back().dtype == DType::kI64 &&
+         (code.size() == 1 || (code.size() == 2 && code[1].op == ScalarOp::kCast));
+}
+
 }  // namespace
 
 Recorder::Recorder() : evaluator_(std::make_unique<Evaluator>(graph_)) {}
@@ -173,7 +180,8 @@ void Recorder::Assign(std::string_view name, Value value) {
 
 GraphInput* Recorder::InputBehind(ValueId id) {
   for (const Node& node : std::views::reverse(graph_.nodes)) {
-    if (node.op->kind == OpKind::kView && node.outputs[0] == id) id = node.inputs[0];
+    if (node.outputs[0] == id && (node.op->kind == OpKind::kView || WidensIntegers(node)))
+      id = node.inputs[0];
   }
   const auto input = std::ranges::find(graph_.inputs, id, &GraphInput::value);
   return input == graph_.inputs.end() ? nullptr : &*input;

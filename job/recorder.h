@@ -72,7 +72,7 @@ class Recorder {
   Recorder();
   absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
   void DeclareInput(const InputSpec& input, const Shape& shape);
-  // The input that `id` is, or is a view of, or null.
+  // The input that `id` is, or is a view or a wider copy of, or null.
   GraphInput* InputBehind(ValueId id);
   absl::Status GiveToEvaluator(ValueId unknown);
   void Locate(std::string scope, Caller caller);

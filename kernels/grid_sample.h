@@ -148,7 +148,8 @@ SLUICE_PORTABLE AxisTaps<kTaps, Points> TapsAt(const GridAxis& axis, GridSampleO
   // Bicubic pads each tap, and the others the position.
   constexpr bool kCubic = kTaps == 4;
   if (kCubic || zeros) {
-    position = internal::Clamp(position, -3.0F, last + 3);
+    // Any farther out, the taps would be the same. Reflected ones differ, but are within half an image.
+    if (!reflects) position = internal::Clamp(position, -3.0F, last + 3);
   } else {
     if (reflects) {
       const Float mirror = internal::Clamp(position, axis.shift, last - axis.shift);
@@ -164,13 +165,14 @@ SLUICE_PORTABLE AxisTaps<kTaps, Points> TapsAt(const GridAxis& axis, GridSampleO
   const Float fraction = position - base;
   AxisTaps<kTaps, Points> taps;
   internal::Weigh(fraction, rate + 0 * fraction, taps);
-  const Signed first = Points::template Convert<Signed>(base > -4 ? base : -4) - (kCubic ? 1 : 0);
+  constexpr float kNowhere = -0x1p25F;  // In place of a NaN.
+  const Signed first = Points::template Convert<Signed>(base > kNowhere ? base : kNowhere) - (kCubic ? 1 : 0);
   SLUICE_UNROLL
   for (int tap = 0; tap < kTaps; ++tap) {
     Signed pixel = first + tap;
     if (kCubic && !zeros) {
       if (reflects) internal::Reflect(axis, pixel);
-      pixel = base == base ? internal::Clamp(pixel, 0, axis.size - 1) : -1;
+      pixel = base > kNowhere ? internal::Clamp(pixel, 0, axis.size - 1) : -1;
     }
     const auto index = Points::template Convert<Unsigned>(pixel);
     taps.offset[tap] = index < static_cast<uint32_t>(axis.size) ? index * axis.stride : kOutside;

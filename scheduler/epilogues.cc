@@ -25,6 +25,7 @@ std::optional<ValueId> TermAddedTo(const Node& node, ValueId value) {
 ValueId ViewBackwards(const Rewriter& rewriter, const std::vector<int>& views, ValueId value) {
   Graph& graph = rewriter.graph();
   for (const int index : std::views::reverse(views)) {
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): adding a node moves the list.
     const Node view = rewriter.node(index);
     const TensorType type = graph.type(view.inputs[0]);
     if (view.op == &ops::kTranspose) {

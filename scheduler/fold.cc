@@ -11,7 +11,11 @@ namespace {
 // that is measured from the sources, a chain of nodes cannot grow by this much at each link.
 constexpr int64_t kMaxGrowthBytes = int64_t{1} << 20;
 
-using Sources = std::set<ValueId>;
+// What a constant value comes from, and how many of those bytes can have reached it: a slice passes on few.
+struct Sources {
+  std::set<ValueId> values;
+  int64_t bytes = 0;
+};
 
 template <typename Values>
 int64_t BytesOf(const Graph& graph, const Values& values) {
@@ -24,9 +28,12 @@ int64_t BytesOf(const Graph& graph, const Values& values) {
 
 void Fold(Graph& graph) {
   std::vector<std::optional<Sources>> sources(graph.value_count());  // For the values that are constant.
-  for (const GraphConstant& literal : graph.constants) sources[literal.value] = Sources{literal.value};
+  const auto add_source = [&](ValueId value) {
+    sources[value] = Sources{{value}, graph.info(value).type.bytes()};
+  };
+  for (const GraphConstant& literal : graph.constants) add_source(literal.value);
   for (const Variable& variable : graph.variables) {
-    if (variable.updated == kNoValue) sources[variable.value] = Sources{variable.value};
+    if (variable.updated == kNoValue) add_source(variable.value);
   }
   for (Node& node : graph.nodes) {
     if (node.origin.synthetic ||
@@ -34,14 +41,18 @@ void Fold(Graph& graph) {
       continue;
     }
     Sources all;
-    for (const ValueId input : node.inputs) all.insert(sources[input]->begin(), sources[input]->end());
+    for (const ValueId input : node.inputs) {
+      all.values.insert(sources[input]->values.begin(), sources[input]->values.end());
+      all.bytes += sources[input]->bytes;
+    }
+    all.bytes = std::min(all.bytes, BytesOf(graph, all.values));
     // Ranks fold their own graphs apart, and must not come to differ on when a collective runs.
-    if (node.op->kind != OpKind::kCollective &&
-        BytesOf(graph, node.outputs) <= BytesOf(graph, all) + kMaxGrowthBytes) {
+    if (node.op->kind != OpKind::kCollective && BytesOf(graph, node.outputs) <= all.bytes + kMaxGrowthBytes) {
       node.origin.rate = Rate::kOnce;
     }
     if (node.origin.rate != Rate::kOnce) continue;
-    for (const ValueId output : node.outputs) sources[output] = all;
+    for (const ValueId output : node.outputs)
+      sources[output] = Sources{all.values, std::min(all.bytes, graph.info(output).type.bytes())};
   }
 }
 

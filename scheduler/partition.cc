@@ -8,14 +8,11 @@
 namespace sluice {
 namespace {
 
-// 16-bit floats are summed in f32, so that the result is rounded once however many ranks there are.
+// 16-bit floats are summed in f32, so that the sum adds one rounding however many ranks there are.
 ValueId AllReduce(Graph& graph, ValueId value, const std::vector<int64_t>& group) {
   const DType dtype = graph.type(value).dtype;
-  if (SizeOf(dtype) != 2) return graph.Add(ops::kAllReduce, {value}, {{"group", group}});
-  const auto cast = [&](ValueId x, DType to) {
-    return ops::Map(graph, {x}, [to](const ops::Scalars& v) { return Cast(v[0], to); });
-  };
-  return cast(graph.Add(ops::kAllReduce, {cast(value, DType::kF32)}, {{"group", group}}), dtype);
+  const ValueId wide = SizeOf(dtype) == 2 ? ops::Convert(graph, value, DType::kF32) : value;
+  return ops::Convert(graph, graph.Add(ops::kAllReduce, {wide}, {{"group", group}}), dtype);
 }
 
 // Any change of sharding is: put this rank's box into zeros, sum over the ranks, and cut the new box out.

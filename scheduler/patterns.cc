@@ -22,12 +22,9 @@ void Merge(Rewriter& rewriter, int neighbour, int index, Node merged) {
 
 bool IsSquare(const Graph& graph, const Node& node) {
   if (node.inputs.size() != 1 || graph.type(node.inputs[0]) != graph.type(node.outputs[0])) return false;
-  const auto is = [&](Scalar (*formula)(Scalar)) {
-    const auto traced = [&](ExprBuilder&, const ops::Scalars& x) { return ops::Scalars{formula(x[0])}; };
-    return node.attrs.expr() == ops::Trace(graph, node.inputs, traced).expr;
-  };
-  return is([](Scalar x) { return x * x; }) ||
-         is([](Scalar x) { return Apply(ScalarOp::kPow, x, x.Like(2)); });
+  // A power of 2 is built as this product too.
+  const auto square = [](ExprBuilder&, const ops::Scalars& x) { return ops::Scalars{x[0] * x[0]}; };
+  return node.attrs.expr() == ops::Trace(graph, node.inputs, square).expr;
 }
 
 // relu(x) squared. Apart, the ReLU's result would have to be stored for the gradient.

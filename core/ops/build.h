@@ -37,6 +37,8 @@ inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(S
 inline Scalar Decay(Scalar x) { return Apply(ScalarOp::kExp, Select(x < 0, x, -x)); }
 inline Scalar Logistic(Scalar x) { return Select(x < 0, Decay(x), x.Like(1)) / (1 + Decay(x)); }
 
+// x itself, if it has that type.
+ValueId Convert(Graph& graph, ValueId x, DType dtype);
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
 ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
 // A new tensor with the values and sharding of x.

@@ -84,12 +84,6 @@ void WritesWeight(KernelSpec& spec, const Target& target) {
   spec.outputs[0].layout = target.properties().conv_weight_layout;
 }
 
-std::vector<InPlace> OverResidual(const KernelSpec& spec) {
-  constexpr size_t kResidual = 3;
-  if (spec.inputs.size() <= kResidual) return {};
-  return {{0, kResidual}};
-}
-
 double Flops(const TensorType& y, const TensorType& w) {
   return 2.0 * static_cast<double>(y.size()) * static_cast<double>(w.shape[1] * w.shape[2] * w.shape[3]);
 }

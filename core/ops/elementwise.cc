@@ -265,6 +265,11 @@ ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs) {
   return Map(graph, inputs, [&](const Scalars& x) { return x[0].builder->Apply(op, x); });
 }
 
+ValueId Convert(Graph& graph, ValueId x, DType dtype) {
+  if (graph.type(x).dtype == dtype) return x;
+  return Map(graph, {x}, [&](const Scalars& in) { return Cast(in[0], dtype); });
+}
+
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value) {
   const auto formula = [&](ExprBuilder& builder, const Scalars&) {
     return Scalars{builder.Constant(value, dtype)};

@@ -12,11 +12,6 @@ using Mode = GridSampleOptions::Mode;
 constexpr int64_t kMaxSide = int64_t{1} << 24;
 constexpr int64_t kMaxPixels = int64_t{1} << 30;
 
-absl::Status CheckFloatType(std::string_view what, const TensorType& type) {
-  if (IsFloat(type.dtype) && type.dtype != DType::kF64) return absl::OkStatus();
-  return Invalid(what, " is ", ToString(type), ", but must be f32, f16 or bf16");
-}
-
 absl::Status CheckOptions(const Attrs& attrs, const TensorType& x) {
   const int64_t mode = attrs.Int("mode");
   const int64_t padding = attrs.Int("padding");
@@ -170,11 +165,7 @@ ValueId AffineGrid(Graph& graph, ValueId theta, const Shape& size, bool align_co
   graph.Fail(CheckAffine(type, size));
   if (!graph.status().ok()) return kNoValue;
   const int64_t rank = type.shape[1];
-  const auto cast = [&](ValueId x, DType dtype) {
-    return type.dtype == DType::kF32 ? x
-                                     : Map(graph, {x}, [&](const Scalars& v) { return Cast(v[0], dtype); });
-  };
-  const ValueId matrices = cast(theta, DType::kF32);
+  const ValueId matrices = Convert(graph, theta, DType::kF32);
   const auto column = [&](int64_t index) {
     Shape shape{size[0], rank};
     shape.resize(size.size(), 1);
@@ -191,7 +182,8 @@ ValueId AffineGrid(Graph& graph, ValueId theta, const Shape& size, bool align_co
     });
     sum = Map(graph, ScalarOp::kAdd, {sum, Map(graph, ScalarOp::kMul, {column(rank + 1 - axis), centres})});
   }
-  return Transpose(graph, cast(sum, type.dtype), Layout::ChannelsLast(size.size()).Order(size.size()));
+  return Transpose(graph, Convert(graph, sum, type.dtype),
+                   Layout::ChannelsLast(size.size()).Order(size.size()));
 }
 
 }  // namespace sluice::ops

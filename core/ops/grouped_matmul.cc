@@ -24,8 +24,7 @@ absl::StatusOr<TensorType> InferMember(const KernelSpec& spec, int64_t member) {
   for (int64_t input = member; input < std::ssize(spec.inputs); input += members) {
     const TensorType& type = spec.inputs[input];
     const char* name = input < members ? "a" : input < 2 * members ? "b" : "bias";
-    if (type.dtype != DType::kF32 && type.dtype != DType::kF16 && type.dtype != DType::kBF16)
-      return Invalid(name, " is ", ToString(type), ", but must be f32, f16 or bf16");
+    RETURN_IF_ERROR(CheckFloatType(name, type));
     if (type.dtype != dtype)
       return Invalid(name, " is ", ToString(type), ", but must be ", NameOf(dtype), " like the first a");
     if (input < 2 * members && type.rank() != 2)

@@ -39,11 +39,6 @@ absl::Status CheckAxis(const KernelSpec& spec) {
   return Invalid(spec.op, " input ", ToString(spec.inputs[0].shape), " has no axis ", axis);
 }
 
-ValueId Convert(Graph& graph, ValueId x, DType dtype) {
-  if (graph.type(x).dtype == dtype) return x;
-  return Map(graph, {x}, [&](const Scalars& in) { return Cast(in[0], dtype); });
-}
-
 ValueId Widen(Graph& graph, ValueId x) {
   return Convert(graph, x, IsFloat(graph.type(x).dtype) ? DType::kF32 : DType::kI64);
 }

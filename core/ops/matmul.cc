@@ -112,11 +112,6 @@ void Layouts(KernelSpec& spec, const Target& /*target*/) {
   }
 }
 
-std::vector<InPlace> OverResidual(const KernelSpec& spec) {
-  if (spec.inputs.size() < 4) return {};
-  return {{.output = 0, .input = 3}};
-}
-
 double Flops(const KernelSpec& spec) {
   return 2.0 * static_cast<double>(spec.outputs[0].size()) *
          static_cast<double>(spec.inputs[0].shape[ProductAxes(spec).inner_of_a]);

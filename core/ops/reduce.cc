@@ -62,8 +62,7 @@ void KeepLayout(KernelSpec& spec, const Target& /*target*/) {
 ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attrs) {
   const DType dtype = graph.type(x).dtype;
   if (SizeOf(dtype) != 2) return graph.Add(op, {x}, attrs);
-  const ValueId wide = Map(graph, {x}, [](const Scalars& in) { return Cast(in[0], DType::kF32); });
-  return Map(graph, {graph.Add(op, {wide}, attrs)}, [&](const Scalars& in) { return Cast(in[0], dtype); });
+  return Convert(graph, graph.Add(op, {Convert(graph, x, DType::kF32)}, attrs), dtype);
 }
 
 }  // namespace

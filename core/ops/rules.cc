@@ -8,6 +8,11 @@ absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t 
   return absl::OkStatus();
 }
 
+absl::Status CheckFloatType(std::string_view what, const TensorType& type) {
+  if (IsFloat(type.dtype) && type.dtype != DType::kF64) return absl::OkStatus();
+  return Invalid(what, " is ", ToString(type), ", but must be f32, f16 or bf16");
+}
+
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec) {
   return Types{{DType::kF32, spec.attrs.Ints("shape")}};
 }
@@ -45,6 +50,12 @@ void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
   for (Types* types : {&spec.inputs, &spec.outputs}) {
     for (TensorType& type : *types) type.layout = Layout::ChannelsLast(type.shape.size());
   }
+}
+
+std::vector<InPlace> OverResidual(const KernelSpec& spec) {
+  constexpr size_t kResidual = 3;
+  if (spec.inputs.size() <= kResidual) return {};
+  return {{0, kResidual}};
 }
 
 }  // namespace sluice::ops

@@ -20,6 +20,8 @@ inline constexpr Placement kSplitBatch = Placement::Split(0);
 
 // Checks that `type` is f32 with this many axes. `what` is such as "Conv2d input".
 absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t rank);
+// Checks that it is f32, f16 or bf16.
+absl::Status CheckFloatType(std::string_view what, const TensorType& type);
 
 // The shape rule of a gradient op, whose forward op has checked the operands: f32 of "shape".
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec);
@@ -33,5 +35,8 @@ Signatures SplitSamplesOrChannels(const KernelSpec& spec, int parts);
 
 // The layout rule that makes every operand channels-last.
 void UseChannelsLast(KernelSpec& spec, const Target& target);
+
+// The in-place rule of a product with an epilogue.
+std::vector<InPlace> OverResidual(const KernelSpec& spec);
 
 }  // namespace sluice::ops

@@ -9,8 +9,7 @@ constexpr int64_t kMaxSide = int64_t{1} << 24;
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
   const Shape& x = spec.inputs[0].shape;
-  if (!IsFloat(dtype) || dtype == DType::kF64)
-    return Invalid("UpsampleNearest input is ", ToString(spec.inputs[0]), ", but must be f32, f16 or bf16");
+  RETURN_IF_ERROR(CheckFloatType("UpsampleNearest input", spec.inputs[0]));
   if (x.size() != 4) return Invalid("UpsampleNearest input ", ToString(x), " must have 4 axes");
   const Shape& y = spec.attrs.Ints("shape");
   for (const int64_t side : {x[2], x[3], y[2], y[3]}) {

@@ -135,7 +135,7 @@ ValueId Call::Convert(ValueId value, DType dtype) const {
   if (graph().type(value).dtype == dtype) return value;
   if (const Tensor* tensor = Known(value); tensor != nullptr && tensor->size() == 1)
     return Constant(tensor->Cast(dtype));
-  return Map({value}, [&](const Scalars& x) { return Cast(x[0], dtype); });
+  return ops::Convert(graph(), value, dtype);
 }
 
 ValueId Call::Mean(ValueId x, const Shape& axes) const {

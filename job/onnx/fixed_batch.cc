@@ -44,7 +44,7 @@ Lowered FixedBatch::LowerBatched(const FileNode& node, ValueIds inputs, ValueId 
   const Shape to = graph_.shape(expected);
   const std::string& type = node.type;
 
-  if (type == "Reshape" || type == "Flatten" || type == "Squeeze" || type == "Unsqueeze") {
+  if (type == "Reshape" || type == "Flatten" || type == "Unsqueeze") {
     // The samples must begin at the same places in both shapes.
     for (int64_t j = 0; j < std::ssize(to); ++j) {
       const absl::StatusOr<Shape> shape = Rescaled(to, j);
@@ -137,7 +137,7 @@ Lowered FixedBatch::Lower(const FileNode& node, const ValueIds& inputs, const Lo
     }
   }
   RETURN_IF_ERROR(graph_.status());
-  ASSIGN_OR_RETURN(const ValueIds expected, lowering(stand_ins, !batched && state_.recorder.training()));
+  ASSIGN_OR_RETURN(ValueIds expected, lowering(stand_ins, !batched && state_.recorder.training()));
   if (!batched) {
     if (node.type == "Expand" && expected[0] != inputs[0]) expanded_[expected[0]] = inputs[0];
     return expected;

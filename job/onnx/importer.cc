@@ -37,8 +37,7 @@ class Importer {
   // Changes one float type into another, and leaves all else.
   ValueId ToFloat(ValueId value, DType dtype) {
     const DType from = graph_.type(value).dtype;
-    if (from == dtype || !IsFloat(from) || !IsFloat(dtype)) return value;
-    return ops::Map(graph_, {value}, [&](const Scalars& x) { return Cast(x[0], dtype); });
+    return IsFloat(from) && IsFloat(dtype) ? ops::Convert(graph_, value, dtype) : value;
   }
 
   absl::Status BindInput(const OnnxModel::Port& port, ValueId value) {

@@ -12,11 +12,12 @@ struct OnnxModel::Content {
   std::vector<std::string> training_warnings;
 };
 
-absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path) {
+absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path,
+                                          const std::vector<std::string>& also_trained) {
   auto content = std::make_shared<Content>();
   onnx::Network& network = content->network;
   ASSIGN_OR_RETURN(network, onnx::ReadNetwork(path));
-  onnx::ChooseWeights(network);
+  RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained)));
   content->parameters.assign(network.parameters.begin(), network.parameters.end());
   content->statistics.assign(network.statistics.begin(), network.statistics.end());
   content->training_warnings = onnx::TrainingWarnings(network);

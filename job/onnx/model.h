@@ -24,8 +24,10 @@ class OnnxModel {
     std::optional<Shape> shape;
   };
 
-  // Reads the file and its external weights. The error lists every node that cannot run.
-  static absl::StatusOr<OnnxModel> Load(const std::string& path);
+  // Reads the file and its external weights. The error lists every node that cannot run. Initialisers
+  // that match a shell pattern of `also_trained` are parameters even if they look like constants.
+  static absl::StatusOr<OnnxModel> Load(const std::string& path,
+                                        const std::vector<std::string>& also_trained = {});
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;

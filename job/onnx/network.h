@@ -66,7 +66,7 @@ inline DType ComputedType(DType stored) { return stored == DType::kF64 ? DType::
 absl::Status SortNodes(Network& network);
 
 // Decides which initialisers are parameters, statistics and buffers.
-void ChooseWeights(Network& network);
+absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained);
 // Whether a BatchNormalization node is in training mode.
 bool UsesBatchStatistics(const FileNode& node, int64_t opset);
 std::vector<std::string> TrainingWarnings(const Network& network);

@@ -37,6 +37,27 @@ ValueId Min(const Call& call, ValueId x, const Shape& axes) {
 }
 ValueId Mean(const Call& call, ValueId x, const Shape& axes) { return call.Mean(x, axes); }
 
+// By halves, since no kernel multiplies along an axis.
+ValueId Product(const Call& call, ValueId x, const Shape& axes) {
+  Graph& graph = call.graph();
+  for (const int64_t axis : axes) {
+    while (graph.status().ok() && graph.shape(x)[axis] != 1) {
+      Shape shape = graph.shape(x);
+      const int64_t size = std::exchange(shape[axis], 1);
+      if (size % 2 != 0 || size == 0) {
+        x = ops::Concat(graph, {x, ops::Fill(graph, shape, graph.type(x).dtype, 1)}, axis);
+        continue;
+      }
+      Shape starts(shape.size(), 0);
+      shape[axis] = size / 2;
+      const ValueId first = ops::Slice(graph, x, starts, shape);
+      starts[axis] = size / 2;
+      x = ops::Map(graph, kMul, {first, ops::Slice(graph, x, starts, shape)});
+    }
+  }
+  return x;
+}
+
 ValueId SumSquare(const Call& call, ValueId x, const Shape& axes) {
   return Sum(call, ops::Map(call.graph(), kMul, {x, x}), axes);
 }
@@ -126,6 +147,7 @@ std::vector<Operator> ReductionOperators() {
       {"ReduceMax", "x|e", Reduce<Max>, kReduce},
       {"ReduceMean", "x|e", Reduce<Mean>, kReduce},
       {"ReduceMin", "x|e", Reduce<Min>, kReduce},
+      {"ReduceProd", "x|e", Reduce<Product>, kReduce},
       {"ReduceSum", "x|e", Reduce<Sum>, kReduce},
       {"ReduceSumSquare", "x|e", Reduce<SumSquare>, kReduce},
       {"Softmax", "x", Softmax<false>, "axis:i", 1, kWidens},

@@ -44,8 +44,8 @@ Lowered Size(Call& call) {
 
 Lowered Range(Call& call) {
   const bool real = IsFloat(call.dtype(0));
-  // Wide enough for any i64.
-  std::vector<long double> given;
+  using Wide = long double;  // NOLINT(google-runtime-float): it holds any i64.
+  std::vector<Wide> given;
   for (const std::string_view what : {"the start", "the limit", "the delta"}) {
     const size_t i = given.size();
     if (call.dtype(i) != call.dtype(0))
@@ -54,9 +54,9 @@ Lowered Range(Call& call) {
     given.push_back(number);
     if (!real) given.back() = (*call.Integers(i, what))[0];
   }
-  const long double steps = (given[1] - given[0]) / given[2];
+  const Wide steps = (given[1] - given[0]) / given[2];
   // 0.1f is a little over a tenth, so floats must be divided as floats.
-  const long double count = std::max(std::ceil(real ? static_cast<float>(steps) : steps), 0.0L);
+  const Wide count = std::max(std::ceil(real ? static_cast<float>(steps) : steps), Wide{0});
   if (given[2] == 0 || !(count <= kMaxSize)) {
     return Invalid("the range from ", static_cast<double>(given[0]), " to ", static_cast<double>(given[1]),
                    " by ", static_cast<double>(given[2]), " is endless or has more than 2^48 elements");

@@ -1,10 +1,13 @@
 // Which initialisers are weights. A file does not say: exporters store constants beside the parameters.
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "core/status.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
 
@@ -56,6 +59,10 @@ void SeparateEqualWeights(Network& network) {
   });
 }
 
+// A layer's weight may reach it through these.
+constexpr std::string_view kRearranging[] = {"Cast", "Expand",    "Identity", "Reshape",
+                                             "Tile", "Transpose", "Unsqueeze"};
+
 // What the model does with each name, directly or through other nodes.
 struct Uses {
   Names evaluated;
@@ -73,8 +80,7 @@ void FindUses(const Network& network, const std::vector<FileNode>& nodes, Uses& 
     };
     const bool evaluated = gives(uses.evaluated);
     const bool differentiated = gives(uses.differentiated);
-    const bool passes_weight = gives(uses.layer_weights) &&
-                               (node.type == "Transpose" || node.type == "Identity" || node.type == "Cast");
+    const bool passes_weight = gives(uses.layer_weights) && std::ranges::count(kRearranging, node.type) > 0;
     for (const auto& [name, attribute] : node.attributes) {
       const auto* subgraph = std::get_if<std::shared_ptr<const Subgraph>>(&attribute);
       if (subgraph == nullptr) continue;
@@ -117,21 +123,33 @@ std::string SomeOf(const std::vector<std::string>& names) {
 
 }  // namespace
 
-void ChooseWeights(Network& network) {
+absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained) {
   if (network.from_pytorch) SeparateEqualWeights(network);
   Uses uses;
   for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
   FindUses(network, network.nodes, uses);
+  Names unmatched(also_trained.begin(), also_trained.end());
+  const auto is_named = [&](const std::string& name) {
+    const auto matches = [&](const std::string& pattern) {
+      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+    };
+    std::erase_if(unmatched, matches);
+    return std::ranges::any_of(also_trained, matches);
+  };
   for (const auto& [name, tensor] : network.initializers) {
     const bool may_change = IsFloat(tensor.dtype()) && !uses.evaluated.contains(name);
     if (may_change && uses.statistics.contains(name)) {
       network.statistics.insert(name);
-    } else if (may_change && IsParameter(name, tensor, uses)) {
+    } else if (may_change && (is_named(name) || IsParameter(name, tensor, uses))) {
       network.parameters.insert(name);
     } else if (!IsGenerated(name)) {
       network.buffers[name] = tensor;
     }
   }
+  if (unmatched.empty()) return absl::OkStatus();
+  return Invalid("the pattern \"", *unmatched.begin(),
+                 "\" matches no initialiser that could be trained: one of "
+                 "floats, which is no running statistic and decides no shape");
 }
 
 bool UsesBatchStatistics(const FileNode& node, int64_t opset) {
@@ -167,8 +185,10 @@ std::vector<std::string> TrainingWarnings(const Network& network) {
   for (const auto& [name, tensor] : network.initializers) {
     const bool trained = network.parameters.contains(name);
     if (trained && IsGenerated(name)) renamed.push_back(name);
-    if (trained && network.from_pytorch && readers[name] > 1 && IsUniform(tensor)) merged.push_back(name);
-    if (network.from_pytorch && IsFloat(tensor.dtype()) && tensor.shape().empty() && !IsGenerated(name))
+    if (trained && network.from_pytorch && newer_exporter && readers[name] > 1 && IsUniform(tensor))
+      merged.push_back(name);
+    if (!trained && network.from_pytorch && IsFloat(tensor.dtype()) && tensor.shape().empty() &&
+        !IsGenerated(name))
       scalars.push_back(name);
   }
 
@@ -191,7 +211,7 @@ std::vector<std::string> TrainingWarnings(const Network& network) {
                      "had is frozen or folded away",
                      kRecipe));
   }
-  warn(scalars, "the scalar ", " will not be trained", "; give a parameter the shape [1]");
+  warn(scalars, "the scalar ", " will not be trained", "; if it is a parameter, name it in model.onnx.train");
   return warnings;
 }
 

@@ -66,6 +66,28 @@ absl::Status Dataset::CheckColumns() const {
   return absl::OkStatus();
 }
 
+absl::Status Dataset::FindClasses() {
+  const config::Job& job = file_->job;
+  const auto refuse = [&](const char* key, const auto&... parts) {
+    return file_->places.Blame(key, Invalid(parts...));
+  };
+  if (job.has_class_axis() && !classifies()) return refuse("class_axis", "mse has no classes");
+  if (job.has_class_axis() && job.class_axis() == 0) return refuse("class_axis", "must be 1 or -1, not 0");
+  if (!classifies() || outputs_.size() == 1) return absl::OkStatus();
+  if (outputs_.empty())
+    return refuse("loss", "cross_entropy needs classes, but the model gives one number for each sample");
+  const bool first_fits = targets_.sample_shape == Shape(outputs_.begin() + 1, outputs_.end());
+  const bool last_fits = targets_.sample_shape == Shape(outputs_.begin(), outputs_.end() - 1);
+  if (first_fits && last_fits && !job.has_class_axis()) {
+    return refuse("loss", "the model gives ", ToString(outputs_),
+                  " for each sample, whose first or last axis could ",
+                  "be the classes; set class_axis to 1, as in PyTorch, or to -1");
+  }
+  classes_first_ = job.has_class_axis() ? job.class_axis() == 1 : first_fits;
+  if (classes_first_) std::ranges::rotate(outputs_, outputs_.begin() + 1);
+  return absl::OkStatus();
+}
+
 absl::Status Dataset::FitTo(const JobModel& model) {
   input_type_ = model.input_type();
   if (!synthetic() && IsFloat(inputs_.column->dtype()) && !IsFloat(input_type_)) {
@@ -73,11 +95,7 @@ absl::Status Dataset::FitTo(const JobModel& model) {
                                   ", but the model takes ", NameOf(input_type_)));
   }
   ASSIGN_OR_RETURN(outputs_, model.SampleOutput(InputShape(std::min(batches_.batch, batches_.samples))));
-  if (classifies() && outputs_.empty()) {
-    return file_->places.Blame("loss",
-                               Invalid("cross_entropy needs the classes on the last axis of the model's "
-                                       "output, but that is one number for each sample"));
-  }
+  RETURN_IF_ERROR(FindClasses());
   const Shape wanted(outputs_.begin(), outputs_.end() - (classifies() ? 1 : 0));
   if (synthetic()) targets_.sample_shape = wanted;
   if (synthetic()) return absl::OkStatus();

@@ -30,6 +30,8 @@ class Dataset {
   Shape TargetShape(int64_t rows) const;
   DType input_type() const { return input_type_; }
   DType target_type() const;
+  // Whether the model gives its classes on axis 1 of more than two, as for segmentation.
+  bool classes_first() const { return classes_first_; }
   int64_t classes() const { return outputs_.empty() ? 1 : outputs_.back(); }
 
   // Room for so many inputs and targets.
@@ -50,6 +52,7 @@ class Dataset {
   Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
   absl::Status OpenSource(const config::Source& source, const std::string& key);
   absl::Status CheckColumns() const;
+  absl::Status FindClasses();
   absl::Status FitTo(const JobModel& model);
   absl::Status Blame(const Part& part, const absl::Status& status) const;
   bool classifies() const;
@@ -60,7 +63,8 @@ class Dataset {
   Part targets_;
   Batches batches_;
   DType input_type_ = DType::kF32;
-  Shape outputs_;  // The model's, for one sample.
+  Shape outputs_;  // The model's, for one sample, with any classes last.
+  bool classes_first_ = false;
 };
 
 }  // namespace sluice

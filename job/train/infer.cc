@@ -1,6 +1,7 @@
 // `sluice infer` and `sluice bench --infer`: a job's model behind a Predictor.
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
 #include <random>
 
 #include "core/status.h"
@@ -58,6 +59,15 @@ absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& pat
   return inputs;
 }
 
+// Before the model runs, which may take long.
+absl::Status CheckOutputPath(const std::filesystem::path& path) {
+  std::error_code error;
+  if (is_directory(path, error))
+    return Invalid("--output ", path.string(), " is a folder, but must be a file");
+  if (!path.has_parent_path() || is_directory(path.parent_path(), error)) return absl::OkStatus();
+  return Invalid("--output ", path.string(), ": there is no folder ", path.parent_path().string());
+}
+
 // The first batch of the job's data. For synthetic data: noise, or zeros if the model takes integers.
 absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
   ASSIGN_OR_RETURN(Dataset data,
@@ -81,6 +91,7 @@ absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
 
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,
                       const std::string& output_path) {
+  RETURN_IF_ERROR(CheckOutputPath(output_path));
   ASSIGN_OR_RETURN(const JobFile file,
                    JobFile::Read(options.path, options.overrides, JobFile::Use::kInference));
   ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file));

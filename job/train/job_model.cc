@@ -60,8 +60,10 @@ absl::StatusOr<Tensors> WithoutBuffers(const Tensors& buffers, Tensors weights) 
 absl::StatusOr<JobModel> JobModel::Open(const JobFile& file) {
   JobModel model(file);
   if (!file.job.model().has_onnx()) return model;
-  const absl::StatusOr<OnnxModel> onnx = OnnxModel::Load(file.job.model().onnx().path());
-  ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx.path", onnx));
+  const config::Onnx& keys = file.job.model().onnx();
+  const absl::StatusOr<OnnxModel> onnx =
+      OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()});
+  ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
   return model;
 }
 
@@ -147,7 +149,9 @@ std::string JobModel::DescribeTraining() const {
   std::string text = absl::StrCat("trains ", Plural(std::ssize(trained), "parameter"), ": ",
                                   absl::StrJoin(trained, " "), "\n");
   if (!fixed.empty())
-    absl::StrAppend(&text, "keeps ", fixed.size(), " fixed: ", absl::StrJoin(fixed, " "), "\n");
+    absl::StrAppend(&text, "keeps ", fixed.size(),
+                    " fixed, as frozen or as constants (see model.onnx.train): ", absl::StrJoin(fixed, " "),
+                    "\n");
   for (const std::string& warning : onnx_->training_warnings())
     absl::StrAppend(&text, "warning: ", warning, "\n");
   return text;

@@ -7,14 +7,22 @@
 
 #include "absl/strings/match.h"
 #include "core/status.h"
+#include "core/tensor_type.h"
 #include "job/nn/losses.h"
+#include "job/ops.h"
 
 namespace sluice {
 namespace {
 
-Model WithLoss(const JobModel& model, config::Job::Loss loss) {
-  return [model, loss](const Scope& scope, const Inputs& inputs) -> Outputs {
-    const Value output = model(scope, inputs[kInput]);
+Value MoveAxis1Last(Value x) {
+  const size_t rank = x.shape().size();
+  return Transpose(x, Layout::ChannelsLast(rank).Order(rank));
+}
+
+Model WithLoss(const JobModel& model, config::Job::Loss loss, bool classes_first) {
+  return [model, loss, classes_first](const Scope& scope, const Inputs& inputs) -> Outputs {
+    Value output = model(scope, inputs[kInput]);
+    if (classes_first && output.shape().size() > 2) output = MoveAxis1Last(output);
     const Value target = inputs[kTarget];
     if (loss == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
     if (scope.training()) return {{kLoss, CrossEntropy(output, target)}};
@@ -81,6 +89,11 @@ absl::Status JobSetup::OpenEvaluation() {
     return file_->places.Blame("data.eval",
                                Invalid("one sample is ", ToString(eval.InputShape(1)), " here, but ",
                                        ToString(train_.InputShape(1)), " in data.train"));
+  }
+  if (eval.TargetShape(1) != train_.TargetShape(1)) {
+    return file_->places.Blame("data.eval",
+                               Invalid("one target is ", ToString(eval.TargetShape(1)), " here, but ",
+                                       ToString(train_.TargetShape(1)), " in data.train"));
   }
   eval_ = std::move(eval);
   return absl::OkStatus();
@@ -149,7 +162,7 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
 
 JobBuilder JobSetup::Builder(bool with_evaluation) const {
   const config::Job& job = file_->job;
-  JobBuilder builder(WithLoss(model_, job.loss()));
+  JobBuilder builder(WithLoss(model_, job.loss(), train_.classes_first()));
   model_.Configure(builder, options_);
   DeclareInputs(builder, with_evaluation);
   builder.Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))

@@ -65,7 +65,7 @@ std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& contex
 
 std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
-  if (!product) return MakeBatchedMatMul(spec, context);
+  if (!product) return MakeGroupedMatMul(spec, context);
   const auto& [shape, pass, transposed_dy] = *product;
   const ConvOptions options{.packed = spec.attrs.Has("weight_shape"), .relu = HasRelu(spec)};
   if (shape.groups > 1) {

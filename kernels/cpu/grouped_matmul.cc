@@ -231,8 +231,4 @@ std::unique_ptr<CpuKernel> MakeGroupedMatMul(const KernelSpec& spec, const Conte
   return std::make_unique<ProductsKernel>(ProductsOf(spec), context);
 }
 
-std::unique_ptr<CpuKernel> MakeBatchedMatMul(const KernelSpec& spec, const Context& context) {
-  return MakeGroupedMatMul(spec, context);
-}
-
 }  // namespace sluice::cpu

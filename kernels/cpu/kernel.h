@@ -78,7 +78,7 @@ using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const C
 KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;
 KernelFactory MakeSlice, MakePad, MakeConcat, MakeGather, MakeScatter, MakeCumSum;
 KernelFactory MakeProduct;  // For matmul and the three convolution ops.
-KernelFactory MakeBatchedMatMul, MakeGroupedMatMul;
+KernelFactory MakeGroupedMatMul;
 KernelFactory MakePack, MakeMaxPool, MakeMaxPoolGrad;
 KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
 KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;

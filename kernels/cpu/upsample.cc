@@ -178,7 +178,8 @@ class UpsampleKernel final : public CpuKernel {
       for (int64_t c = 0; c < depth; c += 4) {
         // With many channels the reads jump about, which the hardware does not foresee.
         if (c % 8 == 0) {
-          for (const T* line : {top, below}) __builtin_prefetch(line + 2 * c + kPrefetchBytes / sizeof(T));
+          for (const T* line : {top, below})
+            __builtin_prefetch(reinterpret_cast<const char*>(line + 2 * c) + kPrefetchBytes);
         }
         StoreQuad(
             LoadQuad(top + c) + LoadQuad(top + depth + c) + LoadQuad(below + c) + LoadQuad(below + depth + c),

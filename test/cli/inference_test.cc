@@ -59,6 +59,7 @@ TEST_F(InferenceTest, RefusesWrongInputsAndWritesNothing) {
       {Infer({{"x", wide}}), "has no tensor \"input\", which the model needs; it holds [x]"},
       {Infer({{"input", wide}}), "a sample has 7 values"},
       {Infer({{"input", Tensor(DType::kI64, {3, 2})}}), "is i64[3,2], but must be f32[any,2]"},
+      {Sluice({"infer", "model.yaml", "--input", "in.st", "--output", "no/out.st"}), "there is no folder no"},
       {Infer({{"input", wide}}, "absent.onnx"), "absent.onnx"}};
   for (const auto& [outcome, message] : cases) {
     EXPECT_EQ(outcome.status, 2);

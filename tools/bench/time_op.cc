@@ -162,8 +162,9 @@ class Runner {
 absl::StatusOr<double> MedianSeconds(Runner& runner, double budget) {
   for (int run = 0; run < kWarmUpRuns; ++run) RETURN_IF_ERROR(runner.Time().status());
   std::vector<double> times;
-  for (double spent = 0; spent < budget || times.size() < kFewestRuns; spent += times.back()) {
+  while (budget > 0 || times.size() < kFewestRuns) {
     ASSIGN_OR_RETURN(times.emplace_back(), runner.Time());
+    budget -= times.back();
   }
   std::ranges::sort(times);
   return times[times.size() / 2];

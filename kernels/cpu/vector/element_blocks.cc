@@ -108,6 +108,7 @@ void ReduceColumns(const Block& block, const T* x, Total* totals) {
 }
 
 template <Update kHow, typename T, typename Total>
+// NOLINTNEXTLINE(google-readability-casting): it takes the template's arguments for casts.
 constexpr ReduceLoops<T, Total> kReduce{ReduceAll<kHow, T, Total>, ReduceColumns<kHow, T, Total>};
 
 }  // namespace

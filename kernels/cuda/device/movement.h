@@ -71,12 +71,18 @@ struct RunningSums {
   T* y = nullptr;
 };
 
-#define SLUICE_MOVEMENT_KERNELS(X)                                                                     \
-  X(ScatterSlices<float>, 1)                                                                           \
-  X(ScatterSlices<int64_t>, 1)                                                                         \
-  X(RunningSums<float>, 1)                                                                             \
-  X(RunningSums<int64_t>, 1) X(GatherSlices<uint8_t>, 1) SLUICE_BOTH_WIDTHS(X, GatherSlices<uint32_t>) \
-      X(Iota, 1) X(Random, 1) SLUICE_BOTH_WIDTHS(X, CopyBox<uint8_t>)                                  \
-          SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)
+// clang-format off
+#define SLUICE_MOVEMENT_KERNELS(X) \
+  X(ScatterSlices<float>, 1) \
+  X(ScatterSlices<int64_t>, 1) \
+  X(RunningSums<float>, 1) \
+  X(RunningSums<int64_t>, 1) \
+  X(GatherSlices<uint8_t>, 1) \
+  X(Iota, 1) \
+  X(Random, 1) \
+  SLUICE_BOTH_WIDTHS(X, GatherSlices<uint32_t>) \
+  SLUICE_BOTH_WIDTHS(X, CopyBox<uint8_t>) \
+  SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)
+// clang-format on
 
 }  // namespace sluice::cuda

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include "job/recorder.h"
@@ -136,6 +137,23 @@ TEST_F(PredictorTest, ThreadsCallWhilePlansAreEvictedAndWeightsReplaced) {
     Must(predictor.SetWeights(weights[change % 2]));
     EXPECT_TRUE(IsRight(predictor, 2, change % 2 == 0 ? "first" : "second"));
   }
+}
+
+TEST(Predictor, ACallWithAReadyPlanDoesNotWaitForACompile) {
+  std::latch compiling(1);
+  std::latch served(1);
+  const auto model = [&](const Scope&, const Inputs& in) {
+    if (in["x"].dim(0) == 2) {
+      compiling.count_down();
+      served.wait();
+    }
+    return Outputs{{"y", -in["x"]}};
+  };
+  const Predictor predictor = Must(CpuJob(model).Input("x", {1}).CompilePredictor());
+  const std::jthread other([&] { EXPECT_TRUE(predictor.Run({{"x", Noise("x", {2})}}).ok()); });
+  compiling.wait();
+  EXPECT_TRUE(predictor.Run({{"x", Noise("x", {1})}}).ok());
+  served.count_down();
 }
 
 Outputs ReshapedByAnInput(const Scope& scope, const Inputs& in) {

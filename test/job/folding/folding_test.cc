@@ -46,6 +46,16 @@ TEST(Folding, StoresNothingOfAHugeExpansion) {
   EXPECT_LT(plan.peak_bytes - plan.arena_bytes, 1 << 20);
 }
 
+TEST(Folding, APieceOfALargeWeightMayNotGrowToItsSize) {
+  constexpr int64_t kLength = 1 << 22;
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value piece = Slice(scope.Parameter("w", {kLength}, {}), 0, 0, 2048);
+    return {{"y", in["x"] + Exp(Reshape(piece, {-1, 1}) + piece)}};
+  };
+  const PlanSummary plan = Must(CpuJob(model).Input("x", {1, 2048, 2048}).Plan());
+  EXPECT_LT(plan.peak_bytes - plan.arena_bytes - plan.variable_bytes, 1 << 20);
+}
+
 // Channels and sides alike, so that a vector fits any axis.
 constexpr int64_t kSide = 4;
 

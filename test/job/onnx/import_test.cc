@@ -154,6 +154,39 @@ TEST_F(OnnxImport, TrainsWeightsButNotConstants) {
   const Tensors weights = Must(Trainer(model, {2, 2}).Weights());
   EXPECT_EQ(weights.size(), 3);
   EXPECT_EQ(ValuesOf(weights.at("net.eye")), (Values{1, 0, 0, 1}));
+  EXPECT_THAT(Must(OnnxModel::Load("model/m.onnx", {"scal*", "lower"})).parameters(),
+              ElementsAre("eye", "lower", "one/bias", "scalar", "zeros"));
+  EXPECT_TRUE(Refused(OnnxModel::Load("model/m.onnx", {"scales"}).status(), {"\"scales\" matches no"}));
+}
+
+TEST_F(OnnxImport, TrainsAThetaThatStartsAsTheIdentity) {
+  ModelFile file =
+      ModelFile().Store("theta", Floats({2, 3}, {1, 0, 0, 0, 1, 0})).Store("size", Shape{2, 1, 3, 3});
+  file.Store("each", Shape{2, 2, 3})
+      .Node("Expand", {"theta", "each"}, {"a"})
+      .Node("AffineGrid", {"a", "size"});
+  EXPECT_THAT(Must(file.Load()).parameters(), ElementsAre("theta"));
+}
+
+TEST_F(OnnxImport, ChecksIndicesBehindACast) {
+  ModelFile file = ModelFile().Input("i", {1}, DType::kI32).Store("table", Floats({2}, {5, 6}));
+  file.Node("Cast", {"i"}, {"wide"}, {{"to", 7}}).Node("Gather", {"table", "wide"});
+  EXPECT_EQ(ValuesOf(Must(file.Run({{"i", Tensor::Of<int32_t>({1}, {1})}}))), Values{6});
+  EXPECT_TRUE(Refused(file.Run({{"i", Tensor::Of<int32_t>({1}, {2})}}).status(), {"index 2", "2 entries"}));
+}
+
+TEST_F(OnnxImport, MultipliesAlongAxes) {
+  const auto product = [](const Tensor& x, const Shape& axes) {
+    return ValuesOf(Must(ModelFile()
+                             .Input("x", x.shape())
+                             .Store("axes", axes)
+                             .Node("ReduceProd", {"x", "axes"})
+                             .Run({{"x", x}})));
+  };
+  const Tensor x = Floats({2, 5}, {1, 2, 3, 4, 5, -1, 0.5, 2, 3, 7});
+  EXPECT_EQ(product(x, {1}), (Values{120, -21}));
+  EXPECT_EQ(product(x, {0, 1}), Values{-2520});
+  EXPECT_EQ(product(Floats({2, 0}, {}), {1}), (Values{1, 1}));
 }
 
 TEST_F(OnnxImport, BatchNormFollowsTheDataOnlyInTrainingMode) {
@@ -247,7 +280,7 @@ TEST_F(OnnxImport, NeverMixesTheSamplesOfAFixedBatchModel) {
         ModelFile(start).Node("ReduceSum", {"x"}), ModelFile(start).Node("Gather", {"x", "zero"}),
         ModelFile(start).Node("Concat", {"x", "x"}, {"y"}, {{"axis", 0}}),
         ModelFile(start).Node("Gemm", {"x", "x"}, {"y"}, {{"transB", 1}}),
-        ModelFile(start).Node("Add", {"x", "w"})}) {
+        ModelFile(start).Node("Add", {"x", "w"}), ModelFile(start).Node("Squeeze", {"x"})}) {
     EXPECT_TRUE(file.Run({{"x", Noise("x", {1, 4})}}).ok());
     for (const int64_t batch : {2, 3})
       EXPECT_TRUE(Refused(file.Run({{"x", Noise("x", {batch, 4})}}).status(), {"to_y", "dynamic batch"}));

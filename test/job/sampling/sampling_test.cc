@@ -144,6 +144,8 @@ TEST(GridSample, TreatsEdgesAndTiesAsPyTorchDoes) {
   // Each tap is clamped, not the coordinate.
   EXPECT_EQ(ValuesOf(SampleRow({0, 1, 2, 3}, {-1, 1}, {SampleMode::kBicubic, Padding::kBorder}).at("y")),
             (Row{-0.09375, 3.09375}));
+  const GridSampleOptions mirrored{SampleMode::kBicubic, Padding::kReflection};
+  EXPECT_EQ(ValuesOf(SampleRow({0, 1, 2, 3, 4, 5, 6}, {2, -2}, mirrored).at("y")), (Row{3, 3}));
   // Pixels -0.5, 0.5 and so on to 3.5, of which the last rounds to outside.
   EXPECT_EQ(ValuesOf(SampleRow({1, 2, 3, 4}, {-1, -0.5F, 0, 0.5F, 1}, {SampleMode::kNearest}).at("y")),
             (Row{1, 1, 3, 3, 0}));

@@ -284,6 +284,8 @@ class Cases : CaseList {
           const GridSampleOptions options{mode, padding, aligned};
           AddSampling(name, {.options = options, .channels_last = aligned}, Any({2, 3, 2, 5}),
                       Grid({2, 3, 7, 2}, aligned ? 6 : 2));
+          AddSampling(name + "_far_outside", {.options = options}, Any({1, 1, 13, 22}),
+                      Grid({1, 6, 9, 2}, 3));
           if (mode != Mode::kBicubic) {
             AddSampling(name + "_volume",
                         {.options = options, .channels_last = !aligned, .planar_grid = aligned},
