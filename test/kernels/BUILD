@@ -32,6 +32,7 @@ cc_library(
 
 cc_test(
     name = "kernels_test",
+    timeout = "long",  # Under ASan.
     srcs = [
         "cpu_devices.h",
         "cpu_test.cc",

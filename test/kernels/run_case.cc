@@ -201,7 +201,7 @@ absl::Status Compare(const Arrays& actual, const Arrays& expected, double tolera
   return absl::OkStatus();
 }
 
-absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected) {
+absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected, Stream* stream) {
   ASSIGN_OR_RETURN(const KernelSpec spec, SpecOf(entry, device.target()));
   const auto check = [&](const std::vector<Bytes>& outputs) {
     Arrays actual;
@@ -218,7 +218,11 @@ absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected
   }
 
   RETURN_IF_ERROR(device.AttachThread());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, device.CreateStream());
+  std::unique_ptr<Stream> own;
+  if (stream == nullptr) {
+    ASSIGN_OR_RETURN(own, device.CreateStream());
+    stream = own.get();
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Kernel> kernel, device.Prepare(spec, *stream));
   Runner runner(device, *stream, *kernel, spec, inputs);
   const std::string context = absl::StrCat(ToString(spec), " on ", device.Describe());

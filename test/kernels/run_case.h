@@ -17,7 +17,8 @@ absl::Status Compare(const Arrays& actual, const Arrays& expected, double tolera
 // Launches the kernel with separate outputs, and again with each legal way to write them over inputs. The
 // outputs and workspace start poisoned. Fails if the outputs are not as expected, if two launches differ
 // in any bit, or if an input or a byte beside any buffer changes. A view is checked by its layout.
-absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected);
+// Without a stream, it makes one.
+absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected, Stream* stream = nullptr);
 inline absl::Status RunCase(Device& device, const OpCase& entry) {
   return RunCase(device, entry, entry.Expected());
 }

@@ -19,8 +19,10 @@ const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
 TEST(SimulatedKernels, PassTheOpTable) {
   const Simulation simulation({.seed = 1});
   const auto device = Plugin().create_device(0).value();
+  // One for all, since each access is checked against every stream that there has been.
+  const auto stream = device->CreateStream().value();
   for (const test::OpCase& entry : test::OpTable())
-    EXPECT_EQ(test::RunCase(*device, entry), absl::OkStatus()) << entry;
+    EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
   ExpectNoFaults(simulation);
   EXPECT_EQ(simulation.KernelsNeverLaunched(), std::vector<std::string>())
       << "the op table needs cases for these";
@@ -60,6 +62,7 @@ TEST(SimulatedKernels, TakeMoreThanFourBillionElements) {
   ExpectNoFaults(simulation);
 }
 
+#ifndef __SANITIZE_ADDRESS__
 TEST(SimulatedKernels, MayNotUseLocalMemory) {
   for (const bool on_stack : {false, true}) {
     const std::string source =
@@ -72,8 +75,7 @@ TEST(SimulatedKernels, MayNotUseLocalMemory) {
     nvrtcDestroyProgram(&program);
   }
 }
-
-#ifdef __SANITIZE_ADDRESS__
+#else
 // The slice ends one element past its input, well inside the allocation.
 TEST(SimulatedKernelsDeathTest, MayNotReadBesideAnOperand) {
   const Simulation simulation;
