@@ -33,7 +33,7 @@ threads: 1
   }
 
   static absl::StatusOr<Tensors> Train(const std::vector<std::string>& overrides = {}) {
-    const absl::Status status = RunJob({"job.yaml", overrides}, {.folder = "out", .overwrite = true}, {});
+    absl::Status status = RunJob({"job.yaml", overrides}, {.folder = "out", .overwrite = true}, {});
     if (!status.ok()) return status;
     return LoadSafetensors("out/model.safetensors");
   }
