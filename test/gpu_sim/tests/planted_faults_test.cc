@@ -111,7 +111,8 @@ Options Planting(Sabotage sabotage) {
 
 void ExpectCaught(Options options, FaultKind kind) {
   Simulation simulation(std::move(options));
-  Train({}, &simulation);
+  // Some faults show only while the host is two steps ahead, which in a short run it may never be.
+  Train({.steps = 30}, &simulation);
   ExpectFault(simulation, kind);
 }
 
