@@ -251,10 +251,6 @@ Signatures CumSumShardings(const KernelSpec& spec, int /*parts*/) {
   return signatures;
 }
 
-void CumSumLayouts(KernelSpec& spec, const Target& /*target*/) {
-  spec.outputs[0].layout = spec.inputs[0].layout;
-}
-
 }  // namespace
 
 const OpDef kGather{.name = "gather",
@@ -272,7 +268,7 @@ const OpDef kCumSum{.name = "cumsum",
                     .infer = InferCumSum,
                     .gradient = CumSumGradient,
                     .signatures = CumSumShardings,
-                    .layouts = CumSumLayouts};
+                    .layouts = KeepLayout};
 
 ValueId Gather(Graph& graph, ValueId x, ValueId indices, int64_t axis) {
   return graph.Add(kGather, {x, WidenIndices(graph, indices)}, {{"axis", axis}});

@@ -54,10 +54,6 @@ Signatures SumShardings(const KernelSpec& spec, int parts) {
   return signatures;
 }
 
-void KeepLayout(KernelSpec& spec, const Target& /*target*/) {
-  spec.outputs[0].layout = spec.inputs[0].layout;
-}
-
 // The 16-bit floats are reduced in f32.
 ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attrs) {
   const DType dtype = graph.type(x).dtype;

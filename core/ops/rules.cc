@@ -46,6 +46,10 @@ Signatures SplitSamplesOrChannels(const KernelSpec& spec, int /*parts*/) {
   return signatures;
 }
 
+void KeepLayout(KernelSpec& spec, const Target& /*target*/) {
+  spec.outputs[0].layout = spec.inputs[0].layout;
+}
+
 void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
   for (Types* types : {&spec.inputs, &spec.outputs}) {
     for (TensorType& type : *types) type.layout = Layout::ChannelsLast(type.shape.size());

@@ -33,6 +33,9 @@ absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const
 // The shardings of an op that treats each channel of each image by itself.
 Signatures SplitSamplesOrChannels(const KernelSpec& spec, int parts);
 
+// The layout rule that gives the output the first input's layout.
+void KeepLayout(KernelSpec& spec, const Target& target);
+
 // The layout rule that makes every operand channels-last.
 void UseChannelsLast(KernelSpec& spec, const Target& target);
 
