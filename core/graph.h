@@ -21,6 +21,9 @@ enum class Rate : uint8_t {
   kOnce,  // Before the first step, and again when variables that it reads are replaced.
 };
 
+// The stage of what each pipeline stage computes or keeps for itself, if it needs it.
+inline constexpr int kEveryStage = -1;
+
 // Where a node comes from and when it runs. Nodes derived from another take this from it.
 struct Origin {
   std::string scope;     // "layer2.0.conv1"
@@ -29,6 +32,10 @@ struct Origin {
   Rate rate = Rate::kStep;
   // Made once, but in place of a batch: what reads it must still run at each step.
   bool synthetic = false;
+  // Made again for each micro-batch, though the same in all, so that it need not be kept between them.
+  bool transient = false;
+  int stage = kEveryStage;
+  int micro_batch = 0;  // After partitioning.
 };
 
 std::string ToString(const Origin& origin);  // "layer2.0.conv1 (model.cc:41)"
@@ -78,6 +85,7 @@ struct Variable {
   Initializer initializer;
   ValueId value = kNoValue;
   ValueId updated = kNoValue;
+  int stage = kEveryStage;  // That keeps it.
 };
 
 // Values keep their ids for life. A pass takes the nodes out and appends those that it wants.

@@ -26,6 +26,10 @@ struct Placement {
   };
   Kind kind = Kind::kBroadcast;
   int64_t dim = 0;
+  // A split may cut just the middle factor of an axis of size groups * n * unit. Rows [batch * time] are cut
+  // between samples with a unit of `time`; columns [3 * heads * size] are cut between heads with 3 groups.
+  int64_t groups = 1;
+  int64_t unit = 1;
 
   static constexpr Placement Broadcast() { return {}; }
   static constexpr Placement Split(int64_t dim) { return {Kind::kSplit, dim}; }
@@ -40,12 +44,27 @@ struct Placement {
 // One Placement for each mesh axis.
 using Sharding = std::vector<Placement>;
 
-std::string ToString(const Sharding& sharding);  // "S0,B"
+std::string ToString(const Sharding& sharding);  // "S0,B", or with groups and a unit "S1(3,64)"
 
-// The part of a whole tensor that one rank holds.
+// The axes of a job's mesh, from the outermost. Micro-batches are spread in time as the others are in space.
+// Nothing is split over stages: each node runs on one.
+inline constexpr size_t kMicroAxis = 0;
+inline constexpr size_t kStageAxis = 1;
+inline constexpr size_t kDataAxis = 2;
+inline constexpr size_t kTensorAxis = 3;
+inline constexpr size_t kMeshAxes = 4;
+
+// A tensor's axis is cut into so many parts, then each of those again, and so on.
+using Parts = std::vector<int>;
+// The sizes of the last parts, in order.
+Shape NestedShares(int64_t total, const Parts& parts);
+
+// The part of a whole tensor that one rank holds. Along an axis with groups it has a piece of each, and
+// `starts` is that of the first.
 struct Box {
   Shape starts;
   Shape shape;
+  Shape whole;
 };
 
 // Ranks are numbered row-major over the axes.
@@ -58,10 +77,14 @@ class Mesh {
 
   Mesh() = default;
   explicit Mesh(std::vector<Axis> axes) : axes_(std::move(axes)) {}
+  static Mesh Of(int micro_batches, int stages, int data, int tensor);
 
   const std::vector<Axis>& axes() const { return axes_; }
+  int size(size_t axis) const { return axes_[axis].size; }
   int ranks() const;
   int Coordinate(int rank, size_t axis) const;
+  // The rank that differs from `rank` only in having this coordinate.
+  int Neighbour(int rank, size_t axis, int coordinate) const;
   // The ranks that differ from `rank` on `axis` alone, itself included.
   std::vector<int64_t> Group(int rank, size_t axis) const;
   Box BoxOf(const Shape& shape, const Sharding& sharding, int rank) const;

@@ -1,5 +1,9 @@
 #include "core/op.h"
 
+#include "core/ops/attention.h"
+#include "core/ops/collectives.h"
+#include "core/ops/cross_entropy.h"
+#include "core/ops/norm.h"
 #include "core/ops/ops.h"
 
 namespace sluice {
@@ -35,8 +39,20 @@ const std::vector<const OpDef*>& AllOps() {
                                                  &kBatchNorm,
                                                  &kBatchNormGradSums,
                                                  &kBatchNormGradInput,
+                                                 &kAttention,
+                                                 &kAttentionGrad,
+                                                 &kRowNorm,
+                                                 &kRowNormGrad,
+                                                 &kClassSums,
+                                                 &kClassSumsGrad,
+                                                 &kPin,
+                                                 &kOnStage,
                                                  &kReshard,
-                                                 &kAllReduce};
+                                                 &kTransfer,
+                                                 &kAllReduce,
+                                                 &kAllGather,
+                                                 &kReduceScatter,
+                                                 &kExchange};
   return kAll;
 }
 

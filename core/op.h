@@ -40,13 +40,28 @@ struct InPlace {
 enum class OpKind : uint8_t {
   kKernel,
   kView,        // Its output is its input's memory.
-  kCollective,  // Communicates; output i is written over input i.
-  kReshard,     // Changes only the sharding. Partitioning replaces it.
+  kCollective,  // Communicates with other ranks.
+  kReshard,     // Changes only the sharding or the stage. Partitioning replaces it.
+};
+
+// What mixed precision does with an op's float operands.
+enum class PrecisionClass : uint8_t {
+  kFull,  // They are f32.
+  kLow,   // They are narrowed to 16 bits, which is where the speed comes from.
+  kAny,   // They stay as they come.
+};
+
+// The splits with groups or a unit that an op's signatures allow, besides those that they name.
+enum class Cuts : uint8_t {
+  kAny,         // It does not matter to the op where its elements are in the whole.
+  kContiguous,  // Any unit, but no groups.
+  kNone,
 };
 
 struct OpDef {
   std::string_view name;
   OpKind kind = OpKind::kKernel;
+  PrecisionClass precision = PrecisionClass::kFull;
 
   // The shape rule: the row-major outputs of a spec that has none yet, or what is wrong with it.
   absl::StatusOr<std::vector<TensorType>> (*infer)(const KernelSpec& spec) = nullptr;
@@ -55,8 +70,10 @@ struct OpDef {
   // no gradient flows through the op.
   ValueIds (*gradient)(Graph& graph, const GradientRequest& request) = nullptr;
 
-  // The legal shardings over `parts` ranks, apart from all-Broadcast, which every op has.
-  std::vector<Signature> (*signatures)(const KernelSpec& spec, int parts) = nullptr;
+  // The legal shardings over the last of `parts`, apart from all-Broadcast, which every op has. Any before it
+  // are outer mesh axes that have split the node already. A signature's splits all cut one index.
+  std::vector<Signature> (*signatures)(const KernelSpec& spec, const Parts& parts) = nullptr;
+  Cuts cuts = Cuts::kAny;
 
   // Rewrites attributes for a rank that holds these boxes of the inputs and outputs. The attribute
   // "shape" always is the first output's, and is rewritten without this.

@@ -74,8 +74,21 @@ KernelSpec SpecOf(const plan::Instruction& instruction) {
   return spec;
 }
 
+bool IsCollective(const plan::Instruction& instruction) {
+  using plan::Instruction;
+  const Instruction::Kind kind = instruction.kind();
+  return kind == Instruction::ALL_REDUCE || kind == Instruction::ALL_GATHER ||
+         kind == Instruction::REDUCE_SCATTER || kind == Instruction::EXCHANGE;
+}
+
+Mesh MeshOf(const Plan& plan) {
+  if (plan.mesh().empty()) return Mesh::Of(1, 1, 1, 1);
+  return Mesh::Of(1, plan.mesh(kStageAxis), plan.mesh(kDataAxis), plan.mesh(kTensorAxis));
+}
+
 bool WritesNothing(const plan::Instruction& instruction) {
-  return std::ranges::all_of(instruction.outputs(),
+  return !IsCollective(instruction) &&
+         std::ranges::all_of(instruction.outputs(),
                              [](const plan::Operand& output) { return TypeOf(output).size() == 0; });
 }
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/kernel_spec.h"
+#include "core/mesh.h"
 #include "core/plan.pb.h"
 
 namespace sluice {
@@ -19,6 +20,10 @@ plan::Operand MakeOperand(int buffer, const TensorType& type);
 
 void SetAttrs(plan::Instruction& instruction, const Attrs& attrs);
 KernelSpec SpecOf(const plan::Instruction& instruction);
+
+bool IsCollective(const plan::Instruction& instruction);
+// Of the ranks alone, so with one micro-batch.
+Mesh MeshOf(const Plan& plan);
 
 // Such a kernel is not launched. It stays in the plan, since it may be what waits for a collective.
 bool WritesNothing(const plan::Instruction& instruction);

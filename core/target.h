@@ -12,6 +12,24 @@ namespace sluice {
 // Every buffer starts at a multiple of this, which suits cuBLASLt and cache lines alike.
 inline constexpr int64_t kBufferAlignment = 256;
 
+// What the cost model knows of a machine.
+struct Rates {
+  struct Link {
+    double bytes_per_second = 1;  // That one rank sends.
+    double seconds = 0;           // For each message.
+  };
+
+  double flops_per_second = 1;
+  double half_flops_per_second = 1;  // In products of 16-bit floats.
+  double bytes_per_second = 1;
+  double kernel_seconds = 0;
+  Link within_host;
+  Link between_hosts;
+  int ranks_per_host = 8;
+  // Whether collectives take their time from the cores that compute, rather than run beside them.
+  bool links_use_cores = false;
+};
+
 // Planning with a Target touches no device.
 class Target {
  public:
@@ -22,13 +40,12 @@ class Target {
     Layout conv_weight_layout;
     // Whether convolutions and matrix products can add a bias and a residual and apply ReLU as they store.
     bool epilogues = false;
+    // Whether products have instructions for these. Without, they run, but are no faster than in f32.
+    bool native_bf16 = false;
+    bool native_f16 = false;
+    bool tf32 = false;
 
-    // Rough rates, for the cost model.
-    double flops_per_second = 1;
-    double bytes_per_second = 1;
-    double kernel_seconds = 0;
-    double link_bytes_per_second = 1;
-    double collective_seconds = 0;
+    Rates rates;  // Rough, until `sluice doctor --calibrate` has measured them.
   };
 
   virtual ~Target() = default;

@@ -7,16 +7,21 @@ engine_library(
         "*.cc",
         "models/*.cc",
         "nn/*.cc",
+        "planner/*.cc",
     ]),
     hdrs = glob(
         [
             "*.h",
             "models/*.h",
             "nn/*.h",
+            "planner/*.h",
         ],
         exclude = ["sluice.h"],
     ),
-    visibility = ["//job:__subpackages__"],
+    visibility = [
+        "//job:__subpackages__",
+        "//test:__subpackages__",
+    ],
     deps = [
         "//actor",
         "//comm",

@@ -1,12 +1,9 @@
 #include "job/builder.h"
 
 #include "core/status.h"
-#include "job/backend.h"
-#include "job/job_compiler.h"
 #include "job/job_spec.h"
+#include "job/planner/planner.h"
 #include "job/program_impl.h"
-#include "scheduler/checker.h"
-#include "scheduler/report.h"
 
 namespace sluice {
 
@@ -55,6 +52,16 @@ JobBuilder& JobBuilder::Freeze(const std::string& pattern) {
 
 JobBuilder& JobBuilder::SyncBatchNorm(bool enabled) {
   spec_->sync_batch_norm = enabled;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Parallelize(const Parallel& parallel) {
+  spec_->parallel = parallel;
+  return *this;
+}
+
+JobBuilder& JobBuilder::MixedPrecision(Precision precision) {
+  spec_->precision = precision;
   return *this;
 }
 
@@ -108,36 +115,6 @@ absl::StatusOr<Program> JobBuilder::Compile(const Cluster& cluster) const {
   return Program(std::move(impl));
 }
 
-absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const {
-  constexpr int kMaxRanks = 1 << 16;
-  if (ranks < 1 || ranks > kMaxRanks)
-    return Invalid("the number of ranks is ", ranks, ", but must be from 1 to ", kMaxRanks);
-  RETURN_IF_ERROR(CheckSpec(*spec_));
-  const std::unique_ptr<Target> target = TargetFor(*spec_, ranks);
-  // Ranks differ only in their share of the batch: the first has the larger size, and the last the smaller.
-  JobCompiler first(*spec_, *target, 0, ranks);
-  JobCompiler last(*spec_, *target, ranks - 1, ranks);
-  PlanSummary summary{.device = target->properties().name};
-  for (const StepKind kind : KindsToPrepare(*spec_)) {
-    ASSIGN_OR_RETURN(const CompiledStep step, first.CompileStep(kind));
-    if (ranks > 1) {
-      ASSIGN_OR_RETURN(const CompiledStep other, last.CompileStep(kind));
-      RETURN_IF_ERROR(CheckCollectivesMatch(step.plan, other.plan));
-    }
-    if (!summary.listing.empty()) continue;
-    const PlanCost cost = EstimateCost(step.plan, *target);
-    summary.actors = step.plan.step().actors_size();
-    summary.kernels = cost.kernels;
-    summary.collectives = cost.collectives;
-    summary.predicted_step_ms = 1e3 * cost.seconds;
-    summary.listing = ToString(step.plan);
-  }
-  RETURN_IF_ERROR(first.CompileInitialization().status());
-  RETURN_IF_ERROR(first.CheckMemory(std::nullopt));
-  summary.peak_bytes = first.memory().total();
-  summary.variable_bytes = first.memory().variables;
-  summary.arena_bytes = first.memory().arena;
-  return summary;
-}
+absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const { return SummarizePlan(*spec_, ranks); }
 
 }  // namespace sluice

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/initializer.h"
 #include "core/optimizer.h"
+#include "core/parallel.h"
 #include "core/tensor.h"
 #include "job/cluster.h"
 #include "job/predictor.h"
@@ -27,13 +28,19 @@ struct PlanSummary {
   std::string device;
   int64_t peak_bytes = 0;  // On the device: variables, constants and the arena.
   int64_t variable_bytes = 0;
+  int64_t optimizer_bytes = 0;  // Part of the variables.
   int64_t arena_bytes = 0;
+  int64_t gathered_bytes = 0;  // Part of the arena: the most that holds gathered parameters at one time.
   // For one training step, or one evaluation if the job does not train.
   int64_t actors = 0;
   int64_t kernels = 0;
   int64_t collectives = 0;
+  int64_t sent_bytes = 0;
+  double bubble = 0;  // The fraction of the step in which the busiest stage waits for the others.
   double predicted_step_ms = 0;
-  std::string listing;  // Rank 0's actors and what each runs.
+  Parallel parallel;        // With nothing unset.
+  std::string explanation;  // Of all this in words, with the runners-up if the planner chose.
+  std::string listing;      // Rank 0's actors and what each runs.
 };
 
 struct JobSpec;
@@ -63,8 +70,11 @@ class JobBuilder {
   // Parameters whose names match this shell pattern are not trained; at least one must match. As in
   // PyTorch, batch norm's running statistics go on following the data.
   JobBuilder& Freeze(const std::string& pattern);
-  // Batch norm takes its statistics over all ranks' samples.
+  // Batch norm takes its statistics over all ranks' samples of a micro-batch.
   JobBuilder& SyncBatchNorm(bool enabled = true);
+  // Without this, all ranks are data parallel.
+  JobBuilder& Parallelize(const Parallel& parallel);
+  JobBuilder& MixedPrecision(Precision precision);
 
   JobBuilder& Seed(uint64_t seed);
   JobBuilder& Device(DeviceKind device);

@@ -79,6 +79,7 @@ absl::Status CheckPredictorSpec(const JobSpec& spec) {
       {spec.trains(), "Minimize"},
       {!spec.prepared.empty(), "Prepare"},
       {spec.sync_batch_norm, "SyncBatchNorm"},
+      {spec.parallel != Parallel(), "Parallelize"},
       {spec.trace, "Trace"},
       {std::ranges::any_of(spec.inputs, [](const InputSpec& input) { return input.synthetic.has_value(); }),
        "SyntheticInput"}};
@@ -96,12 +97,15 @@ std::vector<StepKind> KindsToPrepare(const JobSpec& spec) {
   return kinds;
 }
 
-JobCompiler::JobCompiler(const JobSpec& spec, const Target& target, int rank, int ranks)
-    : spec_(&spec), target_(&target), rank_(rank), ranks_(ranks) {}
+JobCompiler::JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates,
+                         const Strategy& strategy, int rank)
+    : spec_(&spec), target_(&target), rates_(rates), strategy_(strategy), rank_(rank) {}
 
 CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
   CompileOptions options{.target = target_,
-                         .mesh = Mesh({{std::string(kDataAxis), ranks_}}),
+                         .rates = rates_,
+                         .strategy = strategy_,
+                         .precision = spec_->precision,
                          .disabled_passes = spec_->disabled_passes};
   if (spec_->dump_folder.empty() || rank_ != 0) return options;
   options.dump = [folder = spec_->dump_folder, plan_name, count = 0](std::string_view pass,
@@ -145,7 +149,7 @@ absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
   if (kind.batch < 1) return Invalid("the batch size is ", kind.batch, ", but must be at least 1");
   CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
   if (train) options.training = spec_->training;
-  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, ranks_));
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_));
   return CompileGraph(std::move(graph), options);
 }
 
@@ -163,7 +167,7 @@ absl::StatusOr<CompiledStep> JobCompiler::CompileGraph(Graph graph, const Compil
   ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options));
   RETURN_IF_ERROR(LearnVariables(graph));
 
-  CompiledStep step{.graph_hash = ranks_ > 1 ? HashOf(graph) : 0};
+  CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
     step.inputs.push_back({input.name, graph.type(input.value), input.classes, input.indexed});
   for (const GraphOutput& output : graph.outputs)

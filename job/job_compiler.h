@@ -42,8 +42,10 @@ struct Initialization {
 // On the device, for all plans so far.
 struct MemoryNeed {
   int64_t variables = 0;
+  int64_t optimizer = 0;  // Part of the variables.
   int64_t constants = 0;
   int64_t arena = 0;
+  int64_t gathered = 0;  // Part of the arena.
 
   int64_t total() const { return variables + constants + arena; }
 };
@@ -58,9 +60,15 @@ std::vector<StepKind> KindsToPrepare(const JobSpec& spec);
 // Copyable, so that a failed attempt can be dropped. The spec and the target must outlive it.
 class JobCompiler {
  public:
-  JobCompiler(const JobSpec& spec, const Target& target, int rank, int ranks);
+  JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates, const Strategy& strategy,
+              int rank);
 
   absl::StatusOr<CompiledStep> CompileStep(StepKind kind);
+  // The same in two halves. The first is alike on all ranks, so a copy for another rank may do the second.
+  absl::StatusOr<Graph> CompileGlobalStep(StepKind kind);
+  absl::StatusOr<CompiledStep> CompileRankStep(StepKind kind, Graph global);
+  // Before any second half.
+  JobCompiler ForRank(int rank) const;
   absl::StatusOr<CompiledStep> CompilePrediction(Example& example);
   absl::StatusOr<Initialization> CompileInitialization();
 
@@ -88,8 +96,9 @@ class JobCompiler {
 
   const JobSpec* spec_;
   const Target* target_;
+  Rates rates_;
+  Strategy strategy_;
   int rank_;
-  int ranks_;
   std::map<std::string, KnownVariable> variables_;
   VariableLayouts layouts_;
   std::set<uint64_t> constant_keys_;

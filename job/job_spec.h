@@ -44,6 +44,8 @@ struct JobSpec {
   std::vector<StepKind> prepared;
   Training training;  // With no loss if the job does not train.
   bool sync_batch_norm = false;
+  Parallel parallel;
+  Precision precision = Precision::kF32;
   uint64_t seed = 0;
   DeviceKind device = DeviceKind::kAuto;
   std::optional<int> threads;

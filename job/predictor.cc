@@ -80,7 +80,8 @@ class Predictor::Impl {
         backend_(std::move(backend)),
         available_bytes_(backend_.device->AvailableBytes()),
         store_(std::move(store)),
-        compiler_(spec_, backend_.device->target(), /*rank=*/0, /*ranks=*/1) {}
+        compiler_(spec_, backend_.device->target(), backend_.device->target().properties().rates, Strategy(),
+                  /*rank=*/0) {}
 
   // The thread that frees the device's memory may not have used the device before.
   ~Impl() { backend_.device->AttachThread().IgnoreError(); }

@@ -164,7 +164,7 @@ absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<i
 
 absl::Status Program::Wait() { return impl_->executor().Wait(); }
 
-absl::StatusOr<Tensors> Program::Weights() {
+absl::StatusOr<Tensors> Program::Weights(std::optional<int> /*only_rank*/) {
   RETURN_IF_ERROR(Wait());
   Tensors weights;
   for (const auto& [name, type] : impl_->compiler().WeightTypes()) {
@@ -183,6 +183,8 @@ absl::StatusOr<std::string> Program::Trace() {
   ASSIGN_OR_RETURN(const std::vector<std::string> all, impl_->cluster().state().peers->AllGather(events));
   return absl::StrCat("{\"traceEvents\":[\n", absl::StrJoin(all, ",\n"), "\n]}\n");
 }
+
+std::vector<std::string> Program::notices() const { return impl_->decision().notices; }
 
 std::string Program::device() const { return impl_->device().Describe(); }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
@@ -36,7 +37,8 @@ class Results {
 struct StepRequest {
   Mode mode = Mode::kTrain;
   int64_t batch = 0;  // Over all ranks.
-  // Fills each input with this rank's rows of the batch, which begin at `first_row` and may be none.
+  // Fills each input with this rank's rows of a micro-batch, which begin at `first_row` of the batch and may
+  // be none. It is called once for each micro-batch.
   std::function<absl::Status(int64_t first_row, const Tensors& inputs)> load;
   // Gets the outputs, in step order. While it is slow, later steps wait.
   std::function<absl::Status(const Tensors& outputs)> consume;
@@ -61,13 +63,17 @@ class Program {
   // Likewise, with the model in evaluation mode and no update.
   absl::StatusOr<Results> Evaluate(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
 
+  // This rank's rows of a batch: a run of each micro-batch. Ranks that share a model's layers have the same.
+  std::vector<int64_t> Rows(int64_t batch) const;
+
   // Queues a step. Blocks while a few are waiting already.
   absl::Status Submit(StepRequest request);
   // Waits for every step that was started.
   absl::Status Wait();
 
   // Parameters and statistics, under PyTorch's names and layouts.
-  absl::StatusOr<Tensors> Weights();
+  // They are whole, however the ranks keep them. With `only_rank`, the other ranks get none.
+  absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt);
   // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the
   // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. Any other missing, extra or
   // misshapen tensor is listed in the error, and then nothing changes.
@@ -78,6 +84,8 @@ class Program {
 
   // "cpu (AVX2, 2 threads)"
   std::string device() const;
+  // What the user should know: the planner's choice, or that a precision will be slow here.
+  std::vector<std::string> notices() const;
 
  private:
   friend class JobBuilder;

@@ -10,19 +10,22 @@
 
 namespace sluice {
 
-Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend)
+Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend, Decision decision)
     : spec_(std::move(spec)),
       cluster_(std::move(cluster)),
       backend_(std::move(backend)),
       available_bytes_(backend_.device->AvailableBytes()),
-      compiler_(spec_, backend_.device->target(), cluster_.rank(), cluster_.size()) {}
+      decision_(std::move(decision)),
+      compiler_(spec_, backend_.device->target(), decision_.rates, decision_.strategy, cluster_.rank()) {}
 
 absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSpec& spec,
                                                                      const Cluster& cluster) {
   RETURN_IF_ERROR(cluster.Agree(CheckSpec(spec)));
   absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
   RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
-  std::unique_ptr<Impl> impl(new Impl(spec, cluster, *std::move(backend)));
+  const Device& device = *backend->device;
+  ASSIGN_OR_RETURN(Decision decision, Decide(spec, device.target(), cluster, device.AvailableBytes()));
+  std::unique_ptr<Impl> impl(new Impl(spec, cluster, *std::move(backend), std::move(decision)));
   RETURN_IF_ERROR(impl->Prepare(KindsToPrepare(spec)));
   return impl;
 }

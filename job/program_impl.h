@@ -10,6 +10,7 @@
 #include "actor/executor.h"
 #include "job/backend.h"
 #include "job/job_compiler.h"
+#include "job/planner/planner.h"
 #include "job/program.h"
 
 namespace sluice {
@@ -30,13 +31,14 @@ class Program::Impl {
   std::vector<int64_t> KnownBatches(Mode mode) const;
   const JobCompiler& compiler() const { return compiler_; }
 
+  const Decision& decision() const { return decision_; }
   const JobSpec& spec() const { return spec_; }
   const Cluster& cluster() const { return cluster_; }
   Device& device() const { return *backend_.device; }
   Executor& executor() const { return *executor_; }
 
  private:
-  Impl(JobSpec spec, Cluster cluster, Backend backend);
+  Impl(JobSpec spec, Cluster cluster, Backend backend, Decision decision);
 
   absl::Status Prepare(const std::vector<StepKind>& kinds);
   absl::Status CheckRanksMatch(const std::vector<StepKind>& kinds,
@@ -47,6 +49,7 @@ class Program::Impl {
   Cluster cluster_;
   Backend backend_;
   int64_t available_bytes_;  // Before this program took any.
+  Decision decision_;
   JobCompiler compiler_;
   std::map<StepKind, Prepared> prepared_;
   std::unique_ptr<Communicator> communicator_;

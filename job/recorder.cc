@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "core/hash.h"
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "core/status.h"
 #include "job/evaluator.h"
 
@@ -37,10 +38,11 @@ bool WidensIntegers(const Node& node) {
 Recorder::Recorder() : evaluator_(std::make_unique<Evaluator>(graph_)) {}
 Recorder::~Recorder() = default;
 
-absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, int ranks) {
+absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, const Strategy& strategy) {
   Recorder recorder;
   recorder.training_ = kind.mode == Mode::kTrain;
-  recorder.batch_norm_groups_ = spec.sync_batch_norm ? 1 : ranks;
+  recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
+  recorder.tensor_parts_ = strategy.tensor;
   std::map<std::string, Shape> shapes;
   for (const InputSpec& input : spec.inputs) (shapes[input.name] = input.shape)[0] = kind.batch;
   return recorder.Run(spec, shapes);
@@ -79,8 +81,10 @@ void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
   }
   if (input.synthetic->kind == Initializer::Kind::kValues)
     Refuse("a synthetic input is drawn for each batch size, so it cannot have given values");
-  const ValueId whole = ops::Initialize(graph_, type, *input.synthetic, seed_, "input/" + input.name);
-  inputs_[input.name] = ops::Pin(graph_, whole, {Placement::Split(0)});
+  ValueId drawn = ops::Initialize(graph_, type, *input.synthetic, seed_, "input/" + input.name);
+  for (const size_t axis : {kMicroAxis, kDataAxis})
+    drawn = ops::Pin(graph_, drawn, {axis, Placement::Split(0)});
+  inputs_[input.name] = drawn;
 }
 
 Recorder& Recorder::Current() {
@@ -225,6 +229,11 @@ std::optional<Tensor> Recorder::Evaluate(ValueId id, std::string_view what) {
 }
 
 ValueId Recorder::Uniform(const Shape& shape) {
+  const Draw draw = NextDraw();
+  return ops::Random(graph_, shape, draw.key, /*normal=*/false, draw.step);
+}
+
+Recorder::Draw Recorder::NextDraw() {
   if (step_ == kNoValue && predicting()) {
     step_ = graph_.AddInput(std::string(kDrawCounter), {DType::kI64, {}});
   } else if (step_ == kNoValue) {
@@ -234,8 +243,7 @@ ValueId Recorder::Uniform(const Shape& shape) {
     graph_.variables.back().updated = next;
   }
   const std::string& scope = graph_.origin.scope;
-  const uint64_t key = StableHash(absl::StrCat(seed_, "/draw/", draws_[scope]++, "/", scope));
-  return ops::Random(graph_, shape, key, /*normal=*/false, step_);
+  return {StableHash(absl::StrCat(seed_, "/draw/", draws_[scope]++, "/", scope)), step_};
 }
 
 }  // namespace sluice

@@ -21,8 +21,8 @@ class Evaluator;
 
 class Recorder {
  public:
-  // The forward graph for one kind of step, with the batch shared among `ranks`.
-  static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, int ranks);
+  // The forward graph for one kind of step, with the groups that `strategy` gives batch norm.
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, const Strategy& strategy);
   // Likewise for a prediction.
   static absl::StatusOr<Graph> Record(const JobSpec& spec, Example& example);
   ~Recorder();
@@ -37,7 +37,9 @@ class Recorder {
   Graph& graph() { return graph_; }
   bool training() const { return training_; }
   bool predicting() const { return example_ != nullptr; }
-  int batch_norm_groups() const { return batch_norm_groups_; }
+  const Parts& batch_norm_groups() const { return batch_norm_groups_; }
+  // The ranks that may share one layer.
+  int tensor_parts() const { return tensor_parts_; }
 
   // Fails the graph for a value that is not from this call of the model.
   ValueId Id(Value value);
@@ -67,6 +69,12 @@ class Recorder {
   // Numbers on [0, 1) that differ for each call and each step. In a prediction, the step is an i64 input that
   // follows the declared ones.
   ValueId Uniform(const Shape& shape);
+  // What keys such numbers, for an op that draws its own.
+  struct Draw {
+    uint64_t key = 0;
+    ValueId step = kNoValue;
+  };
+  Draw NextDraw();
 
  private:
   Recorder();
@@ -81,7 +89,8 @@ class Recorder {
   Graph graph_;
   int64_t serial_ = -1;  // Tells this call's values from those of others.
   bool training_ = false;
-  int batch_norm_groups_ = 1;
+  Parts batch_norm_groups_;
+  int tensor_parts_ = 1;
   uint64_t seed_ = 0;
   Example* example_ = nullptr;
   std::unique_ptr<Evaluator> evaluator_;

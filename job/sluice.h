@@ -1,12 +1,15 @@
 // The whole public API. These headers, and those that they include, are all that programs may rely on.
 #pragma once
 
-#include "job/builder.h"            // IWYU pragma: export
-#include "job/files/safetensors.h"  // IWYU pragma: export
-#include "job/grouped_matmul.h"     // IWYU pragma: export
-#include "job/models/models.h"      // IWYU pragma: export
-#include "job/nn/layers.h"          // IWYU pragma: export
-#include "job/nn/losses.h"          // IWYU pragma: export
-#include "job/nn/sampling.h"        // IWYU pragma: export
-#include "job/onnx/model.h"         // IWYU pragma: export
-#include "job/ops.h"                // IWYU pragma: export
+#include "job/builder.h"              // IWYU pragma: export
+#include "job/files/safetensors.h"    // IWYU pragma: export
+#include "job/grouped_matmul.h"       // IWYU pragma: export
+#include "job/models/models.h"        // IWYU pragma: export
+#include "job/models/transformers.h"  // IWYU pragma: export
+#include "job/nn/layers.h"            // IWYU pragma: export
+#include "job/nn/losses.h"            // IWYU pragma: export
+#include "job/nn/sampling.h"          // IWYU pragma: export
+#include "job/nn/transformer.h"       // IWYU pragma: export
+#include "job/onnx/model.h"           // IWYU pragma: export
+#include "job/ops.h"                  // IWYU pragma: export
+#include "job/placement.h"            // IWYU pragma: export

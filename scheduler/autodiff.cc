@@ -59,6 +59,7 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     if (std::ranges::count(request.output_grads, kNoValue) == std::ssize(node.outputs)) continue;
 
     graph.origin = {node.origin.scope, node.origin.location, Role::kBackward};
+    graph.origin.stage = node.origin.stage;
     const ValueIds input_grads = node.op->gradient(graph, request);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
@@ -97,7 +98,7 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
 
 }  // namespace
 
-std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training) {
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision /*precision*/) {
   absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training);
   graph.origin = {};
   graph.Fail(gradients.status());

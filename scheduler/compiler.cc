@@ -7,6 +7,7 @@
 #include "scheduler/checker.h"
 #include "scheduler/passes.h"
 #include "scheduler/plan_passes.h"
+#include "scheduler/precision.h"
 #include "scheduler/report.h"
 
 namespace sluice {
@@ -41,12 +42,15 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) 
     return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
                    absl::StrJoin(kOptionalPasses, ", "));
   }
-  std::vector<Pass> passes{{"simplify", Simplify}, {"patterns", RecognizePatterns}};
+  std::vector<Pass> passes{{"simplify", Simplify},
+                           {"patterns", RecognizePatterns},
+                           {"precision", [&](Graph& g) { LowerPrecision(g, options); }}};
   std::vector<ParameterGradient> gradients;
   if (options.training) {
     const Training& training = *options.training;
-    passes.push_back({"autodiff", [&](Graph& g) { gradients = Autodiff(g, training); }});
-    passes.push_back({"optimizer", [&](Graph& g) { AddOptimizer(g, training, gradients); }});
+    passes.push_back({"autodiff", [&](Graph& g) { gradients = Autodiff(g, training, options.precision); }});
+    passes.push_back(
+        {"optimizer", [&](Graph& g) { AddOptimizer(g, training, options.precision, gradients); }});
     passes.push_back({"simplify", Simplify});
   }
   // Not optional: a collective whose result nothing reads would never be waited for.
@@ -58,7 +62,7 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) 
                     }});
   // A layer that is applied many times needs only one copy of its scaled weights.
   passes.push_back({"simplify", Simplify});
-  passes.push_back({"placement", [&](Graph& g) { Place(g, options.mesh); }});
+  passes.push_back({"placement", [&](Graph& g) { Place(g, options.strategy.mesh()); }});
   RETURN_IF_ERROR(RunPasses(graph, options, passes));
   return graph;
 }
@@ -68,7 +72,7 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
   const std::vector<Shape> whole_shapes = ShapesOf(graph);
   RETURN_IF_ERROR(RunPasses(
       graph, options,
-      {{"partition", [&](Graph& g) { Partition(g, options.mesh, rank); }},
+      {{"partition", [&](Graph& g) { Partition(g, options.strategy.mesh(), rank); }},
        {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts, whole_shapes); }},
        {"fold",
         [&](Graph& g) {
@@ -84,6 +88,8 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
        {"order", Order},
        {"buckets", Bucket}}));
   Plan plan = MakeTasks(graph, *options.target, rank);
+  for (const Mesh mesh = options.strategy.mesh(); const Mesh::Axis& axis : mesh.axes())
+    plan.add_mesh(axis.size);
   PlanMemory(plan, !options.disabled_passes.contains("memory"));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));
   RETURN_IF_ERROR(CheckPlan(plan));

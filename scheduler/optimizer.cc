@@ -182,7 +182,8 @@ void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gr
 
 }  // namespace
 
-void AddOptimizer(Graph& graph, const Training& training, const std::vector<ParameterGradient>& gradients) {
+void AddOptimizer(Graph& graph, const Training& training, Precision /*precision*/,
+                  const std::vector<ParameterGradient>& gradients) {
   graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
   graph.Fail(Check(training));
   if (std::ranges::count(graph.outputs, kLearningRateOutput, &GraphOutput::name) > 0) {

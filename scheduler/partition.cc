@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "core/ops/build.h"
-#include "core/ops/ops.h"
+#include "core/ops/collectives.h"
 #include "scheduler/passes.h"
 
 namespace sluice {
@@ -12,7 +12,11 @@ namespace {
 ValueId AllReduce(Graph& graph, ValueId value, const std::vector<int64_t>& group) {
   const DType dtype = graph.type(value).dtype;
   const ValueId wide = SizeOf(dtype) == 2 ? ops::Convert(graph, value, DType::kF32) : value;
-  return ops::Convert(graph, graph.Add(ops::kAllReduce, {wide}, {{"group", group}}), dtype);
+  return ops::Convert(
+      graph,
+      graph.Add(ops::kAllReduce, {wide},
+                {{"mesh_axis", int64_t{kDataAxis}}, {"parts", std::ssize(group)}, {"index", 0}}),
+      dtype);
 }
 
 // Any change of sharding is: put this rank's box into zeros, sum over the ranks, and cut the new box out.

@@ -29,10 +29,11 @@ struct ParameterGradient {
 };
 // Adds the backward pass, and returns the gradient of each parameter that is not frozen and that the
 // loss depends on.
-std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training);
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision precision);
 
 // Adds the step count, the learning rate, clipping, and one update node for each parameter.
-void AddOptimizer(Graph& graph, const Training& training, const std::vector<ParameterGradient>& gradients);
+void AddOptimizer(Graph& graph, const Training& training, Precision precision,
+                  const std::vector<ParameterGradient>& gradients);
 
 // Gives the update role to the nodes that only variables wait for, such as running statistics.
 void MarkUpdates(Graph& graph);

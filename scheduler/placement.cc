@@ -5,7 +5,7 @@
 #include <optional>
 #include <ranges>
 
-#include "core/ops/ops.h"
+#include "core/ops/collectives.h"
 #include "scheduler/passes.h"
 
 namespace sluice {
@@ -23,7 +23,7 @@ class AxisPlacer {
  public:
   AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis)
       : graph_(graph), axis_(axis), parts_(mesh.axes()[axis].size), placements_(graph.value_count()) {
-    if (parts_ > 1 && mesh.axes()[axis].name == kDataAxis) {
+    if (parts_ > 1 && axis == kDataAxis) {
       for (const GraphInput& input : graph.inputs) placements_[input.value] = Placement::Split(0);
     }
     for (const Node& node : graph.nodes) Record(node, chosen_.emplace_back(Cheapest(node)));
@@ -36,7 +36,7 @@ class AxisPlacer {
  private:
   std::vector<Signature> SignaturesOf(const Node& node) const {
     if (parts_ == 1 || node.op->signatures == nullptr) return {};
-    return node.op->signatures(graph_.SpecOf(node), parts_);
+    return node.op->signatures(graph_.SpecOf(node), {parts_});
   }
 
   void Record(const Node& node, const Signature& signature) {
@@ -62,7 +62,7 @@ class AxisPlacer {
 
   Signature Cheapest(const Node& node) const {
     if (node.op->kind == OpKind::kReshard && parts_ > 1) {
-      const Placement pinned = graph_.info(node.outputs[0]).sharding[axis_];
+      const Placement pinned = ops::PinningOf(node)->value;
       return {{pinned}, {pinned}};
     }
     Signature best{std::vector<Placement>(node.inputs.size()), std::vector<Placement>(node.outputs.size())};

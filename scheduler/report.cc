@@ -6,30 +6,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/op.h"
+#include "scheduler/cost_model.h"
 
 namespace sluice {
 namespace {
 
 using plan::Instruction;
-
-// A kernel is bound by arithmetic or by memory, whichever is slower.
-double KernelSeconds(const Instruction& instruction, const Target::Properties& rates) {
-  const KernelSpec spec = SpecOf(instruction);
-  double bytes = 0;
-  for (const auto* types : {&spec.inputs, &spec.outputs}) {
-    for (const TensorType& type : *types) bytes += static_cast<double>(type.bytes());
-  }
-  const OpDef& op = *FindOp(spec.op);
-  const double flops = op.flops == nullptr ? 0 : op.flops(spec);
-  return rates.kernel_seconds + std::max(flops / rates.flops_per_second, bytes / rates.bytes_per_second);
-}
-
-// In a ring, each rank sends all but its own part twice.
-double AllReduceSeconds(const Plan& plan, const Instruction& instruction, const Target::Properties& rates) {
-  const auto ranks = static_cast<double>(SpecOf(instruction).attrs.Ints("group").size());
-  const double sent = 2 * (ranks - 1) / ranks * static_cast<double>(SpanBytes(plan, instruction));
-  return rates.collective_seconds + sent / rates.link_bytes_per_second;
-}
 
 std::string Describe(const Plan& plan, const Instruction& instruction) {
   if (instruction.kind() == Instruction::ALL_REDUCE) {
@@ -60,10 +42,11 @@ PlanCost EstimateCost(const Plan& plan, const Target& target) {
       if (WritesNothing(instruction)) continue;
       if (instruction.kind() == Instruction::KERNEL) {
         ++cost.kernels;
-        time += KernelSeconds(instruction, target.properties());
+        time += KernelSeconds(*FindOp(instruction.op()), SpecOf(instruction), target.properties().rates);
       } else if (instruction.kind() == Instruction::ALL_REDUCE) {
         ++cost.collectives;
-        time += AllReduceSeconds(plan, instruction, target.properties());
+        time += ReshardSeconds(Placement::Partial(), {}, SpanBytes(plan, instruction), MeshOf(plan),
+                               kDataAxis, target.properties().rates);
       }
     }
     finish.push_back(time);

@@ -94,17 +94,21 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Shape EvenShares(int64_t total, int parts) {
-  Shape shares(parts);
-  for (int part = 0; part < parts; ++part) shares[part] = ShareOf(total, parts, part).size;
-  return shares;
+// Whether each of the shares is the next few groups, and as many as any other.
+bool HoldWholeGroups(const Shape& shares, const Shape& groups) {
+  if (groups.size() % shares.size() != 0) return false;
+  Shape sums(shares.size(), 0);
+  for (size_t group = 0; group < groups.size(); ++group)
+    sums[group / (groups.size() / shares.size())] += groups[group];
+  return sums == shares;
 }
 
-// Either the ranks share one group, or each holds one whole.
-Signatures Shardings(const KernelSpec& spec, int parts) {
+// Either the ranks share one group, or each holds some whole.
+Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
   const Shape& rows = spec.attrs.Ints("rows");
-  const bool shared = rows.size() == 1;
-  if (!shared && rows != EvenShares(spec.inputs[0].shape[0], parts)) return {};
+  const int64_t samples = spec.inputs[0].shape[0];
+  const bool shared = rows == NestedShares(samples, {parts.begin(), parts.end() - 1});
+  if (!shared && !HoldWholeGroups(NestedShares(samples, parts), rows)) return {};
   const auto place = [&](const std::vector<Holds>& operands) {
     std::vector<Placement> placements;
     for (const Holds holds : operands) {
@@ -178,31 +182,36 @@ std::vector<InPlace> Over(const KernelSpec& spec, size_t output, std::initialize
 const OpDef kBatchMoments{.name = "batch_moments",
                           .infer = InferMoments,
                           .signatures = Shardings,
+                          .cuts = Cuts::kNone,
                           .localize = LocalizeMoments,
                           .layouts = Layouts};
 const OpDef kBatchNorm{.name = "batch_norm",
                        .infer = InferNorm,
                        .gradient = Gradient,
                        .signatures = Shardings,
+                       .cuts = Cuts::kNone,
                        .localize = LocalizeNorm,
                        .layouts = Layouts,
                        .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); }};
 const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                .infer = InferGradSums,
                                .signatures = Shardings,
+                               .cuts = Cuts::kNone,
                                .localize = LocalizeGradient,
                                .layouts = Layouts,
                                .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); }};
 const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
                                 .infer = InferGradInput,
                                 .signatures = Shardings,
+                                .cuts = Cuts::kNone,
                                 .localize = LocalizeGradient,
                                 .layouts = Layouts,
                                 .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {0, 1}); }};
 
-BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps, int groups) {
+BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps,
+                          const Parts& groups) {
   const Shape shape = graph.shape(x);
-  const Shape counts = EvenShares(shape.empty() ? 0 : shape[0], groups);
+  const Shape counts = NestedShares(shape.empty() ? 0 : shape[0], groups);
   const Attrs attrs{{"rows", counts}, {"counts", counts}};
   const ValueId moments = graph.Add(kBatchMoments, {x}, attrs);
   if (moments == kNoValue) return {kNoValue, kNoValue, kNoValue};
@@ -213,9 +222,11 @@ BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, 
   for (const int64_t count : counts) variance_total += count * values_per_sample > 1 ? count : 0;
   if (variance_total == 0) {
     graph.Fail(Invalid("BatchNorm input ", ToString(shape),
-                       groups > 1 ? absl::StrCat(", on ", groups, " ranks,") : "",
+                       counts.size() > 1
+                           ? absl::StrCat(", in ", counts.size(), " groups over ranks and micro-batches,")
+                           : "",
                        " leaves one value for each channel, and training needs more; use a larger batch",
-                       groups > 1 ? " or synchronised batch norm" : ""));
+                       groups.size() > 1 && groups.back() > 1 ? " or synchronised batch norm" : ""));
   }
   const ValueIds outputs = graph.Add(
       kBatchNorm, {x, moments, gamma, beta},

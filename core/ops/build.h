@@ -129,10 +129,8 @@ struct BatchNormResult {
   ValueId mean;      // Over the groups, weighted by their counts.
   ValueId variance;  // Likewise, and unbiased.
 };
-// Normalises each ShareOf the samples, of `groups`, by its own statistics.
-BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps, int groups);
-
-// Makes placement give the result this sharding.
-ValueId Pin(Graph& graph, ValueId x, const Sharding& sharding);
+// Normalises each of the samples' NestedShares by its own statistics.
+BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps,
+                          const Parts& groups);
 
 }  // namespace sluice::ops

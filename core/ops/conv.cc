@@ -65,12 +65,12 @@ ValueIds TransposedGradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures SplitImages(const KernelSpec& spec, int /*parts*/) {
+Signatures SplitImages(const KernelSpec& spec, const Parts& /*parts*/) {
   std::vector<Placement> inputs{kSplitBatch, kBroadcast, kBroadcast, kSplitBatch};
   inputs.resize(spec.inputs.size());
   return {{inputs, {kSplitBatch}}};
 }
-Signatures SumOverImages(const KernelSpec& /*spec*/, int /*parts*/) {
+Signatures SumOverImages(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
   return {{{kSplitBatch, kSplitBatch}, {kPartial}}};
 }
 

@@ -165,7 +165,7 @@ bool IsLinear(const Expr& expr, const std::vector<Placement>& inputs) {
   return std::ranges::all_of(expr.results, [&](int result) { return partial[result]; });
 }
 
-Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
+Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const TensorType& output = spec.outputs[0];
   Signatures signatures;
   for (int64_t dim = 0; dim < output.rank(); ++dim) {
@@ -226,6 +226,7 @@ Shape BroadcastShape(const Graph& graph, const ValueIds& inputs) {
 }  // namespace
 
 const OpDef kElementwise{.name = "elementwise",
+                         .precision = PrecisionClass::kAny,
                          .infer = Infer,
                          .gradient = Gradient,
                          .signatures = Shardings,

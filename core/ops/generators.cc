@@ -11,7 +11,7 @@ absl::StatusOr<Types> InferIota(const KernelSpec& spec) {
   return Types{{DType::kI64, shape}};
 }
 
-Signatures SplitAnyAxis(const KernelSpec& spec, int /*parts*/) {
+Signatures SplitAnyAxis(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim)
     signatures.push_back({{spec.inputs.size(), kBroadcast}, {Placement::Split(dim)}});
@@ -30,9 +30,16 @@ void LocalizeRandom(Attrs& attrs, const std::vector<Box>& /*inputs*/, const std:
 
 }  // namespace
 
-const OpDef kIota{.name = "iota", .infer = InferIota, .signatures = SplitAnyAxis, .localize = LocalizeIota};
-const OpDef kRandom{
-    .name = "random", .infer = InferFromShapeAttr, .signatures = SplitAnyAxis, .localize = LocalizeRandom};
+const OpDef kIota{.name = "iota",
+                  .infer = InferIota,
+                  .signatures = SplitAnyAxis,
+                  .cuts = Cuts::kContiguous,
+                  .localize = LocalizeIota};
+const OpDef kRandom{.name = "random",
+                    .infer = InferFromShapeAttr,
+                    .signatures = SplitAnyAxis,
+                    .cuts = Cuts::kContiguous,
+                    .localize = LocalizeRandom};
 
 ValueId Iota(Graph& graph, const Shape& shape, int64_t axis) {
   return graph.Add(kIota, {}, {{"shape", shape}, {"axis", axis}, {"start", 0}});

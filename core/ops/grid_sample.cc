@@ -89,14 +89,14 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }
 
 // By samples, by channels, or by the grid's first axis.
-Signatures Shardings(const KernelSpec& /*spec*/, int /*parts*/) {
+Signatures Shardings(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
   return {{{kSplitBatch, kSplitBatch}, {kSplitBatch}},
           {{Placement::Split(1), kBroadcast}, {Placement::Split(1)}},
           {{kBroadcast, Placement::Split(1)}, {Placement::Split(2)}}};
 }
 
 // An operand that every rank has whole gets a term of its gradient from each.
-Signatures GradShardings(const KernelSpec& spec, int parts) {
+Signatures GradShardings(const KernelSpec& spec, const Parts& parts) {
   Signatures signatures;
   const auto of_gradient = [](Placement operand) { return operand.broadcast() ? kPartial : operand; };
   for (const Signature& forward : Shardings(spec, parts)) {

@@ -121,7 +121,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }
 
 // All members are cut the same way.
-Signatures Shardings(const KernelSpec& spec, int parts) {
+Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
   const size_t members = spec.outputs.size();
   KernelSpec first = MemberSpec(spec, 0);
   if (spec.attrs.Int("bias") != 0) first.inputs.push_back(spec.inputs[2 * members]);

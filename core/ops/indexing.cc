@@ -68,7 +68,7 @@ ValueIds GatherGradient(Graph& graph, const GradientRequest& request) {
   return {Convert(graph, dx, x.dtype), kNoValue};
 }
 
-Signatures GatherShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures GatherShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const int64_t axis = spec.attrs.Int("axis");
   const TensorType& indices = spec.inputs[1];
   Signatures signatures{{{kPartial, kBroadcast}, {kPartial}}};
@@ -182,7 +182,7 @@ ValueIds ScatterGradient(Graph& graph, const GradientRequest& request) {
   return node.inputs.size() == 3 ? ValueIds{dx, kNoValue, dupdates} : ValueIds{kNoValue, dupdates};
 }
 
-Signatures ScatterShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures ScatterShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const int64_t axis = spec.attrs.Int("axis");
   const TensorType& indices = spec.inputs.end()[-2];
   Signatures signatures;
@@ -242,7 +242,7 @@ ValueIds CumSumGradient(Graph& graph, const GradientRequest& request) {
   return {CumSum(graph, request.output_grads[0], attrs.Int("axis"), false, attrs.Int("reverse") == 0)};
 }
 
-Signatures CumSumShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures CumSumShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
   for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
     if (dim != spec.attrs.Int("axis"))

@@ -77,7 +77,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures Shardings(const KernelSpec& spec, int /*parts*/) {
+Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const ProductAxes axes(spec);
   const auto split = Placement::Split;
   Signatures signatures;

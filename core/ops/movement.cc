@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <optional>
 
 #include "core/ops/rules.h"
@@ -21,21 +22,26 @@ ValueIds ReshapeGradient(Graph& graph, const GradientRequest& request) {
   return {Reshape(graph, request.output_grads[0], graph.shape(request.node.inputs[0]))};
 }
 
-// A split survives where both shapes cut the elements at the same places.
-Signatures ReshapeShardings(const KernelSpec& spec, int parts) {
-  const Shape& from = spec.inputs[0].shape;
-  const Shape& to = spec.outputs[0].shape;
-  const auto outer = [](const Shape& shape, int64_t dim) {
-    return ElementCount({shape.begin(), shape.begin() + dim});
-  };
+// A split survives in a factor that an old and a new axis have in common.
+Signatures ReshapeShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
   if (spec.inputs[0].size() == 0) return signatures;
-  for (int64_t i = 0; i < std::ssize(from); ++i) {
-    for (int64_t j = 0; j < std::ssize(to); ++j) {
-      if (outer(from, i) == outer(to, j) &&
-          (from[i] == to[j] || (from[i] % parts == 0 && to[j] % parts == 0))) {
-        signatures.push_back({{Placement::Split(i)}, {Placement::Split(j)}});
-      }
+  const auto running_products = [](const Shape& shape) {
+    Shape products{1};
+    for (const int64_t size : shape) products.push_back(products.back() * size);
+    return products;
+  };
+  const Shape from = running_products(spec.inputs[0].shape);
+  const Shape to = running_products(spec.outputs[0].shape);
+  for (int64_t i = 0; i + 1 < std::ssize(from); ++i) {
+    for (int64_t j = 0; j + 1 < std::ssize(to); ++j) {
+      const int64_t outer = std::lcm(from[i], to[j]);
+      const int64_t end = std::gcd(from[i + 1], to[j + 1]);
+      // A batch of one is split too, so that it goes on being on one rank.
+      const bool single = (from[i] == from[i + 1] || to[j] == to[j + 1]) && outer == 1;
+      if (end % outer != 0 || (end == outer && !single)) continue;
+      signatures.push_back({{{Placement::Kind::kSplit, i, outer / from[i], from[i + 1] / end}},
+                            {{Placement::Kind::kSplit, j, outer / to[j], to[j + 1] / end}}});
     }
   }
   return signatures;
@@ -99,7 +105,7 @@ ValueIds TransposeGradient(Graph& graph, const GradientRequest& request) {
   return {Transpose(graph, request.output_grads[0], Inverse(request.node.attrs.Ints("order")))};
 }
 
-Signatures TransposeShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures TransposeShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
   const Shape& order = spec.attrs.Ints("order");
   for (int64_t dim = 0; dim < std::ssize(order); ++dim) {
@@ -143,14 +149,36 @@ ValueIds BoxGradient(Graph& graph, const GradientRequest& request) {
   return {opposite(graph, request.output_grads[0], node.attrs.Ints("starts"), graph.shape(node.inputs[0]))};
 }
 
-Signatures BoxShardings(const KernelSpec& spec, int /*parts*/) {
+// A split of each piece of `size` along the axis.
+Placement SplitPieces(const TensorType& type, int64_t dim, int64_t size) {
+  return {Placement::Kind::kSplit, dim, type.shape[dim] / size};
+}
+
+// An axis that is cut may be split too, within each of the equal pieces that the cuts are between.
+Signatures BoxShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
-  for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
-    if (spec.inputs[0].shape[dim] == spec.outputs[0].shape[dim]) {
+  const TensorType& x = spec.inputs[0];
+  const TensorType& y = spec.outputs[0];
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    const int64_t piece = std::gcd(std::gcd(x.shape[dim], y.shape[dim]), spec.attrs.Ints("starts")[dim]);
+    if (x.shape[dim] == y.shape[dim]) {
       signatures.push_back({{Placement::Split(dim)}, {Placement::Split(dim)}});
+    } else if (piece > 1 && std::min(x.shape[dim], y.shape[dim]) > 0) {
+      signatures.push_back({{SplitPieces(x, dim, piece)}, {SplitPieces(y, dim, piece)}});
     }
   }
   return signatures;
+}
+
+void LocalizeBox(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
+  const Box& x = inputs[0];
+  Shape starts = attrs.Ints("starts");
+  for (size_t dim = 0; dim < starts.size(); ++dim) {
+    if (x.shape[dim] == x.whole[dim]) continue;
+    const int64_t common = std::gcd(x.shape[dim], x.whole[dim]);
+    starts[dim] = starts[dim] / (x.whole[dim] / common) * (x.shape[dim] / common);
+  }
+  attrs.Set("starts", starts);
 }
 
 // Row-major is only ever a default, so it yields to any other layout.
@@ -195,12 +223,21 @@ ValueIds ConcatGradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures ConcatShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures ConcatShardings(const KernelSpec& spec, const Parts& /*parts*/) {
+  const int64_t axis = spec.attrs.Int("axis");
   Signatures signatures{{{spec.inputs.size(), kPartial}, {kPartial}}};
   for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim) {
     const Placement split = Placement::Split(dim);
-    if (dim != spec.attrs.Int("axis")) signatures.push_back({{spec.inputs.size(), split}, {split}});
+    if (dim != axis) signatures.push_back({{spec.inputs.size(), split}, {split}});
   }
+  int64_t piece = 0;
+  for (const TensorType& part : spec.inputs) {
+    if (part.shape[axis] == 0) return signatures;
+    piece = std::gcd(piece, part.shape[axis]);
+  }
+  if (piece == 1) return signatures;
+  Signature& along = signatures.emplace_back(Signature{{}, {SplitPieces(spec.outputs[0], axis, piece)}});
+  for (const TensorType& part : spec.inputs) along.inputs.push_back(SplitPieces(part, axis, piece));
   return signatures;
 }
 
@@ -208,27 +245,34 @@ Signatures ConcatShardings(const KernelSpec& spec, int /*parts*/) {
 
 const OpDef kReshape{.name = "reshape",
                      .kind = OpKind::kView,
+                     .precision = PrecisionClass::kAny,
                      .infer = InferReshape,
                      .gradient = ReshapeGradient,
                      .signatures = ReshapeShardings,
                      .layouts = ReshapeLayouts};
 const OpDef kTranspose{.name = "transpose",
                        .kind = OpKind::kView,
+                       .precision = PrecisionClass::kAny,
                        .infer = InferTranspose,
                        .gradient = TransposeGradient,
                        .signatures = TransposeShardings,
                        .layouts = TransposeLayouts};
 const OpDef kSlice{.name = "slice",
+                   .precision = PrecisionClass::kAny,
                    .infer = InferSlice,
                    .gradient = BoxGradient,
                    .signatures = BoxShardings,
+                   .localize = LocalizeBox,
                    .layouts = ShareOneLayout};
 const OpDef kPad{.name = "pad",
+                 .precision = PrecisionClass::kAny,
                  .infer = InferPad,
                  .gradient = BoxGradient,
                  .signatures = BoxShardings,
+                 .localize = LocalizeBox,
                  .layouts = ShareOneLayout};
 const OpDef kConcat{.name = "concat",
+                    .precision = PrecisionClass::kAny,
                     .infer = InferConcat,
                     .gradient = ConcatGradient,
                     .signatures = ConcatShardings,

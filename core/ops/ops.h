@@ -1,7 +1,8 @@
 // The primitive ops: the contract between the compiler and the kernels.
 //
 // Tensors are f32 and row-major unless said otherwise. Shapes are logical, whatever the layout. The
-// attribute "shape" is that of the first output. Any input may be empty.
+// attribute "shape" is that of the first output. Any input may be empty. attention.h, norm.h, cross_entropy.h
+// and collectives.h have the rest.
 #pragma once
 
 #include "core/op.h"
@@ -137,12 +138,5 @@ extern const OpDef kBatchNormGradSums;
 // (dz, x, moments, gamma, sums) -> dx = gamma * rstd * (dz - sums[g,0] / n - xhat * sums[g,1] / n).
 // dx may be written over dz or x.
 extern const OpDef kBatchNormGradInput;
-
-// ---- collectives.cc. These have no kernel.
-
-// (x) -> x, with the sharding that its output value has.
-extern const OpDef kReshard;
-// (xs...) -> each summed over the ranks in "group". One element type, any layouts.
-extern const OpDef kAllReduce;
 
 }  // namespace sluice::ops

@@ -36,7 +36,7 @@ ValueIds MaxGradient(Graph& graph, const GradientRequest& request) {
               [](const Scalars& x) { return x[0] * x[1] / x[2]; })};
 }
 
-Signatures KeptAxisShardings(const KernelSpec& spec, int /*parts*/) {
+Signatures KeptAxisShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
     if (std::ranges::count(spec.attrs.Ints("axes"), dim) == 0) {
@@ -46,7 +46,7 @@ Signatures KeptAxisShardings(const KernelSpec& spec, int /*parts*/) {
   return signatures;
 }
 
-Signatures SumShardings(const KernelSpec& spec, int parts) {
+Signatures SumShardings(const KernelSpec& spec, const Parts& parts) {
   Signatures signatures = KeptAxisShardings(spec, parts);
   for (const int64_t dim : spec.attrs.Ints("axes"))
     signatures.push_back({{Placement::Split(dim)}, {kPartial}});

@@ -38,7 +38,7 @@ absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const
   return result;
 }
 
-Signatures SplitSamplesOrChannels(const KernelSpec& spec, int /*parts*/) {
+Signatures SplitSamplesOrChannels(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (const Placement split : {kSplitBatch, Placement::Split(1)}) {
     signatures.push_back({{spec.inputs.size(), split}, {spec.outputs.size(), split}});

@@ -31,7 +31,7 @@ absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const
                                   const Attrs& attrs);
 
 // The shardings of an op that treats each channel of each image by itself.
-Signatures SplitSamplesOrChannels(const KernelSpec& spec, int parts);
+Signatures SplitSamplesOrChannels(const KernelSpec& spec, const Parts& parts);
 
 // The layout rule that gives the output the first input's layout.
 void KeepLayout(KernelSpec& spec, const Target& target);

@@ -97,12 +97,21 @@ absl::Status FixedBatch::CheckApart(size_t first_node) const {
     }
     if (required.empty()) continue;
     if (node.op->signatures == nullptr) return Mixes();
-    const std::vector<Signature> signatures =
-        node.op->signatures(graph_.SpecOf(node), static_cast<int>(std::min<int64_t>(given_, 1 << 30)));
+    const KernelSpec spec = graph_.SpecOf(node);
+    const int parts = static_cast<int>(std::min<int64_t>(given_, 1 << 30));
+    const std::vector<Signature> signatures = node.op->signatures(spec, {parts});
+    const auto plain = [&](Placement placement, const TensorType& type) {
+      return placement.split() &&
+             Normalized(placement, type.shape[placement.dim], parts) == Placement::Split(placement.dim);
+    };
     const auto found = std::ranges::find_if(signatures, [&](const Signature& signature) {
       return std::ranges::all_of(required,
-                                 [&](auto entry) { return signature.inputs[entry.first] == entry.second; }) &&
-             std::ranges::all_of(signature.outputs, &Placement::split);
+                                 [&](auto entry) {
+                                   const Placement given = signature.inputs[entry.first];
+                                   return plain(given, spec.inputs[entry.first]) &&
+                                          given.dim == entry.second.dim;
+                                 }) &&
+             std::ranges::equal(signature.outputs, spec.outputs, plain);
     });
     if (found == signatures.end()) return Mixes();
     for (size_t i = 0; i < node.outputs.size(); ++i) inner[node.outputs[i]] = found->outputs[i].dim;

@@ -92,7 +92,7 @@ absl::StatusOr<Shape> JobModel::SampleOutput(const Shape& batch) const {
   };
   const JobSpec spec{
       .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
-  ASSIGN_OR_RETURN(const Graph graph, Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, /*ranks=*/1));
+  ASSIGN_OR_RETURN(const Graph graph, Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy()));
   const Shape shape = graph.shape(graph.outputs[0].value);
   if (!shape.empty() && shape[0] == batch[0]) return Shape(shape.begin() + 1, shape.end());
   return file_->places.Blame(key(),
@@ -105,6 +105,9 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
                                                                   DeviceKind::kCuda};
   const config::Job& job = file_->job;
   builder.Location(file_->places.Of(key())).Seed(job.seed()).Device(kDevices[job.device()]);
+  constexpr Precision kPrecisions[config::Job::Precision_ARRAYSIZE] = {Precision::kF32, Precision::kTf32,
+                                                                       Precision::kBf16, Precision::kF16};
+  builder.MixedPrecision(kPrecisions[job.precision()]);
   if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
   if (job.has_threads()) builder.Threads(job.threads());
   if (job.has_timeout()) builder.Timeout(job.timeout());

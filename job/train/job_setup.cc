@@ -55,6 +55,18 @@ Schedule ScheduleOf(const config::Schedule& schedule, int64_t steps) {
   return ConstantSchedule{schedule.constant().warmup_steps()};
 }
 
+Parallel ParallelOf(const config::Parallel& keys) {
+  constexpr Shard kShards[config::Parallel::Shard_ARRAYSIZE] = {Shard::kNone, Shard::kOptimizer,
+                                                                Shard::kGradients, Shard::kParameters};
+  Parallel parallel{.automatic = keys.auto_()};
+  if (keys.has_tensor()) parallel.tensor = keys.tensor();
+  if (keys.has_pipeline()) parallel.pipeline = keys.pipeline();
+  if (keys.has_micro_batches()) parallel.micro_batches = keys.micro_batches();
+  if (keys.has_shard()) parallel.shard = kShards[keys.shard()];
+  if (keys.has_recompute()) parallel.recompute = keys.recompute();
+  return parallel;
+}
+
 }  // namespace
 
 absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
@@ -166,6 +178,7 @@ JobBuilder JobSetup::Builder(bool with_evaluation) const {
   model_.Configure(builder, options_);
   DeclareInputs(builder, with_evaluation);
   builder.Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
+      .Parallelize(ParallelOf(job.parallel()))
       .SyncBatchNorm(job.parallel().sync_batch_norm());
   for (const std::string& pattern : model_.FreezePatterns()) builder.Freeze(pattern);
   if (job.optimizer().has_clip_norm()) builder.ClipGradients(job.optimizer().clip_norm());
@@ -189,6 +202,9 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
   }
   keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},
                                                {"memory limit", "parallel.memory_limit"},
+                                               {"micro-batches is", "parallel.micro_batches"},
+                                               {"pipeline stages", "parallel.pipeline"},
+                                               {"tensor-parallel", "parallel.tensor"},
                                                {"smaller model", model_.key()},
                                                {"smaller batch", "data.batch"},
                                                {" GPU", "device"}});

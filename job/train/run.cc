@@ -57,6 +57,7 @@ class Trainer {
         program_(std::move(program)) {}
 
   absl::Status Run(bool trace) {
+    for (const std::string& notice : program_.notices()) Say(notice);
     const Stopwatch whole_run;
     for (int64_t step = 1; step <= setup_.steps(); ++step) {
       StepRequest request = setup_.train().Request(step - 1);
@@ -73,7 +74,7 @@ class Trainer {
     const double seconds = whole_run.seconds();
 
     // Before the last evaluation, whose failure must not cost the weights.
-    ASSIGN_OR_RETURN(const Tensors weights, program_.Weights());
+    ASSIGN_OR_RETURN(const Tensors weights, program_.Weights(/*only_rank=*/0));
     if (leads_) RETURN_IF_ERROR(folder_.SaveModel(setup_.model().WithBuffers(weights)));
     std::string summary = setup_.steps() > 0 ? absl::StrFormat("last loss %.4f", last_loss_) : "no loss yet";
     if (setup_.eval()) {

@@ -32,11 +32,13 @@ class CpuTarget final : public Target {
                     // HWIO: a matrix with a row for each tap and input channel.
                     .conv_weight_layout = Layout({2, 3, 1, 0}),
                     .epilogues = true,
-                    .flops_per_second = 1e10 * context.code->lanes * context.threads,
-                    .bytes_per_second = 1.2e10 * std::sqrt(context.threads),
-                    .kernel_seconds = 1e-6,
-                    .link_bytes_per_second = 2e9,
-                    .collective_seconds = 1e-5} {}
+                    .rates = {.flops_per_second = 1e10 * context.code->lanes * context.threads,
+                              .half_flops_per_second = 1e10 * context.code->lanes * context.threads,
+                              .bytes_per_second = 1.2e10 * std::sqrt(context.threads),
+                              .kernel_seconds = 1e-6,
+                              .within_host = {2e9, 1e-5},
+                              .between_hosts = {1e9, 5e-5},
+                              .links_use_cores = true}} {}
 
   const Properties& properties() const override { return properties_; }
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {

@@ -3,6 +3,9 @@
 #include <cstring>
 #include <utility>
 
+#include "core/ops/attention.h"
+#include "core/ops/cross_entropy.h"
+#include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "kernels/cpu/epilogue.h"
 
@@ -59,6 +62,12 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kBatchNorm, MakeBatchNorm},
     {&ops::kBatchNormGradSums, MakeBatchNormGradSums},
     {&ops::kBatchNormGradInput, MakeBatchNormGradInput},
+    {&ops::kAttention, MakeAttention},
+    {&ops::kAttentionGrad, MakeAttentionGrad},
+    {&ops::kRowNorm, MakeRowNorm},
+    {&ops::kRowNormGrad, MakeRowNormGrad},
+    {&ops::kClassSums, MakeClassSums},
+    {&ops::kClassSumsGrad, MakeClassSumsGrad},
 };
 
 }  // namespace

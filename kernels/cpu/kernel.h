@@ -82,6 +82,8 @@ KernelFactory MakeGroupedMatMul;
 KernelFactory MakePack, MakeMaxPool, MakeMaxPoolGrad;
 KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
 KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
+KernelFactory MakeAttention, MakeAttentionGrad, MakeRowNorm, MakeRowNormGrad;
+KernelFactory MakeClassSums, MakeClassSumsGrad;
 
 // The kernel for any op, or null if it has none.
 KernelFactory MakeKernel;

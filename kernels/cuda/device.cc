@@ -44,6 +44,12 @@ constexpr OpEntry kOps[] = {
     {"batch_norm", PrepareBatchNorm},
     {"batch_norm_grad_sums", PrepareBatchNormGradSums},
     {"batch_norm_grad_input", PrepareBatchNormGradInput},
+    {"attention", PrepareAttention},
+    {"attention_grad", PrepareAttentionGrad},
+    {"row_norm", PrepareRowNorm},
+    {"row_norm_grad", PrepareRowNormGrad},
+    {"class_sums", PrepareClassSums},
+    {"class_sums_grad", PrepareClassSumsGrad},
 };
 
 class CudaKernel final : public Kernel {

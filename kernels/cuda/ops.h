@@ -39,6 +39,15 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation);
 
+absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareRowNorm(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareRowNormGrad(const Preparation& preparation);
+
+absl::StatusOr<Launcher> PrepareClassSums(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareClassSumsGrad(const Preparation& preparation);
+
 // Combines the rows of partials[chunks,columns].
 template <typename Combiner, typename Value>
 absl::Status CombinePartials(const Tiling& tiling, const Value* partials, Value* output,

@@ -54,6 +54,9 @@ class CudaTarget final : public Target {
     if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums") return ChannelSumsWorkspace(spec);
     if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ReductionWorkspace(spec);
     if (spec.op == "grid_sample_grad") return GridSampleGradWorkspace(spec);
+    // A sum for each query.
+    if (spec.op == "attention_grad")
+      return spec.outputs[0].size() / spec.outputs[0].shape.back() * SizeOf(DType::kF32);
     return 0;
   }
 
@@ -62,11 +65,15 @@ class CudaTarget final : public Target {
   Properties properties_{.name = "cuda",
                          .separate_memory = true,
                          .conv_weight_layout = Layout::ChannelsLast(4),
-                         .flops_per_second = 30e12,
-                         .bytes_per_second = 2.5e12,
-                         .kernel_seconds = 4e-6,
-                         .link_bytes_per_second = 300e9,
-                         .collective_seconds = 20e-6};
+                         .native_bf16 = true,
+                         .native_f16 = true,
+                         .tf32 = true,
+                         .rates = {.flops_per_second = 30e12,
+                                   .half_flops_per_second = 500e12,
+                                   .bytes_per_second = 2.5e12,
+                                   .kernel_seconds = 4e-6,
+                                   .within_host = {300e9, 10e-6},
+                                   .between_hosts = {40e9, 20e-6}}};
 };
 
 }  // namespace

@@ -16,14 +16,19 @@ struct Family {
   std::vector<OpCase> (*cases)() = nullptr;
 };
 
+Family AttentionFamily();
+Family NormFamily();
+Family CrossEntropyFamily();
 Family IndexingFamily();
 Family InferenceFamily();
+Family PrecisionFamily();
 Family ProductFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
-  static const std::vector<Family> kAll{IndexingFamily(), InferenceFamily(), ProductFamily(),
-                                        SamplingFamily()};
+  static const std::vector<Family> kAll{CrossEntropyFamily(), NormFamily(),      AttentionFamily(),
+                                        IndexingFamily(),     InferenceFamily(), PrecisionFamily(),
+                                        ProductFamily(),      SamplingFamily()};
   return kAll;
 }
 

@@ -226,8 +226,6 @@ class Table : CaseList {
     Add(ops::kTranspose, "rotate", {{"order", Shape{2, 0, 1}}}, {Any({2, 3, 4})});
     Add(ops::kTranspose, "image", {{"order", Shape{0, 3, 1, 2}}}, {Any({2, 3, 4, 5})}).layouts = {
         Layout::ChannelsLast(4)};
-    Add(ops::kReshard, "one_rank", {}, {Any({4, 3})});
-    Add(ops::kAllReduce, "one_rank", {{"group", Shape{0}}}, {Any({4, 3}), Any({2})});
     const auto add = [&](std::string_view name, DType dtype, const Shape& whole, const Shape& starts,
                          const Shape& box, const Layout& layout = {}) {
       Add(ops::kSlice, name, {{"starts", starts}, {"shape", box}}, {Any(whole, dtype)}).layouts = {layout};

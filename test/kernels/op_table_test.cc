@@ -9,6 +9,7 @@
 #include "core/graph.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
+#include "core/signatures.h"
 #include "kernels/cpu/device.h"
 #include "test/kernels/cpu_devices.h"
 #include "test/kernels/run_case.h"
@@ -110,8 +111,8 @@ class Ranks {
     for (size_t i = 0; i < whole.inputs.size(); ++i) {
       Array rest = whole.inputs[i];
       for (int rank = 0; rank < count; ++rank) {
-        const Box& box = inputs[rank].emplace_back(BoxOf(rest, signature.inputs[i], rank));
-        Array& part = cases_[rank].inputs[i] = Cut(rest, box);
+        inputs[rank].push_back(BoxOf(rest, signature.inputs[i], rank));
+        Array& part = cases_[rank].inputs[i] = Cut(rest, signature.inputs[i], rank);
         if (!signature.inputs[i].partial() || rank == count - 1) continue;
         // Halves, so that the terms add up exactly.
         part = RandomArray(random, rest.shape, DType::kI64, 0, 2);
@@ -139,8 +140,17 @@ class Ranks {
   Box BoxOf(const Array& whole, Placement placement, int rank) const {
     return mesh_.BoxOf(whole.shape, {placement}, rank);
   }
-  static Array Cut(const Array& whole, const Box& box) {
-    return Reference(ops::kSlice.name, {{"starts", box.starts}, {"shape", box.shape}}, {whole})[0];
+  Array Cut(const Array& whole, Placement placement, int rank) const {
+    Box box = BoxOf(whole, placement, rank);
+    if (!placement.split()) return whole;
+    box.shape[placement.dim] /= placement.groups;
+    Arrays pieces;
+    for (int64_t group = 0; group < placement.groups; ++group) {
+      pieces.push_back(
+          Reference(ops::kSlice.name, {{"starts", box.starts}, {"shape", box.shape}}, {whole})[0]);
+      box.starts[placement.dim] += whole.shape[placement.dim] / placement.groups;
+    }
+    return Reference(ops::kConcat.name, {{"axis", placement.dim}}, pieces)[0];
   }
 
  private:
@@ -166,10 +176,8 @@ void CheckSharding(const OpCase& entry, const Signature& signature, int count, D
         if (rank < count - 1) continue;
         result = sums[k];
       }
-      EXPECT_EQ(
-          Compare({result}, {Ranks::Cut(expected[k], ranks.BoxOf(expected[k], signature.outputs[k], rank))},
-                  1e-7),
-          absl::OkStatus())
+      EXPECT_EQ(Compare({result}, {ranks.Cut(expected[k], signature.outputs[k], rank)}, 1e-7),
+                absl::OkStatus())
           << "output " << k << " on rank " << rank;
     }
   }
@@ -181,7 +189,20 @@ TEST_P(ShardingTest, MatchesNone) {
   const std::unique_ptr<Device> device = *CreateCpuDevice(1, 1);
   const KernelSpec spec = *SpecOf(entry_, device->target());
   for (const int count : {2, 3, 5}) {
-    for (const Signature& signature : entry_.op->signatures(spec, count)) {
+    std::vector<Signature> signatures = entry_.op->signatures(spec, {count});
+    // On two ranks, also in two groups and in units of two.
+    for (const Signature& signature : count == 2 ? signatures : std::vector<Signature>()) {
+      const auto split = std::ranges::find_if(signature.inputs, &Placement::split);
+      if (split == signature.inputs.end()) continue;
+      for (const auto& [groups, unit] : {std::pair{2, 1}, std::pair{1, 2}}) {
+        const Placement wanted{split->kind, split->dim, split->groups * groups, split->unit * unit};
+        if (const auto refined =
+                Refined(*entry_.op, spec, signature, split - signature.inputs.begin(), wanted, count)) {
+          signatures.push_back(*refined);
+        }
+      }
+    }
+    for (const Signature& signature : signatures) {
       SCOPED_TRACE(testing::Message() << ToString(signature.inputs) << " -> " << ToString(signature.outputs)
                                       << " on " << count << " ranks");
       CheckSharding(entry_, signature, count, *device, random_);
@@ -315,6 +336,8 @@ TEST(OpTableTest, CoversEveryOp) {
   for (const OpDef* op : AllOps()) {
     // Its result is a back end's own form, so cpu_test.cc checks it through the kernels that read it.
     if (op == &ops::kPack) continue;
+    // These need several ranks, which test/job/parallel has.
+    if (op->kind == OpKind::kReshard || op->kind == OpKind::kCollective) continue;
     const auto any = [&](bool (*wanted)(const OpCase&)) {
       return std::ranges::any_of(OpTable(),
                                  [&](const OpCase& entry) { return entry.op == op && wanted(entry); });

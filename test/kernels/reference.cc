@@ -348,8 +348,6 @@ Arrays BatchNormGradInput(const Attrs& attrs, const Arrays& inputs) {
   return {dx};
 }
 
-Arrays Identity(const Attrs& /*attrs*/, const Arrays& inputs) { return inputs; }
-
 }  // namespace
 
 int64_t Array::OffsetOf(const Shape& index) const {
@@ -408,8 +406,6 @@ Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) 
       {&ops::kBatchNorm, BatchNorm},
       {&ops::kBatchNormGradSums, BatchNormGradSums},
       {&ops::kBatchNormGradInput, BatchNormGradInput},
-      {&ops::kReshard, Identity},
-      {&ops::kAllReduce, Identity},
   };
   for (const Family& family : Families()) {
     if (family.references.contains(FindOp(op))) return family.references.at(FindOp(op))(attrs, inputs);

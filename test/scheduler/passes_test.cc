@@ -150,7 +150,7 @@ TEST_F(Passes, FusionLeavesNoElementwiseKernelInResidualBlocks) {
   const auto layer = [&](ValueId x) {
     const ValueId y = ops::Conv(graph_, x, Weight({4, 4, 1, 1}), {});
     const ValueId gamma = Weight({4});
-    return ops::BatchNorm(graph_, y, gamma, Weight({4}), 1e-5, 1).y;
+    return ops::BatchNorm(graph_, y, gamma, Weight({4}), 1e-5, {}).y;
   };
   ValueId x = Map(kRelu, {layer(Input({2, 4, 3, 3}))});
   for (int block = 0; block < 3; ++block) x = Map(kRelu, {Map(kAdd, {layer(Map(kRelu, {layer(x)})), x})});

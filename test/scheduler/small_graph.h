@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "core/ops/ops.h"
 #include "scheduler/compiler.h"
 #include "scheduler/passes.h"
@@ -62,7 +63,7 @@ class SmallGraph : public testing::Test {
   }
 
   Plan Compile(int ranks, int rank = 0) {
-    options_.mesh = DataMesh(ranks);
+    options_.strategy.data = ranks;
     VariableLayouts layouts;
     const absl::StatusOr<Graph> global = CompileGlobal(graph_, options_);
     const absl::StatusOr<Plan> plan =
@@ -71,7 +72,7 @@ class SmallGraph : public testing::Test {
     return *plan;
   }
 
-  static Mesh DataMesh(int ranks) { return Mesh({{std::string(kDataAxis), ranks}}); }
+  static Mesh DataMesh(int ranks) { return Mesh::Of(1, 1, ranks, 1); }
 
   Graph graph_;
   PaperTarget target_;

@@ -157,6 +157,9 @@ using RandomLoop = void(uint64_t key, bool normal, int64_t first, int64_t step, 
 // Each is in the header of its name.
 struct ElementLoops;
 struct SamplingLoops;
+struct CrossEntropyLoops;
+struct NormLoops;
+struct AttentionLoops;
 
 struct VectorCode {
   const char* name;
@@ -167,6 +170,9 @@ struct VectorCode {
   const GemmLoops* gemm;
   const WinogradLoops* winograd;
   const SamplingLoops* sampling;
+  const AttentionLoops* attention;
+  const NormLoops* norm;
+  const CrossEntropyLoops* cross_entropy;
   RandomLoop* random;
 };
 

@@ -50,6 +50,9 @@ extern const PoolLoops kPoolLoops;
 extern const GemmLoops kGemmLoops;
 extern const WinogradLoops kWinogradLoops;
 extern const SamplingLoops kSamplingLoops;
+extern const CrossEntropyLoops kCrossEntropyLoops;
+extern const NormLoops kNormLoops;
+extern const AttentionLoops kAttentionLoops;
 RandomLoop FillRandom;
 
 }  // namespace sluice::cpu::SLUICE_ISA

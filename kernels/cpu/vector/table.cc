@@ -15,6 +15,9 @@ constinit const VectorCode SLUICE_ISA::kVectorCode{SLUICE_NAME_OF(SLUICE_ISA),
                                                    &kGemmLoops,
                                                    &kWinogradLoops,
                                                    &kSamplingLoops,
+                                                   &kAttentionLoops,
+                                                   &kNormLoops,
+                                                   &kCrossEntropyLoops,
                                                    FillRandom};
 
 }  // namespace sluice::cpu

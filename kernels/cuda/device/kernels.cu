@@ -1,10 +1,13 @@
 // The one file that nvcc compiles: an entry point for each kernel.
+#include "kernels/cuda/device/attention.cuh"
 #include "kernels/cuda/device/batch_norm.cuh"
+#include "kernels/cuda/device/cross_entropy.cuh"
 #include "kernels/cuda/device/grid_sample.cuh"
 #include "kernels/cuda/device/grouped_matmul.cuh"
 #include "kernels/cuda/device/indexing.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/movement.cuh"
+#include "kernels/cuda/device/norm.cuh"
 #include "kernels/cuda/device/pool.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/upsample.cuh"

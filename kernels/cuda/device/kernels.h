@@ -3,8 +3,11 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/device/attention.h"
+#include "kernels/cuda/device/cross_entropy.h"
 #include "kernels/cuda/device/geometry.h"
 #include "kernels/cuda/device/movement.h"
+#include "kernels/cuda/device/norm.h"
 #include "kernels/cuda/device/products.h"
 #include "kernels/cuda/device/sampling.h"
 
@@ -135,6 +138,9 @@ struct NormalizeGradient {
   SLUICE_MOVEMENT_KERNELS(X)                 \
   SLUICE_PRODUCT_KERNELS(X)                  \
   SLUICE_SAMPLING_KERNELS(X)                 \
+  SLUICE_ATTENTION_KERNELS(X)                \
+  SLUICE_NORM_KERNELS(X)                     \
+  SLUICE_CROSS_ENTROPY_KERNELS(X)            \
   X(GradientTotals, 1)                       \
   SLUICE_BOTH_WIDTHS(X, MaxPool)             \
   SLUICE_BOTH_WIDTHS(X, MaxPoolGrad)         \

@@ -1,0 +1,39 @@
+// How a job is spread over its ranks, and the precision in which it computes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace sluice {
+
+// What the data-parallel ranks divide among them, in place of each keeping all of it: ZeRO 1, 2 and 3.
+enum class Shard : uint8_t {
+  kNone,
+  kOptimizer,
+  kGradients,   // And the optimizer's state.
+  kParameters,  // And both of those.
+};
+
+// The ranks that `tensor` times `pipeline` leaves over are data parallel. None of this changes what a step
+// computes, except that batch norm works on each micro-batch by itself.
+struct Parallel {
+  std::optional<int> tensor;         // Ranks that share each layer's weights. 1 by default.
+  std::optional<int> pipeline;       // Stages, each with some of the layers. 1 by default.
+  std::optional<int> micro_batches;  // Must divide the batch. 1 by default.
+  std::optional<Shard> shard;
+  std::optional<bool> recompute;  // Computes activations again in the backward pass, to save memory.
+  // The planner chooses all that is unset: the fastest by its cost model that fits in memory.
+  bool automatic = false;
+
+  bool operator==(const Parallel&) const = default;
+};
+
+// Weights, their gradients' sums and the optimizer stay in f32.
+enum class Precision : uint8_t {
+  kF32,
+  kTf32,  // On CUDA, products round their operands to 10 bits of mantissa.
+  kBf16,
+  kF16,  // With dynamic loss scaling.
+};
+
+}  // namespace sluice

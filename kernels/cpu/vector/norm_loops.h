@@ -1,0 +1,5 @@
+// Not built.
+#pragma once
+namespace sluice::cpu {
+struct NormLoops {};
+}  // namespace sluice::cpu

@@ -1,0 +1,3 @@
+// Not built.
+#pragma once
+#define SLUICE_CROSS_ENTROPY_KERNELS(X)

@@ -1,0 +1,3 @@
+// Not built.
+#pragma once
+#define SLUICE_NORM_KERNELS(X)

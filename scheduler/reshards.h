@@ -1,0 +1,2 @@
+// Not built.
+#pragma once
