@@ -7,7 +7,18 @@
 
 namespace sluice::ops {
 
+// q and y are [B,H,T,D], and k and v [B,H,S,D]: all f32, f16 or bf16, and computed in f32. Each has any
+// layout with D innermost. y has that of q, and the gradient of an input that of the input.
+//
+// A score is "scale" times the product of a query and a key. If "causal", query t sees only keys 0 to t.
+// Each probability is dropped at the rate "dropout", and the rest are divided by 1 - "dropout". Whether one
+// is dropped is a pure function (kernels/attention_math.h) of "key", the step, and its index in the whole
+// [B,H,T,S]: that has "all_heads" heads, and this share of it begins at "first_sample" and "first_head".
+
+// (q, k, v, optional i64 scalar step) -> (y = dropout(softmax(scores)) v, f32 log_sums [B,H,T]).
+// The log sums are ln(sum(exp(scores))), and pass no gradient back. With no keys they are -inf, and y is 0.
 extern const OpDef kAttention;
+// (q, k, v, y, log_sums, dy, optional step) -> (dq, dk, dv)
 extern const OpDef kAttentionGrad;
 
 struct AttentionOptions {

@@ -1,6 +1,195 @@
+#include "core/ops/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/attention_math.h"
 #include "test/kernels/family.h"
+
 namespace sluice::test {
-Family AttentionFamily() {
-  return {{}, [] { return std::vector<OpCase>(); }};
+namespace {
+
+using Row = std::vector<double>;
+
+// One query of a case, with all its probabilities.
+struct Query {
+  int64_t size = 0;
+  int64_t index = 0;      // Over all samples and heads.
+  int64_t first_key = 0;  // Likewise.
+  Row probabilities;
+  Row gains;  // What dropout multiplies each by.
+  double log_sum = 0;
+
+  double Dot(const Array& own, const Array& of_keys, int64_t key) const {
+    const auto begin = own.values.begin() + index * size;
+    return std::inner_product(begin, begin + size, of_keys.values.begin() + (first_key + key) * size, 0.0);
+  }
+};
+
+Row Gains(const Attrs& attrs, const Arrays& inputs, const Shape& at, int64_t keys) {
+  const double rate = attrs.Float("dropout");
+  auto key = static_cast<uint64_t>(attrs.Int("key"));
+  if (inputs.back().shape.empty()) key = KeyAtStep(key, static_cast<int64_t>(inputs.back().values[0]));
+  const int64_t head =
+      (attrs.Int("first_sample") + at[0]) * attrs.Int("all_heads") + attrs.Int("first_head") + at[1];
+  const RandomBlock<uint32_t> seed = Philox(key, head * inputs[0].shape[2] + at[2]);
+  Row gains;
+  for (uint32_t i = 0; i < keys; ++i) {
+    const double draw = DropoutDraw(seed.values[0], seed.values[1] | 1U, i) * 0x1p-24;
+    gains.push_back(draw < rate ? 0 : 1 / (1 - rate));
+  }
+  return gains;
 }
+
+void ForEachQuery(const Attrs& attrs, const Arrays& inputs, const std::function<void(const Query&)>& visit) {
+  const Shape& shape = inputs[0].shape;
+  const int64_t keys = inputs[1].shape[2];
+  const double scale = attrs.Float("scale");
+  int64_t index = 0;
+  ForEachIndex({shape[0], shape[1], shape[2]}, [&](const Shape& at) {
+    const int64_t seen = attrs.Int("causal") != 0 ? std::min(keys, at[2] + 1) : keys;
+    Query query{.size = shape[3],
+                .index = index++,
+                .first_key = (at[0] * shape[1] + at[1]) * keys,
+                .gains = Gains(attrs, inputs, at, seen)};
+    Row& row = query.probabilities;
+    for (int64_t key = 0; key < seen; ++key) row.push_back(scale * query.Dot(inputs[0], inputs[1], key));
+    const double most = row.empty() ? 0 : std::ranges::max(row);
+    double sum = 0;
+    for (double& score : row) sum += score = std::exp(score - most);
+    for (double& weight : row) weight /= sum;
+    query.log_sum = most + std::log(sum);
+    visit(query);
+  });
+}
+
+// Row `to_row` of `to` += factor * row `from_row` of `from`.
+void AddRow(Array& to, int64_t to_row, double factor, const Array& from, int64_t from_row) {
+  const int64_t size = to.shape[3];
+  for (int64_t i = 0; i < size; ++i)
+    to.values[to_row * size + i] += factor * from.values[from_row * size + i];
+}
+
+Arrays Attention(const Attrs& attrs, const Arrays& inputs) {
+  const Shape& shape = inputs[0].shape;
+  Arrays results{{inputs[0].dtype, shape}, {DType::kF32, {shape[0], shape[1], shape[2]}}};
+  ForEachQuery(attrs, inputs, [&](const Query& query) {
+    results[1].values[query.index] = query.log_sum;
+    for (int64_t key = 0; key < std::ssize(query.gains); ++key) {
+      AddRow(results[0], query.index, query.probabilities[key] * query.gains[key], inputs[2],
+             query.first_key + key);
+    }
+  });
+  return results;
+}
+
+// It makes its own probabilities, but takes y as given, since that may have been rounded to 16 bits.
+Arrays AttentionGrad(const Attrs& attrs, const Arrays& inputs) {
+  const Array& dy = inputs[5];
+  const double scale = attrs.Float("scale");
+  Arrays grads;
+  for (size_t i = 0; i < 3; ++i) grads.emplace_back(inputs[i].dtype, inputs[i].shape);
+  ForEachQuery(attrs, inputs, [&](const Query& query) {
+    const double mean = query.Dot(dy, inputs[3], query.index - query.first_key);
+    for (int64_t key = 0; key < std::ssize(query.gains); ++key) {
+      const double probability = query.probabilities[key];
+      const double slope = scale * probability * (query.gains[key] * query.Dot(dy, inputs[2], key) - mean);
+      AddRow(grads[0], query.index, slope, inputs[1], query.first_key + key);
+      AddRow(grads[1], query.first_key + key, slope, inputs[0], query.index);
+      AddRow(grads[2], query.first_key + key, probability * query.gains[key], dy, query.index);
+    }
+  });
+  return grads;
+}
+
+struct Variant {
+  Shape q;
+  int64_t keys = 0;
+  bool causal = false;
+  double dropout = 0;
+  bool step = true;
+  double scale = 0.7;
+  DType dtype = DType::kF32;
+  std::vector<Layout> layouts;  // Of q, k, v, y, the log sums and dy.
+  double tolerance = 1e-5;
+  bool large = false;
+};
+
+class Cases : CaseList {
+ public:
+  std::vector<OpCase> Build() && {
+    const Layout joined({0, 2, 1, 3});
+    const std::vector<Layout> usual{joined, joined, joined, joined, Layout(), joined};
+    for (const bool causal : {false, true}) {
+      AddPair("small", {.q = {3, 2, 5, 4}, .keys = 5, .causal = causal, .layouts = usual});
+      AddPair("few_queries", {.q = {1, 2, 3, 7}, .keys = 70, .causal = causal});
+      AddPair("few_keys", {.q = {2, 1, 67, 3}, .keys = 11, .causal = causal});
+      AddPair("dropout", {.q = {4, 4, 6, 3}, .keys = 7, .causal = causal, .dropout = 0.3, .layouts = usual});
+      // Several blocks each way, whose last is ragged, and a head that threads share.
+      AddPair("blocks", {.q = {1, 1, 150, 64},
+                         .keys = 136,
+                         .causal = causal,
+                         .dropout = causal ? 0.1 : 0,
+                         .scale = 0.25,
+                         .large = true});
+    }
+    AddPair("dropout_without_step", {.q = {2, 2, 3, 2}, .keys = 4, .dropout = 0.5, .step = false});
+    AddPair("dropout_of_all", {.q = {1, 2, 3, 2}, .keys = 4, .dropout = 1});
+    AddPair("negative_scale", {.q = {1, 1, 4, 5}, .keys = 6, .causal = true, .scale = -2});
+    // Scores of several hundred, whose exponentials overflow, and which f32 holds to 3e-5.
+    AddPair("sharp", {.q = {1, 1, 9, 4}, .keys = 130, .scale = 150, .tolerance = 5e-4, .large = true});
+    AddPair(
+        "wide_heads",
+        {.q = {1, 2, 35, 150}, .keys = 35, .causal = true, .scale = 0.2, .layouts = usual, .large = true});
+    AddPair("mixed_layouts", {.q = {2, 3, 4, 5},
+                              .keys = 6,
+                              .layouts = {Layout({2, 0, 1, 3}), Layout({0, 1, 3, 2}), Layout({1, 0, 2, 3}),
+                                          Layout({0, 2, 3, 1}), Layout({0, 2, 1}), Layout()}});
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      AddPair(
+          NameOf(dtype),
+          {.q = {2, 2, 9, 10}, .keys = 9, .causal = true, .dropout = 0.2, .dtype = dtype, .layouts = usual});
+    }
+    AddPair("no_samples", {.q = {0, 2, 3, 4}, .keys = 3});
+    AddPair("no_heads", {.q = {2, 0, 3, 4}, .keys = 3});
+    AddPair("no_queries", {.q = {1, 2, 0, 4}, .keys = 3});
+    AddPair("no_keys", {.q = {1, 2, 3, 4}, .keys = 0});
+    AddPair("no_features", {.q = {1, 2, 3, 0}, .keys = 3, .causal = true});
+    return std::move(cases_);
+  }
+
+ private:
+  // The op and its gradient.
+  void AddPair(std::string_view name, const Variant& variant) {
+    const Shape k{variant.q[0], variant.q[1], variant.keys, variant.q[3]};
+    const Attrs attrs{{"scale", variant.scale},     {"causal", int64_t{variant.causal}},
+                      {"dropout", variant.dropout}, {"key", -77},
+                      {"first_sample", 0},          {"first_head", 0},
+                      {"all_heads", variant.q[1]}};
+    Arrays inputs{Any(variant.q, variant.dtype), Any(k, variant.dtype), Any(k, variant.dtype)};
+    if (variant.dropout > 0 && variant.step) inputs.push_back(Values(DType::kI64, {}, {12}));
+    const auto add = [&](const OpDef& op, size_t tensors) {
+      OpCase& entry = Add(op, absl::StrCat(name, variant.causal ? "_causal" : ""), attrs, inputs);
+      entry.layouts = variant.layouts;
+      entry.layouts.resize(tensors);
+      entry.tolerance = variant.tolerance;
+      entry.large = variant.large;
+      entry.smooth = variant.keys > 0;
+    };
+    add(ops::kAttention, 3);
+    Arrays saved = Attention(attrs, inputs);
+    for (double& value : saved[0].values) value = RoundTo(variant.dtype, value);
+    inputs.insert(inputs.begin() + 3, {saved[0], saved[1], Any(variant.q, variant.dtype)});
+    add(ops::kAttentionGrad, 6);
+  }
+};
+
+}  // namespace
+
+Family AttentionFamily() {
+  return {{{&ops::kAttention, Attention}, {&ops::kAttentionGrad, AttentionGrad}},
+          [] { return Cases().Build(); }};
+}
+
 }  // namespace sluice::test
