@@ -1,7 +1,8 @@
-// Batch norm's arithmetic for one channel of one group, as core/ops/ops.h defines it.
+// The norms' arithmetic: for one channel of one of batch norm's groups, and for one row of a layer norm.
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "kernels/portable.h"
 
@@ -59,6 +60,50 @@ SLUICE_PORTABLE InputGradient InputGradientOf(const ChannelStats& stats, double 
   const double scale = gamma * stats.rstd;
   const double factor = stats.n > 0 ? -scale / stats.n : 0;
   return {static_cast<float>(scale), Normalizer(stats, factor * sum_dz_xhat, factor * sum_dz)};
+}
+
+// ---- Layer norm and RMS norm
+
+struct RowNorm {
+  int64_t width = 0;
+  float eps = 0;
+  bool centered = false;
+};
+
+// Sums along a row, with d = x - center and dxhat = dy * gamma. Any center near the mean keeps d^2 from
+// cancelling; it is 0 unless the norm is centered.
+struct RowSums {
+  float center = 0;
+  float d = 0;
+  float d_squared = 0;
+  float dxhat = 0;
+  float dxhat_d = 0;
+};
+
+// xhat, as a function of x.
+SLUICE_PORTABLE CenteredAffine RowNormalizer(const RowNorm& norm, const RowSums& sums) {
+  const auto n = static_cast<float>(norm.width);
+  const float offset = norm.centered ? sums.d / n : 0;
+  const float spread = sums.d_squared / n - offset * offset;
+  const float rstd = 1 / sqrtf((spread < 0 ? 0 : spread) + norm.eps);
+  return {sums.center, rstd, -offset * rstd};
+}
+
+struct RowGradient {
+  CenteredAffine xhat;
+  float mean = 0;        // Of dxhat.
+  float projection = 0;  // The mean of dxhat * xhat.
+
+  SLUICE_PORTABLE float Dx(float dxhat, float x) const {
+    return (dxhat - mean - xhat(x) * projection) * xhat.scale;
+  }
+};
+
+SLUICE_PORTABLE RowGradient RowGradientOf(const RowNorm& norm, const RowSums& sums) {
+  const auto n = static_cast<float>(norm.width);
+  const CenteredAffine xhat = RowNormalizer(norm, sums);
+  return {xhat, norm.centered ? sums.dxhat / n : 0,
+          (sums.dxhat_d * xhat.scale + sums.dxhat * xhat.shift) / n};
 }
 
 }  // namespace sluice

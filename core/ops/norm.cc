@@ -1,15 +1,81 @@
 #include "core/ops/norm.h"
 
+#include <cmath>
+
+#include "core/ops/rules.h"
+
 namespace sluice::ops {
-// Not built.
-const OpDef kRowNorm{.name = "row_norm"};
-const OpDef kRowNormGrad{.name = "row_norm_grad"};
-ValueId LayerNorm(Graph& graph, ValueId, ValueId, ValueId, double) {
-  graph.Fail(absl::UnimplementedError("not built"));
-  return kNoValue;
+namespace {
+
+absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+  const std::string_view name = spec.attrs.Int("centered") != 0 ? "LayerNorm" : "RmsNorm";
+  const TensorType& x = spec.inputs[0];
+  RETURN_IF_ERROR(CheckFloatType(absl::StrCat(name, " input"), x));
+  if (x.rank() == 0) return Invalid(name, " input is a scalar, but must have an axis to normalise");
+  if (const double eps = spec.attrs.Float("eps"); !std::isfinite(eps) || eps < 0)
+    return Invalid(name, " eps is ", eps, ", but must be finite and not negative");
+  const TensorType row{DType::kF32, {x.shape.back()}};
+  for (const size_t i : {1, 2}) {
+    if (spec.inputs[i] != row) {
+      return Invalid(name, " input ", ToString(x.shape), " needs weights of ", ToString(row), ", not ",
+                     ToString(spec.inputs[i]));
+    }
+  }
+  return Types{{x.dtype, x.shape}};
 }
-ValueId RmsNorm(Graph& graph, ValueId, ValueId, double) {
-  graph.Fail(absl::UnimplementedError("not built"));
-  return kNoValue;
+
+absl::StatusOr<Types> InferGrad(const KernelSpec& spec) {
+  const TensorType& x = spec.inputs[1];
+  const TensorType row{DType::kF32, {x.shape.back()}};
+  return Types{{x.dtype, x.shape}, row, row};
 }
+
+ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+  const Node& node = request.node;
+  return graph.Add(kRowNormGrad, {request.output_grads[0], node.inputs[0], node.inputs[1]}, node.attrs, 3);
+}
+
+Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
+  Signatures signatures;
+  for (int64_t dim = 0; dim + 1 < spec.inputs[0].rank(); ++dim) {
+    const Placement rows = Placement::Split(dim);
+    signatures.push_back(spec.op == kRowNorm.name
+                             ? Signature{{rows, kBroadcast, kBroadcast}, {rows}}
+                             : Signature{{rows, rows, kBroadcast}, {rows, kPartial, kPartial}});
+  }
+  return signatures;
+}
+
+ValueId AddNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps, bool centered) {
+  const Shape shape = graph.shape(x);
+  const auto weight = [&](ValueId given, double neutral) {
+    if (given == kNoValue) return Fill(graph, {shape.empty() ? 0 : shape.back()}, DType::kF32, neutral);
+    return IsFloat(graph.type(given).dtype) ? Convert(graph, given, DType::kF32) : given;
+  };
+  return graph.Add(kRowNorm, {x, weight(gamma, 1), weight(beta, 0)},
+                   {{"eps", eps}, {"centered", int64_t{centered}}});
+}
+
+}  // namespace
+
+const OpDef kRowNorm{.name = "row_norm",
+                     .precision = PrecisionClass::kAny,
+                     .infer = Infer,
+                     .gradient = Gradient,
+                     .signatures = Shardings,
+                     .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}}; }};
+const OpDef kRowNormGrad{.name = "row_norm_grad",
+                         .precision = PrecisionClass::kAny,
+                         .infer = InferGrad,
+                         .signatures = Shardings,
+                         .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}, {0, 1}}; }};
+
+ValueId LayerNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps) {
+  return AddNorm(graph, x, gamma, beta, eps, /*centered=*/true);
+}
+
+ValueId RmsNorm(Graph& graph, ValueId x, ValueId gamma, double eps) {
+  return AddNorm(graph, x, gamma, kNoValue, eps, /*centered=*/false);
+}
+
 }  // namespace sluice::ops

@@ -1,11 +1,18 @@
 // Layer norm and RMS norm.
+//
+// Both ops treat each row, along the last axis, by itself: xhat = (x - mean) / sqrt(mean((x - mean)^2) +
+// "eps"), where the mean of x counts as 0 unless "centered". They are right for values such as 10000 +- 1.
+// x, y, dy and dx are all f32, f16 or bf16, and are computed in f32. The rest are f32 vectors, a row long.
 #pragma once
 
 #include "core/graph.h"
 
 namespace sluice::ops {
 
+// (x, gamma, beta) -> y = xhat * gamma + beta. y may be written over x.
 extern const OpDef kRowNorm;
+// (dy, x, gamma) -> (dx, dgamma, dbeta). It works the statistics out again, as it has to read the row anyway.
+// dx may be written over dy or x.
 extern const OpDef kRowNormGrad;
 
 // Over the last axis. `gamma` and `beta` have its size; either may be kNoValue.

@@ -20,4 +20,17 @@ void Scatter(const ElementLoops& loops, const std::vector<int64_t>& sizes, const
   });
 }
 
+const float* FloatRuns::Read(const void* tensor, Range run, float* spare) const {
+  if (dtype_ == DType::kF32) return static_cast<const float*>(tensor) + run.begin;
+  const uint16_t* from = static_cast<const uint16_t*>(tensor) + run.begin;
+  loops_.load(dtype_)(spare, from, from, from, run.size);
+  return spare;
+}
+
+void FloatRuns::Write(void* tensor, Range run, float* spare, absl::FunctionRef<void(float*)> compute) const {
+  if (dtype_ == DType::kF32) return compute(static_cast<float*>(tensor) + run.begin);
+  compute(spare);
+  loops_.store(dtype_)(static_cast<uint16_t*>(tensor) + run.begin, spare, spare, spare, run.size);
+}
+
 }  // namespace sluice::cpu

@@ -1,9 +1,11 @@
-// Walks a strided operand of a loop nest, one block of the two innermost loops at a time.
+// Walks operands run by run: a strided one in blocks of a loop nest's two innermost loops, a 16-bit one as
+// f32.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "core/mesh.h"
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/iteration.h"
@@ -49,5 +51,20 @@ void Gather(const ElementLoops& loops, const std::vector<int64_t>& sizes, const 
             int64_t width, const void* strided, void* dense);
 void Scatter(const ElementLoops& loops, const std::vector<int64_t>& sizes, const Strides& strides,
              Range range, int64_t width, const void* dense, void* strided);
+
+// Lets loops over floats work on runs of an f32, f16 or bf16 tensor. A 16-bit run goes by way of `spare`,
+// which has room for it.
+class FloatRuns {
+ public:
+  FloatRuns(const ElementLoops& loops, DType dtype) : loops_(loops), dtype_(dtype) {}
+
+  const float* Read(const void* tensor, Range run, float* spare) const;
+  // Stores what `compute` writes to the floats that it is given.
+  void Write(void* tensor, Range run, float* spare, absl::FunctionRef<void(float*)> compute) const;
+
+ private:
+  const ElementLoops& loops_;
+  DType dtype_;
+};
 
 }  // namespace sluice::cpu

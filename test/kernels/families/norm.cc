@@ -1,6 +1,105 @@
+#include "core/ops/norm.h"
+
+#include <cmath>
+#include <span>
+
 #include "test/kernels/family.h"
+
 namespace sluice::test {
-Family NormFamily() {
-  return {{}, [] { return std::vector<OpCase>(); }};
+namespace {
+
+using enum DType;
+using Row = std::span<const double>;
+
+// Calls `visit` with each row's first element, its xhat, and what its deviations were divided by.
+void ForEachRow(const Attrs& attrs, const Array& x, const std::function<void(size_t, Row, double)>& visit) {
+  const auto width = static_cast<size_t>(x.shape.back());
+  const auto n = static_cast<double>(width);
+  for (size_t first = 0; first < x.values.size(); first += width) {
+    const Row row = Row(x.values).subspan(first, width);
+    double sum = 0;
+    for (const double value : row) sum += value;
+    const double mean = attrs.Int("centered") != 0 ? sum / n : 0;
+    double squares = 0;
+    for (const double value : row) squares += (value - mean) * (value - mean);
+    const double deviation = std::sqrt(squares / n + attrs.Float("eps"));
+    std::vector<double> xhat(width);
+    for (size_t i = 0; i < width; ++i) xhat[i] = (row[i] - mean) / deviation;
+    visit(first, xhat, deviation);
+  }
 }
+
+Arrays Norm(const Attrs& attrs, const Arrays& inputs) {
+  Array y = inputs[0];
+  ForEachRow(attrs, inputs[0], [&](size_t first, Row xhat, double /*deviation*/) {
+    for (size_t i = 0; i < xhat.size(); ++i)
+      y.values[first + i] = xhat[i] * inputs[1].values[i] + inputs[2].values[i];
+  });
+  return {y};
+}
+
+Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
+  const std::vector<double>& gamma = inputs[2].values;
+  Array dx = inputs[1];
+  Array dgamma(kF32, inputs[2].shape);
+  Array dbeta = dgamma;
+  ForEachRow(attrs, inputs[1], [&](size_t first, Row xhat, double deviation) {
+    const Row dy = Row(inputs[0].values).subspan(first, xhat.size());
+    double through_mean = 0;
+    double through_variance = 0;
+    for (size_t i = 0; i < xhat.size(); ++i) {
+      dgamma.values[i] += dy[i] * xhat[i];
+      dbeta.values[i] += dy[i];
+      through_mean += attrs.Int("centered") != 0 ? dy[i] * gamma[i] : 0;
+      through_variance += dy[i] * gamma[i] * xhat[i];
+    }
+    for (size_t i = 0; i < xhat.size(); ++i) {
+      const double shared = (through_mean + xhat[i] * through_variance) / static_cast<double>(xhat.size());
+      dx.values[first + i] = (dy[i] * gamma[i] - shared) / deviation;
+    }
+  });
+  return {dx, dgamma, dbeta};
+}
+
+class Cases : CaseList {
+ public:
+  std::vector<OpCase> Build() && {
+    for (const int64_t centered : {0, 1}) {
+      centered_ = centered;
+      AddBoth("sequences", Any({4, 3, 20}));
+      AddBoth("odd", Any({6, 37}));
+      AddBoth("f16", Any({5, 24}, kF16));
+      AddBoth("bf16", Any({3, 2, 19}, kBF16));
+      AddBoth("constant", Array(kF32, {2, 7}, centered != 0 ? 0.75 : 0));
+    }
+    AddBoth("one_row", Any({9}));
+    AddBoth("no_rows", Any({2, 0, 5}));
+    AddBoth("no_columns", Any({3, 0}));
+    AddBoth("far_from_zero", RandomArray(random_, {3, 300}, kF32, 9999, 10001), /*smooth=*/false);
+    AddBoth("nan", Values(kF32, {2, 3}, {1, NAN, 2, 3, 4, 7}), /*smooth=*/false);
+    AddBoth("wide", Any({5, 4100}), true, /*large=*/true);
+    AddBoth("many_rows", Any({2100, 12}), true, /*large=*/true);
+    return std::move(cases_);
+  }
+
+ private:
+  void AddBoth(std::string_view name, const Array& x, bool smooth = true, bool large = false) {
+    const std::string full = absl::StrCat(centered_ != 0 ? "layer_" : "rms_", name);
+    const Attrs attrs{{"eps", 1e-3}, {"centered", centered_}};
+    const Array gamma = Any({x.shape.back()});
+    OpCase& forward = Add(ops::kRowNorm, full, attrs, {x, gamma, Any(gamma.shape)});
+    forward.smooth = smooth;
+    forward.large = large;
+    Add(ops::kRowNormGrad, full, attrs, {Any(x.shape, x.dtype), x, gamma}).large = large;
+  }
+
+  int64_t centered_ = 0;
+};
+
+}  // namespace
+
+Family NormFamily() {
+  return {{{&ops::kRowNorm, Norm}, {&ops::kRowNormGrad, NormGrad}}, [] { return Cases().Build(); }};
+}
+
 }  // namespace sluice::test
