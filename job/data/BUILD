@@ -6,6 +6,7 @@ engine_library(
         "batches.cc",
         "column.cc",
         "idx.cc",
+        "tokens.cc",
     ],
     hdrs = [
         "batches.h",

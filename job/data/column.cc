@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <vector>
 
@@ -24,6 +25,28 @@ class TensorColumn final : public Column {
   std::unique_ptr<InputFile> file_;
   int64_t start_;
 };
+
+// Gives `refuse` the first element that is neither in [0, end) nor `ignored`.
+absl::Status CheckElements(const Column& column, int64_t end, std::optional<int64_t> ignored,
+                           const std::function<absl::Status(int64_t sample, int64_t value)>& refuse) {
+  constexpr int64_t kElementsAtOnce = 1 << 16;
+  const int64_t per_sample = std::max<int64_t>(ElementCount(column.sample_shape()), 1);
+  const int64_t samples_at_once = std::max<int64_t>(kElementsAtOnce / per_sample, 1);
+  for (int64_t first = 0; first < column.samples(); first += samples_at_once) {
+    Shape shape = column.shape();
+    shape[0] = std::min(samples_at_once, column.samples() - first);
+    std::vector<int64_t> samples(shape[0]);
+    std::iota(samples.begin(), samples.end(), first);
+    const Tensor rows(DType::kI64, shape);
+    RETURN_IF_ERROR(column.Read(samples, rows));
+    const std::span<const int64_t> values = rows.values<int64_t>();
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (values[i] != ignored && (values[i] < 0 || values[i] >= end))
+        return refuse(first + i / per_sample, values[i]);
+    }
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -60,26 +83,18 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path
   return std::make_unique<TensorColumn>(std::move(file.file), found->second);
 }
 
+absl::Status Column::CheckTokens(int64_t vocabulary) {
+  return CheckElements(*this, vocabulary, std::nullopt, [&](int64_t sample, int64_t token) {
+    return Invalid("sample ", sample, " has the token ", token, ", but the model's tokens go from 0 to ",
+                   vocabulary - 1);
+  });
+}
+
 absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored) {
-  constexpr int64_t kLabelsAtOnce = 1 << 16;
-  const int64_t per_sample = std::max<int64_t>(ElementCount(labels.sample_shape()), 1);
-  const int64_t samples_at_once = std::max<int64_t>(kLabelsAtOnce / per_sample, 1);
-  for (int64_t first = 0; first < labels.samples(); first += samples_at_once) {
-    Shape shape = labels.shape();
-    shape[0] = std::min(samples_at_once, labels.samples() - first);
-    std::vector<int64_t> samples(shape[0]);
-    std::iota(samples.begin(), samples.end(), first);
-    const Tensor rows(DType::kI64, shape);
-    RETURN_IF_ERROR(labels.Read(samples, rows));
-    const std::span<const int64_t> values = rows.values<int64_t>();
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      if (values[i] != ignored && (values[i] < 0 || values[i] >= classes)) {
-        return Invalid("sample ", first + i / per_sample, " has the label ", values[i],
-                       ", but the model has ", classes, " classes, so labels go from 0 to ", classes - 1);
-      }
-    }
-  }
-  return absl::OkStatus();
+  return CheckElements(labels, classes, ignored, [&](int64_t sample, int64_t label) {
+    return Invalid("sample ", sample, " has the label ", label, ", but the model has ", classes,
+                   " classes, so labels go from 0 to ", classes - 1);
+  });
 }
 
 }  // namespace sluice

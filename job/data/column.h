@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -25,6 +26,8 @@ class Column {
 
   // Finds any fault in the rest of the file. Call it once, before Read.
   virtual absl::Status Load() { return absl::OkStatus(); }
+  // Checks that the elements are from 0 and below `vocabulary`. A long file may leave part of that to Read.
+  virtual absl::Status CheckTokens(int64_t vocabulary);
   // Writes these samples into `rows`, converted to its type.
   absl::Status Read(std::span<const int64_t> samples, const Tensor& rows) const;
 
@@ -48,6 +51,12 @@ absl::StatusOr<std::unique_ptr<Column>> OpenIdxLabels(const std::string& path);
 // One tensor of a safetensors file. Rows are read from the file when they are needed, so it may be larger
 // than memory.
 absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name);
+
+// A file of token ids, cut into sequences of `length` that do not overlap; the `targets` are one token
+// further on. Without the `width` of a token in bytes, the file's header, name and content must tell it. As
+// above, rows are read when they are needed.
+absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path, std::optional<int64_t> width,
+                                                        int64_t length, bool targets);
 
 // Checks that each label is a class or `ignored`.
 absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored);

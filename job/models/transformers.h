@@ -1,2 +1,41 @@
-// Not built.
+// The built-in transformers.
 #pragma once
+
+#include <cstdint>
+
+#include "job/scope.h"
+
+namespace sluice::models {
+
+// The defaults are those of GPT-2 124M.
+struct Gpt2Options {
+  int64_t layers = 12;
+  int64_t heads = 12;
+  int64_t width = 768;
+  int64_t context = 1024;  // The longest sequence.
+  int64_t vocab = 50257;
+  // Of the embeddings, of the attention weights, and of what each block adds.
+  double dropout = 0;
+};
+// Logits [N,T,vocab] for the token that follows each of the integer `tokens` [N,T]. Names, layouts and
+// initialisation are those of Hugging Face's GPT2LMHeadModel. The head is "transformer.wte.weight" itself.
+Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options = {});
+
+// The defaults are those of vit_base_patch16_224.
+struct VitOptions {
+  int64_t layers = 12;
+  int64_t heads = 12;
+  int64_t width = 768;
+  int64_t patch = 16;
+  int64_t image_size = 224;  // Both the height and the width.
+  int64_t channels = 3;
+  int64_t classes = 1000;
+  // The width inside each block's MLP, over `width`.
+  double mlp_ratio = 4;
+  // timm's pos_drop_rate, attn_drop_rate and proj_drop_rate.
+  double dropout = 0;
+};
+// Logits [N,classes] from the class token. Names and initialisation are those of timm's VisionTransformer.
+Value Vit(const Scope& scope, Value images, const VitOptions& options = {});
+
+}  // namespace sluice::models

@@ -1,2 +1,49 @@
-// Not built.
+// The layers of transformers, with PyTorch's variable names, weight layouts and default initialisation.
 #pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "job/scope.h"
+
+namespace sluice::nn {
+
+struct EmbeddingOptions {
+  Initializer weight_initializer = Initializer::Normal(0, 1);
+};
+// The rows of a weight [count, width] that the integer `ids` name, on a new last axis. A step whose input has
+// an id of `count` or more is refused.
+Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
+                const EmbeddingOptions& options = {});
+
+struct LayerNormOptions {
+  double eps = 1e-5;
+  bool weight = true;
+  bool bias = true;
+};
+// Over the last axis.
+Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options = {});
+
+struct RmsNormOptions {
+  double eps = 0x1p-23;  // That of f32.
+  bool weight = true;
+};
+// Over the last axis.
+Value RmsNorm(const Scope& scope, Value x, const RmsNormOptions& options = {});
+
+enum class GeluForm : uint8_t { kExact, kTanh };
+Value Gelu(Value x, GeluForm form = GeluForm::kExact, Caller caller = Caller::current());
+
+struct AttentionOptions {
+  // Query i sees keys 0 to i.
+  bool causal = false;
+  // The probability, below 1, of dropping each attention weight in training. It is drawn as for Dropout.
+  double dropout = 0;
+  // What multiplies the scores: 1 / sqrt(D) by default.
+  std::optional<double> scale;
+};
+// PyTorch's scaled_dot_product_attention. q is [B,H,T,D], k and v are [B,H,S,D], and the result is like q.
+// The T x S scores are never stored.
+Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOptions& options = {});
+
+}  // namespace sluice::nn

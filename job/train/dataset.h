@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -33,6 +34,8 @@ class Dataset {
   // Whether the model gives its classes on axis 1 of more than two, as for segmentation.
   bool classes_first() const { return classes_first_; }
   int64_t classes() const { return outputs_.empty() ? 1 : outputs_.back(); }
+  // Integer inputs are below this.
+  int64_t vocabulary() const { return vocabulary_.value_or(classes()); }
 
   // Room for so many inputs and targets.
   Tensors NewRows(int64_t rows) const;
@@ -50,7 +53,10 @@ class Dataset {
   };
 
   Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
-  absl::Status OpenSource(const config::Source& source, const std::string& key);
+  const config::Source& source() const;
+  std::string KeyOf(std::string_view name) const;
+  absl::Status OpenSource(const JobModel& model);
+  absl::StatusOr<int64_t> SequenceLength(const JobModel& model) const;
   absl::Status CheckColumns() const;
   absl::Status FindClasses();
   absl::Status FitTo(const JobModel& model);
@@ -65,6 +71,7 @@ class Dataset {
   DType input_type_ = DType::kF32;
   Shape outputs_;  // The model's, for one sample, with any classes last.
   bool classes_first_ = false;
+  std::optional<int64_t> vocabulary_;
 };
 
 }  // namespace sluice

@@ -21,7 +21,8 @@ constexpr int64_t kDefaultTimedSteps = 10;
 void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
 
 std::vector<OnnxModel::Port> InputsOf(const JobModel& model) {
-  return model.onnx() ? model.onnx()->inputs() : std::vector<OnnxModel::Port>{{kInput}};
+  return model.onnx() ? model.onnx()->inputs()
+                      : std::vector<OnnxModel::Port>{{.name = kInput, .dtype = model.input_type()}};
 }
 
 // For inputs like `inputs`.
@@ -40,7 +41,7 @@ absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& optio
   return predictor;
 }
 
-// The model's inputs from a file, with floats in the width that it takes.
+// The model's inputs from a file, with floats, and a built-in model's ids, in the width that it takes.
 absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& path) {
   ASSIGN_OR_RETURN(const Tensors stored, LoadSafetensors(path));
   Tensors inputs;
@@ -50,7 +51,9 @@ absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& pat
       return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ",
                      ListNames(stored));
     const Tensor& tensor = found->second;
-    inputs[port.name] = IsFloat(tensor.dtype()) && IsFloat(port.dtype) ? tensor.Cast(port.dtype) : tensor;
+    const bool converts =
+        IsFloat(tensor.dtype()) == IsFloat(port.dtype) && (IsFloat(port.dtype) || !model.onnx());
+    inputs[port.name] = converts ? tensor.Cast(port.dtype) : tensor;
   }
   for (const auto& [name, tensor] : stored) {
     if (!inputs.contains(name))
@@ -68,7 +71,7 @@ absl::Status CheckOutputPath(const std::filesystem::path& path) {
   return Invalid("--output ", path.string(), ": there is no folder ", path.parent_path().string());
 }
 
-// The first batch of the job's data. For synthetic data: noise, or zeros if the model takes integers.
+// The first batch of the job's data. For synthetic data: noise, or random ids if the model takes integers.
 absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
   ASSIGN_OR_RETURN(Dataset data,
                    Dataset::Open(file, model, file.job.data().has_eval() ? Mode::kEvaluate : Mode::kTrain));
@@ -82,8 +85,10 @@ absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
   const Tensor noise(DType::kF32, data.InputShape(rows));
   std::mt19937_64 random(file.job.seed());
   std::normal_distribution<float> normal;
-  if (IsFloat(model.input_type()))
-    std::ranges::generate(noise.values<float>(), [&] { return normal(random); });
+  std::uniform_int_distribution<int64_t> id(0, data.vocabulary() - 1);
+  std::ranges::generate(noise.values<float>(), [&] {
+    return IsFloat(model.input_type()) ? normal(random) : static_cast<float>(id(random));
+  });
   return noise.Cast(model.input_type());
 }
 

@@ -7,9 +7,11 @@
 #include <ranges>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "core/status.h"
 #include "job/files/safetensors.h"
 #include "job/models/models.h"
+#include "job/models/transformers.h"
 #include "job/ops.h"
 #include "job/recorder.h"
 #include "job/train/report.h"
@@ -27,6 +29,44 @@ models::ResNetOptions ResNetOf(const config::ResNet& resnet) {
           .channels = resnet.channels(),
           .stem = kStems[resnet.stem()],
           .zero_init_residual = resnet.zero_init_residual()};
+}
+
+models::VitOptions VitOf(const config::Vit& vit) {
+  return {.layers = vit.layers(),
+          .heads = vit.heads(),
+          .width = vit.width(),
+          .patch = vit.patch(),
+          .image_size = vit.image_size(),
+          .channels = vit.channels(),
+          .classes = vit.classes(),
+          .mlp_ratio = vit.mlp_ratio(),
+          .dropout = vit.dropout()};
+}
+
+models::Gpt2Options Gpt2Of(const config::Gpt2& gpt2) {
+  return {.layers = gpt2.layers(),
+          .heads = gpt2.heads(),
+          .width = gpt2.width(),
+          .context = gpt2.context(),
+          .vocab = gpt2.vocab(),
+          .dropout = gpt2.dropout()};
+}
+
+// Hugging Face's GPT2LMHeadModel has its weights below this, and a second name for the embedding. Its
+// GPT2Model, which the published files hold, has neither.
+constexpr std::string_view kGpt2Body = "transformer.";
+constexpr char kGpt2Head[] = "lm_head.weight";
+
+Tensors WithGpt2Names(const Tensors& weights, const std::set<std::string>& loaded) {
+  const auto came_with = [&](std::string_view end) {
+    return std::ranges::any_of(loaded, [&](const std::string& name) { return name.ends_with(end); });
+  };
+  const bool bare = !loaded.empty() && !came_with(absl::StrCat(kGpt2Body, "wpe.weight"));
+  Tensors named;
+  for (const auto& [name, tensor] : weights)
+    named.emplace(bare ? absl::StripPrefix(name, kGpt2Body) : name, tensor);
+  if (!bare || came_with(kGpt2Head)) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
+  return named;
 }
 
 absl::Status CheckOne(std::string_view what, const std::vector<OnnxModel::Port>& ports) {
@@ -68,7 +108,24 @@ absl::StatusOr<JobModel> JobModel::Open(const JobFile& file) {
 }
 
 std::string JobModel::key() const {
-  return onnx_ ? "model.onnx" : file_->job.model().has_mlp() ? "model.mlp" : "model.resnet";
+  const int kind = file_->job.model().kind_case();
+  return absl::StrCat("model.", config::Model::descriptor()->FindFieldByNumber(kind)->name());
+}
+
+DType JobModel::input_type() const {
+  if (onnx_) return onnx_->inputs()[0].dtype;
+  return file_->job.model().has_gpt2() ? DType::kI64 : DType::kF32;
+}
+
+std::optional<Shape> JobModel::UsualSample() const {
+  const config::Model& model = file_->job.model();
+  if (model.has_gpt2()) return Shape{model.gpt2().context()};
+  if (model.has_vit())
+    return Shape{model.vit().channels(), model.vit().image_size(), model.vit().image_size()};
+  if (model.has_mlp()) return Shape{model.mlp().widths(0)};
+  const Shape declared = onnx_ ? onnx_->inputs()[0].shape.value_or(Shape()) : Shape();
+  if (declared.size() < 2 || std::ranges::min(declared | std::views::drop(1)) < 1) return std::nullopt;
+  return Shape(declared.begin() + 1, declared.end());
 }
 
 absl::Status JobModel::CheckTakesSamples() const {
@@ -81,12 +138,15 @@ Value JobModel::operator()(const Scope& scope, Value input) const {
   if (onnx_) return Cast((*onnx_)(scope, {{input_name(), input}})[onnx_->outputs()[0].name], DType::kF32);
   const config::Model& model = file_->job.model();
   if (model.has_resnet()) return models::ResNet(scope, input, ResNetOf(model.resnet()));
+  if (model.has_vit()) return models::Vit(scope, input, VitOf(model.vit()));
+  if (model.has_gpt2()) return models::Gpt2(scope, input, Gpt2Of(model.gpt2()));
   return models::Mlp(scope, input, {model.mlp().widths().begin(), model.mlp().widths().end()});
 }
 
-absl::StatusOr<Shape> JobModel::SampleOutput(const Shape& batch) const {
+absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
   const config::Model& model = file_->job.model();
-  if (!onnx_) return Shape{model.has_mlp() ? *model.mlp().widths().rbegin() : model.resnet().classes()};
+  if (model.has_mlp()) return Sample{{*model.mlp().widths().rbegin()}};
+  if (model.has_resnet()) return Sample{{model.resnet().classes()}};
   const auto forward = [&](const Scope& scope, const Inputs& inputs) {
     return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
   };
@@ -94,7 +154,8 @@ absl::StatusOr<Shape> JobModel::SampleOutput(const Shape& batch) const {
       .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
   ASSIGN_OR_RETURN(const Graph graph, Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy()));
   const Shape shape = graph.shape(graph.outputs[0].value);
-  if (!shape.empty() && shape[0] == batch[0]) return Shape(shape.begin() + 1, shape.end());
+  if (!shape.empty() && shape[0] == batch[0])
+    return Sample{{shape.begin() + 1, shape.end()}, graph.inputs[0].indexed};
   return file_->places.Blame(key(),
                              Invalid("the model gives ", ToString(shape), " for the batch ", ToString(batch),
                                      ", but its output must have the samples on axis 0"));
@@ -123,12 +184,20 @@ absl::Status JobModel::LoadWeights(const Cluster& cluster,
   if (weights.ok() && onnx_) weights = WithoutBuffers(onnx_->buffers(), *std::move(weights));
   absl::Status status = cluster.Agree(weights.status());
   if (status.ok()) status = cluster.Agree(Annotate(path, set(*weights)));
+  if (status.ok())
+    std::ranges::copy(std::views::keys(*weights), std::inserter(loaded_names_, loaded_names_.end()));
   return file_->places.Blame("model.weights", status);
 }
 
+std::string JobModel::FullPattern(const std::string& pattern) const {
+  constexpr std::string_view kGpt2Parts[] = {"wte", "wpe", "h", "ln_f"};
+  const bool bare = std::ranges::count(kGpt2Parts, pattern.substr(0, pattern.find_first_of(".*"))) > 0;
+  return bare && file_->job.model().has_gpt2() ? absl::StrCat(kGpt2Body, pattern) : pattern;
+}
+
 std::vector<std::string> JobModel::FreezePatterns() const {
-  const auto& given = file_->job.model().freeze();
-  std::vector<std::string> patterns(given.begin(), given.end());
+  std::vector<std::string> patterns;
+  for (const std::string& pattern : file_->job.model().freeze()) patterns.push_back(FullPattern(pattern));
   if (!onnx_) return patterns;
   std::erase_if(patterns, [&](const std::string& pattern) {
     const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
@@ -161,6 +230,7 @@ std::string JobModel::DescribeTraining() const {
 }
 
 Tensors JobModel::WithBuffers(Tensors weights) const {
+  if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, loaded_names_);
   if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
   return weights;
 }

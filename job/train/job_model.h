@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,22 +32,31 @@ class JobModel {
   // The rest is for a model that a data set can feed, which this checks: one input and one output.
   absl::Status CheckTakesSamples() const;
   std::string input_name() const { return onnx_ ? onnx_->inputs()[0].name : kInput; }
-  DType input_type() const { return onnx_ ? onnx_->inputs()[0].dtype : DType::kF32; }
+  DType input_type() const;
+  // The shape of one sample, if the model is made for one.
+  std::optional<Shape> UsualSample() const;
   // In f32.
   Value operator()(const Scope& scope, Value input) const;
-  // The output for one sample of a batch of this shape.
-  absl::StatusOr<Shape> SampleOutput(const Shape& batch) const;
+  struct Sample {
+    Shape output;
+    std::optional<int64_t> vocabulary;  // The rows of the table that the inputs index, if they do.
+  };
+  // What the model makes of one sample of a batch of this shape.
+  absl::StatusOr<Sample> Probe(const Shape& batch) const;
 
   // Tells the builder the device, threads, limits, seed and passes.
   void Configure(JobBuilder& builder, const JobOptions& options) const;
   // Gives `model.weights`, if the job names any, to `set`.
   absl::Status LoadWeights(const Cluster& cluster,
                            const std::function<absl::Status(const Tensors&)>& set) const;
+  // A pattern of `model.freeze` in the model's own names; GPT-2's may be written as its files have them.
+  std::string FullPattern(const std::string& pattern) const;
   // The patterns of `model.freeze`, without those that name only tensors which are never trained anyway.
   std::vector<std::string> FreezePatterns() const;
   // Which of an imported model's tensors are trained is our guess, so the user gets to see it.
   std::string DescribeTraining() const;
-  // Adds an imported model's named constants, so that PyTorch finds its whole state.
+  // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
+  // `model.weights`.
   Tensors WithBuffers(Tensors weights) const;
 
  private:
@@ -54,6 +64,7 @@ class JobModel {
 
   const JobFile* file_;
   std::optional<OnnxModel> onnx_;
+  mutable std::set<std::string> loaded_names_;
 };
 
 }  // namespace sluice

@@ -150,13 +150,13 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
   const Batches& batches = train_.batches();
   const int64_t rows = std::min(batches.batch, batches.samples);
   if (train_.synthetic()) {
-    const auto draw = [&](const char* name, const Shape& shape, DType dtype) {
-      builder.SyntheticInput(name, shape, dtype,
-                             IsFloat(dtype) ? Initializer::Normal(0, 1)
-                                            : Initializer::Uniform(0, static_cast<double>(train_.classes())));
+    const auto draw = [&](const char* name, const Shape& shape, DType dtype, int64_t ids) {
+      builder.SyntheticInput(
+          name, shape, dtype,
+          IsFloat(dtype) ? Initializer::Normal(0, 1) : Initializer::Uniform(0, static_cast<double>(ids)));
     };
-    draw(kInput, train_.InputShape(rows), train_.input_type());
-    draw(kTarget, train_.TargetShape(rows), train_.target_type());
+    draw(kInput, train_.InputShape(rows), train_.input_type(), train_.vocabulary());
+    draw(kTarget, train_.TargetShape(rows), train_.target_type(), train_.classes());
   } else {
     builder.Input(kInput, train_.InputShape(rows), train_.input_type())
         .Input(kTarget, train_.TargetShape(rows), train_.target_type());
@@ -197,7 +197,7 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
   }
   std::vector<std::pair<std::string, std::string>> keys_by_phrase;
   for (const std::string& pattern : file_->job.model().freeze()) {
-    keys_by_phrase.emplace_back(absl::StrCat("freeze pattern \"", pattern, "\""),
+    keys_by_phrase.emplace_back(absl::StrCat("freeze pattern \"", model_.FullPattern(pattern), "\""),
                                 absl::StrCat("model.freeze[", keys_by_phrase.size(), "]"));
   }
   keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},

@@ -1,0 +1,95 @@
+#include "job/nn/transformer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/ops/attention.h"
+#include "core/ops/build.h"
+#include "core/ops/norm.h"
+#include "job/recorder.h"
+
+namespace sluice::nn {
+namespace {
+
+// A norm's scale or shift, if it is `wanted`.
+ValueId PerFeature(const Scope& scope, Value x, bool wanted, std::string_view name, double first) {
+  if (!wanted) return kNoValue;
+  return Recorder::At(scope).Id(scope.Parameter(name, {x.dim(-1)}, Initializer::Constant(first)));
+}
+
+void CheckEps(Recorder& recorder, std::string_view layer, double eps) {
+  if (!(eps >= 0 && std::isfinite(eps))) recorder.Refuse(layer, "'s eps is ", eps, ", but must be 0 or more");
+}
+
+// The normal distribution's cumulative function, or its usual approximation.
+Scalar Phi(Scalar x, GeluForm form) {
+  if (form == GeluForm::kExact) return 0.5 + 0.5 * Apply(ScalarOp::kErf, x * (1 / std::numbers::sqrt2));
+  const double slope = std::sqrt(2 / std::numbers::pi);
+  return 0.5 + 0.5 * Apply(ScalarOp::kTanh, x * (slope + slope * 0.044715 * (x * x)));
+}
+
+}  // namespace
+
+Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
+                const EmbeddingOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId indices = recorder.Id(ids);
+  if (IsFloat(ids.dtype()) || ids.dtype() == DType::kBool)
+    return recorder.Refuse("Embedding's ids are ", NameOf(ids.dtype()), ", but must be integers");
+  if (count < 1 || width < 1)
+    return recorder.Refuse("Embedding has ", count, " rows of width ", width, "; both must be positive");
+  const ValueId table = recorder.Id(scope.Parameter("weight", {count, width}, options.weight_initializer));
+  if (!recorder.graph().status().ok()) return {};
+  recorder.RequireIndices(indices, count);
+  return recorder.Wrap(ops::Gather(recorder.graph(), table, indices, 0));
+}
+
+Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId input = recorder.Id(x);
+  CheckEps(recorder, "LayerNorm", options.eps);
+  const ValueId gamma = PerFeature(scope, x, options.weight, "weight", 1);
+  const ValueId beta = PerFeature(scope, x, options.bias, "bias", 0);
+  return recorder.Wrap(ops::LayerNorm(recorder.graph(), input, gamma, beta, options.eps));
+}
+
+Value RmsNorm(const Scope& scope, Value x, const RmsNormOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId input = recorder.Id(x);
+  CheckEps(recorder, "RmsNorm", options.eps);
+  const ValueId gamma = PerFeature(scope, x, options.weight, "weight", 1);
+  return recorder.Wrap(ops::RmsNorm(recorder.graph(), input, gamma, options.eps));
+}
+
+Value Gelu(Value x, GeluForm form, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  const ValueId input = recorder.Id(x);
+  if (!IsFloat(x.dtype()))
+    return recorder.Refuse("Gelu's input is ", NameOf(x.dtype()), ", but must be floats");
+  // As one formula that ends in a product, its gradient needs only x.
+  return recorder.Wrap(
+      ops::Map(recorder.graph(), {input}, [form](const ops::Scalars& v) { return v[0] * Phi(v[0], form); }));
+}
+
+Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueIds inputs{recorder.Id(q), recorder.Id(k), recorder.Id(v)};
+  if (!(options.dropout >= 0 && options.dropout < 1))
+    return recorder.Refuse("Attention's dropout is ", options.dropout, ", but must be from 0 and below 1");
+  ops::AttentionOptions settings{
+      .scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.dim(-1), 1)))),
+      .causal = options.causal};
+  if (!std::isfinite(settings.scale))
+    return recorder.Refuse("Attention's scale is ", settings.scale, ", but must be finite");
+  if (!recorder.graph().status().ok()) return {};
+  if (recorder.training() && options.dropout > 0) {
+    const Recorder::Draw draw = recorder.NextDraw();
+    settings.dropout = options.dropout;
+    settings.key = draw.key;
+    settings.step = draw.step;
+  }
+  return recorder.Wrap(ops::Attention(recorder.graph(), inputs[0], inputs[1], inputs[2], settings));
+}
+
+}  // namespace sluice::nn
