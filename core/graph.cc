@@ -151,7 +151,9 @@ std::string ToString(const Graph& graph) {
     absl::StrAppend(&text, absl::StrJoin(node.outputs, ", ", declare), " = ", node.op->name, "(",
                     absl::StrJoin(node.inputs, ", ", name), ") ", ToString(node.attrs), "  # ",
                     kRoles[static_cast<size_t>(node.origin.role)],
-                    node.origin.rate == Rate::kOnce ? " once " : " ", ToString(node.origin), "\n");
+                    node.origin.rate == Rate::kOnce ? " once " : " ",
+                    node.origin.stage > 0 ? absl::StrCat("stage ", node.origin.stage, " ") : "",
+                    ToString(node.origin), "\n");
   }
   for (const Variable& variable : graph.variables) {
     if (variable.updated != kNoValue)

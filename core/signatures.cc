@@ -1,5 +1,7 @@
 #include "core/signatures.h"
 
+#include <utility>
+
 namespace sluice {
 
 Placement Normalized(Placement placement, int64_t size, int64_t ranks) {
@@ -19,10 +21,14 @@ std::optional<Signature> Refined(const OpDef& op, const KernelSpec& spec, Signat
   const int64_t groups = wanted.groups / given.groups;
   const int64_t unit = wanted.unit % given.unit == 0 ? wanted.unit / given.unit : 1;
   if ((groups > 1 && op.cuts != Cuts::kAny) || (unit > 1 && op.cuts == Cuts::kNone)) return std::nullopt;
+  std::optional<int64_t> length;
   for (size_t i = 0; i < inputs + signature.outputs.size(); ++i) {
     Placement& placement = at(i);
     if (!placement.split()) continue;
     const int64_t size = (i < inputs ? spec.inputs[i] : spec.outputs[i - inputs]).shape[placement.dim];
+    // Operands of different lengths correspond only as the op has cut them.
+    const int64_t own = size / (placement.groups * placement.unit);
+    if (groups * unit > 1 && std::exchange(length, own).value_or(own) != own) return std::nullopt;
     placement.groups *= groups;
     placement.unit *= unit;
     if (size % (placement.groups * placement.unit) != 0) return std::nullopt;

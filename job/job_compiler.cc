@@ -1,6 +1,7 @@
 #include "job/job_compiler.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -34,6 +35,30 @@ uint64_t HashOf(Graph graph) {
     hash ^= std::hash<std::string_view>()(BytesOf(initializer.values));
   }
   return hash;
+}
+
+// For a plan that only writes or reads variables.
+CompileOptions ForOneRun(CompileOptions options) {
+  options.strategy.micro_batches = 1;
+  // It runs once anyway, so there is no sense in keeping its values.
+  options.disabled_passes.insert({"simplify", "patterns", "fold"});
+  return options;
+}
+
+Tensor PartOf(const Tensor& whole, Placement cut, int parts, int index) {
+  Shape shape = whole.shape();
+  const int64_t blocks = shape[cut.dim] / (cut.groups * cut.unit);
+  const Range share = ShareOf(blocks, parts, index);
+  shape[cut.dim] = cut.groups * share.size * cut.unit;
+  Tensor part(whole.dtype(), shape);
+  if (part.size() == 0) return part;
+  const int64_t runs = ElementCount({shape.begin(), shape.begin() + cut.dim}) * cut.groups;
+  const int64_t block_bytes = whole.bytes() / runs / blocks;
+  for (int64_t run = 0; run < runs; ++run) {
+    std::memcpy(static_cast<char*>(part.data()) + run * share.size * block_bytes,
+                BytesOf(whole).data() + (run * blocks + share.begin) * block_bytes, share.size * block_bytes);
+  }
+  return part;
 }
 
 absl::Status CheckBatchAxis(const std::vector<InputSpec>& inputs) {
@@ -105,15 +130,16 @@ CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
   CompileOptions options{.target = target_,
                          .rates = rates_,
                          .strategy = strategy_,
-                         .precision = spec_->precision,
+
                          .disabled_passes = spec_->disabled_passes};
   if (spec_->dump_folder.empty() || rank_ != 0) return options;
-  options.dump = [folder = spec_->dump_folder, plan_name, count = 0](std::string_view pass,
-                                                                     const std::string& text) mutable {
+  options.dump = [folder = spec_->dump_folder, plan_name, dumps = dumps_](std::string_view pass,
+                                                                          const std::string& text) {
     const absl::Status created = FileSystem::Local().CreateFolder(folder);
     if (!created.ok()) return Invalid(created.message());
     const std::string_view pieces[] = {text};
-    return ReplaceFile(absl::StrFormat("%s/%s.%02d.%s.txt", folder, plan_name, count++, pass), pieces);
+    return ReplaceFile(absl::StrFormat("%s/%s.%02d.%s.txt", folder, plan_name, (*dumps)[plan_name]++, pass),
+                       pieces);
   };
   return options;
 }
@@ -121,9 +147,8 @@ CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
 absl::Status JobCompiler::LearnVariables(const Graph& graph) {
   for (const Variable& variable : graph.variables) {
     const TensorType type = graph.type(variable.value);
-    const auto [known, is_new] =
-        variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer});
-    if (is_new) memory_.variables += RoundUp(type.bytes(), kBufferAlignment);
+    const auto known =
+        variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer}).first;
     if (known->second.type != type) {
       return Invalid("the model makes ", variable.name, " both ", ToString(known->second.type), " and ",
                      ToString(type), "; a weight must not depend on the mode or the batch size");
@@ -134,23 +159,52 @@ absl::Status JobCompiler::LearnVariables(const Graph& graph) {
 
 absl::StatusOr<Plan> JobCompiler::Lower(Graph graph, const CompileOptions& options) {
   ASSIGN_OR_RETURN(Plan plan, CompileRank(std::move(graph), options, rank_, layouts_));
+  for (const plan::Variable& variable : plan.variables()) {
+    KnownVariable& known = variables_.at(variable.name());
+    if (std::exchange(known.counted, true)) continue;
+    const int64_t bytes = RoundUp(TypeOf(variable.before()).bytes(), kBufferAlignment);
+    memory_.variables += bytes;
+    if (known.kind == Variable::Kind::kOptimizer) memory_.optimizer += bytes;
+  }
   for (const plan::Buffer& buffer : plan.buffers()) {
     if (buffer.space() != plan::Buffer::CONSTANT) continue;
     if (buffer.key() == kUnsharedKey || constant_keys_.insert(buffer.key()).second)
       memory_.constants += RoundUp(buffer.bytes(), kBufferAlignment);
   }
   memory_.arena = std::max(memory_.arena, plan.arena_bytes());
+  memory_.gathered = std::max(memory_.gathered, plan.gathered_bytes());
   return plan;
 }
 
-absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
+CompileOptions JobCompiler::OptionsFor(StepKind kind) const {
   const bool train = kind.mode == Mode::kTrain;
-  if (train && !spec_->trains()) return Invalid("the job cannot train: it has no loss to minimise");
-  if (kind.batch < 1) return Invalid("the batch size is ", kind.batch, ", but must be at least 1");
   CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
   if (train) options.training = spec_->training;
+  options.precision = spec_->precision;
+  return options;
+}
+
+JobCompiler JobCompiler::ForRank(int rank) const {
+  JobCompiler other = *this;
+  other.rank_ = rank;
+  return other;
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
+  ASSIGN_OR_RETURN(Graph global, CompileGlobalStep(kind));
+  return CompileRankStep(kind, std::move(global));
+}
+
+absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(StepKind kind) {
+  if (kind.mode == Mode::kTrain && !spec_->trains())
+    return Invalid("the job cannot train: it has no loss to minimise");
+  if (kind.batch < 1) return Invalid("the batch size is ", kind.batch, ", but must be at least 1");
   ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_));
-  return CompileGraph(std::move(graph), options);
+  return Place(std::move(graph), OptionsFor(kind));
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompileRankStep(StepKind kind, Graph global) {
+  return LowerStep(std::move(global), OptionsFor(kind));
 }
 
 absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
@@ -160,13 +214,20 @@ absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
       return Invalid("the model assigns to ", variable.name,
                      " in evaluation, but a predictor's weights are fixed");
   }
-  return CompileGraph(std::move(graph), OptionsFor("predict"));
+  CompileOptions options = OptionsFor("predict");
+  options.precision = spec_->precision;
+  ASSIGN_OR_RETURN(graph, Place(std::move(graph), options));
+  return LowerStep(std::move(graph), options);
 }
 
-absl::StatusOr<CompiledStep> JobCompiler::CompileGraph(Graph graph, const CompileOptions& options) {
-  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options));
+absl::StatusOr<Graph> JobCompiler::Place(Graph graph, const CompileOptions& options) {
   RETURN_IF_ERROR(LearnVariables(graph));
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
+  RETURN_IF_ERROR(LearnVariables(graph));  // The optimizer's.
+  return graph;
+}
 
+absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOptions& options) {
   CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
     step.inputs.push_back({input.name, graph.type(input.value), input.classes, input.indexed});
@@ -187,19 +248,59 @@ absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
     }
     graph.origin = {.scope = name};
     graph.AddVariable(name, known.type, known.kind, known.initializer);
-    graph.variables.back().updated = ops::Initialize(graph, known.type, known.initializer, spec_->seed, name);
+    // Drawn with a split's groups as an axis, since random numbers come in ranges.
+    TensorType drawn = known.type;
+    if (const Placement cut = homes_.at(name).sharding[kTensorAxis]; cut.groups > 1) {
+      drawn.shape[cut.dim] /= cut.groups;
+      drawn.shape.insert(drawn.shape.begin() + cut.dim, cut.groups);
+    }
+    graph.variables.back().updated = ops::Reshape(
+        graph, ops::Initialize(graph, drawn, known.initializer, spec_->seed, name), known.type.shape);
   }
-  CompileOptions options = OptionsFor("initialize");
-  // The plan runs once anyway, so there is no sense in keeping its values.
-  options.disabled_passes.insert({"simplify", "fold"});
-  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options));
+  initialization.values = OwnParts(std::move(initialization.values));
+  const CompileOptions options = ForOneRun(OptionsFor("initialize"));
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
   ASSIGN_OR_RETURN(initialization.plan, Lower(std::move(graph), options));
   return initialization;
 }
 
+absl::StatusOr<Plan> JobCompiler::CompileGather(const std::vector<std::string>& names) const {
+  Graph graph;
+  for (const std::string& name : names) {
+    const KnownVariable& known = variables_.at(name);
+    graph.outputs.push_back({name, graph.AddVariable(name, known.type, known.kind, {})});
+  }
+  CompileOptions options = ForOneRun(OptionsFor("gather"));
+  options.dump = nullptr;
+  VariableHomes homes = homes_;
+  VariableLayouts layouts = layouts_;
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes));
+  return CompileRank(std::move(graph), options, rank_, layouts);
+}
+
+bool JobCompiler::IsWholeOnAllRanks(const std::string& variable) const {
+  const Home& home = homes_.at(variable);
+  return home.sharding == Sharding(kMeshAxes) && (strategy_.pipeline == 1 || home.stage == kEveryStage);
+}
+
+Tensors JobCompiler::OwnParts(Tensors whole) const {
+  const Mesh mesh = strategy_.mesh();
+  Tensors parts;
+  for (auto& [name, tensor] : whole) {
+    const Home& home = homes_.at(name);
+    if (home.stage != kEveryStage && home.stage != mesh.Coordinate(rank_, kStageAxis)) continue;
+    for (size_t axis = 0; axis < kMeshAxes; ++axis) {
+      if (home.sharding[axis].split())
+        tensor = PartOf(tensor, home.sharding[axis], mesh.size(axis), mesh.Coordinate(rank_, axis));
+    }
+    parts.emplace(name, std::move(tensor));
+  }
+  return parts;
+}
+
 void JobCompiler::ForgetPlans() {
   constant_keys_.clear();
-  memory_ = {.variables = memory_.variables};
+  memory_ = {.variables = memory_.variables, .optimizer = memory_.optimizer};
 }
 
 std::map<std::string, TensorType> JobCompiler::WeightTypes() const {

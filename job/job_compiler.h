@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -34,7 +35,7 @@ struct CompiledStep {
 // What gives first values to the variables that have had none.
 struct Initialization {
   Plan plan;       // Its step draws some.
-  Tensors values;  // These are written after it.
+  Tensors values;  // This rank's parts of these are written after it.
 
   bool empty() const { return plan.variables().empty() && values.empty(); }
 };
@@ -71,6 +72,14 @@ class JobCompiler {
   JobCompiler ForRank(int rank) const;
   absl::StatusOr<CompiledStep> CompilePrediction(Example& example);
   absl::StatusOr<Initialization> CompileInitialization();
+  // A plan whose outputs are these variables, whole.
+  absl::StatusOr<Plan> CompileGather(const std::vector<std::string>& names) const;
+
+  bool IsWholeOnAllRanks(const std::string& variable) const;
+  // Of variables' whole values, the parts that this rank keeps.
+  Tensors OwnParts(Tensors whole) const;
+
+  const Strategy& strategy() const { return strategy_; }
 
   // Leaves the plans so far out of the memory that is needed.
   void ForgetPlans();
@@ -87,10 +96,13 @@ class JobCompiler {
     Variable::Kind kind = Variable::Kind::kParameter;
     Initializer initializer;
     bool initialized = false;
+    bool counted = false;  // In the memory that is needed.
   };
 
   CompileOptions OptionsFor(const std::string& plan_name) const;
-  absl::StatusOr<CompiledStep> CompileGraph(Graph graph, const CompileOptions& options);
+  CompileOptions OptionsFor(StepKind kind) const;
+  absl::StatusOr<Graph> Place(Graph graph, const CompileOptions& options);
+  absl::StatusOr<CompiledStep> LowerStep(Graph graph, const CompileOptions& options);
   absl::StatusOr<Plan> Lower(Graph graph, const CompileOptions& options);
   absl::Status LearnVariables(const Graph& graph);
 
@@ -100,9 +112,12 @@ class JobCompiler {
   Strategy strategy_;
   int rank_;
   std::map<std::string, KnownVariable> variables_;
+  VariableHomes homes_;
   VariableLayouts layouts_;
   std::set<uint64_t> constant_keys_;
   MemoryNeed memory_;
+  std::shared_ptr<std::map<std::string, int>> dumps_ =
+      std::make_shared<std::map<std::string, int>>();  // So far.
 };
 
 }  // namespace sluice

@@ -134,7 +134,7 @@ class Predictor::Impl {
     const std::lock_guard lock(compiling_);
     if (compiled_any_) {
       const auto exclusive = running_.Own();
-      return ReplaceWeights(*store_, compiler_.WeightTypes(), weights);
+      return ReplaceWeights(*store_, compiler_, weights);
     }
     // The model has not said yet what its weights are.
     early_weights_.emplace();

@@ -50,7 +50,23 @@ absl::StatusOr<double> Results::Number(const std::string& name) const {
 
 namespace {
 
-Range RowsOf(const Cluster& cluster, int64_t batch) { return ShareOf(batch, cluster.size(), cluster.rank()); }
+// A run for each micro-batch.
+std::vector<Range> RowsOf(const Strategy& strategy, int rank, int64_t batch) {
+  const Mesh mesh = strategy.mesh();
+  const Sharding samples{Placement::Split(0), {}, Placement::Split(0), {}};
+  std::vector<Range> runs;
+  for (int micro = 0; micro < strategy.micro_batches; ++micro) {
+    const Box box = mesh.BoxOf({batch}, samples, mesh.Neighbour(rank, kMicroAxis, micro));
+    runs.push_back({box.starts[0], box.shape[0]});
+  }
+  return runs;
+}
+
+int64_t CountRows(const Strategy& strategy, int rank, int64_t batch) {
+  int64_t count = 0;
+  for (const Range run : RowsOf(strategy, rank, batch)) count += run.size;
+  return count;
+}
 
 // The runtime's buffers as tensors, with `rows` on axis 0 if that is given.
 Tensors Borrow(const std::vector<Port>& ports, std::span<void* const> buffers, std::optional<int64_t> rows) {
@@ -70,16 +86,34 @@ void CopyRows(const Tensor& from, int64_t first_row, const Tensor& to) {
   std::memcpy(to.data(), static_cast<const char*>(from.data()) + offset, to.bytes());
 }
 
+// For inputs that hold these runs of the batch, one after another.
+absl::Status CheckRuns(const std::vector<Port>& ports, const Tensors& inputs,
+                       const std::vector<Range>& runs) {
+  std::vector<void*> next;
+  for (const Port& port : ports) next.push_back(inputs.at(port.name).data());
+  for (const Range run : runs) {
+    const Tensors rows = Borrow(ports, next, run.size);
+    RETURN_IF_ERROR(CheckIndices(ports, rows, run.begin));
+    for (size_t i = 0; i < ports.size(); ++i)
+      next[i] = static_cast<char*>(next[i]) + rows.at(ports[i].name).bytes();
+  }
+  return absl::OkStatus();
+}
+
 // The whole batch's size, for inputs of `rows` rows. Every rank must come to the same answer unaided.
-absl::StatusOr<int64_t> InferBatch(const Cluster& cluster, const std::vector<int64_t>& known, int64_t rows) {
-  const auto is_known = [&](int64_t size) { return std::ranges::count(known, size) > 0; };
-  if (cluster.size() == 1 || is_known(rows)) return rows;
+absl::StatusOr<int64_t> InferBatch(const Strategy& strategy, int rank, const std::vector<int64_t>& known,
+                                   int64_t rows) {
+  if (strategy.data == 1 || std::ranges::count(known, rows) > 0) return rows;
   const int64_t batch = known[0];
-  const bool ambiguous = is_known(batch / cluster.size()) || is_known(CeilDiv(batch, cluster.size()));
-  if (rows == RowsOf(cluster, batch).size && !ambiguous) return batch;
-  return Invalid("rank ", cluster.rank(), " got inputs of ", rows,
-                 " rows, which are not plainly a prepared batch or its ", RowsOf(cluster, batch).size,
-                 " rows of ", batch, "; pass the whole batch's size as well");
+  const int64_t own = CountRows(strategy, rank, batch);
+  const int64_t fewest = CountRows(strategy, strategy.ranks() - 1, batch);
+  const int64_t most = CountRows(strategy, 0, batch);
+  if (rows == own &&
+      std::ranges::none_of(known, [&](int64_t size) { return fewest <= size && size <= most; }))
+    return batch;
+  return Invalid("rank ", rank, " got inputs of ", rows,
+                 " rows, which are not plainly a prepared batch or its ", own, " rows of ", batch,
+                 "; pass the whole batch's size as well");
 }
 
 }  // namespace
@@ -95,11 +129,15 @@ absl::Status Program::Submit(StepRequest request, std::function<void(const absl:
     return Invalid("a step with the input \"", step->inputs[0].name, "\" needs a load callback");
   StepCallbacks callbacks{.done = std::move(done)};
   if (request.load) {
-    callbacks.load = [step, rows = RowsOf(impl_->cluster(), request.batch),
+    callbacks.load = [step, runs = RowsOf(impl_->decision().strategy, impl_->cluster().rank(), request.batch),
                       load = std::move(request.load)](std::span<void* const> buffers) {
-      const Tensors inputs = Borrow(step->inputs, buffers, rows.size);
-      RETURN_IF_ERROR(load(rows.begin, inputs));
-      return CheckIndices(step->inputs, inputs, rows.begin);
+      for (const Range rows : runs) {
+        const Tensors inputs = Borrow(step->inputs, buffers, rows.size);
+        RETURN_IF_ERROR(load(rows.begin, inputs));
+        RETURN_IF_ERROR(CheckIndices(step->inputs, inputs, rows.begin));
+        buffers = buffers.subspan(step->inputs.size());
+      }
+      return absl::OkStatus();
     };
   }
   if (request.consume) {
@@ -114,6 +152,7 @@ absl::Status Program::Submit(StepRequest request) { return Submit(std::move(requ
 
 absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch) {
   const Cluster& cluster = impl_->cluster();
+  const Strategy& strategy = impl_->decision().strategy;
   const auto refuse_for_all = [&](const absl::Status& status) {
     if (!status.ok()) cluster.Fail(status);
     return status;
@@ -121,20 +160,24 @@ absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::opti
   const Shape first = inputs.empty() ? Shape() : inputs.begin()->second.shape();
   const int64_t rows = first.empty() ? given_batch.value_or(impl_->spec().batch()) : first[0];
   const absl::StatusOr<int64_t> batch =
-      given_batch ? *given_batch : InferBatch(cluster, impl_->KnownBatches(mode), rows);
+      given_batch ? *given_batch : InferBatch(strategy, cluster.rank(), impl_->KnownBatches(mode), rows);
   RETURN_IF_ERROR(refuse_for_all(batch.status()));
   ASSIGN_OR_RETURN(const Impl::Prepared* step, impl_->Find({mode, *batch}));
 
-  const bool whole = rows == *batch || cluster.size() == 1;
-  const Range held = whole ? Range{0, *batch} : RowsOf(cluster, *batch);
-  absl::Status checked = CheckTensors(step->inputs, inputs, held.size);
-  if (checked.ok()) checked = CheckIndices(step->inputs, inputs, held.begin);
+  const bool whole = rows == *batch || strategy.data == 1;
+  const std::vector<Range> runs = RowsOf(strategy, cluster.rank(), *batch);
+  absl::Status checked =
+      CheckTensors(step->inputs, inputs, whole ? *batch : CountRows(strategy, cluster.rank(), *batch));
+  if (checked.ok())
+    checked = whole ? CheckIndices(step->inputs, inputs, 0) : CheckRuns(step->inputs, inputs, runs);
   RETURN_IF_ERROR(whole ? checked : refuse_for_all(checked));
 
   const auto state = std::make_shared<Results::State>();
-  const auto load = [state, inputs, held](int64_t first_row, const Tensors& buffers) {
-    for (const auto& [name, buffer] : buffers) CopyRows(inputs.at(name), first_row - held.begin, buffer);
-    state->Update([&] { state->loaded = true; });
+  const auto load = [state, inputs, whole, runs, next = size_t{0}, taken = int64_t{0}](
+                        int64_t first_row, const Tensors& buffers) mutable {
+    for (const auto& [name, buffer] : buffers) CopyRows(inputs.at(name), whole ? first_row : taken, buffer);
+    taken += runs[next++].size;
+    if (next == runs.size()) state->Update([&] { state->loaded = true; });
     return absl::OkStatus();
   };
   const auto consume = [state](const Tensors& buffers) {
@@ -164,18 +207,31 @@ absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<i
 
 absl::Status Program::Wait() { return impl_->executor().Wait(); }
 
-absl::StatusOr<Tensors> Program::Weights(std::optional<int> /*only_rank*/) {
-  RETURN_IF_ERROR(Wait());
-  Tensors weights;
-  for (const auto& [name, type] : impl_->compiler().WeightTypes()) {
-    ASSIGN_OR_RETURN(weights[name], impl_->executor().store().Read(name));
+std::vector<int64_t> Program::Rows(int64_t batch) const {
+  std::vector<int64_t> rows;
+  for (const Range run :
+       RowsOf(impl_->decision().strategy, impl_->cluster().rank(), std::max<int64_t>(batch, 0))) {
+    for (int64_t row = run.begin; row < run.begin + run.size; ++row) rows.push_back(row);
   }
+  return rows;
+}
+
+absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
+  const Cluster& cluster = impl_->cluster();
+  const int reader = only_rank.value_or(cluster.rank());
+  if (reader < 0 || reader >= cluster.size())
+    return Invalid("the weights are asked for on rank ", reader, ", but ranks are 0 to ", cluster.size() - 1);
+  RETURN_IF_ERROR(Wait());
+  absl::StatusOr<Tensors> weights =
+      ReadWeights(impl_->executor(), impl_->compiler(), reader == cluster.rank());
+  // The other ranks may be waiting for this one's parts.
+  if (!weights.ok()) cluster.Fail(weights.status());
   return weights;
 }
 
 absl::Status Program::SetWeights(const Tensors& weights) {
   RETURN_IF_ERROR(Wait());
-  return ReplaceWeights(impl_->executor().store(), impl_->compiler().WeightTypes(), weights);
+  return ReplaceWeights(impl_->executor().store(), impl_->compiler(), weights);
 }
 
 absl::StatusOr<std::string> Program::Trace() {

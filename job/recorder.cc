@@ -184,7 +184,7 @@ void Recorder::Assign(std::string_view name, Value value) {
 
 GraphInput* Recorder::InputBehind(ValueId id) {
   for (const Node& node : std::views::reverse(graph_.nodes)) {
-    if (node.outputs[0] == id && (node.op->kind == OpKind::kView || WidensIntegers(node)))
+    if (node.outputs[0] == id && (node.op->kind != OpKind::kKernel || WidensIntegers(node)))
       id = node.inputs[0];
   }
   const auto input = std::ranges::find(graph_.inputs, id, &GraphInput::value);

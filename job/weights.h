@@ -1,4 +1,4 @@
-// Gives a model's weights their values: the first ones, and those from outside.
+// Moves a model's weights in and out: the first ones, those from outside, and the trained ones.
 #pragma once
 
 #include <map>
@@ -15,9 +15,10 @@ namespace sluice {
 // A tensor for each of `wanted`, of its type and shape, by the rules of Program::SetWeights.
 absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given);
 
-// These two need the store to themselves.
-absl::Status ReplaceWeights(VariableStore& store, const std::map<std::string, TensorType>& wanted,
-                            const Tensors& given);
+// These need the store to themselves. The tensors are whole, whatever parts of them this rank keeps.
+absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given);
+// All ranks call it together. Those that do not `keep` the weights only help the others to get them.
+absl::StatusOr<Tensors> ReadWeights(Executor& executor, const JobCompiler& compiler, bool keep);
 absl::Status Initialize(Executor& executor, Initialization initialization);
 
 }  // namespace sluice

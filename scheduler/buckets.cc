@@ -1,7 +1,10 @@
 // Every choice of what goes into a bucket, and of when it is sent, follows from the sequence of
-// collectives alone, which is the same on all ranks.
+// collectives alone, which is the same on all ranks of a stage.
 #include <algorithm>
+#include <limits>
+#include <map>
 
+#include "core/ops/collectives.h"
 #include "scheduler/passes.h"
 #include "scheduler/storage.h"
 
@@ -14,8 +17,12 @@ constexpr int64_t kBucketsWanted = 4;
 constexpr int64_t kMinBucketBytes = int64_t{64} << 10;
 constexpr int64_t kMaxBucketBytes = int64_t{25} << 20;
 
+// Of a node that is held back, and so holds back its readers.
+constexpr int kUnknownRound = std::numeric_limits<int>::max();
+
+// Other stages count on the order of the exchanges.
 bool CanWait(const Node& node) {
-  return node.origin.role == Role::kUpdate && node.origin.rate == Rate::kStep;
+  return node.origin.role == Role::kUpdate && node.origin.rate == Rate::kStep && node.op != &ops::kExchange;
 }
 bool IsCollective(const Node& node) { return node.op->kind == OpKind::kCollective; }
 
@@ -26,86 +33,64 @@ class Bucketer {
         dependencies_(Dependencies(graph)),
         nodes_(std::exchange(graph.nodes, {})),
         round_of_(nodes_.size(), -1) {
-    int64_t total = 0;
-    for (const Node& node : nodes_) total += IsCollective(node) && CanWait(node) ? BytesOf(node) : 0;
-    capacity_ = std::clamp(total / kBucketsWanted, kMinBucketBytes, kMaxBucketBytes);
+    // By micro-batch, since each may send its gradients.
+    std::map<int, int64_t> totals{{0, 0}};
+    for (const Node& node : nodes_) {
+      if (IsCollective(node) && CanWait(node)) totals[node.origin.micro_batch] += node.attrs.Int("bytes");
+    }
+    capacity_ = std::clamp(totals.rbegin()->second / kBucketsWanted, kMinBucketBytes, kMaxBucketBytes);
   }
 
   void Run() {
-    for (int index = 0; index < std::ssize(nodes_); ++index) Visit(index);
-    Flush();
+    for (int index = 0; index < std::ssize(nodes_); ++index) {
+      while (!CanWait(nodes_[index]) && RoundNeededBy(index) >= released_) EndRound();
+      Visit(index);
+      if (open_bytes_ >= capacity_) EndRound();
+    }
+    while (!open_.empty() || !held_.empty()) EndRound();
   }
 
  private:
-  int64_t BytesOf(const Node& collective) const { return graph_.info(collective.inputs[0]).type.bytes(); }
-
   // The last round of buckets that the node waits for, or -1.
   int RoundNeededBy(int index) const {
     int round = -1;
-    for (const int before : dependencies_[index]) {
-      // Bucketing chooses the collectives' order anew, so only data counts between them.
-      if (IsCollective(nodes_[index]) && IsCollective(nodes_[before])) continue;
-      round = std::max(round, round_of_[before]);
-    }
+    for (const int before : dependencies_[index]) round = std::max(round, round_of_[before]);
     return round;
   }
 
   void Visit(int index) {
-    const Node& node = nodes_[index];
-    const int round = RoundNeededBy(index);
-    if (round >= released_ && CanWait(node) && !IsCollective(node)) {
-      round_of_[index] = round;
+    Node& node = nodes_[index];
+    if (RoundNeededBy(index) >= released_) {
+      round_of_[index] = kUnknownRound;
       held_.push_back(index);
-      return;
+    } else if (IsCollective(node) && CanWait(node)) {
+      round_of_[index] = round_;
+      Join(node);
+    } else {
+      round_of_[index] = -1;
+      graph_.nodes.push_back(std::move(node));
     }
-    if (round >= released_) Flush();
-    if (!IsCollective(node) || !CanWait(node)) {
-      graph_.nodes.push_back(node);
-      return;
-    }
-    round_of_[index] = round_;
-    Join(node);
-    if (open_bytes_ < capacity_) return;
-    Send();
-    Release(round_ - 1);
   }
 
   void Join(const Node& collective) {
     const auto dtype = [&](const Node& node) { return graph_.info(node.inputs[0]).type.dtype; };
     const auto bucket = std::ranges::find_if(open_, [&](const Node& open) {
-      return open.op == collective.op && open.attrs == collective.attrs && dtype(open) == dtype(collective);
+      return open.op == collective.op && open.attrs.Int("mesh_axis") == collective.attrs.Int("mesh_axis") &&
+             dtype(open) == dtype(collective);
     });
-    open_bytes_ += BytesOf(collective);
-    if (bucket == open_.end()) {
+    open_bytes_ += collective.attrs.Int("bytes");
+    if (bucket == open_.end())
       open_.push_back(collective);
-      return;
-    }
-    bucket->inputs.push_back(collective.inputs[0]);
-    bucket->outputs.push_back(collective.outputs[0]);
-    bucket->origin = collective.origin;
+    else
+      MergeCollectives(*bucket, collective);
   }
 
-  void Send() {
+  // Sends the open buckets, and runs the nodes that wait only for those before them.
+  void EndRound() {
     std::ranges::move(std::exchange(open_, {}), std::back_inserter(graph_.nodes));
     open_bytes_ = 0;
-    ++round_;
-  }
-
-  // Runs the nodes that wait only for the rounds before `end`.
-  void Release(int end) {
-    released_ = std::max(released_, end);
-    for (const int index : std::exchange(held_, {})) {
-      if (round_of_[index] < end)
-        graph_.nodes.push_back(nodes_[index]);
-      else
-        held_.push_back(index);
-    }
-  }
-
-  void Flush() {
-    Send();
-    Release(round_ - 1);
-    Release(round_);
+    released_ = round_++;
+    for (const int index : std::exchange(held_, {})) Visit(index);
   }
 
   Graph& graph_;
@@ -122,6 +107,19 @@ class Bucketer {
 };
 
 }  // namespace
+
+void MergeCollectives(Node& into, const Node& other) {
+  into.inputs.insert(into.inputs.end(), other.inputs.begin(), other.inputs.end());
+  into.outputs.insert(into.outputs.end(), other.outputs.begin(), other.outputs.end());
+  into.origin = other.origin;
+  into.attrs.Set("bytes", into.attrs.Int("bytes") + other.attrs.Int("bytes"));
+  for (const auto& [name, value] : other.attrs.all()) {
+    if (!std::holds_alternative<Shape>(value)) continue;
+    Shape list = into.attrs.Ints(name);
+    list.insert(list.end(), std::get<Shape>(value).begin(), std::get<Shape>(value).end());
+    into.attrs.Set(name, std::move(list));
+  }
+}
 
 void Bucket(Graph& graph) { Bucketer(graph).Run(); }
 

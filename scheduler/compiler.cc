@@ -14,8 +14,8 @@ namespace sluice {
 namespace {
 
 // A plan is right without these, only slower or larger.
-constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",  "fusion",
-                                                "order",    "buckets",  "memory"};
+constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",    "fusion",
+                                                "prefetch", "order",    "buckets", "memory"};
 
 struct Pass {
   std::string_view name;
@@ -33,46 +33,79 @@ absl::Status RunPasses(Graph& graph, const CompileOptions& options, const std::v
   return absl::OkStatus();
 }
 
+// A variable of the model that has no home yet starts whole.
+void MoveHome(Graph& graph, const VariableHomes& homes) {
+  for (Variable& variable : graph.variables) {
+    Sharding& sharding = graph.info(variable.value).sharding;
+    if (const auto home = homes.find(variable.name); home != homes.end()) {
+      sharding = home->second.sharding;
+      variable.stage = home->second.stage;
+    } else if (variable.kind != Variable::Kind::kOptimizer) {
+      sharding.resize(kMeshAxes);
+    }
+  }
+}
+
+std::vector<Pass> TrainingPasses(const CompileOptions& options, std::vector<ParameterGradient>& gradients) {
+  if (!options.training) return {};
+  const Training& training = *options.training;
+  return {{"autodiff",
+           [&](Graph& g) {
+             gradients = Autodiff(g, training, options.precision);
+             ShardGradients(g, options.strategy, gradients);
+           }},
+          {"optimizer", [&](Graph& g) { AddOptimizer(g, training, options.precision, gradients); }},
+          {"simplify", Simplify}};
+}
+
 }  // namespace
 
-absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options) {
+absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options, VariableHomes& homes) {
   RETURN_IF_ERROR(graph.status());
   for (const std::string& name : options.disabled_passes) {
     if (std::ranges::count(kOptionalPasses, name) > 0) continue;
     return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
                    absl::StrJoin(kOptionalPasses, ", "));
   }
-  std::vector<Pass> passes{{"simplify", Simplify},
-                           {"patterns", RecognizePatterns},
-                           {"precision", [&](Graph& g) { LowerPrecision(g, options); }}};
+  const Strategy& strategy = options.strategy;
+  MoveHome(graph, homes);
+  RETURN_IF_ERROR(RunPasses(graph, options,
+                            {{"simplify", Simplify},
+                             {"patterns", RecognizePatterns},
+                             {"precision", [&](Graph& g) { LowerPrecision(g, options); }},
+                             {"stages", [&](Graph& g) { AssignStages(g, options, homes); }},
+                             {"tensor_search", [&](Graph& g) { SearchTensorAxis(g, options, homes); }},
+                             {"zero", [&](Graph& g) { ShardParameters(g, strategy, homes); }}}));
   std::vector<ParameterGradient> gradients;
-  if (options.training) {
-    const Training& training = *options.training;
-    passes.push_back({"autodiff", [&](Graph& g) { gradients = Autodiff(g, training, options.precision); }});
-    passes.push_back(
-        {"optimizer", [&](Graph& g) { AddOptimizer(g, training, options.precision, gradients); }});
-    passes.push_back({"simplify", Simplify});
-  }
-  // Not optional: a collective whose result nothing reads would never be waited for.
-  passes.push_back({"dead_code", RemoveDeadCode});
-  passes.push_back({"mark_updates", MarkUpdates});
-  passes.push_back({"fold", [](Graph& g) {
-                      Fold(g);
-                      FoldScales(g);
-                    }});
-  // A layer that is applied many times needs only one copy of its scaled weights.
-  passes.push_back({"simplify", Simplify});
-  passes.push_back({"placement", [&](Graph& g) { Place(g, options.strategy.mesh()); }});
-  RETURN_IF_ERROR(RunPasses(graph, options, passes));
+  RETURN_IF_ERROR(RunPasses(graph, options, TrainingPasses(options, gradients)));
+  MoveHome(graph, homes);  // Again, for the optimizer's state.
+  RETURN_IF_ERROR(
+      RunPasses(graph, options,
+                {// Not optional: a collective whose result nothing reads would never be waited for.
+                 {"dead_code", RemoveDeadCode},
+                 {"mark_updates", MarkUpdates},
+                 {"fold",
+                  [](Graph& g) {
+                    Fold(g);
+                    FoldScales(g);
+                  }},
+                 // A layer that is applied many times needs only one copy of its scaled weights.
+                 {"simplify", Simplify},
+                 {"transfers", [&](Graph& g) { InsertTransfers(g, strategy.pipeline); }},
+                 {"recompute", [&](Graph& g) { Recompute(g, strategy.recompute && options.training); }},
+                 {"placement", [&](Graph& g) { Place(g, strategy.mesh()); }}}));
+  for (const Variable& variable : graph.variables)
+    homes[variable.name] = {graph.info(variable.value).sharding, variable.stage};
   return graph;
 }
 
 absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int rank,
                                  VariableLayouts& variable_layouts) {
-  const std::vector<Shape> whole_shapes = ShapesOf(graph);
+  const Mesh mesh = options.strategy.mesh();
+  std::vector<Shape> whole_shapes;
   RETURN_IF_ERROR(RunPasses(
       graph, options,
-      {{"partition", [&](Graph& g) { Partition(g, options.strategy.mesh(), rank); }},
+      {{"partition", [&](Graph& g) { whole_shapes = Partition(g, mesh, rank); }},
        {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts, whole_shapes); }},
        {"fold",
         [&](Graph& g) {
@@ -84,12 +117,11 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
           AbsorbEpilogues(g, *options.target);
           Fuse(g);
         }},
+       {"prefetch", Prefetch},
        {"copies", InsertCopies},
        {"order", Order},
        {"buckets", Bucket}}));
-  Plan plan = MakeTasks(graph, *options.target, rank);
-  for (const Mesh mesh = options.strategy.mesh(); const Mesh::Axis& axis : mesh.axes())
-    plan.add_mesh(axis.size);
+  Plan plan = MakeTasks(graph, *options.target, mesh, rank);
   PlanMemory(plan, !options.disabled_passes.contains("memory"));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));
   RETURN_IF_ERROR(CheckPlan(plan));

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "scheduler/passes.h"
 #include "scheduler/storage.h"
 
@@ -21,19 +22,24 @@ bool IsFresh(const std::vector<Node>& nodes, const Storage& storage, ValueId val
   return writer >= 0 && nodes[writer].op->kind == OpKind::kKernel && nodes[writer].origin.rate == rate;
 }
 
-// A collective destroys its input. It works in the arena, so a result that must last is copied out.
+// An all-reduce destroys its input. It works in the arena, so a result that must last is copied out.
 void IsolateCollectives(Graph& graph) {
   const Storage storage(graph);
-  const std::vector<Node> nodes = std::exchange(graph.nodes, {});
-  for (Node node : nodes) {
-    if (node.op->kind != OpKind::kCollective) {
+  std::vector<bool> shared;
+  for (const Node& node : graph.nodes) {
+    shared.push_back(node.op == &ops::kAllReduce &&
+                     (!IsFresh(graph.nodes, storage, node.inputs[0], node.origin.rate) ||
+                      storage.readers(node.inputs[0]).size() > 1));
+  }
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    Node& node = nodes[index];
+    if (node.op != &ops::kAllReduce) {
       graph.nodes.push_back(std::move(node));
       continue;
     }
     graph.origin = node.origin;
-    ValueId& input = node.inputs[0];
-    if (!IsFresh(nodes, storage, input, node.origin.rate) || storage.readers(input).size() > 1)
-      input = CopyOf(graph, input);
+    if (shared[index]) node.inputs[0] = CopyOf(graph, node.inputs[0]);
     const ValueId output = node.outputs[0];
     if (node.origin.rate == Rate::kOnce) node.outputs[0] = graph.NewValue(graph.type(output));
     graph.nodes.push_back(node);
@@ -54,7 +60,12 @@ void IsolateResults(Graph& graph) {
     }
   };
   for (Variable& variable : graph.variables) {
-    if (variable.updated != kNoValue) isolate(variable.name, variable.updated);
+    if (variable.updated == kNoValue) continue;
+    const int writer = storage.writer(variable.updated);
+    const bool gathered = writer >= 0 && graph.nodes[writer].op == &ops::kAllGather &&
+                          graph.nodes[writer].origin.rate == Rate::kStep;
+    if (!gathered || !claimed.insert(storage.root(variable.updated)).second)
+      isolate(variable.name, variable.updated);
   }
   for (GraphOutput& output : graph.outputs) isolate(output.name, output.value);
 }

@@ -36,7 +36,7 @@ void Fold(Graph& graph) {
     if (variable.updated == kNoValue) add_source(variable.value);
   }
   for (Node& node : graph.nodes) {
-    if (node.origin.synthetic ||
+    if (node.origin.synthetic || node.origin.transient ||
         !std::ranges::all_of(node.inputs, [&](ValueId input) { return sources[input].has_value(); })) {
       continue;
     }

@@ -35,10 +35,11 @@ bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
       producer.attrs.expr().code.size() + reader.attrs.expr().code.size() > kMaxInstructions) {
     return false;
   }
-  // Across roles the producer's inputs would stay alive in place of its one output.
+  // Across roles or micro-batches the producer's inputs would stay alive in place of its one output.
   return IsFree(graph, producer) ||
          (rewriter.SoleReader(value) == index && graph.shape(value) == graph.shape(reader.outputs[0]) &&
-          producer.origin.rate == reader.origin.rate && producer.origin.role == reader.origin.role);
+          producer.origin.rate == reader.origin.rate && producer.origin.role == reader.origin.role &&
+          producer.origin.micro_batch == reader.origin.micro_batch);
 }
 
 void Inline(Rewriter& rewriter, ValueId value, int index) {

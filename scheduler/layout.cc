@@ -14,14 +14,7 @@ class LayoutAssigner {
       : graph_(graph),
         target_(target),
         whole_shapes_(std::move(whole_shapes)),
-        undecided_(graph.value_count()) {
-    // The values that partitioning has added are other parts of the tensors that they come from.
-    const auto known = static_cast<ValueId>(whole_shapes_.size());
-    whole_shapes_.resize(graph.value_count());
-    for (const Node& node : graph.nodes) {
-      if (node.outputs[0] >= known) whole_shapes_[node.outputs[0]] = whole_shapes_[node.inputs[0]];
-    }
-  }
+        undecided_(graph.value_count()) {}
 
   void Run(VariableLayouts& variable_layouts) {
     for (const Variable& variable : graph_.variables) {
@@ -31,13 +24,14 @@ class LayoutAssigner {
     }
     std::map<ValueId, ValueId> variable_of;
     for (const Variable& variable : graph_.variables) variable_of[variable.updated] = variable.value;
-    for (const Node& node : std::exchange(graph_.nodes, {})) {
-      Assign(node);
+    for (Node& node : std::exchange(graph_.nodes, {})) {
+      const ValueIds outputs = node.outputs;
+      const Rate rate = node.origin.rate;
+      Assign(std::move(node));
       // Converted now, a variable's next value need not stay alive until the end of the step.
-      for (const ValueId output : node.outputs) {
+      for (const ValueId output : outputs) {
         const auto variable = variable_of.find(output);
-        if (variable != variable_of.end() && !undecided_[variable->second] &&
-            node.origin.rate == Rate::kStep) {
+        if (variable != variable_of.end() && !undecided_[variable->second] && rate == Rate::kStep) {
           InLayout(output, graph_.type(variable->second).layout);
         }
       }

@@ -1,7 +1,8 @@
-// Memory is planned along the order of the actors in their list. That order is safe although collectives
-// run beside the kernels: a collective's memory stays alive until a kernel that waits for it has read it.
+// Memory is planned along the order of the actors in their list. That order is safe although collectives run
+// beside the kernels: a collective waits for the kernels before it, and keeps its memory until a later one
+// waits for it.
 #include <algorithm>
-#include <limits>
+#include <map>
 
 #include "scheduler/plan_passes.h"
 #include "scheduler/storage.h"
@@ -12,18 +13,13 @@ namespace {
 using plan::Buffer;
 using plan::Instruction;
 
-constexpr int kForever = std::numeric_limits<int>::max();
-
 int64_t Footprint(const Buffer& buffer) {
   return buffer.copies() * RoundUp(buffer.bytes(), kBufferAlignment);
 }
 
 // Memory that is placed as a whole: a buffer and those written over it, or a bucket.
-struct Block {
+struct Block : Lifetime {
   Buffer::Space space = Buffer::ARENA;
-  int64_t bytes = 0;
-  int first = 0;  // The positions of instructions, both included.
-  int last = 0;
   bool bucket = false;
   int64_t offset = 0;
 };
@@ -32,21 +28,16 @@ class MemoryPlanner {
  public:
   MemoryPlanner(Plan& plan, bool reuse)
       : plan_(plan), reuse_(reuse), last_use_(plan.buffers_size()), homes_(plan.buffers_size()) {
-    for (const plan::Cycle* cycle : {&plan.once(), &plan.step()}) {
-      for (const plan::Actor& actor : cycle->actors()) {
-        for (const Instruction& instruction : actor.instructions()) sequence_.push_back(&instruction);
-      }
-    }
+    for (const plan::Cycle* cycle : {&plan.once(), &plan.step()}) ListInstructions(*cycle);
   }
 
   void Run() {
-    for (int position = 0; position < std::ssize(sequence_); ++position) {
-      const Instruction& instruction = *sequence_[position];
-      for (const plan::Operand& input : instruction.inputs()) last_use_[input.buffer()] = position;
-      if (instruction.kind() == Instruction::ALL_REDUCE) MakeBucket(instruction);
+    for (const Instruction* instruction : sequence_) {
+      if (instruction->kind() == Instruction::ALL_REDUCE) MakeBucket(*instruction);
     }
     for (int position = 0; position < std::ssize(sequence_); ++position) SettleOutputs(position);
 
+    plan_.set_gathered_bytes(PeakOfGathered());
     plan_.set_arena_bytes(Pack(Buffer::ARENA));
     plan_.set_host_bytes(Pack(Buffer::HOST));
     for (int buffer = 0; buffer < plan_.buffers_size(); ++buffer) {
@@ -62,13 +53,53 @@ class MemoryPlanner {
     int64_t offset = 0;
   };
 
+  int last_position() const { return static_cast<int>(sequence_.size()) - 1; }
+
+  void ListInstructions(const plan::Cycle& cycle) {
+    std::map<int, const Instruction*> running;  // By actor.
+    for (int index = 0; index < cycle.actors_size(); ++index) {
+      const plan::Actor& actor = cycle.actors(index);
+      for (const int producer : actor.producers()) {
+        if (actor.lane() != plan::COMPUTE || !running.contains(producer)) continue;
+        for (; !running.empty() && running.begin()->first <= producer; running.erase(running.begin())) {
+          const Instruction& ended = *running.begin()->second;
+          KeepAlive(ended.inputs());
+          KeepAlive(ended.outputs());
+        }
+      }
+      for (const Instruction& instruction : actor.instructions()) {
+        sequence_.push_back(&instruction);
+        KeepAlive(instruction.inputs());
+        if (IsCollective(instruction)) running[index] = &instruction;
+      }
+    }
+  }
+
+  void KeepAlive(const google::protobuf::RepeatedPtrField<plan::Operand>& operands) {
+    for (const plan::Operand& operand : operands) last_use_[operand.buffer()] = last_position();
+  }
+
+  int64_t PeakOfGathered() const {
+    std::map<int, int64_t> changes;
+    for (int position = 0; position < std::ssize(sequence_); ++position) {
+      if (std::ranges::count(sequence_[position]->attrs(), "weights", &plan::Attr::name) == 0) continue;
+      for (const plan::Operand& output : sequence_[position]->outputs()) {
+        changes[position] += Footprint(plan_.buffers(output.buffer()));
+        changes[last_use_[output.buffer()] + 1] -= Footprint(plan_.buffers(output.buffer()));
+      }
+    }
+    int64_t peak = 0;
+    for (int64_t held = 0; const auto& [position, change] : changes) peak = std::max(peak, held += change);
+    return peak;
+  }
+
   bool IsTransient(int buffer) const {
     return plan_.buffers(buffer).space() == Buffer::ARENA && plan_.buffers(buffer).copies() == 1;
   }
 
   // The kernels write straight into the bucket, so nothing is copied to send it.
   void MakeBucket(const Instruction& collective) {
-    Block block{.first = kForever, .bucket = true};
+    Block block{{.first = last_position()}, Buffer::ARENA, /*bucket=*/true};
     for (int i = 0; i < collective.inputs_size(); ++i) {
       const int input = collective.inputs(i).buffer();
       homes_[input] =
@@ -83,12 +114,12 @@ class MemoryPlanner {
     const Buffer& info = plan_.buffers(buffer);
     if (homes_[buffer].block < 0) {
       homes_[buffer].block = static_cast<int>(blocks_.size());
-      blocks_.push_back({.space = info.space(), .bytes = Footprint(info), .first = position});
+      blocks_.push_back({{.bytes = Footprint(info), .first = position}, info.space()});
     }
     Block& block = blocks_[homes_[buffer].block];
     const bool shared = reuse_ && IsTransient(buffer);
     block.first = shared ? std::min(block.first, position) : 0;
-    block.last = shared ? std::max({block.last, position, last_use_[buffer]}) : kForever;
+    block.last = shared ? std::max({block.last, position, last_use_[buffer]}) : last_position();
   }
 
   void SettleOutputs(int position) {
@@ -125,23 +156,20 @@ class MemoryPlanner {
     }
   }
 
-  // Largest first, each in the lowest gap among the blocks that are alive with it. Returns the size.
+  // Returns the space's size.
   int64_t Pack(Buffer::Space space) {
-    std::vector<Block*> by_size;
+    std::vector<Block*> blocks;
+    std::vector<Lifetime> lifetimes;
     for (Block& block : blocks_) {
-      if (block.space == space && block.bytes > 0) by_size.push_back(&block);
+      if (block.space != space) continue;
+      blocks.push_back(&block);
+      lifetimes.push_back({block.bytes, block.first, block.last});
     }
-    std::ranges::stable_sort(by_size, std::greater(), &Block::bytes);
-    std::vector<const Block*> by_offset;
+    const std::vector<int64_t> offsets = PackLifetimes(lifetimes);
     int64_t size = 0;
-    for (Block* block : by_size) {
-      for (const Block* other : by_offset) {
-        if (other->last < block->first || block->last < other->first) continue;
-        if (block->offset + block->bytes <= other->offset) break;
-        block->offset = std::max(block->offset, other->offset + other->bytes);
-      }
-      by_offset.insert(std::ranges::upper_bound(by_offset, block->offset, {}, &Block::offset), block);
-      size = std::max(size, block->offset + block->bytes);
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      blocks[i]->offset = offsets[i];
+      size = std::max(size, offsets[i] + blocks[i]->bytes);
     }
     return size;
   }

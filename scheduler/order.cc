@@ -7,8 +7,15 @@
 namespace sluice {
 
 void Order(Graph& graph) {
-  const std::vector<std::vector<int>> dependencies = Dependencies(graph);
+  std::vector<std::vector<int>> dependencies = Dependencies(graph);
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  // Collectives keep their order, which all ranks share.
+  int last_collective[] = {-1, -1};  // For each Rate.
+  for (int index = 0; index < std::ssize(nodes); ++index) {
+    if (nodes[index].op->kind != OpKind::kCollective) continue;
+    const int before = std::exchange(last_collective[static_cast<size_t>(nodes[index].origin.rate)], index);
+    if (before >= 0) dependencies[index].push_back(before);
+  }
   std::vector<size_t> waiting_for(nodes.size());
   std::vector<std::vector<int>> dependents(nodes.size());
 

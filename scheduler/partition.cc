@@ -1,75 +1,192 @@
+// Writes out a stage's schedule with one rank's shapes. From here on each micro-batch has nodes of its own,
+// so the later passes, and the runtime, need know nothing of micro-batches or stages.
 #include <algorithm>
-#include <numeric>
 
-#include "core/ops/build.h"
 #include "core/ops/collectives.h"
 #include "scheduler/passes.h"
+#include "scheduler/reshards.h"
+#include "scheduler/schedule.h"
 
 namespace sluice {
 namespace {
 
-// 16-bit floats are summed in f32, so that the sum adds one rounding however many ranks there are.
-ValueId AllReduce(Graph& graph, ValueId value, const std::vector<int64_t>& group) {
-  const DType dtype = graph.type(value).dtype;
-  const ValueId wide = SizeOf(dtype) == 2 ? ops::Convert(graph, value, DType::kF32) : value;
-  return ops::Convert(
-      graph,
-      graph.Add(ops::kAllReduce, {wide},
-                {{"mesh_axis", int64_t{kDataAxis}}, {"parts", std::ssize(group)}, {"index", 0}}),
-      dtype);
-}
-
-// Any change of sharding is: put this rank's box into zeros, sum over the ranks, and cut the new box out.
-// The steps that would change nothing are left out, so Partial to Broadcast is one all-reduce.
-ValueId LowerReshard(Graph& graph, const Mesh& mesh, int rank, ValueId value, const Shape& whole,
-                     const Sharding& from, const Sharding& to) {
-  if (from == to) return value;
-  const auto splits = [](const Sharding& sharding) {
-    return std::ranges::any_of(sharding, [](Placement placement) { return placement.split(); });
-  };
-  if (splits(from)) value = ops::Pad(graph, value, mesh.BoxOf(whole, from, rank).starts, whole);
-  for (size_t axis = 0; axis < from.size(); ++axis) {
-    if (!from[axis].broadcast() && !to[axis].partial())
-      value = AllReduce(graph, value, mesh.Group(rank, axis));
+class Partitioner {
+ public:
+  Partitioner(const Graph& global, const Mesh& mesh, int rank)
+      : global_(global),
+        mesh_(mesh),
+        rank_(rank),
+        stage_(mesh.Coordinate(rank, kStageAxis)),
+        micro_batches_(mesh.size(kMicroAxis)),
+        producers_(global.Producers()),
+        parts_(global.value_count()),
+        sums_(global.nodes.size(), kNoValue) {
+    for (const GraphInput& input : global.inputs) parts_[input.value].assign(micro_batches_, kNoValue);
+    for (const Node& node : global.nodes) {
+      const bool repeated = Repeats(global, node) && !Accumulates(global, node);
+      for (const ValueId output : node.outputs)
+        parts_[output].assign(repeated ? micro_batches_ : 1, kNoValue);
+    }
   }
-  const Box box = mesh.BoxOf(whole, to, rank);
-  return splits(to) ? ops::Slice(graph, value, box.starts, box.shape) : value;
-}
+
+  RankGraph Run() && {
+    Graph& graph = local_.graph;
+    for (int micro = 0; micro < micro_batches_; ++micro) {
+      for (GraphInput input : global_.inputs) {
+        input.value = Declare(input.value, micro);
+        graph.inputs.push_back(std::move(input));
+      }
+    }
+    for (const auto& [value, tensor] : global_.constants)
+      graph.constants.push_back({Declare(value, 0), tensor});
+    for (Variable variable : global_.variables) {
+      if (variable.stage != stage_ && variable.stage != kEveryStage) continue;
+      variable.value = Declare(variable.value, 0);
+      graph.variables.push_back(std::move(variable));
+    }
+    for (const Instance instance : ScheduleStage(global_, mesh_, stage_)) Emit(instance);
+    graph.outputs = global_.outputs;
+    for (ValueId* result : graph.Results()) {
+      if (Part(*result, 0) == kNoValue) EmitAll(Makers(*result, 0));
+      *result = Part(*result, 0);
+    }
+    RemoveDeadCode(graph);
+    return std::move(local_);
+  }
+
+ private:
+  int RankFor(int micro) const { return mesh_.Neighbour(rank_, kMicroAxis, micro); }
+
+  Box BoxOf(ValueId value, int micro) const {
+    const ValueInfo& whole = global_.info(value);
+    return mesh_.BoxOf(whole.type.shape, whole.sharding, RankFor(micro));
+  }
+
+  ValueId& Part(ValueId value, int micro) {
+    ValueIds& parts = parts_[value];
+    if (parts.empty()) parts.push_back(kNoValue);
+    return parts[parts.size() == 1 ? 0 : micro];
+  }
+
+  ValueId Declare(ValueId value, int micro) {
+    const TensorType& whole = global_.info(value).type;
+    local_.whole_shapes.push_back(whole.shape);
+    return Part(value, micro) = local_.graph.NewValue({whole.dtype, BoxOf(value, micro).shape});
+  }
+
+  bool Joins(const Node& node) const {
+    return node.op == &ops::kReshard && global_.info(node.inputs[0]).sharding[kMicroAxis].split() &&
+           global_.info(node.outputs[0]).sharding[kMicroAxis].broadcast();
+  }
+
+  // The runs that make a value, last first.
+  std::vector<Instance> Makers(ValueId value, int micro) const {
+    const int index = producers_[value];
+    if (!Accumulates(global_, global_.nodes[index])) return {{index, parts_[value].size() == 1 ? 0 : micro}};
+    std::vector<Instance> runs;
+    for (int each = micro_batches_; each-- > 0;) runs.push_back({index, each});
+    return runs;
+  }
+
+  // The runs that make an input which is still missing, or none. Those belong to no stage, and come only now.
+  std::vector<Instance> Missing(Instance instance) {
+    const Node& node = global_.nodes[instance.node];
+    if (node.op == &ops::kTransfer && node.attrs.Int("from") != stage_) return {};
+    const int count = Joins(node) ? micro_batches_ : 1;
+    for (const ValueId input : node.inputs) {
+      for (int micro = instance.micro_batch; micro < instance.micro_batch + count; ++micro) {
+        if (Part(input, micro) == kNoValue) return Makers(input, micro);
+      }
+    }
+    return {};
+  }
+
+  void Emit(Instance instance) { EmitAll({instance}); }
+
+  void EmitAll(std::vector<Instance> stack) {
+    while (!stack.empty()) {
+      const Instance instance = stack.back();
+      if (const std::vector<Instance> missing = Missing(instance); !missing.empty()) {
+        stack.insert(stack.end(), missing.begin(), missing.end());
+        continue;
+      }
+      stack.pop_back();
+      const Node& node = global_.nodes[instance.node];
+      Origin& origin = local_.graph.origin = node.origin;
+      origin.micro_batch = Repeats(global_, node) ? instance.micro_batch : micro_batches_ - 1;
+      if (node.op->kind == OpKind::kReshard)
+        Move(node, instance);
+      else
+        Compute(node, instance.micro_batch);
+    }
+  }
+
+  void Compute(const Node& whole, int micro) {
+    Node node{whole.op, {}, {}, whole.attrs, local_.graph.origin};
+    for (const ValueId input : whole.inputs) node.inputs.push_back(Part(input, micro));
+    for (const ValueId output : whole.outputs) node.outputs.push_back(Declare(output, micro));
+    if (node.attrs.Has("shape")) node.attrs.Set("shape", local_.graph.shape(node.outputs[0]));
+    if (node.op->localize != nullptr) {
+      const auto boxes = [&](const ValueIds& values) {
+        std::vector<Box> all;
+        for (const ValueId value : values) all.push_back(BoxOf(value, micro));
+        return all;
+      };
+      node.op->localize(node.attrs, boxes(whole.inputs), boxes(whole.outputs));
+    }
+    local_.graph.nodes.push_back(std::move(node));
+  }
+
+  void Move(const Node& node, Instance instance) {
+    const int micro = instance.micro_batch;
+    const ValueInfo& from = global_.info(node.inputs[0]);
+    const ValueId input = Part(node.inputs[0], micro);
+    ValueId& output = Part(node.outputs[0], micro);
+    Resharder resharder(local_, mesh_, RankFor(micro), from.type);
+    if (node.op == &ops::kPin) {
+      output = input;
+    } else if (node.op == &ops::kTransfer) {
+      const auto source = static_cast<int>(node.attrs.Int("from"));
+      if (source == stage_) resharder.Send(input, Destinations(node));
+      output = source == stage_ ? input : resharder.Receive(from.sharding, source);
+    } else if (Accumulates(global_, node)) {
+      ValueId& sum = sums_[instance.node];
+      sum = micro == 0 ? input : resharder.Add(sum, input);
+      if (micro == micro_batches_ - 1) output = sum;
+    } else if (Joins(node)) {
+      output = resharder.Join(parts_[node.inputs[0]], from.sharding[kMicroAxis]);
+    } else {
+      output = resharder.Change(input, from.sharding, global_.info(node.outputs[0]).sharding,
+                                node.attrs.Int("mesh_axis"));
+    }
+  }
+
+  Shape Destinations(const Node& transfer) const {
+    if (transfer.origin.stage != kEveryStage) return {transfer.origin.stage};
+    Shape others;
+    for (int stage = 0; stage < mesh_.size(kStageAxis); ++stage) {
+      if (stage != stage_) others.push_back(stage);
+    }
+    return others;
+  }
+
+  const Graph& global_;
+  const Mesh& mesh_;
+  int rank_;
+  int stage_;
+  int micro_batches_;
+  std::vector<int> producers_;
+  RankGraph local_;
+  std::vector<ValueIds> parts_;  // For each global value: this rank's, for each micro-batch if it repeats.
+  ValueIds sums_;                // For each node that accumulates: the sum so far.
+};
 
 }  // namespace
 
-void Partition(Graph& graph, const Mesh& mesh, int rank) {
-  const size_t count = graph.value_count();
-  std::vector<ValueInfo> whole;
-  std::vector<Box> boxes;
-  for (ValueId value = 0; value < static_cast<ValueId>(count); ++value) {
-    ValueInfo& info = graph.info(value);
-    whole.push_back(info);
-    info.type.shape = boxes.emplace_back(mesh.BoxOf(info.type.shape, info.sharding, rank)).shape;
-  }
-  const auto boxes_of = [&](const ValueIds& values) {
-    std::vector<Box> result;
-    for (const ValueId value : values) result.push_back(boxes[value]);
-    return result;
-  };
-
-  ValueIds local(count);
-  std::iota(local.begin(), local.end(), 0);
-  for (Node& node : std::exchange(graph.nodes, {})) {
-    if (node.op->kind == OpKind::kReshard) {
-      const ValueInfo& from = whole[node.inputs[0]];
-      graph.origin = node.origin;
-      local[node.outputs[0]] = LowerReshard(graph, mesh, rank, local[node.inputs[0]], from.type.shape,
-                                            from.sharding, whole[node.outputs[0]].sharding);
-      continue;
-    }
-    if (node.attrs.Has("shape")) node.attrs.Set("shape", boxes[node.outputs[0]].shape);
-    if (node.op->localize != nullptr)
-      node.op->localize(node.attrs, boxes_of(node.inputs), boxes_of(node.outputs));
-    for (ValueId& input : node.inputs) input = local[input];
-    graph.nodes.push_back(std::move(node));
-  }
-  for (ValueId* result : graph.Results()) *result = local[*result];
+std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank) {
+  RankGraph local = Partitioner(graph, mesh, rank).Run();
+  graph = std::move(local.graph);
+  return std::move(local.whole_shapes);
 }
 
 }  // namespace sluice

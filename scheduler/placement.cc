@@ -1,196 +1,152 @@
-// Placement spreads the batch's split forward through the graph, at each node taking the signature that
-// moves the least data. Data parallelism is all a consequence of that.
 #include <algorithm>
-#include <limits>
 #include <optional>
-#include <ranges>
 
 #include "core/ops/collectives.h"
+#include "core/status.h"
+#include "scheduler/axis_rules.h"
 #include "scheduler/passes.h"
+#include "scheduler/rewriter.h"
 
 namespace sluice {
 namespace {
 
-// The bytes that a rank sends to change a tensor's placement.
-double Traffic(Placement from, Placement to, int64_t bytes) {
-  if (from == to || (from.broadcast() && to.split())) return 0;
-  if (to.partial()) return std::numeric_limits<double>::infinity();
-  return 2.0 * static_cast<double>(bytes);
-}
+constexpr size_t kInnermostFirst[] = {kTensorAxis, kDataAxis, kMicroAxis};
 
-// The choices for one mesh axis.
-class AxisPlacer {
+bool SplitOneDimension(Placement a, Placement b) { return a.split() && b.split() && a.dim == b.dim; }
+
+// A change of sharding, as changes on one axis each.
+class Route {
  public:
-  AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis)
-      : graph_(graph), axis_(axis), parts_(mesh.axes()[axis].size), placements_(graph.value_count()) {
-    if (parts_ > 1 && axis == kDataAxis) {
-      for (const GraphInput& input : graph.inputs) placements_[input.value] = Placement::Split(0);
-    }
-    for (const Node& node : graph.nodes) Record(node, chosen_.emplace_back(Cheapest(node)));
-    if (parts_ > 1) SplitSources();
-  }
+  struct Step {
+    size_t axis = 0;
+    Placement placement;
+  };
 
-  Placement placement(ValueId value) const { return placements_[value]; }
-  Placement wanted(size_t node, size_t input) const { return chosen_[node].inputs[input]; }
+  Route(const Sharding& from, const Sharding& to) : from_(from), to_(to) {}
+
+  Step First() const {
+    std::optional<Step> best;
+    for (const size_t axis : kInnermostFirst) {
+      if (from_[axis] == to_[axis]) continue;
+      // Micro-batches never run at once, and an all-to-all exchanges two dimensions.
+      const bool direct =
+          from_[axis].broadcast() || (axis != kMicroAxis && !SplitOneDimension(from_[axis], to_[axis]));
+      const Step step{axis, direct ? to_[axis] : Placement::Broadcast()};
+      if (IsFree(step) && (!best || Urgency(step) < Urgency(*best))) best = step;
+    }
+    if (best) return *best;
+    const size_t* in_the_way = std::ranges::find_if(kInnermostFirst, [&](size_t axis) {
+      return from_[axis].split() &&
+             (from_[axis] != to_[axis] || (axis == kDataAxis && ChangesAround(from_[axis])));
+    });
+    return {*in_the_way, Placement::Broadcast()};
+  }
 
  private:
-  std::vector<Signature> SignaturesOf(const Node& node) const {
-    if (parts_ == 1 || node.op->signatures == nullptr) return {};
-    return node.op->signatures(graph_.SpecOf(node), {parts_});
+  // Whether the micro-batches have yet to start or stop splitting the dimension that `inner` does.
+  bool ChangesAround(Placement inner) const {
+    return from_[kMicroAxis] != to_[kMicroAxis] &&
+           (SplitOneDimension(inner, from_[kMicroAxis]) || SplitOneDimension(inner, to_[kMicroAxis]));
   }
 
-  void Record(const Node& node, const Signature& signature) {
-    for (size_t i = 0; i < node.outputs.size(); ++i) placements_[node.outputs[i]] = signature.outputs[i];
+  // A dimension is cut into micro-batches before it is cut for ranks, and is joined in the reverse order.
+  bool IsFree(const Step& step) const {
+    if (step.axis == kMicroAxis && SplitOneDimension(from_[kMicroAxis], from_[kDataAxis])) return false;
+    if (step.axis == kDataAxis && ChangesAround(step.placement)) return false;
+    return std::ranges::none_of(kInnermostFirst, [&](size_t other) {
+      return other != step.axis && SplitOneDimension(from_[other], step.placement) &&
+             !(step.axis == kDataAxis && other == kMicroAxis);
+    });
   }
 
-  double TrafficOf(const Node& node, const Signature& signature) const {
-    double traffic = 0;
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      traffic +=
-          Traffic(placements_[node.inputs[i]], signature.inputs[i], graph_.info(node.inputs[i]).type.bytes());
-    }
-    return traffic;
+  // What makes the tensor smaller, or is needed less often after it, goes first.
+  int Urgency(const Step& step) const {
+    if (from_[step.axis].broadcast()) return 0;
+    if (from_[step.axis].partial()) return step.axis == kMicroAxis ? 1 : step.placement.split() ? 2 : 3;
+    return step.placement.split() ? 4 : 5;
   }
 
-  // Whether the signature carries on a split or a partial sum, rather than start one.
-  bool Continues(const Node& node, const Signature& signature) const {
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (!signature.inputs[i].broadcast() && signature.inputs[i] == placements_[node.inputs[i]]) return true;
-    }
-    return false;
-  }
-
-  Signature Cheapest(const Node& node) const {
-    if (node.op->kind == OpKind::kReshard && parts_ > 1) {
-      const Placement pinned = ops::PinningOf(node)->value;
-      return {{pinned}, {pinned}};
-    }
-    Signature best{std::vector<Placement>(node.inputs.size()), std::vector<Placement>(node.outputs.size())};
-    for (Signature& signature : SignaturesOf(node)) {
-      if (Continues(node, signature) && TrafficOf(node, signature) < TrafficOf(node, best))
-        best = std::move(signature);
-    }
-    return best;
-  }
-
-  // Where all readers want the same split of a value that every rank would compute whole, computes just
-  // the share. This is how constants and random numbers come to be made in shards.
-  void SplitSources() {
-    std::vector<std::optional<Placement>> demand(graph_.value_count());
-    const auto ask = [&](ValueId value, Placement placement) {
-      demand[value] = demand[value].value_or(placement) == placement ? placement : Placement::Broadcast();
-    };
-    for (const ValueId result : graph_.ResultValues()) ask(result, Placement::Broadcast());
-    const auto whole = [&](ValueId value) { return placements_[value].broadcast(); };
-    for (size_t index = graph_.nodes.size(); index-- > 0;) {
-      const Node& node = graph_.nodes[index];
-      const Placement asked = demand[node.outputs[0]].value_or(Placement::Broadcast());
-      if (asked.split() && node.outputs.size() == 1 && whole(node.outputs[0]) &&
-          std::ranges::all_of(node.inputs, whole)) {
-        for (Signature& signature : SignaturesOf(node)) {
-          if (signature.outputs[0] != asked) continue;
-          Record(node, chosen_[index] = std::move(signature));
-          break;
-        }
-      }
-      for (size_t i = 0; i < node.inputs.size(); ++i) ask(node.inputs[i], chosen_[index].inputs[i]);
-    }
-  }
-
-  const Graph& graph_;
-  size_t axis_;
-  int parts_;
-  std::vector<Placement> placements_;
-  std::vector<Signature> chosen_;
+  const Sharding& from_;
+  const Sharding& to_;
 };
 
-// The reshard nodes, one for each value and sharding that some reader wants.
+// The reshard nodes. Each goes right after its value's producer, so that collectives start as early as they
+// can, and serves all readers; but a transient one is its reader's own, and goes right before it.
 class Reshards {
  public:
-  explicit Reshards(Graph& graph) : graph_(graph), of_value_(graph.value_count()) {}
-
-  ValueId Get(ValueId value, const Sharding& sharding, const Origin& reader) {
-    if (graph_.info(value).sharding == sharding) return value;
-    std::vector<Node>& nodes = of_value_[value];
-    auto node = std::ranges::find_if(
-        nodes, [&](const Node& each) { return graph_.info(each.outputs[0]).sharding == sharding; });
-    if (node == nodes.end()) {
-      node = nodes.insert(
-          node, {&ops::kReshard, {value}, {graph_.NewValue(graph_.type(value), sharding)}, {}, reader});
-    }
-    // It must be in time for its most urgent reader.
-    node->origin.role = std::min(node->origin.role, reader.role);
-    if (reader.rate == Rate::kOnce) node->origin.rate = Rate::kOnce;
-    return node->outputs[0];
-  }
-
-  // Each goes right after its value's producer, so that collectives start as early as they can.
-  void Insert() {
-    const auto append = [&](const ValueIds& values) {
-      for (const ValueId value : values)
-        std::ranges::move(of_value_[value], std::back_inserter(graph_.nodes));
-    };
-    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
-    append(graph_.Sources());
-    for (const Node& node : nodes) {
-      graph_.nodes.push_back(node);
-      append(node.outputs);
+  explicit Reshards(Graph& graph)
+      : graph_(graph), shared_(graph), stage_of_(graph.value_count(), kEveryStage) {
+    for (const Variable& variable : graph.variables) stage_of_[variable.value] = variable.stage;
+    for (const Node& node : graph.nodes) {
+      for (const ValueId output : node.outputs) stage_of_[output] = node.origin.stage;
     }
   }
+
+  ValueId Get(ValueId source, const Sharding& sharding, const Origin& reader) {
+    std::vector<Node>& nodes = reader.transient ? graph_.nodes : shared_.After(source);
+    ValueId value = source;
+    while (graph_.info(value).sharding != sharding) {
+      Sharding next = graph_.info(value).sharding;
+      const Route::Step step = Route(next, sharding).First();
+      next[step.axis] = step.placement;
+      auto node = reader.transient ? nodes.end() : std::ranges::find_if(nodes, [&](const Node& each) {
+        return each.inputs[0] == value && graph_.info(each.outputs[0]).sharding == next;
+      });
+      if (node == nodes.end()) {
+        const Attrs attrs{{"mesh_axis", static_cast<int64_t>(step.axis)}};
+        node = nodes.insert(
+            node, {&ops::kReshard, {value}, {graph_.NewValue(graph_.type(value), next)}, attrs, reader});
+        node->origin.stage = stage_of_[source];
+      }
+      // It must be in time for its most urgent reader.
+      node->origin.role = std::min(node->origin.role, reader.role);
+      if (reader.rate == Rate::kOnce) node->origin.rate = Rate::kOnce;
+      value = node->outputs[0];
+    }
+    return value;
+  }
+
+  void Insert() { shared_.Insert(); }
 
  private:
   Graph& graph_;
-  std::vector<std::vector<Node>> of_value_;
+  Followers shared_;
+  std::vector<int> stage_of_;
 };
-
-// A reshard of what the batch alone decides, such as the count of its targets, goes first in the step, and is
-// long over when it is needed.
-void HoistBatchReshards(Graph& graph) {
-  std::vector<bool> from_variables(graph.value_count());
-  for (const Variable& variable : graph.variables) from_variables[variable.value] = true;
-  for (const Node& node : graph.nodes) {
-    const bool tainted =
-        std::ranges::any_of(node.inputs, [&](ValueId input) { return from_variables[input]; });
-    for (const ValueId output : node.outputs) from_variables[output] = tainted;
-  }
-  std::vector<bool> early(graph.value_count());
-  const auto is_early = [&](const Node& node) {
-    return std::ranges::any_of(node.outputs, [&](ValueId output) { return early[output]; });
-  };
-  for (const Node& node : std::views::reverse(graph.nodes)) {
-    const ValueId output = node.outputs[0];
-    if (node.op->kind == OpKind::kReshard && !from_variables[output]) early[output] = true;
-    if (!is_early(node)) continue;
-    for (const ValueId input : node.inputs) early[input] = true;
-  }
-  std::ranges::stable_partition(graph.nodes, is_early);
-}
 
 }  // namespace
 
 void Place(Graph& graph, const Mesh& mesh) {
-  std::vector<AxisPlacer> axes;
-  axes.reserve(mesh.axes().size());
-  for (size_t axis = 0; axis < mesh.axes().size(); ++axis) axes.emplace_back(graph, mesh, axis);
-  for (ValueId value = 0; value < static_cast<ValueId>(graph.value_count()); ++value) {
-    Sharding& sharding = graph.info(value).sharding;
-    sharding.clear();
-    for (const AxisPlacer& axis : axes) sharding.push_back(axis.placement(value));
+  const AxisPlacer tensor(graph, mesh, kTensorAxis);
+  const AxisPlacer micro(graph, mesh, kMicroAxis, {&tensor});
+  const AxisPlacer data(graph, mesh, kDataAxis, {&tensor, &micro});
+  const auto sharding_by = [&](const auto& pick) {
+    return Sharding{pick(micro), {}, pick(data), pick(tensor)};
+  };
+  for (ValueId value = 0; value < static_cast<ValueId>(graph.value_count()); ++value)
+    graph.info(value).sharding = sharding_by([&](const AxisPlacer& axis) { return axis.placement(value); });
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    if (data.Agrees(index, data.chosen(index)) && micro.Agrees(index, micro.chosen(index))) continue;
+    graph.origin = graph.nodes[index].origin;
+    return graph.Fail(
+        Invalid("a value ", ToString(graph.shape(graph.nodes[index].outputs[0])),
+                " is pinned with an axis split over the data ranks which is split another way already"));
   }
 
   Reshards reshards(graph);
-  for (size_t index = 0; index < graph.nodes.size(); ++index) {
-    Node& node = graph.nodes[index];
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    Node& node = nodes[index];
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      Sharding wanted;
-      for (const AxisPlacer& axis : axes) wanted.push_back(axis.wanted(index, i));
+      const Sharding wanted =
+          sharding_by([&](const AxisPlacer& axis) { return axis.chosen(index).inputs[i]; });
       node.inputs[i] = reshards.Get(node.inputs[i], wanted, node.origin);
     }
+    graph.nodes.push_back(std::move(node));
   }
-  for (GraphOutput& output : graph.outputs) {
+  for (GraphOutput& output : graph.outputs)
     output.value =
-        reshards.Get(output.value, Sharding(axes.size()), {.scope = output.name, .role = Role::kUpdate});
-  }
+        reshards.Get(output.value, Sharding(kMeshAxes), {.scope = output.name, .role = Role::kUpdate});
   for (Variable& variable : graph.variables) {
     if (variable.updated == kNoValue) continue;
     const Sharding stored = graph.info(variable.value).sharding;
@@ -198,7 +154,6 @@ void Place(Graph& graph, const Mesh& mesh) {
         reshards.Get(variable.updated, stored, {.scope = variable.name, .role = Role::kUpdate});
   }
   reshards.Insert();
-  HoistBatchReshards(graph);
 }
 
 }  // namespace sluice

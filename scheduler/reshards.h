@@ -1,2 +1,52 @@
-// Not built.
+// Turns a change of placement or of stage into one rank's slices and collectives.
 #pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/graph.h"
+
+namespace sluice {
+
+// A rank's graph while it is made.
+struct RankGraph {
+  Graph graph;
+  // For each value, the shape of the tensor that it is a part of. Layouts are chosen by those, so that ranks
+  // with unequal shares agree on them.
+  std::vector<Shape> whole_shapes;
+};
+
+// Adds nodes to a rank's graph for one tensor. `rank` counts the micro-batches as an axis, as `mesh` does.
+class Resharder {
+ public:
+  Resharder(RankGraph& local, const Mesh& mesh, int rank, const TensorType& whole)
+      : local_(local), graph_(local.graph), mesh_(mesh), rank_(rank), whole_(whole) {}
+
+  // The shardings differ on `axis` alone, which is that of the micro-batches only for a slice.
+  ValueId Change(ValueId value, const Sharding& from, const Sharding& to, size_t axis);
+  // The micro-batches' parts, one after another.
+  ValueId Join(ValueIds parts, Placement cut);
+  ValueId Add(ValueId a, ValueId b);
+
+  void Send(ValueId value, const Shape& stages);
+  ValueId Receive(const Sharding& sharding, int stage);
+
+ private:
+  ValueId Noted(ValueId value, const Shape& whole);
+  ValueId Factored(ValueId value, Placement cut);
+  ValueId Merged(ValueId value, Placement cut);
+  ValueId Slice(ValueId value, Placement cut, size_t axis, int coordinate);
+  ValueId Sum(ValueId value, const Sharding& from, Placement to, size_t axis);
+  ValueId Gather(ValueId value, Placement from, const Sharding& to, size_t axis);
+  ValueId AllToAll(ValueId value, Placement from, const Sharding& to, size_t axis);
+  Attrs GroupAttrs(size_t axis) const;
+  Attrs SizedAttrs(const Sharding& sharding, size_t axis) const;
+
+  RankGraph& local_;
+  Graph& graph_;
+  const Mesh& mesh_;
+  int rank_;
+  const TensorType& whole_;
+};
+
+}  // namespace sluice

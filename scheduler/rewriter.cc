@@ -83,4 +83,20 @@ void Rewriter::Finish() {
   }
 }
 
+void Followers::Insert() {
+  const auto append = [&](const ValueIds& values) {
+    for (const ValueId value : values) {
+      if (value < std::ssize(of_value_))
+        std::ranges::move(of_value_[value], std::back_inserter(graph_.nodes));
+    }
+  };
+  std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+  append(graph_.Sources());
+  for (Node& node : nodes) {
+    const ValueIds outputs = node.outputs;
+    graph_.nodes.push_back(std::move(node));
+    append(outputs);
+  }
+}
+
 }  // namespace sluice

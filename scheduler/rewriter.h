@@ -43,4 +43,17 @@ class Rewriter {
   std::set<ValueId> constant_sources_;
 };
 
+// Nodes that are to go right after the producer of a value that the graph has now.
+class Followers {
+ public:
+  explicit Followers(Graph& graph) : graph_(graph), of_value_(graph.value_count()) {}
+
+  std::vector<Node>& After(ValueId value) { return of_value_[value]; }
+  void Insert();
+
+ private:
+  Graph& graph_;
+  std::vector<std::vector<Node>> of_value_;
+};
+
 }  // namespace sluice

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "scheduler/passes.h"
 
 namespace sluice {
@@ -13,8 +14,10 @@ namespace sluice {
 void RemoveDeadCode(Graph& graph) {
   std::vector<bool> live(graph.value_count());
   for (const ValueId result : graph.ResultValues()) live[result] = true;
+  // A send has no outputs, but another rank waits for it.
   const auto dead = [&](const Node& node) {
-    return std::ranges::none_of(node.outputs, [&](ValueId output) { return live[output]; });
+    return node.op != &ops::kExchange &&
+           std::ranges::none_of(node.outputs, [&](ValueId output) { return live[output]; });
   };
   for (const Node& node : std::views::reverse(graph.nodes)) {
     if (dead(node)) continue;
@@ -36,8 +39,9 @@ void Simplify(Graph& graph) {
       replacement[node.outputs[0]] = node.inputs[0];
       continue;
     }
-    const std::string key = absl::StrCat(node.op->name, " ", absl::StrJoin(node.inputs, ","), " ",
-                                         ToString(node.attrs), " ", static_cast<int>(node.origin.rate));
+    const std::string key =
+        absl::StrCat(node.op->name, " ", absl::StrJoin(node.inputs, ","), " ", ToString(node.attrs), " ",
+                     static_cast<int>(node.origin.rate), " ", node.origin.stage);
     const Node& first = *first_with_key.try_emplace(key, &node).first->second;
     for (size_t i = 0; i < node.outputs.size(); ++i) replacement[node.outputs[i]] = first.outputs[i];
   }

@@ -22,14 +22,9 @@ Storage::Storage(const Graph& graph)
 std::vector<std::vector<int>> Dependencies(const Graph& graph) {
   std::vector<std::vector<int>> dependencies(graph.nodes.size());
   const std::vector<int> producers = graph.Producers();
-  int last_collective[] = {-1, -1};  // For each Rate.
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     for (const ValueId input : node.inputs) dependencies[index].push_back(producers[input]);
-    if (node.op->kind == OpKind::kCollective) {
-      int& last = last_collective[static_cast<size_t>(node.origin.rate)];
-      dependencies[index].push_back(std::exchange(last, static_cast<int>(index)));
-    }
   }
   const Storage storage(graph);
   for (const Variable& variable : graph.variables) {

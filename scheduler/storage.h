@@ -24,8 +24,8 @@ class Storage {
   std::vector<std::vector<int>> readers_;
 };
 
-// For each node, those that must run before it: its inputs' producers, the readers of the variables that
-// it overwrites, and for a collective the one before, since all ranks must keep one order.
+// For each node, those that must run before it: its inputs' producers, and the readers of the variables that
+// it overwrites.
 std::vector<std::vector<int>> Dependencies(const Graph& graph);
 
 // Whether the kernel may write this output over the memory that all these inputs are in.

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "core/ops/collectives.h"
 #include "scheduler/constant_keys.h"
 #include "scheduler/plan_passes.h"
 #include "scheduler/storage.h"
@@ -14,11 +16,19 @@ using plan::Instruction;
 
 // A batch is loaded, and outputs are read, while the step beside them computes.
 constexpr int kEdgeSlots = 2;
+// A stage goes on while this many sends wait for their receivers, and hold their memory.
+constexpr size_t kOpenSends = 2;
+
+Instruction::Kind KindOf(const OpDef& collective) {
+  if (&collective == &ops::kAllReduce) return Instruction::ALL_REDUCE;
+  if (&collective == &ops::kAllGather) return Instruction::ALL_GATHER;
+  return &collective == &ops::kReduceScatter ? Instruction::REDUCE_SCATTER : Instruction::EXCHANGE;
+}
 
 // Collects instructions into actors, and connects each actor to the writers of what it reads.
 class CycleBuilder {
  public:
-  explicit CycleBuilder(plan::Cycle& cycle) : cycle_(cycle) {}
+  CycleBuilder(const Plan& plan, plan::Cycle& cycle) : plan_(plan), cycle_(cycle) {}
 
   // An instruction that is an actor by itself.
   void AddActor(const std::string& name, plan::Lane lane, Instruction instruction) {
@@ -26,21 +36,36 @@ class CycleBuilder {
     Append(std::move(instruction));
   }
 
+  // It waits for the kernels before it, since it may be given their memory.
+  void AddCollective(Instruction instruction) {
+    if (task_ < 0) OpenTask("start");
+    const std::string name = instruction.op();
+    AddActor(name, plan::COLLECTIVES, std::move(instruction));
+    WaitFor(task_);
+    collective_ = cycle_.actors_size() - 1;
+    const Instruction& added = last().instructions(0);
+    for (const plan::Operand& input : added.inputs()) {
+      if (const int64_t variable = VariableIn(input); variable >= 0)
+        variable_senders_[variable] = collective_;
+    }
+    if (added.outputs().empty()) sends_.push_back(collective_);
+  }
+
   void AddKernel(Role role, Instruction instruction) {
-    // A task waits only at its start, so one that needs a new collective's result must start here.
-    int needed = -1;
-    for (const plan::Operand& input : instruction.inputs()) {
-      const int writer = WriterOf(input.buffer());
-      if (writer >= 0 && cycle_.actors(writer).lane() == plan::COLLECTIVES) needed = std::max(needed, writer);
-    }
-    if (cycle_.actors().empty() || last().lane() != plan::COMPUTE || needed > awaited_collective_) {
-      Open("", plan::COMPUTE);
-      roles_ = {};
-    }
-    awaited_collective_ = std::max(awaited_collective_, needed);
+    // A task waits only at its start, so one that needs a new collective to be over must start here.
+    const int needed = CollectiveNeededBy(instruction);
+    if (task_ != cycle_.actors_size() - 1 || needed > awaited_collective_) OpenTask("");
+    Await(needed);
     roles_.insert(role);
     Append(std::move(instruction));
     NameTask();
+  }
+
+  // So that the next step's kernels find all memory free.
+  void AwaitCollectives() {
+    if (collective_ == awaited_collective_) return;
+    OpenTask("end");
+    Await(collective_);
   }
 
   // Adds the consumer, and makes it wait for all the other actors, so that its firing ends the step.
@@ -74,6 +99,38 @@ class CycleBuilder {
     actor.set_slots(AtEdge(lane) ? kEdgeSlots : 1);
   }
 
+  void OpenTask(const std::string& name) {
+    Open(name, plan::COMPUTE);
+    task_ = cycle_.actors_size() - 1;
+    roles_ = {};
+  }
+
+  void WaitFor(int actor) {
+    if (std::ranges::count(last().producers(), actor) == 0) last().add_producers(actor);
+  }
+
+  void Await(int collective) {
+    if (collective > awaited_collective_) WaitFor(awaited_collective_ = collective);
+  }
+
+  int64_t VariableIn(const plan::Operand& operand) const {
+    const Buffer& buffer = plan_.buffers(operand.buffer());
+    return buffer.space() == Buffer::VARIABLE ? buffer.offset() : -1;
+  }
+
+  int CollectiveNeededBy(const Instruction& kernel) const {
+    int needed = sends_.size() > kOpenSends ? sends_[sends_.size() - kOpenSends - 1] : -1;
+    for (const plan::Operand& input : kernel.inputs()) {
+      const int writer = WriterOf(input.buffer());
+      if (writer >= 0 && cycle_.actors(writer).lane() == plan::COLLECTIVES) needed = std::max(needed, writer);
+    }
+    for (const plan::Operand& output : kernel.outputs()) {
+      if (const auto sender = variable_senders_.find(VariableIn(output)); sender != variable_senders_.end())
+        needed = std::max(needed, sender->second);
+    }
+    return needed;
+  }
+
   void NameTask() {
     constexpr std::string_view kRoles[] = {"forward", "backward", "update"};
     std::string name;
@@ -86,8 +143,8 @@ class CycleBuilder {
     const int self = cycle_.actors_size() - 1;
     for (const plan::Operand& input : instruction.inputs()) {
       const int writer = WriterOf(input.buffer());
-      if (writer >= 0 && writer != self && std::ranges::count(last().producers(), writer) == 0)
-        last().add_producers(writer);
+      // Its own lane's order covers the rest.
+      if (writer >= 0 && cycle_.actors(writer).lane() != last().lane()) WaitFor(writer);
     }
     for (const plan::Operand& output : instruction.outputs()) {
       if (output.buffer() >= std::ssize(writers_)) writers_.resize(output.buffer() + 1, -1);
@@ -96,10 +153,15 @@ class CycleBuilder {
     *last().add_instructions() = std::move(instruction);
   }
 
+  const Plan& plan_;
   plan::Cycle& cycle_;
   std::vector<int> writers_;  // For each buffer, an actor of this cycle or -1.
+  int task_ = -1;             // The last of each kind so far.
+  int collective_ = -1;
   int awaited_collective_ = -1;
-  std::set<Role> roles_;  // Of the open task.
+  std::vector<int> sends_;
+  std::map<int64_t, int> variable_senders_;  // The last collective that reads each variable.
+  std::set<Role> roles_;                     // Of the open task.
 };
 
 class TaskMaker {
@@ -114,11 +176,13 @@ class TaskMaker {
 
   void Run() {
     DeclareState();
-    CycleBuilder once(*plan_.mutable_once());
-    CycleBuilder step(*plan_.mutable_step());
+    CycleBuilder once(plan_, *plan_.mutable_once());
+    CycleBuilder step(plan_, *plan_.mutable_step());
     AddLoading(step);
     const Instruction outputs = DeclareOutputs();
     for (const Node& node : graph_.nodes) AddNode(node.origin.rate == Rate::kOnce ? once : step, node);
+    once.AwaitCollectives();
+    step.AwaitCollectives();
     if (!plan_.once().actors().empty()) once.Finish("done", {});
     step.Finish("consume", AddCopyOut(step, outputs));
   }
@@ -174,7 +238,7 @@ class TaskMaker {
     copy.set_kind(Instruction::COPY);
     copy.set_op("copy");
     for (const GraphInput& input : graph_.inputs) {
-      plan_.add_inputs(input.name);
+      if (std::ranges::count(plan_.inputs(), input.name) == 0) plan_.add_inputs(input.name);
       Declare(input.value, Buffer::ARENA, kEdgeSlots);
       const plan::Operand& on_device = *copy.add_outputs() = OperandOf(input.value);
       *load.add_outputs() = *copy.add_inputs() = staged ? HostTwinOf(on_device) : on_device;
@@ -225,8 +289,9 @@ class TaskMaker {
       *instruction.add_outputs() = OperandOf(output);
     }
     if (node.op->kind == OpKind::kCollective) {
-      instruction.set_kind(Instruction::ALL_REDUCE);
-      cycle.AddActor(std::string(node.op->name), plan::COLLECTIVES, std::move(instruction));
+      instruction.set_kind(KindOf(*node.op));
+      if (node.op == &ops::kAllGather && node.origin.transient) SetAttrs(instruction, {{"weights", 1}});
+      cycle.AddCollective(std::move(instruction));
       return;
     }
     const int64_t workspace = WritesNothing(instruction) ? 0 : target_.WorkspaceBytes(graph_.SpecOf(node));
@@ -244,9 +309,10 @@ class TaskMaker {
 
 }  // namespace
 
-Plan MakeTasks(const Graph& graph, const Target& target, int rank) {
+Plan MakeTasks(const Graph& graph, const Target& target, const Mesh& mesh, int rank) {
   Plan plan;
   plan.set_rank(rank);
+  for (size_t axis = 0; axis < kMeshAxes; ++axis) plan.add_mesh(axis == kMicroAxis ? 1 : mesh.size(axis));
   TaskMaker(graph, target, plan).Run();
   return plan;
 }

@@ -159,7 +159,10 @@ bool IsLinear(const Expr& expr, const std::vector<Placement>& inputs) {
     const bool sum = (instr.op == ScalarOp::kAdd || instr.op == ScalarOp::kSub) && arg(0) && arg(1);
     const bool scaling = instr.op == ScalarOp::kNeg || (instr.op == ScalarOp::kMul && arg(0) != arg(1)) ||
                          (instr.op == ScalarOp::kDiv && !arg(1) && IsFloat(instr.dtype));
-    if (reads_partial && !sum && !scaling) return false;
+    // Summing after a cast to f32 is only more exact.
+    const bool widening =
+        instr.op == ScalarOp::kCast && instr.dtype == DType::kF32 && IsFloat(expr.code[instr.args[0]].dtype);
+    if (reads_partial && !sum && !scaling && !widening) return false;
     partial.push_back(instr.op == ScalarOp::kInput ? inputs[instr.args[0]].partial() : reads_partial);
   }
   return std::ranges::all_of(expr.results, [&](int result) { return partial[result]; });

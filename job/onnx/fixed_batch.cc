@@ -1,7 +1,9 @@
 #include "job/onnx/fixed_batch.h"
 
 #include <algorithm>
+
 #include <utility>
+#include "core/signatures.h"
 
 namespace sluice::onnx {
 namespace {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/graph.h"
+#include "core/ops/attention.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
 #include "core/signatures.h"
@@ -70,7 +71,8 @@ TEST_P(GradientTest, MatchesFiniteDifferences) {
   const Graph forward = graph;
   ValueIds weights;
   for (const ValueId output : outputs) {
-    const bool flows = graph.type(output).dtype == DType::kF32 && (!batch_norm || weights.empty());
+    const bool statistic = !weights.empty() && (batch_norm || entry_.op == &ops::kAttention);
+    const bool flows = graph.type(output).dtype == DType::kF32 && !statistic;
     weights.push_back(flows ? give(RandomArray(random_, graph.shape(output))) : kNoValue);
   }
   const ValueIds grads = entry_.op->gradient(graph, {forward.nodes.back(), weights, wanted});

@@ -64,8 +64,9 @@ class SmallGraph : public testing::Test {
 
   Plan Compile(int ranks, int rank = 0) {
     options_.strategy.data = ranks;
+    VariableHomes homes;
     VariableLayouts layouts;
-    const absl::StatusOr<Graph> global = CompileGlobal(graph_, options_);
+    const absl::StatusOr<Graph> global = CompileGlobal(graph_, options_, homes);
     const absl::StatusOr<Plan> plan =
         global.ok() ? CompileRank(*global, options_, rank, layouts) : global.status();
     if (!plan.ok()) throw std::runtime_error(plan.status().ToString());
