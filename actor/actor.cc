@@ -2,7 +2,9 @@
 
 #include <exception>
 #include <numeric>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -16,6 +18,36 @@ void* AddressOf(const Plan& plan, int index, const Spaces& spaces, int64_t firin
   if (buffer.space() == Buffer::VARIABLE || buffer.space() == Buffer::CONSTANT)
     return spaces.stored[index].get();
   return (buffer.space() == Buffer::ARENA ? spaces.arena : spaces.host) + OffsetOf(buffer, firing);
+}
+
+std::vector<CutTensor> CutTensorsOf(const Instruction& instruction, std::span<void* const> inputs,
+                                    std::span<void* const> outputs) {
+  const KernelSpec spec = SpecOf(instruction);
+  const auto& wholes = instruction.kind() == Instruction::ALL_GATHER ? spec.outputs : spec.inputs;
+  std::vector<CutTensor> tensors;
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    const int64_t blocks = spec.attrs.Ints("blocks")[i];
+    if (blocks > 0) tensors.push_back({inputs[i], outputs[i], blocks, wholes[i].bytes() / blocks});
+  }
+  return tensors;
+}
+
+std::vector<Message> MessagesOf(const Instruction& instruction, std::span<void* const> inputs,
+                                std::span<void* const> outputs) {
+  const KernelSpec spec = SpecOf(instruction);
+  std::vector<Message> messages;
+  for (size_t i = 0; i < outputs.size(); ++i)
+    messages.push_back(
+        {static_cast<int>(spec.attrs.Ints("from")[i]), outputs[i], spec.outputs[i].bytes(), false});
+  for (size_t i = 0; i < inputs.size(); ++i)
+    messages.push_back({static_cast<int>(spec.attrs.Ints("to")[i]), inputs[i], spec.inputs[i].bytes(), true});
+  return messages;
+}
+
+// Bools are summed only where one rank at most has a 1.
+DType SummedType(const Instruction& instruction) {
+  const auto stored = static_cast<DType>(instruction.inputs(0).dtype());
+  return stored == DType::kBool ? DType::kU8 : stored;
 }
 
 // An exception that left a lane's thread would end the process.
@@ -48,6 +80,7 @@ absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, K
         instruction.kind() == Instruction::LOAD || instruction.kind() == Instruction::CONSUME;
     if (!on_host && WritesNothing(instruction)) continue;
     Action& action = actor.actions_.emplace_back(Action{.instruction = &instruction});
+    if (IsCollective(instruction)) action.mesh_axis = SpecOf(instruction).attrs.Int("mesh_axis");
     if (instruction.kind() != Instruction::KERNEL) continue;
     const absl::StatusOr<std::shared_ptr<Kernel>> kernel = kernels.Get(SpecOf(instruction));
     RETURN_IF_ERROR(Annotate(instruction.origin(), kernel.status()));
@@ -73,6 +106,11 @@ void Actor::Bind(const Spaces& spaces) {
       for (const plan::Operand& output : instruction.outputs())
         addresses.outputs.push_back(address(output.buffer()));
       if (instruction.has_workspace()) addresses.workspace = address(instruction.workspace());
+      if (instruction.kind() == Instruction::EXCHANGE) {
+        addresses.messages = MessagesOf(instruction, addresses.inputs, addresses.outputs);
+      } else if (IsCollective(instruction) && instruction.kind() != Instruction::ALL_REDUCE) {
+        addresses.tensors = CutTensorsOf(instruction, addresses.inputs, addresses.outputs);
+      }
     }
   }
 }
@@ -100,17 +138,36 @@ absl::Status Actor::Perform(const Action& action, const Addresses& addresses, St
       }
       return absl::OkStatus();
     case Instruction::ALL_REDUCE: {
-      // Bools are summed only to gather them, where one rank at most has a 1.
-      const auto stored = static_cast<DType>(instruction.inputs(0).dtype());
-      const DType dtype = stored == DType::kBool ? DType::kU8 : stored;
-      return communicator->AllReduce(*stream, addresses.inputs[0],
+      const DType dtype = SummedType(instruction);
+      return communicator->AllReduce(*stream, action.mesh_axis, addresses.inputs[0],
                                      SpanBytes(*plan_, instruction) / SizeOf(dtype), dtype);
     }
+    case Instruction::ALL_GATHER:
+      return communicator->AllGather(*stream, action.mesh_axis, addresses.tensors);
+    case Instruction::REDUCE_SCATTER:
+      return communicator->ReduceScatter(*stream, action.mesh_axis, addresses.tensors,
+                                         SummedType(instruction));
+    case Instruction::EXCHANGE:
+      return communicator->Exchange(*stream, action.mesh_axis, addresses.messages);
     case Instruction::LOAD:
       return Call(callbacks.load, addresses.outputs);
     default:
       return Call(callbacks.consume, addresses.inputs);
   }
+}
+
+std::string Actor::DescribePeers() const {
+  const Mesh mesh = MeshOf(*plan_);
+  std::set<std::string> peers;
+  for (const Action& action : actions_) {
+    if (action.instruction->kind() != Instruction::EXCHANGE)
+      peers.insert(absl::StrCat("the other ranks of its ", mesh.axes()[action.mesh_axis].name, " group"));
+    for (const Message& message : action.by_firing[0].messages) {
+      peers.insert(absl::StrCat("rank ", mesh.Neighbour(plan_->rank(), action.mesh_axis, message.peer),
+                                message.sent ? " to receive" : " to send"));
+    }
+  }
+  return absl::StrJoin(peers, " or ");
 }
 
 }  // namespace sluice

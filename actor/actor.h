@@ -60,16 +60,22 @@ class Actor {
                     const StepCallbacks& callbacks) const;
 
   const plan::Actor& spec() const { return *spec_; }
+  // For a stall: whom its collectives wait for.
+  std::string DescribePeers() const;
 
  private:
   struct Addresses {
     std::vector<void*> inputs;
     std::vector<void*> outputs;
     void* workspace = nullptr;
+    // The same, as a collective takes them.
+    std::vector<CutTensor> tensors;
+    std::vector<Message> messages;
   };
   struct Action {
     const plan::Instruction* instruction = nullptr;
     std::shared_ptr<Kernel> kernel;
+    size_t mesh_axis = 0;              // Of a collective.
     std::vector<Addresses> by_firing;  // Repeats with its length.
   };
 

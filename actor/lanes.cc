@@ -29,10 +29,20 @@ Event& EventOf(const RunningCycle::Member& member, int64_t firing) {
 template <typename Visitor>
 void ForEachAwaited(const RunningCycle& cycle, int actor, int64_t firing, Visitor visit) {
   const RunningCycle::Member& member = cycle.members[actor];
-  for (const int producer : member.actor.spec().producers()) visit(cycle.members[producer], firing, true);
+  for (const int producer : member.producers) visit(cycle.members[producer], firing, true);
   const int64_t returned = firing - member.actor.spec().slots();
   if (returned < 0) return;
   for (const int reader : member.readers) visit(cycle.members[reader], returned, false);
+}
+
+void KeepLastOfLane(const plan::Cycle& cycle, std::vector<int>& actors, int actor) {
+  const auto rival = std::ranges::find_if(
+      actors, [&](int other) { return cycle.actors(other).lane() == cycle.actors(actor).lane(); });
+  if (rival == actors.end()) {
+    actors.push_back(actor);
+  } else {
+    *rival = std::max(*rival, actor);
+  }
 }
 
 }  // namespace
@@ -84,8 +94,11 @@ absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cy
   }
   for (int index = 0; index < cycle.actors_size(); ++index) {
     const plan::Lane id = cycle.actors(index).lane();
-    for (const int producer : cycle.actors(index).producers())
-      running.members[producer].readers.push_back(index);
+    running.by_lane[id].push_back(index);
+    for (const int producer : cycle.actors(index).producers()) {
+      KeepLastOfLane(cycle, running.members[index].producers, producer);
+      KeepLastOfLane(cycle, running.members[producer].readers, index);
+    }
     // So that none is recorded again while another actor has yet to wait for it, or its step is running.
     for (size_t count = 0; count < event_count && !RunsOnHost(id); ++count) {
       ASSIGN_OR_RETURN(running.members[index].events.emplace_back(), device_.CreateEvent(false));
@@ -105,9 +118,8 @@ absl::Status Lanes::Start(RunningCycle& cycle, StepCallbacks callbacks) {
   if (running_.empty()) last_progress_ = Clock::now();
   const std::shared_ptr<Step>& step =
       running_.emplace_back(std::make_shared<Step>(&cycle, cycle.started++, std::move(callbacks)));
-  for (const RunningCycle::Member& member : cycle.members) {
-    std::deque<std::shared_ptr<Step>>& steps = lanes_[member.actor.spec().lane()].steps;
-    if (steps.empty() || steps.back() != step) steps.push_back(step);
+  for (size_t id = 0; id < lanes_.size(); ++id) {
+    if (!cycle.by_lane[id].empty()) lanes_[id].steps.push_back(step);
   }
   Signal();
   return absl::OkStatus();
@@ -126,8 +138,7 @@ absl::Status Lanes::AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps) 
   return failure_;
 }
 
-void Lanes::Await(std::unique_lock<std::mutex>& lock, Waiter& waiter,
-                  const std::function<bool()>& condition) {
+void Lanes::Await(std::unique_lock<std::mutex>& lock, Waiter& waiter, absl::FunctionRef<bool()> condition) {
   if (condition()) return;
   waiter.condition = &condition;
   waiter.signalled = false;
@@ -159,9 +170,8 @@ void Lanes::RunLane(plan::Lane id) {
     Await(lock, lane.waiter, [&] { return stopping_ || !lane.steps.empty(); });
     if (stopping_) return;
     const std::shared_ptr<Step> step = lane.steps.front();
-    for (int actor = 0; actor < std::ssize(step->cycle->members); ++actor) {
-      if (step->cycle->members[actor].actor.spec().lane() == id && !FireWhenReady(lock, lane, *step, actor))
-        return;
+    for (const int actor : step->cycle->by_lane[id]) {
+      if (!FireWhenReady(lock, lane, *step, actor)) return;
     }
     lane.actor = -1;
     lane.steps.pop_front();
@@ -210,7 +220,7 @@ absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
   RETURN_IF_ERROR(status);
 
   Trace::Span* span = nullptr;
-  if (trace_ != nullptr) {
+  if (trace_ != nullptr && !member.actor.spec().instructions().empty()) {
     ASSIGN_OR_RETURN(span, trace_->Begin(member.actor.spec(), step.firing, stream));
   }
   RETURN_IF_ERROR(member.actor.Fire(step.firing, stream, communicator_, step.callbacks));
@@ -261,24 +271,27 @@ void Lanes::Fail(const absl::Status& status) {
 
 std::string Lanes::DescribeStall() const {
   std::string text = absl::StrCat("rank ", peers_.rank(), " made no progress for ", timeout_.count(), " s");
-  const auto describe = [&](const plan::Actor& spec, bool running) {
-    const std::string& origin = spec.instructions(0).origin();
-    absl::StrAppend(&text, "; \"", spec.name(), "\"", origin.empty() ? "" : " at ", origin);
-    if (running) text += spec.lane() == plan::COLLECTIVES ? " waits for the other ranks" : " is running";
+  const auto describe = [&](const Actor& actor, bool running) {
+    const plan::Actor& spec = actor.spec();
+    absl::StrAppend(&text, "; \"", spec.name(), "\"");
+    if (!spec.instructions().empty() && !spec.instructions(0).origin().empty())
+      absl::StrAppend(&text, " at ", spec.instructions(0).origin());
+    if (running)
+      text += spec.lane() == plan::COLLECTIVES ? " waits for " + actor.DescribePeers() : " is running";
   };
   // On a GPU the lanes have moved on, and only the events say where the device is.
   const Step& oldest = *running_.front();
   for (const RunningCycle::Member& member : oldest.cycle->members) {
     if (member.fired <= oldest.firing || member.events.empty() ||
-        EventOf(member, oldest.firing).Done().value_or(true))
+        member.actor.spec().instructions().empty() || EventOf(member, oldest.firing).Done().value_or(true))
       continue;
-    describe(member.actor.spec(), true);
+    describe(member.actor, true);
     break;
   }
   for (const Lane& lane : lanes_) {
     if (lane.actor < 0) continue;
     const Step& step = *lane.steps.front();
-    describe(step.cycle->members[lane.actor].actor.spec(), lane.firing);
+    describe(step.cycle->members[lane.actor].actor, lane.firing);
     bool described = lane.firing;
     ForEachAwaited(*step.cycle, lane.actor, step.firing,
                    [&](const RunningCycle::Member& other, int64_t firing, bool is_producer) {

@@ -7,13 +7,13 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "actor/actor.h"
 #include "actor/trace.h"
@@ -26,6 +26,8 @@ namespace sluice {
 struct RunningCycle {
   struct Member {
     Actor actor;
+    // Only the last on each lane, which stands for the earlier ones.
+    std::vector<int> producers;
     std::vector<int> readers;
     int64_t fired = 0;  // On a GPU this counts launches; the events say what is done.
     // Firing n records event n mod size. The host's actors have none.
@@ -33,6 +35,7 @@ struct RunningCycle {
   };
 
   std::vector<Member> members;
+  std::array<std::vector<int>, plan::Lane_ARRAYSIZE> by_lane;
   int64_t started = 0;
 };
 
@@ -68,7 +71,7 @@ class Lanes {
   // A thread that waits for a condition, and is woken only when it holds.
   struct Waiter {
     std::condition_variable wake;
-    const std::function<bool()>* condition = nullptr;
+    const absl::FunctionRef<bool()>* condition = nullptr;
     std::atomic<bool> signalled = false;
   };
   struct Lane {
@@ -88,7 +91,7 @@ class Lanes {
   void Watch();
 
   // These need `mutex_`.
-  void Await(std::unique_lock<std::mutex>& lock, Waiter& waiter, const std::function<bool()>& condition);
+  void Await(std::unique_lock<std::mutex>& lock, Waiter& waiter, absl::FunctionRef<bool()> condition);
   void Signal();
   // False once the lanes are stopping.
   bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor);

@@ -1,5 +1,6 @@
 // Ranks that are threads of one process.
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -12,18 +13,17 @@
 namespace sluice {
 namespace {
 
-// One rank's part in an all-reduce.
-struct Operand {
-  void* data;
-  int64_t count;
-  DType dtype;
-};
-
 // Where the ranks of one communicator meet.
 struct Meeting {
+  struct Seat {
+    std::vector<Message> unmatched;  // Their peers are ranks.
+    std::condition_variable emptied;
+  };
+
+  explicit Meeting(int ranks) : seats(ranks) {}
+
   std::mutex mutex;
-  std::condition_variable finished;
-  std::vector<const Operand*> waiting;  // By rank. The last to arrive sums them and clears this.
+  std::vector<Seat> seats;
 };
 
 class ThreadPeers;
@@ -50,10 +50,7 @@ class ThreadPeers final : public BroadcastPeers {
   absl::StatusOr<std::shared_ptr<Meeting>> NewMeeting() {
     // The first AllGather shows that all have taken the previous one; the second publishes this one.
     RETURN_IF_ERROR(AllGather("").status());
-    if (rank() == 0) {
-      group_->meeting = std::make_shared<Meeting>();
-      group_->meeting->waiting.resize(size());
-    }
+    if (rank() == 0) group_->meeting = std::make_shared<Meeting>(size());
     RETURN_IF_ERROR(AllGather("").status());
     return group_->meeting;
   }
@@ -67,87 +64,57 @@ class ThreadPeers final : public BroadcastPeers {
   std::shared_ptr<Group> group_;
 };
 
-template <typename T>
-void SumInRankOrder(const std::vector<const Operand*>& operands) {
-  const int64_t count = operands[0]->count;
-  T* sum = static_cast<T*>(operands[0]->data);
-  for (size_t rank = 1; rank < operands.size(); ++rank) {
-    const T* term = static_cast<const T*>(operands[rank]->data);
-    for (int64_t i = 0; i < count; ++i) sum[i] += term[i];
-  }
-  for (size_t rank = 1; rank < operands.size(); ++rank) {
-    std::copy_n(sum, count, static_cast<T*>(operands[rank]->data));
-  }
-}
-
-absl::Status Sum(const std::vector<const Operand*>& operands) {
-  const Operand& first = *operands[0];
-  for (size_t rank = 1; rank < operands.size(); ++rank) {
-    const Operand& other = *operands[rank];
-    if (other.count != first.count || other.dtype != first.dtype) {
-      return Failed("all-reduce of ", first.count, " ", NameOf(first.dtype), " on rank 0 met one of ",
-                    other.count, " ", NameOf(other.dtype), " on rank ", rank);
-    }
-  }
-  // Unsigned types wrap round without undefined behaviour, to the same bits.
-  switch (first.dtype) {
-    case DType::kF32:
-      SumInRankOrder<float>(operands);
-      break;
-    case DType::kF64:
-      SumInRankOrder<double>(operands);
-      break;
-    case DType::kI64:
-      SumInRankOrder<uint64_t>(operands);
-      break;
-    case DType::kI32:
-      SumInRankOrder<uint32_t>(operands);
-      break;
-    case DType::kU8:
-      SumInRankOrder<uint8_t>(operands);
-      break;
-    default:
-      return Failed("all-reduce cannot sum ", NameOf(first.dtype));
-  }
-  return absl::OkStatus();
-}
-
-class ThreadCommunicator final : public Communicator {
+// Of a send and its receive, the one that comes second makes the copy.
+class ThreadCommunicator final : public HostCommunicator {
  public:
   ThreadCommunicator(Peers& peers, std::shared_ptr<Meeting> meeting)
-      : peers_(peers), meeting_(std::move(meeting)) {}
+      : HostCommunicator(peers), meeting_(std::move(meeting)), seat_(meeting_->seats[peers.rank()]) {}
 
-  absl::Status AllReduce(Stream& /*stream*/, void* data, int64_t count, DType dtype) override {
-    const Operand operand = {data, count, dtype};
-    std::unique_lock lock(meeting_->mutex);
-    RETURN_IF_ERROR(peers_.status());
-    std::vector<const Operand*>& waiting = meeting_->waiting;
-    const Operand*& mine = waiting[peers_.rank()];
-    mine = &operand;
-    if (std::ranges::count(waiting, nullptr) == 0) {
-      const absl::Status summed = Sum(waiting);
-      peers_.Fail(summed);
-      if (summed.ok()) std::ranges::fill(waiting, nullptr);
-      meeting_->finished.notify_all();
-    }
-    PeerWatch watch(peers_);
-    while (mine != nullptr) {
-      if (absl::Status status = watch.Check(); !status.ok()) {
-        mine = nullptr;
-        return status;
-      }
-      meeting_->finished.wait_for(lock, std::chrono::milliseconds(10));
-    }
+ private:
+  absl::Status Open(size_t most_messages) override {
+    const std::lock_guard lock(meeting_->mutex);
+    seat_.unmatched.reserve(most_messages);
     return absl::OkStatus();
   }
 
-  // Nothing outlasts the call that issued it.
-  absl::Status Poll() override { return absl::OkStatus(); }
-  void Abort() override {}
+  absl::Status Transfer(size_t axis, std::span<const Message> messages) override {
+    std::unique_lock lock(meeting_->mutex);
+    absl::Status status;
+    for (Message message : messages) {
+      message.peer = mesh().Neighbour(peers().rank(), axis, message.peer);
+      if (status.ok()) status = Offer(message);
+    }
+    for (PeerWatch watch(peers()); status.ok() && !seat_.unmatched.empty();) {
+      status = watch.Check();
+      if (status.ok()) seat_.emptied.wait_for(lock, std::chrono::milliseconds(10));
+    }
+    seat_.unmatched.clear();
+    return status;
+  }
 
- private:
-  Peers& peers_;
+  absl::Status Offer(const Message& mine) {
+    Meeting::Seat& other = meeting_->seats[mine.peer];
+    const auto theirs = std::ranges::find_if(other.unmatched, [&](const Message& message) {
+      return message.peer == peers().rank() && message.sent != mine.sent;
+    });
+    if (theirs == other.unmatched.end()) {
+      seat_.unmatched.push_back(mine);
+      return absl::OkStatus();
+    }
+    const Message& send = mine.sent ? mine : *theirs;
+    const Message& receive = mine.sent ? *theirs : mine;
+    if (send.bytes != receive.bytes) {
+      return Failed("rank ", receive.peer, " sent ", send.bytes, " bytes to rank ", send.peer,
+                    ", which expected ", receive.bytes);
+    }
+    std::memcpy(receive.data, send.data, send.bytes);
+    other.unmatched.erase(theirs);
+    if (other.unmatched.empty()) other.emptied.notify_one();
+    return absl::OkStatus();
+  }
+
   std::shared_ptr<Meeting> meeting_;
+  Meeting::Seat& seat_;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstddef>
+#include <cstring>
 #include <future>
 #include <string>
 #include <thread>
@@ -15,12 +17,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A buffer is summed piece by piece. A piece stays in cache and fits UCC's pooled scratch memory; and as each
-// has a wait of its own, a long transfer is not mistaken for a late peer.
-constexpr int64_t kPieceBytes = 512 << 10;
 constexpr auto kSpinTime = std::chrono::microseconds(50);
 constexpr auto kLongestSleep = std::chrono::milliseconds(1);
 constexpr auto kCleanUpTimeout = std::chrono::seconds(2);
+constexpr uint16_t kDataTag = 1;
+constexpr uint16_t kTokenTag = 2;
+constexpr std::string_view kTransfer = "send or receive";
 
 absl::StatusOr<ucc_datatype_t> UccType(DType dtype) {
   switch (dtype) {
@@ -35,34 +37,44 @@ absl::StatusOr<ucc_datatype_t> UccType(DType dtype) {
     case DType::kU8:
       return UCC_DT_UINT8;
     default:
-      return Failed("all-reduce cannot sum ", NameOf(dtype));
+      return Failed("a collective cannot sum ", NameOf(dtype));
   }
 }
 
-// UCC's start-up exchange, which is done by the time that it returns.
-ucc_status_t GatherOverPeers(void* mine, void* all, size_t bytes, void* peers, void** request) {
-  *request = peers;
-  const auto parts = static_cast<Peers*>(peers)->AllGather(std::string(static_cast<char*>(mine), bytes));
+// The ranks of one team.
+struct Members {
+  Peers* peers = nullptr;
+  std::vector<int64_t> ranks;
+};
+
+// UCC's start-up exchange, which is done by the time that it returns. All groups along an axis make their
+// teams at once, so each can pick its part out of one exchange among all ranks.
+ucc_status_t GatherOverPeers(void* mine, void* all, size_t bytes, void* context, void** request) {
+  *request = context;
+  const auto& members = *static_cast<Members*>(context);
+  const auto parts = members.peers->AllGather(std::string(static_cast<char*>(mine), bytes));
   if (!parts.ok()) return UCC_ERR_NO_MESSAGE;
   char* next = static_cast<char*>(all);
-  for (const std::string& part : *parts) {
-    if (part.size() != bytes) return UCC_ERR_INVALID_PARAM;
-    next = std::ranges::copy(part, next).out;
+  for (const int64_t rank : members.ranks) {
+    if ((*parts)[rank].size() != bytes) return UCC_ERR_INVALID_PARAM;
+    next = std::ranges::copy((*parts)[rank], next).out;
   }
   return UCC_OK;
 }
 
-class UccCommunicator final : public Communicator {
+class UccCommunicator final : public HostCommunicator {
  public:
-  UccCommunicator(const UccLibrary& ucc, Peers& peers) : ucc_(ucc), peers_(peers) {}
+  UccCommunicator(const UccLibrary& ucc, Peers& peers) : HostCommunicator(peers), ucc_(ucc) {}
 
   // UCC's clean-up waits for ever for a collective that was cut short, and for a dead peer to drain its
   // queue. So after a failure all is abandoned: never progressed again, it touches no buffer. A peer may also
   // die just now, so even a sound job waits for the clean-up only so long.
   ~UccCommunicator() override {
-    if (!idle_ || !peers_.status().ok()) return;
-    std::packaged_task<void()> clean_up([ucc = ucc_, library = library_, context = context_, team = team_] {
-      while (ucc.ucc_team_destroy(team) == UCC_INPROGRESS) {
+    if (!open_ || !peers().status().ok()) return;
+    std::packaged_task<void()> clean_up([ucc = ucc_, library = library_, context = context_, teams = teams_] {
+      for (ucc_team_h team : teams) {
+        while (team != nullptr && ucc.ucc_team_destroy(team) == UCC_INPROGRESS) {
+        }
       }
       ucc.ucc_context_destroy(context);
       ucc.ucc_finalize(library);
@@ -76,29 +88,48 @@ class UccCommunicator final : public Communicator {
     }
   }
 
-  absl::Status Start() {
-    RETURN_IF_ERROR(CreateContext());
-    RETURN_IF_ERROR(CreateTeam());
-    idle_ = true;
-    // The first sum connects the ranks. If it cannot, UCC reports success all the same.
-    int32_t reached = 1;
-    RETURN_IF_ERROR(Sum(&reached, 1, DType::kI32));
-    return Check("reach the other ranks", reached == peers_.size() ? UCC_OK : UCC_ERR_NO_RESOURCE);
+  absl::Status AllReduce(Stream& /*stream*/, size_t axis, void* data, int64_t count, DType dtype) override {
+    return FailJobUnlessOk(Sum(axis, data, count, dtype));
   }
-
-  absl::Status AllReduce(Stream& /*stream*/, void* data, int64_t count, DType dtype) override {
-    const absl::Status status = Sum(data, count, dtype);
-    return status.ok() ? status : FailJob(peers_, status);
-  }
-
-  // Nothing outlasts the call that issued it.
-  absl::Status Poll() override { return absl::OkStatus(); }
-  void Abort() override {}
 
  private:
+  // A message on its way. UCC sends at once, and a rank that is busy with another collective would have to
+  // store all that arrives; so a long message waits for a token from its receiver.
+  struct Flight {
+    Message rest;
+    bool needs_token = false;
+    ucc_coll_req_h request = nullptr;
+  };
+
+  absl::Status Open(size_t most_messages) override {
+    flights_.reserve(most_messages);
+    RETURN_IF_ERROR(CreateContext());
+    teams_.resize(mesh().axes().size());
+    for (size_t axis = 0; axis < teams_.size(); ++axis) {
+      if (mesh().size(axis) > 1) RETURN_IF_ERROR(CreateTeam(axis));
+    }
+    for (size_t axis = 0; axis < teams_.size(); ++axis) RETURN_IF_ERROR(Greet(axis));
+    open_ = true;
+    return absl::OkStatus();
+  }
+
+  // The first message connects two ranks. If it cannot, UCC reports success all the same.
+  absl::Status Greet(size_t axis) {
+    std::vector<char> heard(mesh().size(axis));
+    heard[Coordinate(axis)] = 1;
+    std::vector<Message> messages;
+    for (int peer = 0; peer < mesh().size(axis); ++peer) {
+      if (peer == Coordinate(axis)) continue;
+      messages.push_back({peer, &heard[peer], 1, false});
+      messages.push_back({peer, &heard[Coordinate(axis)], 1, true});
+    }
+    RETURN_IF_ERROR(Transfer(axis, messages));
+    return Check("reach the other ranks", std::ranges::count(heard, 0) == 0 ? UCC_OK : UCC_ERR_NO_RESOURCE);
+  }
+
   absl::Status Check(std::string_view action, ucc_status_t result) const {
     if (result == UCC_OK) return absl::OkStatus();
-    return Failed("rank ", peers_.rank(), ": UCC could not ", action, ": ", ucc_.ucc_status_string(result),
+    return Failed("rank ", peers().rank(), ": UCC could not ", action, ": ", ucc_.ucc_status_string(result),
                   " (UCX_LOG_LEVEL=warn and UCC_LOG_LEVEL=warn show more)");
   }
 
@@ -107,7 +138,7 @@ class UccCommunicator final : public Communicator {
   // core away for a whole time slice.
   template <typename Test>
   absl::Status Await(std::string_view action, const Test& test) {
-    PeerWatch watch(peers_);
+    PeerWatch watch(peers());
     const Clock::time_point start = Clock::now();
     while (true) {
       ucc_.ucc_context_progress(context_);
@@ -138,58 +169,121 @@ class UccCommunicator final : public Communicator {
     return Check("set up shared memory", created);
   }
 
-  absl::Status CreateTeam() {
+  absl::Status CreateTeam(size_t axis) {
     const auto done = [](void* /*request*/) { return UCC_OK; };
+    Members members{&peers(), mesh().Group(peers().rank(), axis)};
     ucc_team_params_t params = {};
-    params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB;
-    params.ep = peers_.rank();
+    params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB |
+                  UCC_TEAM_PARAM_FIELD_ID;
+    params.id = axis + 1;  // Saves the ranks from agreeing on one.
+    params.ep = Coordinate(axis);
     params.ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG;
     params.oob = {.allgather = GatherOverPeers,
                   .req_test = done,
                   .req_free = done,
-                  .coll_info = &peers_,
-                  .n_oob_eps = static_cast<uint32_t>(peers_.size()),
-                  .oob_ep = static_cast<uint32_t>(peers_.rank())};
-    RETURN_IF_ERROR(Check("connect the ranks", ucc_.ucc_team_create_post(&context_, 1, &params, &team_)));
-    return Await("connect the ranks", [&] { return ucc_.ucc_team_create_test(team_); });
+                  .coll_info = &members,
+                  .n_oob_eps = static_cast<uint32_t>(members.ranks.size()),
+                  .oob_ep = static_cast<uint32_t>(params.ep)};
+    ucc_team_h& team = teams_[axis];
+    RETURN_IF_ERROR(Check("connect the ranks", ucc_.ucc_team_create_post(&context_, 1, &params, &team)));
+    return Await("connect the ranks", [&] { return ucc_.ucc_team_create_test(team); });
   }
 
-  absl::Status Sum(void* data, int64_t count, DType dtype) {
+  absl::Status Post(std::string_view action, size_t axis, ucc_coll_args_t args, ucc_coll_req_h& request) {
+    RETURN_IF_ERROR(peers().status());
+    RETURN_IF_ERROR(Check(action, ucc_.ucc_collective_init(&args, &request, teams_[axis])));
+    return Check(action, ucc_.ucc_collective_post(request));
+  }
+
+  absl::Status Sum(size_t axis, void* data, int64_t count, DType dtype) {
     ASSIGN_OR_RETURN(const ucc_datatype_t type, UccType(dtype));
-    const int64_t piece = kPieceBytes / SizeOf(dtype);
-    for (int64_t first = 0; first < count; first += piece) {
-      RETURN_IF_ERROR(peers_.status());
-      RETURN_IF_ERROR(SumPiece({.buffer = static_cast<std::byte*>(data) + first * SizeOf(dtype),
-                                .count = static_cast<ucc_count_t>(std::min(piece, count - first)),
-                                .datatype = type,
-                                .mem_type = UCC_MEMORY_TYPE_HOST}));
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status SumPiece(const ucc_coll_buffer_info_t& buffer) {
     ucc_coll_args_t args = {};
     args.mask = UCC_COLL_ARGS_FIELD_FLAGS;
     args.flags = UCC_COLL_ARGS_FLAG_IN_PLACE;
     args.coll_type = UCC_COLL_TYPE_ALLREDUCE;
     args.op = UCC_OP_SUM;
-    args.src.info = buffer;
-    args.dst.info = buffer;
-    ucc_coll_req_h request = nullptr;
-    RETURN_IF_ERROR(Check("all-reduce", ucc_.ucc_collective_init(&args, &request, team_)));
-    idle_ = false;
-    RETURN_IF_ERROR(Check("all-reduce", ucc_.ucc_collective_post(request)));
-    RETURN_IF_ERROR(Await("all-reduce", [&] { return ucc_collective_test(request); }));
-    idle_ = true;
-    return Check("all-reduce", ucc_.ucc_collective_finalize(request));
+    const int64_t piece = kPieceBytes / SizeOf(dtype);
+    for (int64_t first = 0; first < count; first += piece) {
+      args.src.info = args.dst.info = {.buffer = static_cast<std::byte*>(data) + first * SizeOf(dtype),
+                                       .count = static_cast<ucc_count_t>(std::min(piece, count - first)),
+                                       .datatype = type,
+                                       .mem_type = UCC_MEMORY_TYPE_HOST};
+      ucc_coll_req_h request = nullptr;
+      RETURN_IF_ERROR(Post("all-reduce", axis, args, request));
+      RETURN_IF_ERROR(Await("all-reduce", [&] { return ucc_collective_test(request); }));
+      RETURN_IF_ERROR(Check("all-reduce", ucc_.ucc_collective_finalize(request)));
+    }
+    return absl::OkStatus();
+  }
+
+  // UCC's sends and receives are broadcasts within a set of two ranks.
+  absl::Status PostMessage(size_t axis, const Message& message, uint16_t tag, ucc_coll_req_h& request) {
+    const int sender = message.sent ? Coordinate(axis) : message.peer;
+    const int receiver = message.sent ? message.peer : Coordinate(axis);
+    ucc_coll_args_t args = {};
+    args.mask = UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
+    args.coll_type = UCC_COLL_TYPE_BCAST;
+    args.tag = tag;
+    args.root = sender;
+    args.active_set = {.start = args.root, .stride = receiver - sender, .size = 2};
+    args.src.info = {.buffer = message.data,
+                     .count = static_cast<ucc_count_t>(message.bytes),
+                     .datatype = UCC_DT_UINT8,
+                     .mem_type = UCC_MEMORY_TYPE_HOST};
+    return Post(kTransfer, axis, args, request);
+  }
+
+  // Posts the token or the next piece, if any is left.
+  absl::Status Advance(size_t axis, Flight& flight) {
+    Message& rest = flight.rest;
+    if (std::exchange(flight.needs_token, false)) {
+      return PostMessage(axis, {rest.peer, &tokens_[rest.sent ? 1 : 0], 1, !rest.sent}, kTokenTag,
+                         flight.request);
+    }
+    if (rest.bytes == 0) return absl::OkStatus();
+    const Message piece{rest.peer, rest.data, std::min(rest.bytes, kPieceBytes), rest.sent};
+    rest.data = static_cast<std::byte*>(rest.data) + piece.bytes;
+    rest.bytes -= piece.bytes;
+    return PostMessage(axis, piece, kDataTag, flight.request);
+  }
+
+  // Each message goes at its own pace, since one peer may not come until another has been served.
+  absl::Status Transfer(size_t axis, std::span<const Message> messages) override {
+    flights_.clear();
+    std::array<Message, 2> own{};  // A receive from this rank itself, and the send.
+    for (const Message& message : messages) {
+      if (message.peer == Coordinate(axis)) {
+        own[message.sent ? 1 : 0] = message;
+      } else {
+        RETURN_IF_ERROR(Advance(axis, flights_.emplace_back(message, message.bytes > kPieceBytes)));
+      }
+    }
+    if (own[0].bytes > 0) std::memcpy(own[0].data, own[1].data, own[0].bytes);
+    const auto ended = [](const Flight& flight) {
+      return ucc_collective_test(flight.request) != UCC_INPROGRESS;
+    };
+    while (!flights_.empty()) {
+      RETURN_IF_ERROR(
+          Await(kTransfer, [&] { return std::ranges::any_of(flights_, ended) ? UCC_OK : UCC_INPROGRESS; }));
+      for (Flight& flight : flights_) {
+        if (!ended(flight)) continue;
+        RETURN_IF_ERROR(Check(kTransfer, ucc_collective_test(flight.request)));
+        RETURN_IF_ERROR(
+            Check(kTransfer, ucc_.ucc_collective_finalize(std::exchange(flight.request, nullptr))));
+        RETURN_IF_ERROR(Advance(axis, flight));
+      }
+      std::erase_if(flights_, [](const Flight& flight) { return flight.request == nullptr; });
+    }
+    return absl::OkStatus();
   }
 
   const UccLibrary& ucc_;
-  Peers& peers_;
   ucc_lib_h library_ = nullptr;
   ucc_context_h context_ = nullptr;
-  ucc_team_h team_ = nullptr;
-  bool idle_ = false;  // Started, and not inside a collective.
+  std::vector<ucc_team_h> teams_;  // For each axis that has more than one rank.
+  bool open_ = false;
+  std::vector<Flight> flights_;
+  std::array<char, 2> tokens_{};  // One to send, and one to receive into.
 };
 
 }  // namespace
@@ -197,9 +291,7 @@ class UccCommunicator final : public Communicator {
 absl::StatusOr<std::unique_ptr<Communicator>> CreateUccCommunicator(Peers& peers) {
   const absl::StatusOr<UccLibrary>& ucc = LoadUcc();
   if (!ucc.ok()) return FailJob(peers, ucc.status());
-  auto communicator = std::make_unique<UccCommunicator>(*ucc, peers);
-  if (const absl::Status status = communicator->Start(); !status.ok()) return FailJob(peers, status);
-  return communicator;
+  return std::make_unique<UccCommunicator>(*ucc, peers);
 }
 
 }  // namespace sluice

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/device.h"
+#include "core/mesh.h"
 #include "core/tensor.h"
 
 namespace sluice {
@@ -38,15 +40,54 @@ inline bool RanksMayShareGpus() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
-// Collectives over all ranks, which issue them in one order, each from one thread. A call that has to
-// wait gives up once Peers::status() is an error. Must not outlive its Peers or its Device.
+// A tensor of which each rank of a group has, or gets, its ShareOf the blocks.
+struct CutTensor {
+  const void* input = nullptr;
+  void* output = nullptr;
+  int64_t blocks = 0;  // Of the whole.
+  int64_t block_bytes = 0;
+
+  // In bytes.
+  Range Part(int parts, int index) const {
+    const Range share = ShareOf(blocks, parts, index);
+    return {share.begin * block_bytes, share.size * block_bytes};
+  }
+};
+
+// A send or a receive.
+struct Message {
+  int peer = 0;  // A coordinate on the axis.
+  void* data = nullptr;
+  int64_t bytes = 0;
+  bool sent = false;
+};
+
+// Collectives within a group: the ranks that differ on one axis of a mesh, of which there must be two or
+// more. Each is work on `stream`. A rank issues its own from one thread at a time, in an order that all its
+// groups share. A call that has to wait gives up once Peers::status() is an error. Must not outlive its Peers
+// or its Device.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // Sums `count` elements of f32, f64, i64, i32 or u8 in place, as work on `stream`. Every rank gets
-  // the same bits.
-  virtual absl::Status AllReduce(Stream& stream, void* data, int64_t count, DType dtype) = 0;
+  // All ranks call it together, once and before all else, from the thread that calls Peers::AllGather.
+  virtual absl::Status Connect(const Mesh& mesh) = 0;
+  // Makes the connections that exchanges with these peers need, which their first use would otherwise make in
+  // the middle of a step. Only `peer` and `sent` count. The peers call it too, while no step runs.
+  virtual absl::Status PrepareExchanges(size_t /*axis*/, std::span<const Message> /*messages*/) {
+    return absl::OkStatus();
+  }
+
+  // Sums `count` elements of f32, f64, i64, i32 or u8 in place. Every rank gets the same bits.
+  virtual absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) = 0;
+  // From this rank's parts to the wholes.
+  virtual absl::Status AllGather(Stream& stream, size_t axis, std::span<const CutTensor> tensors) = 0;
+  // From wholes, which stay unchanged, to this rank's parts of their sums. The types are AllReduce's.
+  virtual absl::Status ReduceScatter(Stream& stream, size_t axis, std::span<const CutTensor> tensors,
+                                     DType dtype) = 0;
+  // At most one send to each peer and one receive from it, which all go on at once. Only those peers take
+  // part. A send may wait until its receive is issued.
+  virtual absl::Status Exchange(Stream& stream, size_t axis, std::span<const Message> messages) = 0;
 
   // An error in work that was issued earlier. Any thread may ask.
   virtual absl::Status Poll() = 0;

@@ -94,6 +94,8 @@ absl::Status Program::Impl::StartExecutor() {
   Peers& peers = *cluster_.state().peers;
   if (peers.size() > 1) {
     ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(peers, device()));
+    const Strategy& strategy = decision_.strategy;
+    RETURN_IF_ERROR(communicator_->Connect(Mesh::Of(1, strategy.pipeline, strategy.data, strategy.tensor)));
   }
   Executor::Options options{.trace = spec_.trace};
   options.timeout_seconds = spec_.timeout_seconds.value_or(options.timeout_seconds);

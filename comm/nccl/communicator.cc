@@ -2,13 +2,14 @@
 
 #include <nccl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
-#include <functional>
 #include <mutex>
 #include <string_view>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -42,7 +43,7 @@ absl::StatusOr<ncclDataType_t> NcclTypeOf(DType dtype) {
     case DType::kU8:
       return ncclUint8;
     default:
-      return Failed("an all-reduce cannot sum ", NameOf(dtype));
+      return Failed("a collective cannot sum ", NameOf(dtype));
   }
 }
 
@@ -60,85 +61,188 @@ void Configure(int rank) {
   setenv("NCCL_SHM_DISABLE", "1", 1);
 }
 
-absl::StatusOr<ncclUniqueId> ShareUniqueId(Peers& peers) {
-  // Ranks that are threads of one process all wait here, so none reads the environment while it changes.
-  RETURN_IF_ERROR(peers.AllGather("").status());
-  static std::once_flag configured;
-  std::call_once(configured, Configure, peers.rank());
-
+// Gives the id that the rank `first` of this rank's group has made.
+absl::StatusOr<ncclUniqueId> ShareUniqueId(Peers& peers, int first) {
   ncclUniqueId id{};
-  if (peers.rank() == 0) RETURN_IF_ERROR(Check(ncclGetUniqueId(&id), "ncclGetUniqueId"));
+  if (peers.rank() == first) RETURN_IF_ERROR(Check(ncclGetUniqueId(&id), "ncclGetUniqueId"));
   ASSIGN_OR_RETURN(const auto ids, peers.AllGather(std::string(id.internal, sizeof id.internal)));
-  ids[0].copy(id.internal, sizeof id.internal);
+  ids[first].copy(id.internal, sizeof id.internal);
   return id;
 }
 
-// Non-blocking, since only then can a rank that waits for a dead peer give up.
+// Has one NCCL communicator for each axis. They are non-blocking, since only then can a rank that waits for a
+// dead peer give up; and as one stream carries all of their work, they cannot overtake each other.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(Peers& peers, Device& device) : peers_(peers), device_(device) {}
 
   ~NcclCommunicator() override {
-    if (comm_ == nullptr) return;
-    if (device_.AttachThread().ok() && peers_.status().ok() && Poll().ok() &&
-        Complete(ncclCommFinalize(comm_), "ncclCommFinalize", kShutdownDeadline).ok()) {
-      ncclCommDestroy(comm_);
-    } else {
+    bool sound = device_.AttachThread().ok() && peers_.status().ok() && Poll().ok();
+    for (ncclComm_t comm : comms_) {
+      if (comm == nullptr || !sound) continue;
+      sound = Complete(ncclCommFinalize(comm), "ncclCommFinalize", kShutdownDeadline).ok();
+    }
+    if (!sound) {
       Abort();
+      return;
+    }
+    for (ncclComm_t comm : comms_) {
+      if (comm != nullptr) ncclCommDestroy(comm);
     }
   }
 
-  absl::Status Connect() {
-    RETURN_IF_ERROR(device_.AttachThread());
-    ASSIGN_OR_RETURN(const Memory scratch, device_.Allocate(kBufferAlignment, MemoryKind::kDevice));
-    ASSIGN_OR_RETURN(const auto stream, device_.CreateStream());
-    ASSIGN_OR_RETURN(const auto done, device_.CreateEvent(/*timed=*/false));
-    ASSIGN_OR_RETURN(const ncclUniqueId id, ShareUniqueId(peers_));
-
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    absl::Status status = Complete(ncclCommInitRankConfig(&comm_, peers_.size(), id, peers_.rank(), &config),
-                                   "ncclCommInitRankConfig");
-    if (status.ok()) status = WarmUp(*stream, *done, scratch.get());
-    // Freeing the scratch memory would wait for a collective that is stuck.
-    if (!status.ok()) Abort();
-    return status;
+  absl::Status Connect(const Mesh& mesh) override {
+    mesh_ = mesh;
+    comms_.resize(mesh.axes().size());
+    return SetUp([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(scratch_, device_.Allocate(ScratchBytes(), MemoryKind::kDevice));
+      ASSIGN_OR_RETURN(stream_, device_.CreateStream());
+      ASSIGN_OR_RETURN(done_, device_.CreateEvent(/*timed=*/false));
+      // Ranks that are threads of one process all wait here, so none reads the environment while it changes.
+      RETURN_IF_ERROR(peers_.AllGather("").status());
+      static std::once_flag configured;
+      std::call_once(configured, Configure, peers_.rank());
+      for (size_t axis = 0; axis < comms_.size(); ++axis) {
+        if (mesh.size(axis) == 1) continue;
+        RETURN_IF_ERROR(Join(axis));
+        RETURN_IF_ERROR(WarmUp(axis));
+      }
+      return absl::OkStatus();
+    });
   }
 
-  absl::Status AllReduce(Stream& stream, void* data, int64_t count, DType dtype) override {
+  // NCCL connects two ranks at their first message in each direction, whatever its size. Connecting all
+  // pairs would take buffers for each.
+  absl::Status PrepareExchanges(size_t axis, std::span<const Message> messages) override {
+    std::vector<Message> greetings;
+    for (const Message& message : messages)
+      greetings.push_back({message.peer, Scratch(message.sent ? 0 : 1 + message.peer), 1, message.sent});
+    return SetUp([&] { return Finish(Exchange(*stream_, axis, greetings)); });
+  }
+
+  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
     ASSIGN_OR_RETURN(const ncclDataType_t type, NcclTypeOf(dtype));
-    if (count == 0) return absl::OkStatus();
-    std::unique_lock lock(mutex_);
-    if (comm_ == nullptr) return Stopped();
-    const ncclResult_t result = ncclAllReduce(data, data, count, type, ncclSum, comm_,
-                                              static_cast<cudaStream_t>(stream.native_handle()));
-    lock.unlock();
-    return Complete(result, "ncclAllReduce");
+    return Issue(stream, axis, "an all-reduce", [&](Group& group) {
+      if (count > 0) group.Note(ncclAllReduce(data, data, count, type, ncclSum, group.comm, group.stream));
+    });
+  }
+
+  absl::Status AllGather(Stream& stream, size_t axis, std::span<const CutTensor> tensors) override {
+    const auto even = [](Group& group, const CutTensor& tensor, int64_t bytes) {
+      return ncclAllGather(tensor.input, tensor.output, bytes, ncclUint8, group.comm, group.stream);
+    };
+    const auto one = [self = Coordinate(axis)](Group& group, const CutTensor& tensor, int root, Range part) {
+      void* place = static_cast<char*>(tensor.output) + part.begin;
+      return ncclBroadcast(root == self ? tensor.input : place, place, part.size, ncclUint8, root, group.comm,
+                           group.stream);
+    };
+    return IssueParts(stream, axis, "an all-gather", tensors, even, one);
+  }
+
+  absl::Status ReduceScatter(Stream& stream, size_t axis, std::span<const CutTensor> tensors,
+                             DType dtype) override {
+    ASSIGN_OR_RETURN(const ncclDataType_t type, NcclTypeOf(dtype));
+    const auto even = [&](Group& group, const CutTensor& tensor, int64_t bytes) {
+      return ncclReduceScatter(tensor.input, tensor.output, bytes / SizeOf(dtype), type, ncclSum, group.comm,
+                               group.stream);
+    };
+    const auto one = [&](Group& group, const CutTensor& tensor, int root, Range part) {
+      return ncclReduce(static_cast<const char*>(tensor.input) + part.begin,
+                        root == Coordinate(axis) ? tensor.output : nullptr, part.size / SizeOf(dtype), type,
+                        ncclSum, root, group.comm, group.stream);
+    };
+    return IssueParts(stream, axis, "a reduce-scatter", tensors, even, one);
+  }
+
+  absl::Status Exchange(Stream& stream, size_t axis, std::span<const Message> messages) override {
+    return Issue(stream, axis, "an exchange", [&](Group& group) {
+      for (const auto& [peer, data, bytes, sent] : messages) {
+        if (bytes == 0) continue;
+        group.Note(sent ? ncclSend(data, bytes, ncclUint8, peer, group.comm, group.stream)
+                        : ncclRecv(data, bytes, ncclUint8, peer, group.comm, group.stream));
+      }
+    });
   }
 
   absl::Status Poll() override { return Idle("a collective").status(); }
 
+  // One communicator's abort may wait for the stream, and so for another's kernel. In a group, all are told
+  // to stop before any is waited for.
   void Abort() override {
-    if (comm_ == nullptr) return;
+    if (std::exchange(aborted_, true)) return;
     device_.AttachThread().IgnoreError();
-    ncclCommAbort(comm_);
-    comm_ = nullptr;
+    ncclGroupStart();
+    for (ncclComm_t comm : comms_) {
+      if (comm != nullptr) ncclCommAbort(comm);
+    }
+    ncclGroupEnd();
   }
 
  private:
+  // Calls that NCCL launches together.
+  struct Group {
+    ncclComm_t comm = nullptr;
+    cudaStream_t stream = nullptr;
+    ncclResult_t result = ncclSuccess;
+
+    void Note(ncclResult_t next) {
+      if (result == ncclSuccess || result == ncclInProgress) result = next;
+    }
+  };
+
   static absl::Status Stopped() { return Failed("NCCL was stopped after a failure"); }
+  int Coordinate(size_t axis) const { return mesh_.Coordinate(peers_.rank(), axis); }
+
+  // Room for a warm-up's input and output: an element of any type for each rank, and one more.
+  int64_t ScratchBytes() const { return 2 * (mesh_.ranks() + 1) * SizeOf(DType::kF64); }
+  void* Scratch(int64_t offset) const { return static_cast<char*>(scratch_.get()) + offset; }
+
+  absl::Status Issue(Stream& stream, size_t axis, std::string_view what,
+                     absl::FunctionRef<void(Group&)> calls) {
+    std::unique_lock lock(mutex_);
+    if (aborted_) return Stopped();
+    Group group{comms_[axis], static_cast<cudaStream_t>(stream.native_handle()), ncclGroupStart()};
+    calls(group);
+    group.Note(ncclGroupEnd());
+    lock.unlock();
+    return Complete(group.result, what);
+  }
+
+  // NCCL's own gather and scatter need equal parts. Other tensors take a call for each rank's part.
+  absl::Status IssueParts(Stream& stream, size_t axis, std::string_view what,
+                          std::span<const CutTensor> tensors,
+                          absl::FunctionRef<ncclResult_t(Group&, const CutTensor&, int64_t)> even,
+                          absl::FunctionRef<ncclResult_t(Group&, const CutTensor&, int, Range)> one) {
+    const int parts = mesh_.size(axis);
+    return Issue(stream, axis, what, [&](Group& group) {
+      for (const CutTensor& tensor : tensors) {
+        if (tensor.blocks * tensor.block_bytes == 0) continue;
+        if (tensor.blocks % parts == 0) {
+          group.Note(even(group, tensor, tensor.Part(parts, 0).size));
+          continue;
+        }
+        for (int root = 0; root < std::min<int64_t>(parts, tensor.blocks); ++root)
+          group.Note(one(group, tensor, root, tensor.Part(parts, root)));
+      }
+    });
+  }
 
   // Whether the last call has finished on the host.
   absl::StatusOr<bool> Idle(std::string_view call) {
     const std::lock_guard lock(mutex_);
-    if (comm_ == nullptr) return Stopped();
-    ncclResult_t state = ncclSuccess;
-    RETURN_IF_ERROR(Check(ncclCommGetAsyncError(comm_, &state), call));
-    RETURN_IF_ERROR(Check(state, call));
-    return state == ncclSuccess;
+    if (aborted_) return Stopped();
+    bool idle = true;
+    for (ncclComm_t comm : comms_) {
+      if (comm == nullptr) continue;
+      ncclResult_t state = ncclSuccess;
+      RETURN_IF_ERROR(Check(ncclCommGetAsyncError(comm, &state), call));
+      RETURN_IF_ERROR(Check(state, call));
+      idle = idle && state == ncclSuccess;
+    }
+    return idle;
   }
 
-  absl::Status Await(const std::function<absl::StatusOr<bool>()>& ready, std::string_view call,
+  absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> ready, std::string_view call,
                      std::chrono::seconds deadline) {
     const Clock::time_point start = Clock::now();
     while (true) {
@@ -161,37 +265,67 @@ class NcclCommunicator final : public Communicator {
     return Await([&] { return Idle(call); }, call, deadline);
   }
 
-  // Loads the kernel for each type, and shows that the ranks reach each other.
-  absl::Status WarmUp(Stream& stream, Event& done, void* scratch) {
+  absl::Status SetUp(absl::FunctionRef<absl::Status()> work) {
+    absl::Status status = device_.AttachThread();
+    if (status.ok()) status = work();
+    if (status.ok()) return status;
+    // The others may be waiting for this rank inside NCCL; and whatever frees memory next would wait for a
+    // collective that is stuck.
+    peers_.Fail(status);
+    const std::lock_guard lock(mutex_);
+    Abort();
+    return status;
+  }
+
+  absl::Status Join(size_t axis) {
+    ASSIGN_OR_RETURN(const ncclUniqueId id, ShareUniqueId(peers_, mesh_.Neighbour(peers_.rank(), axis, 0)));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return Complete(ncclCommInitRankConfig(&comms_[axis], mesh_.size(axis), id, Coordinate(axis), &config),
+                    "ncclCommInitRankConfig");
+  }
+
+  // Waits for the GPU to end what was just issued on `stream_`.
+  absl::Status Finish(const absl::Status& issued) {
+    RETURN_IF_ERROR(issued);
+    RETURN_IF_ERROR(stream_->Record(*done_));
+    const auto finished = [&]() -> absl::StatusOr<bool> {
+      RETURN_IF_ERROR(Poll());
+      return done_->Done();
+    };
+    return Await(finished, "a first collective", kCallDeadline);
+  }
+
+  // Loads the kernel for each call and type, and shows that the ranks reach each other.
+  absl::Status WarmUp(size_t axis) {
     for (const DType dtype : {DType::kF32, DType::kF64, DType::kI64, DType::kI32, DType::kU8}) {
-      RETURN_IF_ERROR(AllReduce(stream, scratch, kBufferAlignment / SizeOf(dtype), dtype));
-      RETURN_IF_ERROR(stream.Record(done));
-      const auto finished = [&]() -> absl::StatusOr<bool> {
-        RETURN_IF_ERROR(Poll());
-        return done.Done();
-      };
-      RETURN_IF_ERROR(Await(finished, "its first all-reduce", kCallDeadline));
+      RETURN_IF_ERROR(Finish(AllReduce(*stream_, axis, Scratch(0), 1, dtype)));
+      for (const int blocks : {1, mesh_.size(axis)}) {
+        const CutTensor tensor{Scratch(0), Scratch(ScratchBytes() / 2), blocks, SizeOf(dtype)};
+        RETURN_IF_ERROR(Finish(ReduceScatter(*stream_, axis, {&tensor, 1}, dtype)));
+        if (dtype == DType::kU8) RETURN_IF_ERROR(Finish(AllGather(*stream_, axis, {&tensor, 1})));
+      }
     }
     return absl::OkStatus();
   }
 
   Peers& peers_;
   Device& device_;
+  Mesh mesh_;
+  // For setting up.
+  Memory scratch_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Event> done_;
   // Asking for the state also tidies up after the last call, so Poll must not overlap another call.
   std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
+  std::vector<ncclComm_t> comms_;  // Null for an axis of one rank.
+  bool aborted_ = false;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> CreateNcclCommunicator(Peers& peers, Device& device) {
-  auto communicator = std::make_unique<NcclCommunicator>(peers, device);
-  if (absl::Status status = communicator->Connect(); !status.ok()) {
-    // The others may be waiting for this rank inside NCCL.
-    peers.Fail(status);
-    return status;
-  }
-  return communicator;
+  return std::make_unique<NcclCommunicator>(peers, device);
 }
 
 }  // namespace sluice

@@ -6,7 +6,7 @@
 
 namespace sluice {
 
-// All ranks call this together, each with a CUDA device. It returns once NCCL has made its connections.
+// For a CUDA device. Its Connect returns once NCCL has made its connections and loaded its kernels.
 absl::StatusOr<std::unique_ptr<Communicator>> CreateNcclCommunicator(Peers& peers, Device& device);
 
 }  // namespace sluice

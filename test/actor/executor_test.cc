@@ -80,10 +80,15 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
     return matmul_ ? script_.on_matmul() : absl::OkStatus();
   }
 
-  absl::Status AllReduce(Stream& stream, void* /*data*/, int64_t /*count*/, DType /*dtype*/) override {
+  absl::Status Connect(const Mesh& /*mesh*/) override { return absl::OkStatus(); }
+  absl::Status AllReduce(Stream& stream, size_t /*axis*/, void* /*data*/, int64_t /*count*/,
+                         DType /*dtype*/) override {
     dynamic_cast<Puppet&>(stream).stuck_ = script_.collectives_hang;
     return script_.on_collective();
   }
+  absl::Status AllGather(Stream&, size_t, std::span<const CutTensor>) override { std::abort(); }
+  absl::Status ReduceScatter(Stream&, size_t, std::span<const CutTensor>, DType) override { std::abort(); }
+  absl::Status Exchange(Stream&, size_t, std::span<const Message>) override { std::abort(); }
   absl::Status Poll() override { return absl::OkStatus(); }
   void Abort() override { script_.aborted = true; }
 

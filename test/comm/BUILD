@@ -7,6 +7,18 @@ cc_library(
     deps = ["@env//:gtest"],
 )
 
+cc_library(
+    name = "mesh_cases",
+    testonly = True,
+    srcs = ["mesh_cases.cc"],
+    hdrs = ["mesh_cases.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        "//core:backend",
+        "@env//:gtest",
+    ],
+)
+
 cc_test(
     name = "comm_test",
     size = "medium",
@@ -19,6 +31,7 @@ cc_test(
     tags = ["tsan"],
     deps = [
         ":child_process",
+        ":mesh_cases",
         "//comm",
         "@env//:gtest_main",
     ],

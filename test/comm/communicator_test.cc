@@ -5,11 +5,13 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <random>
 #include <thread>
 
 #include "comm/cpu_communicators.h"
 #include "gtest/gtest.h"
+#include "test/comm/mesh_cases.h"
 #include "test/comm/ranks.h"
 
 namespace sluice {
@@ -29,24 +31,14 @@ class UnusedStream final : public Stream {
 template <typename T>
 absl::Status Sum(Communicator& communicator, std::vector<T>& values) {
   UnusedStream stream;
-  return communicator.AllReduce(stream, values.data(), std::ssize(values), DTypeOf<T>());
+  return communicator.AllReduce(stream, kDataAxis, values.data(), std::ssize(values), DTypeOf<T>());
 }
 
-template <typename T>
-void ExpectExactSums(const Peers& peers, Communicator& communicator) {
-  const int size = peers.size();
-  // The last is several pieces and a ragged end, for every type.
-  for (const int count : {0, 1, 3, 1000, 600'001}) {
-    std::vector<T> values(count);
-    std::vector<T> expected(count);
-    for (int64_t i = 0; i < count; ++i) {
-      const int triangle = size * (size - 1) / 2;
-      values[i] = static_cast<T>(i % 41 + peers.rank());
-      expected[i] = static_cast<T>(i % 41 * size + triangle);
-    }
-    ASSERT_EQ(Sum(communicator, values), absl::OkStatus());
-    EXPECT_TRUE(values == expected) << count << " " << NameOf(DTypeOf<T>());
-  }
+std::unique_ptr<Communicator> Connect(Ranks kind, Peers& peers, std::optional<Mesh> mesh = {}) {
+  auto communicator =
+      (kind == Ranks::kThreads ? CreateInProcessCommunicator(peers) : CreateUccCommunicator(peers)).value();
+  EXPECT_EQ(communicator->Connect(mesh.value_or(Mesh::Of(1, 1, peers.size(), 1))), absl::OkStatus());
+  return communicator;
 }
 
 // Of such different sizes that their sum depends on its order.
@@ -62,25 +54,22 @@ std::vector<float> Terms(int rank, int count) {
 
 class CommunicatorTest : public testing::TestWithParam<Ranks> {
  protected:
-  static std::unique_ptr<Communicator> Create(Peers& peers) {
-    const bool threads = GetParam() == Ranks::kThreads;
-    return (threads ? CreateInProcessCommunicator(peers) : CreateUccCommunicator(peers)).value();
-  }
+  static std::unique_ptr<Communicator> Create(Peers& peers) { return Connect(GetParam(), peers); }
 };
 INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, testing::Values(Ranks::kThreads, Ranks::kProcesses));
 
-TEST_P(CommunicatorTest, SumsEveryTypeFromAnotherThread) {
-  for (const int size : {1, 2, 3, 4}) {
-    RunRanks(GetParam(), size, [](std::unique_ptr<Peers>& peers) {
-      const std::unique_ptr<Communicator> communicator = Create(*peers);
-      const std::jthread thread([&] {
-        ExpectExactSums<float>(*peers, *communicator);
-        ExpectExactSums<double>(*peers, *communicator);
-        ExpectExactSums<int64_t>(*peers, *communicator);
-        ExpectExactSums<int32_t>(*peers, *communicator);
-        ExpectExactSums<uint8_t>(*peers, *communicator);
-      });
+TEST_P(CommunicatorTest, WorksAlongEachAxisFromAnotherThread) {
+  for (const Mesh& mesh :
+       {Mesh::Of(1, 1, 2, 2), Mesh::Of(1, 2, 1, 3), Mesh::Of(1, 1, 4, 1), Mesh::Of(1, 2, 2, 2)}) {
+    RunRanks(GetParam(), mesh.ranks(), [&](std::unique_ptr<Peers>& peers) {
+      const std::unique_ptr<Communicator> communicator = Connect(GetParam(), *peers, mesh);
+      std::vector<std::byte> memory(kMeshCaseBytes);
+      UnusedStream stream;
+      const MeshRank rank{mesh, peers->rank(), *communicator, stream, memory.data(), absl::OkStatus};
+      std::thread thread(RunMeshCases, rank);
       EXPECT_EQ(peers->AllGather("meanwhile").status(), absl::OkStatus());
+      thread.join();
+      EXPECT_EQ(peers->AllGather("all are done").status(), absl::OkStatus());
     });
   }
 }
@@ -121,16 +110,29 @@ TEST_P(CommunicatorTest, SeveralMayExistAndEndAtDifferentTimes) {
   });
 }
 
-TEST_P(CommunicatorTest, AWaitEndsWithThePeersFailure) {
-  RunRanks(GetParam(), 3, [](std::unique_ptr<Peers>& peers) {
-    const std::unique_ptr<Communicator> communicator = Create(*peers);
+TEST_P(CommunicatorTest, EveryWaitEndsWithThePeersFailure) {
+  // In each pair, the first rank makes a call of another kind, and the second stays away.
+  RunRanks(GetParam(), 10, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator = Connect(GetParam(), *peers, Mesh::Of(1, 5, 2, 1));
     ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
-    if (peers->rank() == 1) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    if (peers->rank() % 2 == 1) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));
       peers->Fail(absl::DataLossError("bad sample"));
+      return;
     }
-    std::vector<float> values(1'000'000);
-    EXPECT_EQ(Sum(*communicator, values), absl::DataLossError("bad sample"));
+    UnusedStream stream;
+    std::vector<float> input(1'000'000);
+    std::vector<float> output(input.size());
+    const CutTensor tensor{input.data(), output.data(), std::ssize(input), sizeof(float)};
+    const Message message{1, input.data(), 4 * std::ssize(input), peers->rank() == 6};
+    const auto call = [&] {
+      if (peers->rank() == 0) return Sum(*communicator, input);
+      if (peers->rank() == 2) return communicator->AllGather(stream, kDataAxis, {&tensor, 1});
+      if (peers->rank() == 4)
+        return communicator->ReduceScatter(stream, kDataAxis, {&tensor, 1}, DType::kF32);
+      return communicator->Exchange(stream, kDataAxis, {&message, 1});
+    };
+    EXPECT_EQ(call(), absl::DataLossError("bad sample"));
   });
 }
 
@@ -144,18 +146,21 @@ TEST_P(CommunicatorTest, AWaitForARankThatHasFinishedEnds) {
 }
 
 TEST_P(CommunicatorTest, RefusesATypeThatItCannotSum) {
-  RunRanks(GetParam(), 1, [](std::unique_ptr<Peers>& peers) {
+  RunRanks(GetParam(), 2, [](std::unique_ptr<Peers>& peers) {
     UnusedStream stream;
     bool value = true;
-    EXPECT_PRED3(IsError, Create(*peers)->AllReduce(stream, &value, 1, DType::kBool), kInternal, "sum bool");
+    const std::unique_ptr<Communicator> communicator = Create(*peers);
+    peers->AllGather("all have one").IgnoreError();
+    EXPECT_PRED3(IsError, communicator->AllReduce(stream, kDataAxis, &value, 1, DType::kBool), kInternal,
+                 "sum bool");
   });
 }
 
 TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
   RunRanks(Ranks::kThreads, 2, [](std::unique_ptr<Peers>& peers) {
     std::vector<float> values(3 + peers->rank());
-    EXPECT_PRED3(IsError, Sum(*CreateInProcessCommunicator(*peers).value(), values), kInternal,
-                 "3 f32 on rank 0 met one of 4 f32 on rank 1");
+    EXPECT_PRED3(IsError, Sum(*Connect(Ranks::kThreads, *peers), values), kInternal,
+                 "rank 0 sent 4 bytes to rank 1, which expected 8");
   });
 }
 
@@ -163,7 +168,7 @@ TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
   // Several times each, since the survivors may be inside a piece or between two.
   for (const int victim : {0, 2, 0, 2, 1, 1}) {
     const auto body = [&](std::unique_ptr<Peers>& peers) {
-      const std::unique_ptr<Communicator> communicator = CreateUccCommunicator(*peers).value();
+      const std::unique_ptr<Communicator> communicator = Connect(Ranks::kProcesses, *peers);
       ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
       const std::jthread killer([&] {
         std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -171,9 +176,14 @@ TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
       });
       absl::Status status;
       while (status.ok()) {
-        std::vector<float> values(2'000'000, 1);
+        std::vector<float> values(500'000, 1);
         status = Sum(*communicator, values);
         EXPECT_TRUE(!status.ok() || std::ranges::count(values, 3) == std::ssize(values));
+        std::vector<float> whole(3 * values.size());
+        const CutTensor tensor{values.data(), whole.data(), std::ssize(whole), sizeof(float)};
+        UnusedStream stream;
+        if (status.ok()) status = communicator->AllGather(stream, kDataAxis, {&tensor, 1});
+        EXPECT_TRUE(!status.ok() || std::ranges::count(whole, 3) == std::ssize(whole));
       }
       EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
     };
@@ -193,7 +203,7 @@ TEST(UccCommunicator, LeavesSignalHandlersAlone) {
   };
   const auto before = handlers();
   RunRanks(Ranks::kProcesses, 2, [&](std::unique_ptr<Peers>& peers) {
-    const std::unique_ptr<Communicator> communicator = CreateUccCommunicator(*peers).value();
+    const std::unique_ptr<Communicator> communicator = Connect(Ranks::kProcesses, *peers);
     EXPECT_EQ(handlers(), before);
   });
 }

@@ -213,6 +213,11 @@ void Machine::Submit(Timeline* timeline, Work work) {
     if (!CheckPlace(*timeline, name, access)) work.compute = nullptr;
     CheckOrder(timeline->gpu(), timeline->clock(), name, access);
   }
+  // NCCL's kernels on one GPU may deadlock if they can start in either order.
+  for (const Timeline& other : gpu.timelines) {
+    if (work.collective && other.last_collective() > timeline->clock().At(&other))
+      Report(FaultKind::kCollectiveOrder, name, " is not ordered after a collective on ", other.name());
+  }
   if (work.compute) {
     work.compute = [this, accesses = work.accesses, compute = work.compute] { Confine(accesses, compute); };
   }

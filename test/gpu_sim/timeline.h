@@ -53,6 +53,8 @@ class Timeline {
   int64_t submitted() const { return submitted_; }
   int64_t finished() const { return submitted_ - static_cast<int64_t>(pending_.size()); }
   int64_t last_collective() const { return last_collective_; }
+  // Whether RunTo is under way, so that the caller is something that its next work waits for.
+  bool running() const { return running_; }
 
   void Append(Work work);
   // Runs up to `tick`, and with that only what it needs of other streams. False if it cannot get there yet.

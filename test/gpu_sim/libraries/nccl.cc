@@ -1,7 +1,8 @@
-// NCCL's all-reduce between the GPUs of one process, through non-blocking communicators.
+// NCCL's collectives between the GPUs of one process, through non-blocking communicators.
 #include <nccl.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "test/gpu_sim/libraries/runtime.h"
@@ -9,78 +10,146 @@
 namespace sluice::gpu_sim {
 namespace {
 
-// One rank's part in a collective.
+enum class Kind : uint8_t { kAllReduce, kAllGather, kReduceScatter, kBroadcast, kReduce, kMessage };
+constexpr const char* kKindNames[] = {"all-reduce", "all-gather", "reduce-scatter",
+                                      "broadcast",  "reduce",     "message"};
+
+// One rank's part in a collective or a message.
 struct Share {
+  Kind kind;
   const void* input;
   void* output;
   size_t count;
   ncclDataType_t type;
-  Timeline* timeline;
+  int root = 0;
+  Timeline* timeline = nullptr;
   int64_t tick = 0;
+
+  std::string Describe() const {
+    return absl::StrCat(kKindNames[static_cast<size_t>(kind)], " of ", count, " of type ", type,
+                        " with root ", root);
+  }
 };
 
 struct Collective {
-  std::map<int, Share> shares;  // By rank.
-  bool summed = false;
+  int size = 0;
+  std::map<int, Share> shares;  // By rank. A message is a broadcast from 0 to 1.
+  bool done = false;
 };
+
+// A sender and a receiver, or kEveryone.
+using Channel = std::pair<int, int>;
+constexpr Channel kEveryone{-1, -1};
 
 struct Clique {
   int size = 0;
   std::set<int> gpus;  // Of the ranks that have joined.
-  std::deque<Collective> collectives;
+  std::map<Channel, std::deque<Collective>> collectives;
   bool mismatched = false;
   bool abandoned = false;  // By any rank.
+};
+
+// A call in a group that has not been launched.
+struct Request {
+  Share share;
+  Channel channel;
+  int seat;  // Its key among the shares.
 };
 
 // Guarded by the machine's lock.
 std::map<int64_t, std::shared_ptr<Clique>> forming;
 int64_t last_id = 0;
 
-// Sums in rank order, so that all get the same bits.
+thread_local int group_depth = 0;
+thread_local ncclComm_t group_comm = nullptr;
+thread_local std::vector<Request> group_requests;
+
 template <typename T>
-void Sum(const Collective& collective) {
-  std::vector<T> sums(collective.shares.at(0).count);
-  for (const auto& [rank, share] : collective.shares) {
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<const T*>(share.input)[i];
-  }
-  for (const auto& [rank, share] : collective.shares) std::ranges::copy(sums, static_cast<T*>(share.output));
+void Add(std::vector<char>& sums, const void* terms) {
+  auto* sum = reinterpret_cast<T*>(sums.data());
+  for (size_t i = 0; i < sums.size() / sizeof(T); ++i) sum[i] += static_cast<const T*>(terms)[i];
 }
 
 struct ElementType {
   int64_t bytes;
-  void (*sum)(const Collective&);
+  void (*add)(std::vector<char>&, const void*);
+  std::array<char, std::size(kKindNames)> kernels{};  // Only their addresses count.
 };
 // Integers wrap.
-const std::map<ncclDataType_t, ElementType> kTypes = {{ncclFloat32, {4, Sum<float>}},
-                                                      {ncclFloat64, {8, Sum<double>}},
-                                                      {ncclInt64, {8, Sum<uint64_t>}},
-                                                      {ncclInt32, {4, Sum<uint32_t>}},
-                                                      {ncclUint8, {1, Sum<uint8_t>}}};
+const std::map<ncclDataType_t, ElementType> kTypes = {{ncclFloat32, {4, Add<float>}},
+                                                      {ncclFloat64, {8, Add<double>}},
+                                                      {ncclInt64, {8, Add<uint64_t>}},
+                                                      {ncclInt32, {4, Add<uint32_t>}},
+                                                      {ncclUint8, {1, Add<uint8_t>}}};
 
-// A collective runs once every rank's stream has come to it.
-bool Meet(const Clique& clique, Collective& collective, bool arithmetic) {
-  if (collective.summed) return true;
-  if (clique.mismatched || clique.abandoned || std::ssize(collective.shares) < clique.size) return false;
-  for (const auto& [rank, share] : collective.shares) {
-    if (!share.timeline->RunTo(share.tick - 1)) return false;
+bool Sums(Kind kind) {
+  return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
+}
+
+// What the share in this seat reads, and what it writes.
+std::pair<Access, Access> AccessesOf(const Share& share, int seat, int size) {
+  const int64_t bytes = static_cast<int64_t>(share.count) * kTypes.at(share.type).bytes;
+  Access input{share.input, share.kind == Kind::kReduceScatter ? bytes * size : bytes, false};
+  Access output{share.output, share.kind == Kind::kAllGather ? bytes * size : bytes, true};
+  const bool root = seat == share.root;
+  if ((share.kind == Kind::kBroadcast || share.kind == Kind::kMessage) && !root) input.bytes = 0;
+  if ((share.kind == Kind::kReduce && !root) || (share.kind == Kind::kMessage && root)) output.bytes = 0;
+  return {input, output};
+}
+
+// Sums in rank order, so that all get the same bits.
+void Compute(const Collective& collective) {
+  std::vector<char> result;
+  for (const auto& [seat, share] : collective.shares) {
+    const int64_t bytes = AccessesOf(share, seat, collective.size).first.bytes;
+    const auto* input = static_cast<const char*>(share.input);
+    if (Sums(share.kind) && seat > 0) {
+      kTypes.at(share.type).add(result, input);
+    } else {
+      result.insert(result.end(), input, input + bytes);
+    }
   }
-  if (arithmetic) kTypes.at(collective.shares.at(0).type).sum(collective);
-  return collective.summed = true;
+  for (const auto& [seat, share] : collective.shares) {
+    const int64_t bytes = AccessesOf(share, seat, collective.size).second.bytes;
+    std::copy_n(result.data() + (share.kind == Kind::kReduceScatter ? seat * bytes : 0), bytes,
+                static_cast<char*>(share.output));
+  }
+}
+
+// A collective runs once the stream of every rank in it has come to it.
+bool Meet(Machine& machine, Clique& clique, Collective& collective) {
+  if (collective.done) return true;
+  if (clique.mismatched || clique.abandoned || std::ssize(collective.shares) < collective.size) return false;
+  for (const auto& [seat, share] : collective.shares) {
+    if (share.timeline->RunTo(share.tick - 1)) continue;
+    if (share.timeline->running()) {
+      machine.Report(FaultKind::kCollectiveOrder, "deadlock: the ", share.Describe(), " on ",
+                     share.timeline->name(), " is needed by earlier work of that stream");
+      clique.mismatched = true;
+    }
+    return false;
+  }
+  if (!std::exchange(collective.done, true) && machine.options().arithmetic) Compute(collective);
+  return true;
 }
 
 }  // namespace
 }  // namespace sluice::gpu_sim
 
 using sluice::gpu_sim::Call;
+using sluice::gpu_sim::Channel;
+using sluice::gpu_sim::Collective;
 using sluice::gpu_sim::FaultKind;
+using sluice::gpu_sim::Kind;
 using sluice::gpu_sim::Machine;
+using sluice::gpu_sim::Request;
 
 struct ncclComm {
   std::shared_ptr<sluice::gpu_sim::Clique> clique;
   int rank = 0;
   int gpu = 0;
-  size_t issued = 0;
-  sluice::gpu_sim::Timeline* timeline = nullptr;  // Of the last collective.
+  std::map<std::pair<Channel, int>, size_t> issued;  // By channel and seat.
+  sluice::gpu_sim::Timeline* timeline = nullptr;     // Of the last collective.
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
   bool finalized = false;
   // A call that returned ncclInProgress, which goes on each time that its state is asked for.
@@ -93,31 +162,76 @@ struct ncclComm {
     return false;
   }
 
-  void Enqueue(Machine& machine, sluice::gpu_sim::Share share) {
-    if (clique->collectives.size() == issued) clique->collectives.emplace_back();
-    sluice::gpu_sim::Collective& collective = clique->collectives[issued++];
-    for (const auto& [other_rank, other] : collective.shares) {
-      if (other.count == share.count && other.type == share.type) continue;
-      machine.Report(FaultKind::kCollectiveOrder, "all-reduce ", issued, " has ", share.count,
-                     " elements of type ", share.type, " on rank ", rank, ", but ", other.count, " of type ",
-                     other.type, " on rank ", other_rank);
+  Collective& Join(Machine& machine, const Request& request) {
+    std::deque<Collective>& collectives = clique->collectives[request.channel];
+    const size_t number = issued[{request.channel, request.seat}]++;
+    const bool message = request.share.kind == Kind::kMessage;
+    if (message && number == 0) machine.Stall(gpu, "the first message between two ranks");
+    if (collectives.size() == number) collectives.push_back({.size = message ? 2 : clique->size});
+    Collective& collective = collectives[number];
+    for (const auto& [seat, other] : collective.shares) {
+      if (other.Describe() == request.share.Describe()) continue;
+      machine.Report(FaultKind::kCollectiveOrder, "rank ", rank, " has the ", request.share.Describe(),
+                     " where another has the ", other.Describe());
       clique->mismatched = true;
     }
-    timeline = share.timeline;
-    share.tick = timeline->submitted() + 1;
-    collective.shares[rank] = share;
-    ++machine.counts().collectives;
-    const int64_t bytes = static_cast<int64_t>(share.count) * sluice::gpu_sim::kTypes.at(share.type).bytes;
-    const auto ready = [clique = clique, aborted = aborted, &collective,
-                        arithmetic = machine.options().arithmetic] {
-      return *aborted || Meet(*clique, collective, arithmetic);
+    collective.shares[request.seat] = request.share;
+    return collective;
+  }
+
+  // A group is one kernel, whose parts go on independently.
+  void Enqueue(Machine& machine, std::vector<Request> requests) {
+    timeline = requests[0].share.timeline;
+    sluice::gpu_sim::Work work{.name = "a collective", .collective = true};
+    std::vector<Collective*> parts;
+    for (Request& request : requests) {
+      request.share.tick = timeline->submitted() + 1;
+      parts.push_back(&Join(machine, request));
+      const auto [input, output] = AccessesOf(request.share, request.seat, clique->size);
+      work.accesses.insert(work.accesses.end(), {input, output});
+    }
+    work.ready = [&machine, clique = clique, aborted = aborted, parts] {
+      return *aborted ||
+             std::ranges::all_of(parts, [&](Collective* part) { return Meet(machine, *clique, *part); });
     };
-    machine.Submit(timeline, {.name = "an all-reduce",
-                              .accesses = {{share.input, bytes, false}, {share.output, bytes, true}},
-                              .ready = ready,
-                              .collective = true});
+    ++machine.counts().collectives;
+    machine.Submit(timeline, std::move(work));
   }
 };
+
+namespace sluice::gpu_sim {
+namespace {
+
+ncclResult_t Ask(ncclComm_t comm, cudaStream_t stream, Request request, ncclRedOp_t op = ncclSum) {
+  Share& share = request.share;
+  const auto outside = [&](int rank) { return rank < 0 || rank >= comm->clique->size; };
+  const auto [sender, receiver] = request.channel;
+  if (op != ncclSum || !kTypes.contains(share.type) || stream == nullptr || outside(share.root) ||
+      (share.kind == Kind::kMessage && (outside(sender) || outside(receiver))))
+    return ncclInvalidArgument;
+  share.timeline = TimelineOf(stream);
+  {
+    const Call machine;
+    if (!comm->ExpectIdle(*machine, "a collective")) return ncclInvalidUsage;
+    if (group_comm != nullptr && (group_comm != comm || group_requests[0].share.timeline != share.timeline)) {
+      machine->Report(FaultKind::kMisuse, "a group over several communicators or streams is not simulated");
+      return ncclInvalidUsage;
+    }
+    machine->Load(comm->gpu, &kTypes.at(share.type).kernels[static_cast<size_t>(share.kind)],
+                  "an NCCL kernel");
+  }
+  ncclGroupStart();
+  group_comm = comm;
+  group_requests.push_back(request);
+  return ncclGroupEnd();
+}
+
+ncclResult_t AskAll(ncclComm_t comm, cudaStream_t stream, const Share& share, ncclRedOp_t op = ncclSum) {
+  return Ask(comm, stream, {share, kEveryone, comm->rank}, op);
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "the simulated NCCL refused"; }
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
@@ -158,19 +272,60 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
-// It reaches the stream only later, so an event that is recorded too soon does not cover it.
-ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                           ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclGroupStart() {
+  ++sluice::gpu_sim::group_depth;
+  return ncclSuccess;
+}
+
+// The work reaches the stream only later, so an event that is recorded too soon does not cover it.
+ncclResult_t ncclGroupEnd() {
+  if (sluice::gpu_sim::group_depth == 0) return ncclInvalidUsage;
+  if (--sluice::gpu_sim::group_depth > 0 || sluice::gpu_sim::group_comm == nullptr) return ncclSuccess;
   const Call machine;
-  if (op != ncclSum || !sluice::gpu_sim::kTypes.contains(type) || stream == nullptr)
-    return ncclInvalidArgument;
-  if (!comm->ExpectIdle(*machine, "ncclAllReduce")) return ncclInvalidUsage;
-  machine->Load(comm->gpu, &sluice::gpu_sim::kTypes.at(type), "an NCCL kernel");
-  comm->unfinished = [=, &machine = *machine] {
-    comm->Enqueue(machine, {input, output, count, type, sluice::gpu_sim::TimelineOf(stream)});
+  ncclComm_t comm = std::exchange(sluice::gpu_sim::group_comm, nullptr);
+  comm->unfinished = [comm, &machine = *machine,
+                      requests = std::exchange(sluice::gpu_sim::group_requests, {})] {
+    comm->Enqueue(machine, requests);
     return true;
   };
   return ncclInProgress;
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return sluice::gpu_sim::AskAll(comm, stream, {Kind::kAllReduce, input, output, count, type}, op);
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return sluice::gpu_sim::AskAll(comm, stream, {Kind::kAllGather, input, output, count, type});
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return sluice::gpu_sim::AskAll(comm, stream, {Kind::kReduceScatter, input, output, count, type}, op);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return sluice::gpu_sim::AskAll(comm, stream, {Kind::kBroadcast, input, output, count, type, root});
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  return sluice::gpu_sim::AskAll(comm, stream, {Kind::kReduce, input, output, count, type, root}, op);
+}
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return sluice::gpu_sim::Ask(comm, stream,
+                              {{Kind::kMessage, input, nullptr, count, type}, {comm->rank, peer}, 0});
+}
+
+ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return sluice::gpu_sim::Ask(comm, stream,
+                              {{Kind::kMessage, nullptr, output, count, type}, {peer, comm->rank}, 1});
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

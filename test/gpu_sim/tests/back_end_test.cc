@@ -1,10 +1,7 @@
-// The CUDA back end and the NCCL communicator by themselves, on simulated GPUs.
+// The CUDA back end by itself, on simulated GPUs.
 #include <gtest/gtest.h>
 #include <nvrtc.h>
 
-#include <thread>
-
-#include "comm/peers.h"
 #include "core/ops/ops.h"
 #include "core/status.h"
 #include "job/cuda/loader.h"
@@ -101,64 +98,6 @@ TEST(SimulatedDevice, RefusesWhatTheMachineLacks) {
   EXPECT_EQ(
       device->Allocate(int64_t{81} << 30, MemoryKind::kDevice).status(),
       absl::ResourceExhaustedError("allocating 81.0 GiB on cuda (simulated H100, GPU 1): out of memory"));
-  ExpectNoFaults(simulation);
-}
-
-// Calls `body` on a thread for each rank, with that rank's GPU.
-void OnRanks(int ranks, const std::function<void(Peers&, Device&)>& body) {
-  const std::vector<std::unique_ptr<Peers>> peers = InProcessPeers(ranks);
-  std::vector<std::jthread> threads;
-  threads.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    threads.emplace_back([&, rank] { body(*peers[rank], *Plugin().create_device(rank).value()); });
-  }
-}
-
-// Rank r gives (r + 1) * i as element i.
-template <typename T>
-absl::Status ExpectSumsOverThreeRanks(int rank, Device& device, Communicator& communicator) {
-  constexpr int kCount = 21;
-  ASSIGN_OR_RETURN(const Memory host, device.Allocate(kCount * sizeof(T), MemoryKind::kHost));
-  ASSIGN_OR_RETURN(const Memory data, device.Allocate(kCount * sizeof(T), MemoryKind::kDevice));
-  ASSIGN_OR_RETURN(const auto stream, device.CreateStream());
-  ASSIGN_OR_RETURN(const auto done, device.CreateEvent(/*timed=*/false));
-  auto* values = static_cast<T*>(host.get());
-  for (int i = 0; i < kCount; ++i) values[i] = static_cast<T>(int64_t{rank + 1} * i);
-  RETURN_IF_ERROR(stream->Copy(data.get(), values, kCount * sizeof(T)));
-  RETURN_IF_ERROR(communicator.AllReduce(*stream, data.get(), kCount, DTypeOf<T>()));
-  RETURN_IF_ERROR(stream->Copy(values, data.get(), kCount * sizeof(T)));
-  RETURN_IF_ERROR(stream->Record(*done));
-  while (!done->Done().value()) std::this_thread::yield();
-  for (int i = 0; i < kCount; ++i) EXPECT_EQ(values[i], static_cast<T>(int64_t{6} * i));
-  return absl::OkStatus();
-}
-
-TEST(SimulatedNccl, SumsEveryType) {
-  const Simulation simulation({.gpus = 3, .seed = 1});
-  OnRanks(3, [](Peers& peers, Device& device) {
-    const auto communicator = Plugin().create_communicator(peers, device).value();
-    for (const auto check : {ExpectSumsOverThreeRanks<float>, ExpectSumsOverThreeRanks<double>,
-                             ExpectSumsOverThreeRanks<int64_t>, ExpectSumsOverThreeRanks<int32_t>,
-                             ExpectSumsOverThreeRanks<uint8_t>}) {
-      EXPECT_EQ(check(peers.rank(), device, *communicator), absl::OkStatus());
-    }
-  });
-  ExpectNoFaults(simulation);
-}
-
-TEST(SimulatedNccl, GivesUpOnARankThatNeverConnects) {
-  const Simulation simulation({.gpus = 2});
-  const absl::Status failure = Failed("rank 1 lost its GPU");
-  OnRanks(2, [&](Peers& peers, Device& device) {
-    if (peers.rank() == 0) {
-      EXPECT_EQ(Plugin().create_communicator(peers, device).status(), failure);
-      return;
-    }
-    // It takes the unique id, so the other goes on into NCCL.
-    for (int round = 0; round < 2; ++round) EXPECT_TRUE(peers.AllGather("").ok());
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    peers.Fail(failure);
-  });
   ExpectNoFaults(simulation);
 }
 

@@ -85,14 +85,25 @@ class SwappingCommunicator final : public Communicator {
  public:
   explicit SwappingCommunicator(std::unique_ptr<Communicator> real) : real_(std::move(real)) {}
 
-  absl::Status AllReduce(Stream& stream, void* data, int64_t count, DType dtype) override {
-    const auto issue = [=, this, &stream] { return real_->AllReduce(stream, data, count, dtype); };
+  absl::Status Connect(const Mesh& mesh) override { return real_->Connect(mesh); }
+  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
+    const auto issue = [=, this, &stream] { return real_->AllReduce(stream, axis, data, count, dtype); };
     if (++calls_ == 1) {
       first_ = issue;
       return absl::OkStatus();
     }
     RETURN_IF_ERROR(issue());
     return calls_ == 2 ? first_() : absl::OkStatus();
+  }
+  absl::Status AllGather(Stream& stream, size_t axis, std::span<const CutTensor> tensors) override {
+    return real_->AllGather(stream, axis, tensors);
+  }
+  absl::Status ReduceScatter(Stream& stream, size_t axis, std::span<const CutTensor> tensors,
+                             DType dtype) override {
+    return real_->ReduceScatter(stream, axis, tensors, dtype);
+  }
+  absl::Status Exchange(Stream& stream, size_t axis, std::span<const Message> messages) override {
+    return real_->Exchange(stream, axis, messages);
   }
   absl::Status Poll() override { return real_->Poll(); }
   void Abort() override { real_->Abort(); }
