@@ -115,6 +115,11 @@ Scalar ExprBuilder::Constant(double constant, DType dtype) {
 
 Scalar ExprBuilder::Cast(Scalar value, DType dtype) {
   if (value.dtype() == dtype) return value;
+  // Widening a stored float and narrowing it again changes no bit.
+  if (instr(value).op == ScalarOp::kCast && value.dtype() == DType::kF32 && IsFloat(dtype)) {
+    const Scalar source{this, instr(value).args[0]};
+    if (instr(source).op == ScalarOp::kInput && source.dtype() == dtype) return source;
+  }
   return Emit({.op = ScalarOp::kCast, .dtype = dtype, .args = {value.index}});
 }
 

@@ -1,11 +1,14 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <numeric>
+#include <ranges>
 
 #include "absl/strings/str_join.h"
 #include "core/ops/build.h"
 #include "core/status.h"
 #include "scheduler/passes.h"
+#include "scheduler/precision.h"
 
 namespace sluice {
 namespace {
@@ -50,7 +53,32 @@ absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vec
   return trained;
 }
 
+// For each value, where its gradient is summed: at its source if it is f32 cast to 16 bits, else at itself.
+ValueIds FindMasters(const Graph& graph) {
+  ValueIds masters(graph.value_count());
+  std::iota(masters.begin(), masters.end(), 0);
+  for (const Node& node : graph.nodes) {
+    const ValueId source = SourceOfCast(graph, node);
+    if (source != kNoValue && graph.type(source).dtype == DType::kF32) masters[node.outputs[0]] = source;
+  }
+  return masters;
+}
+
+// A 16-bit gradient as f32. If a product among the nodes from `first` on makes it, that stores its sums
+// unrounded, which also keeps any sum over ranks from coming before the cast.
+ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
+  for (size_t index = first; index < graph.nodes.size(); ++index) {
+    const Node node = graph.nodes[index];  // A copy, since the list grows.
+    if (node.op->precision != PrecisionClass::kLow || node.outputs != ValueIds{gradient}) continue;
+    const ValueId wide = graph.Add(*node.op, node.inputs, node.attrs.With("f32_result", 1));
+    if (graph.type(wide).dtype == DType::kF32) return wide;
+    break;
+  }
+  return ops::Convert(graph, gradient, DType::kF32);
+}
+
 void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& varies, ValueIds& grads) {
+  const ValueIds masters = FindMasters(graph);
   for (size_t index = forward_nodes; index-- > 0;) {
     const Node node = graph.nodes[index];  // A copy, since the list grows.
     GradientRequest request{.node = node};
@@ -60,16 +88,23 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
 
     graph.origin = {node.origin.scope, node.origin.location, Role::kBackward};
     graph.origin.stage = node.origin.stage;
+    const size_t first = graph.nodes.size();
     const ValueIds input_grads = node.op->gradient(graph, request);
+    for (Node& added : graph.nodes | std::views::drop(first)) {
+      if (node.attrs.Has("tf32") && added.op->precision == PrecisionClass::kLow) added.attrs.Set("tf32", 1);
+    }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
-      ValueId& sum = grads[node.inputs[i]];
-      sum = sum == kNoValue ? input_grads[i] : ops::Map(graph, ScalarOp::kAdd, {sum, input_grads[i]});
+      const ValueId master = masters[node.inputs[i]];
+      const ValueId term = master == node.inputs[i] ? input_grads[i] : Widened(graph, first, input_grads[i]);
+      ValueId& sum = grads[master];
+      sum = sum == kNoValue ? term : ops::Map(graph, ScalarOp::kAdd, {sum, term});
     }
   }
 }
 
-absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const Training& training) {
+absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const Training& training,
+                                                             Precision precision) {
   ASSIGN_OR_RETURN(const ValueId loss, FindLoss(graph, training.loss));
   ASSIGN_OR_RETURN(std::vector<bool> varies, FindTrained(graph, training.frozen));
   for (const Node& node : graph.nodes) {
@@ -82,10 +117,12 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
                    training.frozen.empty() ? "" : " that is not frozen");
   }
 
-  ValueIds grads(graph.value_count(), kNoValue);
   const size_t forward_nodes = graph.nodes.size();
   graph.origin = {.scope = training.loss, .role = Role::kBackward};
-  grads[loss] = ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
+  const ValueId seed = precision == Precision::kF16 ? ops::Reshape(graph, LossScale(graph), graph.shape(loss))
+                                                    : ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
+  ValueIds grads(graph.value_count(), kNoValue);
+  grads[loss] = seed;
   Backpropagate(graph, forward_nodes, varies, grads);
 
   std::vector<ParameterGradient> gradients;
@@ -98,8 +135,8 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
 
 }  // namespace
 
-std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision /*precision*/) {
-  absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training);
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision precision) {
+  absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training, precision);
   graph.origin = {};
   graph.Fail(gradients.status());
   return std::move(gradients).value_or(std::vector<ParameterGradient>());

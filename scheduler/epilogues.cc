@@ -46,6 +46,8 @@ void Absorb(Rewriter& rewriter, int index) {
   std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index);
   // In the backward pass, batch norm's kernels take the sums.
   if (!trail || product.origin.role != Role::kForward) return;
+  // No 16-bit kernel has an epilogue.
+  if (graph.type(product.inputs[0]).dtype != DType::kF32) return;
   const Shape vector{trail->channels()};
   const auto append = [&](Rate rate, const std::function<ValueId()>& build) {
     product.inputs.push_back(rewriter.Insert(index, rate, build));

@@ -144,6 +144,8 @@ void FoldInto(Rewriter& rewriter, int index) {
   Node product = rewriter.node(index);
   const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index);
   if (!trail || product.origin.rate == Rate::kOnce || !rewriter.IsConstant(product.inputs[1])) return;
+  // Scaled after they were rounded, 16-bit weights would be rounded twice.
+  if (graph.type(product.inputs[1]).dtype != DType::kF32) return;
   const Chain chain = FindChain(rewriter, *trail);
   if (!chain.scales) return;
 

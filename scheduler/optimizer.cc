@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <ranges>
 
 #include "core/ops/build.h"
 #include "core/status.h"
 #include "scheduler/passes.h"
+#include "scheduler/precision.h"
 
 namespace sluice {
 namespace {
@@ -102,17 +104,39 @@ ValueId LearningRate(Graph& graph, const Training& training, ValueId step) {
   });
 }
 
-// What all gradients are multiplied by, as in torch.nn.utils.clip_grad_norm_.
-ValueId ClipFactor(Graph& graph, const std::vector<ParameterGradient>& gradients, double max_norm) {
+ValueId SumOfSquares(Graph& graph, const std::vector<ParameterGradient>& gradients) {
   ValueId total = ops::Fill(graph, {}, DType::kF32, 0);
   // The last layers' gradients are ready first.
   for (const ParameterGradient& each : std::views::reverse(gradients)) {
     const ValueId squares = ops::Map(graph, ScalarOp::kMul, {each.gradient, each.gradient});
     total = ops::Map(graph, ScalarOp::kAdd, {total, ops::SumAll(graph, squares)});
   }
-  return ops::Map(graph, {total}, [&](const Scalars& x) {
-    return Apply(ScalarOp::kMin, max_norm / (Apply(ScalarOp::kSqrt, x[0]) + 1e-6), x[0].Like(1));
+  return total;
+}
+
+// What each update must know of all the gradients together. Either may be kNoValue.
+struct Verdict {
+  ValueId factor = kNoValue;  // Multiplies them, to undo the loss scale and to clip.
+  ValueId finite = kNoValue;  // If false, the step is skipped.
+};
+
+// Clips as torch.nn.utils.clip_grad_norm_ does. `loss_scale` may be kNoValue.
+Verdict Judge(Graph& graph, const std::vector<ParameterGradient>& gradients, std::optional<double> max_norm,
+              ValueId loss_scale) {
+  const bool scaled = loss_scale != kNoValue;
+  if (!scaled && !max_norm) return {};
+  const ValueId squares = SumOfSquares(graph, gradients);
+  ValueIds results = ops::MapMany(graph, {squares, loss_scale}, [&](ExprBuilder&, const Scalars& x) {
+    Scalar factor = scaled ? 1 / x[1] : x[0].Like(1);
+    if (max_norm) {
+      const Scalar norm = Apply(ScalarOp::kSqrt, x[0]) * factor;
+      factor = factor * Apply(ScalarOp::kMin, *max_norm / (norm + 1e-6), norm.Like(1));
+    }
+    // Any infinity or NaN among the gradients reaches their sum.
+    return scaled ? Scalars{factor, x[0] < std::numeric_limits<double>::infinity()} : Scalars{factor};
   });
+  results.resize(2, kNoValue);
+  return {results[0], results[1]};
 }
 
 // An optimizer: scalars computed once a step, the names of its state for each parameter, and a formula
@@ -160,8 +184,18 @@ size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
   return graph.variables.size() - 1;
 }
 
+// Returns the count of the earlier steps, or of those among them in which `condition` held.
+ValueId AddCounter(Graph& graph, const std::string& name, ValueId condition = kNoValue) {
+  Variable& counter = graph.variables[AddState(graph, name, {DType::kI64, {}})];
+  counter.updated = ops::Map(graph, {counter.value, condition}, [&](const Scalars& x) {
+    return condition == kNoValue ? x[0] + 1 : Select(x[1], x[0] + 1, x[0]);
+  });
+  return counter.value;
+}
+
 // One node, so that the weight and its state are each read and written once.
-void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gradient, ValueId clip_factor) {
+void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gradient,
+               const Verdict& verdict) {
   const Variable parameter = graph.variables[gradient.variable];
   graph.origin.scope = parameter.name;
   std::vector<size_t> variables{gradient.variable};
@@ -169,40 +203,46 @@ void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gr
     variables.push_back(
         AddState(graph, absl::StrCat(state, "/", parameter.name), graph.type(parameter.value)));
   }
-  ValueIds inputs{gradient.gradient, clip_factor};
+  ValueIds inputs{gradient.gradient, verdict.factor, verdict.finite};
   inputs.insert(inputs.end(), rule.scalars.begin(), rule.scalars.end());
   for (const size_t variable : variables) inputs.push_back(graph.variables[variable].value);
   const ValueIds updated = ops::MapMany(graph, inputs, [&](ExprBuilder&, const Scalars& x) {
-    const auto first_variable = x.end() - std::ssize(variables);
-    return rule.formula(clip_factor == kNoValue ? x[0] : x[0] * x[1], {x.begin() + 2, first_variable},
-                        {first_variable, x.end()});
+    const auto old = x.end() - std::ssize(variables);
+    Scalars next =
+        rule.formula(verdict.factor == kNoValue ? x[0] : x[0] * x[1], {x.begin() + 3, old}, {old, x.end()});
+    for (int i = 0; verdict.finite != kNoValue && i < std::ssize(next); ++i)
+      next[i] = Select(x[2], next[i], old[i]);
+    return next;
   });
   for (size_t i = 0; i < variables.size(); ++i) graph.variables[variables[i]].updated = updated[i];
 }
 
 }  // namespace
 
-void AddOptimizer(Graph& graph, const Training& training, Precision /*precision*/,
+void AddOptimizer(Graph& graph, const Training& training, Precision precision,
                   const std::vector<ParameterGradient>& gradients) {
   graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
   graph.Fail(Check(training));
-  if (std::ranges::count(graph.outputs, kLearningRateOutput, &GraphOutput::name) > 0) {
-    graph.Fail(
-        Invalid("the model has an output \"", kLearningRateOutput, "\", which is the learning rate's name"));
-  }
+  const auto reserve = [&](std::string_view name, std::string_view what) {
+    if (std::ranges::count(graph.outputs, name, &GraphOutput::name) > 0)
+      graph.Fail(Invalid("the model has an output \"", name, "\", which is the ", what, "'s name"));
+  };
+  const bool scaled = precision == Precision::kF16;
+  reserve(kLearningRateOutput, "learning rate");
+  if (scaled) reserve(kLossScaleOutput, "loss scale");
   if (!graph.status().ok()) return;
 
-  const size_t counter = AddState(graph, "step", {DType::kI64, {}});
-  const ValueId step = graph.variables[counter].value;
+  const ValueId step = AddCounter(graph, "step");
   const ValueId rate = LearningRate(graph, training, step);
   graph.outputs.push_back({std::string(kLearningRateOutput), rate});
+  const Verdict verdict =
+      Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph) : kNoValue);
+  // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
+  const ValueId updates = scaled ? AddCounter(graph, "updates", verdict.finite) : step;
   const UpdateRule rule = std::visit(
-      [&](const auto& optimizer) { return RuleFor(graph, optimizer, step, rate); }, training.optimizer);
-  graph.variables[counter].updated = ops::Map(graph, {step}, [](const Scalars& x) { return x[0] + 1; });
-
-  const ValueId clip_factor =
-      training.max_gradient_norm ? ClipFactor(graph, gradients, *training.max_gradient_norm) : kNoValue;
-  for (const ParameterGradient& gradient : gradients) AddUpdate(graph, rule, gradient, clip_factor);
+      [&](const auto& optimizer) { return RuleFor(graph, optimizer, updates, rate); }, training.optimizer);
+  if (scaled) AdaptLossScale(graph, verdict.finite);
+  for (const ParameterGradient& gradient : gradients) AddUpdate(graph, rule, gradient, verdict);
 }
 
 }  // namespace sluice

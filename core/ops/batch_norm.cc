@@ -44,8 +44,8 @@ Shape GroupShape(const KernelSpec& spec) {
 
 absl::StatusOr<Types> InferMoments(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
-  if (x.dtype != DType::kF32 || x.rank() < 2)
-    return Invalid("BatchNorm input is ", ToString(x), ", but must be f32 [N,C,...]");
+  RETURN_IF_ERROR(CheckFloatType("BatchNorm input", x));
+  if (x.rank() < 2) return Invalid("BatchNorm input is ", ToString(x), ", but must be [N,C,...]");
   return Types{{DType::kF64, GroupShape(spec)}};
 }
 
@@ -58,18 +58,18 @@ absl::StatusOr<Types> InferNorm(const KernelSpec& spec) {
                      ToString(spec.inputs[i]));
     }
   }
-  return Types{{DType::kF32, x}, channels, channels};
+  return Types{{spec.inputs[0].dtype, x}, channels, channels};
 }
 
 absl::StatusOr<Types> InferGradSums(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   Types outputs{{DType::kF32, GroupShape(spec)}, {DType::kF32, {x[1]}}, {DType::kF32, {x[1]}}};
-  if (spec.inputs.size() > 3) outputs.push_back({DType::kF32, x});
+  if (spec.inputs.size() > 3) outputs.push_back({spec.inputs[0].dtype, x});
   return outputs;
 }
 
 absl::StatusOr<Types> InferGradInput(const KernelSpec& spec) {
-  return Types{{DType::kF32, spec.inputs[0].shape}};
+  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
 }
 
 // The whole gradient of x, through the moments too, which is why those pass none back themselves.
@@ -180,12 +180,14 @@ std::vector<InPlace> Over(const KernelSpec& spec, size_t output, std::initialize
 }  // namespace
 
 const OpDef kBatchMoments{.name = "batch_moments",
+                          .precision = PrecisionClass::kAny,
                           .infer = InferMoments,
                           .signatures = Shardings,
                           .cuts = Cuts::kNone,
                           .localize = LocalizeMoments,
                           .layouts = Layouts};
 const OpDef kBatchNorm{.name = "batch_norm",
+                       .precision = PrecisionClass::kAny,
                        .infer = InferNorm,
                        .gradient = Gradient,
                        .signatures = Shardings,
@@ -248,7 +250,12 @@ ValueId Normalize(Graph& graph, ValueId x, ValueId gamma, ValueId beta, ValueId 
   const ValueId scale = Map(graph, {gamma, variance},
                             [&](const Scalars& v) { return v[0] / Apply(ScalarOp::kSqrt, v[1] + eps); });
   return Map(graph, {x, PerChannel(graph, mean, x), PerChannel(graph, scale, x), PerChannel(graph, beta, x)},
-             [](const Scalars& v) { return (v[0] - v[1]) * v[2] + v[3]; });
+             [](const Scalars& v) {
+               // A 16-bit x may come with f32 statistics.
+               const bool floats = IsFloat(v[0].dtype());
+               const Scalar wide = floats ? Cast(v[0], v[1].dtype()) : v[0];
+               return Cast((wide - v[1]) * v[2] + v[3], v[0].dtype());
+             });
 }
 
 }  // namespace sluice::ops

@@ -10,6 +10,12 @@ TensorType WeightOf(const KernelSpec& spec) {
                                         : spec.inputs[1];
 }
 
+Types Result(const KernelSpec& spec, const Shape& shape) {
+  return {{spec.attrs.Has("f32_result") ? DType::kF32 : spec.inputs[0].dtype, shape}};
+}
+
+absl::StatusOr<Types> InferGradient(const KernelSpec& spec) { return Result(spec, spec.attrs.Ints("shape")); }
+
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   const TensorType weight = WeightOf(spec);
   RETURN_IF_ERROR(CheckFloats("Conv2d input", spec.inputs[0], 4));
@@ -34,7 +40,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
     window[i] = (w[2 + i] - 1) * dilations[i] + 1;
   }
   ASSIGN_OR_RETURN(const Shape size, SlideWindow("Conv2d", x, window, spec.attrs));
-  return Types{{DType::kF32, {x[0], w[0], size[0], size[1]}}};
+  return Result(spec, {x[0], w[0], size[0], size[1]});
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {
@@ -91,6 +97,7 @@ double Flops(const TensorType& y, const TensorType& w) {
 }  // namespace
 
 const OpDef kConv{.name = "conv",
+                  .precision = PrecisionClass::kLow,
                   .infer = Infer,
                   .gradient = Gradient,
                   .signatures = SplitImages,
@@ -99,7 +106,8 @@ const OpDef kConv{.name = "conv",
                   .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], WeightOf(spec)); }};
 const OpDef kConvGradInput{
     .name = "conv_grad_input",
-    .infer = InferFromShapeAttr,
+    .precision = PrecisionClass::kLow,
+    .infer = InferGradient,
     .gradient = TransposedGradient,
     .signatures = SplitImages,
     .layouts = ReadsWeight,
@@ -107,7 +115,8 @@ const OpDef kConvGradInput{
     .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], WeightOf(spec)); }};
 const OpDef kConvGradWeight{
     .name = "conv_grad_weight",
-    .infer = InferFromShapeAttr,
+    .precision = PrecisionClass::kLow,
+    .infer = InferGradient,
     .signatures = SumOverImages,
     .layouts = WritesWeight,
     .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[1], spec.outputs[0]); }};

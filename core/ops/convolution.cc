@@ -96,8 +96,12 @@ absl::StatusOr<Axes> Check(const Graph& graph, ValueId x, ValueId weight, ValueI
   absl::StrAppend(&op, input.rank() - 2, "d");
   RETURN_IF_ERROR(CheckFloats(op + " input", input, input.rank()));
   RETURN_IF_ERROR(CheckFloats(op + " weight", graph.type(weight), input.rank()));
+  if (graph.type(weight).dtype != input.dtype) {
+    return Invalid(op, " input ", ToString(input), " and weight ", ToString(graph.type(weight)),
+                   " must have one type; cast one of them");
+  }
   RETURN_IF_ERROR(CheckChannels(op, input.shape, w, geometry.groups, transposed));
-  const TensorType vector{DType::kF32, {transposed ? w[1] * geometry.groups : w[0]}};
+  const TensorType vector{input.dtype, {transposed ? w[1] * geometry.groups : w[0]}};
   if (bias != kNoValue && graph.type(bias) != vector)
     return Invalid(op, " bias is ", ToString(graph.type(bias)), ", but must be ", ToString(vector));
   return CheckedAxes(op, input.shape, w, geometry, transposed);
@@ -185,7 +189,7 @@ ValueId Transposed3d(Graph& graph, ValueId x, ValueId weight, const Axes& axes, 
   const Shape out{in[0], w[1] * groups, depth.cut(), axes[1].cut(), axes[2].cut()};
   if (!graph.status().ok()) return kNoValue;
   y = Transpose(graph, Reshape(graph, y, {in[0], in[2], out[1], w[2], out[3], out[4]}), {0, 2, 1, 3, 4, 5});
-  const ValueId zeros = Fill(graph, out, DType::kF32, 0);
+  const ValueId zeros = Fill(graph, out, graph.type(y).dtype, 0);
   return Scatter(graph, zeros, DepthIndices(graph, depth, depth.size, out[2]), y, 2, Combine::kAdd);
 }
 

@@ -38,8 +38,14 @@ absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
 }
 
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
-  for (const TensorType& input : spec.inputs)
-    RETURN_IF_ERROR(CheckFloats("MatMul operand", input, input.rank()));
+  const DType dtype = spec.inputs[0].dtype;
+  for (const TensorType& input : spec.inputs) {
+    RETURN_IF_ERROR(CheckFloatType("MatMul operand", input));
+    if (input.dtype != dtype) {
+      return Invalid("MatMul operands ", ToString(spec.inputs[0]), " and ", ToString(input),
+                     " must have one type; cast one of them");
+    }
+  }
   const Shape& a = spec.inputs[0].shape;
   const Shape& b = IsPacked(spec.attrs) ? spec.attrs.Ints("weight_shape") : spec.inputs[1].shape;
   if (a.size() < 2 || a.size() != b.size() || !std::equal(a.begin(), a.end() - 2, b.begin())) {
@@ -54,7 +60,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   Shape result(a.begin(), a.end() - 2);
   result.insert(result.end(), {a[axes.rows_of_a], b[axes.columns_of_b]});
   RETURN_IF_ERROR(CheckEpilogue(spec, result));
-  return Types{{DType::kF32, result}};
+  return Types{{spec.attrs.Has("f32_result") ? DType::kF32 : dtype, result}};
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {
@@ -134,6 +140,7 @@ std::optional<Shape> CommonBatch(const Shape& a, const Shape& b) {
 }  // namespace
 
 const OpDef kMatMul{.name = "matmul",
+                    .precision = PrecisionClass::kLow,
                     .infer = Infer,
                     .gradient = Gradient,
                     .signatures = Shardings,

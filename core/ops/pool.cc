@@ -21,8 +21,13 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
                    ToString(window));
   }
   const Shape shape{x[0], x[1], size[0], size[1]};
-  if (spec.attrs.Has("values_only")) return Types{{DType::kF32, shape}};
-  return Types{{DType::kF32, shape}, {DType::kU8, shape}};
+  const TensorType y{spec.inputs[0].dtype, shape};
+  if (spec.attrs.Has("values_only")) return Types{y};
+  return Types{y, {DType::kU8, shape}};
+}
+
+absl::StatusOr<Types> InferGradient(const KernelSpec& spec) {
+  return Types{{spec.inputs[0].dtype, spec.attrs.Ints("shape")}};
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {
@@ -34,12 +39,13 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }  // namespace
 
 const OpDef kMaxPool{.name = "max_pool",
+                     .precision = PrecisionClass::kAny,
                      .infer = Infer,
                      .gradient = Gradient,
                      .signatures = SplitSamplesOrChannels,
                      .layouts = UseChannelsLast};
 const OpDef kMaxPoolGrad{.name = "max_pool_grad",
-                         .infer = InferFromShapeAttr,
+                         .infer = InferGradient,
                          .signatures = SplitSamplesOrChannels,
                          .layouts = UseChannelsLast};
 

@@ -3,7 +3,7 @@
 namespace sluice::ops {
 
 absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t rank) {
-  if (type.dtype != DType::kF32) return Invalid(what, " is ", ToString(type), ", but must be f32");
+  RETURN_IF_ERROR(CheckFloatType(what, type));
   if (type.rank() != rank) return Invalid(what, " ", ToString(type.shape), " must have ", rank, " axes");
   return absl::OkStatus();
 }

@@ -36,6 +36,7 @@ void Layouts(KernelSpec& spec, const Target& /*target*/) {
 }  // namespace
 
 const OpDef kUpsample{.name = "upsample",
+                      .precision = PrecisionClass::kAny,
                       .infer = Infer,
                       .gradient = Gradient,
                       .signatures = SplitSamplesOrChannels,

@@ -106,12 +106,12 @@ class Trainer {
     }
     last_loss_ = loss;
     progress_.Step(step, rows, loss, milliseconds);
-    return folder_.AppendMetrics(JsonLine()
-                                     .Add("step", step)
-                                     .Add("loss", loss)
-                                     .Add("lr", outputs.at("lr").values<float>()[0])
-                                     .Add("step_ms", milliseconds)
-                                     .Finish());
+    JsonLine row;
+    row.Add("step", step).Add("loss", loss);
+    for (const char* name : {"lr", "loss_scale"}) {
+      if (outputs.contains(name)) row.Add(name, outputs.at(name).values<float>()[0]);
+    }
+    return folder_.AppendMetrics(row.Add("step_ms", milliseconds).Finish());
   }
 
   absl::StatusOr<std::string> Evaluate(int64_t step) {

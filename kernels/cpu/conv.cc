@@ -5,6 +5,7 @@
 #include "kernels/cpu/epilogue.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/packing.h"
+#include "kernels/cpu/widening.h"
 #include "kernels/cpu/winograd_conv.h"
 
 namespace sluice::cpu {
@@ -52,18 +53,7 @@ std::optional<Product> ProductOf(const KernelSpec& spec) {
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
-  const std::optional<Product> product = ProductOf(spec);
-  if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 ||
-      spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
-    return std::nullopt;
-  }
-  return PackAttrs(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
-}
-
-std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
+std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
   if (!product) return MakeGroupedMatMul(spec, context);
   const auto& [shape, pass, transposed_dy] = *product;
@@ -72,13 +62,34 @@ std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& co
     if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
         shape.groups == shape.out_channels)
       return MakeDepthwiseConv(shape, options.relu, context);
-    return WithEpilogue(MakeOneDnnConv(shape, pass, context), spec, context);
+    return WithEpilogue(MakeOneDnnConv(spec, shape, pass, context), spec, context);
   }
   const bool winograd = WinogradPays(shape, options.packed, context);
   if (pass != ConvPass::kGradWeight)
     return (winograd ? MakeWinogradConv : MakeDirectConv)(shape, pass, options, context);
   if (winograd) return MakeWinogradWeightGradient(shape, context);
   return WithEpilogue(MakeDirectWeightGradient(shape, transposed_dy, context), spec, context);
+}
+
+}  // namespace
+
+std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
+  const std::optional<Product> product = ProductOf(spec);
+  if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 ||
+      spec.inputs[0].dtype != DType::kF32 || spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
+    return std::nullopt;
+  }
+  return PackAttrs(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
+}
+
+std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
+  std::unique_ptr<CpuKernel> native;
+  if (ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
+    const std::optional<Product> product = ProductOf(spec);
+    native = spec.op == ops::kMatMul.name ? MakeOneDnnMatMul(spec, context)
+                                          : MakeOneDnnConv(spec, product->shape, product->pass, context);
+  }
+  return native ? std::move(native) : Widening(MakeF32Product, spec, context);
 }
 
 }  // namespace sluice::cpu

@@ -16,6 +16,7 @@
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/cpu/onednn.h"
 #include "kernels/cpu/packing.h"
 
 namespace sluice {
@@ -32,8 +33,11 @@ class CpuTarget final : public Target {
                     // HWIO: a matrix with a row for each tap and input channel.
                     .conv_weight_layout = Layout({2, 3, 1, 0}),
                     .epilogues = true,
+                    .native_bf16 = ProductSpeedup(DType::kBF16, context) > 1,
+                    .native_f16 = ProductSpeedup(DType::kF16, context) > 1,
                     .rates = {.flops_per_second = 1e10 * context.code->lanes * context.threads,
-                              .half_flops_per_second = 1e10 * context.code->lanes * context.threads,
+                              .half_flops_per_second = 1e10 * context.code->lanes * context.threads *
+                                                       ProductSpeedup(DType::kBF16, context),
                               .bytes_per_second = 1.2e10 * std::sqrt(context.threads),
                               .kernel_seconds = 1e-6,
                               .within_host = {2e9, 1e-5},

@@ -8,6 +8,7 @@
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/widening.h"
 
 namespace sluice::cpu {
 namespace {
@@ -34,6 +35,11 @@ std::unique_ptr<CpuKernel> MakeProductOrZeros(const KernelSpec& spec, const Cont
   return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
 }
 
+template <KernelFactory* kMake>
+std::unique_ptr<CpuKernel> ByWayOfF32(const KernelSpec& spec, const Context& context) {
+  return Widening(kMake, spec, context);
+}
+
 constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kElementwise, MakeElementwise},
     {&ops::kReduceSum, MakeReduceSum},
@@ -52,16 +58,16 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kConv, MakeProductOrZeros},
     {&ops::kConvGradInput, MakeProductOrZeros},
     {&ops::kConvGradWeight, MakeProductOrZeros},
-    {&ops::kMaxPool, MakeMaxPool},
-    {&ops::kMaxPoolGrad, MakeMaxPoolGrad},
+    {&ops::kMaxPool, ByWayOfF32<MakeMaxPool>},
+    {&ops::kMaxPoolGrad, ByWayOfF32<MakeMaxPoolGrad>},
     {&ops::kUpsample, MakeUpsample},
     {&ops::kUpsampleGrad, MakeUpsampleGrad},
     {&ops::kGridSample, MakeGridSample},
     {&ops::kGridSampleGrad, MakeGridSampleGrad},
-    {&ops::kBatchMoments, MakeBatchMoments},
-    {&ops::kBatchNorm, MakeBatchNorm},
-    {&ops::kBatchNormGradSums, MakeBatchNormGradSums},
-    {&ops::kBatchNormGradInput, MakeBatchNormGradInput},
+    {&ops::kBatchMoments, ByWayOfF32<MakeBatchMoments>},
+    {&ops::kBatchNorm, ByWayOfF32<MakeBatchNorm>},
+    {&ops::kBatchNormGradSums, ByWayOfF32<MakeBatchNormGradSums>},
+    {&ops::kBatchNormGradInput, ByWayOfF32<MakeBatchNormGradInput>},
     {&ops::kAttention, MakeAttention},
     {&ops::kAttentionGrad, MakeAttentionGrad},
     {&ops::kRowNorm, MakeRowNorm},

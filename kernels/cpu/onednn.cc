@@ -6,6 +6,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "core/status.h"
+#include "kernels/grouped_products.h"
 
 namespace sluice::cpu {
 namespace {
@@ -38,18 +39,31 @@ dnnl::primitive_attr UserScratchpad() {
   return attr;
 }
 
-Desc WeightDesc(const ConvShape& s, Tag tag) {
+dnnl::memory::data_type TypeOf(const TensorType& type) {
+  using enum dnnl::memory::data_type;
+  return type.dtype == DType::kF16 ? f16 : type.dtype == DType::kBF16 ? bf16 : f32;
+}
+
+// Whether oneDNN took the product, and not with its reference loops, which widening beats many times over.
+bool IsFast(const absl::Status& planned, const dnnl::primitive_desc& desc) {
+  return planned.ok() && !std::string_view(desc.impl_info_str()).starts_with("ref");
+}
+
+Desc WeightDesc(const KernelSpec& spec, const ConvShape& s, ConvPass pass, Tag tag) {
   return {{s.groups, s.out_channels / s.groups, s.input.channels / s.groups, s.input.y.taps, s.input.x.taps},
-          dnnl::memory::data_type::f32,
+          TypeOf(pass == ConvPass::kGradWeight ? spec.outputs[0] : spec.inputs[0]),
           tag};
 }
 
-dnnl::primitive_desc Describe(const ConvShape& s, ConvPass pass) {
-  const Desc x({s.batch, s.input.channels, s.input.y.pixels, s.input.x.pixels}, dnnl::memory::data_type::f32,
-               Tag::nhwc);
-  const Desc y({s.batch, s.out_channels, s.input.y.points, s.input.x.points}, dnnl::memory::data_type::f32,
-               Tag::nhwc);
-  const Desc w = WeightDesc(s, Tag::any);
+dnnl::primitive_desc Describe(const KernelSpec& spec, const ConvShape& s, ConvPass pass) {
+  const auto image = [&](const dnnl::memory::dims& dims, bool is_result) {
+    return Desc(dims, TypeOf(is_result ? spec.outputs[0] : spec.inputs[0]), Tag::nhwc);
+  };
+  const dnnl::memory::dims x_dims{s.batch, s.input.channels, s.input.y.pixels, s.input.x.pixels};
+  const Desc x = image(x_dims, false);
+  const Desc y =
+      image({s.batch, s.out_channels, s.input.y.points, s.input.x.points}, pass == ConvPass::kForward);
+  const Desc w = WeightDesc(spec, s, ConvPass::kForward, Tag::any);
   const dnnl::memory::dims strides{s.input.y.step, s.input.x.step};
   const dnnl::memory::dims gaps{s.input.y.tap_step - 1, s.input.x.tap_step - 1};
   const dnnl::memory::dims pads{-s.input.y.origin, -s.input.x.origin};
@@ -58,10 +72,11 @@ dnnl::primitive_desc Describe(const ConvShape& s, ConvPass pass) {
                                                     w, y, strides, gaps, pads, pads, UserScratchpad());
   if (pass == ConvPass::kForward) return forward;
   if (pass == ConvPass::kGradInput) {
-    return dnnl::convolution_backward_data::primitive_desc(Engine(), kDirect, x, w, y, strides, gaps, pads,
-                                                           pads, forward, UserScratchpad());
+    return dnnl::convolution_backward_data::primitive_desc(
+        Engine(), kDirect, image(x_dims, true), w, y, strides, gaps, pads, pads, forward, UserScratchpad());
   }
-  return dnnl::convolution_backward_weights::primitive_desc(Engine(), kDirect, x, w, y, strides, gaps, pads,
+  const Desc dw = WeightDesc(spec, s, pass, Tag::any);
+  return dnnl::convolution_backward_weights::primitive_desc(Engine(), kDirect, x, dw, y, strides, gaps, pads,
                                                             pads, forward, UserScratchpad());
 }
 
@@ -100,12 +115,12 @@ class Call {
 // oneDNN chooses the weights' layout, so they are reordered through the workspace.
 class OneDnnConv final : public CpuKernel {
  public:
-  OneDnnConv(const ConvShape& shape, ConvPass pass, const Context& context)
+  OneDnnConv(const KernelSpec& spec, const ConvShape& shape, ConvPass pass, const Context& context)
       : CpuKernel(context), pass_(pass) {
     planned_ = Guarded(context.threads, [&] {
-      conv_desc_ = Describe(shape, pass);
+      conv_desc_ = Describe(spec, shape, pass);
       const bool gradient = pass == ConvPass::kGradWeight;
-      const Desc plain = WeightDesc(shape, Tag::hwigo);
+      const Desc plain = WeightDesc(spec, shape, pass, Tag::hwigo);
       const Desc blocked = gradient ? conv_desc_.diff_weights_desc(0) : conv_desc_.weights_desc(0);
       reorder_desc_ = {Engine(), gradient ? blocked : plain, Engine(), gradient ? plain : blocked,
                        UserScratchpad()};
@@ -114,6 +129,8 @@ class OneDnnConv final : public CpuKernel {
           std::max(conv_desc_.scratchpad_desc().get_size(), reorder_desc_.scratchpad_desc().get_size())));
     });
   }
+
+  bool fast() const { return IsFast(planned_, conv_desc_); }
 
   absl::Status Prepare() override {
     RETURN_IF_ERROR(planned_);
@@ -151,10 +168,68 @@ class OneDnnConv final : public CpuKernel {
   Call reorder_;
 };
 
+Desc MatricesDesc(const DenseMatrix& matrix, int64_t count, const TensorType& type) {
+  return {{count, matrix.rows, matrix.columns}, TypeOf(type), matrix.by_columns ? Tag::acb : Tag::abc};
+}
+
+class OneDnnMatMul final : public CpuKernel {
+ public:
+  OneDnnMatMul(const KernelSpec& spec, const Context& context) : CpuKernel(context) {
+    const ProductSeries series = ProductsOf(spec).series[0];
+    planned_ = Guarded(context.threads, [&] {
+      desc_ = dnnl::matmul::primitive_desc(Engine(), MatricesDesc(series.a, series.count, spec.inputs[0]),
+                                           MatricesDesc(series.b, series.count, spec.inputs[1]),
+                                           MatricesDesc(series.result(), series.count, spec.outputs[0]),
+                                           UserScratchpad());
+      Reserve<std::byte>(static_cast<int64_t>(desc_.scratchpad_desc().get_size()));
+    });
+  }
+
+  bool fast() const { return IsFast(planned_, desc_); }
+
+  absl::Status Prepare() override {
+    return Guarded(context().threads, [&] {
+      stream_ = dnnl::stream(Engine());
+      call_ = Call(desc_, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST});
+    });
+  }
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    return Guarded(context().threads, [&] {
+      call_.Run(stream_, {args.inputs[0], args.inputs[1], args.outputs[0], args.workspace});
+    });
+  }
+
+ private:
+  absl::Status planned_;
+  dnnl::primitive_desc desc_;
+  dnnl::stream stream_;
+  Call call_;
+};
+
 }  // namespace
 
-std::unique_ptr<CpuKernel> MakeOneDnnConv(const ConvShape& shape, ConvPass pass, const Context& context) {
-  return std::make_unique<OneDnnConv>(shape, pass, context);
+int ProductSpeedup(DType dtype, const Context& context) {
+  // With fewer lanes, the CPU lacks AVX-512 or SLUICE_CPU_ISA rules it out.
+  if (dtype == DType::kF32 || context.code->lanes < 16) return 1;
+  const auto has = [isa = static_cast<unsigned>(dnnl::get_effective_cpu_isa())](dnnl::cpu_isa wanted) {
+    return (isa & static_cast<unsigned>(wanted)) == static_cast<unsigned>(wanted);
+  };
+  using enum dnnl::cpu_isa;
+  if (has(dtype == DType::kF16 ? avx512_core_amx_fp16 : avx512_core_amx)) return 6;
+  // AVX-512's f16 instructions sum in f16, so oneDNN widens instead.
+  return dtype == DType::kBF16 && has(avx512_core_bf16) ? 2 : 1;
+}
+
+std::unique_ptr<CpuKernel> MakeOneDnnConv(const KernelSpec& spec, const ConvShape& shape, ConvPass pass,
+                                          const Context& context) {
+  auto kernel = std::make_unique<OneDnnConv>(spec, shape, pass, context);
+  return spec.inputs[0].dtype == DType::kF32 || kernel->fast() ? std::move(kernel) : nullptr;
+}
+
+std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context) {
+  auto kernel = std::make_unique<OneDnnMatMul>(spec, context);
+  return kernel->fast() ? std::move(kernel) : nullptr;
 }
 
 }  // namespace sluice::cpu

@@ -196,20 +196,24 @@ int64_t WindowCount(const Attrs& attrs, size_t axis, int64_t pixels, int64_t spa
   return count;
 }
 
+DType ProductType(const Attrs& attrs, const Arrays& inputs) {
+  return attrs.Has("f32_result") ? DType::kF32 : inputs[0].dtype;
+}
+
 Arrays Conv(const Attrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   const Array& w = inputs[1];
   const auto size = [&](size_t i) {
     return WindowCount(attrs, i, x.shape[2 + i], (w.shape[2 + i] - 1) * attrs.Ints("dilations")[i] + 1);
   };
-  Array y(DType::kF32, {x.shape[0], w.shape[0], size(0), size(1)});
+  Array y(ProductType(attrs, inputs), {x.shape[0], w.shape[0], size(0), size(1)});
   ForEachConvTerm(attrs, x.shape, w.shape, y.shape,
                   [&](int64_t i, int64_t j, int64_t k) { y.values[k] += x.values[i] * w.values[j]; });
   return {y};
 }
 
 Arrays ConvGradInput(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(DType::kF32, attrs.Ints("shape"));
+  Array dx(ProductType(attrs, inputs), attrs.Ints("shape"));
   ForEachConvTerm(attrs, dx.shape, inputs[1].shape, inputs[0].shape, [&](int64_t i, int64_t j, int64_t k) {
     dx.values[i] += inputs[0].values[k] * inputs[1].values[j];
   });
@@ -217,7 +221,7 @@ Arrays ConvGradInput(const Attrs& attrs, const Arrays& inputs) {
 }
 
 Arrays ConvGradWeight(const Attrs& attrs, const Arrays& inputs) {
-  Array dw(DType::kF32, attrs.Ints("shape"));
+  Array dw(ProductType(attrs, inputs), attrs.Ints("shape"));
   ForEachConvTerm(attrs, inputs[0].shape, dw.shape, inputs[1].shape, [&](int64_t i, int64_t j, int64_t k) {
     dw.values[j] += inputs[0].values[i] * inputs[1].values[k];
   });
@@ -237,8 +241,8 @@ Shape InWindow(const Attrs& attrs, Shape index, int64_t tap) {
 Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   const Shape& window = attrs.Ints("window");
-  Array y(DType::kF32, {x.shape[0], x.shape[1], WindowCount(attrs, 0, x.shape[2], window[0]),
-                        WindowCount(attrs, 1, x.shape[3], window[1])});
+  Array y(x.dtype, {x.shape[0], x.shape[1], WindowCount(attrs, 0, x.shape[2], window[0]),
+                    WindowCount(attrs, 1, x.shape[3], window[1])});
   Array choice(DType::kU8, y.shape, -1);
   ForEachIndex(y.shape, [&](const Shape& i) {
     for (int64_t tap = 0; tap < ElementCount(window); ++tap) {
@@ -254,7 +258,7 @@ Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
 }
 
 Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(DType::kF32, attrs.Ints("shape"));
+  Array dx(inputs[0].dtype, attrs.Ints("shape"));
   ForEachIndex(inputs[0].shape, [&](const Shape& i) {
     dx[InWindow(attrs, i, static_cast<int64_t>(inputs[1][i]))] += inputs[0][i];
   });
@@ -297,7 +301,7 @@ Arrays BatchMoments(const Attrs& attrs, const Arrays& inputs) {
 
 Arrays BatchNorm(const Attrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
-  Array y(DType::kF32, x.shape);
+  Array y(x.dtype, x.shape);
   ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
     const double xhat = Statistics(attrs, x.shape, inputs[1], g, c).Normalize(x.values[i]);
     const double z =
@@ -338,7 +342,7 @@ Arrays BatchNormGradSums(const Attrs& attrs, const Arrays& inputs) {
 Arrays BatchNormGradInput(const Attrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[1];
   const Array& sums = inputs[4];
-  Array dx(DType::kF32, x.shape);
+  Array dx(x.dtype, x.shape);
   ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
     const Statistics s(attrs, x.shape, inputs[2], g, c);
     dx.values[i] =

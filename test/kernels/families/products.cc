@@ -24,7 +24,7 @@ Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
   Shape shape = a.shape;
   shape.back() = columns;
   int64_t next = 0;
-  return {Generate(a.dtype, shape, [&](const Shape& index) {
+  return {Generate(attrs.Has("f32_result") ? DType::kF32 : a.dtype, shape, [&](const Shape& index) {
     const int64_t row = next++ / columns;  // Over the whole batch.
     double sum = 0;
     for (int64_t k = 0; k < depth; ++k)
