@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/ops/norm.h"
 #include "job/onnx/call.h"
 
 namespace sluice::onnx {
@@ -101,18 +102,14 @@ struct Standardized {
   ValueId inverse_deviation;
 };
 
-ValueId InverseRoot(const Call& call, ValueId squares) {
-  return call.Map({squares},
-                  [&](const Scalars& x) { return 1 / Apply(kSqrt, x[0] + call.Float("epsilon", kEpsilon)); });
-}
-
 // The variance is that of the centred values, so nothing cancels.
 Standardized Standardize(const Call& call, ValueId x, const std::function<ValueId(ValueId)>& mean_of) {
   Graph& graph = call.graph();
   const ValueId mean = mean_of(x);
   const ValueId centred = ops::Map(graph, kSub, {x, mean});
   const ValueId variance = mean_of(ops::Map(graph, kMul, {centred, centred}));
-  const ValueId inverse = InverseRoot(call, variance);
+  const ValueId inverse = call.Map(
+      {variance}, [&](const Scalars& v) { return 1 / Apply(kSqrt, v[0] + call.Float("epsilon", kEpsilon)); });
   return {ops::Map(graph, kMul, {centred, inverse}), mean, variance, inverse};
 }
 
@@ -149,17 +146,38 @@ absl::StatusOr<Shape> LayerAxes(const Call& call) {
   return AxisRange(axis, call.rank(0));
 }
 
+// Applies `norm`, of a value and two weights, to the input with its last `axes` taken as one. It gets the
+// weights only if they are the same for every row.
+ValueId NormalizeRows(const Call& call, const Shape& axes,
+                      const std::function<ValueId(ValueId, ValueId, ValueId)>& norm) {
+  const Shape shape = call.shape(0);
+  const Shape row(shape.end() - std::ssize(axes), shape.end());
+  Shape rows(shape.begin(), shape.end() - std::ssize(axes));
+  rows.push_back(ElementCount(row));
+  const ValueId x = call.Reshape(call.input(0), rows);
+  if (call.shape(1) != row || (call.HasInput(2) && call.shape(2) != row))
+    return Affine(call, call.Reshape(norm(x, kNoValue, kNoValue), shape), call.input(1), call.input(2));
+  const auto weight = [&](size_t i) {
+    return call.HasInput(i) ? call.Reshape(call.input(i), {rows.back()}) : kNoValue;
+  };
+  return call.Reshape(norm(x, weight(1), weight(2)), shape);
+}
+
 Lowered LayerNorm(Call& call) {
   ASSIGN_OR_RETURN(const Shape axes, LayerAxes(call));
-  const Standardized x = Standardize(call, call.input(0), axes);
-  return ValueIds{Affine(call, x.y, call.input(1), call.input(2)), x.mean, x.inverse_deviation};
+  const ValueId y = NormalizeRows(call, axes, [&](ValueId x, ValueId gamma, ValueId beta) {
+    return ops::LayerNorm(call.graph(), x, gamma, beta, call.Float("epsilon", kEpsilon));
+  });
+  if (!call.Wants(1) && !call.Wants(2)) return ValueIds{y, kNoValue, kNoValue};
+  const Standardized statistics = Standardize(call, call.input(0), axes);
+  return ValueIds{y, statistics.mean, statistics.inverse_deviation};
 }
 
 Lowered RmsNorm(Call& call) {
   ASSIGN_OR_RETURN(const Shape axes, LayerAxes(call));
-  const ValueId x = call.input(0);
-  const ValueId inverse = InverseRoot(call, call.Mean(ops::Map(call.graph(), kMul, {x, x}), axes));
-  return ValueIds{Affine(call, ops::Map(call.graph(), kMul, {x, inverse}), call.input(1), kNoValue)};
+  return ValueIds{NormalizeRows(call, axes, [&](ValueId x, ValueId gamma, ValueId /*beta*/) {
+    return ops::RmsNorm(call.graph(), x, gamma, call.Float("epsilon", kEpsilon));
+  })};
 }
 
 Lowered InstanceNorm(Call& call) {
