@@ -13,6 +13,12 @@ AroundAxis SplitAtAxis(const KernelSpec& spec, const TensorType& type) {
   return split;
 }
 
+HeldPlaces PlacesOf(const KernelSpec& spec, const TensorType& type) {
+  const int64_t size = type.shape[spec.attrs.Int("axis")];
+  if (!spec.attrs.Has("places")) return {0, size, size};
+  return {spec.attrs.Int("start"), size, spec.attrs.Int("places")};
+}
+
 Update UpdateOf(const KernelSpec& scatter) { return static_cast<Update>(scatter.attrs.Int("combine")); }
 
 std::vector<Shape> StartsOfParts(const KernelSpec& concat) {

@@ -11,6 +11,9 @@ namespace sluice {
 // `type` as it lies around the op's "axis".
 AroundAxis SplitAtAxis(const KernelSpec& spec, const TensorType& type);
 
+// What `type`, the operand that a gather or scatter indexes, holds of the axis.
+HeldPlaces PlacesOf(const KernelSpec& spec, const TensorType& type);
+
 Update UpdateOf(const KernelSpec& scatter);
 
 // Where each input of a concat begins in its output.

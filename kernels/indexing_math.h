@@ -15,10 +15,17 @@ struct AroundAxis {
   int64_t inner = 1;
 };
 
-// The place on an axis of `size` that an index names, or -1.
-SLUICE_PORTABLE int64_t ResolveIndex(int64_t index, int64_t size) {
-  const int64_t place = index < 0 ? index + size : index;
-  return static_cast<uint64_t>(place) < static_cast<uint64_t>(size) ? place : -1;
+// The `size` places from `start` on that are here, of an indexed axis that has `whole`.
+struct HeldPlaces {
+  int64_t start = 0;
+  int64_t size = 0;
+  int64_t whole = 0;
+};
+
+// Which of the places here an index names, or -1.
+SLUICE_PORTABLE int64_t ResolveIndex(int64_t index, const HeldPlaces& held) {
+  const uint64_t place = static_cast<uint64_t>(index < 0 ? index + held.whole : index) - held.start;
+  return place < static_cast<uint64_t>(held.size) ? static_cast<int64_t>(place) : -1;
 }
 
 // What long sums of T are kept in: floats get more digits, and integers wrap.

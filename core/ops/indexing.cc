@@ -49,6 +49,14 @@ ValueId WidenIndices(Graph& graph, ValueId indices) {
   return dtype == DType::kI32 || dtype == DType::kU8 ? Widen(graph, indices) : indices;
 }
 
+// A rank that holds only some of the indexed axis needs to know which.
+void KeepPlaces(Attrs& attrs, const Box& indexed) {
+  const int64_t axis = attrs.Int("axis");
+  if (indexed.shape[axis] == indexed.whole[axis]) return;
+  if (!attrs.Has("places")) attrs.Set("places", indexed.whole[axis]).Set("start", 0);
+  attrs.Set("start", attrs.Int("start") + indexed.starts[axis]);
+}
+
 // ---- Gather
 
 absl::StatusOr<Types> InferGather(const KernelSpec& spec) {
@@ -79,7 +87,12 @@ Signatures GatherShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   }
   for (int64_t dim = 0; dim < indices.rank(); ++dim)
     signatures.push_back({{kBroadcast, Placement::Split(dim)}, {Placement::Split(axis + dim)}});
+  if (IsFloat(spec.inputs[0].dtype)) signatures.push_back({{Placement::Split(axis), kBroadcast}, {kPartial}});
   return signatures;
+}
+
+void LocalizeGather(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
+  KeepPlaces(attrs, inputs[0]);
 }
 
 void GatherLayouts(KernelSpec& spec, const Target& /*target*/) {
@@ -191,14 +204,18 @@ Signatures ScatterShardings(const KernelSpec& spec, const Parts& /*parts*/) {
     if (HasBase(spec)) signature.inputs.insert(signature.inputs.begin(), whole);
   };
   for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim) {
-    if (dim != axis)
-      offer(Placement::Split(dim), kBroadcast, Placement::Split(GatheredAxis(dim, axis, indices)));
+    offer(Placement::Split(dim), kBroadcast,
+          dim == axis ? kBroadcast : Placement::Split(GatheredAxis(dim, axis, indices)));
   }
   if (CombineOf(spec.attrs) != Combine::kAdd) return signatures;
   offer(kPartial, kBroadcast, kPartial);
   for (int64_t dim = 0; dim < indices.rank(); ++dim)
     offer(kPartial, Placement::Split(dim), Placement::Split(axis + dim));
   return signatures;
+}
+
+void LocalizeScatter(Attrs& attrs, const std::vector<Box>& /*inputs*/, const std::vector<Box>& outputs) {
+  KeepPlaces(attrs, outputs[0]);
 }
 
 // The reverse of GatheredLayout, for indices that have axes.
@@ -254,14 +271,19 @@ Signatures CumSumShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 }  // namespace
 
 const OpDef kGather{.name = "gather",
+                    .precision = PrecisionClass::kAny,
                     .infer = InferGather,
                     .gradient = GatherGradient,
                     .signatures = GatherShardings,
+                    .cuts = Cuts::kContiguous,
+                    .localize = LocalizeGather,
                     .layouts = GatherLayouts};
 const OpDef kScatter{.name = "scatter",
                      .infer = InferScatter,
                      .gradient = ScatterGradient,
                      .signatures = ScatterShardings,
+                     .cuts = Cuts::kContiguous,
+                     .localize = LocalizeScatter,
                      .layouts = ScatterLayouts,
                      .in_place = OverBase};
 const OpDef kCumSum{.name = "cumsum",

@@ -1,15 +1,11 @@
 #include "job/nn/losses.h"
 
-#include <limits>
-
-#include "core/ops/build.h"
+#include "core/ops/cross_entropy.h"
 #include "job/ops.h"
 #include "job/recorder.h"
 
 namespace sluice {
 namespace {
-
-using ops::Scalars;
 
 constexpr auto kIgnored = static_cast<double>(kIgnoredTarget);
 
@@ -33,25 +29,9 @@ Value ClassTargets(std::string_view op, Value logits, Value targets, Caller call
 
 Value CrossEntropy(Value logits, Value targets, Caller caller) {
   const Value labels = ClassTargets("CrossEntropy", logits, targets, caller);
-  Shape column = labels.shape();
-  column.push_back(1);
-  const Value label_column = Reshape({labels, caller}, column);
-  const Value log_probabilities = LogSoftmax({logits, caller}, -1);
-
   Recorder& recorder = Recorder::At(logits, caller);
-  Graph& graph = recorder.graph();
-  const int64_t classes = logits.dim(-1);
-  // Comparing, unlike indexing, cannot go out of bounds. A computed target that is out of range gives NaN.
-  const ValueId terms = ops::Map(
-      graph, {recorder.Id(log_probabilities), recorder.Id(label_column), ops::Iota(graph, {classes}, 0)},
-      [&](const Scalars& x) {
-        const Scalar zero = x[0].Like(0);
-        const Scalar wrong =
-            Select(x[1] == kIgnored, zero, x[0].Like(std::numeric_limits<double>::quiet_NaN()));
-        const Scalar unpicked =
-            Select(x[1] < 0, wrong, Select(x[1] < static_cast<double>(classes), zero, wrong));
-        return Select(x[1] == x[2], -x[0], unpicked);
-      });
+  const ValueId terms = ops::CrossEntropies(recorder.graph(), recorder.Id(logits), recorder.Id(labels),
+                                            kIgnoredTarget, recorder.tensor_parts());
   const Value total = Sum({recorder.Wrap(terms), caller});
   return Operand(total, caller) / Maximum({CountTargets(labels, caller), caller}, 1);
 }
@@ -73,7 +53,11 @@ Value CountTargets(Value targets, Caller caller) {
 
 Value CountCorrect(Value logits, Value targets, Caller caller) {
   const Value labels = ClassTargets("CountCorrect", logits, targets, caller);
-  return Sum({Equal({ArgMax({logits, caller}, -1), caller}, labels), caller});
+  if (!IsFloat(logits.dtype())) return Sum({Equal({ArgMax({logits, caller}, -1), caller}, labels), caller});
+  Recorder& recorder = Recorder::At(logits, caller);
+  const ValueId correct =
+      ops::AreBest(recorder.graph(), recorder.Id(logits), recorder.Id(labels), recorder.tensor_parts());
+  return Sum({recorder.Wrap(correct), caller});
 }
 
 }  // namespace sluice

@@ -39,6 +39,7 @@ class GatherKernel final : public CpuKernel {
   GatherKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
         x_(SplitAtAxis(spec, spec.inputs[0])),
+        held_(PlacesOf(spec, spec.inputs[0])),
         slice_bytes_(x_.inner * SizeOf(spec.inputs[0].dtype)),
         count_(spec.inputs[1].size()) {}
 
@@ -69,12 +70,12 @@ class GatherKernel final : public CpuKernel {
       // Copied, since bytes that are written could be anything's, and all would be read again.
       const int64_t length = kKnownBytes > 0 ? kKnownBytes : bytes.size;
       const int64_t pitch = slice_bytes_;
-      const int64_t size = x_.size;
+      const HeldPlaces held = held_;
       const int64_t* indices = Input<int64_t>(args, 1) + listed.begin;
-      const std::byte* x = Input<std::byte>(args, 0) + outer * size * pitch + bytes.begin;
+      const std::byte* x = Input<std::byte>(args, 0) + outer * held.size * pitch + bytes.begin;
       std::byte* y = Output<std::byte>(args) + (outer * count_ + listed.begin) * pitch + bytes.begin;
       for (int64_t i = 0; i < listed.size; ++i, y += pitch) {
-        if (const int64_t place = ResolveIndex(indices[i], size); place >= 0) {
+        if (const int64_t place = ResolveIndex(indices[i], held); place >= 0) {
           std::memcpy(y, x + place * pitch, length);
         } else {
           std::memset(y, 0, length);
@@ -84,6 +85,7 @@ class GatherKernel final : public CpuKernel {
   }
 
   AroundAxis x_;
+  HeldPlaces held_;
   int64_t slice_bytes_;
   int64_t count_;
 };
@@ -95,6 +97,7 @@ class ScatterKernel final : public CpuKernel {
   ScatterKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
         y_(SplitAtAxis(spec, spec.outputs[0])),
+        held_(PlacesOf(spec, spec.outputs[0])),
         count_(spec.inputs.end()[-2].size()),
         update_(UpdateOf(spec)) {}
 
@@ -142,7 +145,7 @@ class ScatterKernel final : public CpuKernel {
     const T* updates = Input<T>(args, args.inputs.size() - 1) + outer * count_ * y_.inner + columns.begin;
     T* y = Output<T>(args) + outer * y_.size * y_.inner + columns.begin;
     for (int64_t i = 0; i < count_; ++i) {
-      const int64_t place = ResolveIndex(indices[i], y_.size);
+      const int64_t place = ResolveIndex(indices[i], held_);
       if (place < places.begin || place >= places.begin + places.size) continue;
       T* to = y + place * y_.inner;
       const T* from = updates + i * y_.inner;
@@ -152,6 +155,7 @@ class ScatterKernel final : public CpuKernel {
   }
 
   AroundAxis y_;
+  HeldPlaces held_;
   int64_t count_;
   Update update_;
 };

@@ -17,10 +17,11 @@ int64_t ThreadsPerLine(int64_t lines, int64_t most) {
 
 // Sees each slice as a run of words, so that three kernels serve all element types.
 template <typename Word, int kLanes>
-Launcher GatherWords(AroundAxis around, int64_t slice_bytes, int64_t listed) {
+Launcher GatherWords(AroundAxis around, HeldPlaces held, int64_t slice_bytes, int64_t listed) {
   around.inner = slice_bytes / static_cast<int64_t>(sizeof(Word));
   return [=](CudaStream& stream, const KernelArgs& args) {
     const GatherSlices<Word> kernel{.around = around,
+                                    .held = held,
                                     .listed = listed,
                                     .x = Operand<Word>(args.inputs, 0),
                                     .indices = Operand<int64_t>(args.inputs, 1),
@@ -30,26 +31,38 @@ Launcher GatherWords(AroundAxis around, int64_t slice_bytes, int64_t listed) {
   };
 }
 
+// Sorts to and fro between the halves of the workspace, and returns the one that has the result.
+absl::StatusOr<const Mention*> SortMentions(MergeMentions pass, void* workspace, const CudaStream& stream) {
+  for (int64_t half = 0; pass.runs == nullptr || pass.run < pass.listed; half = 1 - half) {
+    pass.merged = static_cast<Mention*>(workspace) + half * pass.listed;
+    RETURN_IF_ERROR(Launch(pass, BlocksFor(pass.listed), stream));
+    pass.runs = pass.merged;
+    pass.run *= MergeMentions::kFanIn;
+  }
+  return pass.runs;
+}
+
 template <typename T>
 Launcher Scatter(const KernelSpec& spec) {
-  ScatterSlices<T> kernel{.around = SplitAtAxis(spec, spec.outputs[0]),
-                          .listed = spec.inputs.end()[-2].size(),
-                          .update = UpdateOf(spec)};
-  const int64_t lines = kernel.around.outer * kernel.around.inner;
-  kernel.stripes = ThreadsPerLine(lines, std::min(kernel.around.size, kernel.listed));
-  return
-      [kernel, lines, bytes = spec.outputs[0].bytes()](CudaStream& stream, const KernelArgs& args) mutable {
-        const size_t inputs = args.inputs.size();
-        kernel.indices = Operand<int64_t>(args.inputs, inputs - 2);
-        kernel.updates = Operand<T>(args.inputs, inputs - 1);
-        kernel.y = Operand<T>(args.outputs, 0);
-        if (inputs == 2) {
-          RETURN_IF_ERROR(stream.Zero(kernel.y, bytes));
-        } else if (args.inputs[0] != kernel.y) {
-          RETURN_IF_ERROR(stream.Copy(kernel.y, args.inputs[0], bytes));
-        }
-        return Launch(kernel, BlocksFor(lines * kernel.stripes), stream);
-      };
+  const TensorType& y = spec.outputs[0];
+  ScatterSlices<T> kernel{
+      .around = SplitAtAxis(spec, y), .listed = spec.inputs.end()[-2].size(), .update = UpdateOf(spec)};
+  MergeMentions sort{.held = PlacesOf(spec, y), .listed = kernel.listed};
+  return [kernel, sort, bytes = y.bytes(), elements = spec.inputs.back().size()](
+             CudaStream& stream, const KernelArgs& args) mutable -> absl::Status {
+    const size_t inputs = args.inputs.size();
+    sort.indices = Operand<int64_t>(args.inputs, inputs - 2);
+    kernel.updates = Operand<T>(args.inputs, inputs - 1);
+    kernel.y = Operand<T>(args.outputs, 0);
+    if (inputs == 2) {
+      RETURN_IF_ERROR(stream.Zero(kernel.y, bytes));
+    } else if (args.inputs[0] != kernel.y) {
+      RETURN_IF_ERROR(stream.Copy(kernel.y, args.inputs[0], bytes));
+    }
+    if (elements == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(kernel.sorted, SortMentions(sort, args.workspace, stream));
+    return Launch(kernel, BlocksFor(elements), stream);
+  };
 }
 
 template <typename T>
@@ -77,7 +90,7 @@ absl::StatusOr<Launcher> PrepareGather(const Preparation& preparation) {
   const auto prepare = slice_bytes % 16 == 0  ? GatherWords<uint32_t, kWideLanes>
                        : slice_bytes % 4 == 0 ? GatherWords<uint32_t, 1>
                                               : GatherWords<uint8_t, 1>;
-  return prepare(around, slice_bytes, spec.inputs[1].size());
+  return prepare(around, PlacesOf(spec, spec.inputs[0]), slice_bytes, spec.inputs[1].size());
 }
 
 absl::StatusOr<Launcher> PrepareScatter(const Preparation& preparation) {

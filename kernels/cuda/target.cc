@@ -42,6 +42,14 @@ int64_t GridSampleGradWorkspace(const KernelSpec& spec) {
   return x.size() * SizeOf(DType::kI64) + x.shape[0] * SizeOf(DType::kF32);
 }
 
+// Each team's sums for gamma and beta.
+int64_t RowNormGradWorkspace(const KernelSpec& spec) {
+  return cuda::TeamsForNormGradient(spec).count * 2 * spec.outputs[1].bytes();
+}
+
+// Two lists of the indices with their turns, for sorting from one into the other.
+int64_t ScatterWorkspace(const KernelSpec& spec) { return 4 * spec.inputs.end()[-2].bytes(); }
+
 class CudaTarget final : public Target {
  public:
   const Properties& properties() const override { return properties_; }
@@ -54,9 +62,10 @@ class CudaTarget final : public Target {
     if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums") return ChannelSumsWorkspace(spec);
     if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ReductionWorkspace(spec);
     if (spec.op == "grid_sample_grad") return GridSampleGradWorkspace(spec);
+    if (spec.op == "row_norm_grad") return RowNormGradWorkspace(spec);
+    if (spec.op == "scatter") return ScatterWorkspace(spec);
     // A sum for each query.
-    if (spec.op == "attention_grad")
-      return spec.outputs[0].size() / spec.outputs[0].shape.back() * SizeOf(DType::kF32);
+    if (spec.op == "attention_grad") return spec.inputs[4].bytes();
     return 0;
   }
 

@@ -57,6 +57,19 @@ Tiling TilePartials(int64_t chunks, int64_t columns) {
   return Tile(chunks, columns, 8, 1);
 }
 
+Teams TeamForEachRow(int64_t rows, int64_t width) {
+  const int threads = ThreadsFor(CeilDiv(width, kWideLanes), kBlockThreads);
+  return {.rows = rows, .count = RoundUp(rows, kBlockThreads / threads), .threads = threads};
+}
+
+Teams TeamsForNormGradient(const KernelSpec& spec) {
+  const Shape& shape = spec.inputs[0].shape;
+  Teams teams = TeamForEachRow(ElementCount({shape.begin(), shape.end() - 1}), shape.back());
+  const int64_t blocks = std::clamp<int64_t>(teams.blocks() / kRowsPerThread, 1, kSummingBlocks);
+  teams.count = blocks * kBlockThreads / teams.threads;
+  return teams;
+}
+
 std::vector<SampleGroup> GroupsOf(const KernelSpec& spec) {
   const Shape& shape = spec.inputs[0].shape;
   const int64_t positions = ElementCount(Shape(shape.begin() + 2, shape.end()));

@@ -17,6 +17,10 @@ Tiling TileReduction(const KernelSpec& spec);
 // For adding up the chunks' partial results, in one chunk.
 Tiling TilePartials(int64_t chunks, int64_t columns);
 
+Teams TeamForEachRow(int64_t rows, int64_t width);
+// Fewer, since each keeps sums of its own.
+Teams TeamsForNormGradient(const KernelSpec& spec);
+
 // One of a batch-norm op's groups, as rows of the channels-last matrix.
 struct SampleGroup {
   int64_t index = 0;

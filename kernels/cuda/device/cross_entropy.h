@@ -1,3 +1,40 @@
-// Not built.
+// The arguments of the kernels in cross_entropy.cuh. Each part of each row has a team.
 #pragma once
-#define SLUICE_CROSS_ENTROPY_KERNELS(X)
+
+#include "kernels/cuda/device/geometry.h"
+#include "kernels/float_format.h"
+
+namespace sluice::cuda {
+
+struct ClassParts {
+  Teams teams;
+  int64_t classes = 0;
+  int64_t parts = 1;
+  int64_t start = 0;
+  FloatFormat format = FloatFormat::kF32;
+  const void* logits = nullptr;
+  const int64_t* labels = nullptr;
+};
+
+struct SumClasses {
+  ClassParts of;
+  float* top = nullptr;
+  float* log_sum = nullptr;
+  float* picked = nullptr;
+  int64_t* best = nullptr;
+};
+
+struct SumClassesGradient {
+  ClassParts of;
+  const float* top = nullptr;
+  const float* log_sum = nullptr;
+  const int64_t* best = nullptr;
+  const float* dtop = nullptr;
+  const float* dlog_sum = nullptr;
+  const float* dpicked = nullptr;
+  void* dlogits = nullptr;
+};
+
+#define SLUICE_CROSS_ENTROPY_KERNELS(X) X(SumClasses, kWideLanes) X(SumClassesGradient, kWideLanes)
+
+}  // namespace sluice::cuda

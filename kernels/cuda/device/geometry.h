@@ -34,6 +34,15 @@ struct Tiling {
   constexpr int64_t blocks() const { return tiles * chunks; }
 };
 
+// Teams of neighbouring threads, each of which works along one row at a time. They fill whole blocks.
+struct Teams {
+  int64_t rows = 0;
+  int64_t count = 0;
+  int threads = 1;  // In each: a power of two, at most kBlockThreads.
+
+  constexpr int64_t blocks() const { return count * threads / kBlockThreads; }
+};
+
 // Turns a row-major index over `sizes` into an offset.
 struct IndexMap {
   static constexpr int kMaxLoops = 8;

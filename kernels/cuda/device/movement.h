@@ -42,21 +42,38 @@ struct Random {
 template <typename Word>
 struct GatherSlices {
   AroundAxis around;  // Of x, with `inner` in words.
+  HeldPlaces held;
   int64_t listed = 0;
   const Word* x = nullptr;
   const int64_t* indices = nullptr;
   Word* y = nullptr;
 };
 
-// Each line along the axis is shared by `stripes` threads, a power of two. Each goes through all indices in
-// order, and applies those that name its own places, which are `stripes` apart.
+// An index as a scatter sorts it: by the place that it names, or -1, and then by its turn in the list.
+struct Mention {
+  int64_t place = 0;
+  int64_t turn = 0;
+};
+
+// One pass of a merge sort, with a thread for each index: every kFanIn sorted runs become one.
+struct MergeMentions {
+  static constexpr int64_t kFanIn = 16;
+
+  HeldPlaces held;
+  int64_t listed = 0;
+  int64_t run = 1;
+  const int64_t* indices = nullptr;
+  const Mention* runs = nullptr;  // Null in the first pass, which reads the indices.
+  Mention* merged = nullptr;
+};
+
+// There are threads for each mention. Those of a place's first mention apply all of its updates, in turn.
 template <typename T>
 struct ScatterSlices {
   AroundAxis around;  // Of y.
   int64_t listed = 0;
-  int64_t stripes = 1;
   Update update = Update::kAssign;
-  const int64_t* indices = nullptr;
+  const Mention* sorted = nullptr;
   const T* updates = nullptr;
   T* y = nullptr;
 };
@@ -73,6 +90,7 @@ struct RunningSums {
 
 // clang-format off
 #define SLUICE_MOVEMENT_KERNELS(X) \
+  X(MergeMentions, 1) \
   X(ScatterSlices<float>, 1) \
   X(ScatterSlices<int64_t>, 1) \
   X(RunningSums<float>, 1) \

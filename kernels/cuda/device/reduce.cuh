@@ -27,13 +27,10 @@ __device__ __forceinline__ T Combine(Max<T> /*combiner*/, T a, T b) {
   return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true of a NaN.
 }
 
-// Combines the values of the threads that share a column. Every thread of the block calls it, and the one
-// that leads gets the result.
+// Combines the values of threads that are `step` apart within a run of `span`, and gives each the result.
+// Every thread of the block calls it.
 template <typename Combiner, typename T>
-__device__ __forceinline__ T CombineColumn(const Tiling& tiling, T value) {
-  // Those threads are `step` apart, within a run of `span`.
-  const int step = tiling.column_major ? 1 : tiling.across;
-  const int span = step * tiling.down;
+__device__ __forceinline__ T CombineThreads(int step, int span, T value) {
   for (int distance = step; distance < span && distance < kWarpThreads; distance *= 2) {
     value = Combine(Combiner{}, value, __shfl_xor_sync(0xFFFFFFFFU, value, distance));
   }
@@ -44,13 +41,32 @@ __device__ __forceinline__ T CombineColumn(const Tiling& tiling, T value) {
   const int thread = static_cast<int>(threadIdx.x);
   values[thread] = value;
   __syncthreads();
-  if (thread % span < step) {
-    for (int distance = warp_step; distance < span; distance += warp_step) {
-      value = Combine(Combiner{}, value, values[thread + distance]);
-    }
+  const int first = (thread & -span) + (thread & (warp_step - 1));
+  value = values[first];
+  for (int distance = warp_step; distance < span; distance += warp_step) {
+    value = Combine(Combiner{}, value, values[first + distance]);
   }
   __syncthreads();  // The next call writes `values` again.
   return value;
+}
+
+// Over the threads that share a column.
+template <typename Combiner, typename T>
+__device__ __forceinline__ T CombineColumn(const Tiling& tiling, T value) {
+  const int step = tiling.column_major ? 1 : tiling.across;
+  return CombineThreads<Combiner>(step, step * tiling.down, value);
+}
+
+__device__ __forceinline__ int64_t TeamOf(const Teams& teams) {
+  return int64_t{blockIdx.x} * (kBlockThreads / teams.threads) + threadIdx.x / teams.threads;
+}
+__device__ __forceinline__ int MemberOf(const Teams& teams) {
+  return static_cast<int>(threadIdx.x) & (teams.threads - 1);
+}
+
+template <typename Combiner, typename T>
+__device__ __forceinline__ T CombineTeam(const Teams& teams, T value) {
+  return CombineThreads<Combiner>(1, teams.threads, value);
 }
 
 template <int kLanes, typename Combiner>

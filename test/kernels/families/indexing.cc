@@ -19,15 +19,19 @@ Shape GatheredShape(Shape x, int64_t axis, const Shape& indices) {
 
 // Calls `visit` in order with each position in gather(x, indices) whose index is in range, and its place in
 // x.
-void ForEachNamed(const Shape& x, int64_t axis, const Array& indices,
+void ForEachNamed(const Shape& x, const Attrs& attrs, const Array& indices,
                   const std::function<void(const Shape&, const Shape&)>& visit) {
+  const int64_t axis = attrs.Int("axis");
+  const bool partial = attrs.Has("places");
+  const auto whole = static_cast<double>(partial ? attrs.Int("places") : x[axis]);
+  const auto start = static_cast<double>(partial ? attrs.Int("start") : 0);
   ForEachIndex(GatheredShape(x, axis, indices.shape), [&](const Shape& i) {
     const auto after = i.begin() + axis + std::ssize(indices.shape);
     const double index = indices[Shape(i.begin() + axis, after)];
-    const auto size = static_cast<double>(x[axis]);
-    if (index < -size || index >= size) return;
+    const double here = (index < 0 ? index + whole : index) - start;
+    if (here < 0 || here >= static_cast<double>(x[axis])) return;
     Shape place(i.begin(), i.begin() + axis);
-    place.push_back(static_cast<int64_t>(index < 0 ? index + size : index));
+    place.push_back(static_cast<int64_t>(here));
     place.insert(place.end(), after, i.end());
     visit(i, place);
   });
@@ -36,8 +40,7 @@ void ForEachNamed(const Shape& x, int64_t axis, const Array& indices,
 Arrays Gather(const Attrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   Array y(x.dtype, GatheredShape(x.shape, attrs.Int("axis"), inputs[1].shape));
-  ForEachNamed(x.shape, attrs.Int("axis"), inputs[1],
-               [&](const Shape& i, const Shape& place) { y[i] = x[place]; });
+  ForEachNamed(x.shape, attrs, inputs[1], [&](const Shape& i, const Shape& place) { y[i] = x[place]; });
   return {y};
 }
 
@@ -52,7 +55,7 @@ Arrays Scatter(const Attrs& attrs, const Arrays& inputs) {
   const Array& updates = inputs.back();
   const auto combine = static_cast<Combine>(attrs.Int("combine"));
   Array y = inputs.size() == 3 ? inputs[0] : Array(updates.dtype, attrs.Ints("shape"));
-  ForEachNamed(y.shape, attrs.Int("axis"), inputs.end()[-2], [&](const Shape& i, const Shape& place) {
+  ForEachNamed(y.shape, attrs, inputs.end()[-2], [&](const Shape& i, const Shape& place) {
     y[place] = Combined(combine, y[place], updates[i]);
   });
   return {y};
@@ -126,6 +129,13 @@ class Cases : CaseList {
     AddGather("no_indices", Any({2, 4, 3}), 1, Indices({0}, 4));
     AddGather("many_slices", Any({7, 41, 50}), 1, Indices({73}, 41));
     AddGather("long_slices", Any({2, 12301}), 0, Values(kI64, {3}, {1, 2, 1}));
+
+    const Attrs held{{"axis", 0}, {"start", 4}, {"places", 11}};
+    const Array tokens = Values(kI64, {9}, {3, 4, 8, 9, -2, -3, -7, -8, -0x1p63});
+    Add(ops::kGather, "some_places", held, {Any({5, 4}), tokens});
+    Add(ops::kScatter, "some_places", held.With("combine", static_cast<int64_t>(Combine::kAdd)),
+        {Any({5, 4}), tokens, Any({9, 4})})
+        .smooth = false;
   }
 
   void AddScatters() {
@@ -149,6 +159,7 @@ class Cases : CaseList {
     const Attrs assign{{"axis", 0}, {"combine", static_cast<int64_t>(Combine::kAssign)}};
     Add(ops::kScatter, "scalar_index", assign, {Any({4, 3}), Values(kI64, {}, {2}), Any({3})});
     Add(ops::kScatter, "many_slices", assign, {Any({200, 70}), Indices({160}, 200), Any({160, 70})});
+    Add(ops::kScatter, "many_indices", assign, {Any({900}), Indices({4500}, 900), Any({4500})}).large = true;
     Add(ops::kScatter, "long_slices", assign, {Any({3, 6200}), Values(kI64, {2}, {2, -1}), Any({2, 6200})});
   }
 
