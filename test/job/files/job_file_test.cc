@@ -135,16 +135,24 @@ TEST_F(JobFileTest, LinesAreCountedAlikeInEveryEncoding) {
 }
 
 TEST_F(JobFileTest, RefusesWhatIsNotBuilt) {
-  for (const std::string change :
-       {"model.vit={}", "model.gpt2.layers=2", "data.train.image_folder.path=a",
-        "data.eval.webdataset=", "data.train.tokens={}", "data.augment=swin", "data.threads=2",
-        "precision=bf16", "parallel.tensor=2", "parallel.pipeline=2", "parallel.micro_batches=2",
-        "parallel.shard=optimizer", "parallel.recompute=true", "parallel.auto=true", "checkpoint.every=1"}) {
+  for (const std::string change : {"data.train.image_folder.path=a", "data.eval.webdataset=",
+                                   "data.augment=swin", "data.threads=2", "checkpoint.every=1"}) {
     EXPECT_TRUE(Refuses(Read(kJob, {change}).status(), {"--set " + change, "not supported yet"}));
   }
-  const std::string half = absl::StrCat(kJob, "precision: f16");
-  EXPECT_EQ(Meaning(half), R"(job.yaml:10:1: "precision: f16" is not supported yet; only f32 is)");
-  EXPECT_EQ(Meaning(half, {"precision=f32"}), Meaning(kJob));
+  const std::string threaded = Edited("batch: 8", "batch: 8\n  threads: 2");
+  EXPECT_TRUE(
+      Mentions(Meaning(threaded), {"job.yaml:", R"("data.threads: 2" is not supported yet; only 1 is)"}));
+  EXPECT_EQ(Meaning(threaded, {"data.threads=1"}), Meaning(kJob));
+}
+
+TEST_F(JobFileTest, AcceptsTransformersPrecisionsAndParallelism) {
+  for (const std::string change :
+       {"model.vit={}", "model.gpt2.layers=2", "data.train.tokens={path: a, format: uint32}",
+        "precision=bf16", "parallel.tensor=2", "parallel.pipeline=2", "parallel.micro_batches=2",
+        "parallel.shard=optimizer", "parallel.recompute=true", "parallel.auto=true"}) {
+    EXPECT_EQ(Read(kJob, {change}).status(), absl::OkStatus());
+    EXPECT_NE(Meaning(kJob, {change}), Meaning(kJob));
+  }
 }
 
 TEST_F(JobFileTest, OverridesReplaceValuesAndRivals) {

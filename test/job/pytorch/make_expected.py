@@ -1,6 +1,6 @@
 """Trains the cases of pytorch_test.cc in PyTorch, in f64, and writes expected.safetensors beside this file.
 
-    tools/pytorch test/job/pytorch/make_expected.py
+    tools/pytorch --onnx test/job/pytorch/make_expected.py
 
 Weights and batches are a hash of their names, which the test computes too, so only results are stored.
 """
@@ -9,8 +9,10 @@ import math
 import pathlib
 
 import numpy as np
+import timm
 import torch
 import torchvision
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -76,24 +78,71 @@ class EveryOp(nn.Module):
         return self.head(torch.relu(self.norm(x - x.mean(0) / 2)))
 
 
+class Gpt2(transformers.GPT2LMHeadModel):
+    def __init__(self):
+        sizes = {"n_layer": 2, "n_head": 3, "n_embd": 18, "n_positions": 13, "vocab_size": 11}
+        sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+        super().__init__(transformers.GPT2Config(**sizes, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0))
+
+    def forward(self, tokens):
+        return super().forward(tokens).logits
+
+
+class EveryTransformerLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 12)
+        self.rms = nn.RMSNorm(12, eps=0.1)
+        self.norm = nn.LayerNorm(12, eps=0.2, bias=False)
+        self.head = nn.Linear(12, 10)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        q, k, v = (
+            y.unflatten(2, (2, 6)).transpose(1, 2)
+            for y in (self.rms(x), self.norm(x)[:, :3], functional.layer_norm(x, (12,))[:, 2:])
+        )
+        y = functional.scaled_dot_product_attention(q, k, v, scale=0.7).transpose(1, 2).flatten(2)
+        return self.head(functional.gelu(y) + functional.rms_norm(x, (12,), eps=2**-23))
+
+
+def vit():
+    sizes = {"embed_dim": 18, "depth": 2, "num_heads": 3, "mlp_ratio": 2.6}
+    return timm.models.VisionTransformer(img_size=12, patch_size=4, in_chans=2, num_classes=10, **sizes)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Linear(16, 10))
 
 
-def train(model, shape, make_optimizer, *, steps=3, factor=lambda _: 1, clip=None, frozen="?", mse=False):
-    model.load_state_dict({name: first_value(name, value) for name, value in model.state_dict().items()})
+def labels(name, shape):
+    return ((noise(name, shape) + 1) * 5).long()
+
+
+def weights_of(model):
+    """Without the second name of GPT-2's embedding."""
+    return {name: value for name, value in sorted(model.state_dict().items()) if name != "lm_head.weight"}
+
+
+def train(
+    model, shape, make_optimizer, *, steps=3, factor=lambda _: 1, clip=None, frozen="?", mse=False, ids=False
+):
+    for name, value in weights_of(model).items():
+        value.copy_(first_value(name, value))
     model.double()
-    start = {name: value.clone() for name, value in model.state_dict().items()}
+    start = {name: value.clone() for name, value in weights_of(model).items()}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not name.startswith(frozen))
     optimizer = make_optimizer(model.parameters())
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
     def loss_of(step):
-        output = model(noise(f"x{step}", shape))
+        output = model((labels if ids else noise)(f"x{step}", shape))
         if mse:
             return functional.mse_loss(output, noise(f"y{step}", output.shape))
-        return functional.cross_entropy(output, ((noise(f"y{step}", shape[:1]) + 1) * 5).long())
+        return functional.cross_entropy(
+            output.flatten(0, -2), labels(f"y{step}", output.shape[:-1]).flatten()
+        )
 
     losses = []
     for step in range(steps):
@@ -107,7 +156,7 @@ def train(model, shape, make_optimizer, *, steps=3, factor=lambda _: 1, clip=Non
     model.eval()
     losses.append(loss_of(steps))
 
-    updates = [(value - start[name]).double().flatten() for name, value in sorted(model.state_dict().items())]
+    updates = [(value - start[name]).double().flatten() for name, value in weights_of(model).items()]
     return {
         "losses": torch.stack(losses).detach(),
         "updates": torch.stack([u[torch.arange(SAMPLES) * 7919 % len(u)] for u in updates]).float(),
@@ -143,6 +192,9 @@ def main():
             frozen="layer1.",
         ),
         "every_op": train(EveryOp(), (7, 4, 9, 8), sgd(lr=0.1, momentum=0.5)),
+        "gpt2": train(Gpt2(), (7, 11), sgd(lr=0.1, momentum=0.9), ids=True),
+        "vit": train(vit(), (7, 2, 12, 12), sgd(lr=0.05, momentum=0.9)),
+        "transformer_layers": train(EveryTransformerLayer(), (7, 5), sgd(lr=0.1), ids=True),
         "adamw": train(
             mlp(),
             (7, 12),

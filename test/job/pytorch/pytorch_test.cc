@@ -31,6 +31,10 @@ Tensor FirstValue(const std::string& name, const Tensor& initial) {
   return tensor;
 }
 
+Tensor Ids(const std::string& name, const Shape& shape) {
+  return Tensor::Of(shape, ValuesOf(Labels(name, ElementCount(shape)))).Cast(DType::kI64);
+}
+
 struct Case {
   std::string name;
   Shape shape;
@@ -39,6 +43,8 @@ struct Case {
   Schedule schedule;
   std::function<void(JobBuilder&)> customize = [](JobBuilder& job) { job.SyncBatchNorm(); };
   bool mse = false;
+  bool ids = false;  // Each input is a token, and has a target.
+  double loss_tolerance = 1e-3;
 };
 
 void ExpectUpdates(const Case& test, const Tensors& start, const Tensors& end) {
@@ -76,9 +82,10 @@ void Train(const Case& test, DeviceKind device, const Cluster& cluster) {
     return {{"loss", test.mse ? MeanSquaredError(output, in["y"]) : CrossEntropy(output, in["y"])}};
   });
   const auto batch_of = [&](int64_t step) -> Tensors {
+    const std::string x = absl::StrCat("x", step);
     const std::string y = absl::StrCat("y", step);
-    return {{"x", Noise(absl::StrCat("x", step), test.shape)},
-            {"y", test.mse ? Noise(y, {batch, 10}) : Labels(y, batch)}};
+    if (test.ids) return {{"x", Ids(x, test.shape)}, {"y", Ids(y, test.shape)}};
+    return {{"x", Noise(x, test.shape)}, {"y", test.mse ? Noise(y, {batch, 10}) : Labels(y, batch)}};
   };
   for (const auto& [name, tensor] : batch_of(0)) job.Input(name, tensor.shape(), tensor.dtype());
   test.customize(job.Device(device).Minimize("loss", test.optimizer, test.schedule));
@@ -91,7 +98,7 @@ void Train(const Case& test, DeviceKind device, const Cluster& cluster) {
   for (int64_t step = 0; step < losses.size(); ++step) {
     const Results results =
         Must(step + 1 < losses.size() ? program.Step(batch_of(step)) : program.Evaluate(batch_of(step)));
-    EXPECT_NEAR(Must(results.Number("loss")), losses.At(step), 1e-3) << "step " << step;
+    EXPECT_NEAR(Must(results.Number("loss")), losses.At(step), test.loss_tolerance) << "step " << step;
   }
   if (std::holds_alternative<Sgd>(test.optimizer)) ExpectUpdates(test, start, Must(program.Weights()));
 }
@@ -115,6 +122,19 @@ Value EveryOp(const Scope& scope, Value x) {
   return nn::Linear(scope / "head", Relu(nn::BatchNorm(scope / "norm", x - Mean(x, {0}) / 2)), 10,
                     {.bias = false});
 }
+
+Value EveryTransformerLayer(const Scope& scope, Value tokens) {
+  const auto heads = [](Value y) { return Transpose(Reshape(y, {y.dim(0), y.dim(1), 2, 6}), {0, 2, 1, 3}); };
+  const Value x = nn::Embedding(scope / "table", tokens, 10, 12);
+  const Value q = heads(nn::RmsNorm(scope / "rms", x, {.eps = 0.1}));
+  const Value k = heads(Slice(nn::LayerNorm(scope / "norm", x, {.eps = 0.2, .bias = false}), 1, 0, 3));
+  const Value v = heads(Slice(nn::LayerNorm(scope, x, {.weight = false, .bias = false}), 1, 2, 5));
+  const Value y = Reshape(Transpose(nn::Attention(scope, q, k, v, {.scale = 0.7}), {0, 2, 1, 3}), x.shape());
+  return nn::Linear(scope / "head", nn::Gelu(y) + nn::RmsNorm(scope, x, {.weight = false}), 10);
+}
+
+// The other form of GELU would pass the usual tolerance.
+constexpr double kTransformerTolerance = 1e-5;
 
 struct Setting {
   DeviceKind device;
@@ -145,6 +165,46 @@ TEST_P(MatchesPyTorch, ResNet50) {
 
 TEST_P(MatchesPyTorch, EveryOp) {
   Check({"every_op", {7, 4, 9, 8}, EveryOp, Sgd{.lr = 0.1, .momentum = 0.5}});
+}
+
+TEST_P(MatchesPyTorch, Gpt2OnSequencesShorterThanItsContext) {
+  const auto gpt2 = [](const Scope& scope, Value tokens) {
+    return models::Gpt2(scope, tokens, {.layers = 2, .heads = 3, .width = 18, .context = 13, .vocab = 11});
+  };
+  Check({.name = "gpt2",
+         .shape = {7, 11},
+         .network = gpt2,
+         .optimizer = Sgd{.lr = 0.1, .momentum = 0.9},
+         .ids = true,
+         .loss_tolerance = kTransformerTolerance});
+}
+
+TEST_P(MatchesPyTorch, Vit) {
+  const auto vit = [](const Scope& scope, Value images) {
+    return models::Vit(scope, images,
+                       {.layers = 2,
+                        .heads = 3,
+                        .width = 18,
+                        .patch = 4,
+                        .image_size = 12,
+                        .channels = 2,
+                        .classes = 10,
+                        .mlp_ratio = 2.6});
+  };
+  Check({.name = "vit",
+         .shape = {7, 2, 12, 12},
+         .network = vit,
+         .optimizer = Sgd{.lr = 0.05, .momentum = 0.9},
+         .loss_tolerance = kTransformerTolerance});
+}
+
+TEST_P(MatchesPyTorch, EveryTransformerLayer) {
+  Check({.name = "transformer_layers",
+         .shape = {7, 5},
+         .network = EveryTransformerLayer,
+         .optimizer = Sgd{.lr = 0.1},
+         .ids = true,
+         .loss_tolerance = kTransformerTolerance});
 }
 
 TEST_P(MatchesPyTorch, AdamWWithWarmUpAndCosine) {
