@@ -1,14 +1,44 @@
 #include "job/program_impl.h"
 
+#include <set>
+
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/hash.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
 #include "job/weights.h"
-#include "scheduler/checker.h"
+#include "scheduler/conversation.h"
 
 namespace sluice {
+namespace {
+
+std::string Describe(const Strategy& strategy, Precision precision) {
+  constexpr std::string_view kPrecisions[] = {"f32", "tf32", "bf16", "f16"};
+  return absl::StrCat("the layout data ", strategy.data, ", tensor ", strategy.tensor, ", pipeline ",
+                      strategy.pipeline, ", ", strategy.micro_batches, " micro-batches, ZeRO ",
+                      static_cast<int>(strategy.shard), strategy.recompute ? ", recomputing" : "",
+                      "\nthe precision ", kPrecisions[static_cast<size_t>(precision)]);
+}
+
+absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
+  const Conversation conversation = ConversationOf(plan);
+  std::map<size_t, std::set<std::pair<int, bool>>>
+      links;  // For each axis: peers, and whether it sends to them.
+  for (const auto* turns : {&conversation.once, &conversation.step}) {
+    for (const Conversation::Turn& turn : *turns) {
+      for (const Conversation::Message& message : turn.messages)
+        links[turn.axis].emplace(conversation.mesh.Coordinate(message.peer, turn.axis), message.sent);
+    }
+  }
+  for (const auto& [axis, ends] : links) {
+    std::vector<Message> messages;
+    for (const auto& [peer, sent] : ends) messages.push_back({.peer = peer, .sent = sent});
+    RETURN_IF_ERROR(communicator.PrepareExchanges(axis, messages));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend, Decision decision)
     : spec_(std::move(spec)),
@@ -48,9 +78,11 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
   };
   RETURN_IF_ERROR(cluster_.Agree(compile()));
   RETURN_IF_ERROR(CheckRanksMatch(kinds, steps));
+  RETURN_IF_ERROR(cluster_.Agree(executor_ == nullptr ? StartExecutor() : executor_->Wait()));
 
   const auto load = [&]() -> absl::Status {
-    if (executor_ == nullptr) RETURN_IF_ERROR(StartExecutor());
+    for (size_t i = 0; i < steps.size() && communicator_ != nullptr; ++i)
+      RETURN_IF_ERROR(PrepareExchanges(*communicator_, steps[i].plan));
     std::map<StepKind, Prepared> added;
     for (size_t i = 0; i < kinds.size(); ++i) {
       ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(steps[i].plan)));
@@ -69,14 +101,13 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
 
 absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
                                             const std::vector<CompiledStep>& steps) const {
-  std::vector<std::string> facts{absl::StrCat("the device ", device().target().properties().name),
-                                 absl::StrCat("the seed ", spec_.seed), absl::StrCat(kinds.size(), " plans")};
+  std::vector<std::string> facts{
+      absl::StrCat("the device ", device().target().properties().name), absl::StrCat("the seed ", spec_.seed),
+      Describe(decision_.strategy, spec_.precision), absl::StrCat(kinds.size(), " plans")};
   for (size_t i = 0; i < kinds.size(); ++i) {
     facts.push_back(absl::StrCat(kinds[i].mode == Mode::kTrain ? "a training" : "an evaluation", " batch of ",
                                  kinds[i].batch));
     facts.push_back(absl::StrCat("a model and optimizer with the hash ", absl::Hex(steps[i].graph_hash)));
-    facts.push_back(absl::StrCat("collectives with the hash ",
-                                 absl::Hex(StableHash(absl::StrJoin(ListCollectives(steps[i].plan), "\n")))));
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> all,
                    cluster_.state().peers->AllGather(absl::StrJoin(facts, "\n")));
@@ -86,6 +117,11 @@ absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
     const auto [a, b] = std::ranges::mismatch(first, other);
     if (a == first.end() || b == other.end()) continue;
     return Invalid("all ranks must run one job, but rank 0 has ", *a, " and rank ", rank, " has ", *b);
+  }
+  for (const CompiledStep& step : steps) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> digests,
+                     cluster_.state().peers->AllGather(DigestOf(ConversationOf(step.plan))));
+    RETURN_IF_ERROR(CheckDigests(digests));
   }
   return absl::OkStatus();
 }

@@ -4,9 +4,8 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <string_view>
+#include <optional>
 
-#include "absl/status/status.h"
 #include "core/plan.h"
 
 namespace sluice {
@@ -14,10 +13,12 @@ namespace sluice {
 // For each lane, how many of its firings are known to be over or, for one's own lane, begun.
 using LaneClock = std::array<int, plan::Lane_ARRAYSIZE>;
 
+inline constexpr int kNobody = -1;
+
 struct Access {
   plan::Lane lane = plan::COMPUTE;
   LaneClock clock{};
-  std::string_view who;  // Must outlive the memory.
+  int who = kNobody;  // Any number by which the caller knows the instruction.
 };
 
 // One firing's value of a buffer.
@@ -28,16 +29,22 @@ struct Content {
   bool operator==(const Content&) const = default;
 };
 
+// An earlier access that makes this one wrong: either could come first, or it left something else there.
+struct Clash {
+  int who = kNobody;
+  Content content;  // Of the memory.
+};
+
 class ShadowMemory {
  public:
-  // Both fail if an earlier access could come after this one. Read also if the range holds something else.
-  absl::Status Read(int64_t begin, int64_t end, Content content, const Access& access);
-  absl::Status Write(int64_t begin, int64_t end, Content content, const Access& access);
+  // Each content is always read and written over the same range.
+  std::optional<Clash> Read(int64_t begin, int64_t end, Content content, const Access& access);
+  std::optional<Clash> Write(int64_t begin, int64_t end, Content content, const Access& access);
 
  private:
   struct Touch {
     int tick = 0;
-    std::string_view who;
+    int who = kNobody;
   };
   struct Segment {
     Content content;
@@ -47,7 +54,7 @@ class ShadowMemory {
   };
   using Segments = std::map<int64_t, Segment>;
 
-  Segments::iterator SplitAt(int64_t address);
+  Segments::iterator Containing(int64_t address) { return std::prev(segments_.upper_bound(address)); }
 
   Segments segments_{{0, {}}};  // By their start; each ends where the next begins.
 };

@@ -88,7 +88,9 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
   }
   absl::Status AllGather(Stream&, size_t, std::span<const CutTensor>) override { std::abort(); }
   absl::Status ReduceScatter(Stream&, size_t, std::span<const CutTensor>, DType) override { std::abort(); }
-  absl::Status Exchange(Stream&, size_t, std::span<const Message>) override { std::abort(); }
+  absl::Status Exchange(Stream&, size_t, std::span<const Message>) override {
+    return script_.on_collective();
+  }
   absl::Status Poll() override { return absl::OkStatus(); }
   void Abort() override { script_.aborted = true; }
 
@@ -111,8 +113,12 @@ class Runtime : public SmallGraph {
   void Start(double timeout_seconds = 60) {
     graph_.origin.scope = "chain";
     TrainChain(4, 256);
-    executor_ = Executor::Create(puppet_, *peers_[0], &puppet_, {.timeout_seconds = timeout_seconds}).value();
-    plan_ = executor_->Add(Compile(2)).value();
+    Start(Compile(2), timeout_seconds);
+  }
+  void Start(Plan plan, double timeout_seconds) {
+    const Executor::Options options{.timeout_seconds = timeout_seconds, .trace = trace_};
+    executor_ = Executor::Create(puppet_, *peers_[0], &puppet_, options).value();
+    plan_ = executor_->Add(std::move(plan)).value();
   }
 
   absl::Status Submit(int steps, const Hook& on_consume = Nothing) {
@@ -141,6 +147,7 @@ class Runtime : public SmallGraph {
   std::atomic<int> ended_ = 0;
   std::atomic<int> matmuls_ = 0;
   std::atomic<int> other_calls_ = 0;
+  bool trace_ = false;
   int plan_ = 0;
   std::unique_ptr<Executor> executor_;
 };
@@ -227,6 +234,52 @@ TEST_F(Runtime, AStallSaysWhoWaitsForWhat) {
         "waits for \"all_reduce\" to fill a slot"}) {
     EXPECT_NE(status.message().find(part), std::string::npos) << status;
   }
+}
+
+// On the first of three stages: many sends to the last, each followed by an actor that only waits for it.
+Plan SendsAndWaits(int count) {
+  Plan plan;
+  for (const int size : {1, 3, 1, 2}) plan.add_mesh(size);
+  plan.add_buffers()->set_copies(1);
+  const auto add = [&](const std::string& name, plan::Lane lane) -> plan::Actor& {
+    plan::Actor& actor = *plan.mutable_step()->add_actors();
+    actor.set_name(name);
+    actor.set_lane(lane);
+    actor.set_slots(1);
+    return actor;
+  };
+  plan::Instruction send;
+  send.set_kind(plan::Instruction::EXCHANGE);
+  *send.add_inputs() = MakeOperand(0, {DType::kF32, {0}});
+  SetAttrs(send, {{"mesh_axis", int64_t{kStageAxis}}, {"to", Shape{2}}, {"from", Shape{}}});
+  for (int i = 0; i < count; ++i) {
+    *add("send", plan::COLLECTIVES).add_instructions() = send;
+    add("wait", plan::COMPUTE).add_producers(2 * i);
+  }
+  plan::Actor& consumer = add("consume", plan::CONSUMER);
+  for (int actor = 0; actor < 2 * count; ++actor) consumer.add_producers(actor);
+  return plan;
+}
+
+TEST_F(Runtime, RunsManyCollectivesThatWriteNothing) {
+  script_.on_collective = [&] { return ++other_calls_, absl::OkStatus(); };
+  trace_ = true;
+  Start(SendsAndWaits(10'000), 60);
+  for (int step = 0; step < 3; ++step) EXPECT_EQ(executor_->Submit(plan_, {}), absl::OkStatus());
+  const std::string events = executor_->TraceEvents().value();
+  EXPECT_EQ(other_calls_, 30'000);
+  EXPECT_NE(events.find(R"("name":"send")"), std::string::npos);
+  EXPECT_EQ(events.find(R"("name":"wait")"), std::string::npos);
+}
+
+TEST_F(Runtime, AStallInAnExchangeNamesThePeer) {
+  script_.on_collective = [&] { return Until([&] { return !peers_[0]->status().ok(); }); };
+  Start(SendsAndWaits(2), 0.1);
+  executor_->Submit(plan_, {}).IgnoreError();
+  const absl::Status status = executor_->Wait();
+  for (const char* part :
+       {R"("wait" waits for "send" to fill a slot)", R"("send" waits for rank 4 to receive)"})
+    EXPECT_NE(status.message().find(part), std::string::npos) << status;
 }
 
 }  // namespace

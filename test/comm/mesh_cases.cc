@@ -1,5 +1,6 @@
 #include "test/comm/mesh_cases.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -14,8 +15,10 @@ constexpr int64_t kGuardBytes = 16;
 // More than a piece of any communicator, with a ragged end.
 constexpr int64_t kLongBytes = 600'008;
 
+constexpr int64_t kPeriod = 29;
+
 // Element i of what `rank` gives. All sums of them are exact in every type.
-int64_t Term(int64_t rank, int64_t i) { return (i + 7 * rank) % 29 + rank; }
+int64_t Term(int64_t rank, int64_t i) { return (i + 7 * rank) % kPeriod + rank; }
 
 struct Cut {
   int64_t blocks;
@@ -50,15 +53,14 @@ class AxisCases {
   void Gather() {
     std::vector<CutTensor> tensors;
     for (const auto& [blocks, unit] : Cuts<uint8_t>()) {
-      std::vector<int64_t> whole;
-      for (int part = 0; part < parts_; ++part) {
-        for (int64_t i = 0; i < ShareOf(blocks, parts_, part).size * unit; ++i)
-          whole.push_back(Term(group_[part], i));
-      }
       const int64_t own = ShareOf(blocks, parts_, self_).size * unit;
-      tensors.push_back({Buffer<uint8_t>(own, Terms(rank_.rank), Terms(rank_.rank)),
-                         Buffer<uint8_t>(blocks * unit, Unset, [&](int64_t i) { return whole[i]; }), blocks,
-                         unit});
+      const uint8_t* input = Buffer<uint8_t>(own, Terms(rank_.rank), Terms(rank_.rank));
+      const size_t start = expected_.size();
+      tensors.push_back({input, Buffer<uint8_t>(blocks * unit, Unset, Unset), blocks, unit});
+      for (int part = 0; part < parts_; ++part) {
+        const Range share = ShareOf(blocks, parts_, part);
+        Fill<uint8_t>(&expected_[start + share.begin * unit], share.size * unit, Terms(group_[part]));
+      }
     }
     Check("all-gather", rank_.communicator.AllGather(rank_.stream, axis_, tensors));
   }
@@ -115,6 +117,15 @@ class AxisCases {
     return cuts;
   }
 
+  // Quick under sanitizers too, since all values repeat.
+  template <typename T>
+  static void Fill(std::byte* memory, int64_t count, const Values& values) {
+    T* data = reinterpret_cast<T*>(memory);
+    for (int64_t i = 0; i < std::min(count, kPeriod); ++i) data[i] = static_cast<T>(values(i));
+    for (int64_t done = kPeriod; done < count; done *= 2)
+      std::copy_n(data, std::min(done, count - done), data + done);
+  }
+
   // Memory that holds `before`, and must hold `after` at the next Check, with what follows it unchanged.
   template <typename T>
   T* Buffer(int64_t count, const Values& before, const Values& after) {
@@ -123,13 +134,9 @@ class AxisCases {
     if (start + bytes > kMeshCaseBytes) std::abort();
     expected_.resize(start + bytes);
     std::memset(rank_.memory + start, 0, bytes);
-    T* data = reinterpret_cast<T*>(rank_.memory + start);
-    T* expected = reinterpret_cast<T*>(&expected_[start]);
-    for (int64_t i = 0; i < count; ++i) {
-      data[i] = static_cast<T>(before(i));
-      expected[i] = static_cast<T>(after(i));
-    }
-    return data;
+    Fill<T>(rank_.memory + start, count, before);
+    Fill<T>(&expected_[start], count, after);
+    return reinterpret_cast<T*>(rank_.memory + start);
   }
 
   Message Send(int peer, int64_t bytes) {
