@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "comm/cpu_communicators.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
 #include "job/cuda/loader.h"
 #include "kernels/cpu/device.h"
+#include "kernels/cpu/isa.h"
 #include "kernels/cuda/target.h"
 
 namespace sluice {
@@ -47,6 +49,14 @@ absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster)
 
 std::unique_ptr<Target> TargetFor(const JobSpec& spec, int ranks) {
   return UsesCuda(spec, false) ? CreateCudaTarget() : CreateCpuTarget(CpuThreads(spec, ranks));
+}
+
+std::string DeviceKey(const JobSpec& spec, const Target& target, int local_ranks) {
+  const std::string& name = target.properties().name;
+  if (name != "cpu") return name;
+  const cpu::VectorCode* code = cpu::ChooseVectorCode().value_or(cpu::SupportedVectorCode().back());
+  return absl::StrCat(name, "-", absl::AsciiStrToLower(code->name), "-", CpuThreads(spec, local_ranks),
+                      "-threads");
 }
 
 }  // namespace sluice

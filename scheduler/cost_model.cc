@@ -1,19 +1,21 @@
 #include "scheduler/cost_model.h"
 
-#include <algorithm>
+#include <cmath>
 
 namespace sluice {
 namespace {
 
-// A host has consecutive ranks.
+// A host has consecutive ranks. If any group of the axis spans two hosts, all wait for it in the end.
 const Rates::Link& LinkOf(const Mesh& mesh, size_t axis, const Rates& rates) {
-  const int last = mesh.Neighbour(0, axis, mesh.size(axis) - 1);
-  return last < rates.ranks_per_host ? rates.within_host : rates.between_hosts;
+  const int span = mesh.Neighbour(0, axis, 1) * mesh.size(axis);
+  const bool within =
+      mesh.ranks() / mesh.size(kMicroAxis) <= rates.ranks_per_host || rates.ranks_per_host % span == 0;
+  return within ? rates.within_host : rates.between_hosts;
 }
 
 }  // namespace
 
-// A kernel is bound by arithmetic or by memory, whichever is slower.
+// Arithmetic and memory traffic add up: a product with few rows is slowed by reading its weight.
 double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates, double parts) {
   if (op.kind != OpKind::kKernel) return 0;
   double bytes = 0;
@@ -23,7 +25,7 @@ double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates
   const double flops = op.flops == nullptr ? 0 : op.flops(spec);
   const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
   const double flops_per_second = half ? rates.half_flops_per_second : rates.flops_per_second;
-  return rates.kernel_seconds + std::max(flops / flops_per_second, bytes / rates.bytes_per_second) / parts;
+  return rates.kernel_seconds + (flops / flops_per_second + bytes / rates.bytes_per_second) / parts;
 }
 
 double SendSeconds(double bytes, const Mesh& mesh, size_t axis, const Rates& rates) {
@@ -36,10 +38,13 @@ double ReshardSeconds(Placement from, Placement to, double bytes, const Mesh& me
   const double parts = mesh.size(axis);
   if (from == to || parts == 1) return 0;
   if (from.broadcast()) return rates.kernel_seconds + 2 * bytes / parts / rates.bytes_per_second;
-  // In a ring each rank sends all but its own part: once to gather or to scatter, and twice to do both.
-  const double ring = bytes * (parts - 1) / parts;
-  if (from.partial() && to.broadcast()) return 2 * SendSeconds(ring, mesh, axis, rates);
-  return SendSeconds(from.split() && to.split() ? ring / parts : ring, mesh, axis, rates);
+  const double others = bytes * (parts - 1) / parts;
+  if (from.split() && to.split()) return SendSeconds(others / parts, mesh, axis, rates);
+  // Each rank sends all but its own part: once to gather or to scatter, and twice to do both. Where latency
+  // counts, the libraries leave the ring for a tree, which needs a round for each doubling of the group.
+  const double rounds = std::ceil(std::log2(parts));
+  const double passes = from.partial() && to.broadcast() ? 2 : 1;
+  return passes * rounds * SendSeconds(others / rounds, mesh, axis, rates);
 }
 
 }  // namespace sluice

@@ -1,23 +1,47 @@
 // What a plan costs, and how it reads.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <limits>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "core/plan.h"
 #include "core/target.h"
 
 namespace sluice {
 
-// For one step.
+// One step of one rank. It is far smaller than the plan, and does not refer to it.
 struct PlanCost {
+  struct Task {
+    plan::Lane lane = plan::COMPUTE;
+    std::vector<int> producers;
+    double seconds = 0;       // Once its peers are ready.
+    double core_seconds = 0;  // What it takes from the compute lane, though it is on another.
+    // The stages that it sends to and receives from.
+    std::vector<int64_t> to;
+    std::vector<int64_t> from;
+  };
+
+  std::vector<Task> tasks;  // One for each actor.
   int64_t kernels = 0;
   int64_t collectives = 0;
-  double seconds = 0;  // Predicted from the Target's rates, with the lanes overlapping.
+  double kernel_seconds = 0;
+  std::array<double, kMeshAxes> link_seconds{};
+  std::array<double, kMeshAxes> sent_bytes{};
 };
-PlanCost EstimateCost(const Plan& plan, const Target& target);
+PlanCost EstimateCost(const Plan& plan, const Rates& rates);
 
-// The actors and their instructions, a line each.
-std::string ToString(const Plan& plan);
+struct StepTime {
+  double seconds = 0;
+  double bubble = 0;  // The fraction of it in which the busiest stage waits for the others.
+};
+// Plays the step through with one rank of each stage, in order. In simulation.cc.
+StepTime SimulateStep(std::span<const PlanCost> stages);
+
+// The actors and their instructions, a line each. Those beyond `max_lines` of a cycle are only counted.
+std::string ToString(const Plan& plan, int64_t max_lines = std::numeric_limits<int64_t>::max());
 
 }  // namespace sluice

@@ -200,12 +200,20 @@ bool HasDefault(const Field& field) {
   return field.containing_oneof() == nullptr && !fields.empty() && fields.front()->has_default_value();
 }
 
+// Under `auto`, leaving one of these keys out leaves it to the planner.
+bool PlannerChooses(const Section& section, const Field& field) {
+  using config::Parallel;
+  if (section.GetDescriptor() != Parallel::descriptor() || !static_cast<const Parallel&>(section).auto_())
+    return false;
+  return field.number() != Parallel::kSyncBatchNormFieldNumber;
+}
+
 void EmitSection(const Section& section, YAML::Emitter& out) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   out << YAML::BeginMap;
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
     const int count = ValueCount(section, *field);
-    if (count == 0 && !HasDefault(*field)) continue;
+    if (count == 0 && (!HasDefault(*field) || PlannerChooses(section, *field))) continue;
     out << YAML::Key << std::string(field->name()) << YAML::Value;
     if (field->is_repeated()) {
       out << YAML::Flow << YAML::BeginSeq;

@@ -47,7 +47,8 @@ struct JobFile {
   bool is_bare_model = false;
 };
 
-// With defaults filled in. Reading it gives the same job, from any folder.
+// With defaults filled in, except those that `parallel.auto` chooses. Reading it gives the same job, from any
+// folder.
 std::string ToYaml(const config::Job& job);
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// What `sluice run`, `infer`, `bench` and `plan` do with a job file.
+// What `sluice run`, `infer`, `bench`, `plan` and `doctor` do.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "job/builder.h"
 #include "job/cluster.h"
 
 namespace sluice {
@@ -37,5 +38,16 @@ absl::Status BenchInference(const JobOptions& options);
 
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json);
+
+struct DoctorOptions {
+  DeviceKind device = DeviceKind::kAuto;
+  std::optional<int> threads;
+  bool calibrate = false;
+};
+
+// One for each GPU, or else two. It starts no threads, so a launcher may ask.
+int RanksOfDoctor(const DoctorOptions& options);
+// Every rank calls it. Rank 0 prints the findings, and saves the rates that calibration measures.
+absl::Status Doctor(const DoctorOptions& options, const Cluster& cluster);
 
 }  // namespace sluice

@@ -2,10 +2,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "core/mesh.h"
 #include "core/status.h"
-#include "core/tensor_type.h"
+#include "job/planner/layouts.h"
 #include "job/train/commands.h"
 #include "job/train/job_setup.h"
 #include "job/train/report.h"
@@ -22,6 +21,7 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) 
   if (cluster.rank() == 0) {
     Print(absl::StrCat("timing ", Plural(setup.steps(), "step"), " on ", Plural(cluster.size(), "rank"),
                        " of ", program.device(), "\n"));
+    for (const std::string& notice : program.notices()) Print(notice + "\n");
   }
   for (int64_t step = 0; step - kWarmUpSteps < setup.steps(); ++step) {
     StepRequest request = setup.train().Request(step);
@@ -58,6 +58,33 @@ absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster
   return Timing{.step_ms = clock.LapMilliseconds() / static_cast<double>(setup.steps())};
 }
 
+std::string ToJson(const PlanSummary& plan, int64_t ranks) {
+  const Parallel& layout = plan.parallel;
+  return JsonLine()
+      .Add("device", plan.device)
+      .Add("ranks", ranks)
+      .Add("data", ranks / *layout.tensor / *layout.pipeline)
+      .Add("tensor", int64_t{*layout.tensor})
+      .Add("pipeline", int64_t{*layout.pipeline})
+      .Add("micro_batches", int64_t{*layout.micro_batches})
+      .Add("shard", NameOf(*layout.shard))
+      .AddFlag("recompute", *layout.recompute)
+      .Add("peak_bytes", plan.peak_bytes)
+      .Add("variable_bytes", plan.variable_bytes)
+      .Add("optimizer_bytes", plan.optimizer_bytes)
+      .Add("constant_bytes", plan.peak_bytes - plan.variable_bytes - plan.arena_bytes)
+      .Add("arena_bytes", plan.arena_bytes)
+      .Add("gathered_bytes", plan.gathered_bytes)
+      .Add("actors", plan.actors)
+      .Add("kernels", plan.kernels)
+      .Add("collectives", plan.collectives)
+      .Add("sent_bytes", plan.sent_bytes)
+      .Add("bubble", static_cast<float>(plan.bubble))
+      .Add("predicted_step_ms", static_cast<float>(plan.predicted_step_ms))
+      .Add("explanation", plan.explanation)
+      .Finish();
+}
+
 }  // namespace
 
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster) {
@@ -79,26 +106,9 @@ absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool j
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
   ASSIGN_OR_RETURN(const PlanSummary plan, setup.Plan(rank_count));
-  if (json) {
-    Print(JsonLine()
-              .Add("device", plan.device)
-              .Add("ranks", int64_t{rank_count})
-              .Add("peak_bytes", plan.peak_bytes)
-              .Add("variable_bytes", plan.variable_bytes)
-              .Add("arena_bytes", plan.arena_bytes)
-              .Add("actors", plan.actors)
-              .Add("kernels", plan.kernels)
-              .Add("collectives", plan.collectives)
-              .Add("predicted_step_ms", static_cast<float>(plan.predicted_step_ms))
-              .Finish());
-    return absl::OkStatus();
-  }
-  Print(absl::StrFormat(
-      "%s\n%s of %s; on the largest:\n  memory  %s (variables %s, arena %s)\n"
-      "  a step  %s, %s, %s; about %.1f ms\n",
-      plan.listing, Plural(rank_count, "rank"), plan.device, FormatBytes(plan.peak_bytes),
-      FormatBytes(plan.variable_bytes), FormatBytes(plan.arena_bytes), Plural(plan.actors, "actor"),
-      Plural(plan.kernels, "kernel"), Plural(plan.collectives, "collective"), plan.predicted_step_ms));
+  Print(json ? ToJson(plan, rank_count)
+             : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
+                            plan.explanation));
   return absl::OkStatus();
 }
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "job/files/scalars.h"
+#include "nlohmann/json.hpp"
 
 namespace sluice {
 namespace {
@@ -60,7 +61,8 @@ JsonLine& JsonLine::Add(std::string_view key, float value) {
 }
 
 JsonLine& JsonLine::Add(std::string_view key, std::string_view text) {
-  return AddRaw(key, absl::StrCat("\"", text, "\""));
+  // Names from a model's file need not be UTF-8.
+  return AddRaw(key, nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
 JsonLine& JsonLine::AddRaw(std::string_view key, std::string_view value) {

@@ -14,7 +14,7 @@ void Print(std::string_view text);
 std::string Plural(int64_t count, std::string_view noun);  // "2 ranks"
 std::string FormatSeconds(double seconds);                 // "8.2 s", "3m07s", "2h05m"
 
-// One line of JSON, with its keys in the order given. Neither keys nor texts may need escapes.
+// One line of JSON, with its keys in the order given. Keys must need no escapes.
 class JsonLine {
  public:
   JsonLine& Add(std::string_view key, int64_t value);
@@ -22,6 +22,7 @@ class JsonLine {
   JsonLine& Add(std::string_view key, double value);
   JsonLine& Add(std::string_view key, float value);
   JsonLine& Add(std::string_view key, std::string_view text);
+  JsonLine& AddFlag(std::string_view key, bool value) { return AddRaw(key, value ? "true" : "false"); }
   std::string Finish() const { return text_ + "}\n"; }
 
  private:

@@ -133,6 +133,55 @@ TEST_F(CommandsTest, PlanCountsWhatAStepNeeds) {
   EXPECT_GT(ListFolder("passes").size(), 3);
 }
 
+TEST_F(CommandsTest, PlanExplainsALayoutOrBlamesItsKey) {
+  const Outcome outcome = Sluice({"plan", "job.yaml", "--ranks=4", "--json", "--set",
+                                  "parallel={pipeline: 2, micro_batches: 2, shard: optimizer}"});
+  EXPECT_EQ(Figure(outcome, "data"), 2);
+  EXPECT_GT(Figure(outcome, "bubble"), 0);
+  EXPECT_GT(Figure(outcome, "sent_bytes"), 0);
+  EXPECT_TRUE(Mentions(outcome.output, {"\"shard\": \"optimizer\", \"recompute\": false", "stage 1"}));
+  for (const std::string key : {"parallel.tensor", "parallel.pipeline", "parallel.micro_batches"}) {
+    const Outcome refusal = Sluice({"plan", "job.yaml", "--ranks=4", "--set", key + "=3"});
+    EXPECT_EQ(refusal.status, 2);
+    EXPECT_TRUE(Mentions(refusal.output, {": " + key + ": ", "nearest layout that works"}));
+  }
+}
+
+TEST_F(CommandsTest, AutoSaysWhatItChoseAndItsJobChoosesAgain) {
+  EXPECT_TRUE(
+      Mentions(Train("out", 2, {"parallel={auto: true, recompute: false}"}).output, {"auto chose {"}));
+  const std::string job = ReadBytes("out/job.yaml");
+  EXPECT_TRUE(Mentions(job, {"recompute: false", "sync_batch_norm: false", "auto: true"}));
+  EXPECT_FALSE(Mentions(job, {"micro_batches"}));
+  EXPECT_TRUE(Mentions(Sluice({"bench", "out/job.yaml"}).output, {"auto chose {"}));
+}
+
+TEST_F(CommandsTest, DoctorTestsCollectivesAndCalibratesThePlanner) {
+  const auto with_own_cache = [&](const Words& words) {
+    ChildProcess process([&] {
+      setenv("SLUICE_CACHE", here().c_str(), /*replace=*/1);
+      return Command(words)();
+    });
+    return Outcome{process.Wait(), process.output()};
+  };
+  const Words plan = {"plan", "job.yaml", "--ranks=2", "--json", "--set=threads=1"};
+  const Outcome before = with_own_cache(plan);
+  EXPECT_TRUE(Mentions(with_own_cache({"doctor", "--nproc-per-node=1"}).output, {"not tested", "none yet"}));
+  const Outcome doctor = with_own_cache({"doctor", "--calibrate", "--threads=1"});
+  ASSERT_EQ(doctor.status, 0) << doctor.output;
+  EXPECT_TRUE(Mentions(doctor.output,
+                       {"rank 1 ", "oneDNN 3.", "UCC 1.", "2 ranks is correct", "GFLOP/s", "saved in"}));
+  const Outcome after = with_own_cache(plan);
+  EXPECT_TRUE(
+      Mentions(after.output, {"calibrated rates in " + here() + "/rates/" + ListFolder("rates").at(0)}));
+  EXPECT_NE(Figure(after, "predicted_step_ms"), Figure(before, "predicted_step_ms"));
+
+  EXPECT_EQ(Sluice({"doctor", "job.yaml"}).status, 2);
+  EXPECT_EQ(Sluice({"doctor", "--device=gpu"}).status, 2);
+  const Outcome no_gpu = Sluice({"doctor", "--device=cuda"});
+  EXPECT_EQ(no_gpu.status, 2) << no_gpu.output;
+}
+
 TEST_F(CommandsTest, TheCppExampleLearnsOnTwoRanks) {
   const Outcome outcome = Sluice({"launch", "--nproc-per-node", "2", "--", start() + "/examples/train_mlp"});
   ASSERT_EQ(outcome.status, 0) << outcome.output;

@@ -23,15 +23,15 @@ struct Verb {
   std::string_view help;
 };
 
-constexpr std::array<Verb, 5> kVerbs = {{
+constexpr std::array<Verb, 6> kVerbs = {{
     {"run", Command::kRun, "JOB [flags]", "Trains and evaluates"},
     {"infer", Command::kInfer, "MODEL [flags]",
      "Runs an .onnx file, or a job file's model, on given tensors"},
     {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON"},
     {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running"},
     {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank"},
+    {"doctor", Command::kDoctor, "[flags]", "Shows devices and libraries, and tests collectives"},
 }};
-constexpr std::array<std::string_view, 1> kUnbuiltVerbs = {"doctor"};
 
 // The errors of these follow the flag's name.
 template <typename Target, typename Value>
@@ -51,6 +51,11 @@ absl::Status SetNumber(std::optional<int>& target, Text text, int lowest, int hi
   return Invalid("must be a whole number from ", lowest, " to ", highest, ", not \"", text, "\"");
 }
 
+absl::Status SetDevice(DeviceKind& target, Text text) {
+  if (text != "cpu" && text != "cuda") return Invalid("must be cpu or cuda, not \"", text, "\"");
+  return Set(target, text == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda);
+}
+
 absl::Status Only(std::string_view usual, Text text) {
   return text == usual ? absl::OkStatus() : Invalid(text, " is not supported yet; only ", usual, " is");
 }
@@ -66,8 +71,9 @@ struct Flag {
 };
 
 constexpr std::string_view kJobVerbs = "run, infer, bench, plan";
-constexpr std::string_view kRankVerbs = "run, bench, launch";
+constexpr std::string_view kRankVerbs = "run, bench, launch, doctor";
 constexpr int kMaxRanks = 1 << 16;
+constexpr int kMaxThreads = 1024;
 constexpr int kMaxPort = 65535;
 
 constexpr Flag kFlags[] = {
@@ -90,13 +96,20 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
     {"--json", "", "plan", "Prints the figures as one line of JSON",
      [](Arguments& a, Text) { return Set(a.json, true); }},
+    {"--calibrate", "", "doctor", "Measures the planner's costs, and saves them for later plans and runs",
+     [](Arguments& a, Text) { return Set(a.doctor.calibrate, true); }},
+    {"--device", "NAME", "doctor", "cpu or cuda (default: cuda if there is a GPU)",
+     [](Arguments& a, Text value) { return SetDevice(a.doctor.device, value); }},
+    {"--threads", "N", "doctor", "For each CPU rank (default: its share of the cores)",
+     [](Arguments& a, Text value) { return SetNumber(a.doctor.threads, value, 1, kMaxThreads); }},
     {"--set", "KEY=VALUE", kJobVerbs, "Overrides a key, as in data.batch=32; repeatable",
      [](Arguments& a, Text value) { return Append(a.job.overrides, value); }},
     {"--disable-pass", "NAME", kJobVerbs, "Skips an optional compiler pass; repeatable",
      [](Arguments& a, Text value) { return Append(a.job.disabled_passes, value); }},
     {"--dump-passes", "DIR", kJobVerbs, "Writes the graph after each pass",
      [](Arguments& a, Text value) { return Set(a.job.dump_folder, value); }},
-    {"--nproc-per-node", "N", kRankVerbs, "Ranks to start (default: the job's, or 1)",
+    {"--nproc-per-node", "N", kRankVerbs,
+     "Ranks to start (default: the job's, or 1; for doctor, the GPUs, or 2)",
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
     {"--master-addr", "HOST", kRankVerbs, "Where the ranks meet; must be this host",
      [](Arguments& a, Text value) { return Set(a.master_addr, value); }},
@@ -143,6 +156,10 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
 }
 
 absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& operands, Arguments& arguments) {
+  if (verb.command == Command::kDoctor) {
+    if (operands.empty()) return absl::OkStatus();
+    return Invalid("doctor takes only flags, not \"", operands[0], "\"");
+  }
   const bool launches = verb.command == Command::kLaunch;
   const std::string_view noun = launches ? "program" : verb.command == Command::kInfer ? "model" : "job file";
   if (operands.empty()) {
@@ -168,9 +185,6 @@ absl::Status CheckFlagsAgree(const Arguments& arguments) {
 absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) {
   if (words.empty()) return Invalid("no command given\n\n", Usage());
   if (AsksForHelp(words[0]) || words[0] == "help") return Arguments();
-  if (std::ranges::count(kUnbuiltVerbs, words[0]) > 0) {
-    return Invalid("the command \"", words[0], "\" is not supported yet");
-  }
   const auto* verb = std::ranges::find(kVerbs, words[0], &Verb::name);
   if (verb == kVerbs.end()) return Unknown("command", words[0], kVerbs);
 

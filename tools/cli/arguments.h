@@ -12,11 +12,12 @@
 namespace sluice {
 
 struct Arguments {
-  enum class Command : uint8_t { kHelp, kRun, kInfer, kBench, kPlan, kLaunch };
+  enum class Command : uint8_t { kHelp, kRun, kInfer, kBench, kPlan, kLaunch, kDoctor };
 
   Command command = Command::kHelp;
   JobOptions job;
   RunOptions run;
+  DoctorOptions doctor;
   bool data_only = false;
   bool infer = false;  // bench --infer
   std::string input;

@@ -1,4 +1,4 @@
-// The `sluice` command. For `run` and `bench` it starts itself again, once for each rank.
+// The `sluice` command. For `run`, `bench` and `doctor` it starts itself again, once for each rank.
 #include <unistd.h>
 
 #include <array>
@@ -54,15 +54,18 @@ bool Tells(int rank, const absl::Status& status) {
   return absl::IsDeadlineExceeded(status) || absl::StrContains(status.message(), "to rank 0");
 }
 
+absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
+  if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, cluster);
+  if (arguments.command == Command::kRun) return RunJob(arguments.job, arguments.run, cluster);
+  return BenchJob(arguments.job, arguments.data_only, cluster);
+}
+
 int RunRank(const Arguments& arguments) {
   std::signal(SIGPIPE, SIG_IGN);  // Losing the progress lines is no reason to lose the run.
   const Cluster cluster = Cluster::FromEnvironment();
   if (const absl::Status joined = cluster.status(); !joined.ok()) return Report(joined);
   absl::Status status = CheckLaunchFlags(arguments, cluster);
-  if (status.ok()) {
-    status = arguments.command == Command::kRun ? RunJob(arguments.job, arguments.run, cluster)
-                                                : BenchJob(arguments.job, arguments.data_only, cluster);
-  }
+  if (status.ok()) status = Work(arguments, cluster);
   return Tells(cluster.rank(), status) ? Report(status) : ExitStatus(status);
 }
 
@@ -98,11 +101,14 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
       if (arguments.infer) return Report(BenchInference(arguments.job));
       break;
     case Command::kRun:
+    case Command::kDoctor:
       break;
   }
   if (IsLaunchedRank()) return RunRank(arguments);
-  ASSIGN_OR_RETURN(const int ranks_of_job, RanksOfJob(arguments.job));
-  launch.nproc_per_node = arguments.ranks.value_or(ranks_of_job);
+  ASSIGN_OR_RETURN(const int usual_ranks, arguments.command == Command::kDoctor
+                                              ? RanksOfDoctor(arguments.doctor)
+                                              : RanksOfJob(arguments.job));
+  launch.nproc_per_node = arguments.ranks.value_or(usual_ranks);
   std::vector<std::string> command = words;
   ASSIGN_OR_RETURN(const std::string program, OwnPath());
   command.insert(command.begin(), program);

@@ -1,0 +1,104 @@
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "job/planner/search.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kRunnersUp = 5;
+constexpr size_t kMostStagesShown = 32;
+
+std::string Milliseconds(double seconds) {
+  return absl::StrFormat("%.*f ms", seconds < 0.01 ? 3 : 1, 1e3 * seconds);
+}
+
+void AddLine(std::string& text, std::string_view heading, std::string_view body) {
+  absl::StrAppendFormat(&text, "  %-12s%s\n", heading, body);
+}
+
+void AddStages(std::string& text, const Appraisal& appraisal) {
+  const size_t count = appraisal.stages.size();
+  for (size_t i = 0; count > 1 && i < count; ++i) {
+    if (i + 1 == kMostStagesShown && i + 1 < count) AddLine(text, "...", "");
+    if (i + 1 >= kMostStagesShown && i + 1 < count) continue;
+    const Appraisal::Stage& stage = appraisal.stages[i];
+    AddLine(text, absl::StrCat("stage ", i),
+            absl::StrCat(stage.layers, stage.layers.empty() ? "" : ": ", FormatBytes(stage.memory.total()),
+                         ", ", Milliseconds(stage.cost.kernel_seconds), " of kernels"));
+  }
+}
+
+void AddMemory(std::string& text, const MemoryNeed& memory) {
+  AddLine(text, "memory", FormatBytes(memory.total()));
+  const std::pair<std::string_view, int64_t> kinds[] = {{"weights", memory.variables - memory.optimizer},
+                                                        {"optimizer state", memory.optimizer},
+                                                        {"constants", memory.constants},
+                                                        {"arena", memory.arena},
+                                                        {"  gathered copies", memory.gathered}};
+  for (const auto& [name, bytes] : kinds)
+    AddLine(text, "", absl::StrFormat("  %-18s%10s", name, FormatBytes(bytes)));
+}
+
+void AddTraffic(std::string& text, const Strategy& strategy, const PlanCost& cost) {
+  const Mesh mesh = strategy.mesh();
+  if (strategy.ranks() == 1) return;
+  AddLine(text, "traffic", "sent in a step, and the time on the links");
+  for (const size_t axis : {kDataAxis, kTensorAxis, kStageAxis}) {
+    if (mesh.size(axis) == 1) continue;
+    AddLine(text, "",
+            absl::StrFormat("  %-18s%10s  %s", mesh.axes()[axis].name,
+                            FormatBytes(static_cast<int64_t>(cost.sent_bytes[axis])),
+                            Milliseconds(cost.link_seconds[axis])));
+  }
+}
+
+void AddRunnersUp(std::string& text, const Ranking& ranking) {
+  const std::vector<Ranking::Entry>& entries = ranking.entries;
+  if (entries.size() < 2) return;
+  const auto add = [&](const Ranking::Entry& entry) {
+    absl::StrAppendFormat(&text, "  %12s %10s  %s%s\n", Milliseconds(entry.seconds),
+                          FormatBytes(entry.peak_bytes), ToString(entry.strategy),
+                          entry.fits.ok() ? "" : " does not fit");
+  };
+  text += "The runners-up:\n";
+  const size_t shown = std::min(entries.size(), kRunnersUp + 1);
+  for (size_t i = 1; i < shown; ++i) add(entries[i]);
+  // What more memory would buy.
+  const auto fastest = std::ranges::min_element(entries, {}, &Ranking::Entry::seconds);
+  if (!fastest->fits.ok() && fastest >= entries.begin() + static_cast<int64_t>(shown)) add(*fastest);
+}
+
+}  // namespace
+
+std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Rates& rates) {
+  const Strategy& strategy = appraisal.strategy;
+  const Appraisal::Stage& largest = appraisal.largest();
+  std::string text;
+  AddLine(text, "layout", ToString(strategy));
+  AddLine(text, "ranks",
+          absl::StrCat(
+              strategy.pipeline, " pipeline x ", strategy.data, " data x ", strategy.tensor, " tensor, ",
+              strategy.ranks() <= rates.ranks_per_host ? "on one host"
+                                                       : absl::StrCat(rates.ranks_per_host, " to a host")));
+  AddStages(text, appraisal);
+  AddLine(text, "a step", absl::StrCat("about ", Milliseconds(appraisal.time.seconds)));
+  if (strategy.pipeline > 1) {
+    AddLine(text, "bubble",
+            absl::StrFormat("%.1f%% of it, in which the busiest stage waits for the others",
+                            100 * appraisal.time.bubble));
+  }
+  absl::StrAppend(
+      &text, "On the largest rank",
+      strategy.pipeline > 1 ? absl::StrCat(", of stage ", &largest - appraisal.stages.data()) : "", ":\n");
+  AddMemory(text, largest.memory);
+  AddLine(
+      text, "work",
+      absl::StrCat("actors ", largest.cost.tasks.size(), ", kernels ", largest.cost.kernels, " (",
+                   Milliseconds(largest.cost.kernel_seconds), "), collectives ", largest.cost.collectives));
+  AddTraffic(text, strategy, largest.cost);
+  AddRunnersUp(text, ranking);
+  return text;
+}
+
+}  // namespace sluice
