@@ -1,7 +1,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 
 #include "absl/strings/str_join.h"
@@ -53,18 +52,22 @@ absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vec
   return trained;
 }
 
-// For each value, where its gradient is summed: at its source if it is f32 cast to 16 bits, else at itself.
-ValueIds FindMasters(const Graph& graph) {
-  ValueIds masters(graph.value_count());
-  std::iota(masters.begin(), masters.end(), 0);
-  for (const Node& node : graph.nodes) {
-    const ValueId source = SourceOfCast(graph, node);
-    if (source != kNoValue && graph.type(source).dtype == DType::kF32) masters[node.outputs[0]] = source;
-  }
-  return masters;
+bool Narrows(const Graph& graph, const Node& node) {
+  const ValueId source = SourceOfCast(graph, node);
+  return source != kNoValue && graph.type(source).dtype == DType::kF32;
 }
 
-// A 16-bit gradient as f32. If a product among the nodes from `first` on makes it, that stores its sums
+// For each value, whether it is a 16-bit copy of an f32 one, however viewed or placed. Its gradient is f32.
+std::vector<bool> FindNarrowCopies(const Graph& graph) {
+  std::vector<bool> copies(graph.value_count());
+  for (const Node& node : graph.nodes) {
+    copies[node.outputs[0]] =
+        node.op->kind == OpKind::kKernel ? Narrows(graph, node) : copies[node.inputs[0]];
+  }
+  return copies;
+}
+
+// A gradient as f32. If a product among the nodes from `first` on makes it, that stores its sums
 // unrounded, which also keeps any sum over ranks from coming before the cast.
 ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
   for (size_t index = first; index < graph.nodes.size(); ++index) {
@@ -78,7 +81,7 @@ ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
 }
 
 void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& varies, ValueIds& grads) {
-  const ValueIds masters = FindMasters(graph);
+  const std::vector<bool> narrow_copies = FindNarrowCopies(graph);
   for (size_t index = forward_nodes; index-- > 0;) {
     const Node node = graph.nodes[index];  // A copy, since the list grows.
     GradientRequest request{.node = node};
@@ -89,15 +92,16 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     graph.origin = {node.origin.scope, node.origin.location, Role::kBackward};
     graph.origin.stage = node.origin.stage;
     const size_t first = graph.nodes.size();
-    const ValueIds input_grads = node.op->gradient(graph, request);
+    const ValueIds input_grads =
+        Narrows(graph, node) ? request.output_grads : node.op->gradient(graph, request);
     for (Node& added : graph.nodes | std::views::drop(first)) {
       if (node.attrs.Has("tf32") && added.op->precision == PrecisionClass::kLow) added.attrs.Set("tf32", 1);
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
-      const ValueId master = masters[node.inputs[i]];
-      const ValueId term = master == node.inputs[i] ? input_grads[i] : Widened(graph, first, input_grads[i]);
-      ValueId& sum = grads[master];
+      const ValueId term =
+          narrow_copies[node.inputs[i]] ? Widened(graph, first, input_grads[i]) : input_grads[i];
+      ValueId& sum = grads[node.inputs[i]];
       sum = sum == kNoValue ? term : ops::Map(graph, ScalarOp::kAdd, {sum, term});
     }
   }

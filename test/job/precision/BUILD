@@ -1,0 +1,10 @@
+cc_test(
+    name = "precision_test",
+    srcs = glob(["*_test.cc"]),
+    data = ["expected.safetensors"],
+    tags = ["asan"],
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)
