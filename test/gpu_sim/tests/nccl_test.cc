@@ -106,6 +106,37 @@ TEST(SimulatedNccl, FindsAGatherThatMeetsASum) {
   });
 }
 
+TEST(SimulatedNccl, FindsTwoAxesOnStreamsThatNothingOrders) {
+  const Mesh mesh = Mesh::Of(1, 1, 2, 2);
+  const Simulation simulation({.gpus = mesh.ranks()});
+  OnRanks(mesh.ranks(), [&](Peers& peers, Device& device) {
+    const auto other = device.CreateStream().value();
+    const GpuRank rank(peers, device, mesh);
+    EXPECT_TRUE(rank->communicator.AllReduce(rank->stream, kDataAxis, rank->memory, 1, DType::kU8).ok());
+    EXPECT_TRUE(rank->communicator.AllReduce(*other, kTensorAxis, rank->memory + 1, 1, DType::kU8).ok());
+  });
+  ExpectFault(simulation, FaultKind::kCollectiveOrder);
+}
+
+TEST(SimulatedNccl, AbandonsTheWorkOfAllAxesAfterAFailure) {
+  const Mesh mesh = Mesh::Of(1, 2, 2, 1);
+  const Simulation simulation({.gpus = mesh.ranks()});
+  OnRanks(mesh.ranks(), [&](Peers& peers, Device& device) {
+    const GpuRank rank(peers, device, mesh);
+    PrepareMeshCases(*rank);
+    if (peers.rank() == 0) {
+      const Message message{1, rank->memory, 8, true};
+      const CutTensor tensor{rank->memory, rank->memory + 64, 3, 8};
+      EXPECT_TRUE(rank->communicator.Exchange(rank->stream, kStageAxis, {&message, 1}).ok());
+      EXPECT_TRUE(rank->communicator.AllGather(rank->stream, kDataAxis, {&tensor, 1}).ok());
+    }
+    EXPECT_TRUE(peers.AllGather("").ok());
+    peers.Fail(Failed("a rank lost its GPU"));
+  });
+  // Otherwise freeing rank 0's memory would have had to wait.
+  ExpectNoFaults(simulation);
+}
+
 TEST(SimulatedNccl, GivesUpOnARankThatNeverConnects) {
   const Simulation simulation({.gpus = 2});
   const absl::Status failure = Failed("rank 1 lost its GPU");
