@@ -5,17 +5,23 @@
 namespace sluice::cuda {
 namespace {
 
+// A group, with the element type of the operands that are like x.
+struct TypedGroup : SampleGroup {
+  DType dtype = DType::kF32;
+};
+
 template <typename LaunchGroup>
 Launcher ForEachGroup(const KernelSpec& spec, LaunchGroup launch) {
-  return [groups = GroupsOf(spec), launch](CudaStream& stream, const KernelArgs& args) {
-    for (const SampleGroup& group : groups) RETURN_IF_ERROR(launch(group, stream, args));
+  return [groups = GroupsOf(spec), dtype = spec.inputs[0].dtype, launch](CudaStream& stream,
+                                                                         const KernelArgs& args) {
+    for (const SampleGroup& group : groups) RETURN_IF_ERROR(launch(TypedGroup{group, dtype}, stream, args));
     return absl::OkStatus();
   };
 }
 
 // The group's part of an operand that is like x.
-float* RowsOf(const SampleGroup& group, std::span<void* const> operands, size_t number) {
-  return Operand<float>(operands, number, group.first_row * group.channels);
+void* RowsOf(const TypedGroup& group, std::span<void* const> operands, size_t number) {
+  return Operand<char>(operands, number, group.first_row * group.channels * SizeOf(group.dtype));
 }
 
 // The group's part of an operand of [G,2,C].
@@ -37,12 +43,13 @@ absl::Status LaunchTiles(const SampleGroup& group, const Arguments& kernel, cons
 
 absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation) {
   return ForEachGroup(
-      preparation.spec, [](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+      preparation.spec, [](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
         const Tiling tiling = TileChannelSums(group);
         auto* moments = SumsOf<double>(group, args.outputs, 0);
         auto* partials = tiling.chunks > 1 ? static_cast<double*>(args.workspace) : moments;
-        RETURN_IF_ERROR(
-            LaunchTiles(group, PartialMoments{tiling, RowsOf(group, args.inputs, 0), partials}, stream));
+        RETURN_IF_ERROR(LaunchTiles(
+            group, PartialMoments{tiling, FormatOf(group.dtype), RowsOf(group, args.inputs, 0), partials},
+            stream));
         if (partials == moments) return absl::OkStatus();
         return CombinePartials<Sum<double>>(TilePartials(tiling.chunks, 2 * group.channels), partials,
                                             moments, stream);
@@ -56,8 +63,9 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
   const auto variance_total = static_cast<double>(attrs.Int("variance_total"));
   const bool relu = attrs.Int("relu") != 0;
   return ForEachGroup(preparation.spec,
-                      [=](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+                      [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
                         const Normalize kernel{.tiling = TileChannelMap(group),
+                                               .format = FormatOf(group.dtype),
                                                .statistics = StatisticsOf(group, args, 1, eps),
                                                .samples = group.samples,
                                                .total = total,
@@ -78,8 +86,9 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation) {
   const double eps = preparation.spec.attrs.Float("eps");
   return ForEachGroup(
-      preparation.spec, [eps](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+      preparation.spec, [eps](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
         const PartialGradientSums kernel{.tiling = TileChannelSums(group),
+                                         .format = FormatOf(group.dtype),
                                          .statistics = StatisticsOf(group, args, 2, eps),
                                          .dy = RowsOf(group, args.inputs, 0),
                                          .x = RowsOf(group, args.inputs, 1),
@@ -101,8 +110,9 @@ absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation
 absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation) {
   const double eps = preparation.spec.attrs.Float("eps");
   return ForEachGroup(preparation.spec,
-                      [eps](const SampleGroup& group, CudaStream& stream, const KernelArgs& args) {
+                      [eps](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
                         const NormalizeGradient kernel{.tiling = TileChannelMap(group),
+                                                       .format = FormatOf(group.dtype),
                                                        .statistics = StatisticsOf(group, args, 2, eps),
                                                        .dz = RowsOf(group, args.inputs, 0),
                                                        .x = RowsOf(group, args.inputs, 1),

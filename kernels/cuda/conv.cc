@@ -1,4 +1,4 @@
-// Convolutions through cuDNN's graph API, in true f32.
+// Convolutions through cuDNN's graph API. Sums are in f32, and f32 operands are rounded only with "tf32".
 #include <algorithm>
 #include <array>
 
@@ -53,10 +53,16 @@ absl::Status EnsureHandle(CudaStream& stream) {
   return absl::OkStatus();
 }
 
+cudnnDataType_t TypeOf(DType dtype) {
+  return dtype == DType::kF16    ? CUDNN_DATA_HALF
+         : dtype == DType::kBF16 ? CUDNN_DATA_BFLOAT16
+                                 : CUDNN_DATA_FLOAT;
+}
+
 // Dimensions are always logical; the strides say channels-last.
 absl::StatusOr<Descriptor> DescribeTensor(const TensorType& type, int64_t id) {
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-      .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, TypeOf(type.dtype))
       .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, type.shape)
       .Set(CUDNN_ATTR_TENSOR_STRIDES, TensorType{type.dtype, type.shape, Layout::ChannelsLast(4)}.strides())
       .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
@@ -108,16 +114,19 @@ absl::StatusOr<std::vector<Descriptor>> Suggestions(const Descriptor& graph, cud
   return heuristics.GetChildren(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count);
 }
 
-// Whether the engine computes in true f32, and gives the same bits each time. Tensor cores would mean TF32.
-absl::StatusOr<bool> IsExact(const Descriptor& configuration) {
+// Whether the engine is as exact as the spec asks, and gives the same bits each time.
+absl::StatusOr<bool> IsExact(const Descriptor& configuration, const KernelSpec& spec) {
+  // For f32, tensor cores mean TF32.
+  const bool true_f32 = spec.inputs[0].dtype == DType::kF32 && !spec.attrs.Has("tf32");
   ASSIGN_OR_RETURN(const auto engines, configuration.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE,
                                                                  CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1));
   if (engines.empty()) return Failed("cuDNN suggests a configuration with no engine");
   ASSIGN_OR_RETURN(const auto notes, engines[0].Get<cudnnBackendNumericalNote_t>(
                                          CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
                                          CUDNN_NUMERICAL_NOTE_TYPE_COUNT));
-  return std::ranges::none_of(notes, [](cudnnBackendNumericalNote_t note) {
-    return note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE || note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
+  return std::ranges::none_of(notes, [&](cudnnBackendNumericalNote_t note) {
+    return (true_f32 && note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE) ||
+           note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
            note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
            note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
   });
@@ -152,8 +161,7 @@ absl::StatusOr<Launcher> TryConfiguration(const Preparation& preparation, const 
   return launcher;
 }
 
-absl::StatusOr<Launcher> Prepare(const Preparation& preparation, const Direction& direction) {
-  if (HasEmptyInput(preparation.spec)) return ZeroOutput(preparation.spec);
+absl::StatusOr<Launcher> FindEngine(const Preparation& preparation, const Direction& direction) {
   RETURN_IF_ERROR(EnsureHandle(preparation.stream));
   ASSIGN_OR_RETURN(const Descriptor graph,
                    DescribeGraph(preparation.spec, direction, preparation.stream.cudnn().get()));
@@ -162,16 +170,45 @@ absl::StatusOr<Launcher> Prepare(const Preparation& preparation, const Direction
     const absl::StatusOr<std::vector<Descriptor>> configurations = Suggestions(graph, mode);
     first_refusal.Update(configurations.status());
     for (const Descriptor& configuration : configurations.value_or(std::vector<Descriptor>())) {
-      ASSIGN_OR_RETURN(const bool exact, IsExact(configuration));
+      ASSIGN_OR_RETURN(const bool exact, IsExact(configuration, preparation.spec));
       if (!exact) continue;
       absl::StatusOr<Launcher> launcher = TryConfiguration(preparation, configuration);
       if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
       first_refusal.Update(launcher.status());
     }
   }
-  return Failed("cuDNN has no deterministic f32 engine for this convolution within ",
-                FormatBytes(preparation.workspace_bytes), " of workspace",
+  return Failed("cuDNN has no deterministic ", NameOf(preparation.spec.inputs[0].dtype),
+                " engine for this convolution within ", FormatBytes(preparation.workspace_bytes),
+                " of workspace",
                 first_refusal.ok() ? "" : "; the first was refused: ", first_refusal.message());
+}
+
+// cuDNN lacks engines from 16-bit operands to an f32 result, so that goes by way of the workspace.
+absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation, const Direction& direction) {
+  KernelSpec narrow = preparation.spec;
+  TensorType& result = narrow.outputs[0];
+  result.dtype = narrow.inputs[0].dtype;
+  const int64_t kept = RoundUp(result.bytes(), kBufferAlignment);
+  ASSIGN_OR_RETURN(const Launcher convolve,
+                   FindEngine({narrow, preparation.stream, preparation.workspace_bytes - kept}, direction));
+  ExprBuilder builder;
+  const Expr cast = builder.Finish({Cast(builder.Input(0, result.dtype), DType::kF32)});
+  const KernelSpec widening{
+      .attrs = {{"expr", cast}}, .inputs = {result}, .outputs = preparation.spec.outputs};
+  ASSIGN_OR_RETURN(const Launcher widen,
+                   PrepareElementwise({widening, preparation.stream, 0, preparation.architecture}));
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    void* const rounded[] = {args.workspace};
+    RETURN_IF_ERROR(convolve(stream, {args.inputs, rounded, static_cast<char*>(args.workspace) + kept}));
+    return widen(stream, {rounded, args.outputs});
+  };
+}
+
+absl::StatusOr<Launcher> Prepare(const Preparation& preparation, const Direction& direction) {
+  const KernelSpec& spec = preparation.spec;
+  if (HasEmptyInput(spec)) return ZeroOutput(spec);
+  return (spec.inputs[0].dtype == spec.outputs[0].dtype ? FindEngine : ConvolveAndWiden)(preparation,
+                                                                                         direction);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt, in true f32.
+// Matrix products through cuBLASLt. Sums are in f32, and f32 operands are rounded only with "tf32".
 #include <cublasLt.h>
 
 #include <climits>
@@ -22,14 +22,20 @@ absl::Status EnsureHandle(CudaStream& stream) {
   return absl::OkStatus();
 }
 
+cudaDataType TypeOf(const TensorType& type) {
+  return type.dtype == DType::kF16 ? CUDA_R_16F : type.dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
 // cuBLASLt is column-major, and reads a row-major matrix as its transpose. So c = a b is asked for as
 // c' = b' a': its A is our b.
 class Product {
  public:
   absl::Status Describe(const KernelSpec& spec) {
+    const bool tf32 = spec.attrs.Has("tf32") && spec.inputs[0].dtype == DType::kF32;
+    const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
-    RETURN_IF_ERROR(Check(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-                          "cublasLtMatmulDescCreate"));
+    RETURN_IF_ERROR(
+        Check(cublasLtMatmulDescCreate(&operation, compute, CUDA_R_32F), "cublasLtMatmulDescCreate"));
     operation_.reset(operation);
     const ProductSeries series = ProductsOf(spec).series[0];
     if (series.count > INT_MAX)
@@ -37,9 +43,10 @@ class Product {
     RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSA, series.b.by_columns));
     RETURN_IF_ERROR(SetTranspose(CUBLASLT_MATMUL_DESC_TRANSB, series.a.by_columns));
     const auto count = static_cast<int32_t>(series.count);
-    ASSIGN_OR_RETURN(a_, LayoutOf(series.a, count));
-    ASSIGN_OR_RETURN(b_, LayoutOf(series.b, count));
-    ASSIGN_OR_RETURN(c_, LayoutOf(series.result(), count));
+    ASSIGN_OR_RETURN(a_, LayoutOf(series.a, count, TypeOf(spec.inputs[0])));
+    ASSIGN_OR_RETURN(b_, LayoutOf(series.b, count, TypeOf(spec.inputs[1])));
+    ASSIGN_OR_RETURN(c_, LayoutOf(series.result(), count, TypeOf(spec.outputs[0])));
+    narrow_result_ = spec.outputs[0].dtype != DType::kF32;
     return absl::OkStatus();
   }
 
@@ -48,10 +55,16 @@ class Product {
     cublasLtMatmulPreference_t preference = nullptr;
     RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate"));
     const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
-    RETURN_IF_ERROR(
-        Check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                                                   &workspace_bytes, sizeof workspace_bytes),
-              "cublasLtMatmulPreferenceSetAttribute"));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+      return Check(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value),
+                   "cublasLtMatmulPreferenceSetAttribute");
+    };
+    RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
+    // The other ways to split a sum add its parts in the result's type.
+    if (narrow_result_) {
+      RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                             uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+    }
     int found = 0;
     RETURN_IF_ERROR(Check(cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), b_.get(), a_.get(),
                                                          c_.get(), c_.get(), preference, 1, &choice_, &found),
@@ -72,12 +85,11 @@ class Product {
  private:
   using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
-  static absl::StatusOr<MatrixLayout> LayoutOf(const DenseMatrix& matrix, int32_t count) {
+  static absl::StatusOr<MatrixLayout> LayoutOf(const DenseMatrix& matrix, int32_t count, cudaDataType type) {
     const int64_t runs = matrix.by_columns ? matrix.columns : matrix.rows;
     cublasLtMatrixLayout_t layout = nullptr;
-    RETURN_IF_ERROR(
-        Check(cublasLtMatrixLayoutCreate(&layout, CUDA_R_32F, matrix.pitch(), runs, matrix.pitch()),
-              "cublasLtMatrixLayoutCreate"));
+    RETURN_IF_ERROR(Check(cublasLtMatrixLayoutCreate(&layout, type, matrix.pitch(), runs, matrix.pitch()),
+                          "cublasLtMatrixLayoutCreate"));
     MatrixLayout owner(layout);
     const auto set = [&](cublasLtMatrixLayoutAttribute_t name, auto value) {
       return Check(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof value),
@@ -100,6 +112,7 @@ class Product {
   MatrixLayout a_;
   MatrixLayout b_;
   MatrixLayout c_;
+  bool narrow_result_ = false;
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 

@@ -21,10 +21,12 @@ absl::Status LaunchPool(const Arguments& kernel, const CudaStream& stream) {
 
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
   const PoolGeometry geometry = GeometryOf(preparation.spec);
-  return [geometry](CudaStream& stream, const KernelArgs& args) {
+  const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
+  return [geometry, format](CudaStream& stream, const KernelArgs& args) {
     return LaunchPool(MaxPool{.geometry = geometry,
-                              .x = Operand<float>(args.inputs, 0),
-                              .y = Operand<float>(args.outputs, 0),
+                              .format = format,
+                              .x = args.inputs[0],
+                              .y = args.outputs[0],
                               .choice = Operand<uint8_t>(args.outputs, 1)},
                       stream);
   };
@@ -32,11 +34,13 @@ absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
 
 absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation) {
   const PoolGeometry geometry = GeometryOf(preparation.spec);
-  return [geometry](CudaStream& stream, const KernelArgs& args) {
+  const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
+  return [geometry, format](CudaStream& stream, const KernelArgs& args) {
     return LaunchPool(MaxPoolGrad{.geometry = geometry,
-                                  .dy = Operand<float>(args.inputs, 0),
+                                  .format = format,
+                                  .dy = args.inputs[0],
                                   .choice = Operand<uint8_t>(args.inputs, 1),
-                                  .dx = Operand<float>(args.outputs, 0)},
+                                  .dx = args.outputs[0]},
                       stream);
   };
 }

@@ -30,6 +30,7 @@ struct Fault {
 // Over all GPUs.
 struct Counts {
   int64_t convolutions = 0;
+  int64_t tensor_core_products = 0;  // Convolutions and matrix products.
   int64_t collectives = 0;
 };
 

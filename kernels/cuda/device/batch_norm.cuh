@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/batch_norm_math.h"
+#include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/threads.cuh"
@@ -20,6 +21,17 @@ __device__ __forceinline__ void ForEachPack(const Tiling& tiling, const TilePlac
   for (int64_t row = place.first_row; row < place.end_row; row += tiling.down) {
     visit((row * tiling.columns + place.column) * kLanes);
   }
+}
+
+// Likewise, with a loop for each format, so that no branch comes between a pack's loads.
+template <int kLanes, typename Arguments, typename Visit>
+__device__ __forceinline__ void ForEachPackOf(const Arguments& args, const TilePlace& place, Visit visit) {
+  const auto loop = [&](FloatFormat format) {
+    ForEachPack<kLanes>(args.tiling, place, [&](int64_t offset) { visit(format, offset); });
+  };
+  if (args.format == FloatFormat::kF32) return loop(FloatFormat::kF32);
+  if (args.format == FloatFormat::kF16) return loop(FloatFormat::kF16);
+  loop(FloatFormat::kBF16);
 }
 
 // Two sums for each of a thread's channels.
@@ -52,8 +64,8 @@ template <int kLanes>
 __device__ __forceinline__ void Run(const PartialMoments& args) {
   const TilePlace place = PlaceIn(args.tiling);
   ChannelSums<kLanes> sums;
-  ForEachPack<kLanes>(args.tiling, place, [&](int64_t offset) {
-    const auto x = Load<kLanes>(args.x + offset);
+  ForEachPackOf<kLanes>(args, place, [&](FloatFormat format, int64_t offset) {
+    const auto x = LoadFloats<kLanes>(format, args.x, offset);
     for (int i = 0; i < kLanes; ++i) {
       const double value = x.lane[i];
       sums.first[i] += value;
@@ -78,15 +90,15 @@ __device__ __forceinline__ void Run(const Normalize& args) {
     Accumulate(args.first_group, args.variance_share[channel],
                VarianceShare(stats, args.samples, args.variance_total));
   }
-  ForEachPack<kLanes>(args.tiling, place, [&](int64_t offset) {
-    auto y = Load<kLanes>(args.x + offset);
+  ForEachPackOf<kLanes>(args, place, [&](FloatFormat format, int64_t offset) {
+    auto y = LoadFloats<kLanes>(format, args.x, offset);
     const auto residual =
-        args.residual != nullptr ? Load<kLanes>(args.residual + offset) : Pack<float, kLanes>{};
+        args.residual != nullptr ? LoadFloats<kLanes>(format, args.residual, offset) : Pack<float, kLanes>{};
     for (int i = 0; i < kLanes; ++i) {
       const float sum = normalize[i](y.lane[i]) + residual.lane[i];
       y.lane[i] = args.relu && sum < 0 ? 0.0F : sum;
     }
-    Store(args.y + offset, y);
+    StoreFloats(format, args.y, offset, y);
   });
 }
 
@@ -99,14 +111,15 @@ __device__ __forceinline__ void Run(const PartialGradientSums& args) {
     if (place.inside) xhat[i] = Normalizer(StatsOf(args.statistics, place.column * kLanes + i), 1, 0);
   }
   ChannelSums<kLanes> sums;
-  ForEachPack<kLanes>(args.tiling, place, [&](int64_t offset) {
-    auto dz = Load<kLanes>(args.dy + offset);
-    const auto x = Load<kLanes>(args.x + offset);
+  ForEachPackOf<kLanes>(args, place, [&](FloatFormat format, int64_t offset) {
+    auto dz = LoadFloats<kLanes>(format, args.dy, offset);
+    const auto x = LoadFloats<kLanes>(format, args.x, offset);
     if (args.y != nullptr) {
-      const auto y = Load<kLanes>(args.y + offset);
-      const auto dy2 = args.dy2 != nullptr ? Load<kLanes>(args.dy2 + offset) : Pack<float, kLanes>{};
+      const auto y = LoadFloats<kLanes>(format, args.y, offset);
+      const auto dy2 =
+          args.dy2 != nullptr ? LoadFloats<kLanes>(format, args.dy2, offset) : Pack<float, kLanes>{};
       for (int i = 0; i < kLanes; ++i) dz.lane[i] = y.lane[i] <= 0 ? 0.0F : dz.lane[i] + dy2.lane[i];
-      Store(args.dz + offset, dz);
+      StoreFloats(format, args.dz, offset, dz);
     }
     for (int i = 0; i < kLanes; ++i) {
       sums.first[i] += dz.lane[i];
@@ -141,12 +154,12 @@ __device__ __forceinline__ void Run(const NormalizeGradient& args) {
     gradient[i] = InputGradientOf(StatsOf(args.statistics, channel), args.gamma[channel], args.sums[channel],
                                   args.sums[args.statistics.channels + channel]);
   }
-  ForEachPack<kLanes>(args.tiling, place, [&](int64_t offset) {
-    auto dx = Load<kLanes>(args.dz + offset);
-    const auto x = Load<kLanes>(args.x + offset);
+  ForEachPackOf<kLanes>(args, place, [&](FloatFormat format, int64_t offset) {
+    auto dx = LoadFloats<kLanes>(format, args.dz, offset);
+    const auto x = LoadFloats<kLanes>(format, args.x, offset);
     for (int i = 0; i < kLanes; ++i)
       dx.lane[i] = dx.lane[i] * gradient[i].dz_scale + gradient[i].of_x(x.lane[i]);
-    Store(args.dx + offset, dx);
+    StoreFloats(format, args.dx, offset, dx);
   });
 }
 

@@ -1,4 +1,5 @@
-// Our own kernels. Each is named by the struct that holds its arguments.
+// Our own kernels. Each is named by the struct that holds its arguments. A "format" is that of its void
+// pointers' elements.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +11,7 @@
 #include "kernels/cuda/device/norm.h"
 #include "kernels/cuda/device/products.h"
 #include "kernels/cuda/device/sampling.h"
+#include "kernels/float_format.h"
 
 namespace sluice::cuda {
 
@@ -54,16 +56,18 @@ struct PoolGeometry {
 
 struct MaxPool {
   PoolGeometry geometry;
-  const float* x = nullptr;
-  float* y = nullptr;
+  FloatFormat format = FloatFormat::kF32;
+  const void* x = nullptr;
+  void* y = nullptr;
   uint8_t* choice = nullptr;
 };
 
 struct MaxPoolGrad {
   PoolGeometry geometry;
-  const float* dy = nullptr;
+  FloatFormat format = FloatFormat::kF32;
+  const void* dy = nullptr;
   const uint8_t* choice = nullptr;
-  float* dx = nullptr;
+  void* dx = nullptr;
 };
 
 // ---- batch_norm.cuh. A launch serves one group, and pointers are to that group's part.
@@ -77,35 +81,38 @@ struct GroupStatistics {
 
 struct PartialMoments {
   Tiling tiling;
-  const float* x = nullptr;
+  FloatFormat format = FloatFormat::kF32;
+  const void* x = nullptr;
   double* partials = nullptr;  // [chunks,2,C]
 };
 
 struct Normalize {
   Tiling tiling;
+  FloatFormat format = FloatFormat::kF32;
   GroupStatistics statistics;
   double samples = 0;
   double total = 0;
   double variance_total = 0;
   bool relu = false;
   bool first_group = false;  // Later ones add to the shares.
-  const float* x = nullptr;
+  const void* x = nullptr;
   const float* gamma = nullptr;
   const float* beta = nullptr;
-  const float* residual = nullptr;  // Optional.
-  float* y = nullptr;
+  const void* residual = nullptr;  // Optional.
+  void* y = nullptr;
   float* mean_share = nullptr;
   float* variance_share = nullptr;
 };
 
 struct PartialGradientSums {
   Tiling tiling;
+  FloatFormat format = FloatFormat::kF32;
   GroupStatistics statistics;
-  const float* dy = nullptr;
-  const float* x = nullptr;
-  const float* y = nullptr;    // Optional, with dz.
-  const float* dy2 = nullptr;  // Optional.
-  float* dz = nullptr;
+  const void* dy = nullptr;
+  const void* x = nullptr;
+  const void* y = nullptr;    // Optional, with dz.
+  const void* dy2 = nullptr;  // Optional.
+  void* dz = nullptr;
   double* partials = nullptr;  // [chunks,2,C]
 };
 
@@ -120,12 +127,13 @@ struct GradientTotals {
 
 struct NormalizeGradient {
   Tiling tiling;
+  FloatFormat format = FloatFormat::kF32;
   GroupStatistics statistics;
-  const float* dz = nullptr;
-  const float* x = nullptr;
+  const void* dz = nullptr;
+  const void* x = nullptr;
   const float* gamma = nullptr;
   const float* sums = nullptr;
-  float* dx = nullptr;
+  void* dx = nullptr;
 };
 
 // X(arguments, the elements that a thread takes at once) for every kernel that is compiled.

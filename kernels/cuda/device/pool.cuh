@@ -1,6 +1,7 @@
 // Max pooling over channels-last images. The gradient gathers, so it needs no atomics.
 #pragma once
 
+#include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/threads.cuh"
@@ -52,7 +53,7 @@ __device__ __forceinline__ void Run(const MaxPool& args) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t column = columns.begin; column < columns.end; ++column) {
       const int64_t pixel = (pooled.sample * height.image + row) * width.image + column;
-      const auto x = Load<kLanes>(args.x + pixel * channels + pooled.channel);
+      const auto x = LoadFloats<kLanes>(args.format, args.x, pixel * channels + pooled.channel);
       const uint8_t here = ChoiceOf(args.geometry, pooled.row, pooled.column, row, column);
       for (int i = 0; i < kLanes; ++i) {
         const bool wins = x.lane[i] > best.lane[i] || x.lane[i] != x.lane[i];
@@ -61,7 +62,7 @@ __device__ __forceinline__ void Run(const MaxPool& args) {
       }
     }
   }
-  Store(args.y + index, best);
+  StoreFloats(args.format, args.y, index, best);
   if (args.choice != nullptr) Store(args.choice + index, choice);
 }
 
@@ -78,13 +79,13 @@ __device__ __forceinline__ void Run(const MaxPoolGrad& args) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int64_t column = columns.begin; column < columns.end; ++column) {
       const int64_t pixel = (image.sample * height.pooled + row) * width.pooled + column;
-      const auto dy = Load<kLanes>(args.dy + pixel * channels + image.channel);
+      const auto dy = LoadFloats<kLanes>(args.format, args.dy, pixel * channels + image.channel);
       const auto choice = Load<kLanes>(args.choice + pixel * channels + image.channel);
       const uint8_t here = ChoiceOf(args.geometry, row, column, image.row, image.column);
       for (int i = 0; i < kLanes; ++i) dx.lane[i] += choice.lane[i] == here ? dy.lane[i] : 0.0F;
     }
   }
-  Store(args.dx + index, dx);
+  StoreFloats(args.format, args.dx, index, dx);
 }
 
 }  // namespace sluice::cuda

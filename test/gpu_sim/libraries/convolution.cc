@@ -22,6 +22,12 @@ void ForEachIndex(const std::vector<int64_t>& dimensions, Visit visit) {
   }
 }
 
+std::vector<double> ReadAll(const StridedTensor& tensor) {
+  std::vector<double> values(tensor.extent());
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = tensor.elements.Read(i);
+  return values;
+}
+
 }  // namespace
 
 int64_t StridedTensor::extent() const {
@@ -36,6 +42,8 @@ void Convolution::Compute() const {
   const int64_t group_filters = filter.dimensions[0] / (image.dimensions[1] / group_channels);
   const int first = (result + 1) % 3;
   const int second = (result + 2) % 3;
+  const std::vector<double> left = ReadAll(tensors[first]);
+  const std::vector<double> right = ReadAll(tensors[second]);
   std::vector<double> sums(tensors[result].extent());
 
   ForEachIndex(response.dimensions, [&](const Index& out) {
@@ -49,7 +57,7 @@ void Convolution::Compute() const {
       std::array at = {OffsetOf(image, in), OffsetOf(filter, {out[1], 0, tap[2], tap[3]}),
                        OffsetOf(response, out)};
       for (int64_t channel = 0; channel < group_channels; ++channel) {
-        sums[at[result]] += double{tensors[first].data[at[first]]} * tensors[second].data[at[second]];
+        sums[at[result]] += left[at[first]] * right[at[second]];
         at[kImage] += image.strides[1];
         at[kFilter] += filter.strides[1];
       }
@@ -58,8 +66,8 @@ void Convolution::Compute() const {
 
   ForEachIndex(tensors[result].dimensions, [&](const Index& index) {
     const int64_t offset = OffsetOf(tensors[result], index);
-    float& element = tensors[result].data[offset];
-    element = static_cast<float>(alpha * sums[offset] + (beta == 0 ? 0 : beta * element));
+    const Floats& elements = tensors[result].elements;
+    elements.Write(offset, alpha * sums[offset] + (beta == 0 ? 0 : beta * elements.Read(offset)));
   });
 }
 

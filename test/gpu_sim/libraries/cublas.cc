@@ -1,12 +1,16 @@
-// cuBLASLt's f32 product of strided batches of column-major matrices, as plain loops.
+// cuBLASLt's product of strided batches of column-major matrices, as plain loops.
 #include <cublasLt.h>
 
 #include <cstring>
+#include <map>
 
+#include "test/gpu_sim/libraries/convolution.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
+using sluice::FloatFormat;
 using sluice::gpu_sim::Access;
 using sluice::gpu_sim::Call;
+using sluice::gpu_sim::Floats;
 
 struct cublasLtContext {
   int gpu;
@@ -18,21 +22,25 @@ struct Matrix {
   int64_t rows;
   int64_t columns;
   int64_t leading;  // From one column to the next.
+  FloatFormat format;
   int32_t batch = 1;
   int64_t batch_stride = 0;
 
-  Access At(const void* address, bool writes) const {
-    return {address, ((batch - 1) * batch_stride + (columns - 1) * leading + rows) * 4, writes};
+  Access At(const Floats& elements, bool writes) const {
+    return {elements.data, ((batch - 1) * batch_stride + (columns - 1) * leading + rows) * elements.width(),
+            writes};
   }
 };
 
 struct Operation {
+  bool tf32 = false;
   int32_t transpose_a = CUBLAS_OP_N;
   int32_t transpose_b = CUBLAS_OP_N;
 };
 
 struct Preference {
   uint64_t workspace_bytes = 0;
+  uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
 };
 
 // op(X), by its steps from row to row and from column to column.
@@ -89,9 +97,10 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return Destroy<cublasL
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
                                           uint64_t columns, int64_t leading) {
-  const Matrix matrix{static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading};
-  if (type != CUDA_R_32F || rows == 0 || columns == 0 || leading < matrix.rows)
-    return CUBLAS_STATUS_INVALID_VALUE;
+  static const std::map<cudaDataType, FloatFormat> kFormats{
+      {CUDA_R_32F, FloatFormat::kF32}, {CUDA_R_16F, FloatFormat::kF16}, {CUDA_R_16BF, FloatFormat::kBF16}};
+  const Matrix matrix{static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading, kFormats.at(type)};
+  if (rows == 0 || columns == 0 || leading < matrix.rows) return CUBLAS_STATUS_INVALID_VALUE;
   return Make(layout, matrix);
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return Destroy<Matrix>(layout); }
@@ -107,8 +116,9 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
-  if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
-  return Make(operation, Operation{});
+  const bool tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+  if ((compute != CUBLAS_COMPUTE_32F && !tf32) || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
+  return Make(operation, Operation{tf32});
 }
 
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
@@ -134,6 +144,8 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t prefer
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t name,
                                                     const void* value, size_t bytes) {
+  if (name == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK)
+    return Assign(As<Preference>(preference).reductions, value, bytes);
   if (name != CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return CUBLAS_STATUS_NOT_SUPPORTED;
   return Assign(As<Preference>(preference).workspace_bytes, value, bytes);
 }
@@ -152,6 +164,16 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   if (a.rows != d.rows || b.columns != d.columns || a.columns != b.rows) return CUBLAS_STATUS_INVALID_VALUE;
   if (As<Matrix>(a_layout).batch != d.batch || As<Matrix>(b_layout).batch != d.batch)
     return CUBLAS_STATUS_INVALID_VALUE;
+  // The combinations of types that cuBLASLt's manual lists.
+  const FloatFormat format = As<Matrix>(a_layout).format;
+  if (As<Matrix>(b_layout).format != format || (d.format != format && d.format != FloatFormat::kF32) ||
+      (As<Operation>(operation).tf32 && format != FloatFormat::kF32)) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  // The loops below would hide it.
+  if (d.format != FloatFormat::kF32 &&
+      As<Preference>(preference).reductions != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE)
+    Call()->Report(sluice::gpu_sim::FaultKind::kMisuse, "a product may add parts of its sums in 16 bits");
   results[0] = {.workspaceSize = As<Preference>(preference).workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
   results[0].algo.data[0] = results[0].workspaceSize;
   *found = 1;
@@ -170,29 +192,33 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   const View a(As<Matrix>(a_layout), As<Operation>(operation).transpose_a);
   const View b(As<Matrix>(b_layout), As<Operation>(operation).transpose_b);
   const Matrix d = As<Matrix>(d_layout);
+  const bool tf32 = As<Operation>(operation).tf32;
+  const Floats left{const_cast<void*>(a_data), As<Matrix>(a_layout).format, tf32};
+  const Floats right{const_cast<void*>(b_data), As<Matrix>(b_layout).format, tf32};
+  const Floats result{d_data, d.format};
   const auto multiply = [=, scale = *static_cast<const float*>(alpha)] {
     for (int64_t matrix = 0; matrix < d.batch; ++matrix) {
-      const float* left = static_cast<const float*>(a_data) + matrix * a.next;
-      const float* right = static_cast<const float*>(b_data) + matrix * b.next;
-      float* result = static_cast<float*>(d_data) + matrix * d.batch_stride;
       for (int64_t column = 0; column < d.columns; ++column) {
         for (int64_t row = 0; row < d.rows; ++row) {
           double sum = 0;
-          for (int64_t k = 0; k < a.columns; ++k)
-            sum += double{left[row * a.down + k * a.across]} * right[k * b.down + column * b.across];
-          result[row + column * d.leading] = static_cast<float>(scale * sum);
+          for (int64_t k = 0; k < a.columns; ++k) {
+            sum += left.Read(matrix * a.next + row * a.down + k * a.across) *
+                   right.Read(matrix * b.next + k * b.down + column * b.across);
+          }
+          result.Write(matrix * d.batch_stride + row + column * d.leading, scale * sum);
         }
       }
     }
   };
   const Call machine;
   machine->ExpectGpu(handle->gpu, "cublasLtMatmul");
+  if (tf32 || left.format != FloatFormat::kF32) ++machine->counts().tensor_core_products;
   machine->Load(handle->gpu, operation, "a cuBLASLt kernel");
   machine->Submit(sluice::gpu_sim::TimelineOf(stream),
                   {.name = "cublasLtMatmul",
-                   .accesses = {As<Matrix>(a_layout).At(a_data, false),
-                                As<Matrix>(b_layout).At(b_data, false),
-                                d.At(d_data, true),
+                   .accesses = {As<Matrix>(a_layout).At(left, false),
+                                As<Matrix>(b_layout).At(right, false),
+                                d.At(result, true),
                                 {workspace, static_cast<int64_t>(workspace_bytes), true}},
                    .compute = sluice::gpu_sim::IfArithmetic(*machine, multiply)});
   return CUBLAS_STATUS_SUCCESS;

@@ -107,15 +107,19 @@ OperationNames NamesOf(cudnnBackendDescriptorType_t type) {
 }
 
 StridedTensor TensorOf(const Record& tensor, const Record& pack) {
-  CHECK_EQ(tensor.Values<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE).at(0), CUDNN_DATA_FLOAT);
+  static const std::map<cudnnDataType_t, FloatFormat> kFormats{{CUDNN_DATA_FLOAT, FloatFormat::kF32},
+                                                               {CUDNN_DATA_HALF, FloatFormat::kF16},
+                                                               {CUDNN_DATA_BFLOAT16, FloatFormat::kBF16}};
+  const FloatFormat format = kFormats.at(tensor.Values<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE).at(0));
   const auto ids = pack.Values<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
   const auto slot =
       std::ranges::find(ids, tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID).at(0)) - ids.begin();
-  float* data = pack.Values<float*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(slot);
+  void* data = pack.Values<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(slot);
   CHECK_EQ(reinterpret_cast<intptr_t>(data) % tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT).at(0),
            0);
   return {tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS),
-          tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES), data};
+          tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES),
+          {data, format}};
 }
 
 Convolution ConvolutionOf(const Record& plan, const Record& pack) {
@@ -124,6 +128,7 @@ Convolution ConvolutionOf(const Record& plan, const Record& pack) {
                                 .Child(CUDNN_ATTR_OPERATIONGRAPH_OPS);
   const OperationNames names = NamesOf(operation.type);
   const Record& geometry = operation.Child(names.convolution);
+  CHECK_EQ(geometry.Values<cudnnDataType_t>(CUDNN_ATTR_CONVOLUTION_COMP_TYPE).at(0), CUDNN_DATA_FLOAT);
   Convolution convolution{
       .result = names.result,
       .strides = geometry.Values<int64_t>(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES),
@@ -168,11 +173,15 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   ++machine->counts().convolutions;
   // The loops below would hide both.
   void* configuration = records.at(plan).Values<void*>(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).at(0);
-  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) ||
+  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) ||
       HasNote(configuration, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) {
-    machine->Report(FaultKind::kMisuse, "a convolution's engine rounds to TF32 or is not deterministic");
+    machine->Report(FaultKind::kMisuse, "a convolution's engine rounds its sums or is not deterministic");
   }
-  const Convolution convolution = ConvolutionOf(records.at(plan), records.at(pack));
+  Convolution convolution = ConvolutionOf(records.at(plan), records.at(pack));
+  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) {
+    ++machine->counts().tensor_core_products;
+    for (StridedTensor& tensor : convolution.tensors) tensor.elements.tf32 = true;
+  }
   void* workspace = records.at(pack).Values<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE).at(0);
   int64_t workspace_bytes = 0;
   Ask(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_bytes);
@@ -180,7 +189,8 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   Work work{.name = "a cuDNN convolution", .accesses = {{workspace, workspace_bytes, true}}};
   for (size_t role = 0; role < convolution.tensors.size(); ++role) {
     const StridedTensor& tensor = convolution.tensors[role];
-    work.accesses.push_back({tensor.data, tensor.extent() * 4, role == convolution.result});
+    work.accesses.push_back(
+        {tensor.elements.data, tensor.extent() * tensor.elements.width(), role == convolution.result});
   }
   work.compute = IfArithmetic(*machine, [=] {
     if (workspace_bytes > 0) std::memset(workspace, 0xFF, workspace_bytes);

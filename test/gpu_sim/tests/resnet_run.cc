@@ -21,6 +21,7 @@ JobBuilder Describe(const ResNetJob& job, DeviceKind device) {
       .Minimize("loss", job.optimizer, CosineSchedule{.total_steps = 20})
       .ClipGradients(5)
       .SyncBatchNorm(job.sync_batch_norm)
+      .MixedPrecision(job.precision)
       .Trace(job.traces)
       .Seed(3)
       .Device(device);

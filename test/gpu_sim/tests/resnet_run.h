@@ -19,6 +19,7 @@ struct ResNetJob {
   int ranks = 2;
   int steps = 5;
   Optimizer optimizer = Sgd{.lr = 0.05, .momentum = 0.9, .weight_decay = 1e-4};
+  Precision precision = Precision::kF32;
   bool sync_batch_norm = false;
   bool evaluates = true;  // One batch, after the training steps.
   bool reads_weights = false;

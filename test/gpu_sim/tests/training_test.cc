@@ -88,7 +88,7 @@ TEST(SimulatedOrdering, SmallResNetUnderManySeeds) {
   }
 }
 
-// The real cuDNN plans each one, and a plan beyond the workspace or on tensor cores is a fault.
+// The real cuDNN plans each one, and a plan beyond the workspace is a fault. Tensor cores would mean TF32.
 TEST(SimulatedOrdering, EveryConvolutionOfResNet50HasAnH100Engine) {
   for (const int64_t batch : {1, 16, 256}) {
     Simulation simulation({.arithmetic = false});
@@ -98,6 +98,7 @@ TEST(SimulatedOrdering, EveryConvolutionOfResNet50HasAnH100Engine) {
     ExpectSuccess(outcome);
     ExpectNoFaults(simulation);
     EXPECT_EQ(outcome.stepping.convolutions, kResNet50Convolutions);
+    EXPECT_EQ(outcome.stepping.tensor_core_products, 0);
   }
 }
 
