@@ -18,6 +18,11 @@ double Traffic(Placement from, Placement to, int64_t bytes) {
   return 1 + static_cast<double>(bytes) * (from.partial() && to.broadcast() ? 2 : 1);
 }
 
+// Two mesh axes can split one dimension only if they are the batch's, and cut it alike.
+bool MayCombine(Placement a, Placement b, bool of_batch) {
+  return !a.split() || !b.split() || a.dim != b.dim || (of_batch && a == b);
+}
+
 }  // namespace
 
 Signature AllBroadcast(const Node& node) {
@@ -55,8 +60,7 @@ AxisPlacer::AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis,
 bool AxisPlacer::Agrees(size_t node, const Signature& signature) const {
   return std::ranges::all_of(earlier_, [&](const AxisPlacer* other) {
     const auto agree = [&](Placement own, Placement theirs) {
-      return !own.split() || !theirs.split() || own.dim != theirs.dim ||
-             (other->axis_ == kMicroAxis && own == theirs);
+      return MayCombine(own, theirs, other->axis_ == kMicroAxis);
     };
     return std::ranges::equal(signature.inputs, other->chosen(node).inputs, agree) &&
            std::ranges::equal(signature.outputs, other->chosen(node).outputs, agree);
@@ -72,6 +76,12 @@ std::vector<Signature> AxisPlacer::SignaturesOf(size_t index, const KernelSpec& 
       parts.insert(parts.begin(), micro_batches_);
   }
   std::vector<Signature> signatures = node.op->signatures(spec, parts);
+  if (const auto pin = ops::PinningOf(node)) {
+    std::erase_if(signatures, [&](const Signature& signature) {
+      return !MayCombine(signature.inputs[0], pin->value,
+                         axis_ != kTensorAxis && pin->mesh_axis != kTensorAxis);
+    });
+  }
   if (node.op != &ops::kTransfer) return signatures;
   // All stages get a result in the same bits; and a sum over micro-batches is sent once, when it is complete.
   std::erase_if(signatures, [&](const Signature& signature) {

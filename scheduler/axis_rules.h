@@ -19,10 +19,9 @@ class AxisPlacer {
 
   Placement placement(ValueId value) const { return placements_[value].value_or(Placement()); }
   const Signature& chosen(size_t node) const { return chosen_[node]; }
-  // Whether two axes may split a node's operands so. A dimension can be shared only by the batch's axes.
-  bool Agrees(size_t node, const Signature& signature) const;
 
  private:
+  bool Agrees(size_t node, const Signature& signature) const;
   std::vector<Signature> SignaturesOf(size_t index, const KernelSpec& spec) const;
   double TrafficOf(const Node& node, const Signature& signature) const;
   Signature Cheapest(size_t index) const;

@@ -27,7 +27,11 @@ struct Block : Lifetime {
 class MemoryPlanner {
  public:
   MemoryPlanner(Plan& plan, bool reuse)
-      : plan_(plan), reuse_(reuse), last_use_(plan.buffers_size()), homes_(plan.buffers_size()) {
+      : plan_(plan),
+        reuse_(reuse),
+        last_use_(plan.buffers_size()),
+        sent_until_(plan.buffers_size(), -1),
+        homes_(plan.buffers_size()) {
     for (const plan::Cycle* cycle : {&plan.once(), &plan.step()}) ListInstructions(*cycle);
   }
 
@@ -63,6 +67,7 @@ class MemoryPlanner {
         if (actor.lane() != plan::COMPUTE || !running.contains(producer)) continue;
         for (; !running.empty() && running.begin()->first <= producer; running.erase(running.begin())) {
           const Instruction& ended = *running.begin()->second;
+          for (const plan::Operand& input : ended.inputs()) sent_until_[input.buffer()] = last_position();
           KeepAlive(ended.inputs());
           KeepAlive(ended.outputs());
         }
@@ -142,8 +147,8 @@ class MemoryPlanner {
       const int output = instruction.outputs(static_cast<int>(pair.output)).buffer();
       const int input = instruction.inputs(static_cast<int>(pair.input)).buffer();
       if (!IsTransient(output) || !IsTransient(input) || homes_[output].block >= 0 ||
-          last_use_[input] != position || blocks_[homes_[input].block].bucket ||
-          std::ranges::count(taken, input) > 0) {
+          last_use_[input] != position || sent_until_[input] == position ||
+          blocks_[homes_[input].block].bucket || std::ranges::count(taken, input) > 0) {
         continue;
       }
       std::vector<size_t> operands;
@@ -178,6 +183,7 @@ class MemoryPlanner {
   bool reuse_;
   std::vector<const Instruction*> sequence_;
   std::vector<int> last_use_;
+  std::vector<int> sent_until_;  // The last position at which a collective may be reading it.
   std::vector<Home> homes_;
   std::vector<Block> blocks_;
 };

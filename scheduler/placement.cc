@@ -2,7 +2,6 @@
 #include <optional>
 
 #include "core/ops/collectives.h"
-#include "core/status.h"
 #include "scheduler/axis_rules.h"
 #include "scheduler/passes.h"
 #include "scheduler/rewriter.h"
@@ -125,13 +124,6 @@ void Place(Graph& graph, const Mesh& mesh) {
   };
   for (ValueId value = 0; value < static_cast<ValueId>(graph.value_count()); ++value)
     graph.info(value).sharding = sharding_by([&](const AxisPlacer& axis) { return axis.placement(value); });
-  for (size_t index = 0; index < graph.nodes.size(); ++index) {
-    if (data.Agrees(index, data.chosen(index)) && micro.Agrees(index, micro.chosen(index))) continue;
-    graph.origin = graph.nodes[index].origin;
-    return graph.Fail(
-        Invalid("a value ", ToString(graph.shape(graph.nodes[index].outputs[0])),
-                " is pinned with an axis split over the data ranks which is split another way already"));
-  }
 
   Reshards reshards(graph);
   std::vector<Node> nodes = std::exchange(graph.nodes, {});

@@ -54,7 +54,7 @@ class CycleBuilder {
   void AddKernel(Role role, Instruction instruction) {
     // A task waits only at its start, so one that needs a new collective to be over must start here.
     const int needed = CollectiveNeededBy(instruction);
-    if (task_ != cycle_.actors_size() - 1 || needed > awaited_collective_) OpenTask("");
+    if (task_ < 0 || task_ != cycle_.actors_size() - 1 || needed > awaited_collective_) OpenTask("");
     Await(needed);
     roles_.insert(role);
     Append(std::move(instruction));

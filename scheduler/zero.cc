@@ -4,6 +4,7 @@
 
 #include "core/ops/collectives.h"
 #include "scheduler/passes.h"
+#include "scheduler/rewriter.h"
 
 namespace sluice {
 namespace {
@@ -81,18 +82,26 @@ void ShardParameters(Graph& graph, const Strategy& strategy, const VariableHomes
 
 void ShardGradients(Graph& graph, const Strategy& strategy, std::vector<ParameterGradient>& gradients) {
   if (strategy.data == 1 || strategy.shard == Shard::kNone) return;
+  // Right after each gradient, so that it is sent while the backward pass goes on.
+  Followers pins(graph);
   for (auto& [index, gradient] : gradients) {
     const Variable& variable = graph.variables[index];
     const ValueInfo weight = graph.info(variable.value);
     const Placement shard = ShardOf(weight, strategy.data);
     if (!shard.split()) continue;
     graph.origin = {.scope = variable.name, .role = Role::kUpdate, .stage = variable.stage};
+    std::vector<Node>& chain = pins.After(gradient);
+    const auto pin = [&, &value = gradient](size_t axis, Placement placement) {
+      value = ops::Pin(graph, value, {axis, placement});
+      chain.push_back(std::move(graph.nodes.back()));
+      graph.nodes.pop_back();
+    };
     // At the first level the micro-batches are added up whole, and sent once.
-    if (strategy.shard == Shard::kOptimizer)
-      gradient = ops::Pin(graph, gradient, {kMicroAxis, Placement::Broadcast()});
-    gradient = ops::Pin(graph, gradient, {kTensorAxis, weight.sharding[kTensorAxis]});
-    gradient = ops::Pin(graph, gradient, {kDataAxis, shard});
+    if (strategy.shard == Shard::kOptimizer) pin(kMicroAxis, Placement::Broadcast());
+    pin(kTensorAxis, weight.sharding[kTensorAxis]);
+    pin(kDataAxis, shard);
   }
+  pins.Insert();
 }
 
 }  // namespace sluice

@@ -98,12 +98,12 @@ TEST_F(Passes, PlacementSplitsTheBatchAndSumsWhatIsPartial) {
   const ValueId doubled = Map(kAdd, {gram, Map(kNeg, {gram})});
   Output(Map(kRelu, {doubled}));
   Place(graph_, DataMesh(3));
-  EXPECT_EQ(ToString(graph_.info(y).sharding), "S0");
-  EXPECT_EQ(ToString(graph_.info(doubled).sharding), "P") << "linear ops put the sum off";
+  EXPECT_EQ(ToString(graph_.info(y).sharding), "B,B,S0,B");
+  EXPECT_EQ(ToString(graph_.info(doubled).sharding), "B,B,P,B") << "linear ops put the sum off";
   EXPECT_EQ(Ops(), "matmul matmul elementwise elementwise reshard elementwise");
   Partition(graph_, DataMesh(3), 2);
   EXPECT_EQ(Ops(), "matmul matmul elementwise elementwise all_reduce elementwise");
-  EXPECT_EQ(graph_.shape(y), (Shape{2, 5}));
+  EXPECT_EQ(graph_.shape(graph_.nodes[0].outputs[0]), (Shape{2, 5}));
 }
 
 TEST_F(Passes, PlacementMakesOnlyThisRanksShareOfRandomNumbers) {
@@ -113,15 +113,17 @@ TEST_F(Passes, PlacementMakesOnlyThisRanksShareOfRandomNumbers) {
   Partition(graph_, DataMesh(2), 1);
   EXPECT_EQ(Ops(), "random elementwise elementwise reduce_sum all_reduce");
   EXPECT_EQ(graph_.nodes[0].attrs.Ints("starts"), (Shape{4, 0}));
-  EXPECT_EQ(graph_.shape(noise), (Shape{3, 4}));
+  EXPECT_EQ(graph_.shape(graph_.nodes[0].outputs[0]), (Shape{3, 4}));
 }
 
-TEST_F(Passes, PlacementSendsWhatOnlyTheBatchDecidesFirst) {
+TEST_F(Passes, PartitionSendsWhatOnlyTheBatchDecidesFirst) {
   const ValueId x = Input({8, 4});
   const ValueId y = ops::MatMul(graph_, x, Weight({4, 4}));
   Output(ops::SumAll(graph_, Map(kDiv, {y, ops::SumAll(graph_, x)})));
+  AssignStages(graph_, options_, {});
   Place(graph_, DataMesh(2));
-  EXPECT_EQ(Ops(), "reduce_sum reshard matmul elementwise reduce_sum reshard");
+  Partition(graph_, DataMesh(2), 0);
+  EXPECT_EQ(Ops(), "reduce_sum all_reduce matmul elementwise reduce_sum all_reduce");
 }
 
 TEST_F(Passes, LayoutConvertsOnlyAtTheEdges) {
@@ -223,8 +225,9 @@ TEST_F(Passes, EachIsDumpedByName) {
   Compile(2);
   EXPECT_EQ(
       absl::StrJoin(names, " "),
-      "simplify patterns autodiff optimizer simplify dead_code mark_updates simplify placement partition "
-      "layout fusion copies order buckets plan");
+      "simplify patterns precision stages tensor_search zero autodiff optimizer simplify dead_code "
+      "mark_updates "
+      "simplify transfers recompute placement partition layout fusion prefetch copies order buckets plan");
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Seeded random models train alike whatever the optional passes and the number of ranks.
+// Seeded random models train alike whatever the optional passes and the ways to spread them.
+#include <numeric>
 #include <random>
 
 #include "test/job/api/support.h"
@@ -61,15 +62,20 @@ Model RandomModel(unsigned seed) {
   };
 }
 
-Tensors Train(unsigned seed, const Cluster& cluster, const std::vector<std::string>& disabled) {
-  const int64_t batch = 1 + seed % 5;
+int BatchOf(unsigned seed) { return static_cast<int>(1 + seed % 6); }
+
+Tensors Train(unsigned seed, const Cluster& cluster, const std::vector<std::string>& disabled,
+              const Parallel& parallel = {}) {
+  const int64_t batch = BatchOf(seed);
   const Tensors inputs{{"x", Noise("x", {batch, kSide, kSide, kSide})}, {"y", Labels("y", batch)}};
   JobBuilder job = CpuJob(RandomModel(seed))
                        .Input("x", inputs.at("x").shape())
                        .Input("y", {batch}, DType::kI64)
                        .Minimize("loss", Sgd{.lr = 0.02, .momentum = 0.9})
                        .Freeze("*frozen")
-                       .SyncBatchNorm();
+                       .SyncBatchNorm()
+                       .Parallelize(parallel)
+                       .Timeout(60);
   if (seed % 3 == 0) job.ClipGradients(1);
   for (const std::string& pass : disabled) job.DisablePass(pass);
   Program program = Must(job.Compile(cluster));
@@ -97,6 +103,26 @@ TEST(RandomModels, TrainAlikeWithAnyPassesAndRanks) {
     OnRanks(2, [&](const Cluster& cluster) {
       EXPECT_TRUE(Near(Train(seed, cluster, {one}), plain, 1e-4)) << "seed " << seed << " without " << one;
     });
+  }
+}
+
+TEST(RandomModels, TrainAlikeOnAnyLayout) {
+  for (unsigned seed = 100; seed < 130; ++seed) {
+    std::mt19937 random(seed);
+    const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+    const Parallel parallel{.tensor = up_to(2),
+                            .pipeline = up_to(2),
+                            .micro_batches = std::gcd(BatchOf(seed), up_to(6)),
+                            .shard = static_cast<Shard>(up_to(4) - 1),
+                            .recompute = up_to(2) == 1};
+    const Tensors plain = Train(seed, Cluster(), {}, {.micro_batches = parallel.micro_batches});
+    const std::vector<std::string> optional{"simplify", "patterns", "fold",    "fusion",
+                                            "prefetch", "order",    "buckets", "memory"};
+    const std::vector<std::string> disabled(seed % 2, optional[seed / 2 % optional.size()]);
+    OnRanks(up_to(2) * parallel.tensor.value_or(1) * parallel.pipeline.value_or(1),
+            [&](const Cluster& cluster) {
+              EXPECT_TRUE(Near(Train(seed, cluster, disabled, parallel), plain, 1e-4)) << "seed " << seed;
+            });
   }
 }
 

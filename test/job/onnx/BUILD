@@ -1,5 +1,7 @@
 load("//tools/bazel:rules.bzl", "if_cuda")
 
+exports_files(["exports/recipe.onnx"])
+
 cc_test(
     name = "onnx_test",
     srcs = glob([

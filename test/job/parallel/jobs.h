@@ -1,0 +1,26 @@
+// Small jobs whose sizes divide by little, and a way to run them on any layout.
+#pragma once
+
+#include "test/job/api/support.h"
+
+namespace sluice::test {
+
+struct Example {
+  JobBuilder job;
+  Tensors inputs;
+};
+
+inline constexpr models::Gpt2Options kSmallGpt2{
+    .layers = 4, .heads = 5, .width = 20, .context = 7, .vocab = 11, .dropout = 0.1};
+
+Example Gpt2Example(const models::Gpt2Options& options, int64_t batch);
+Example VitExample();
+Example OnnxExample();
+
+// The losses of three steps, an evaluation, and then the weights.
+Tensors Train(const Example& example, const Parallel& parallel, const Cluster& cluster = {});
+
+// The lines of a plan's listing that have this text.
+int CountLines(const PlanSummary& plan, std::string_view text);
+
+}  // namespace sluice::test

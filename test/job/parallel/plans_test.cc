@@ -1,0 +1,68 @@
+// What each kind of parallelism saves, and what it costs.
+#include "test/job/parallel/jobs.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr models::Gpt2Options kGpt2{.layers = 8, .heads = 4, .width = 128, .context = 64, .vocab = 200};
+
+PlanSummary PlanOf(const Parallel& parallel, int ranks, int64_t batch = 8,
+                   const models::Gpt2Options& options = kGpt2) {
+  return Must(Gpt2Example(options, batch).job.Minimize("loss", AdamW{}).Parallelize(parallel).Plan(ranks));
+}
+
+double Ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
+
+TEST(Plans, EachLevelOfShardingKeepsLess) {
+  const PlanSummary whole = PlanOf({}, 1);
+  const PlanSummary optimizer = PlanOf({.micro_batches = 2, .shard = Shard::kOptimizer}, 4);
+  const PlanSummary gradients = PlanOf({.micro_batches = 2, .shard = Shard::kGradients}, 4);
+  const PlanSummary parameters = PlanOf({.micro_batches = 2, .shard = Shard::kParameters}, 4);
+  const int64_t weight_bytes = whole.variable_bytes - whole.optimizer_bytes;
+  EXPECT_NEAR(Ratio(optimizer.optimizer_bytes, whole.optimizer_bytes), 0.25, 0.01);
+  EXPECT_EQ(optimizer.variable_bytes - optimizer.optimizer_bytes, weight_bytes);
+  EXPECT_EQ(gradients.variable_bytes, optimizer.variable_bytes);
+  EXPECT_LT(gradients.arena_bytes, optimizer.arena_bytes - weight_bytes / 8);
+  EXPECT_LT(Ratio(parameters.peak_bytes - parameters.arena_bytes, whole.variable_bytes), 0.3);
+  EXPECT_EQ(gradients.gathered_bytes, 0);
+  EXPECT_GT(parameters.gathered_bytes, 0);
+  EXPECT_LT(parameters.gathered_bytes, weight_bytes / 4);
+}
+
+TEST(Plans, APipelinesActivationsDoNotGrowWithItsMicroBatches) {
+  const auto arena = [](int micro_batches) {
+    const int64_t batch = int64_t{2} * micro_batches;
+    const int64_t inputs = 2 * 2 * batch * kGpt2.context * 8;  // Two slots of tokens and targets.
+    return PlanOf({.pipeline = 4, .micro_batches = micro_batches}, 4, batch).arena_bytes - inputs;
+  };
+  EXPECT_LT(Ratio(arena(32), arena(8)), 1.03);
+  EXPECT_GT(Ratio(arena(8), arena(1)), 2) << "the first stage holds four";
+}
+
+TEST(Plans, RecomputationKeepsAFractionOfTheActivations) {
+  EXPECT_LT(Ratio(PlanOf({.recompute = true}, 1).arena_bytes, PlanOf({}, 1).arena_bytes), 0.3);
+}
+
+TEST(Plans, TheSearchFindsMegatronsLayout) {
+  const auto plan_with = [](int64_t layers, bool train) {
+    models::Gpt2Options options = kGpt2;
+    options.layers = layers;
+    JobBuilder job = CpuJob([=](const Scope& scope, const Inputs& in) -> Outputs {
+      return {{"loss", CrossEntropy(models::Gpt2(scope, in["x"], options), in["x"])}};
+    });
+    if (train) job.Minimize("loss", Sgd{});
+    return Must(job.Input("x", {4, options.context}, DType::kI64).Parallelize({.tensor = 4}).Plan(4));
+  };
+  for (const bool train : {false, true}) {
+    const PlanSummary one = plan_with(1, train);
+    const PlanSummary two = plan_with(2, train);
+    EXPECT_EQ(two.collectives - one.collectives, train ? 4 : 2);
+    EXPECT_EQ(CountLines(two, "all_reduce") - CountLines(one, "all_reduce"), train ? 2 * 4 : 2 * 2)
+        << "an actor and its instruction for each";
+    const int64_t block_bytes = 12 * kGpt2.width * kGpt2.width * 4;
+    EXPECT_NEAR(Ratio(two.variable_bytes - one.variable_bytes, block_bytes), 0.25, 0.01);
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
