@@ -1,6 +1,8 @@
 #include "scheduler/patterns.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
@@ -148,12 +150,83 @@ void AbsorbTransposes(Rewriter& rewriter, int index) {
   rewriter.Replace(index, std::move(product));
 }
 
+// The terms of the sum that ends at node `index`, through partial sums that nothing else reads.
+ValueIds TermsOfSum(const Rewriter& rewriter, int index) {
+  ValueIds terms;
+  ValueIds open(rewriter.node(index).inputs.rbegin(), rewriter.node(index).inputs.rend());
+  while (!open.empty()) {
+    const ValueId value = open.back();
+    open.pop_back();
+    const int add = rewriter.producer(value);
+    if (rewriter.SoleReader(value) && Applies(rewriter, add, ScalarOp::kAdd, index)) {
+      open.insert(open.end(), rewriter.node(add).inputs.rbegin(), rewriter.node(add).inputs.rend());
+    } else {
+      terms.push_back(value);
+    }
+  }
+  return terms;
+}
+
+// The axis along which these pads' inputs, in this order, fill `shape` exactly.
+std::optional<int64_t> TiledAxis(const Graph& graph, const std::vector<const Node*>& pads,
+                                 const Shape& shape) {
+  const int64_t axis = std::ranges::mismatch(shape, graph.shape(pads[0]->inputs[0])).in1 - shape.begin();
+  if (axis == std::ssize(shape)) return std::nullopt;
+  int64_t filled = 0;
+  for (const Node* pad : pads) {
+    Shape part = graph.shape(pad->inputs[0]);
+    if (pad->attrs.Ints("starts")[axis] != filled) return std::nullopt;
+    filled += std::exchange(part[axis], shape[axis]);
+    if (part != shape) return std::nullopt;
+  }
+  return filled == shape[axis] ? std::optional(axis) : std::nullopt;
+}
+
+// pad(a) + pad(b) + ..., the gradient of cutting a tensor into parts, is their concatenation.
+void JoinPads(Rewriter& rewriter, int index) {
+  const ValueId sum = rewriter.node(index).outputs[0];
+  if (!Applies(rewriter, index, ScalarOp::kAdd, index) ||
+      Applies(rewriter, rewriter.SoleReader(sum).value_or(-1), ScalarOp::kAdd, index)) {
+    return;
+  }
+  Graph& graph = rewriter.graph();
+  std::vector<const Node*> pads;
+  ValueIds others;
+  for (const ValueId term : TermsOfSum(rewriter, index)) {
+    if (const Node* pad = ProducerOf(rewriter, term, ops::kPad)) {
+      pads.push_back(pad);
+    } else {
+      others.push_back(term);
+    }
+  }
+  std::ranges::stable_sort(pads, {},
+                           [](const Node* pad) -> const Shape& { return pad->attrs.Ints("starts"); });
+  const std::optional<int64_t> axis = pads.empty() ? std::nullopt : TiledAxis(graph, pads, graph.shape(sum));
+  if (!axis) return;
+  ValueIds parts(pads.size());
+  std::ranges::transform(pads, parts.begin(), [](const Node* pad) { return pad->inputs[0]; });
+  rewriter.Bypass(index, rewriter.Insert(index, rewriter.node(index).origin.rate, [&] {
+    ValueId total = ops::Concat(graph, parts, *axis);
+    for (const ValueId other : others) total = ops::Map(graph, ScalarOp::kAdd, {total, other});
+    return total;
+  }));
+}
+
+void Recognize(Graph& graph, std::span<const Pattern> patterns) {
+  Rewriter rewriter(graph);
+  ApplyPatterns(rewriter, patterns);
+  rewriter.Finish();
+  RemoveDeadCode(graph);
+}
+
 constexpr Pattern kModelPatterns[] = {
     {&ops::kElementwise, RecognizeSquaredRelu},
     {&ops::kReshape, MergeReshapes},
     {&ops::kTranspose, MergeTransposes},
     {&ops::kMatMul, AbsorbTransposes},
 };
+
+constexpr Pattern kGradientPatterns[] = {{&ops::kElementwise, JoinPads}};
 
 constexpr Pattern kFusionPatterns[] = {
     {&ops::kBatchNorm, AbsorbResidual},         {&ops::kBatchNorm, AbsorbRelu},
@@ -173,11 +246,8 @@ void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns) {
   }
 }
 
-void RecognizePatterns(Graph& graph) {
-  Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, kModelPatterns);
-  rewriter.Finish();
-  RemoveDeadCode(graph);
-}
+void RecognizePatterns(Graph& graph) { Recognize(graph, kModelPatterns); }
+
+void RecognizeGradientPatterns(Graph& graph) { Recognize(graph, kGradientPatterns); }
 
 }  // namespace sluice

@@ -19,4 +19,8 @@ std::span<const Pattern> FusionPatterns();
 
 void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns);
 
+// As RecognizePatterns, for what Autodiff spells out. It removes dead code, so it must wait until the
+// optimizer reads the gradients.
+void RecognizeGradientPatterns(Graph& graph);
+
 }  // namespace sluice
