@@ -16,6 +16,10 @@ struct HeadStrides {
   int64_t sample = 0;
   int64_t head = 0;
   int64_t row = 0;
+
+  SLUICE_PORTABLE int64_t Offset(int64_t at_sample, int64_t at_head, int64_t at_row) const {
+    return at_sample * sample + at_head * head + at_row * row;
+  }
 };
 
 // A probability is kept if its draw is at least the threshold. Draws are uniform below this.
@@ -34,8 +38,8 @@ struct AttentionDropout {
 // A query's draws are a hash of start + key * stride. Philox makes these two, but would cost too much for
 // each probability.
 struct DropoutSeed {
-  uint32_t start = 0;
-  uint32_t stride = 0;
+  uint32_t start;
+  uint32_t stride;
 };
 
 // `Word` is uint32_t, or a vector of them. The hash's constants are those of Chris Wellons's lowbias32.
@@ -59,7 +63,7 @@ struct AttentionGeometry {
   AttentionDropout dropout;
 
   SLUICE_PORTABLE int64_t Offset(const HeadStrides& strides, int64_t head, int64_t row) const {
-    return head / heads * strides.sample + head % heads * strides.head + row * strides.row;
+    return strides.Offset(head / heads, head % heads, row);
   }
   // The keys that the queries before `end` see.
   SLUICE_PORTABLE int64_t KeysSeenBy(int64_t end) const { return causal && end < keys ? end : keys; }

@@ -34,6 +34,7 @@ cc_test(
     name = "kernels_test",
     timeout = "long",  # Under ASan.
     srcs = [
+        "attention_test.cc",
         "cpu_devices.h",
         "cpu_test.cc",
         "op_table_test.cc",
