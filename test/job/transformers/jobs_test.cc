@@ -47,7 +47,7 @@ threads: 1
 };
 
 TEST_F(TransformerJob, Gpt2LearnsWhatFollowsEachToken) {
-  Must(Train({"steps=60"}));
+  Must(Train({"steps=100"}));
   const Tensor logits =
       Must(Infer(Tensor::Of<int32_t>({1, 3}, {2, 3, 1}), {"model.weights=out/model.safetensors"}))
           .at("output");
