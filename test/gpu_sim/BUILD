@@ -91,6 +91,7 @@ cc_test(
     srcs = [
         "tests/expectations.h",
         "tests/planted_faults_test.cc",
+        "tests/precision_test.cc",
         "tests/prediction_test.cc",
         "tests/resnet_run.cc",
         "tests/resnet_run.h",
@@ -122,6 +123,7 @@ cc_test(
         "tests/back_end_test.cc",
         "tests/expectations.h",
         "tests/grid_test.cc",
+        "tests/nccl_test.cc",
         "tests/sampling_test.cc",
     ],
     tags = ["asan"],
@@ -131,6 +133,7 @@ cc_test(
         "//core",
         "//job/cuda:loader",
         "//kernels/cuda:target",
+        "//test/comm:mesh_cases",
         "//test/kernels:op_table",
         "@env//:gtest_main",
     ],

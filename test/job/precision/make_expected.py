@@ -1,6 +1,6 @@
 """Records what PyTorch's autocast and GradScaler do with the cases of the tests beside this file.
 
-    tools/pytorch --onnx test/job/precision/make_expected.py
+tools/pytorch --onnx test/job/precision/make_expected.py
 """
 
 import pathlib
