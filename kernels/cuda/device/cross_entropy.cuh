@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/device/cross_entropy.h"
+#include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/unroll.h"
 
@@ -54,23 +55,19 @@ __device__ __forceinline__ void Run(const SumClasses& args) {
   float own_top = lowest;
   float own_sum = 0;
   int64_t own_best = range.begin;
-  const float picked = WithElement(args.of.format, [&](auto element) {
-    const auto* logits = static_cast<const decltype(element)*>(args.of.logits);
-    ForEachPack<kLanes>(teams, range, [&](auto lanes, int64_t at) {
-      constexpr int kCount = decltype(lanes)::value;
-      const auto values = Load<kCount>(logits + at);
-      SLUICE_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const float x = Widen(values.lane[i]);
-        if (!(x <= own_top) && !std::isnan(own_top)) {
-          own_sum *= expf(own_top - x);
-          own_top = x;
-          own_best = at + i;
-        }
-        if (x != lowest) own_sum += expf(x - own_top);
+  ForEachPack<kLanes>(teams, range, [&](auto lanes, int64_t at) {
+    constexpr int kCount = decltype(lanes)::value;
+    const auto logits = LoadFloats<kCount>(args.of.format, args.of.logits, at);
+    SLUICE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float x = logits.lane[i];
+      if (!(x <= own_top) && !std::isnan(own_top)) {
+        own_sum *= expf(own_top - x);
+        own_top = x;
+        own_best = at + i;
       }
-    });
-    return range.label >= 0 ? Widen(logits[range.label]) : 0.0F;
+      if (x != lowest) own_sum += expf(x - own_top);
+    }
   });
 
   const float top = CombineTeam<Max<float>>(teams, own_top);
@@ -81,7 +78,8 @@ __device__ __forceinline__ void Run(const SumClasses& args) {
   if (team >= teams.rows || MemberOf(teams) != 0) return;
   args.top[team] = top;
   args.log_sum[team] = top == lowest ? 0 : logf(sum);
-  args.picked[team] = picked;
+  args.picked[team] =
+      range.label >= 0 ? LoadFloats<1>(args.of.format, args.of.logits, range.label).lane[0] : 0;
   args.best[team] = best - range.class_zero;
 }
 
@@ -97,20 +95,17 @@ __device__ __forceinline__ void Run(const SumClassesGradient& args) {
   const float scale = dlog_sum * expf(-args.log_sum[team]);
   const float at_best = args.dtop[team] - dlog_sum;
   const float at_label = args.dpicked[team];
-  WithElement(args.of.format, [&](auto element) {
-    using T = decltype(element);
-    ForEachPack<kLanes>(args.of.teams, range, [&](auto lanes, int64_t at) {
-      constexpr int kCount = decltype(lanes)::value;
-      auto values = Load<kCount>(static_cast<const T*>(args.of.logits) + at);
-      SLUICE_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        float dx = flat ? 0 : scale * expf(Widen(values.lane[i]) - top);
-        if (at + i == best) dx += at_best;
-        if (at + i == range.label) dx += at_label;
-        values.lane[i] = Narrow<T>(dx);
-      }
-      Store(static_cast<T*>(args.dlogits) + at, values);
-    });
+  ForEachPack<kLanes>(args.of.teams, range, [&](auto lanes, int64_t at) {
+    constexpr int kCount = decltype(lanes)::value;
+    auto values = LoadFloats<kCount>(args.of.format, args.of.logits, at);
+    SLUICE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      float& value = values.lane[i];
+      value = flat ? 0 : scale * expf(value - top);
+      if (at + i == best) value += at_best;
+      if (at + i == range.label) value += at_label;
+    }
+    StoreFloats(args.of.format, args.dlogits, at, values);
   });
 }
 

@@ -1,9 +1,9 @@
 // Layer norm and RMS norm. A row is read three times, but comes from the cache after the first.
 #pragma once
 
+#include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/norm.h"
 #include "kernels/cuda/device/reduce.cuh"
-#include "kernels/unroll.h"
 
 namespace sluice::cuda {
 
@@ -22,28 +22,26 @@ __device__ __forceinline__ RowPlace PlaceInRow(const NormRows& rows, int64_t row
 }
 
 // Without dy, it leaves out the sums of dxhat.
-template <int kLanes, typename T>
-__device__ __forceinline__ RowSums SumRow(const NormRows& rows, const RowPlace& place, const T* dy) {
-  const T* x = static_cast<const T*>(rows.x);
+template <int kLanes>
+__device__ __forceinline__ RowSums SumRow(const NormRows& rows, const RowPlace& place, const void* dy) {
   const auto total = [&](float term) { return CombineTeam<Sum<float>>(rows.teams, term); };
   RowSums sums;
   if (rows.norm.centered) {
     float sum = 0;
     for (int64_t column = place.first; column < place.end; column += place.step) {
-      const auto values = Load<kLanes>(x + place.offset + column);
-      SLUICE_UNROLL
-      for (int i = 0; i < kLanes; ++i) sum += Widen(values.lane[i]);
+      const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
+      for (int i = 0; i < kLanes; ++i) sum += x.lane[i];
     }
     sums.center = total(sum) / static_cast<float>(rows.norm.width);
   }
   for (int64_t column = place.first; column < place.end; column += place.step) {
-    const auto values = Load<kLanes>(x + place.offset + column);
-    const auto incoming = dy != nullptr ? Load<kLanes>(dy + place.offset + column) : Pack<T, kLanes>{};
+    const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
+    const auto incoming =
+        dy != nullptr ? LoadFloats<kLanes>(rows.format, dy, place.offset + column) : Pack<float, kLanes>{};
     const auto gamma = Load<kLanes>(rows.gamma + column);
-    SLUICE_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      const float d = Widen(values.lane[i]) - sums.center;
-      const float dxhat = Widen(incoming.lane[i]) * gamma.lane[i];
+      const float d = x.lane[i] - sums.center;
+      const float dxhat = incoming.lane[i] * gamma.lane[i];
       sums.d += d;
       sums.d_squared += d * d;
       sums.dxhat += dxhat;
@@ -57,45 +55,37 @@ __device__ __forceinline__ RowSums SumRow(const NormRows& rows, const RowPlace& 
 template <int kLanes>
 __device__ __forceinline__ void Run(const NormalizeRows& args) {
   const NormRows& rows = args.rows;
-  WithElement(rows.format, [&](auto element) {
-    using T = decltype(element);
-    const RowPlace place = PlaceInRow<kLanes>(rows, TeamOf(rows.teams));
-    const CenteredAffine xhat = RowNormalizer(rows.norm, SumRow<kLanes, T>(rows, place, nullptr));
-    for (int64_t column = place.first; column < place.end; column += place.step) {
-      auto values = Load<kLanes>(static_cast<const T*>(rows.x) + place.offset + column);
-      const auto gamma = Load<kLanes>(rows.gamma + column);
-      const auto beta = Load<kLanes>(args.beta + column);
-      SLUICE_UNROLL
-      for (int i = 0; i < kLanes; ++i)
-        values.lane[i] = Narrow<T>(xhat(Widen(values.lane[i])) * gamma.lane[i] + beta.lane[i]);
-      Store(static_cast<T*>(args.y) + place.offset + column, values);
-    }
-  });
+  const RowPlace place = PlaceInRow<kLanes>(rows, TeamOf(rows.teams));
+  const CenteredAffine xhat = RowNormalizer(rows.norm, SumRow<kLanes>(rows, place, nullptr));
+  for (int64_t column = place.first; column < place.end; column += place.step) {
+    auto y = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
+    const auto gamma = Load<kLanes>(rows.gamma + column);
+    const auto beta = Load<kLanes>(args.beta + column);
+    for (int i = 0; i < kLanes; ++i) y.lane[i] = xhat(y.lane[i]) * gamma.lane[i] + beta.lane[i];
+    StoreFloats(rows.format, args.y, place.offset + column, y);
+  }
 }
 
-template <int kLanes, typename T>
+template <int kLanes>
 __device__ __forceinline__ void DifferentiateRow(const NormalizeRowsGradient& args, const RowPlace& place,
                                                  int64_t sums_offset) {
   const NormRows& rows = args.rows;
-  const T* dy = static_cast<const T*>(args.dy);
-  const RowGradient gradient = RowGradientOf(rows.norm, SumRow<kLanes>(rows, place, dy));
+  const RowGradient gradient = RowGradientOf(rows.norm, SumRow<kLanes>(rows, place, args.dy));
   for (int64_t column = place.first; column < place.end; column += place.step) {
-    auto values = Load<kLanes>(static_cast<const T*>(rows.x) + place.offset + column);
-    const auto incoming = Load<kLanes>(dy + place.offset + column);
+    const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
+    const auto dy = LoadFloats<kLanes>(rows.format, args.dy, place.offset + column);
     const auto gamma = Load<kLanes>(rows.gamma + column);
     auto dgamma = Load<kLanes>(args.dgamma + sums_offset + column);
     auto dbeta = Load<kLanes>(args.dbeta + sums_offset + column);
-    SLUICE_UNROLL
+    Pack<float, kLanes> dx;
     for (int i = 0; i < kLanes; ++i) {
-      const float x = Widen(values.lane[i]);
-      const float grad = Widen(incoming.lane[i]);
-      dgamma.lane[i] += grad * gradient.xhat(x);
-      dbeta.lane[i] += grad;
-      values.lane[i] = Narrow<T>(gradient.Dx(grad * gamma.lane[i], x));
+      dgamma.lane[i] += dy.lane[i] * gradient.xhat(x.lane[i]);
+      dbeta.lane[i] += dy.lane[i];
+      dx.lane[i] = gradient.Dx(dy.lane[i] * gamma.lane[i], x.lane[i]);
     }
     Store(args.dgamma + sums_offset + column, dgamma);
     Store(args.dbeta + sums_offset + column, dbeta);
-    Store(static_cast<T*>(args.dx) + place.offset + column, values);
+    StoreFloats(rows.format, args.dx, place.offset + column, dx);
   }
 }
 
@@ -108,10 +98,8 @@ __device__ __forceinline__ void Run(const NormalizeRowsGradient& args) {
     Store(args.dgamma + sums.offset + column, Pack<float, kLanes>{});
     Store(args.dbeta + sums.offset + column, Pack<float, kLanes>{});
   }
-  WithElement(rows.format, [&](auto element) {
-    for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
-      DifferentiateRow<kLanes, decltype(element)>(args, PlaceInRow<kLanes>(rows, done + team), sums.offset);
-  });
+  for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
+    DifferentiateRow<kLanes>(args, PlaceInRow<kLanes>(rows, done + team), sums.offset);
 }
 
 }  // namespace sluice::cuda
