@@ -79,7 +79,8 @@ class Cases : CaseList {
   std::vector<OpCase> Build() && {
     AddBoth("whole", Logits({6, 10}), 1);
     AddBoth("sequences", Logits({4, 3, 38}), 2);
-    AddBoth("one_row", Logits({11}), 3);
+    // A log_sum near 0 has the error of a sum near 1, and one row has no others to set the scale.
+    AddBoth("one_row", Any({11}), 3);
     AddBoth("later_classes", Logits({9, 7}), 2, 3);
     AddBoth("f16", Logits({5, 23}, kF16), 3);
     AddBoth("bf16", Logits({4, 301}, kBF16), 5);

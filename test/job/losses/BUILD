@@ -1,0 +1,9 @@
+cc_test(
+    name = "losses_test",
+    srcs = ["losses_test.cc"],
+    tags = ["asan"],
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)
