@@ -6,18 +6,24 @@ them alike. Run it through tools/bench/run.
 
 import argparse
 
+import gpt2
 import inference
 import ops
 import training
 
 # Each has a `run`, and the DEFAULTS of the options that it takes.
-PARTS = {"training": training, "inference": inference, "ops": ops}
+PARTS = {"training": training, "gpt2": gpt2, "inference": inference, "ops": ops}
 
 
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} must be at least 1")
     return int(text)
+
+
+def batch_and_length(text: str) -> tuple[int, int]:
+    batch, length = text.split("x")
+    return positive(batch), positive(length)
 
 
 def main() -> None:
@@ -33,13 +39,14 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=positive, help="turns that each contender gets")
     parser.add_argument("--batch", type=positive, nargs="+", help="training and inference: per rank")
-    parser.add_argument("--steps", type=positive, help="training and inference: timed steps in each turn")
+    parser.add_argument("--steps", type=positive, help="all but ops: timed steps in each turn")
     parser.add_argument(
         "--ranks",
         type=positive,
         nargs="+",
         help="training: above 1, PyTorch uses DDP; several give the scaling",
     )
+    parser.add_argument("--tokens", type=batch_and_length, nargs="+", help="gpt2: batches, as 4x256")
     parser.add_argument("--only", choices=ops.FAMILIES, nargs="+", help="ops: time just these")
     parser.add_argument("--milliseconds", type=positive, help="ops: the length of a turn")
     given = vars(parser.parse_args())

@@ -32,6 +32,11 @@ def use_device(name: str, threads: int) -> str | None:
     return str(torch.cuda.get_device_name())
 
 
+def print_report(step_ms: float, gpu: str | None) -> None:
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu}))
+
+
 def make_step(mode: str, batch: int, device: torch.device, infer: bool) -> Callable[[], object]:
     layout = torch.contiguous_format if mode == "eager" else torch.channels_last
     model = torchvision.models.resnet50().to(device, memory_format=layout)
@@ -77,10 +82,7 @@ def main() -> None:
         make_step(args.mode, args.batch, torch.device(args.device), args.infer), args.steps
     )
     if os.environ.get("RANK", "0") == "0":
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(
-            json.dumps({"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu})
-        )
+        print_report(step_ms, gpu)
     if dist.is_initialized():
         dist.destroy_process_group()
 
