@@ -126,5 +126,7 @@ Shape Along(int64_t axis, int64_t rank, int64_t size);
 Scalar Round(Scalar x);
 // The maximum's identity.
 double Lowest(DType dtype);
+// NumPy's matmul, as the attention op if `a` is a softmax that this op can make itself. In attention.cc.
+ValueId MatMulOrAttention(Graph& graph, ValueId a, ValueId b);
 
 }  // namespace sluice::onnx

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/ops/attention.h"
 #include "core/ops/norm.h"
 #include "job/onnx/call.h"
 
@@ -21,9 +22,7 @@ absl::Status CheckBroadcasts(const Call& call, size_t i, const Shape& shape) {
   return Invalid("input ", i, " is ", ToString(own), ", which does not broadcast to ", ToString(shape));
 }
 
-Lowered MatMul(Call& call) {
-  return ValueIds{ops::BroadcastMatMul(call.graph(), call.input(0), call.input(1))};
-}
+Lowered MatMul(Call& call) { return ValueIds{MatMulOrAttention(call.graph(), call.input(0), call.input(1))}; }
 
 Lowered Gemm(Call& call) {
   if (call.rank(0) != 2 || call.rank(1) != 2)
@@ -66,6 +65,32 @@ ValueId ShareHeads(const Call& call, ValueId x, int64_t heads) {
   return call.Reshape(copies, {shape[0], heads, shape[2], shape[3]});
 }
 
+ValueId Attend(const Call& call, ValueId q, ValueId k, ValueId v) {
+  Graph& graph = call.graph();
+  if (!graph.status().ok()) return kNoValue;
+  const Shape queries = graph.shape(q);
+  const Shape keys = graph.shape(k);
+  const double scale = call.Float("scale", 1 / std::sqrt(static_cast<double>(queries[3])));
+  const bool causal = call.Int("is_causal") != 0;
+  if (!call.HasInput(3) && graph.shape(v) == keys && keys[0] == queries[0] && keys[1] == queries[1] &&
+      std::isfinite(scale)) {
+    return ops::Attention(graph, q, k, v, {.scale = scale, .causal = causal});
+  }
+  // A node for each step, in which MatMulOrAttention may yet find a mask that is causal.
+  const ValueId products = ops::BroadcastMatMul(graph, q, ops::Transpose(graph, k, {0, 1, 3, 2}));
+  ValueId scores = call.Map({products}, [&](const Scalars& x) { return x[0] * scale; });
+  const auto mask = [&](ValueId by) {
+    scores = call.Map({scores, by}, [](const Scalars& x) {
+      if (x[1].dtype() == DType::kBool) return Select(x[1], x[0], x[0].Like(Lowest(DType::kF32)));
+      return x[0] + Cast(x[1], DType::kF32);
+    });
+  };
+  if (call.HasInput(3)) mask(call.input(3));
+  if (causal)
+    mask(ops::Map(graph, kLessEqual, {ops::Iota(graph, {keys[2]}, 0), ops::Iota(graph, {queries[2], 1}, 0)}));
+  return MatMulOrAttention(graph, call.Softmax(scores, 3, false), v);
+}
+
 // The form that PyTorch exports from opset 23 on: with no cache, and one output.
 Lowered Attention(Call& call) {
   if (call.Float("softcap") != 0) return Invalid("its attribute softcap is not supported");
@@ -77,19 +102,8 @@ Lowered Attention(Call& call) {
   const Shape q = graph.shape(queries);
   const int64_t length = graph.shape(keys)[2];
   RETURN_IF_ERROR(CheckBroadcasts(call, 3, {q[0], q[1], q[2], length}));
-  const ValueId products =
-      ops::BroadcastMatMul(graph, queries, ops::Transpose(graph, ShareHeads(call, keys, q[1]), {0, 1, 3, 2}));
-  const ValueIds operands{products, call.input(3), ops::Iota(graph, {q[2], 1}, 0),
-                          ops::Iota(graph, {length}, 0)};
-  const ValueId scores = call.Map(operands, [&](const Scalars& x) {
-    const Scalar never = x[0].Like(Lowest(DType::kF32));
-    Scalar score = x[0] * call.Float("scale", 1 / std::sqrt(static_cast<double>(q[3])));
-    if (call.HasInput(3))
-      score = x[1].dtype() == DType::kBool ? Select(x[1], score, never) : score + Cast(x[1], DType::kF32);
-    return call.Int("is_causal") != 0 ? Select(x[3] <= x[2], score, never) : score;
-  });
-  const ValueId y =
-      ops::BroadcastMatMul(graph, call.Softmax(scores, 3, false), ShareHeads(call, values, q[1]));
+  const ValueId k = ShareHeads(call, keys, q[1]);
+  const ValueId y = Attend(call, queries, k, ShareHeads(call, values, q[1]));
   if (call.rank(0) == 4) return ValueIds{y};
   return ValueIds{
       call.Reshape(ops::Transpose(graph, y, {0, 2, 1, 3}), {q[0], q[2], q[1] * graph.shape(values)[3]})};

@@ -114,6 +114,7 @@ struct Variant {
   std::vector<Layout> layouts;  // Of q, k, v, y, the log sums and dy.
   double tolerance = 1e-5;
   bool large = false;
+  bool nan = false;  // In the first query.
 };
 
 class Cases : CaseList {
@@ -151,6 +152,8 @@ class Cases : CaseList {
           NameOf(dtype),
           {.q = {2, 2, 9, 10}, .keys = 9, .causal = true, .dropout = 0.2, .dtype = dtype, .layouts = usual});
     }
+    // Loss scaling learns of an overflow only if it spreads.
+    AddPair("nan", {.q = {1, 2, 3, 4}, .keys = 5, .nan = true});
     AddPair("no_samples", {.q = {0, 2, 3, 4}, .keys = 3});
     AddPair("no_heads", {.q = {2, 0, 3, 4}, .keys = 3});
     AddPair("no_queries", {.q = {1, 2, 0, 4}, .keys = 3});
@@ -168,6 +171,7 @@ class Cases : CaseList {
                       {"first_sample", 0},          {"first_head", 0},
                       {"all_heads", variant.q[1]}};
     Arrays inputs{Any(variant.q, variant.dtype), Any(k, variant.dtype), Any(k, variant.dtype)};
+    if (variant.nan) inputs[0].values[0] = NAN;
     if (variant.dropout > 0 && variant.step) inputs.push_back(Values(DType::kI64, {}, {12}));
     const auto add = [&](const OpDef& op, size_t tensors) {
       OpCase& entry = Add(op, absl::StrCat(name, variant.causal ? "_causal" : ""), attrs, inputs);
@@ -175,7 +179,7 @@ class Cases : CaseList {
       entry.layouts.resize(tensors);
       entry.tolerance = variant.tolerance;
       entry.large = variant.large;
-      entry.smooth = variant.keys > 0;
+      entry.smooth = variant.keys > 0 && !variant.nan;
     };
     add(ops::kAttention, 3);
     Arrays saved = Attention(attrs, inputs);

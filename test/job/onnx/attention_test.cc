@@ -1,0 +1,134 @@
+// Attention as exporters spell it: which forms become the attention op, and that all keep their values.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "test/job/files/scratch.h"
+#include "test/job/onnx/model_file.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr int64_t kLength = 5;
+constexpr int64_t kSize = 4;
+constexpr float kScale = 0.25;
+
+// What is added to the scaled score of a query and a key.
+using Mask = float (*)(int64_t query, int64_t key);
+
+float Nothing(int64_t /*query*/, int64_t /*key*/) { return 0; }
+float Causal(int64_t query, int64_t key) { return key <= query ? 0 : -INFINITY; }
+float OneAhead(int64_t query, int64_t key) { return Causal(query + 1, key); }
+float Mild(int64_t query, int64_t key) { return key <= query ? 0 : -2; }
+
+Tensor Number(float value) { return Tensor::Of<float>({}, {value}); }
+
+Tensor MatrixOf(Mask mask) {
+  Tensor matrix(DType::kF32, {kLength, kLength});
+  for (int64_t i = 0; i < matrix.size(); ++i) matrix.values<float>()[i] = mask(i / kLength, i % kLength);
+  return matrix;
+}
+
+Tensor Attend(const Tensors& in, Mask mask) {
+  Tensor y(DType::kF32, in.at("q").shape());
+  for (int64_t row = 0; row < y.size() / kSize; ++row) {
+    const int64_t first = row / kLength * kLength;
+    std::vector<double> sums(kSize);
+    double total = 0;
+    for (int64_t key = 0; key < kLength; ++key) {
+      double score = mask(row - first, key);
+      for (int64_t i = 0; i < kSize; ++i)
+        score += kScale * in.at("q").At(row * kSize + i) * in.at("k").At((first + key) * kSize + i);
+      total += std::exp(score);
+      for (int64_t i = 0; i < kSize; ++i)
+        sums[i] += std::exp(score) * in.at("v").At((first + key) * kSize + i);
+    }
+    for (int64_t i = 0; i < kSize; ++i) y.values<float>()[row * kSize + i] = sums[i] / total;
+  }
+  return y;
+}
+
+class OnnxAttention : public ScratchTest {
+ protected:
+  static ModelFile Operands(const Shape& shape = {-1, 2, kLength, kSize}) {
+    ModelFile file(23);
+    for (const char* name : {"q", "k", "v"}) file.Input(name, shape);
+    return file;
+  }
+  // Up to "scores".
+  static ModelFile Scores(const Shape& shape = {-1, 2, kLength, kSize}) {
+    ModelFile file = Operands(shape).Store("divisor", Number(1 / kScale));
+    file.Node("Transpose", {"k"}, {"kt"}, {{"perm", shape.size() == 3 ? Shape{0, 2, 1} : Shape{0, 1, 3, 2}}});
+    return file.Node("MatMul", {"q", "kt"}, {"products"}).Node("Div", {"products", "divisor"}, {"scores"});
+  }
+  static ModelFile Finish(ModelFile file, const std::string& scores = "masked") {
+    return file.Node("Softmax", {scores}, {"weights"}).Node("MatMul", {"weights", "v"});
+  }
+
+  // Checks the values too.
+  static bool BecomesTheOp(const ModelFile& file, Mask mask, const Shape& shape = {3, 2, kLength, kSize}) {
+    Tensors inputs;
+    for (const char* name : {"q", "k", "v"}) inputs[name] = Noise(name, shape);
+    std::filesystem::remove_all("passes");
+    JobBuilder job = Must(file.Load()).Job();
+    const Predictor predictor = Must(job.Device(DeviceKind::kCpu).DumpPasses("passes").CompilePredictor());
+    EXPECT_TRUE(Near(Must(predictor.Run(inputs)), {{"y", Attend(inputs, mask)}}, 1e-5));
+    std::string dumps;
+    for (const std::string& name : ListFolder("passes")) {
+      if (name.ends_with("patterns.txt")) dumps += ReadBytes("passes/" + name);
+    }
+    EXPECT_NE(absl::StrContains(dumps, "= attention("), absl::StrContains(dumps, "= matmul(")) << dumps;
+    return absl::StrContains(dumps, "= attention(");
+  }
+};
+
+TEST_F(OnnxAttention, NeedsNoMaskNorHeadsNorADynamicBatch) {
+  EXPECT_TRUE(BecomesTheOp(Finish(Scores(), "scores"), Nothing));
+  EXPECT_TRUE(BecomesTheOp(Finish(Scores({-1, kLength, kSize}), "scores"), Nothing, {3, kLength, kSize}));
+  EXPECT_TRUE(BecomesTheOp(Finish(Scores({1, 2, kLength, kSize}), "scores"), Nothing));
+}
+
+TEST_F(OnnxAttention, TakesOnlyMasksThatAreCausalOrEmpty) {
+  for (const Mask mask : {Nothing, Causal, OneAhead, Mild}) {
+    // Stored as floats, some of these would count as parameters.
+    ModelFile file = Scores().Store("hidden", MatrixOf(mask).Cast(DType::kBool));
+    file.Store("low", Number(mask(0, kLength - 1))).Store("zero", Number(0));
+    file.Node("Where", {"hidden", "low", "zero"}, {"mask"}).Node("Add", {"mask", "scores"}, {"masked"});
+    EXPECT_EQ(BecomesTheOp(Finish(file), mask), mask == Nothing || mask == Causal);
+  }
+}
+
+TEST_F(OnnxAttention, TakesAMaskThatSelects) {
+  ModelFile start = Scores().Store("hidden", MatrixOf(Causal).Cast(DType::kBool));
+  start.Store("never", Number(-INFINITY)).Node("Not", {"hidden"}, {"seen"});
+  for (const ModelFile::Names& operands :
+       {ModelFile::Names{"hidden", "never", "scores"}, {"seen", "scores", "never"}}) {
+    EXPECT_TRUE(BecomesTheOp(Finish(ModelFile(start).Node("Where", operands, {"masked"})), Causal));
+  }
+}
+
+TEST_F(OnnxAttention, SeesThroughPyTorchsScalesAndReshapes) {
+  ModelFile file = Operands().Store("scale", Number(kScale)).Store("merged", Shape{-1, kLength, kSize});
+  file.Store("apart", Shape{-1, 2, kSize, kLength}).Node("Sqrt", {"scale"}, {"root"});
+  file.Node("Reshape", {"k", "merged"}, {"k1"}).Node("Transpose", {"k1"}, {"k2"}, {{"perm", Shape{0, 2, 1}}});
+  file.Node("Reshape", {"k2", "apart"}, {"k3"}).Node("Mul", {"k3", "root"}, {"k4"});
+  file.Node("Mul", {"root", "q"}, {"q1"}).Node("MatMul", {"q1", "k4"}, {"scores"});
+  EXPECT_TRUE(BecomesTheOp(Finish(file, "scores"), Nothing));
+}
+
+TEST_F(OnnxAttention, LowersTheOperator) {
+  const auto with = [](Mask mask) {
+    return Operands()
+        .Store("mask", MatrixOf(mask))
+        .Node("Attention", {"q", "k", "v", "mask"}, {"y"}, {{"scale", kScale}});
+  };
+  EXPECT_TRUE(BecomesTheOp(
+      Operands().Node("Attention", {"q", "k", "v"}, {"y"}, {{"scale", kScale}, {"is_causal", 1}}), Causal));
+  EXPECT_TRUE(BecomesTheOp(with(Causal), Causal));
+  EXPECT_FALSE(BecomesTheOp(with(OneAhead), OneAhead));
+}
+
+}  // namespace
+}  // namespace sluice::test
