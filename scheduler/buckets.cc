@@ -14,6 +14,8 @@ namespace {
 // A step's gradients go in a few buckets, so that all but the last overlap the backward pass; but small
 // ones would cost only latency, and huge ones would leave a long tail.
 constexpr int64_t kBucketsWanted = 4;
+// Sharded gradients are there to save memory, and up to three buckets of them are whole at a time.
+constexpr int64_t kShardedBucketsWanted = 16;
 constexpr int64_t kMinBucketBytes = int64_t{64} << 10;
 constexpr int64_t kMaxBucketBytes = int64_t{25} << 20;
 
@@ -36,9 +38,11 @@ class Bucketer {
     // By micro-batch, since each may send its gradients.
     std::map<int, int64_t> totals{{0, 0}};
     for (const Node& node : nodes_) {
-      if (IsCollective(node) && CanWait(node)) totals[node.origin.micro_batch] += node.attrs.Int("bytes");
+      if (!CanWait(node) || (node.op != &ops::kAllReduce && node.op != &ops::kReduceScatter)) continue;
+      totals[node.origin.micro_batch] +=
+          node.attrs.Int("bytes") / (node.op == &ops::kAllReduce ? kBucketsWanted : kShardedBucketsWanted);
     }
-    capacity_ = std::clamp(totals.rbegin()->second / kBucketsWanted, kMinBucketBytes, kMaxBucketBytes);
+    capacity_ = std::clamp(totals.rbegin()->second, kMinBucketBytes, kMaxBucketBytes);
   }
 
   void Run() {

@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "scheduler/checker.h"
 #include "scheduler/passes.h"
+#include "scheduler/patterns.h"
 #include "scheduler/plan_passes.h"
 #include "scheduler/precision.h"
 #include "scheduler/report.h"
@@ -55,6 +56,7 @@ std::vector<Pass> TrainingPasses(const CompileOptions& options, std::vector<Para
              ShardGradients(g, options.strategy, gradients);
            }},
           {"optimizer", [&](Graph& g) { AddOptimizer(g, training, options.precision, gradients); }},
+          {"patterns", RecognizeGradientPatterns},
           {"simplify", Simplify}};
 }
 

@@ -4,6 +4,7 @@
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
 #include "scheduler/passes.h"
+#include "scheduler/precision.h"
 
 namespace sluice {
 namespace {
@@ -50,7 +51,22 @@ class LayoutAssigner {
   }
 
  private:
+  void Decide(ValueId value, const Layout& layout) {
+    if (!undecided_[value]) return;
+    undecided_[value] = false;
+    graph_.info(value).type.layout = layout;
+    if (const auto source = cast_from_.find(value); source != cast_from_.end())
+      Decide(source->second, layout);
+  }
+
   void Assign(Node node) {
+    // A new weight's cast leaves the choice to its own reader.
+    if (const ValueId source = SourceOfCast(graph_, node); source != kNoValue && undecided_[source]) {
+      undecided_[node.outputs[0]] = true;
+      cast_from_[node.outputs[0]] = source;
+      graph_.nodes.push_back(std::move(node));
+      return;
+    }
     KernelSpec spec = graph_.SpecOf(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) spec.inputs[i].shape = whole_shapes_[node.inputs[i]];
     for (size_t i = 0; i < node.outputs.size(); ++i) spec.outputs[i].shape = whole_shapes_[node.outputs[i]];
@@ -71,8 +87,7 @@ class LayoutAssigner {
     graph_.origin = node.origin;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       ValueId& input = node.inputs[i];
-      if (undecided_[input]) graph_.info(input).type.layout = spec.inputs[i].layout;
-      undecided_[input] = false;
+      Decide(input, spec.inputs[i].layout);
       input = InLayout(input, spec.inputs[i].layout);
     }
     for (size_t i = 0; i < node.outputs.size(); ++i)
@@ -97,6 +112,7 @@ class LayoutAssigner {
   std::vector<Shape> whole_shapes_;
   // Variables that no plan has used yet, which take whatever layout their first reader wants.
   std::vector<bool> undecided_;
+  std::map<ValueId, ValueId> cast_from_;
   std::map<std::tuple<ValueId, std::vector<int64_t>, Rate>, ValueId> converted_;
 };
 

@@ -16,7 +16,8 @@ using plan::Instruction;
 
 // A batch is loaded, and outputs are read, while the step beside them computes.
 constexpr int kEdgeSlots = 2;
-// A stage goes on while this many sends wait for their receivers, and hold their memory.
+// The kernels go on while this many sends or reduce-scatters are under way, and hold the memory that they
+// read.
 constexpr size_t kOpenSends = 2;
 
 Instruction::Kind KindOf(const OpDef& collective) {
@@ -48,7 +49,7 @@ class CycleBuilder {
       if (const int64_t variable = VariableIn(input); variable >= 0)
         variable_senders_[variable] = collective_;
     }
-    if (added.outputs().empty()) sends_.push_back(collective_);
+    if (added.outputs().empty() || added.kind() == Instruction::REDUCE_SCATTER) sends_.push_back(collective_);
   }
 
   void AddKernel(Role role, Instruction instruction) {

@@ -76,11 +76,14 @@ TEST_F(Checker, FindsAKernelWritingOverItsOwnInput) {
 }
 
 TEST_F(Checker, FindsAVariableReadAfterItsUpdate) {
-  // The step count is updated first of all.
-  auto& instructions = *Actor(plan::COMPUTE).mutable_instructions();
-  const auto update = std::ranges::find_if(instructions, [&](const plan::Instruction& each) {
-    return Buffer(each.outputs(0)).space() == plan::Buffer::VARIABLE;
-  });
+  // Repeats the last update.
+  const auto tasks = std::ranges::count(plan_.step().actors(), plan::COMPUTE, &plan::Actor::lane);
+  auto& instructions = *Actor(plan::COMPUTE, static_cast<int>(tasks) - 1).mutable_instructions();
+  const auto update =
+      std::find_if(instructions.rbegin(), instructions.rend(), [&](const plan::Instruction& each) {
+        return Buffer(each.outputs(0)).space() == plan::Buffer::VARIABLE;
+      });
+  ASSERT_NE(update, instructions.rend());
   instructions.Add(plan::Instruction(*update));
   EXPECT_TRUE(Finds("but its memory holds buffer"));
 }

@@ -201,6 +201,12 @@ TEST(DataParallel, RanksWithDifferentJobsAllRefuse) {
                         {"model and optimizer"}));
     EXPECT_TRUE(
         Refused(ClassifierJob(4).Threads(1 - cluster.rank()).Compile(cluster).status(), {"threads is 0"}));
+    const Precision precision = cluster.rank() == 0 ? Precision::kF32 : Precision::kBf16;
+    EXPECT_TRUE(Refused(ClassifierJob(4).MixedPrecision(precision).Compile(cluster).status(),
+                        {"rank 1 has the precision bf16"}));
+    EXPECT_TRUE(
+        Refused(ClassifierJob(4).Parallelize({.micro_batches = 1 + cluster.rank()}).Compile(cluster).status(),
+                {"rank 1"}));
   });
 }
 

@@ -1,0 +1,91 @@
+// Tensor, pipeline and ZeRO parallelism through the CUDA back end and NCCL.
+#include <atomic>
+
+#include "core/status.h"
+#include "test/gpu_sim/forwarding.h"
+#include "test/gpu_sim/tests/expectations.h"
+#include "test/job/parallel/jobs.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+using test::Must;
+
+constexpr Parallel kAllKinds{
+    .tensor = 2, .pipeline = 2, .micro_batches = 2, .shard = Shard::kParameters, .recompute = true};
+
+test::Example OnGpus(test::Example example) {
+  example.job.Device(DeviceKind::kCuda);
+  return example;
+}
+
+TEST(SimulatedLayouts, AllKindsTogetherMatchOneCpuRank) {
+  const test::Example example =
+      test::Gpt2Example({.layers = 2, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
+  const Tensors expected = test::Train(example, {});
+  const Simulation simulation({.gpus = 8, .seed = 1});
+  test::OnRanks(8, [&](const Cluster& cluster) {
+    EXPECT_TRUE(test::Near(test::Train(OnGpus(example), kAllKinds, cluster), expected, 1e-4));
+  });
+  ExpectNoFaults(simulation);
+}
+
+TEST(SimulatedLayouts, EachOrdersItsStreams) {
+  const Parallel layouts[] = {{.tensor = 4},
+                              {.pipeline = 4, .micro_batches = 6},
+                              {.micro_batches = 3, .shard = Shard::kOptimizer},
+                              {.pipeline = 2, .micro_batches = 3, .shard = Shard::kGradients},
+                              {.tensor = 2, .shard = Shard::kParameters, .recompute = true}};
+  for (uint64_t seed = 0; seed < 2 * std::size(layouts); ++seed) {
+    const Simulation simulation({.gpus = 4, .seed = seed / std::size(layouts) * seed, .arithmetic = false});
+    test::OnRanks(4, [&](const Cluster& cluster) {
+      test::Train(OnGpus(test::Gpt2Example(test::kSmallGpt2, 6)), layouts[seed % std::size(layouts)],
+                  cluster);
+    });
+    ExpectNoFaults(simulation);
+  }
+}
+
+class CountingDevice final : public ForwardingDevice {
+ public:
+  CountingDevice(std::unique_ptr<Device> real, std::atomic<int64_t>& held)
+      : ForwardingDevice(std::move(real)), held_(held) {}
+
+  absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind kind) override {
+    ASSIGN_OR_RETURN(Memory memory, ForwardingDevice::Allocate(bytes, kind));
+    const int64_t counted = kind == MemoryKind::kDevice ? bytes : 0;
+    held_ += counted;
+    const auto release = memory.get_deleter();
+    return Memory(memory.release(), [this, counted, release](void* address) {
+      held_ -= counted;
+      release(address);
+    });
+  }
+
+ private:
+  std::atomic<int64_t>& held_;
+};
+
+TEST(SimulatedLayouts, TheLargestRankAllocatesThePlansPeakBytes) {
+  for (const Parallel& parallel : {Parallel{.shard = Shard::kParameters}, kAllKinds}) {
+    test::Example example = OnGpus(test::Gpt2Example(test::kSmallGpt2, 6));
+    example.job.Parallelize(parallel);
+    std::array<std::atomic<int64_t>, 8> held{};
+    std::atomic<size_t> devices = 0;
+    const Simulation simulation(
+        {.gpus = 8, .arithmetic = false, .wrap_device = [&](std::unique_ptr<Device> real) {
+           return std::make_unique<CountingDevice>(std::move(real), held.at(devices++));
+         }});
+    const int64_t planned = Must(example.job.Plan(8)).peak_bytes;
+    test::OnRanks(8, [&](const Cluster& cluster) {
+      Program program = Must(example.job.Compile(cluster));
+      Must(program.Step(example.inputs));
+      Must(cluster.Agree(program.Wait()));
+      EXPECT_EQ(std::ranges::max_element(held)->load(), planned);
+      Must(cluster.Agree(absl::OkStatus()));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim
