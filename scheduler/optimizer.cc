@@ -184,13 +184,12 @@ size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
   return graph.variables.size() - 1;
 }
 
-// Returns the count of the earlier steps, or of those among them in which `condition` held.
-ValueId AddCounter(Graph& graph, const std::string& name, ValueId condition = kNoValue) {
-  Variable& counter = graph.variables[AddState(graph, name, {DType::kI64, {}})];
-  counter.updated = ops::Map(graph, {counter.value, condition}, [&](const Scalars& x) {
+// Adds 1 to a counter, if `condition` holds or is kNoValue. After its readers, so that it works in place.
+void Count(Graph& graph, size_t counter, ValueId condition) {
+  const ValueId count = graph.variables[counter].value;
+  graph.variables[counter].updated = ops::Map(graph, {count, condition}, [&](const Scalars& x) {
     return condition == kNoValue ? x[0] + 1 : Select(x[1], x[0] + 1, x[0]);
   });
-  return counter.value;
 }
 
 // One node, so that the weight and its state are each read and written once.
@@ -232,16 +231,23 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   if (scaled) reserve(kLossScaleOutput, "loss scale");
   if (!graph.status().ok()) return;
 
-  const ValueId step = AddCounter(graph, "step");
-  const ValueId rate = LearningRate(graph, training, step);
+  const TensorType counter{DType::kI64, {}};
+  const size_t steps = AddState(graph, "step", counter);
+  // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
+  const size_t updates = scaled ? AddState(graph, "updates", counter) : steps;
+  const ValueId rate = LearningRate(graph, training, graph.variables[steps].value);
   graph.outputs.push_back({std::string(kLearningRateOutput), rate});
+  const UpdateRule rule = std::visit(
+      [&](const auto& optimizer) { return RuleFor(graph, optimizer, graph.variables[updates].value, rate); },
+      training.optimizer);
+  Count(graph, steps, kNoValue);
+
   const Verdict verdict =
       Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph) : kNoValue);
-  // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
-  const ValueId updates = scaled ? AddCounter(graph, "updates", verdict.finite) : step;
-  const UpdateRule rule = std::visit(
-      [&](const auto& optimizer) { return RuleFor(graph, optimizer, updates, rate); }, training.optimizer);
-  if (scaled) AdaptLossScale(graph, verdict.finite);
+  if (scaled) {
+    Count(graph, updates, verdict.finite);
+    AdaptLossScale(graph, verdict.finite);
+  }
   for (const ParameterGradient& gradient : gradients) AddUpdate(graph, rule, gradient, verdict);
 }
 
