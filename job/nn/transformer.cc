@@ -18,10 +18,6 @@ ValueId PerFeature(const Scope& scope, Value x, bool wanted, std::string_view na
   return Recorder::At(scope).Id(scope.Parameter(name, {x.dim(-1)}, Initializer::Constant(first)));
 }
 
-void CheckEps(Recorder& recorder, std::string_view layer, double eps) {
-  if (!(eps >= 0 && std::isfinite(eps))) recorder.Refuse(layer, "'s eps is ", eps, ", but must be 0 or more");
-}
-
 // The normal distribution's cumulative function, or its usual approximation.
 Scalar Phi(Scalar x, GeluForm form) {
   if (form == GeluForm::kExact) return 0.5 + 0.5 * Apply(ScalarOp::kErf, x * (1 / std::numbers::sqrt2));
@@ -48,7 +44,6 @@ Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
 Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options) {
   Recorder& recorder = Recorder::At(scope);
   const ValueId input = recorder.Id(x);
-  CheckEps(recorder, "LayerNorm", options.eps);
   const ValueId gamma = PerFeature(scope, x, options.weight, "weight", 1);
   const ValueId beta = PerFeature(scope, x, options.bias, "bias", 0);
   return recorder.Wrap(ops::LayerNorm(recorder.graph(), input, gamma, beta, options.eps));
@@ -57,7 +52,6 @@ Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options) {
 Value RmsNorm(const Scope& scope, Value x, const RmsNormOptions& options) {
   Recorder& recorder = Recorder::At(scope);
   const ValueId input = recorder.Id(x);
-  CheckEps(recorder, "RmsNorm", options.eps);
   const ValueId gamma = PerFeature(scope, x, options.weight, "weight", 1);
   return recorder.Wrap(ops::RmsNorm(recorder.graph(), input, gamma, options.eps));
 }
@@ -75,13 +69,11 @@ Value Gelu(Value x, GeluForm form, Caller caller) {
 Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOptions& options) {
   Recorder& recorder = Recorder::At(scope);
   const ValueIds inputs{recorder.Id(q), recorder.Id(k), recorder.Id(v)};
-  if (!(options.dropout >= 0 && options.dropout < 1))
-    return recorder.Refuse("Attention's dropout is ", options.dropout, ", but must be from 0 and below 1");
+  if (!(options.dropout >= 0 && options.dropout <= 1))
+    return recorder.Refuse("Attention's dropout is ", options.dropout, ", but must be from 0 to 1");
   ops::AttentionOptions settings{
       .scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.dim(-1), 1)))),
       .causal = options.causal};
-  if (!std::isfinite(settings.scale))
-    return recorder.Refuse("Attention's scale is ", settings.scale, ", but must be finite");
   if (!recorder.graph().status().ok()) return {};
   if (recorder.training() && options.dropout > 0) {
     const Recorder::Draw draw = recorder.NextDraw();

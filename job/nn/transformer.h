@@ -37,7 +37,7 @@ Value Gelu(Value x, GeluForm form = GeluForm::kExact, Caller caller = Caller::cu
 struct AttentionOptions {
   // Query i sees keys 0 to i.
   bool causal = false;
-  // The probability, below 1, of dropping each attention weight in training. It is drawn as for Dropout.
+  // The probability of dropping each attention weight in training. It is drawn as for Dropout.
   double dropout = 0;
   // What multiplies the scores: 1 / sqrt(D) by default.
   std::optional<double> scale;

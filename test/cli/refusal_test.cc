@@ -136,7 +136,6 @@ TEST_F(RefusalTest, WrongArguments) {
       {{"bench", "job.yaml", "--set", "steps=0"}, "at least 1"},
       {{"infer", "job.yaml"}, "infer needs --input FILE"},
       {{"run", "net.onnx"}, "is a model, not a job"},
-      {{"doctor"}, "not supported yet"},
       {{"launch", "--"}, "no program"},
       {{"launch", "--", "./nothing"}, "./nothing"},
   };

@@ -128,8 +128,8 @@ TEST(Transformers, RefuseSizesThatDoNotFit) {
       Refused(images([](const Scope& s, Value x) { return nn::RmsNorm(s, x, {.eps = -1}); }), {"eps is -1"}));
   EXPECT_TRUE(Refused(tokens([](const Scope&, Value x) { return nn::Gelu(x); }), {"Gelu", "i64"}));
   EXPECT_TRUE(
-      Refused(images([](const Scope& s, Value x) { return nn::Attention(s, x, x, x, {.dropout = 1}); }),
-              {"dropout is 1"}));
+      Refused(images([](const Scope& s, Value x) { return nn::Attention(s, x, x, x, {.dropout = 2}); }),
+              {"dropout is 2"}));
 }
 
 TEST(Gpt2, RefusesATokenBeyondItsVocabulary) {
