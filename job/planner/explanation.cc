@@ -9,10 +9,6 @@ namespace {
 constexpr size_t kRunnersUp = 5;
 constexpr size_t kMostStagesShown = 32;
 
-std::string Milliseconds(double seconds) {
-  return absl::StrFormat("%.*f ms", seconds < 0.01 ? 3 : 1, 1e3 * seconds);
-}
-
 void AddLine(std::string& text, std::string_view heading, std::string_view body) {
   absl::StrAppendFormat(&text, "  %-12s%s\n", heading, body);
 }
@@ -25,7 +21,7 @@ void AddStages(std::string& text, const Appraisal& appraisal) {
     const Appraisal::Stage& stage = appraisal.stages[i];
     AddLine(text, absl::StrCat("stage ", i),
             absl::StrCat(stage.layers, stage.layers.empty() ? "" : ": ", FormatBytes(stage.memory.total()),
-                         ", ", Milliseconds(stage.cost.kernel_seconds), " of kernels"));
+                         ", ", FormatMilliseconds(stage.cost.kernel_seconds), " of kernels"));
   }
 }
 
@@ -49,7 +45,7 @@ void AddTraffic(std::string& text, const Strategy& strategy, const PlanCost& cos
     AddLine(text, "",
             absl::StrFormat("  %-18s%10s  %s", mesh.axes()[axis].name,
                             FormatBytes(static_cast<int64_t>(cost.sent_bytes[axis])),
-                            Milliseconds(cost.link_seconds[axis])));
+                            FormatMilliseconds(cost.link_seconds[axis])));
   }
 }
 
@@ -57,7 +53,7 @@ void AddRunnersUp(std::string& text, const Ranking& ranking) {
   const std::vector<Ranking::Entry>& entries = ranking.entries;
   if (entries.size() < 2) return;
   const auto add = [&](const Ranking::Entry& entry) {
-    absl::StrAppendFormat(&text, "  %12s %10s  %s%s\n", Milliseconds(entry.seconds),
+    absl::StrAppendFormat(&text, "  %12s %10s  %s%s\n", FormatMilliseconds(entry.seconds),
                           FormatBytes(entry.peak_bytes), ToString(entry.strategy),
                           entry.fits.ok() ? "" : " does not fit");
   };
@@ -71,6 +67,10 @@ void AddRunnersUp(std::string& text, const Ranking& ranking) {
 
 }  // namespace
 
+std::string FormatMilliseconds(double seconds) {
+  return absl::StrFormat("%.*f ms", seconds < 0.01 ? 3 : 1, 1e3 * seconds);
+}
+
 std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Rates& rates) {
   const Strategy& strategy = appraisal.strategy;
   const Appraisal::Stage& largest = appraisal.largest();
@@ -82,7 +82,7 @@ std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Ra
               strategy.ranks() <= rates.ranks_per_host ? "on one host"
                                                        : absl::StrCat(rates.ranks_per_host, " to a host")));
   AddStages(text, appraisal);
-  AddLine(text, "a step", absl::StrCat("about ", Milliseconds(appraisal.time.seconds)));
+  AddLine(text, "a step", absl::StrCat("about ", FormatMilliseconds(appraisal.time.seconds)));
   if (strategy.pipeline > 1) {
     AddLine(text, "bubble",
             absl::StrFormat("%.1f%% of it, in which the busiest stage waits for the others",
@@ -92,10 +92,10 @@ std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Ra
       &text, "On the largest rank",
       strategy.pipeline > 1 ? absl::StrCat(", of stage ", &largest - appraisal.stages.data()) : "", ":\n");
   AddMemory(text, largest.memory);
-  AddLine(
-      text, "work",
-      absl::StrCat("actors ", largest.cost.tasks.size(), ", kernels ", largest.cost.kernels, " (",
-                   Milliseconds(largest.cost.kernel_seconds), "), collectives ", largest.cost.collectives));
+  AddLine(text, "work",
+          absl::StrCat("actors ", largest.cost.tasks.size(), ", kernels ", largest.cost.kernels, " (",
+                       FormatMilliseconds(largest.cost.kernel_seconds), "), collectives ",
+                       largest.cost.collectives));
   AddTraffic(text, strategy, largest.cost);
   AddRunnersUp(text, ranking);
   return text;

@@ -44,14 +44,13 @@ std::string DescribeSearch(const Problem& problem, const Ranking& ranking) {
   const Ranking::Entry& best = ranking.entries.front();
   if (ranking.layouts == 1)
     return absl::StrCat("auto had only one layout to choose from: ", ToString(best.strategy));
-  return absl::StrFormat(
-      "auto chose %s, the fastest of %s that fit%s: about %.3f ms a step, in %s", ToString(best.strategy),
-      ranking.complete
-          ? absl::StrCat("all ", ranking.layouts, " layouts")
-          : absl::StrCat("the ", ranking.entries.size(), " likeliest of ", ranking.layouts, " layouts"),
-      problem.limit() ? " in " + FormatBytes(*problem.limit())
-                      : " (any does, with no memory_limit and no device)",
-      1e3 * best.seconds, FormatBytes(best.peak_bytes));
+  return absl::StrCat(
+      "auto chose ", ToString(best.strategy), ": ", FormatMilliseconds(best.seconds), " a step in ",
+      FormatBytes(best.peak_bytes), ", the best of ",
+      ranking.complete ? "all " : absl::StrCat("the ", ranking.entries.size(), " likeliest of "),
+      ranking.layouts, " layouts",
+      problem.limit() ? " within " + FormatBytes(*problem.limit())
+                      : "; with no memory_limit, any was taken to fit");
 }
 
 // The sizes of the groups that have any samples.

@@ -18,7 +18,8 @@ constexpr int64_t kSearchWork = 300'000;
 constexpr int64_t kAdviceWork = 30'000;
 // How much worse than the best a guess may look, and still be worth compiling.
 constexpr double kHopefulFactor = 1.3;
-constexpr size_t kFewestCompiled = 4;
+// Up to this much work, guesses only give the order.
+constexpr int64_t kDoubtingWork = 40'000;
 
 using Entry = Ranking::Entry;
 
@@ -44,6 +45,7 @@ class Searcher {
   Searcher(const Problem& problem, const Sketch& sketch, const std::vector<Strategy>& layouts, int64_t work)
       : problem_(problem),
         sketch_(sketch),
+        work_(work),
         limit_(problem.limit() ? static_cast<double>(*problem.limit()) : HUGE_VAL) {
     int64_t total = 0;
     for (const Strategy& layout : layouts) {
@@ -52,7 +54,6 @@ class Searcher {
       total += open_.back().work;
     }
     exhaustive_ = total <= work;
-    work_left_ = work;
     ranking_.layouts = std::ssize(layouts);
   }
 
@@ -60,7 +61,7 @@ class Searcher {
     absl::Status refusal;
     while (const std::optional<Candidate> candidate = TakeNext()) {
       const absl::StatusOr<Appraisal> appraisal = Appraise(problem_, candidate->strategy, /*thorough=*/false);
-      work_left_ -= candidate->work;
+      work_done_ += candidate->work;
       if (appraisal.ok()) {
         Learn(*candidate, *appraisal);
       } else if (absl::IsInvalidArgument(appraisal.status())) {
@@ -100,16 +101,19 @@ class Searcher {
     return sketch_.LeastBytes(candidate.strategy) + candidate.guessed_arena * candidate.arena_factor;
   }
 
-  // The logarithm of the likely time, raised steeply if the layout is unlikely to fit. While nothing has
-  // fitted, each try leaves more room.
+  // The logarithm of the likely time, raised if the layout is unlikely to fit. Until one has fitted, memory
+  // counts far more, each try leaves more room, and no one try should use up the work.
   double Score(const Candidate& candidate) const {
-    const double room = has_fit() ? 0 : 0.1 * static_cast<double>(ranking_.entries.size());
-    const double excess = std::max(0.0, std::log(LikelyBytes(candidate) / limit_) + room);
-    return std::log(candidate.guessed_seconds * candidate.seconds_factor) + (has_fit() ? 3 : 100) * excess;
+    const double time = std::log(candidate.guessed_seconds * candidate.seconds_factor);
+    const double excess = std::log(LikelyBytes(candidate) / limit_);
+    if (has_fit()) return time + 3 * std::max(excess, 0.0);
+    const double risk = excess + 0.1 * static_cast<double>(ranking_.entries.size());
+    if (risk <= 0) return time;
+    return time + 100 * (risk + 2 * static_cast<double>(candidate.work) / static_cast<double>(work_));
   }
 
   bool Hopeful(const Candidate& candidate) const {
-    if (exhaustive_ || best() == nullptr || ranking_.entries.size() < kFewestCompiled) return true;
+    if (exhaustive_ || best() == nullptr || work_done_ < kDoubtingWork) return true;
     if (has_fit()) return Score(candidate) < std::log(kHopefulFactor * best()->seconds);
     return LikelyBytes(candidate) < kHopefulFactor * static_cast<double>(best()->peak_bytes);
   }
@@ -118,10 +122,10 @@ class Searcher {
     std::erase_if(open_, [&](const Candidate& candidate) { return RuledOut(candidate); });
     // Some layout must be compiled, whatever that costs.
     if (best() == nullptr && !open_.empty())
-      work_left_ = std::max(work_left_, std::ranges::min(open_, {}, &Candidate::work).work);
+      work_ = std::max(work_, work_done_ + std::ranges::min(open_, {}, &Candidate::work).work);
     auto next = open_.end();
     for (auto candidate = open_.begin(); candidate != open_.end(); ++candidate) {
-      if (candidate->work > work_left_ || !Hopeful(*candidate)) continue;
+      if (work_done_ + candidate->work > work_ || !Hopeful(*candidate)) continue;
       if (next == open_.end() || Score(*candidate) < Score(*next)) next = candidate;
     }
     if (next == open_.end()) return std::nullopt;
@@ -146,9 +150,10 @@ class Searcher {
 
   const Problem& problem_;
   const Sketch& sketch_;
+  int64_t work_;
   double limit_;
   bool exhaustive_ = false;
-  int64_t work_left_ = 0;
+  int64_t work_done_ = 0;
   std::vector<Candidate> open_;
   Ranking ranking_;
 };
@@ -180,7 +185,7 @@ absl::Status NothingFits(const Problem& problem, const Ranking& ranking) {
   const std::string tried = ranking.complete
                                 ? "no layout fits"
                                 : absl::StrCat("none of the likeliest layouts fits (", ranking.entries.size(),
-                                               " of ", ranking.layouts, " were compiled)");
+                                               " of ", ranking.layouts, " compiled)");
   return Invalid(tried, "; even ", TooLarge(problem, smallest.strategy, smallest.peak_bytes, smallest.fits),
                  ", or more ranks, or allow each rank ", smallest.peak_bytes, " bytes");
 }

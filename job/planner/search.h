@@ -63,6 +63,8 @@ absl::Status DoesNotFit(const Problem& problem, const Appraisal& given);
 
 // ---- explanation.cc
 
+std::string FormatMilliseconds(double seconds);  // "12.5 ms"
+
 // For `sluice plan`. `ranking` is empty unless the planner chose.
 std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Rates& rates);
 
