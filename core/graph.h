@@ -59,8 +59,9 @@ struct GraphInput {
   ValueId value = kNoValue;
   // If it holds class indices: the number of classes.
   std::optional<int64_t> classes;
-  // If it indexes an axis, from either end: the size of that axis.
+  // If it indexes an axis: the size of that axis, and whether a negative index may count from its end.
   std::optional<int64_t> indexed;
+  bool from_end = true;
 };
 
 struct GraphOutput {

@@ -230,7 +230,8 @@ absl::StatusOr<Graph> JobCompiler::Place(Graph graph, const CompileOptions& opti
 absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOptions& options) {
   CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
-    step.inputs.push_back({input.name, graph.type(input.value), input.classes, input.indexed});
+    step.inputs.push_back(
+        {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end});
   for (const GraphOutput& output : graph.outputs)
     step.outputs.push_back({output.name, graph.type(output.value)});
   ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));

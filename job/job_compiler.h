@@ -23,6 +23,7 @@ struct Port {
   // As in GraphInput.
   std::optional<int64_t> classes;
   std::optional<int64_t> indexed;
+  bool from_end = true;
 };
 
 struct CompiledStep {

@@ -16,7 +16,7 @@ namespace sluice {
 enum class Mode : uint8_t { kTrain, kEvaluate };
 
 // The outputs of one step, which may still be running. Each is whole, and the same on every rank. A
-// training step also has "lr", the learning rate that it used.
+// training step also has "lr", the learning rate that it used, and in f16 "loss_scale".
 class Results {
  public:
   // Both wait for the step.
@@ -75,7 +75,8 @@ class Program {
   // They are whole, however the ranks keep them. With `only_rank`, the other ranks get none.
   absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt);
   // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the
-  // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. Any other missing, extra or
+  // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. GPT-2's names may lack
+  // "transformer.", and its masks and its tied "lm_head.weight" may be there. Any other missing, extra or
   // misshapen tensor is listed in the error, and then nothing changes.
   absl::Status SetWeights(const Tensors& weights);
 

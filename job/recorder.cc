@@ -196,9 +196,11 @@ void Recorder::RequireClasses(Value targets, int64_t classes) {
     input->classes = std::min(input->classes.value_or(classes), classes);
 }
 
-void Recorder::RequireIndices(ValueId indices, int64_t size) {
-  if (GraphInput* input = InputBehind(indices))
-    input->indexed = std::min(input->indexed.value_or(size), size);
+void Recorder::RequireIndices(ValueId indices, int64_t size, bool from_end) {
+  GraphInput* input = InputBehind(indices);
+  if (input == nullptr) return;
+  input->indexed = std::min(input->indexed.value_or(size), size);
+  input->from_end = input->from_end && from_end;
 }
 
 absl::Status Recorder::GiveToEvaluator(ValueId unknown) {

@@ -59,8 +59,8 @@ class Recorder {
   void Assign(std::string_view name, Value value);
   // If `targets` is an input, or a view of one, makes each step check it.
   void RequireClasses(Value targets, int64_t classes);
-  // Likewise for indices into an axis of `size`, counted from either end.
-  void RequireIndices(ValueId indices, int64_t size);
+  // Likewise for indices into an axis of `size`, which with `from_end` may be negative.
+  void RequireIndices(ValueId indices, int64_t size, bool from_end = true);
 
   // The elements of a value that decides a shape. It may depend on constants and, in a predictor, on inputs,
   // whose values then choose the plan. Otherwise the graph fails, with `what` as the subject of the message.

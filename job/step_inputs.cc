@@ -55,7 +55,7 @@ absl::Status CheckRange(const Port& port, const Tensor& given, int64_t first_row
                      " of the batch, but classes are 0 to ", *port.classes - 1, ", or ", kIgnoredTarget,
                      " for none");
     }
-    if (port.indexed && (value < -*port.indexed || value >= *port.indexed)) {
+    if (port.indexed && (value < (port.from_end ? -*port.indexed : 0) || value >= *port.indexed)) {
       return Invalid("the input \"", port.name, "\" has the index ", value, " in sample ", row(),
                      " of the batch, but the axis that it indexes has ", *port.indexed, " entries");
     }

@@ -2,7 +2,7 @@
 #include <optional>
 
 #include "core/ops/collectives.h"
-#include "scheduler/axis_rules.h"
+#include "scheduler/axis_placer.h"
 #include "scheduler/passes.h"
 #include "scheduler/rewriter.h"
 

@@ -5,7 +5,7 @@
 
 #include "core/ops/collectives.h"
 #include "core/signatures.h"
-#include "scheduler/axis_rules.h"
+#include "scheduler/axis_placer.h"
 #include "scheduler/lineage.h"
 
 namespace sluice {

@@ -11,7 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/ops/collectives.h"
 #include "core/status.h"
-#include "scheduler/axis_rules.h"
+#include "scheduler/axis_placer.h"
 #include "scheduler/cost_model.h"
 #include "scheduler/lineage.h"
 #include "scheduler/passes.h"

@@ -103,12 +103,25 @@ bool HoldWholeGroups(const Shape& shares, const Shape& groups) {
   return sums == shares;
 }
 
-// Either the ranks share one group, or each holds some whole.
+Signature SplitChannels(const Operands& operands) {
+  const auto place = [](const std::vector<Holds>& all) {
+    std::vector<Placement> placements;
+    for (const Holds holds : all) {
+      const bool by_group = holds == Holds::kGroupTotals || holds == Holds::kGroupSums;
+      placements.push_back(holds == Holds::kSamples ? kSplitChannels : Placement::Split(by_group ? 2 : 0));
+    }
+    return placements;
+  };
+  return {place(operands.inputs), place(operands.outputs)};
+}
+
+// Samples may be split too. Then either the ranks share one group, or each holds some whole.
 Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
   const Shape& rows = spec.attrs.Ints("rows");
   const int64_t samples = spec.inputs[0].shape[0];
   const bool shared = rows == NestedShares(samples, {parts.begin(), parts.end() - 1});
-  if (!shared && !HoldWholeGroups(NestedShares(samples, parts), rows)) return {};
+  const Operands operands = OperandsOf(spec);
+  if (!shared && !HoldWholeGroups(NestedShares(samples, parts), rows)) return {SplitChannels(operands)};
   const auto place = [&](const std::vector<Holds>& operands) {
     std::vector<Placement> placements;
     for (const Holds holds : operands) {
@@ -135,8 +148,7 @@ Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
     }
     return placements;
   };
-  const Operands operands = OperandsOf(spec);
-  return {{place(operands.inputs), place(operands.outputs)}};
+  return {{place(operands.inputs), place(operands.outputs)}, SplitChannels(operands)};
 }
 
 void KeepGroups(Attrs& attrs, const Box& x, const Box& moments) {

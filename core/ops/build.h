@@ -36,6 +36,9 @@ inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(S
 // exp(-|x|), which cannot overflow, in the value or in its gradient.
 inline Scalar Decay(Scalar x) { return Apply(ScalarOp::kExp, Select(x < 0, x, -x)); }
 inline Scalar Logistic(Scalar x) { return Select(x < 0, Decay(x), x.Like(1)) / (1 + Decay(x)); }
+// x times the normal distribution's cumulative function, or its approximation by tanh. Its gradient needs
+// only x.
+Scalar Gelu(Scalar x, bool approximate);
 
 // x itself, if it has that type.
 ValueId Convert(Graph& graph, ValueId x, DType dtype);

@@ -31,7 +31,6 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
     return Invalid("Conv2d input ", ToString(x), " has ", x[1], " channels, weight ", ToString(w),
                    " expects ", w[1] * groups);
   }
-  if (weight.size() == 0) return Invalid("Conv2d weight ", ToString(w), " must not be empty");
   const Shape& dilations = spec.attrs.Ints("dilations");
   Shape window(2);
   for (size_t i = 0; i < 2; ++i) {
@@ -71,13 +70,30 @@ ValueIds TransposedGradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures SplitImages(const KernelSpec& spec, const Parts& /*parts*/) {
+// Channels can be split in a plain product of one group.
+bool MaySplitChannels(const KernelSpec& spec) {
+  return spec.attrs.Int("groups") == 1 && spec.inputs.size() == 2 && !spec.attrs.Has("weight_shape") &&
+         !spec.attrs.Has("relu");
+}
+
+// kKept is the weight's axis of the channels that the result has; it sums over the other.
+template <int64_t kKept>
+Signatures SplitImagesOrChannels(const KernelSpec& spec, const Parts& /*parts*/) {
   std::vector<Placement> inputs{kSplitBatch, kBroadcast, kBroadcast, kSplitBatch};
   inputs.resize(spec.inputs.size());
-  return {{inputs, {kSplitBatch}}};
+  Signatures signatures{{inputs, {kSplitBatch}}};
+  if (!MaySplitChannels(spec)) return signatures;
+  signatures.push_back({{kBroadcast, Placement::Split(kKept)}, {kSplitChannels}});
+  signatures.push_back({{kSplitChannels, Placement::Split(1 - kKept)}, {kPartial}});
+  return signatures;
 }
-Signatures SumOverImages(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
-  return {{{kSplitBatch, kSplitBatch}, {kPartial}}};
+
+Signatures WeightGradientShardings(const KernelSpec& spec, const Parts& /*parts*/) {
+  Signatures signatures{{{kSplitBatch, kSplitBatch}, {kPartial}}};
+  if (!MaySplitChannels(spec)) return signatures;
+  signatures.push_back({{kBroadcast, kSplitChannels}, {Placement::Split(0)}});
+  signatures.push_back({{kSplitChannels, kBroadcast}, {Placement::Split(1)}});
+  return signatures;
 }
 
 void ReadsWeight(KernelSpec& spec, const Target& target) {
@@ -100,7 +116,7 @@ const OpDef kConv{.name = "conv",
                   .precision = PrecisionClass::kLow,
                   .infer = Infer,
                   .gradient = Gradient,
-                  .signatures = SplitImages,
+                  .signatures = SplitImagesOrChannels<0>,
                   .layouts = ReadsWeight,
                   .in_place = OverResidual,
                   .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], WeightOf(spec)); }};
@@ -109,7 +125,7 @@ const OpDef kConvGradInput{
     .precision = PrecisionClass::kLow,
     .infer = InferGradient,
     .gradient = TransposedGradient,
-    .signatures = SplitImages,
+    .signatures = SplitImagesOrChannels<1>,
     .layouts = ReadsWeight,
     .in_place = OverResidual,
     .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], WeightOf(spec)); }};
@@ -117,12 +133,15 @@ const OpDef kConvGradWeight{
     .name = "conv_grad_weight",
     .precision = PrecisionClass::kLow,
     .infer = InferGradient,
-    .signatures = SumOverImages,
+    .signatures = WeightGradientShardings,
     .layouts = WritesWeight,
     .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[1], spec.outputs[0]); }};
 
 ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations,
              int64_t groups) {
+  // Only a rank's share of one may be.
+  if (graph.type(weight).size() == 0)
+    graph.Fail(Invalid("Conv2d weight ", ToString(graph.shape(weight)), " must not be empty"));
   return graph.Add(
       kConv, {x, weight},
       {{"strides", window.strides}, {"pads", window.pads}, {"dilations", dilations}, {"groups", groups}});

@@ -269,6 +269,12 @@ ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs) {
   return Map(graph, inputs, [&](const Scalars& x) { return x[0].builder->Apply(op, x); });
 }
 
+Scalar Gelu(Scalar x, bool approximate) {
+  if (!approximate) return x * (0.5 + 0.5 * Apply(ScalarOp::kErf, x * (1 / std::numbers::sqrt2)));
+  const double slope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * (0.5 + 0.5 * Apply(ScalarOp::kTanh, x * (slope + slope * 0.044715 * (x * x))));
+}
+
 ValueId Convert(Graph& graph, ValueId x, DType dtype) {
   if (graph.type(x).dtype == dtype) return x;
   return Map(graph, {x}, [&](const Scalars& in) { return Cast(in[0], dtype); });

@@ -41,7 +41,8 @@ extern const OpDef kConcat;
 
 // ---- indexing.cc. Indices are i64. A negative one counts from the end of "axis"; one that is out of range
 // even so reads as 0 and writes nothing. x has any layout; the indices are row-major, and their axes take the
-// place of "axis" in memory.
+// place of "axis" in memory. With "places" and "start", x is a rank's share: the places from "start" on of an
+// axis that has "places". One that another rank holds reads as 0 and writes nothing.
 
 // (x, indices) -> x with "axis" replaced by the indices' axes. Any element type.
 extern const OpDef kGather;
@@ -62,7 +63,9 @@ extern const OpDef kIota;
 // "normal", else uniform on [0, 1).
 extern const OpDef kRandom;
 
-// ---- matmul.cc
+// ---- matmul.cc. Here and in conv.cc the operands are all f32, f16 or bf16, and sums are in f32. The result
+// has their type, or f32 with "f32_result". "tf32" lets CUDA round f32 operands. Epilogues and packing need
+// f32.
 
 // (a, b) -> a b for each pair of matrices, each transposed first if "transpose_a" or "transpose_b". The
 // operands have the same axes, if any, before their last two. Two plain matrices may have an epilogue and a
@@ -91,7 +94,8 @@ extern const OpDef kConvGradWeight;  // (x, dy) -> dw of "shape"
 // attributes.
 extern const OpDef kPack;
 
-// ---- pool.cc. Channels-last. Both take "window", "strides" and "pads", for height and width.
+// ---- pool.cc. Any float type, channels-last. Both take "window", "strides" and "pads", for height and
+// width.
 
 // (x) -> (y, u8 choice). The choice is row * window width + column, within the padded window, of the first
 // maximum. A NaN counts as greater than all before it, as in PyTorch. With "values_only" there is no choice.
@@ -112,7 +116,8 @@ extern const OpDef kGridSample;  // (x, grid) -> y
 // (dy, x, grid) -> (dx if "input_grad", dgrid if "grid_grad")
 extern const OpDef kGridSampleGrad;
 
-// ---- batch_norm.cc. x is [N,C,...] and channels-last, so in memory a matrix of C columns.
+// ---- batch_norm.cc. x is [N,C,...] and channels-last, so in memory a matrix of C columns. It, and all
+// that is like it, has any float type.
 //
 // The samples form G consecutive groups, each normalised by itself. For each group, "rows" gives its
 // samples in this x, and "counts" its samples on all ranks together. Either may be 0. Below,

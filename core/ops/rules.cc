@@ -40,7 +40,7 @@ absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const
 
 Signatures SplitSamplesOrChannels(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
-  for (const Placement split : {kSplitBatch, Placement::Split(1)}) {
+  for (const Placement split : {kSplitBatch, kSplitChannels}) {
     signatures.push_back({{spec.inputs.size(), split}, {spec.outputs.size(), split}});
   }
   return signatures;

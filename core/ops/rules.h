@@ -17,8 +17,9 @@ using Signatures = std::vector<Signature>;
 inline constexpr Placement kBroadcast = Placement::Broadcast();
 inline constexpr Placement kPartial = Placement::Partial();
 inline constexpr Placement kSplitBatch = Placement::Split(0);
+inline constexpr Placement kSplitChannels = Placement::Split(1);
 
-// Checks that `type` is f32 with this many axes. `what` is such as "Conv2d input".
+// Checks that `type` is f32, f16 or bf16 with this many axes. `what` is such as "Conv2d input".
 absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t rank);
 // Checks that it is f32, f16 or bf16.
 absl::Status CheckFloatType(std::string_view what, const TensorType& type);

@@ -1,4 +1,4 @@
 {
-  global: SluiceCudaPluginV1;
+  global: SluiceCudaPluginV2;
   local: *;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "core/ops/attention.h"
 #include "core/ops/build.h"
@@ -18,13 +17,6 @@ ValueId PerFeature(const Scope& scope, Value x, bool wanted, std::string_view na
   return Recorder::At(scope).Id(scope.Parameter(name, {x.dim(-1)}, Initializer::Constant(first)));
 }
 
-// The normal distribution's cumulative function, or its usual approximation.
-Scalar Phi(Scalar x, GeluForm form) {
-  if (form == GeluForm::kExact) return 0.5 + 0.5 * Apply(ScalarOp::kErf, x * (1 / std::numbers::sqrt2));
-  const double slope = std::sqrt(2 / std::numbers::pi);
-  return 0.5 + 0.5 * Apply(ScalarOp::kTanh, x * (slope + slope * 0.044715 * (x * x)));
-}
-
 }  // namespace
 
 Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
@@ -37,7 +29,7 @@ Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
     return recorder.Refuse("Embedding has ", count, " rows of width ", width, "; both must be positive");
   const ValueId table = recorder.Id(scope.Parameter("weight", {count, width}, options.weight_initializer));
   if (!recorder.graph().status().ok()) return {};
-  recorder.RequireIndices(indices, count);
+  recorder.RequireIndices(indices, count, /*from_end=*/false);
   return recorder.Wrap(ops::Gather(recorder.graph(), table, indices, 0));
 }
 
@@ -61,9 +53,9 @@ Value Gelu(Value x, GeluForm form, Caller caller) {
   const ValueId input = recorder.Id(x);
   if (!IsFloat(x.dtype()))
     return recorder.Refuse("Gelu's input is ", NameOf(x.dtype()), ", but must be floats");
-  // As one formula that ends in a product, its gradient needs only x.
-  return recorder.Wrap(
-      ops::Map(recorder.graph(), {input}, [form](const ops::Scalars& v) { return v[0] * Phi(v[0], form); }));
+  return recorder.Wrap(ops::Map(recorder.graph(), {input}, [form](const ops::Scalars& v) {
+    return ops::Gelu(v[0], form == GeluForm::kTanh);
+  }));
 }
 
 Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOptions& options) {

@@ -1,7 +1,6 @@
 // Operators that are a formula over their inputs' elements.
 #include <cmath>
 #include <limits>
-#include <numbers>
 
 #include "job/onnx/call.h"
 
@@ -119,9 +118,7 @@ Scalar HardSigmoid(const Call& call, const Scalars& x) {
 Scalar HardSwish(const Call& /*call*/, const Scalars& x) { return x[0] * UnitRange(x[0] * (1.0 / 6) + 0.5); }
 
 Scalar Gelu(const Call& call, const Scalars& x) {
-  const Scalar v = x[0];
-  if (call.Text("approximate") == "none") return 0.5 * v * (1 + Apply(kErf, v * (1 / std::numbers::sqrt2)));
-  return 0.5 * v * (1 + Apply(kTanh, std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
+  return ops::Gelu(x[0], call.Text("approximate") != "none");
 }
 
 // Exact, by repeated squaring of i64.

@@ -229,7 +229,7 @@ std::string JobModel::DescribeTraining() const {
   return text;
 }
 
-Tensors JobModel::WithBuffers(Tensors weights) const {
+Tensors JobModel::AsSaved(Tensors weights) const {
   if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, loaded_names_);
   if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
   return weights;

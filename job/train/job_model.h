@@ -57,7 +57,7 @@ class JobModel {
   std::string DescribeTraining() const;
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`.
-  Tensors WithBuffers(Tensors weights) const;
+  Tensors AsSaved(Tensors weights) const;
 
  private:
   explicit JobModel(const JobFile& file) : file_(&file) {}

@@ -75,7 +75,7 @@ class Trainer {
 
     // Before the last evaluation, whose failure must not cost the weights.
     ASSIGN_OR_RETURN(const Tensors weights, program_.Weights(/*only_rank=*/0));
-    if (leads_) RETURN_IF_ERROR(folder_.SaveModel(setup_.model().WithBuffers(weights)));
+    if (leads_) RETURN_IF_ERROR(folder_.SaveModel(setup_.model().AsSaved(weights)));
     std::string summary = setup_.steps() > 0 ? absl::StrFormat("last loss %.4f", last_loss_) : "no loss yet";
     if (setup_.eval()) {
       ASSIGN_OR_RETURN(summary, Evaluate(setup_.steps()));

@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "kernels/batch_norm_math.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/norm_math.h"
 
 namespace sluice::cpu {
 namespace {

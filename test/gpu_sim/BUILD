@@ -68,7 +68,7 @@ engine_library(
         "function.h",
     ],
     linkopts = ["-Wl,--wrap=" + name for name in WRAPPED] + [
-        "-Wl,--export-dynamic-symbol=SluiceCudaPluginV1",
+        "-Wl,--export-dynamic-symbol=SluiceCudaPluginV2",
         "-Wl,--export-dynamic-symbol=gpu_sim_*",
     ],
     local_defines = ['SLUICE_HOST_COMPILER=\\"%s/bin/x86_64-conda-linux-gnu-g++\\"' % PREFIX],
@@ -90,6 +90,7 @@ cc_test(
     size = "medium",
     srcs = [
         "tests/expectations.h",
+        "tests/parallel_test.cc",
         "tests/planted_faults_test.cc",
         "tests/precision_test.cc",
         "tests/prediction_test.cc",
@@ -100,6 +101,7 @@ cc_test(
     deps = [
         ":simulation",
         "//:sluice",
+        "//test/job/parallel:jobs",
         "@env//:gtest_main",
     ],
 )

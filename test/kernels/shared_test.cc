@@ -8,9 +8,9 @@
 #include <set>
 #include <vector>
 
-#include "kernels/batch_norm_math.h"
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/iteration.h"
+#include "kernels/norm_math.h"
 #include "kernels/random.h"
 #include "test/kernels/cpu_devices.h"
 

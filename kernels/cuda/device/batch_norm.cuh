@@ -2,11 +2,11 @@
 // their statistics once.
 #pragma once
 
-#include "kernels/batch_norm_math.h"
 #include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/reduce.cuh"
 #include "kernels/cuda/device/threads.cuh"
+#include "kernels/norm_math.h"
 
 namespace sluice::cuda {
 

@@ -1,9 +1,9 @@
 // The arguments of the kernels in norm.cuh. A team takes one row at a time.
 #pragma once
 
-#include "kernels/batch_norm_math.h"
 #include "kernels/cuda/device/geometry.h"
 #include "kernels/float_format.h"
+#include "kernels/norm_math.h"
 
 namespace sluice::cuda {
 

@@ -51,6 +51,30 @@ TEST_P(Modes, OnnxMatchesOneRank) {
 INSTANTIATE_TEST_SUITE_P(, Modes, testing::ValuesIn(kLayouts),
                          [](const testing::TestParamInfo<Layout>& layout) { return layout.param.name; });
 
+// Its three channels leave a rank none.
+TEST(Layouts, ConvolutionsShareTheirChannels) {
+  Example example = VitExample();
+  example.job = CpuJob([](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value logits = models::ResNet(scope, in["x"],
+                                        {.depth = 18,
+                                         .classes = 10,
+                                         .blocks = {1, 1},
+                                         .width = 3,
+                                         .stem = models::ResNetOptions::Stem::kCifar});
+    return {{"loss", CrossEntropy(logits, in["y"])},
+            {"logits", logits},
+            {"correct", CountCorrect(logits, in["y"])}};
+  });
+  example.job.Input("x", {6, 3, 6, 6})
+      .Input("y", {6}, DType::kI64)
+      .Minimize("loss", Sgd{.lr = 0.02})
+      .SyncBatchNorm();
+  const Tensors expected = Train(example, {});
+  OnRanks(8, [&](const Cluster& cluster) {
+    EXPECT_TRUE(Near(Train(example, {.tensor = 4}, cluster), expected, 1e-4));
+  });
+}
+
 TEST(Layouts, WeightsGoInAndComeOutWhole) {
   const Example example = Gpt2Example(kSmallGpt2, 6);
   Tensors weights = Must(Must(example.job.Compile()).Weights());

@@ -135,6 +135,8 @@ TEST(Transformers, RefuseSizesThatDoNotFit) {
 TEST(Gpt2, RefusesATokenBeyondItsVocabulary) {
   const Tensor x = Tensor::Of<int64_t>({2, 1}, {9, 10});
   EXPECT_TRUE(Refused(Compile(Gpt2(), x).Evaluate({{"x", x}}).status(), {"10 in sample 1"}));
+  const Tensor negative = Tensor::Of<int64_t>({2, 1}, {-1, 9});
+  EXPECT_TRUE(Refused(Compile(Gpt2(), x).Evaluate({{"x", negative}}).status(), {"-1 in sample 0"}));
 }
 
 class Gpt2Weights : public testing::Test {
