@@ -20,7 +20,7 @@ double Traffic(Placement from, Placement to, int64_t bytes) {
 
 // Two mesh axes can split one dimension only if they are the batch's, and cut it alike.
 bool MayCombine(Placement a, Placement b, bool of_batch) {
-  return !a.split() || !b.split() || a.dim != b.dim || (of_batch && a == b);
+  return !SplitOneDimension(a, b) || (of_batch && a == b);
 }
 
 }  // namespace

@@ -44,6 +44,8 @@ class AxisPlacer {
 // `parts`. In tensor_options.cc.
 std::vector<std::vector<Signature>> TensorOptions(const Graph& graph, int parts);
 
+inline bool SplitOneDimension(Placement a, Placement b) { return a.split() && b.split() && a.dim == b.dim; }
+
 // Every op can run whole on every rank.
 Signature AllBroadcast(const Node& node);
 bool IsAllBroadcast(const std::vector<Placement>& placements);

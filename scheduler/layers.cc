@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -28,17 +27,22 @@ LayerName LayerNameOf(const std::string& weight, int skipped) {
   return {weight.substr(0, weight.rfind('.'))};
 }
 
-// Looks inside a block that is the only one, if it has numbered blocks of its own.
+// Looks inside a block that holds most of the weights, if it has numbered blocks of its own.
 std::vector<LayerName> LayerNames(const std::vector<std::string>& weights) {
-  std::vector<LayerName> outer;
-  for (int skipped = 0;; ++skipped) {
-    std::vector<LayerName> names;
-    std::set<std::string> blocks;
-    for (const std::string& weight : weights) {
-      if (names.emplace_back(LayerNameOf(weight, skipped)).numbered) blocks.insert(names.back().text);
+  std::vector<LayerName> names;
+  for (const std::string& weight : weights) names.push_back(LayerNameOf(weight, 0));
+  for (int skipped = 1;; ++skipped) {
+    std::map<std::string, size_t> counts;
+    for (const LayerName& name : names) counts[name.text] += name.numbered ? 1 : 0;
+    std::vector<LayerName> inner = names;
+    bool found = false;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (2 * counts[names[i].text] <= names.size()) continue;
+      inner[i] = LayerNameOf(weights[i], skipped);
+      found = found || inner[i].numbered;
     }
-    if (blocks.size() != 1) return blocks.empty() && skipped > 0 ? outer : names;
-    outer = std::move(names);
+    if (!found) return names;
+    names = std::move(inner);
   }
 }
 

@@ -14,6 +14,8 @@ void PackWeights(Graph& graph, const Target& target) {
     Node node = rewriter.node(index);
     if (node.origin.rate == Rate::kOnce || node.inputs.size() < 2 || !rewriter.IsConstant(node.inputs[1]))
       continue;
+    // The backward pass would need a second copy, in another form.
+    if (node.origin.role != Role::kForward) continue;
     const std::optional<Attrs> attrs = target.WeightPacking(graph.SpecOf(node));
     if (!attrs) continue;
     const ValueId weight = node.inputs[1];

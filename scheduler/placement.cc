@@ -11,8 +11,6 @@ namespace {
 
 constexpr size_t kInnermostFirst[] = {kTensorAxis, kDataAxis, kMicroAxis};
 
-bool SplitOneDimension(Placement a, Placement b) { return a.split() && b.split() && a.dim == b.dim; }
-
 // A change of sharding, as changes on one axis each.
 class Route {
  public:

@@ -19,8 +19,15 @@ bool GathersWeight(const Node& node) {
 struct Group {
   std::vector<int> gathers;
   int64_t bytes = 0;
+  int64_t largest = 0;
   int after = -1;  // The last collective that it needs.
 };
+
+// A few small weights, such as biases, may go with one of any size.
+bool HasRoom(const Group& group, int64_t bytes, int64_t capacity) {
+  const int64_t total = group.bytes + bytes;
+  return total <= capacity || total - std::max(group.largest, bytes) <= capacity / 8;
+}
 
 std::vector<Group> FormGroups(const Graph& graph) {
   int64_t first_micro_batch = 0;
@@ -38,13 +45,11 @@ std::vector<Group> FormGroups(const Graph& graph) {
       needs[output] = node.op->kind == OpKind::kCollective ? index : after;
     if (!GathersWeight(node)) continue;
     const int64_t bytes = node.attrs.Int("bytes");
-    // A small weight rides along with its neighbour, whatever the size of that.
-    if (groups.empty() || after >= groups.back().gathers[0] ||
-        (groups.back().bytes + bytes > capacity && 8 * std::min(bytes, groups.back().bytes) > capacity)) {
+    if (groups.empty() || after >= groups.back().gathers[0] || !HasRoom(groups.back(), bytes, capacity))
       groups.emplace_back();
-    }
     groups.back().gathers.push_back(index);
     groups.back().bytes += bytes;
+    groups.back().largest = std::max(groups.back().largest, bytes);
     groups.back().after = std::max(groups.back().after, after);
   }
   return groups;

@@ -13,6 +13,25 @@ namespace {
 // A result this many times smaller than the activation that it comes from is kept.
 constexpr int64_t kSummaryRatio = 32;
 
+// Where layers begin. One that makes most of the bytes, as when a model applies its weights many times, may
+// also be cut wherever it is narrowest.
+std::vector<int> PossibleCuts(const Trunk& trunk, const std::vector<double>& made_before) {
+  std::vector<int> cuts;
+  for (size_t layer = 0; layer < trunk.layers.size(); ++layer) {
+    const int begin = cuts.emplace_back(trunk.layers[layer].begin);
+    const int end = layer + 1 < trunk.layers.size() ? trunk.layers[layer + 1].begin
+                                                    : static_cast<int>(trunk.nodes.size());
+    if (2 * (made_before[end] - made_before[begin]) <= made_before.back()) continue;
+    const auto crossing = trunk.crossing_bytes.begin();
+    const int quarter = (end - begin) / 4;
+    const int64_t narrowest = *std::min_element(crossing + begin + quarter, crossing + end - quarter);
+    for (int position = begin + 1; position < end; ++position) {
+      if (crossing[position] == narrowest) cuts.push_back(position);
+    }
+  }
+  return cuts;
+}
+
 // For each node, its segment: a few layers, of which only the inputs are kept. With s bytes made in all, and
 // b kept for each segment, the memory is least for segments of sqrt(s b).
 std::vector<int> Segments(const Graph& graph) {
@@ -23,17 +42,18 @@ std::vector<int> Segments(const Graph& graph) {
     const int64_t bytes = node.op->kind == OpKind::kKernel ? graph.info(node.outputs[0]).type.bytes() : 0;
     made_before.push_back(made_before.back() + static_cast<double>(bytes));
   }
+  const std::vector<int> cuts = PossibleCuts(trunk, made_before);
   double kept = 0;
-  for (const Trunk::Layer& layer : trunk.layers)
-    kept += static_cast<double>(trunk.crossing_bytes[layer.begin]) / static_cast<double>(trunk.layers.size());
+  for (const int cut : cuts)
+    kept += static_cast<double>(trunk.crossing_bytes[cut]) / static_cast<double>(cuts.size());
   const double budget = std::sqrt(made_before.back() * kept);
 
   std::vector<int> segments(graph.nodes.size());
   int begin = 0;
-  for (size_t layer = 1; layer < trunk.layers.size(); ++layer) {
-    const size_t end = layer + 1 < trunk.layers.size() ? trunk.layers[layer + 1].begin : trunk.nodes.size();
+  for (size_t cut = 1; cut < cuts.size(); ++cut) {
+    const size_t end = cut + 1 < cuts.size() ? cuts[cut + 1] : trunk.nodes.size();
     if (made_before[end] - made_before[begin] <= budget) continue;
-    begin = trunk.layers[layer].begin;
+    begin = cuts[cut];
     segments[trunk.nodes[begin - 1] + 1] = 1;
   }
   for (size_t index = 1; index < segments.size(); ++index) segments[index] += segments[index - 1];
@@ -125,7 +145,8 @@ void Recompute(Graph& graph, bool activations) {
   std::vector<bool> dropped(graph.value_count());
   if (activations) MarkActivations(graph, dropped);
   for (const Node& node : graph.nodes) {
-    if (node.origin.transient) dropped[node.outputs[0]] = true;
+    if (!node.origin.transient) continue;
+    for (const ValueId output : node.outputs) dropped[output] = true;
   }
   if (std::ranges::count(dropped, true) == 0) return;
   Recomputer(graph, std::move(dropped)).Run();

@@ -109,8 +109,11 @@ class OptionFinder {
     const Node& node = graph_.nodes[index];
     std::vector<Signature>& options = options_[index];
     options.insert(options.begin(), AllBroadcast(node));
-    if (const auto pin = ops::PinningOf(node); pin && pin->mesh_axis == kTensorAxis)
-      options = {{{pin->value}, {pin->value}}};
+    if (const auto pin = ops::PinningOf(node)) {
+      std::erase_if(options,
+                    [&](const Signature& option) { return SplitOneDimension(option.inputs[0], pin->value); });
+      if (pin->mesh_axis == kTensorAxis) options = {{{pin->value}, {pin->value}}};
+    }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const auto keeps_whole = [&](const Signature& option) { return !option.inputs[i].split(); };
       if (IsLayerWeight(node, i) && !std::ranges::all_of(options, keeps_whole))

@@ -1,8 +1,11 @@
 // ZeRO is a few pins on the data axis. The optimizer's state and its update follow from the gradient's.
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "core/ops/collectives.h"
+#include "scheduler/axis_placer.h"
+#include "scheduler/lineage.h"
 #include "scheduler/passes.h"
 #include "scheduler/rewriter.h"
 
@@ -17,7 +20,7 @@ Placement ShardOf(const ValueInfo& weight, int ranks) {
   double least = 1;
   for (int64_t dim = 0; dim < weight.type.rank(); ++dim) {
     const int64_t size = weight.type.shape[dim];
-    if (size == 0 || (taken.split() && taken.dim == dim)) continue;
+    if (size == 0 || SplitOneDimension(taken, Placement::Split(dim))) continue;
     const double part = static_cast<double>(CeilDiv(size, ranks)) / static_cast<double>(size);
     // An outer axis travels without a copy, which is worth a little unevenness.
     if (part >= least * (best.split() ? 0.95 : 1)) continue;
@@ -27,13 +30,15 @@ Placement ShardOf(const ValueInfo& weight, int ranks) {
   return best;
 }
 
-bool IsDataPin(const Node& node) {
+std::optional<Placement> DataPinOf(const Node& node) {
   const std::optional<ops::Pinning> pin = ops::PinningOf(node);
-  return pin && pin->mesh_axis == kDataAxis;
+  return pin && pin->mesh_axis == kDataAxis ? std::optional(pin->value) : std::nullopt;
 }
 
 // A weight is gathered for each of its readers, and for each micro-batch, so that it is never whole for long.
+// Nor is what follows from it alone.
 void GatherBeforeUse(Graph& graph, std::vector<bool> sharded) {
+  const std::vector<Lineage> lineage = LineageOf(graph);
   std::vector<bool> gathered(graph.value_count());
   for (Node& node : std::exchange(graph.nodes, {})) {
     const bool unary = node.inputs.size() == 1 && node.outputs.size() == 1;
@@ -41,10 +46,11 @@ void GatherBeforeUse(Graph& graph, std::vector<bool> sharded) {
     if (unary && sharded[node.inputs[0]] && node.attrs.Has("expr") &&
         graph.shape(node.inputs[0]) == graph.shape(node.outputs[0])) {
       sharded[node.outputs[0]] = true;
-    } else if (!IsDataPin(node)) {
-      if (unary && node.op->kind != OpKind::kKernel)
-        node.origin.transient = gathered[node.outputs[0]] =
-            sharded[node.inputs[0]] || gathered[node.inputs[0]];
+    } else if (!DataPinOf(node)) {
+      node.origin.transient =
+          lineage[node.outputs[0]].weights_alone() &&
+          std::ranges::any_of(node.inputs, [&](ValueId input) { return sharded[input] || gathered[input]; });
+      for (const ValueId output : node.outputs) gathered[output] = node.origin.transient;
       graph.origin = node.origin;
       graph.origin.transient = true;
       for (ValueId& input : node.inputs) {
@@ -60,9 +66,11 @@ void GatherBeforeUse(Graph& graph, std::vector<bool> sharded) {
 void ShardParameters(Graph& graph, const Strategy& strategy, const VariableHomes& homes) {
   if (strategy.data == 1) return;
   std::vector<std::optional<Placement>> pinned(graph.value_count());
-  for (const Node& node : graph.nodes) {
-    if (const auto pin = ops::PinningOf(node); pin && pin->mesh_axis == kDataAxis)
-      pinned[node.inputs[0]] = pin->value;
+  // Also from behind pins on the other axes.
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (node.op != &ops::kPin) continue;
+    if (const auto pin = DataPinOf(node) ? DataPinOf(node) : pinned[node.outputs[0]])
+      pinned[node.inputs[0]] = pin;
   }
   std::vector<bool> sharded(graph.value_count());
   for (const Variable& variable : graph.variables) {
@@ -72,7 +80,7 @@ void ShardParameters(Graph& graph, const Strategy& strategy, const VariableHomes
     const std::optional<Placement> pin = pinned[variable.value];
     const Placement taken = weight.sharding[kTensorAxis];
     if (!homes.contains(variable.name)) {
-      if (pin && !(taken.split() && taken.dim == pin->dim)) stored = *pin;
+      if (pin && !SplitOneDimension(taken, *pin)) stored = *pin;
       if (!pin && strategy.shard == Shard::kParameters) stored = ShardOf(weight, strategy.data);
     }
     sharded[variable.value] = stored.split() && !pin;

@@ -67,6 +67,7 @@ class CountingDevice final : public ForwardingDevice {
 };
 
 TEST(SimulatedLayouts, TheLargestRankAllocatesThePlansPeakBytes) {
+  constexpr int64_t kNcclScratchBytes = int64_t{2} * (8 + 1) * 8;  // For greetings, and no part of a plan.
   for (const Parallel& parallel : {Parallel{.shard = Shard::kParameters}, kAllKinds}) {
     test::Example example = OnGpus(test::Gpt2Example(test::kSmallGpt2, 6));
     example.job.Parallelize(parallel);
@@ -81,7 +82,7 @@ TEST(SimulatedLayouts, TheLargestRankAllocatesThePlansPeakBytes) {
       Program program = Must(example.job.Compile(cluster));
       Must(program.Step(example.inputs));
       Must(cluster.Agree(program.Wait()));
-      EXPECT_EQ(std::ranges::max_element(held)->load(), planned);
+      EXPECT_EQ(std::ranges::max_element(held)->load(), planned + kNcclScratchBytes);
       Must(cluster.Agree(absl::OkStatus()));
     });
   }

@@ -38,7 +38,8 @@ Value RandomLayer(const Scope& scope, std::mt19937& random, const std::vector<Va
     case 10:
       return a * Cos(scope.Parameter("frozen", {kSide, 1}, uniform) * 2);
     case 11:
-      return a + scope.Parameter("map", {1, kSide, kSide, kSide}, uniform);
+      return a + scope.Parameter("map", {1, kSide, kSide, kSide}, uniform) *
+                     scope.Parameter("gain", {kSide}, uniform);
     case 13:
       return Tanh(Pow(Relu(a), 2));
     case 14:

@@ -68,6 +68,7 @@ TEST(Pins, AParameterIsStoredAsPinned) {
             kWhole);
   EXPECT_EQ(bytes([](Value w) { return Split(w, 0); }, {.tensor = 2}), kWhole / 2);
   EXPECT_EQ(bytes([](Value w) { return Replicate(w); }, {.tensor = 2}), kWhole);
+  EXPECT_EQ(bytes([](Value w) { return Split(Split(w, 1), 0, MeshAxis::kData); }, {}), kWhole / 2);
   EXPECT_EQ(bytes([](Value w) { return Split(w, 0); }, {}), kWhole) << "the job has no tensor axis";
 }
 

@@ -43,6 +43,46 @@ TEST(Plans, RecomputationKeepsAFractionOfTheActivations) {
   EXPECT_LT(Ratio(PlanOf({.recompute = true}, 1).arena_bytes, PlanOf({}, 1).arena_bytes), 0.3);
 }
 
+// 96 equal layers, each made by `layer` from its scope and input.
+PlanSummary DeepPlan(const std::function<Value(const Scope&, int, Value)>& layer, const Parallel& parallel,
+                     int ranks, int64_t batch) {
+  JobBuilder job = CpuJob([&](const Scope& scope, const Inputs& in) -> Outputs {
+    Value x = in["x"];
+    for (int number = 0; number < 96; ++number) x = Tanh(layer(scope, number, x));
+    return {{"loss", Mean(nn::Linear(scope / 1, x, 1))}};
+  });
+  return Must(job.Input("x", {batch, 128}).Minimize("loss", Sgd{}).Parallelize(parallel).Plan(ranks));
+}
+
+Value Nested(const Scope& scope, int number, Value x) {
+  return nn::Linear(scope / 0 / "blocks" / number, x, 128);
+}
+
+TEST(Plans, ADeepModelGathersAFewWeightsAtATime) {
+  const auto scaled = [](const Scope& scope, int number, Value x) {
+    const Initializer one = Initializer::Constant(1);
+    return MatMul(
+        x, (scope / number).Parameter("w", {128, 128}, one) * (scope / number).Parameter("g", {128}, one));
+  };
+  const int64_t model_bytes = int64_t{96} * 128 * 128 * 4;
+  const PlanSummary once = DeepPlan(Nested, {.shard = Shard::kParameters}, 4, 24);
+  EXPECT_LT(once.gathered_bytes, model_bytes / 4);
+  EXPECT_LT(Ratio(DeepPlan(Nested, {.micro_batches = 6, .shard = Shard::kParameters}, 4, 24).gathered_bytes,
+                  once.gathered_bytes),
+            1.1);
+  EXPECT_LT(DeepPlan(scaled, {.shard = Shard::kParameters}, 8, 8).arena_bytes, model_bytes * 2 / 3);
+}
+
+TEST(Plans, LayersAreFoundInsideAWrapperAndWhereWeightsRepeat) {
+  EXPECT_NEAR(Ratio(DeepPlan(Nested, {.pipeline = 4}, 4, 8).variable_bytes,
+                    DeepPlan(Nested, {}, 1, 8).variable_bytes),
+              0.25, 0.02);
+  const auto shared = [](const Scope& scope, int, Value x) { return nn::Linear(scope / "cell", x, 128); };
+  EXPECT_LT(Ratio(DeepPlan(shared, {.recompute = true}, 1, 4096).arena_bytes,
+                  DeepPlan(shared, {}, 1, 4096).arena_bytes),
+            0.4);
+}
+
 TEST(Plans, TheSearchFindsMegatronsLayout) {
   const auto plan_with = [](int64_t layers, bool train) {
     models::Gpt2Options options = kGpt2;
