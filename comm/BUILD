@@ -1,5 +1,26 @@
 load("//tools/bazel:rules.bzl", "engine_library")
 
+package(default_visibility = [
+    "//actor:__subpackages__",
+    "//comm:__subpackages__",
+    "//job:__subpackages__",
+    "//test:__subpackages__",
+    "//tools:__subpackages__",
+])
+
+engine_library(
+    name = "frame",
+    srcs = ["frame.cc"],
+    hdrs = ["frame.h"],
+    deps = ["//core:backend"],
+)
+
+engine_library(
+    name = "peer_watch",
+    hdrs = ["peer_watch.h"],
+    deps = ["//core:backend"],
+)
+
 engine_library(
     name = "comm",
     srcs = glob(
@@ -9,6 +30,8 @@ engine_library(
         ],
         exclude = [
             "cpu_communicators.h",
+            "frame.*",
+            "peer_watch.h",
             "peers.h",
         ],
     ),
@@ -16,12 +39,15 @@ engine_library(
         "cpu_communicators.h",
         "peers.h",
     ],
-    # For its headers: libucc is opened at run time, and the linker drops it as unused.
-    implementation_deps = ["@env//:ucc"],
-    visibility = [
-        "//comm:__subpackages__",
-        "//job:__subpackages__",
-        "//test:__subpackages__",
+    implementation_deps = [
+        "@env//:crypto",
+        "@env//:glog",
+        # For its headers: libucc is opened at run time, and the linker drops it as unused.
+        "@env//:ucc",
     ],
-    deps = ["//core:backend"],
+    deps = [
+        ":frame",
+        ":peer_watch",
+        "//core:backend",
+    ],
 )

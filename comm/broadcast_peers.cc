@@ -1,59 +1,53 @@
 #include "comm/broadcast_peers.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "comm/peers.h"
 #include "core/status.h"
+#include "glog/logging.h"
 
 namespace sluice {
-namespace {
 
-constexpr size_t kMaxFailureBytes = size_t{64} << 10;
-// A rank may finish its part of a collective, and leave, a little before the others finish theirs.
-constexpr auto kDepartureGrace = std::chrono::seconds(3);
-
-absl::Status LeftEarly(int departed, int waiting) {
-  return Failed("rank ", departed, " finished while rank ", waiting,
-                " still waited for it; all ranks must make the same calls in the same order");
-}
-
-}  // namespace
-
-Frame FailureFrame(int rank, const absl::Status& status) {
-  std::string payload(1, static_cast<char>(status.code()));
-  payload.append(status.message().substr(0, kMaxFailureBytes));
-  return {Frame::Type::kFailure, rank, std::move(payload)};
-}
-
-absl::Status FailureIn(const Frame& frame) {
-  if (frame.payload.empty() || frame.payload[0] == 0) return Failed("rank ", frame.rank, " failed");
-  return {static_cast<absl::StatusCode>(frame.payload[0]), frame.payload.substr(1)};
-}
-
-absl::StatusOr<std::vector<std::string>> BroadcastPeers::AllGather(const std::string& message) {
+absl::StatusOr<std::vector<std::string>> BroadcastPeers::AllGatherOn(Channel channel,
+                                                                     const std::string& message) {
   RETURN_IF_ERROR(status());
-  if (message.size() > kMaxPayloadBytes) {
+  if (message.size() >= kMaxPayloadBytes) {
     return FailJob(*this, Failed("rank ", rank_, " has a message of ", message.size(),
                                  " bytes for the other ranks, but the limit is ", kMaxPayloadBytes));
   }
-  Broadcast({Frame::Type::kMessage, rank_, message});
+  Broadcast({Frame::Type::kMessage, rank_, static_cast<char>(channel) + message});
 
   std::unique_lock lock(mutex_);
-  while (std::ranges::any_of(inboxes_, [](const Inbox& inbox) { return inbox.messages.empty(); })) {
+  const auto missing = [&](Inbox& inbox) { return inbox.messages[channel].empty(); };
+  for (bool warned = false; std::ranges::any_of(inboxes_, missing);) {
     RETURN_IF_ERROR(failure_);
     for (int sender = 0; sender < size(); ++sender) {
-      if (inboxes_[sender].closed && inboxes_[sender].messages.empty()) {
+      if (HasLeft(sender) && missing(inboxes_[sender])) {
         lock.unlock();
         return FailJob(*this, LeftEarly(sender, rank_));
       }
     }
-    delivered_.wait(lock);
+    if (delivered_.wait_for(lock, timeout()) == std::cv_status::no_timeout) continue;
+    // A rank that still answers may be compiling or writing for any length of time.
+    const int late = std::ranges::find_if(inboxes_, missing) - inboxes_.begin();
+    LOG_IF(WARNING, late < size() && !std::exchange(warned, true))
+        << "rank " << rank_ << " has waited " << timeout().count() << " s for rank " << late
+        << ", and goes on waiting as long as that rank is alive";
   }
   std::vector<std::string> messages;
   for (Inbox& inbox : inboxes_) {
-    messages.push_back(std::move(inbox.messages.front()));
-    inbox.messages.pop_front();
+    messages.push_back(std::move(inbox.messages[channel].front()));
+    inbox.messages[channel].pop_front();
   }
   return messages;
+}
+
+bool BroadcastPeers::IsCalled(Channel channel) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(inboxes_, [&](const Inbox& inbox) {
+    return inbox.messages.contains(channel) && !inbox.messages.at(channel).empty();
+  });
 }
 
 void BroadcastPeers::Fail(const absl::Status& status) {
@@ -66,38 +60,26 @@ absl::Status BroadcastPeers::status() const {
   return failure_;
 }
 
-std::optional<int> BroadcastPeers::departed() const {
-  const int rank = departed_;
-  return rank < 0 ? std::nullopt : std::optional(rank);
-}
-
 void BroadcastPeers::Deliver(const Frame& frame) {
   const std::lock_guard lock(mutex_);
-  if (frame.type == Frame::Type::kMessage) {
-    inboxes_[frame.rank].messages.push_back(frame.payload);
+  if (frame.type == Frame::Type::kMessage && !frame.payload.empty()) {
+    inboxes_[frame.rank].messages[static_cast<Channel>(frame.payload[0])].push_back(frame.payload.substr(1));
   } else if (frame.type == Frame::Type::kGoodbye) {
     inboxes_[frame.rank].closed = true;
-    if (departed_ < 0) departed_ = frame.rank;
   } else if (frame.type == Frame::Type::kFailure && !failed_) {
-    failure_ = FailureIn(frame);
+    failure_ = UnpackStatus(frame.payload);
+    failure_.Update(Failed("rank ", frame.rank, " failed"));
     failed_ = true;
   }
   delivered_.notify_all();
 }
 
-absl::Status PeerWatch::Check() {
-  RETURN_IF_ERROR(peers_.status());
-  const auto* broadcast = dynamic_cast<const BroadcastPeers*>(&peers_);
-  const std::optional<int> departed = broadcast == nullptr ? std::nullopt : broadcast->departed();
-  if (!departed) return absl::OkStatus();
-  const auto now = std::chrono::steady_clock::now();
-  if (!deadline_) deadline_ = now + kDepartureGrace;
-  return now < *deadline_ ? absl::OkStatus() : FailJob(peers_, LeftEarly(*departed, peers_.rank()));
-}
-
-absl::Status FailJob(Peers& peers, const absl::Status& status) {
-  peers.Fail(status);
-  return peers.status();
+int RanksPerHost(const Peers& peers) {
+  int run = peers.size();
+  for (int rank = 1; rank < peers.size(); ++rank) {
+    if (peers.NodeOf(rank) != peers.NodeOf(rank - 1)) run = std::gcd(run, rank);
+  }
+  return run;
 }
 
 }  // namespace sluice

@@ -2,21 +2,18 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "comm/connection.h"
+#include "comm/frame.h"
+#include "comm/peer_watch.h"
 #include "core/communicator.h"
 
 namespace sluice {
-
-Frame FailureFrame(int rank, const absl::Status& status);
-absl::Status FailureIn(const Frame& frame);
 
 class BroadcastPeers : public Peers {
  public:
@@ -24,12 +21,12 @@ class BroadcastPeers : public Peers {
 
   int rank() const final { return rank_; }
   int size() const final { return static_cast<int>(inboxes_.size()); }
-  absl::StatusOr<std::vector<std::string>> AllGather(const std::string& message) final;
+  absl::StatusOr<std::vector<std::string>> AllGatherOn(Channel channel, const std::string& message) final;
+  bool IsCalled(Channel channel) const final;
+  bool HasLeft(int rank) const final { return inboxes_[rank].closed; }
+  void SetTimeout(double seconds) override { timeout_seconds_ = seconds; }
   void Fail(const absl::Status& status) final;
   absl::Status status() const final;
-
-  // The first rank that said goodbye.
-  std::optional<int> departed() const;
 
  protected:
   // Brings the frame to every rank's Deliver, this rank's too. A frame must not overtake one that its sender
@@ -37,10 +34,12 @@ class BroadcastPeers : public Peers {
   virtual void Broadcast(const Frame& frame) = 0;
   void Deliver(const Frame& frame);
 
+  Seconds timeout() const { return Seconds(timeout_seconds_); }
+
  private:
   struct Inbox {
-    std::deque<std::string> messages;
-    bool closed = false;
+    std::map<Channel, std::deque<std::string>> messages;
+    std::atomic<bool> closed = false;
   };
 
   const int rank_;
@@ -49,23 +48,7 @@ class BroadcastPeers : public Peers {
   std::vector<Inbox> inboxes_;  // By sender.
   absl::Status failure_;
   std::atomic<bool> failed_ = false;
-  std::atomic<int> departed_ = -1;
+  std::atomic<double> timeout_seconds_ = 120;
 };
-
-// Tells one wait in a collective when to give up.
-class PeerWatch {
- public:
-  explicit PeerWatch(Peers& peers) : peers_(peers) {}
-
-  // The job's failure. Fails the job if the wait goes on long after some rank has left.
-  absl::Status Check();
-
- private:
-  Peers& peers_;
-  std::optional<std::chrono::steady_clock::time_point> deadline_;
-};
-
-// Fails the job, and returns whichever failure came first.
-absl::Status FailJob(Peers& peers, const absl::Status& status);
 
 }  // namespace sluice

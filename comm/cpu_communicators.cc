@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "comm/broadcast_peers.h"
+#include "comm/peer_watch.h"
 #include "core/status.h"
 
 namespace sluice {

@@ -85,7 +85,7 @@ class ThreadCommunicator final : public HostCommunicator {
       if (status.ok()) status = Offer(message);
     }
     for (PeerWatch watch(peers()); status.ok() && !seat_.unmatched.empty();) {
-      status = watch.Check();
+      for (const Message& message : seat_.unmatched) status.Update(watch.Check(message.peer));
       if (status.ok()) seat_.emptied.wait_for(lock, std::chrono::milliseconds(10));
     }
     seat_.unmatched.clear();

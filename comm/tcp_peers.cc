@@ -1,5 +1,4 @@
 // Ranks that are processes. Each has a connection to rank 0, which passes every frame on to the others.
-#include <poll.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -7,55 +6,41 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
-#include <deque>
 #include <thread>
 
 #include "absl/strings/str_join.h"
 #include "comm/broadcast_peers.h"
-#include "comm/connection.h"
 #include "comm/peers.h"
+#include "comm/rendezvous.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Clock = Deadline::clock;
 
-constexpr std::string_view kProtocol = "sluice 1\n";
-constexpr size_t kMaxHelloBytes = 1024;
-// Beyond the job's own ranks. A rank that is pushed out by a flood of strangers connects again.
-constexpr size_t kMaxStrangers = 32;
-constexpr auto kRetryInterval = std::chrono::milliseconds(10);
+constexpr int kPingsInTimeout = 8;
+// How often the thread looks at the time, at least and at most.
+constexpr Seconds kLongestTick{1};
+constexpr Seconds kShortestTick{0.001};
 constexpr auto kGoodbyeTimeout = std::chrono::seconds(2);
 
-// Returns early when a descriptor is ready, and false once the deadline has passed.
-bool WaitFor(std::vector<pollfd> descriptors, Clock::time_point deadline) {
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-  if (left.count() <= 0) return false;
-  poll(descriptors.data(), descriptors.size(), static_cast<int>(std::min<int64_t>(left.count(), 60'000)));
-  return true;
-}
-
-std::string Hello(const RankEnvironment& environment) {
-  return absl::StrCat(kProtocol, environment.size, "\n", environment.token);
-}
-
-std::string Within(const RankEnvironment& environment) {
-  return absl::StrCat("within ", std::chrono::duration<double>(environment.join_timeout).count(),
-                      " s (SLUICE_JOIN_TIMEOUT)");
-}
+Deadline After(Seconds time) { return Clock::now() + std::chrono::ceil<Clock::duration>(time); }
 
 class TcpPeers final : public BroadcastPeers {
  public:
   explicit TcpPeers(const RankEnvironment& environment)
-      : BroadcastPeers(environment.rank, environment.size), environment_(environment), links_(size()) {}
+      : BroadcastPeers(environment.rank, environment.size), environment_(environment), links_(size()) {
+    links_[rank()].hello = HelloOf(environment);
+  }
 
   // Waits for the other ends to close, since closing first could discard what is still on its way to them.
   ~TcpPeers() override {
     {
       const std::lock_guard lock(mutex_);
-      SendToOthers({Frame::Type::kGoodbye, rank()});
-      leave_by_ = Clock::now() + kGoodbyeTimeout;
+      const Frame goodbye{Frame::Type::kGoodbye, rank()};
+      SendToOthers(goodbye);
+      Deliver(goodbye);
     }
     eventfd_write(wake_.get(), 1);
     if (thread_.joinable()) thread_.join();
@@ -63,48 +48,56 @@ class TcpPeers final : public BroadcastPeers {
 
   absl::Status Join() {
     if (!wake_.valid()) return Failed("cannot create an eventfd: ", std::strerror(errno));
-    if (Hello(environment_).size() > kMaxHelloBytes) return Invalid("SLUICE_JOB_TOKEN is too long");
-    const Clock::time_point deadline = Clock::now() + environment_.join_timeout;
-    RETURN_IF_ERROR(rank() == 0 ? AwaitRanks(deadline) : CallRankZero(deadline));
+    if (rank() == 0) {
+      ASSIGN_OR_RETURN(reception_, Reception::Open(environment_));
+    } else {
+      ASSIGN_OR_RETURN(links_[0].connection, CallRankZero(environment_));
+    }
+    // Rank 0 gives up first, as it knows who is missing.
+    const Deadline deadline = After(environment_.join_timeout + (rank() == 0 ? Seconds(0) : kLongestTick));
+    for (Progress(); !started(); Progress()) {
+      RETURN_IF_ERROR(status());
+      if (Clock::now() >= deadline) return FailJob(*this, NotAllJoined());
+      WaitFor(Interests(), deadline);
+    }
     thread_ = std::thread([this] { Serve(); });
     return absl::OkStatus();
   }
 
- private:
-  absl::Status AwaitRanks(Clock::time_point deadline) {
-    ASSIGN_OR_RETURN(listener_, Listen(environment_.master_port, environment_.listen_fd));
-    while (true) {
-      Progress();
-      RETURN_IF_ERROR(status());
-      std::vector<int> missing;
-      for (int other = 1; other < size(); ++other) {
-        if (!links_[other].open()) missing.push_back(other);
-      }
-      if (missing.empty()) break;
-      if (!WaitFor(Interests(), deadline)) {
-        return FailJob(*this, Failed(missing.size() == 1 ? "rank " : "ranks ", absl::StrJoin(missing, ", "),
-                                     " did not join ", Within(environment_)));
-      }
-    }
-    SendToOthers({Frame::Type::kStart, 0});
-    started_ = true;
-    return absl::OkStatus();
+  int NodeOf(int rank) const override { return nodes_[rank]; }
+
+  void SetTimeout(double seconds) override {
+    const std::lock_guard lock(mutex_);
+    BroadcastPeers::SetTimeout(seconds);
+    // The last ping may be longer ago than the new timeout allows.
+    next_ping_ = Seconds(0);
+    for (Link& link : links_) link.heard.reset();
+    eventfd_write(wake_.get(), 1);
   }
 
-  absl::Status CallRankZero(Clock::time_point deadline) {
-    Connection& link = links_[0];
-    do {
-      if (!link.open()) {
-        link = Connection(Connect(environment_.master_port));
-        link.Send({Frame::Type::kHello, rank(), Hello(environment_)});
-      }
-      if (const std::optional<Frame> answer = link.Receive(kMaxPayloadBytes)) {
-        return answer->type == Frame::Type::kStart ? absl::OkStatus() : FailureIn(*answer);
-      }
-    } while (WaitFor({link.interest()}, std::min(deadline, Clock::now() + kRetryInterval)));
-    const std::string_view cause = link.open() ? "not all ranks joined" : "rank 0 did not answer";
-    return FailJob(*this,
-                   Failed(cause, " at 127.0.0.1:", environment_.master_port, " ", Within(environment_)));
+ private:
+  struct Link {
+    Connection connection;
+    Hello hello;                   // Other ranks than 0 know only their own, and rank 0's host.
+    std::optional<Seconds> heard;  // On `running_time_`.
+
+    bool open() const { return connection.open(); }
+  };
+
+  bool started() const { return !nodes_.empty(); }
+  int OpenLinks() const { return static_cast<int>(std::ranges::count_if(links_, &Link::open)); }
+  std::string Describe(int rank) const {
+    return absl::StrCat("rank ", rank, " on ", links_[rank].hello.host);
+  }
+
+  absl::Status NotAllJoined() const {
+    if (rank() != 0) return Failed("rank 0 did not start the job ", WithinJoinTimeout(environment_));
+    std::vector<int> missing;
+    for (int other = 1; other < size(); ++other) {
+      if (!links_[other].open()) missing.push_back(other);
+    }
+    return Failed(missing.size() == 1 ? "rank " : "ranks ", absl::StrJoin(missing, ", "), " did not join ",
+                  WithinJoinTimeout(environment_));
   }
 
   void Serve() {
@@ -112,18 +105,48 @@ class TcpPeers final : public BroadcastPeers {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), "control");
 
-    std::vector<pollfd> interests;
-    Clock::time_point leave_by;
-    do {
+    for (Deadline leave_by = Deadline::max(); Clock::now() < leave_by;) {
       eventfd_t wakes = 0;
       eventfd_read(wake_.get(), &wakes);
-      const std::lock_guard lock(mutex_);
+      std::unique_lock lock(mutex_);
       Progress();
-      leave_by = leave_by_;
-      if (leave_by != Clock::time_point::max() && std::ranges::none_of(links_, &Connection::open)) return;
-      interests = Interests();
-    } while (WaitFor(interests, leave_by));
+      const Seconds tick = KeepHeartbeat();
+      if (HasLeft(rank())) {
+        if (OpenLinks() == 0) return;
+        // Ranks that go on without rank 0 still hear of each other through it.
+        const bool needed = OpenLinks() > 1 && status().ok();
+        if (!needed) leave_by = std::min(leave_by, After(kGoodbyeTimeout));
+      }
+      std::vector<pollfd> interests = Interests();
+      lock.unlock();
+      WaitFor(std::move(interests), std::min(leave_by, After(tick)));
+    }
+  }
+
+  // Each end asks at the pace of its own timeout, since the other's may differ. Returns when to call again.
+  Seconds KeepHeartbeat() {
+    const Seconds interval = timeout() / kPingsInTimeout;
+    Seconds tick = std::clamp(interval, kShortestTick, kLongestTick);
+    const Seconds now = running_time_.Read(2 * tick);
+    const bool ping = now >= next_ping_;
+    if (ping) next_ping_ = now + interval;
+    for (int other = 0; other < size(); ++other) {
+      Link& link = links_[other];
+      if (!link.open()) continue;
+      if (ping) link.connection.Send({Frame::Type::kPing, rank()});
+      if (link.connection.TakeSignOfLife() || !link.heard) link.heard = now;
+      const Seconds left = *link.heard + timeout() - now;
+      tick = std::min(tick, left);
+      if (left > Seconds(0)) continue;
+      // A frozen rank that is continued will find the reason waiting.
+      Report(absl::DeadlineExceededError(
+          absl::StrCat(Describe(rank()), " has not heard from ", Describe(other), " for ", timeout().count(),
+                       " s: that process is frozen, or the network between them is down")));
+      link.connection = Connection();
+    }
+    return tick;
   }
 
   void Broadcast(const Frame& frame) override {
@@ -133,92 +156,156 @@ class TcpPeers final : public BroadcastPeers {
     eventfd_write(wake_.get(), 1);
   }
 
+  // Fail, for those who hold the lock.
+  void Report(const absl::Status& failure) {
+    if (!status().ok()) return;
+    const Frame frame = FailureFrame(rank(), failure);
+    SendToOthers(frame);
+    Deliver(frame);
+  }
+
   void SendToOthers(const Frame& frame) {
     for (int other = 0; other < size(); ++other) {
-      if (other != frame.rank) links_[other].Send(frame);
+      if (other != frame.rank) links_[other].connection.Send(frame);
     }
   }
 
   std::vector<pollfd> Interests() const {
-    std::vector<pollfd> interests = {{listener_.get(), POLLIN}, {wake_.get(), POLLIN}};
-    for (const Connection& link : links_) interests.push_back(link.interest());
-    for (const Connection& stranger : strangers_) interests.push_back(stranger.interest());
+    std::vector<pollfd> interests = {{wake_.get(), POLLIN}};
+    for (const Link& link : links_) {
+      if (link.open()) interests.push_back(link.connection.interest());
+    }
+    if (reception_) reception_->AddInterests(interests);
     return interests;
   }
 
   // Does all that can be done without waiting.
   void Progress() {
-    if (Descriptor caller = listener_.valid() ? Accept(listener_) : Descriptor(); caller.valid()) {
-      if (strangers_.size() >= kMaxStrangers + links_.size()) strangers_.pop_front();
-      strangers_.emplace_back(std::move(caller));
+    if (reception_) {
+      for (Reception::Guest& guest : reception_->Progress()) Admit(guest);
+      if (!started() && OpenLinks() == size() - 1 && status().ok()) Start();
     }
-    for (Connection& stranger : strangers_) {
-      if (const std::optional<Frame> hello = stranger.Receive(kMaxHelloBytes)) {
-        Admit(*hello, std::exchange(stranger, {}));
-      }
-    }
-    std::erase_if(strangers_, [](const Connection& stranger) { return !stranger.open(); });
     for (int other = 0; other < size(); ++other) {
       if (links_[other].open()) ReadLink(other);
     }
+    if (rank() != 0 && HasLeft(0) && (!status().ok() || AllOthersHaveLeft())) links_[0].connection = {};
   }
 
-  // Whoever is not let in is hung up on.
-  void Admit(const Frame& hello, Connection caller) {
-    if (hello.type != Frame::Type::kHello || !hello.payload.starts_with(kProtocol)) return;
-    const auto refuse = [&](std::string_view reason) {
-      caller.Send(FailureFrame(0, Invalid("MASTER_PORT ", environment_.master_port, " ", reason)));
-    };
-    if (hello.payload != Hello(environment_) || hello.rank < 1 || hello.rank >= size()) {
-      refuse("belongs to another job: its WORLD_SIZE or SLUICE_JOB_TOKEN differs");
-    } else if (started_) {
-      // One of ours that is early for this process's next JoinPeers. It will call again.
-    } else if (links_[hello.rank].open()) {
-      refuse(absl::StrCat("already has a rank ", hello.rank));
-    } else {
-      links_[hello.rank] = std::move(caller);
+  bool AllOthersHaveLeft() const {
+    for (int other = 0; other < size(); ++other) {
+      if (other != rank() && !HasLeft(other)) return false;
     }
+    return true;
+  }
+
+  // Why a caller with the right token cannot join.
+  absl::Status Objection(const Hello& hello) const {
+    const std::string caller = absl::StrCat("rank ", hello.rank, " on ", hello.host);
+    if (hello.attempt < environment_.attempt) {
+      return Failed(caller, " is left over from attempt ", hello.attempt, " of a job that is now in attempt ",
+                    environment_.attempt);
+    }
+    if (hello.size != size()) {
+      return Invalid(caller, " has a WORLD_SIZE of ", hello.size, ", but ", Describe(0), " has ", size(),
+                     "; all nodes of a job need the same --nnodes and --nproc-per-node");
+    }
+    if (!started() && links_[hello.rank].open()) {
+      return Invalid(caller, " cannot join, since the job already has a ", Describe(hello.rank),
+                     "; each node needs a --node-rank of its own");
+    }
+    return absl::OkStatus();
+  }
+
+  // Whoever is hung up on without a welcome calls again.
+  void Admit(Reception::Guest& guest) {
+    const Hello& hello = guest.hello;
+    if (hello.rank == 0) return;
+    if (hello.attempt > environment_.attempt) {
+      // It will never join this attempt. Failing lets this node's launcher catch up.
+      if (!started()) Report(Failed("rank ", hello.rank, " on ", hello.host, " has been restarted"));
+      return;
+    }
+    // A name may have several addresses, which all lead here.
+    if (hello.rank < size() && links_[hello.rank].hello.nonce == hello.nonce) return;
+    const absl::Status objection = Objection(hello);
+    // It may also be early for this process's next JoinPeers.
+    if (objection.ok() && started()) return;
+    reception_->Welcome(guest);
+    if (objection.ok()) {
+      links_[hello.rank] = {std::move(guest.connection), hello};
+      return;
+    }
+    guest.connection.Send(FailureFrame(0, objection));
+    // The token shows that it was meant for this job, which would wait for it in vain.
+    if (!started() && absl::IsInvalidArgument(objection) && !environment_.token.empty()) Report(objection);
+  }
+
+  void Start() {
+    std::map<std::string, int> numbers;
+    for (const Link& link : links_) {
+      const std::string node = environment_.spans_hosts() ? link.hello.node : "";
+      nodes_.push_back(numbers.try_emplace(node, numbers.size()).first->second);
+    }
+    SendToOthers({Frame::Type::kStart, 0, Encode(Roster{links_[0].hello.host, nodes_})});
   }
 
   void ReadLink(int other) {
-    Connection& link = links_[other];
-    link.Flush();
-    while (const std::optional<Frame> frame = link.Receive(kMaxPayloadBytes)) {
-      const bool may_speak = rank() == 0 ? frame->rank == other : frame->rank >= 0 && frame->rank < size();
-      if (!may_speak) {
-        link = Connection();
-        break;
-      }
-      if (rank() == 0) SendToOthers(*frame);
-      Deliver(*frame);
-      if (frame->type == Frame::Type::kGoodbye && frame->rank == other) {
-        link = Connection();
-        return;
-      }
+    Connection& connection = links_[other].connection;
+    connection.Flush();
+    while (const std::optional<Frame> frame = connection.Receive(kMaxPayloadBytes)) {
+      const bool may_speak = rank() == 0 ? frame->rank == other : frame->rank < size();
+      if (!may_speak || !Handle(*frame, connection) || (rank() == 0 && HasLeft(other))) connection = {};
     }
-    if (link.open() || !status().ok()) return;
-    const Frame failure = FailureFrame(
-        rank(), Failed("lost the connection to rank ", other, ": its process crashed, was killed or exited"));
-    SendToOthers(failure);
-    Deliver(failure);
+    const bool expected = rank() == 0 ? HasLeft(other) : HasLeft(rank()) || AllOthersHaveLeft();
+    if (connection.open() || expected) return;
+    Report(Failed("lost the connection to rank ", other, ": its process crashed, was killed or exited",
+                  environment_.spans_hosts() && started() ? " on " + links_[other].hello.host : ""));
+  }
+
+  // False for a frame that has no place here.
+  bool Handle(const Frame& frame, Connection& connection) {
+    switch (frame.type) {
+      case Frame::Type::kStart: {
+        std::optional<Roster> roster = ParseRoster(frame.payload, size());
+        if (rank() == 0 || started() || !roster) return false;
+        links_[0].hello.host = std::move(roster->first_host);
+        nodes_ = std::move(roster->nodes);
+        return true;
+      }
+      case Frame::Type::kPing:
+        connection.Send({Frame::Type::kPong, rank()});
+        return true;
+      case Frame::Type::kPong:
+        return true;
+      case Frame::Type::kMessage:
+      case Frame::Type::kFailure:
+      case Frame::Type::kGoodbye:
+        if (rank() == 0) SendToOthers(frame);
+        Deliver(frame);
+        return true;
+      default:
+        return false;
+    }
   }
 
   const RankEnvironment environment_;
   const Descriptor wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  std::vector<int> nodes_;  // By rank, once all have joined.
   std::thread thread_;
 
-  std::mutex mutex_;               // Guards the rest, once the thread runs.
-  std::vector<Connection> links_;  // By rank. Only rank 0 has more than one open.
-  Descriptor listener_;
-  std::deque<Connection> strangers_;  // Have yet to say hello.
-  bool started_ = false;
-  Clock::time_point leave_by_ = Clock::time_point::max();
+  std::mutex mutex_;         // Guards the rest, once the thread runs.
+  std::vector<Link> links_;  // By rank. Only rank 0 has more than one open.
+  std::optional<Reception> reception_;
+  RunningTime running_time_;
+  Seconds next_ping_{0};
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Peers>> JoinPeers(const RankEnvironment& environment) {
   if (environment.size == 1) return std::move(InProcessPeers(1)[0]);
+  if (environment.spans_hosts() && environment.token.empty())
+    return Invalid("a job on several hosts needs a token: set SLUICE_JOB_TOKEN to the same secret on each");
   auto peers = std::make_unique<TcpPeers>(environment);
   RETURN_IF_ERROR(peers->Join());
   return peers;

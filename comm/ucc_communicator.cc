@@ -1,14 +1,23 @@
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstring>
+#include <fstream>
 #include <future>
+#include <map>
+#include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
-#include "comm/broadcast_peers.h"
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_join.h"
 #include "comm/cpu_communicators.h"
+#include "comm/peer_watch.h"
+#include "comm/peers.h"
 #include "comm/ucc_library.h"
 #include "core/status.h"
 
@@ -20,6 +29,9 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpinTime = std::chrono::microseconds(50);
 constexpr auto kLongestSleep = std::chrono::milliseconds(1);
 constexpr auto kCleanUpTimeout = std::chrono::seconds(2);
+constexpr Seconds kConnectTimeout{60};
+constexpr Seconds kVerdictTime{1};
+constexpr auto kIdleProgressInterval = std::chrono::milliseconds(2);
 constexpr uint16_t kDataTag = 1;
 constexpr uint16_t kTokenTag = 2;
 constexpr std::string_view kTransfer = "send or receive";
@@ -39,6 +51,27 @@ absl::StatusOr<ucc_datatype_t> UccType(DType dtype) {
     default:
       return Failed("a collective cannot sum ", NameOf(dtype));
   }
+}
+
+// UCX takes processes for neighbours if they share these, as containers with networks of their own may.
+std::string KernelAndIpcNamespace() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat ipc{};
+  stat("/proc/self/ns/ipc", &ipc);
+  return absl::StrCat(boot, " ", ipc.st_ino);
+}
+
+// Shared memory cannot be refused for some pairs alone, so a job does without where it would join two nodes.
+absl::StatusOr<Transports> ChooseTransports(Peers& peers) {
+  if (!SpansHosts(peers)) return Transports::kSharedMemory;
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, peers.AllGather(KernelAndIpcNamespace()));
+  std::map<std::string_view, int> nodes;
+  for (int rank = 0; rank < peers.size(); ++rank) {
+    const int node = peers.NodeOf(rank);
+    if (nodes.try_emplace(all[rank], node).first->second != node) return Transports::kNetwork;
+  }
+  return Transports::kBoth;
 }
 
 // The ranks of one team.
@@ -70,6 +103,7 @@ class UccCommunicator final : public HostCommunicator {
   // queue. So after a failure all is abandoned: never progressed again, it touches no buffer. A peer may also
   // die just now, so even a sound job waits for the clean-up only so long.
   ~UccCommunicator() override {
+    idle_progress_ = {};
     if (!open_ || !peers().status().ok()) return;
     std::packaged_task<void()> clean_up([ucc = ucc_, library = library_, context = context_, teams = teams_] {
       for (ucc_team_h team : teams) {
@@ -89,7 +123,7 @@ class UccCommunicator final : public HostCommunicator {
   }
 
   absl::Status AllReduce(Stream& /*stream*/, size_t axis, void* data, int64_t count, DType dtype) override {
-    return FailJobUnlessOk(Sum(axis, data, count, dtype));
+    return FailJobUnlessOk(Use([&] { return Sum(axis, data, count, dtype); }));
   }
 
  private:
@@ -103,14 +137,36 @@ class UccCommunicator final : public HostCommunicator {
 
   absl::Status Open(size_t most_messages) override {
     flights_.reserve(most_messages);
+    awaited_.reserve(most_messages);
     RETURN_IF_ERROR(CreateContext());
     teams_.resize(mesh().axes().size());
     for (size_t axis = 0; axis < teams_.size(); ++axis) {
+      groups_.push_back(mesh().Group(peers().rank(), axis));
       if (mesh().size(axis) > 1) RETURN_IF_ERROR(CreateTeam(axis));
     }
     for (size_t axis = 0; axis < teams_.size(); ++axis) RETURN_IF_ERROR(Greet(axis));
     open_ = true;
+    if (SpansHosts(peers()))
+      idle_progress_ = std::jthread([this](const std::stop_token& stop) { ProgressWhileIdle(stop); });
     return absl::OkStatus();
+  }
+
+  // UCX calls a send done while its end may still wait for room in a socket. If this rank then computed, or
+  // waited for the receiver in some other way, that end would never go.
+  void ProgressWhileIdle(const std::stop_token& stop) {
+    pthread_setname_np(pthread_self(), "ucc progress");
+    while (!stop.stop_requested() && peers().status().ok()) {
+      std::this_thread::sleep_for(kIdleProgressInterval);
+      const std::unique_lock lock(mutex_, std::try_to_lock);
+      if (lock.owns_lock() && !cut_short_) ucc_.ucc_context_progress(context_);
+    }
+  }
+
+  absl::Status Use(absl::FunctionRef<absl::Status()> collective) {
+    const std::lock_guard lock(mutex_);
+    absl::Status status = collective();
+    cut_short_ = cut_short_ || !status.ok();
+    return status;
   }
 
   // The first message connects two ranks. If it cannot, UCC reports success all the same.
@@ -129,6 +185,11 @@ class UccCommunicator final : public HostCommunicator {
 
   absl::Status Check(std::string_view action, ucc_status_t result) const {
     if (result == UCC_OK) return absl::OkStatus();
+    // A socket may show a rank's death before Peers does, which can name the rank.
+    for (RunningTime waited; SpansHosts(peers()) && waited.Read() < kVerdictTime;) {
+      RETURN_IF_ERROR(peers().status());
+      std::this_thread::sleep_for(kLongestSleep);
+    }
     return Failed("rank ", peers().rank(), ": UCC could not ", action, ": ", ucc_.ucc_status_string(result),
                   " (UCX_LOG_LEVEL=warn and UCC_LOG_LEVEL=warn show more)");
   }
@@ -137,17 +198,27 @@ class UccCommunicator final : public HostCommunicator {
   // the core to compute, and adds no more than that fraction to the wait. A yield would instead give the
   // core away for a whole time slice.
   template <typename Test>
-  absl::Status Await(std::string_view action, const Test& test) {
+  absl::Status Await(std::string_view action, std::span<const int64_t> ranks, const Test& test) {
     PeerWatch watch(peers());
+    RunningTime connecting;
     const Clock::time_point start = Clock::now();
     while (true) {
       ucc_.ucc_context_progress(context_);
       if (const ucc_status_t result = test(); result != UCC_INPROGRESS) return Check(action, result);
       const Clock::duration waited = Clock::now() - start;
       if (waited < kSpinTime) continue;
-      RETURN_IF_ERROR(watch.Check());
+      for (const int64_t rank : ranks) RETURN_IF_ERROR(watch.Check(rank));
+      if (!open_ && connecting.Read() > kConnectTimeout) return Unreachable(ranks);
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, kLongestSleep));
     }
+  }
+
+  absl::Status Unreachable(std::span<const int64_t> ranks) const {
+    const std::set<int64_t> distinct(ranks.begin(), ranks.end());
+    return Failed("rank ", peers().rank(), ": UCC could not reach rank ", absl::StrJoin(distinct, " or "),
+                  " in ", kConnectTimeout.count(),
+                  " s; hosts must reach each other on any port (or on UCX_TCP_PORT_RANGE), and "
+                  "UCX_NET_DEVICES chooses the network");
   }
 
   absl::Status CreateContext() {
@@ -166,12 +237,12 @@ class UccCommunicator final : public HostCommunicator {
     const ucc_context_params_t params = {};
     const ucc_status_t created = ucc_.ucc_context_create(library_, &params, config, &context_);
     ucc_.ucc_context_config_release(config);
-    return Check("set up shared memory", created);
+    return Check(SpansHosts(peers()) ? "set up the network" : "set up shared memory", created);
   }
 
   absl::Status CreateTeam(size_t axis) {
     const auto done = [](void* /*request*/) { return UCC_OK; };
-    Members members{&peers(), mesh().Group(peers().rank(), axis)};
+    Members members{&peers(), groups_[axis]};
     ucc_team_params_t params = {};
     params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB |
                   UCC_TEAM_PARAM_FIELD_ID;
@@ -186,7 +257,7 @@ class UccCommunicator final : public HostCommunicator {
                   .oob_ep = static_cast<uint32_t>(params.ep)};
     ucc_team_h& team = teams_[axis];
     RETURN_IF_ERROR(Check("connect the ranks", ucc_.ucc_team_create_post(&context_, 1, &params, &team)));
-    return Await("connect the ranks", [&] { return ucc_.ucc_team_create_test(team); });
+    return Await("connect the ranks", groups_[axis], [&] { return ucc_.ucc_team_create_test(team); });
   }
 
   absl::Status Post(std::string_view action, size_t axis, ucc_coll_args_t args, ucc_coll_req_h& request) {
@@ -210,7 +281,7 @@ class UccCommunicator final : public HostCommunicator {
                                        .mem_type = UCC_MEMORY_TYPE_HOST};
       ucc_coll_req_h request = nullptr;
       RETURN_IF_ERROR(Post("all-reduce", axis, args, request));
-      RETURN_IF_ERROR(Await("all-reduce", [&] { return ucc_collective_test(request); }));
+      RETURN_IF_ERROR(Await("all-reduce", groups_[axis], [&] { return ucc_collective_test(request); }));
       RETURN_IF_ERROR(Check("all-reduce", ucc_.ucc_collective_finalize(request)));
     }
     return absl::OkStatus();
@@ -247,8 +318,12 @@ class UccCommunicator final : public HostCommunicator {
     return PostMessage(axis, piece, kDataTag, flight.request);
   }
 
-  // Each message goes at its own pace, since one peer may not come until another has been served.
   absl::Status Transfer(size_t axis, std::span<const Message> messages) override {
+    return Use([&] { return Fly(axis, messages); });
+  }
+
+  // Each message goes at its own pace, since one peer may not come until another has been served.
+  absl::Status Fly(size_t axis, std::span<const Message> messages) {
     flights_.clear();
     std::array<Message, 2> own{};  // A receive from this rank itself, and the send.
     for (const Message& message : messages) {
@@ -263,8 +338,10 @@ class UccCommunicator final : public HostCommunicator {
       return ucc_collective_test(flight.request) != UCC_INPROGRESS;
     };
     while (!flights_.empty()) {
-      RETURN_IF_ERROR(
-          Await(kTransfer, [&] { return std::ranges::any_of(flights_, ended) ? UCC_OK : UCC_INPROGRESS; }));
+      awaited_.clear();
+      for (const Flight& flight : flights_) awaited_.push_back(groups_[axis][flight.rest.peer]);
+      RETURN_IF_ERROR(Await(kTransfer, awaited_,
+                            [&] { return std::ranges::any_of(flights_, ended) ? UCC_OK : UCC_INPROGRESS; }));
       for (Flight& flight : flights_) {
         if (!ended(flight)) continue;
         RETURN_IF_ERROR(Check(kTransfer, ucc_collective_test(flight.request)));
@@ -280,16 +357,23 @@ class UccCommunicator final : public HostCommunicator {
   const UccLibrary& ucc_;
   ucc_lib_h library_ = nullptr;
   ucc_context_h context_ = nullptr;
-  std::vector<ucc_team_h> teams_;  // For each axis that has more than one rank.
+  std::vector<ucc_team_h> teams_;             // For each axis that has more than one rank.
+  std::vector<std::vector<int64_t>> groups_;  // This rank's, by axis.
   bool open_ = false;
   std::vector<Flight> flights_;
+  std::vector<int64_t> awaited_;  // The ranks at their other ends.
   std::array<char, 2> tokens_{};  // One to send, and one to receive into.
+
+  std::mutex mutex_;  // Held while UCC is in use, once it is open.
+  bool cut_short_ = false;
+  std::jthread idle_progress_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> CreateUccCommunicator(Peers& peers) {
-  const absl::StatusOr<UccLibrary>& ucc = LoadUcc();
+  ASSIGN_OR_RETURN(const Transports transports, ChooseTransports(peers));
+  const absl::StatusOr<UccLibrary>& ucc = LoadUcc(transports);
   if (!ucc.ok()) return FailJob(peers, ucc.status());
   return std::make_unique<UccCommunicator>(*ucc, peers);
 }

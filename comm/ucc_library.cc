@@ -19,9 +19,6 @@ constexpr Settings kRequired = {
     {"UCC_TL_UCP_KN_RADIX", "2"},
     {"UCC_CLS", "basic"},
     {"UCC_CL_BASIC_TLS", "ucp,self"},
-    // System V segments need no room in /dev/shm and go with their last process. Not cma, which aborts the
-    // process when a peer dies in mid-copy.
-    {"UCX_TLS", "sysv,self"},
     // UCC takes only transports that claim to handle a peer's failure, yet reports a collective that met one
     // as done. So UCX must make the claim and never look: Peers knows who is alive.
     {"UCX_SYSV_ERROR_HANDLING", "y"},
@@ -39,7 +36,6 @@ constexpr Settings kDefaults = {
     {"UCX_MEM_MALLOC_HOOKS", "n"},
     {"UCX_RCACHE_ENABLE", "n"},
     {"UCX_VFS_ENABLE", "n"},
-    {"UCX_MODULES", "^cuda,ib,rdmacm,cma"},
     // Failures come back as one Status.
     {"UCX_LOG_LEVEL", "fatal"},
     {"UCC_LOG_LEVEL", "fatal"},
@@ -51,11 +47,26 @@ constexpr Settings kDefaults = {
     {"UCX_SYSV_SEG_SIZE", "32k"},
     {"UCX_SYSV_FIFO_SIZE", "64"},
     {"UCX_SYSV_RX_BUFS_GROW", "128"},
+    {"UCX_TCP_TX_SEG_SIZE", "64k"},
+    // A connection that a firewall swallows must not block the thread, nor a cut link end one: Peers decides.
+    {"UCX_TCP_CONN_NB", "y"},
+    {"UCX_TCP_KEEPIDLE", "inf"},
     // Few rounds. Only for large pieces on four or more ranks is UCC's reduce-scatter and gather quicker.
     {"UCC_TL_UCP_TUNE", "allreduce:0-inf:[1-3]:@knomial#allreduce:0-128k:[4-inf]:@knomial"},
 };
 
-absl::StatusOr<UccLibrary> Load() {
+// System V segments need no room in /dev/shm and go with their last process. Not cma, which aborts the
+// process when a peer dies in mid-copy. "ib" is every kind of RDMA.
+void Choose(Transports transports) {
+  const bool local = transports == Transports::kSharedMemory;
+  const std::string names =
+      absl::StrCat(transports == Transports::kNetwork ? "" : "sysv,", local ? "" : "ib,tcp,", "self");
+  setenv("UCX_TLS", names.c_str(), /*replace=*/1);
+  setenv("UCX_MODULES", local ? "^cuda,ib,rdmacm,cma" : "^cuda,rdmacm,cma", /*replace=*/0);
+}
+
+absl::StatusOr<UccLibrary> Load(Transports transports) {
+  Choose(transports);
   for (const auto& [name, value] : kRequired) setenv(name, value, /*replace=*/1);
   for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
   void* handle = dlopen("libucc.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -72,8 +83,8 @@ absl::StatusOr<UccLibrary> Load() {
 
 }  // namespace
 
-const absl::StatusOr<UccLibrary>& LoadUcc() {
-  static const auto* const library = new absl::StatusOr<UccLibrary>(Load());
+const absl::StatusOr<UccLibrary>& LoadUcc(Transports transports) {
+  static const auto* const library = new absl::StatusOr<UccLibrary>(Load(transports));
   return *library;
 }
 

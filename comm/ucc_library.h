@@ -4,6 +4,8 @@
 
 #include <ucc/api/ucc.h>
 
+#include <cstdint>
+
 #include "absl/status/statusor.h"
 
 namespace sluice {
@@ -32,7 +34,10 @@ struct UccLibrary {
 #undef SLUICE_DECLARE
 };
 
-// The first call sets UCC's and UCX's variables in this process's environment.
-const absl::StatusOr<UccLibrary>& LoadUcc();
+// What may carry tensors between two ranks. UCX takes the fastest that reaches.
+enum class Transports : uint8_t { kSharedMemory, kNetwork, kBoth };
+
+// The first call sets UCC's and UCX's variables in this process's environment; later ones change nothing.
+const absl::StatusOr<UccLibrary>& LoadUcc(Transports transports);
 
 }  // namespace sluice

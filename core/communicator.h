@@ -23,10 +23,25 @@ class Peers {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  // Nodes are numbered in the order of their first ranks.
+  virtual int NodeOf(int /*rank*/) const { return 0; }
+  // Whether that rank has said goodbye. Cheap enough to poll, from any thread.
+  virtual bool HasLeft(int /*rank*/) const { return false; }
 
-  // Every rank's message, in rank order. All ranks call it in the same order, one thread at a time.
-  // Returns an error rather than wait for a rank that has failed or left.
-  virtual absl::StatusOr<std::vector<std::string>> AllGather(const std::string& message) = 0;
+  // Conversations that different threads hold at the same time.
+  enum class Channel : uint8_t { kMain, kSaves, kInterruption };
+
+  // Every rank's message, in rank order. On a channel all ranks call it in the same order, one thread at a
+  // time. Returns an error rather than wait for a rank that has failed or left.
+  virtual absl::StatusOr<std::vector<std::string>> AllGatherOn(Channel channel,
+                                                               const std::string& message) = 0;
+  absl::StatusOr<std::vector<std::string>> AllGather(const std::string& message) {
+    return AllGatherOn(Channel::kMain, message);
+  }
+  // Whether another rank is waiting in AllGatherOn for this one.
+  virtual bool IsCalled(Channel channel) const = 0;
+  // From now on, a rank that is not heard from for this long fails the job.
+  virtual void SetTimeout(double /*seconds*/) {}
 
   // Stops the job: every rank's status() soon has this code and message. The first failure wins.
   virtual void Fail(const absl::Status& status) = 0;

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "comm/cpu_communicators.h"
+#include "comm/peers.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
 #include "job/cuda/loader.h"
@@ -34,13 +36,34 @@ absl::StatusOr<Backend> OpenCuda(const Cluster::State& rank) {
   return Backend{std::move(device), plugin->create_communicator};
 }
 
+// The least of all ranks' values.
+absl::StatusOr<int> Least(Peers& peers, int own) {
+  if (!SpansHosts(peers)) return own;
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, peers.AllGather(absl::StrCat(own)));
+  for (const std::string& text : all) {
+    int value = 0;
+    if (!absl::SimpleAtoi(text, &value))
+      return Invalid("all ranks must run one job, but they are out of step");
+    own = std::min(own, value);
+  }
+  return own;
+}
+
 }  // namespace
 
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster) {
   const Cluster::State& rank = cluster.state();
+  // Rounding depends on the vector code and on the number of threads, so on unlike hosts the copies of a
+  // weight would drift apart. Every rank takes part, also one that has found a GPU or a bad setting.
+  const std::vector<const cpu::VectorCode*> codes = cpu::SupportedVectorCode();
+  const absl::StatusOr<const cpu::VectorCode*> own_code = cpu::ChooseVectorCode();
+  const auto own_index = std::ranges::find(codes, own_code.value_or(codes[0])) - codes.begin();
+  ASSIGN_OR_RETURN(const int code, Least(*rank.peers, static_cast<int>(own_index)));
+  ASSIGN_OR_RETURN(const int threads, Least(*rank.peers, CpuThreads(spec, rank.local_size)));
+
   if (UsesCuda(spec, rank.in_process)) return OpenCuda(rank);
-  ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
-                   CreateCpuDevice(CpuThreads(spec, rank.local_size), rank.local_size));
+  RETURN_IF_ERROR(own_code.status());
+  std::unique_ptr<Device> device = cpu::CreateDeviceWith(*codes[code], threads, rank.local_size);
   if (rank.in_process)
     return Backend{std::move(device),
                    [](Peers& peers, Device&) { return CreateInProcessCommunicator(peers); }};

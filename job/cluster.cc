@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "comm/frame.h"
 #include "comm/peers.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
@@ -55,12 +56,8 @@ void Cluster::Fail(const absl::Status& status) const { state_->peers->Fail(statu
 
 absl::Status Cluster::Agree(const absl::Status& status) const {
   RETURN_IF_ERROR(this->status());
-  const std::string mine = absl::StrCat(std::string(1, static_cast<char>(status.code())), status.message());
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, state_->peers->AllGather(mine));
-  for (const std::string& message : all) {
-    if (!message.empty())
-      RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(message[0]), message.substr(1)));
-  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, state_->peers->AllGather(PackStatus(status)));
+  for (const std::string& message : all) RETURN_IF_ERROR(UnpackStatus(message));
   return absl::OkStatus();
 }
 

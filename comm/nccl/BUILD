@@ -3,7 +3,10 @@ load("//tools/bazel:rules.bzl", "engine_library", "headers_only")
 # The plug-in gets the engine's code from libsluice.so.
 headers_only(
     name = "engine_headers",
-    deps = ["//core:backend"],
+    deps = [
+        "//comm:peer_watch",
+        "//core:backend",
+    ],
 )
 
 # Whoever links this chooses what stands behind it: NCCL, or the simulated GPU.

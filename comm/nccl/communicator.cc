@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <mutex>
@@ -10,12 +11,11 @@
 #include <thread>
 
 #include "absl/functional/function_ref.h"
+#include "comm/peer_watch.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // NCCL may wait for ever on a peer that it cannot reach, though our own link to that peer is sound.
 constexpr std::chrono::seconds kCallDeadline{300};
@@ -94,6 +94,7 @@ class NcclCommunicator final : public Communicator {
   absl::Status Connect(const Mesh& mesh) override {
     mesh_ = mesh;
     comms_.resize(mesh.axes().size());
+    latest_.resize(comms_.size());
     return SetUp([&]() -> absl::Status {
       ASSIGN_OR_RETURN(scratch_, device_.Allocate(ScratchBytes(), MemoryKind::kDevice));
       ASSIGN_OR_RETURN(stream_, device_.CreateStream());
@@ -104,6 +105,7 @@ class NcclCommunicator final : public Communicator {
       std::call_once(configured, Configure, peers_.rank());
       for (size_t axis = 0; axis < comms_.size(); ++axis) {
         if (mesh.size(axis) == 1) continue;
+        RETURN_IF_ERROR(AddLatestCalls(axis));
         RETURN_IF_ERROR(Join(axis));
         RETURN_IF_ERROR(WarmUp(axis));
       }
@@ -122,7 +124,7 @@ class NcclCommunicator final : public Communicator {
 
   absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
     ASSIGN_OR_RETURN(const ncclDataType_t type, NcclTypeOf(dtype));
-    return Issue(stream, axis, "an all-reduce", [&](Group& group) {
+    return Issue(stream, axis, "an all-reduce", WholeGroup(axis), [&](Group& group) {
       if (count > 0) group.Note(ncclAllReduce(data, data, count, type, ncclSum, group.comm, group.stream));
     });
   }
@@ -155,7 +157,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   absl::Status Exchange(Stream& stream, size_t axis, std::span<const Message> messages) override {
-    return Issue(stream, axis, "an exchange", [&](Group& group) {
+    return Issue(stream, axis, "an exchange", messages, [&](Group& group) {
       for (const auto& [peer, data, bytes, sent] : messages) {
         if (bytes == 0) continue;
         group.Note(sent ? ncclSend(data, bytes, ncclUint8, peer, group.comm, group.stream)
@@ -164,7 +166,10 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  absl::Status Poll() override { return Idle("a collective").status(); }
+  absl::Status Poll() override {
+    RETURN_IF_ERROR(Idle("a collective").status());
+    return CheckDepartures();
+  }
 
   // One communicator's abort may wait for the stream, and so for another's kernel. In a group, all are told
   // to stop before any is waited for.
@@ -190,6 +195,13 @@ class NcclCommunicator final : public Communicator {
     }
   };
 
+  // The newest call that needs certain ranks. NCCL would wait for ever for one that has left.
+  struct LatestCall {
+    std::vector<int64_t> ranks;
+    std::unique_ptr<Event> end;
+    PeerWatch watch;
+  };
+
   static absl::Status Stopped() { return Failed("NCCL was stopped after a failure"); }
   int Coordinate(size_t axis) const { return mesh_.Coordinate(peers_.rank(), axis); }
 
@@ -197,7 +209,34 @@ class NcclCommunicator final : public Communicator {
   int64_t ScratchBytes() const { return 2 * (mesh_.ranks() + 1) * SizeOf(DType::kF64); }
   void* Scratch(int64_t offset) const { return static_cast<char*>(scratch_.get()) + offset; }
 
-  absl::Status Issue(Stream& stream, size_t axis, std::string_view what,
+  // Among a call's partners, this rank itself stands for its whole group.
+  std::array<Message, 1> WholeGroup(size_t axis) const { return {{{.peer = Coordinate(axis), .bytes = 1}}}; }
+
+  absl::Status AddLatestCalls(size_t axis) {
+    const std::vector<int64_t> group = mesh_.Group(peers_.rank(), axis);
+    for (const int64_t rank : group) {
+      ASSIGN_OR_RETURN(std::unique_ptr<Event> end, device_.CreateEvent(/*timed=*/false));
+      latest_[axis].push_back(
+          {rank == peers_.rank() ? group : std::vector{rank}, std::move(end), PeerWatch(peers_)});
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckDepartures() {
+    const std::lock_guard lock(mutex_);
+    for (std::vector<LatestCall>& calls : latest_) {
+      for (LatestCall& call : calls) {
+        const auto departed =
+            std::ranges::find_if(call.ranks, [&](int rank) { return peers_.HasLeft(rank); });
+        if (departed == call.ranks.end()) continue;
+        ASSIGN_OR_RETURN(const bool ended, call.end->Done());
+        if (!ended) RETURN_IF_ERROR(call.watch.Check(*departed));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Issue(Stream& stream, size_t axis, std::string_view what, std::span<const Message> partners,
                      absl::FunctionRef<void(Group&)> calls) {
     std::unique_lock lock(mutex_);
     if (aborted_) return Stopped();
@@ -205,7 +244,12 @@ class NcclCommunicator final : public Communicator {
     calls(group);
     group.Note(ncclGroupEnd());
     lock.unlock();
-    return Complete(group.result, what);
+    RETURN_IF_ERROR(Complete(group.result, what));
+    lock.lock();
+    for (const Message& partner : partners) {
+      if (partner.bytes > 0) RETURN_IF_ERROR(stream.Record(*latest_[axis][partner.peer].end));
+    }
+    return absl::OkStatus();
   }
 
   // NCCL's own gather and scatter need equal parts. Other tensors take a call for each rank's part.
@@ -214,7 +258,7 @@ class NcclCommunicator final : public Communicator {
                           absl::FunctionRef<ncclResult_t(Group&, const CutTensor&, int64_t)> even,
                           absl::FunctionRef<ncclResult_t(Group&, const CutTensor&, int, Range)> one) {
     const int parts = mesh_.size(axis);
-    return Issue(stream, axis, what, [&](Group& group) {
+    return Issue(stream, axis, what, WholeGroup(axis), [&](Group& group) {
       for (const CutTensor& tensor : tensors) {
         if (tensor.blocks * tensor.block_bytes == 0) continue;
         if (tensor.blocks % parts == 0) {
@@ -244,12 +288,11 @@ class NcclCommunicator final : public Communicator {
 
   absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> ready, std::string_view call,
                      std::chrono::seconds deadline) {
-    const Clock::time_point start = Clock::now();
-    while (true) {
+    for (RunningTime time;;) {
       ASSIGN_OR_RETURN(const bool finished, ready());
       if (finished) return absl::OkStatus();
       RETURN_IF_ERROR(peers_.status());
-      const Clock::duration waited = Clock::now() - start;
+      const Seconds waited = time.Read();
       if (waited > deadline) {
         return Failed("NCCL did not finish ", call, " in ", deadline.count(),
                       " s; NCCL_DEBUG=INFO shows what it waits for");
@@ -318,7 +361,8 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<Event> done_;
   // Asking for the state also tidies up after the last call, so Poll must not overlap another call.
   std::mutex mutex_;
-  std::vector<ncclComm_t> comms_;  // Null for an axis of one rank.
+  std::vector<ncclComm_t> comms_;                // Null for an axis of one rank.
+  std::vector<std::vector<LatestCall>> latest_;  // By axis and coordinate.
   bool aborted_ = false;
 };
 

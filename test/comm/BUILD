@@ -24,6 +24,7 @@ cc_test(
     size = "medium",
     srcs = [
         "communicator_test.cc",
+        "joining_test.cc",
         "peers_test.cc",
         "ranks.cc",
         "ranks.h",

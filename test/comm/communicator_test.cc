@@ -56,7 +56,8 @@ class CommunicatorTest : public testing::TestWithParam<Ranks> {
  protected:
   static std::unique_ptr<Communicator> Create(Peers& peers) { return Connect(GetParam(), peers); }
 };
-INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, testing::Values(Ranks::kThreads, Ranks::kProcesses));
+INSTANTIATE_TEST_SUITE_P(, CommunicatorTest,
+                         testing::Values(Ranks::kThreads, Ranks::kProcesses, Ranks::kNodes));
 
 TEST_P(CommunicatorTest, WorksAlongEachAxisFromAnotherThread) {
   for (const Mesh& mesh :
@@ -136,6 +137,19 @@ TEST_P(CommunicatorTest, EveryWaitEndsWithThePeersFailure) {
   });
 }
 
+// The first stage finishes at once, and the second goes on for longer than a wait for the first would.
+TEST(UccCommunicator, AStageMayGoOnAfterAnotherHasFinished) {
+  RunRanks(Ranks::kProcesses, 4, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator =
+        Connect(Ranks::kProcesses, *peers, Mesh::Of(1, 2, 2, 1));
+    if (peers->rank() < 2) return;
+    if (peers->rank() == 2) std::this_thread::sleep_for(std::chrono::milliseconds(3300));
+    std::vector<float> values(10, 1);
+    EXPECT_EQ(Sum(*communicator, values), absl::OkStatus());
+    EXPECT_EQ(values[0], 2);
+  });
+}
+
 TEST_P(CommunicatorTest, AWaitForARankThatHasFinishedEnds) {
   RunRanks(GetParam(), 2, [](std::unique_ptr<Peers>& peers) {
     const std::unique_ptr<Communicator> communicator = Create(*peers);
@@ -166,7 +180,9 @@ TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
 
 TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
   // Several times each, since the survivors may be inside a piece or between two.
-  for (const int victim : {0, 2, 0, 2, 1, 1}) {
+  for (int round = 0; round < 9; ++round) {
+    const int victim = round % 3;
+    const Ranks kind = round < 6 ? Ranks::kProcesses : Ranks::kNodes;
     const auto body = [&](std::unique_ptr<Peers>& peers) {
       const std::unique_ptr<Communicator> communicator = Connect(Ranks::kProcesses, *peers);
       ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
@@ -187,7 +203,7 @@ TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
       }
       EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
     };
-    RunRanks(Ranks::kProcesses, 3, body, victim);
+    RunRanks(kind, 3, body, victim);
   }
 }
 

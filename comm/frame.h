@@ -1,0 +1,78 @@
+// Control messages as bytes. The parsers take anything, and touch no socket.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace sluice {
+
+struct Frame {
+  enum class Type : uint8_t {
+    kChallenge,  // From rank 0 to whoever connects: the protocol and a nonce.
+    kHello,      // The answer: a proof of the token, then a Hello.
+    kRefusal,    // From rank 0: the proof is wrong.
+    kWelcome,    // From rank 0: its own proof.
+    kStart,      // From rank 0: all have joined. A Roster.
+    kMessage,    // A rank's part of an AllGather, after one byte for the channel.
+    kFailure,    // A packed status.
+    kPing,
+    kPong,
+    kGoodbye,
+  };
+
+  Type type;
+  int rank;  // Where it came from, also when rank 0 passes it on.
+  std::string payload;
+};
+
+// On the wire, each in 32 bits in network byte order.
+struct FrameHeader {
+  Frame::Type type;
+  int rank;
+  size_t payload_bytes;
+};
+
+inline constexpr size_t kFrameHeaderBytes = 12;
+inline constexpr size_t kMaxPayloadBytes = size_t{256} << 20;
+// From one who has not yet proved the token.
+inline constexpr size_t kMaxHandshakeBytes = 1024;
+
+std::string Encode(const Frame& frame);
+absl::StatusOr<FrameHeader> ParseFrameHeader(std::string_view bytes, size_t max_payload_bytes);
+// Removes the first frame from `bytes`, if all of it is there. A bad header is an error at once.
+absl::StatusOr<std::optional<Frame>> TakeFrame(std::string& bytes, size_t max_payload_bytes);
+
+// The code in one byte, then the message, cut to 64 KiB.
+std::string PackStatus(const absl::Status& status);
+absl::Status UnpackStatus(std::string_view bytes);
+Frame FailureFrame(int rank, const absl::Status& status);
+
+// What a rank says of itself as it joins. On the wire, a line for each.
+struct Hello {
+  int rank = 0;
+  int size = 0;
+  int attempt = 0;
+  std::string nonce;
+  std::string host;
+  std::string node;
+};
+
+std::string Encode(const Hello& hello);
+std::optional<Hello> ParseHello(std::string_view payload);
+
+// Where the ranks are.
+struct Roster {
+  std::string first_host;  // Rank 0's.
+  std::vector<int> nodes;  // By rank.
+};
+
+std::string Encode(const Roster& roster);
+std::optional<Roster> ParseRoster(std::string_view payload, int ranks);
+
+}  // namespace sluice
