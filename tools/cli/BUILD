@@ -4,6 +4,8 @@ cc_binary(
         "arguments.cc",
         "arguments.h",
         "main.cc",
+        "rank.cc",
+        "rank.h",
     ],
     visibility = ["//visibility:public"],
     deps = [

@@ -45,7 +45,8 @@ absl::Status Append(std::vector<std::string>& list, Text value) {
   return absl::OkStatus();
 }
 
-absl::Status SetNumber(std::optional<int>& target, Text text, int lowest, int highest) {
+template <typename Target>
+absl::Status SetNumber(Target& target, Text text, int lowest, int highest) {
   int number = 0;
   if (absl::SimpleAtoi(text, &number) && number >= lowest && number <= highest) return Set(target, number);
   return Invalid("must be a whole number from ", lowest, " to ", highest, ", not \"", text, "\"");
@@ -56,17 +57,11 @@ absl::Status SetDevice(DeviceKind& target, Text text) {
   return Set(target, text == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda);
 }
 
-absl::Status Only(std::string_view usual, Text text) {
-  return text == usual ? absl::OkStatus() : Invalid(text, " is not supported yet; only ", usual, " is");
-}
-
-absl::Status Unbuilt(Arguments& /*arguments*/, Text /*value*/) { return Invalid("is not supported yet"); }
-
 struct Flag {
   std::string_view name;
   std::string_view value;  // Empty for a switch.
   std::string_view verbs;
-  std::string_view help;  // Empty to leave it out of the usage.
+  std::string_view help;
   absl::Status (*apply)(Arguments&, Text);
 };
 
@@ -75,15 +70,17 @@ constexpr std::string_view kRankVerbs = "run, bench, launch, doctor";
 constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxPort = 65535;
+constexpr int kMaxCount = 1 << 24;
 
 constexpr Flag kFlags[] = {
     {"--out", "DIR", "run", "Where the results go (default: runs/<job name>)",
      [](Arguments& a, Text value) { return Set(a.run.folder, value); }},
     {"--overwrite", "", "run", "Replaces an earlier run in DIR",
      [](Arguments& a, Text) { return Set(a.run.overwrite, true); }},
+    {"--resume", "", "run", "Continues the run in DIR from its newest checkpoint",
+     [](Arguments& a, Text) { return Set(a.run.resume, true); }},
     {"--trace", "", "run", "Writes trace.json, a Chrome trace of the first steps",
      [](Arguments& a, Text) { return Set(a.run.trace, true); }},
-    {"--resume", "", "run", "", Unbuilt},
     {"--input", "FILE", "infer", "A safetensors file with the model's inputs, by name",
      [](Arguments& a, Text value) { return Set(a.input, value); }},
     {"--output", "FILE", "infer", "Where the outputs go, in the same format",
@@ -109,15 +106,24 @@ constexpr Flag kFlags[] = {
     {"--dump-passes", "DIR", kJobVerbs, "Writes the graph after each pass",
      [](Arguments& a, Text value) { return Set(a.job.dump_folder, value); }},
     {"--nproc-per-node", "N", kRankVerbs,
-     "Ranks to start (default: the job's, or 1; for doctor, the GPUs, or 2)",
+     "Ranks on this node (default: the job's, or 1; for doctor, the GPUs, or 2)",
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
-    {"--master-addr", "HOST", kRankVerbs, "Where the ranks meet; must be this host",
-     [](Arguments& a, Text value) { return Set(a.master_addr, value); }},
-    {"--master-port", "PORT", kRankVerbs, "The port there (default: a free one)",
-     [](Arguments& a, Text value) { return SetNumber(a.master_port, value, 0, kMaxPort); }},
-    {"--nnodes", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("1", value); }},
-    {"--node-rank", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("0", value); }},
-    {"--max-restarts", "N", kRankVerbs, "", [](Arguments&, Text value) { return Only("0", value); }},
+    {"--nnodes", "N", kRankVerbs, "Nodes in the job, each of which runs this command (default: 1)",
+     [](Arguments& a, Text value) { return SetNumber(a.launch.nnodes, value, 1, kMaxRanks); }},
+    {"--node-rank", "N", kRankVerbs, "Which of them this is (default: 0)",
+     [](Arguments& a, Text value) { return SetNumber(a.launch.node_rank, value, 0, kMaxRanks - 1); }},
+    {"--master-addr", "HOST", kRankVerbs, "Node 0, where the ranks meet",
+     [](Arguments& a, Text value) { return Set(a.launch.master_addr, value); }},
+    {"--master-port", "PORT", kRankVerbs, "The port there (default: a free one, or 29500 across nodes)",
+     [](Arguments& a, Text value) { return SetNumber(a.launch.master_port, value, 0, kMaxPort); }},
+    {"--job-token", "TEXT", kRankVerbs,
+     "Keeps other jobs out; needed across nodes (default: $SLUICE_JOB_TOKEN)",
+     [](Arguments& a, Text value) { return Set(a.launch.job_token, value); }},
+    {"--max-restarts", "N", kRankVerbs, "Starts the ranks again after a failure; a run resumes (default: 0)",
+     [](Arguments& a, Text value) { return SetNumber(a.launch.max_restarts, value, 0, kMaxCount); }},
+    {"--shutdown-timeout", "S", kRankVerbs,
+     "Seconds for the ranks to save and exit after SIGTERM (default: 300)",
+     [](Arguments& a, Text value) { return SetNumber(a.launch.shutdown_timeout, value, 1, kMaxCount); }},
 };
 
 template <typename Table>
@@ -151,6 +157,9 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
     value = words[next++];
   }
   if (value.empty() && !flag->value.empty()) return Invalid(name, " needs a value: ", name, " ", flag->value);
+  if (flag->verbs != kRankVerbs) {
+    arguments.rank_words.push_back(flag->value.empty() ? name : absl::StrCat(name, "=", value));
+  }
   const absl::Status status = flag->apply(arguments, value);
   return status.ok() ? status : Invalid(name, " ", status.message());
 }
@@ -174,9 +183,8 @@ absl::Status CheckFlagsAgree(const Arguments& arguments) {
   if (arguments.command == Command::kInfer && (arguments.input.empty() || arguments.output.empty()))
     return Invalid("infer needs ", arguments.input.empty() ? "--input" : "--output", " FILE");
   if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
-  if (arguments.infer && (arguments.ranks.value_or(1) != 1 || arguments.master_addr || arguments.master_port))
-    return Invalid(
-        "--infer times one process, so it takes no more ranks and no --master-addr or --master-port");
+  if (arguments.infer && (arguments.ranks.value_or(1) != 1 || arguments.launch != LaunchOptions()))
+    return Invalid("--infer times one process, so it takes no more ranks and none of the launcher's flags");
   return absl::OkStatus();
 }
 
@@ -188,7 +196,7 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
   const auto* verb = std::ranges::find(kVerbs, words[0], &Verb::name);
   if (verb == kVerbs.end()) return Unknown("command", words[0], kVerbs);
 
-  Arguments arguments{.command = verb->command};
+  Arguments arguments{.command = verb->command, .rank_words = {words[0]}};
   std::vector<std::string> operands;
   bool flags_ended = false;
   for (size_t next = 1; next < words.size();) {
@@ -206,6 +214,8 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
   }
   RETURN_IF_ERROR(TakeOperands(*verb, operands, arguments));
   RETURN_IF_ERROR(CheckFlagsAgree(arguments));
+  arguments.rank_words.emplace_back("--");
+  arguments.rank_words.insert(arguments.rank_words.end(), operands.begin(), operands.end());
   return arguments;
 }
 
@@ -217,13 +227,13 @@ std::string Usage() {
   }
   std::string_view heading;
   for (const Flag& flag : kFlags) {
-    if (flag.help.empty()) continue;
     if (flag.verbs != heading) absl::StrAppend(&text, "\nFlags of ", heading = flag.verbs, ":\n");
     absl::StrAppendFormat(&text, "  %-21s %s\n", absl::StrCat(flag.name, " ", flag.value), flag.help);
   }
   return text +
-         "\nExit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running.\n"
-         "Job files are described in docs/job_files.md.";
+         "\nExit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running;\n"
+         "128 + signal after a signal. SIGTERM or SIGUSR1 makes a run save first.\n"
+         "Job files are described in docs/job_files.md, and clusters in docs/launcher.md.";
 }
 
 }  // namespace sluice

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "job/train/commands.h"
+#include "tools/launch/launcher.h"
 
 namespace sluice {
 
@@ -24,9 +25,9 @@ struct Arguments {
   std::string output;
   bool json = false;
   std::optional<int> ranks;  // --nproc-per-node, or plan's --ranks.
-  std::optional<std::string> master_addr;
-  std::optional<int> master_port;
+  LaunchOptions launch;      // Apart from that.
   std::vector<std::string> program;
+  std::vector<std::string> rank_words;  // The command line without the launcher's flags.
 };
 
 // `words` come after the program's name.

@@ -2,36 +2,23 @@
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <climits>
-#include <csignal>
 #include <cstdio>
-#include <cstring>
 #include <new>
 #include <string>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/train/commands.h"
 #include "tools/cli/arguments.h"
+#include "tools/cli/rank.h"
 #include "tools/launch/launcher.h"
 
 namespace sluice {
 namespace {
 
 using Command = Arguments::Command;
-
-int ExitStatus(const absl::Status& status) {
-  if (status.ok()) return 0;
-  return absl::IsInvalidArgument(status) ? 2 : 1;
-}
-
-int Report(const absl::Status& status) {
-  if (!status.ok()) std::fprintf(stderr, "sluice: %s\n", std::string(status.message()).c_str());
-  return ExitStatus(status);
-}
 
 // Until a run has a folder for them, only the messages of our own bugs are kept.
 void StartLogging() {
@@ -40,41 +27,6 @@ void StartLogging() {
     google::SetLogDestination(static_cast<google::LogSeverity>(severity), "");
   }
   FLAGS_logbufsecs = 0;
-}
-
-absl::Status CheckLaunchFlags(const Arguments& arguments, const Cluster& cluster) {
-  if (!arguments.ranks || *arguments.ranks == cluster.size()) return absl::OkStatus();
-  return Invalid("--nproc-per-node is ", *arguments.ranks,
-                 ", but another launcher has made this process one of ", cluster.size(), " ranks");
-}
-
-// All ranks get the same error, so rank 0 alone tells it, unless it may be the one that died or is stuck.
-bool Tells(int rank, const absl::Status& status) {
-  if (rank != 1 || absl::IsInvalidArgument(status)) return rank == 0;
-  return absl::IsDeadlineExceeded(status) || absl::StrContains(status.message(), "to rank 0");
-}
-
-absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
-  if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, cluster);
-  if (arguments.command == Command::kRun) return RunJob(arguments.job, arguments.run, cluster);
-  return BenchJob(arguments.job, arguments.data_only, cluster);
-}
-
-int RunRank(const Arguments& arguments) {
-  std::signal(SIGPIPE, SIG_IGN);  // Losing the progress lines is no reason to lose the run.
-  const Cluster cluster = Cluster::FromEnvironment();
-  if (const absl::Status joined = cluster.status(); !joined.ok()) return Report(joined);
-  absl::Status status = CheckLaunchFlags(arguments, cluster);
-  if (status.ok()) status = Work(arguments, cluster);
-  return Tells(cluster.rank(), status) ? Report(status) : ExitStatus(status);
-}
-
-// For a process that another launcher has made a rank already. Returns only if it fails.
-absl::StatusOr<int> Become(std::vector<std::string> command) {
-  std::vector<char*> words(command.size() + 1);
-  for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
-  execvp(words[0], words.data());
-  return Invalid("cannot run \"", command[0], "\": ", std::strerror(errno));
 }
 
 absl::StatusOr<std::string> OwnPath() {
@@ -86,7 +38,7 @@ absl::StatusOr<std::string> OwnPath() {
 
 absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
   ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(words));
-  LaunchOptions launch = {arguments.ranks.value_or(1), arguments.master_addr, arguments.master_port};
+  LaunchOptions launch = arguments.launch;
   switch (arguments.command) {
     case Command::kHelp:
       std::puts(Usage().c_str());
@@ -94,7 +46,8 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kPlan:
       return Report(PlanJob(arguments.job, arguments.ranks, arguments.json));
     case Command::kLaunch:
-      return IsLaunchedRank() ? Become(arguments.program) : Launch(launch, arguments.program);
+      launch.nproc_per_node = arguments.ranks.value_or(1);
+      return IsLaunchedRank() ? BecomeProgram(arguments) : Launch(launch, arguments.program);
     case Command::kInfer:
       return Report(InferJob(arguments.job, arguments.input, arguments.output));
     case Command::kBench:
@@ -109,7 +62,8 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
                                               ? RanksOfDoctor(arguments.doctor)
                                               : RanksOfJob(arguments.job));
   launch.nproc_per_node = arguments.ranks.value_or(usual_ranks);
-  std::vector<std::string> command = words;
+  launch.usr1_stops = true;
+  std::vector<std::string> command = arguments.rank_words;
   ASSIGN_OR_RETURN(const std::string program, OwnPath());
   command.insert(command.begin(), program);
   return Launch(launch, command);

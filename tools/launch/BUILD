@@ -5,9 +5,15 @@ cc_library(
             "*.cc",
             "*.h",
         ],
-        exclude = ["launcher.h"],
+        exclude = [
+            "exit_status.h",
+            "launcher.h",
+        ],
     ),
-    hdrs = ["launcher.h"],
+    hdrs = [
+        "exit_status.h",
+        "launcher.h",
+    ],
     visibility = [
         "//test:__subpackages__",
         "//tools:__subpackages__",

@@ -48,7 +48,7 @@ absl::Status CheckNamesThisHost(const std::string& master_addr) {
   }
   freeaddrinfo(addresses);
   if (local) return absl::OkStatus();
-  return Invalid("--master-addr ", master_addr, " is not this host, but all ranks must run on one host");
+  return Invalid("--master-addr ", master_addr, " is not this host; a job on several needs --nnodes");
 }
 
 }  // namespace sluice

@@ -13,6 +13,7 @@
 #include <cstring>
 
 #include "core/status.h"
+#include "tools/launch/exit_status.h"
 
 namespace sluice {
 namespace {
@@ -20,10 +21,8 @@ namespace {
 // Ranks learn of a failure within milliseconds, and then need to finish a kernel and print the cause.
 constexpr auto kGraceBeforeTerm = std::chrono::seconds(3);
 constexpr auto kGraceBeforeKill = std::chrono::seconds(3);
-
-constexpr int kExitFailed = 1;
-constexpr int kExitInvalid = 2;
-constexpr int kExitSignalBase = 128;
+// `timeout` and others signal a process and then its group. That is one request, not impatience.
+constexpr auto kEchoOfSignal = std::chrono::milliseconds(500);
 
 constexpr std::array kStopSignals = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
@@ -52,11 +51,7 @@ std::string SignalName(int signal) {
   return absl::StrCat("signal ", signal);
 }
 
-void Report(size_t rank, pid_t pid, const std::string& what) {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  std::fprintf(stderr, "sluice: rank %zu (pid %d on %s) %s\n", rank, pid, host.data(), what.c_str());
-}
+bool AsksForSave(int signal) { return signal == SIGTERM || signal == SIGUSR1; }
 
 // A rank that fails makes the others exit with 1, and sometimes sooner than itself.
 bool MoreTelling(int exit_status, int than) {
@@ -65,8 +60,9 @@ bool MoreTelling(int exit_status, int than) {
 
 }  // namespace
 
-RankProcesses::RankProcesses() {
-  sigemptyset(&sent_);
+RankProcesses::RankProcesses(std::chrono::seconds shutdown_timeout, bool usr1_stops)
+    : shutdown_timeout_(shutdown_timeout), usr1_stops_(usr1_stops) {
+  sigemptyset(&passed_on_);
   sigemptyset(&awaited_);
   for (const int signal : kStopSignals) sigaddset(&awaited_, signal);
   for (const int signal : {SIGUSR1, SIGUSR2}) sigaddset(&awaited_, signal);
@@ -89,7 +85,7 @@ RankProcesses::~RankProcesses() {
   sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
 }
 
-absl::Status RankProcesses::Start(const std::vector<std::string>& command,
+absl::Status RankProcesses::Start(int rank, const std::vector<std::string>& command,
                                   const std::map<std::string, std::string>& variables, int fd) {
   std::vector<char*> arguments(command.size() + 1);
   std::ranges::transform(command, arguments.begin(),
@@ -115,12 +111,12 @@ absl::Status RankProcesses::Start(const std::vector<std::string>& command,
   close(exec_error[1]);
   const bool started = pid > 0 && read(exec_error[0], &error, sizeof(error)) == 0;
   close(exec_error[0]);
-  if (pid < 0) return Failed("cannot start rank ", ranks_.size(), ": ", std::strerror(error));
-  ranks_.push_back({pid});
+  if (pid < 0) return Failed("cannot start rank ", rank, ": ", std::strerror(error));
+  ranks_.push_back({rank, pid});
   return started ? absl::OkStatus() : Invalid("cannot run \"", command[0], "\": ", std::strerror(error));
 }
 
-int RankProcesses::Supervise() {
+RankProcesses::Outcome RankProcesses::Supervise() {
   while (std::ranges::any_of(ranks_, &Rank::running)) {
     const Clock::duration left = escalate_at_ ? *escalate_at_ - Clock::now() : std::chrono::hours(1);
     if (left <= Clock::duration::zero()) {
@@ -137,7 +133,18 @@ int RankProcesses::Supervise() {
       OnSignal(info);
     }
   }
-  return interruption_ != 0 ? kExitSignalBase + interruption_ : exit_status_;
+  if (outcome_.exit_status == kExitWouldRepeat) outcome_.exit_status = kExitFailed;
+  if (interruption_ == 0) return outcome_;
+  // A save that failed must not look like one that worked.
+  const bool ranks_decide = AsksForSave(interruption_) && outcome_.exit_status != 0;
+  return {ranks_decide ? outcome_.exit_status : kExitSignalBase + interruption_, false};
+}
+
+void RankProcesses::Report(const Rank& rank, const std::string& what) {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  std::fprintf(stderr, "sluice: rank %d (pid %d on %s) %s\n", rank.number, rank.pid, host.data(),
+               what.c_str());
 }
 
 void RankProcesses::SignalAll(int signal) {
@@ -148,51 +155,87 @@ void RankProcesses::SignalAll(int signal) {
 
 void RankProcesses::OnSignal(const siginfo_t& info) {
   const int signal = info.si_signo;
-  sigaddset(&sent_, signal);
+  sigaddset(&passed_on_, signal);
   // The terminal sends these to the whole process group; a second one could look like impatience.
   const bool from_keyboard = info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT);
   if (!from_keyboard) SignalAll(signal);
-  if (interruption_ != 0 || std::ranges::count(kStopSignals, signal) == 0) return;
-  interruption_ = signal;
-  if (!escalate_at_) escalate_at_ = Clock::now() + kGraceBeforeTerm;
+  if (std::ranges::count(kStopSignals, signal) == 0 && !(signal == SIGUSR1 && usr1_stops_)) return;
+  SignalAll(SIGCONT);  // A suspended rank can neither save nor end.
+  if (interruption_ == 0) {
+    interruption_ = signal;
+    interrupted_at_ = Clock::now();
+  }
+  if (Clock::now() - interrupted_at_ > kEchoOfSignal) {
+    next_signal_ = SIGKILL;
+    EscalateWithin({});
+  } else if (AsksForSave(signal)) {
+    AwaitSave();
+  } else {
+    EscalateWithin(kGraceBeforeTerm);
+  }
 }
 
 void RankProcesses::Reap() {
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+  for (Rank& rank : ranks_) {
     int wait_status = 0;
-    if (ranks_[rank].running && waitpid(ranks_[rank].pid, &wait_status, WNOHANG) > 0) {
-      ranks_[rank].running = false;
-      OnExit(rank, wait_status);
-    }
+    if (!rank.running || waitpid(rank.pid, &wait_status, WNOHANG | WUNTRACED | WCONTINUED) <= 0) continue;
+    rank.suspended = WIFSTOPPED(wait_status);
+    rank.running = rank.suspended || WIFCONTINUED(wait_status);
+    if (rank.suspended && WSTOPSIG(wait_status) == SIGSTOP) Report(rank, "was suspended by SIGSTOP");
+    if (!rank.running) OnExit(rank, wait_status);
+  }
+  // Those will not hear of the failure, however long they are given.
+  const auto awake = [](const Rank& rank) { return rank.running && !rank.suspended; };
+  if (outcome_.exit_status != 0 && std::ranges::none_of(ranks_, awake)) {
+    escalated_ = true;
+    SignalAll(SIGKILL);
   }
 }
 
-void RankProcesses::OnExit(size_t rank, int wait_status) {
-  int exit_status = WEXITSTATUS(wait_status);
-  if (WIFSIGNALED(wait_status)) {
-    const int signal = WTERMSIG(wait_status);
-    if (sigismember(&sent_, signal) == 0) {
-      // A shell says nothing of a closed pipe either.
-      if (signal != SIGPIPE) Report(rank, ranks_[rank].pid, "was killed by " + SignalName(signal));
-    } else if (exit_status_ != 0) {
-      return;
-    }
-    exit_status = kExitSignalBase + signal;
+void RankProcesses::OnExit(const Rank& rank, int wait_status) {
+  const bool killed = WIFSIGNALED(wait_status);
+  const int exit_status = killed ? kExitSignalBase + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+  const int signal = exit_status - kExitSignalBase;  // A rank that handles one exits with the same status.
+  if (exit_status == 0 || (escalated_ && (signal == SIGTERM || signal == SIGKILL))) return;
+
+  const bool asked = killed ? sigismember(&passed_on_, signal) == 1 : AsksForSave(signal);
+  // A shell says nothing of a closed pipe either.
+  const bool accident = !asked && signal != SIGPIPE;
+  if (killed && accident) Report(rank, "was killed by " + SignalName(signal));
+  if (asked && AsksForSave(signal) && (!killed || interruption_ != 0)) {
+    AwaitSave();
+  } else {
+    EscalateWithin(kGraceBeforeTerm);
   }
-  if (exit_status == 0 || !MoreTelling(exit_status, exit_status_)) return;
-  exit_status_ = exit_status;
-  failed_rank_ = rank;
-  if (!escalate_at_) escalate_at_ = Clock::now() + kGraceBeforeTerm;
+  if (!MoreTelling(exit_status, outcome_.exit_status)) return;
+  outcome_ = {exit_status, accident && exit_status != kExitInvalid && exit_status != kExitWouldRepeat};
+  telling_rank_ = &rank;
+}
+
+void RankProcesses::EscalateWithin(Clock::duration grace) {
+  escalate_at_ = std::min(escalate_at_.value_or(Clock::time_point::max()), Clock::now() + grace);
+}
+
+void RankProcesses::AwaitSave() {
+  if (save_by_) return;
+  save_by_ = Clock::now() + shutdown_timeout_;
+  next_signal_ = SIGKILL;
+  EscalateWithin(shutdown_timeout_);
 }
 
 void RankProcesses::Escalate() {
-  // Ranks that are still running have not heard of the failure, so perhaps nobody has reported it.
-  const bool explained = interruption_ != 0 || exit_status_ == kExitInvalid || exit_status_ > kExitSignalBase;
-  if (next_signal_ == SIGTERM && !explained) {
-    Report(failed_rank_, ranks_[failed_rank_].pid,
-           absl::StrCat("exited with status ", exit_status_, "; stopping the other ranks"));
+  const int status = outcome_.exit_status;
+  if (escalated_) {
+    // All has been said.
+  } else if (save_by_ && Clock::now() >= *save_by_) {
+    Report(*std::ranges::find_if(ranks_, &Rank::running),
+           absl::StrCat("did not end within ", shutdown_timeout_.count(),
+                        " s (--shutdown-timeout); killing the ranks"));
+  } else if (interruption_ == 0 && status != kExitInvalid && status <= kExitSignalBase) {
+    // Ranks that are still running have not heard of the failure, so perhaps nobody has reported it.
+    Report(*telling_rank_, absl::StrCat("exited with status ", status, "; stopping the other ranks"));
   }
-  sigaddset(&sent_, next_signal_);
+  escalated_ = true;
   SignalAll(next_signal_);
   next_signal_ = SIGKILL;
   escalate_at_ = Clock::now() + kGraceBeforeKill;

@@ -13,47 +13,65 @@
 
 namespace sluice {
 
-// The ranks of one job, as children of this process. While it exists, signals wait for Supervise.
+// This node's ranks of one attempt at a job, as children of this process. While it exists, signals wait for
+// Supervise.
 class RankProcesses {
  public:
-  RankProcesses();
+  struct Outcome {
+    int exit_status;
+    bool worth_restarting;
+  };
+
+  // The arguments are those of LaunchOptions.
+  RankProcesses(std::chrono::seconds shutdown_timeout, bool usr1_stops);
   RankProcesses(const RankProcesses&) = delete;
   RankProcesses& operator=(const RankProcesses&) = delete;
   // Kills any that still run.
   ~RankProcesses();
 
-  // Starts the next rank with `variables` added to its environment. It inherits `fd`, unless that is -1.
-  absl::Status Start(const std::vector<std::string>& command,
+  // Starts a rank with `variables` added to its environment. It inherits `fd`, unless that is -1.
+  absl::Status Start(int rank, const std::vector<std::string>& command,
                      const std::map<std::string, std::string>& variables, int fd);
 
-  // Returns the job's exit status, once all ranks have ended.
-  int Supervise();
+  // Returns once all ranks have ended.
+  Outcome Supervise();
 
  private:
   using Clock = std::chrono::steady_clock;
 
   struct Rank {
+    int number;
     pid_t pid;
     bool running = true;
+    bool suspended = false;
   };
+
+  static void Report(const Rank& rank, const std::string& what);
 
   void SignalAll(int signal);
   void OnSignal(const siginfo_t& info);
   void Reap();
-  void OnExit(size_t rank, int wait_status);
+  void OnExit(const Rank& rank, int wait_status);
+  void EscalateWithin(Clock::duration grace);
+  void AwaitSave();
   void Escalate();
 
+  const std::chrono::seconds shutdown_timeout_;
+  const bool usr1_stops_;
   sigset_t awaited_{};
   sigset_t original_mask_{};
   struct sigaction original_child_action_{};
-  sigset_t sent_{};  // A rank that dies of one of these is no news.
+  sigset_t passed_on_{};  // A rank that dies of one of these is no news.
   std::vector<Rank> ranks_;
 
-  int exit_status_ = 0;  // Of the most telling failure so far.
-  size_t failed_rank_ = 0;
+  Outcome outcome_ = {0, false};  // Of the most telling end so far.
+  const Rank* telling_rank_ = nullptr;
   int interruption_ = 0;  // The signal that told the launcher to stop.
+  Clock::time_point interrupted_at_;
+  std::optional<Clock::time_point> save_by_;
   std::optional<Clock::time_point> escalate_at_;
   int next_signal_ = SIGTERM;
+  bool escalated_ = false;
 };
 
 }  // namespace sluice

@@ -13,6 +13,7 @@
 #include "comm/peers.h"
 #include "gtest/gtest.h"
 #include "test/comm/child_process.h"
+#include "test/tools/launch/variables.h"
 
 namespace sluice {
 namespace {
@@ -53,11 +54,20 @@ TEST(Launch, RanksAreItsChildrenAndGetTorchrunsVariables) {
   EXPECT_PRINTED(launcher, absl::StrCat(pid, " 1 1 2 2 127.0.0.2\n"));
 }
 
+TEST(Launch, NumbersTheRanksOfALaterNode) {
+  const ScopedVariables token(Variables{{"SLUICE_JOB_TOKEN", "ours"}});
+  Launcher launcher({.nproc_per_node = 2, .nnodes = 3, .node_rank = 2, .master_addr = "127.0.0.2"},
+                    Shell("echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_PORT "
+                          "$SLUICE_JOB_TOKEN"));
+  EXPECT_EQ(launcher.Wait(), 0);
+  EXPECT_PRINTED(launcher, "4 0 6 2 2 29500 ours\n");
+  EXPECT_PRINTED(launcher, "5 1 6 2 2 29500 ours\n");
+}
+
 TEST(Launch, ShortensOpenMpSpinningUnlessTheUserChose) {
   const auto spin_count = [](const char* variable, const char* value) {
-    setenv(variable, value, 1);
+    const ScopedVariables set(Variables{{variable, value}});
     Launcher launcher({}, Shell("printf %s $GOMP_SPINCOUNT ''"));
-    unsetenv(variable);
     EXPECT_EQ(launcher.Wait(), 0);
     return launcher.output();
   };
@@ -86,6 +96,12 @@ TEST(Launch, RefusesBadArguments) {
   expect_refusal({.nproc_per_node = 0}, "true", "--nproc-per-node is 0");
   expect_refusal({.master_port = 65536}, "true", "--master-port is 65536");
   expect_refusal({.master_addr = ""}, "true", "--master-addr \"\": ");
+  expect_refusal({.node_rank = 1}, "true", "--node-rank is 1, but must be less than --nnodes, which is 1");
+  expect_refusal({.nnodes = 2}, "true", "--nnodes 2 needs --master-addr");
+  expect_refusal({.nnodes = 2, .master_addr = "localhost"}, "true", "--nnodes 2 needs a job token");
+  expect_refusal({.nnodes = 2, .master_addr = "localhost", .master_port = 0}, "true",
+                 "--nnodes 2 needs a --master-port");
+  expect_refusal({.nproc_per_node = 2, .nnodes = 65536}, "true", "--nnodes 65536 with --nproc-per-node 2");
 }
 
 TEST(Launch, APortIsBusyUntilItsLauncherIsKilledAndNoRankSurvivesThat) {
@@ -138,15 +154,73 @@ TEST(Launch, PassesSignalsOn) {
   }
 }
 
-TEST(IsLaunchedRank, AgreesWithTheRanksOwnReadingOfTheEnvironment) {
-  for (const char* variable :
-       {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}) {
-    for (const char* value : {"", "1", "2"}) {
-      setenv(variable, value, 1);
-      // A size without a rank is an error exactly if it makes this process a rank.
-      EXPECT_EQ(IsLaunchedRank(), !ReadRankEnvironment().ok()) << variable << "=" << value;
-    }
-    unsetenv(variable);
+// A rank that runs `handler` on SIGTERM or SIGUSR1.
+std::vector<std::string> Trapping(const std::string& handler) {
+  return Shell(
+      absl::StrCat("trap '", handler, "' TERM USR1; echo ready $RANK; while :; do sleep 0.02; done"));
+}
+
+TEST(Launch, ASaveGetsItsTimeAndThenADeadline) {
+  // Rank 0 takes longer than ranks are given after a failure, and rank 1 ends at once.
+  Launcher patient({.nproc_per_node = 2, .max_restarts = 1},
+                   Trapping("[ $RANK = 0 ] && sleep 3.3 && echo saved; exit 143"));
+  Launcher hurried({.shutdown_timeout = 1, .usr1_stops = true}, Trapping(""));
+  Launcher failing({}, Trapping("exit 1"));
+  ASSERT_TRUE(patient.AwaitOutput("ready 0") && patient.AwaitOutput("ready 1"));
+  ASSERT_TRUE(hurried.AwaitOutput("ready") && failing.AwaitOutput("ready"));
+  kill(patient.pid(), SIGTERM);
+  kill(hurried.pid(), SIGUSR1);
+  kill(failing.pid(), SIGTERM);
+  EXPECT_EQ(patient.Wait(), 128 + SIGTERM);
+  EXPECT_TRUE(patient.output().ends_with("saved\n")) << patient.output();
+  EXPECT_EQ(hurried.Wait(), 128 + SIGUSR1);
+  EXPECT_PRINTED(hurried, "did not end within 1 s (--shutdown-timeout)");
+  EXPECT_EQ(failing.Wait(), 1);
+}
+
+TEST(Launch, ASecondSignalEndsTheRanksUnlessItIsTheFirstsEcho) {
+  Launcher launcher({}, Trapping("n=$((n + 1)); echo got $n"));
+  ASSERT_TRUE(launcher.AwaitOutput("ready"));
+  for (const char* answer : {"got 1", "got 2"}) {
+    kill(launcher.pid(), SIGTERM);
+    ASSERT_TRUE(launcher.AwaitOutput(answer));
+  }
+  usleep(600'000);
+  kill(launcher.pid(), SIGINT);
+  EXPECT_EQ(launcher.Wait(), 128 + SIGTERM);
+}
+
+TEST(Launch, ASuspendedRankIsWokenToSaveOrKilledAfterAFailure) {
+  Launcher interrupted({}, Shell("trap 'echo saved; exit 143' TERM; kill -STOP $$; exec sleep 600"));
+  ASSERT_TRUE(interrupted.AwaitOutput("was suspended by SIGSTOP"));
+  kill(interrupted.pid(), SIGTERM);
+  EXPECT_EQ(interrupted.Wait(), 128 + SIGTERM);
+  EXPECT_PRINTED(interrupted, "saved");
+
+  Launcher failed({.nproc_per_node = 2}, Shell("[ $RANK = 0 ] && exit 1; kill -STOP $$"));
+  EXPECT_EQ(failed.Wait(), 1);
+  EXPECT_PRINTED(failed, "rank 1 (pid ");
+}
+
+TEST(Launch, RestartsAllRanksUntilTheySucceedOrTheRestartsAreUsedUp) {
+  const std::vector<std::string> third_time =
+      Shell("echo $RANK/$SLUICE_RESTART; [ $RANK = 0 -o $SLUICE_RESTART = 2 ] || kill -9 $$");
+  Launcher enough({.nproc_per_node = 2, .max_restarts = 5}, third_time);
+  EXPECT_EQ(enough.Wait(), 0);
+  for (const char* line : {"0/0\n", "0/1\n", "0/2\n", "1/2\n", "restart 2 of 5\n"})
+    EXPECT_PRINTED(enough, line);
+  EXPECT_EQ(enough.output().find("/3"), std::string::npos);
+
+  Launcher too_few({.nproc_per_node = 2, .max_restarts = 1}, third_time);
+  EXPECT_EQ(too_few.Wait(), 128 + SIGKILL);
+  EXPECT_PRINTED(too_few, "--max-restarts 1 is used up");
+}
+
+TEST(Launch, RestartsNeitherARefusalNorASaveNorWhatWouldRepeat) {
+  for (const auto& [of_rank, of_launcher] : {std::pair(2, 2), {143, 143}, {138, 138}, {65, 1}}) {
+    Launcher launcher({.max_restarts = 1}, Shell(absl::StrCat("echo once; exit ", of_rank)));
+    EXPECT_EQ(launcher.Wait(), of_launcher);
+    EXPECT_EQ(launcher.output(), "once\n");
   }
 }
 

@@ -1,0 +1,127 @@
+#include "tools/cli/rank.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "comm/peers.h"
+#include "core/status.h"
+#include "job/cluster_state.h"
+#include "tools/launch/exit_status.h"
+#include "tools/launch/launcher.h"
+
+namespace sluice {
+namespace {
+
+using Command = Arguments::Command;
+
+int ExitStatus(const absl::Status& status) {
+  if (status.ok()) return 0;
+  return absl::IsInvalidArgument(status) ? kExitInvalid : kExitFailed;
+}
+
+// Our launcher keeps its flags to itself, so these were given under another. They take effect or are refused.
+absl::Status ApplyLaunchFlags(const Arguments& arguments) {
+  const LaunchOptions& flags = arguments.launch;
+  if (flags.master_addr) setenv("MASTER_ADDR", flags.master_addr->c_str(), /*replace=*/1);
+  if (flags.master_port) setenv("MASTER_PORT", absl::StrCat(*flags.master_port).c_str(), /*replace=*/1);
+  if (flags.job_token) setenv("SLUICE_JOB_TOKEN", flags.job_token->c_str(), /*replace=*/1);
+  ASSIGN_OR_RETURN(const RankEnvironment environment, ReadRankEnvironment());
+  const auto agree = [&](std::string_view flag, int value, int harmless) {
+    if (value == harmless) return absl::OkStatus();
+    return Invalid(flag, " is ", value, ", but another launcher has made this process one of ",
+                   environment.size, " ranks; leave the flag out");
+  };
+  const LaunchOptions usual;
+  RETURN_IF_ERROR(agree("--nnodes", flags.nnodes, usual.nnodes));
+  RETURN_IF_ERROR(agree("--node-rank", flags.node_rank, usual.node_rank));
+  RETURN_IF_ERROR(agree("--max-restarts", flags.max_restarts, usual.max_restarts));
+  RETURN_IF_ERROR(agree("--shutdown-timeout", flags.shutdown_timeout, usual.shutdown_timeout));
+  return agree("--nproc-per-node", arguments.ranks.value_or(environment.local_size), environment.local_size);
+}
+
+// A count of restarts does not say whose run is in the folder: the attempt before may have been refused, or
+// have died before it looked. So each launcher's job has a name too, which the folder keeps.
+RunOptions WithLaunches(RunOptions run) {
+  const auto add = [&](std::string_view launcher, std::string_view id, const char* restart_count) {
+    if (id.empty()) return;
+    run.launches.push_back(absl::StrCat(launcher, " ", id));
+    if (int count = 0; absl::SimpleAtoi(Variable(restart_count), &count) && count > 0) {
+      run.restarted_by.push_back(run.launches.back());
+    }
+  };
+  add("sluice", Variable("SLUICE_LAUNCH_ID"), "SLUICE_RESTART");
+  // Its run id is "none" or the user's choice, but each torchrun makes a folder of its own for its attempts.
+  const std::string_view error_file = Variable("TORCHELASTIC_ERROR_FILE");
+  if (const size_t end = error_file.rfind("/attempt_"); end != std::string_view::npos) {
+    add("torchrun", error_file.substr(0, end), "TORCHELASTIC_RESTART_COUNT");
+  }
+  add(absl::StrCat("slurm ", Variable("SLURM_CLUSTER_NAME")), Variable("SLURM_JOB_ID"),
+      "SLURM_RESTART_COUNT");
+  return run;
+}
+
+// Slurm and a process group's signal reach a rank both directly and through the launcher, so a second one
+// means nothing here.
+void SaveOnSignals() {
+  struct sigaction action{};
+  action.sa_handler = InterruptRun;
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
+}
+
+absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
+  if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, cluster);
+  if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
+  SaveOnSignals();  // No sooner: a rank that waits for others to join has nothing to save, and should just
+                    // end.
+  return RunJob(arguments.job, WithLaunches(arguments.run), cluster);
+}
+
+// All ranks get the same error, so the first on each node tells it. Rank 1 does too if rank 0 may be the one
+// that died or is stuck.
+bool Tells(const Cluster& cluster, const absl::Status& status) {
+  if (cluster.state().local_rank == 0) return true;
+  if (cluster.rank() != 1 || absl::IsInvalidArgument(status)) return false;
+  return absl::IsDeadlineExceeded(status) || absl::StrContains(status.message(), "to rank 0") ||
+         absl::StrContains(status.message(), "from rank 0");
+}
+
+}  // namespace
+
+int Report(const absl::Status& status) {
+  if (!status.ok()) std::fprintf(stderr, "sluice: %s\n", std::string(status.message()).c_str());
+  return ExitStatus(status);
+}
+
+absl::StatusOr<int> RunRank(const Arguments& arguments) {
+  std::signal(SIGPIPE, SIG_IGN);  // Losing the progress lines is no reason to lose the run.
+  RETURN_IF_ERROR(ApplyLaunchFlags(arguments));
+  const Cluster cluster = Cluster::FromEnvironment();
+  RETURN_IF_ERROR(cluster.status());
+  const absl::Status status = Work(arguments, cluster);
+  if (status.ok()) return InterruptingSignal() == 0 ? 0 : kExitSignalBase + InterruptingSignal();
+  if (Tells(cluster, status)) Report(status);
+  const bool diverged = absl::IsOutOfRange(status);
+  return diverged && !Variable("SLUICE_LAUNCH_ID").empty() ? kExitWouldRepeat : ExitStatus(status);
+}
+
+absl::Status BecomeProgram(const Arguments& arguments) {
+  RETURN_IF_ERROR(ApplyLaunchFlags(arguments));
+  std::vector<std::string> command = arguments.program;
+  std::vector<char*> words(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
+  execvp(words[0], words.data());
+  return Invalid("cannot run \"", command[0], "\": ", std::strerror(errno));
+}
+
+}  // namespace sluice

@@ -1,0 +1,18 @@
+// What the command does in a process that a launcher has made one rank.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "tools/cli/arguments.h"
+
+namespace sluice {
+
+// Prints an error, and returns the status to exit with.
+int Report(const absl::Status& status);
+
+// For `run`, `bench` and `doctor`. Returns the status to exit with, or an error that has not been printed.
+absl::StatusOr<int> RunRank(const Arguments& arguments);
+
+// For `launch`. Returns only if it fails.
+absl::Status BecomeProgram(const Arguments& arguments);
+
+}  // namespace sluice
