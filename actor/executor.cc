@@ -1,12 +1,37 @@
 #include "actor/executor.h"
 
 #include <algorithm>
+#include <set>
 
 #include "actor/lanes.h"
 #include "actor/trace.h"
 #include "core/status.h"
 
 namespace sluice {
+namespace {
+
+absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
+  // For each mesh axis: peers, and whether this rank sends to them.
+  std::map<int64_t, std::set<std::pair<int, bool>>> links;
+  for (const plan::Cycle* cycle : {&plan.once(), &plan.step()}) {
+    for (const plan::Actor& actor : cycle->actors()) {
+      for (const plan::Instruction& instruction : actor.instructions()) {
+        if (instruction.kind() != plan::Instruction::EXCHANGE) continue;
+        const Attrs attrs = SpecOf(instruction).attrs;
+        for (const int64_t peer : attrs.Ints("to")) links[attrs.Int("mesh_axis")].emplace(peer, true);
+        for (const int64_t peer : attrs.Ints("from")) links[attrs.Int("mesh_axis")].emplace(peer, false);
+      }
+    }
+  }
+  for (const auto& [axis, ends] : links) {
+    std::vector<Message> messages;
+    for (const auto& [peer, sent] : ends) messages.push_back({.peer = peer, .sent = sent});
+    RETURN_IF_ERROR(communicator.PrepareExchanges(axis, messages));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 struct Executor::LoadedPlan {
   std::shared_ptr<ResidentPlan> resident;
@@ -14,7 +39,8 @@ struct Executor::LoadedPlan {
   RunningCycle step;
 };
 
-Executor::Executor(Device& device, Peers& peers) : device_(device), peers_(peers) {}
+Executor::Executor(Device& device, Peers& peers, Communicator* communicator)
+    : device_(device), peers_(peers), communicator_(communicator) {}
 
 // Kernels go before their stream, and the stream before the memory that it may have used.
 Executor::~Executor() {
@@ -25,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(Device& device, Peers
                                                            Communicator* communicator,
                                                            const Options& options) {
   RETURN_IF_ERROR(device.AttachThread());
-  std::unique_ptr<Executor> executor(new Executor(device, peers));
+  std::unique_ptr<Executor> executor(new Executor(device, peers, communicator));
   ASSIGN_OR_RETURN(executor->lanes_, Lanes::Create(device, peers, communicator, options.timeout_seconds));
   Stream& stream = executor->lanes_->compute_stream();
   executor->store_ = options.store;
@@ -64,6 +90,7 @@ void Executor::Bind(LoadedPlan& plan) const {
 
 absl::StatusOr<int> Executor::Add(Plan plan) {
   RETURN_IF_ERROR(Wait());
+  if (communicator_ != nullptr) RETURN_IF_ERROR(PrepareExchanges(*communicator_, plan));
   ASSIGN_OR_RETURN(std::shared_ptr<ResidentPlan> resident, store_->Admit(std::move(plan)));
   return Add(std::move(resident));
 }

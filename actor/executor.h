@@ -35,7 +35,8 @@ class Executor {
   // Lets the steps that were started finish.
   ~Executor();
 
-  // Prepares a checked plan's kernels and memory, so that its steps allocate none. Returns its number.
+  // Prepares a checked plan's kernels and memory, so that its steps allocate none. Returns its number. The
+  // ranks with which it has exchanges add theirs at the same time.
   absl::StatusOr<int> Add(Plan plan);
   absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan);
   // After a Wait that succeeded. The arena shrinks if most of it is left with no use.
@@ -58,12 +59,13 @@ class Executor {
     int64_t bytes = -1;
   };
 
-  Executor(Device& device, Peers& peers);
+  Executor(Device& device, Peers& peers, Communicator* communicator);
   absl::Status Grow(SharedMemory& shared, int64_t bytes, MemoryKind kind);
   void Bind(LoadedPlan& plan) const;
 
   Device& device_;
   Peers& peers_;
+  Communicator* communicator_;
   SharedMemory arena_;
   SharedMemory host_;
   std::shared_ptr<VariableStore> store_;
