@@ -112,6 +112,15 @@ absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) {
   return plain;
 }
 
+absl::Status VariableStore::CopyOut(const std::vector<std::pair<std::string, void*>>& destinations) {
+  RETURN_IF_ERROR(device_.AttachThread());
+  for (const auto& [name, destination] : destinations) {
+    const auto& [type, memory] = variables_.at(name);
+    RETURN_IF_ERROR(stream_->Copy(destination, memory.get(), type.bytes()));
+  }
+  return stream_->Synchronize();
+}
+
 absl::Status VariableStore::Write(const std::string& name, const Tensor& tensor) {
   if (!variables_.contains(name)) return Failed("there was no memory for ", name);
   const auto& [type, memory] = variables_.at(name);

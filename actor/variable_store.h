@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -35,6 +36,11 @@ class VariableStore {
   // These take row-major tensors of the declared type and shape.
   absl::StatusOr<Tensor> Read(const std::string& name);
   absl::Status Write(const std::string& name, const Tensor& tensor);
+
+  // With the layout that it has on the device.
+  const TensorType& StoredType(const std::string& name) const { return variables_.at(name).type; }
+  // Copies variables as they are stored, each to an address in the device's host memory.
+  absl::Status CopyOut(const std::vector<std::pair<std::string, void*>>& destinations);
 
   // Whether the plan's constants follow from the variables as they are now.
   bool IsCurrent(const ResidentPlan& plan) const { return plan.constants_version == version_; }

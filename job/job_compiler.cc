@@ -1,7 +1,6 @@
 #include "job/job_compiler.h"
 
 #include <algorithm>
-#include <cstring>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -43,22 +42,6 @@ CompileOptions ForOneRun(CompileOptions options) {
   // It runs once anyway, so there is no sense in keeping its values.
   options.disabled_passes.insert({"simplify", "patterns", "fold"});
   return options;
-}
-
-Tensor PartOf(const Tensor& whole, Placement cut, int parts, int index) {
-  Shape shape = whole.shape();
-  const int64_t blocks = shape[cut.dim] / (cut.groups * cut.unit);
-  const Range share = ShareOf(blocks, parts, index);
-  shape[cut.dim] = cut.groups * share.size * cut.unit;
-  Tensor part(whole.dtype(), shape);
-  if (part.size() == 0) return part;
-  const int64_t runs = ElementCount({shape.begin(), shape.begin() + cut.dim}) * cut.groups;
-  const int64_t block_bytes = whole.bytes() / runs / blocks;
-  for (int64_t run = 0; run < runs; ++run) {
-    std::memcpy(static_cast<char*>(part.data()) + run * share.size * block_bytes,
-                BytesOf(whole).data() + (run * blocks + share.begin) * block_bytes, share.size * block_bytes);
-  }
-  return part;
 }
 
 absl::Status CheckBatchAxis(const std::vector<InputSpec>& inputs) {
@@ -284,15 +267,32 @@ bool JobCompiler::IsWholeOnAllRanks(const std::string& variable) const {
   return home.sharding == Sharding(kMeshAxes) && (strategy_.pipeline == 1 || home.stage == kEveryStage);
 }
 
-Tensors JobCompiler::OwnParts(Tensors whole) const {
+std::optional<checkpoint::Region> JobCompiler::RegionOf(const std::string& variable, int rank) const {
   const Mesh mesh = strategy_.mesh();
+  const Home& home = homes_.at(variable);
+  if (home.stage != kEveryStage && home.stage != mesh.Coordinate(rank, kStageAxis)) return std::nullopt;
+  const Box box = mesh.BoxOf(variables_.at(variable).type.shape, home.sharding, rank);
+  checkpoint::Region region = checkpoint::WholeRegion(box.whole);
+  for (const Placement& cut : home.sharding) {
+    if (!cut.split() || box.shape[cut.dim] == box.whole[cut.dim]) continue;
+    region[cut.dim].clear();
+    for (int64_t group = 0; group < cut.groups; ++group) {
+      const int64_t begin = box.starts[cut.dim] + group * (box.whole[cut.dim] / cut.groups);
+      region[cut.dim].push_back({begin, begin + box.shape[cut.dim] / cut.groups});
+    }
+  }
+  return region;
+}
+
+Tensors JobCompiler::OwnParts(Tensors whole) const {
   Tensors parts;
   for (auto& [name, tensor] : whole) {
-    const Home& home = homes_.at(name);
-    if (home.stage != kEveryStage && home.stage != mesh.Coordinate(rank_, kStageAxis)) continue;
-    for (size_t axis = 0; axis < kMeshAxes; ++axis) {
-      if (home.sharding[axis].split())
-        tensor = PartOf(tensor, home.sharding[axis], mesh.size(axis), mesh.Coordinate(rank_, axis));
+    const std::optional<checkpoint::Region> own = RegionOf(name, rank_);
+    if (!own) continue;
+    if (const Shape shape = checkpoint::ShapeOf(*own); shape != tensor.shape()) {
+      const Tensor part(tensor.dtype(), shape);
+      checkpoint::CopyOverlap(checkpoint::WholeRegion(tensor.shape()), tensor, *own, part);
+      tensor = part;
     }
     parts.emplace(name, std::move(tensor));
   }

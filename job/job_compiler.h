@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "core/graph.h"
 #include "core/plan.h"
+#include "job/checkpoint/manifest.h"
 #include "job/job_spec.h"
 
 namespace sluice {
@@ -62,6 +63,14 @@ std::vector<StepKind> KindsToPrepare(const JobSpec& spec);
 // Copyable, so that a failed attempt can be dropped. The spec and the target must outlive it.
 class JobCompiler {
  public:
+  struct KnownVariable {
+    TensorType type;  // Row-major.
+    Variable::Kind kind = Variable::Kind::kParameter;
+    Initializer initializer;
+    bool initialized = false;
+    bool counted = false;  // In the memory that is needed.
+  };
+
   JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates, const Strategy& strategy,
               int rank);
 
@@ -76,6 +85,10 @@ class JobCompiler {
   // A plan whose outputs are these variables, whole.
   absl::StatusOr<Plan> CompileGather(const std::vector<std::string>& names) const;
 
+  // Those of all ranks, with their whole types.
+  const std::map<std::string, KnownVariable>& variables() const { return variables_; }
+  // The part of a variable that a rank keeps, which may be empty. Nothing if another stage has it.
+  std::optional<checkpoint::Region> RegionOf(const std::string& variable, int rank) const;
   bool IsWholeOnAllRanks(const std::string& variable) const;
   // Of variables' whole values, the parts that this rank keeps.
   Tensors OwnParts(Tensors whole) const;
@@ -92,14 +105,6 @@ class JobCompiler {
   absl::Status CheckMemory(std::optional<int64_t> available) const;
 
  private:
-  struct KnownVariable {
-    TensorType type;  // Row-major.
-    Variable::Kind kind = Variable::Kind::kParameter;
-    Initializer initializer;
-    bool initialized = false;
-    bool counted = false;  // In the memory that is needed.
-  };
-
   CompileOptions OptionsFor(const std::string& plan_name) const;
   CompileOptions OptionsFor(StepKind kind) const;
   absl::StatusOr<Graph> Place(Graph graph, const CompileOptions& options);

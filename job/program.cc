@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
+#include "job/checkpoint/restore.h"
 #include "job/cluster_state.h"
 #include "job/program_impl.h"
 #include "job/step_inputs.h"
@@ -123,13 +124,12 @@ Program::Program(Program&&) noexcept = default;
 Program& Program::operator=(Program&&) noexcept = default;
 Program::~Program() = default;
 
-absl::Status Program::Submit(StepRequest request, std::function<void(const absl::Status&)> done) {
-  ASSIGN_OR_RETURN(const Impl::Prepared* step, impl_->Find({request.mode, request.batch}));
+absl::Status Program::Impl::Submit(StepRequest request, StepCallbacks callbacks) {
+  ASSIGN_OR_RETURN(const Prepared* step, Find({request.mode, request.batch}));
   if (!request.load && !step->inputs.empty())
     return Invalid("a step with the input \"", step->inputs[0].name, "\" needs a load callback");
-  StepCallbacks callbacks{.done = std::move(done)};
   if (request.load) {
-    callbacks.load = [step, runs = RowsOf(impl_->decision().strategy, impl_->cluster().rank(), request.batch),
+    callbacks.load = [step, runs = RowsOf(decision().strategy, cluster().rank(), request.batch),
                       load = std::move(request.load)](std::span<void* const> buffers) {
       for (const Range rows : runs) {
         const Tensors inputs = Borrow(step->inputs, buffers, rows.size);
@@ -145,10 +145,10 @@ absl::Status Program::Submit(StepRequest request, std::function<void(const absl:
       return consume(Borrow(step->outputs, buffers, std::nullopt));
     };
   }
-  return impl_->executor().Submit(step->plan, std::move(callbacks));
+  return executor().Submit(step->plan, std::move(callbacks));
 }
 
-absl::Status Program::Submit(StepRequest request) { return Submit(std::move(request), nullptr); }
+absl::Status Program::Submit(StepRequest request) { return impl_->Submit(std::move(request), {}); }
 
 absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch) {
   const Cluster& cluster = impl_->cluster();
@@ -185,17 +185,18 @@ absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::opti
       CopyRows(buffer, 0, state->outputs[name] = Tensor(buffer.dtype(), buffer.shape()));
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(Submit({mode, *batch, load, consume}, [state](const absl::Status& status) {
+  const auto done = [state](const absl::Status& status) {
     state->Update([&] {
       state->status = status;
       state->ended = true;
     });
-  }));
+  };
+  RETURN_IF_ERROR(impl_->Submit({mode, *batch, load, consume}, {.done = done}));
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [&] { return state->loaded || state->ended; });
   if (state->loaded) return Results(state);
   lock.unlock();
-  return Wait();  // The failure, once no callback can be reading the inputs.
+  return impl_->executor().Wait();  // The failure, once no callback can be reading the inputs.
 }
 
 absl::StatusOr<Results> Program::Step(const Tensors& inputs, std::optional<int64_t> batch) {
@@ -205,7 +206,11 @@ absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<i
   return Run(Mode::kEvaluate, inputs, batch);
 }
 
-absl::Status Program::Wait() { return impl_->executor().Wait(); }
+absl::Status Program::Wait() {
+  absl::Status status = impl_->executor().Wait();
+  status.Update(impl_->saver().Wait());
+  return status;
+}
 
 std::vector<int64_t> Program::Rows(int64_t batch) const {
   std::vector<int64_t> rows;
@@ -221,7 +226,7 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
   const int reader = only_rank.value_or(cluster.rank());
   if (reader < 0 || reader >= cluster.size())
     return Invalid("the weights are asked for on rank ", reader, ", but ranks are 0 to ", cluster.size() - 1);
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(impl_->executor().Wait());
   absl::StatusOr<Tensors> weights =
       ReadWeights(impl_->executor(), impl_->compiler(), reader == cluster.rank());
   // The other ranks may be waiting for this one's parts.
@@ -230,8 +235,38 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
 }
 
 absl::Status Program::SetWeights(const Tensors& weights) {
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(impl_->executor().Wait());
   return ReplaceWeights(impl_->executor().store(), impl_->compiler(), weights);
+}
+
+absl::Status Program::Save(const std::string& folder, const SaveOptions& options) {
+  if (!impl_->spec().trains())
+    return Invalid("the job does not train, so it has no run to save; use Weights");
+  if (folder.empty()) return Invalid("the folder for checkpoints has an empty name");
+  if (options.keep < 1)
+    return Invalid("the checkpoints to keep are ", options.keep, ", but must be at least 1");
+  RETURN_IF_ERROR(Wait());
+  absl::Status started =
+      Annotate("cannot save in " + folder,
+               impl_->saver().Start(impl_->executor().store(), impl_->compiler(), folder, options));
+  if (!started.ok()) impl_->cluster().Fail(started);
+  return started;
+}
+
+absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& folder) {
+  const Cluster& cluster = impl_->cluster();
+  if (folder.empty()) return Invalid("the folder for checkpoints has an empty name");
+  RETURN_IF_ERROR(Wait());
+  ASSIGN_OR_RETURN(std::optional<checkpoint::Loaded> loaded,
+                   checkpoint::LoadNewest(folder, impl_->compiler(), cluster));
+  if (!loaded) return std::nullopt;
+  if (const absl::Status written = WriteAll(impl_->executor().store(), loaded->parts); !written.ok()) {
+    cluster.Fail(written);  // The state is now half of each.
+    return written;
+  }
+  for (const std::string& path : loaded->damaged) impl_->saver().Distrust(path);
+  for (const std::string& notice : loaded->notices) impl_->AddNotice(notice);
+  return std::move(loaded->checkpoint);
 }
 
 absl::StatusOr<std::string> Program::Trace() {

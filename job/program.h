@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -44,6 +45,26 @@ struct StepRequest {
   std::function<absl::Status(const Tensors& outputs)> consume;
 };
 
+// What the caller wants kept with a checkpoint, such as where its data has got to.
+using Notes = std::map<std::string, std::string>;
+
+struct SaveOptions {
+  int keep = 2;  // The newest so many checkpoints of the folder survive.
+  Notes notes;
+  // Runs on rank 0, on another thread, once the checkpoint at `path` is complete.
+  std::function<void(const std::string& path)> saved;
+  // State that is not finite is never saved, and stops the job. With this the job goes on, and only the lack
+  // of a call to `saved` tells.
+  bool drop_if_not_finite = false;
+};
+
+struct Checkpoint {
+  std::string path;
+  int64_t step = 0;  // The training steps behind it.
+  Notes notes;
+  std::vector<std::string> skipped;  // For each newer one that is not whole: its path, and what is wrong.
+};
+
 class Program {
  public:
   Program(Program&&) noexcept;
@@ -68,7 +89,7 @@ class Program {
 
   // Queues a step. Blocks while a few are waiting already.
   absl::Status Submit(StepRequest request);
-  // Waits for every step that was started.
+  // Waits for every step and every save that was started.
   absl::Status Wait();
 
   // Parameters and statistics, under PyTorch's names and layouts.
@@ -79,6 +100,19 @@ class Program {
   // "transformer.", and its masks and its tied "lm_head.weight" may be there. Any other missing, extra or
   // misshapen tensor is listed in the error, and then nothing changes.
   absl::Status SetWeights(const Tensors& weights);
+
+  // Starts to save all state, as it is after the steps so far, as `folder`/step-N; later steps run meanwhile.
+  // All ranks must see the folder. A save that fails stops the job, and leaves the earlier checkpoints as
+  // they were.
+  absl::Status Save(const std::string& folder, const SaveOptions& options = {});
+  // Continues from the newest whole checkpoint in `folder`, whatever layout saved it. Gives nothing if the
+  // folder has none, and an error if it has only damaged ones or if they do not fit this job; then nothing
+  // changes.
+  absl::StatusOr<std::optional<Checkpoint>> Restore(const std::string& folder);
+
+  // Runs a training step slowly, without its update, and names the first op whose result is not finite, if
+  // any.
+  absl::StatusOr<std::optional<std::string>> FindNotFinite(StepRequest request);
 
   // For a job built with Trace: what each actor did and when, on all ranks, in Chrome's JSON format.
   absl::StatusOr<std::string> Trace();
@@ -92,7 +126,6 @@ class Program {
   friend class JobBuilder;
   class Impl;
   explicit Program(std::unique_ptr<Impl> impl);
-  absl::Status Submit(StepRequest request, std::function<void(const absl::Status&)> done);
   absl::StatusOr<Results> Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch);
 
   std::unique_ptr<Impl> impl_;

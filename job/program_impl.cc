@@ -1,7 +1,8 @@
 #include "job/program_impl.h"
 
-#include <set>
+#include <cstdlib>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/status.h"
@@ -20,21 +21,22 @@ std::string Describe(const Strategy& strategy, Precision precision) {
                       "\nthe precision ", kPrecisions[static_cast<size_t>(precision)]);
 }
 
-absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
-  const Conversation conversation = ConversationOf(plan);
-  std::map<size_t, std::set<std::pair<int, bool>>>
-      links;  // For each axis: peers, and whether it sends to them.
-  for (const auto* turns : {&conversation.once, &conversation.step}) {
-    for (const Conversation::Turn& turn : *turns) {
-      for (const Conversation::Message& message : turn.messages)
-        links[turn.axis].emplace(conversation.mesh.Coordinate(message.peer, turn.axis), message.sent);
-    }
-  }
-  for (const auto& [axis, ends] : links) {
-    std::vector<Message> messages;
-    for (const auto& [peer, sent] : ends) messages.push_back({.peer = peer, .sent = sent});
-    RETURN_IF_ERROR(communicator.PrepareExchanges(axis, messages));
-  }
+double TimeoutOf(const JobSpec& spec) {
+  return spec.timeout_seconds.value_or(Executor::Options().timeout_seconds);
+}
+
+// NCCL would choose among algorithms that add in different orders, one of them inside the switch. It takes a
+// choice only from the environment.
+absl::Status PinNcclAlgorithm(const Cluster& cluster) {
+  constexpr char kVariable[] = "NCCL_ALGO";
+  constexpr char kRing[] = "Ring";
+  const char* given = std::getenv(kVariable);
+  // Also keeps ranks that are threads of one process from reading the environment while it changes.
+  RETURN_IF_ERROR(cluster.Agree(
+      given == nullptr || absl::EqualsIgnoreCase(given, kRing)
+          ? absl::OkStatus()
+          : Invalid(kVariable, " is \"", given, "\", but a deterministic job needs it unset or ", kRing)));
+  setenv(kVariable, kRing, /*replace=*/0);
   return absl::OkStatus();
 }
 
@@ -46,11 +48,13 @@ Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend, Decision dec
       backend_(std::move(backend)),
       available_bytes_(backend_.device->AvailableBytes()),
       decision_(std::move(decision)),
-      compiler_(spec_, backend_.device->target(), decision_.rates, decision_.strategy, cluster_.rank()) {}
+      compiler_(spec_, backend_.device->target(), decision_.rates, decision_.strategy, cluster_.rank()),
+      saver_(cluster_, *backend_.device, TimeoutOf(spec_)) {}
 
 absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSpec& spec,
                                                                      const Cluster& cluster) {
   RETURN_IF_ERROR(cluster.Agree(CheckSpec(spec)));
+  cluster.state().peers->SetTimeout(TimeoutOf(spec));
   absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
   RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
   const Device& device = *backend->device;
@@ -81,12 +85,12 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
   RETURN_IF_ERROR(cluster_.Agree(executor_ == nullptr ? StartExecutor() : executor_->Wait()));
 
   const auto load = [&]() -> absl::Status {
-    for (size_t i = 0; i < steps.size() && communicator_ != nullptr; ++i)
-      RETURN_IF_ERROR(PrepareExchanges(*communicator_, steps[i].plan));
     std::map<StepKind, Prepared> added;
     for (size_t i = 0; i < kinds.size(); ++i) {
-      ASSIGN_OR_RETURN(const int plan, executor_->Add(std::move(steps[i].plan)));
-      added[kinds[i]] = {plan, std::move(steps[i].inputs), std::move(steps[i].outputs)};
+      const absl::StatusOr<int> plan = executor_->Add(std::move(steps[i].plan));
+      // Adding the next one may wait for other ranks.
+      RETURN_IF_ERROR(cluster_.Agree(plan.status()));
+      added[kinds[i]] = {*plan, std::move(steps[i].inputs), std::move(steps[i].outputs)};
     }
     RETURN_IF_ERROR(Initialize(*executor_, std::move(initialization)));
     prepared_.merge(added);
@@ -101,9 +105,11 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
 
 absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
                                             const std::vector<CompiledStep>& steps) const {
-  std::vector<std::string> facts{
-      absl::StrCat("the device ", device().target().properties().name), absl::StrCat("the seed ", spec_.seed),
-      Describe(decision_.strategy, spec_.precision), absl::StrCat(kinds.size(), " plans")};
+  std::vector<std::string> facts{absl::StrCat("the device ", device().target().properties().name),
+                                 absl::StrCat("the seed ", spec_.seed),
+                                 Describe(decision_.strategy, spec_.precision),
+                                 spec_.deterministic ? "deterministic: true" : "deterministic: false",
+                                 absl::StrCat(kinds.size(), " plans")};
   for (size_t i = 0; i < kinds.size(); ++i) {
     facts.push_back(absl::StrCat(kinds[i].mode == Mode::kTrain ? "a training" : "an evaluation", " batch of ",
                                  kinds[i].batch));
@@ -129,12 +135,13 @@ absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
 absl::Status Program::Impl::StartExecutor() {
   Peers& peers = *cluster_.state().peers;
   if (peers.size() > 1) {
+    if (spec_.deterministic && device().target().properties().name == "cuda")
+      RETURN_IF_ERROR(PinNcclAlgorithm(cluster_));
     ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(peers, device()));
     const Strategy& strategy = decision_.strategy;
     RETURN_IF_ERROR(communicator_->Connect(Mesh::Of(1, strategy.pipeline, strategy.data, strategy.tensor)));
   }
-  Executor::Options options{.trace = spec_.trace};
-  options.timeout_seconds = spec_.timeout_seconds.value_or(options.timeout_seconds);
+  const Executor::Options options{.timeout_seconds = TimeoutOf(spec_), .trace = spec_.trace};
   ASSIGN_OR_RETURN(executor_, Executor::Create(device(), peers, communicator_.get(), options));
   return absl::OkStatus();
 }

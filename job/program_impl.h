@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "actor/executor.h"
 #include "job/backend.h"
+#include "job/checkpoint/saver.h"
 #include "job/job_compiler.h"
 #include "job/planner/planner.h"
 #include "job/program.h"
@@ -26,6 +27,8 @@ class Program::Impl {
   // All ranks call these two together, and all get the same error.
   static absl::StatusOr<std::unique_ptr<Impl>> Create(const JobSpec& spec, const Cluster& cluster);
   absl::StatusOr<const Prepared*> Find(StepKind kind);
+  // Sets the `load` and `consume` of `callbacks` from the request's, and queues the step.
+  absl::Status Submit(StepRequest request, StepCallbacks callbacks);
 
   // The batch sizes that are compiled for `mode`, and the job's own.
   std::vector<int64_t> KnownBatches(Mode mode) const;
@@ -36,6 +39,8 @@ class Program::Impl {
   const Cluster& cluster() const { return cluster_; }
   Device& device() const { return *backend_.device; }
   Executor& executor() const { return *executor_; }
+  checkpoint::Saver& saver() { return saver_; }
+  void AddNotice(std::string notice) { decision_.notices.push_back(std::move(notice)); }
 
  private:
   Impl(JobSpec spec, Cluster cluster, Backend backend, Decision decision);
@@ -52,6 +57,7 @@ class Program::Impl {
   Decision decision_;
   JobCompiler compiler_;
   std::map<StepKind, Prepared> prepared_;
+  checkpoint::Saver saver_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Executor> executor_;  // Last, since its steps use all of the above.
 };

@@ -8,19 +8,6 @@
 namespace sluice {
 namespace {
 
-absl::Status WriteAll(VariableStore& store, const Tensors& tensors) {
-  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(store.Write(name, tensor));
-  return absl::OkStatus();
-}
-
-absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
-  ASSIGN_OR_RETURN(const int number, executor.Add(std::move(plan)));
-  RETURN_IF_ERROR(executor.Submit(number, std::move(callbacks)));
-  RETURN_IF_ERROR(executor.Wait());
-  executor.Remove(number);
-  return absl::OkStatus();
-}
-
 // The weights that are spread over the ranks, a few at a time, so that none needs room for them all.
 std::vector<std::vector<std::string>> RoundsOfGathering(const JobCompiler& compiler) {
   constexpr int64_t kRoundBytes = int64_t{16} << 20;
@@ -39,6 +26,19 @@ std::vector<std::vector<std::string>> RoundsOfGathering(const JobCompiler& compi
 }
 
 }  // namespace
+
+absl::Status WriteAll(VariableStore& store, const Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(store.Write(name, tensor));
+  return absl::OkStatus();
+}
+
+absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
+  ASSIGN_OR_RETURN(const int number, executor.Add(std::move(plan)));
+  RETURN_IF_ERROR(executor.Submit(number, std::move(callbacks)));
+  RETURN_IF_ERROR(executor.Wait());
+  executor.Remove(number);
+  return absl::OkStatus();
+}
 
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given) {
   ASSIGN_OR_RETURN(Tensors matched, MatchWeights(compiler.WeightTypes(), given));

@@ -27,28 +27,32 @@ using Json = nlohmann::json;
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int kMaxNesting = 16;
+constexpr int64_t kMaxValues = int64_t{1} << 22;
 constexpr char kMetadata[] = "__metadata__";
-constexpr DType kDTypes[] = {DType::kF32, DType::kF64, DType::kF16, DType::kBF16,
-                             DType::kI64, DType::kI32, DType::kU8,  DType::kBool};
 
 std::string StoredName(DType dtype) { return absl::AsciiStrToUpper(NameOf(dtype)); }
 
-// The parser would spend a hundred bytes on each bracket of a hostile text.
-bool NestsTooDeeply(std::string_view text) {
+// The parser would spend a hundred bytes on each bracket or comma of a hostile text.
+absl::Status CheckExtent(std::string_view what, std::string_view text) {
   int64_t depth = 0;
+  int64_t values = 0;
   bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
+  for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     if (letter == '\\') ++i;
     if (letter == '"') in_string = !in_string;
-    if (!in_string && (letter == '[' || letter == '{')) ++depth;
-    if (!in_string && (letter == ']' || letter == '}')) --depth;
+    if (in_string) continue;
+    if ((letter == '[' || letter == '{') && ++depth > kMaxNesting)
+      return Invalid(what, " nests more than ", kMaxNesting, " levels deep");
+    if (letter == ']' || letter == '}') --depth;
+    if ((letter == ',' || letter == '[' || letter == '{') && ++values > kMaxValues)
+      return Invalid(what, " has more than ", kMaxValues, " values");
   }
-  return depth > kMaxNesting;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Json> ParseObject(std::string_view what, const std::string& text) {
-  if (NestsTooDeeply(text)) return Invalid(what, " nests more than ", kMaxNesting, " levels deep");
+  RETURN_IF_ERROR(CheckExtent(what, text));
   Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.is_object()) return Invalid(what, " is not a JSON object");
   return json;
@@ -70,8 +74,8 @@ absl::StatusOr<Entry> ParseEntry(const Json& json) {
   const auto stored = json.find("dtype");
   if (stored == json.end() || !stored->is_string()) return Invalid("it has no \"dtype\"");
   const auto name = stored->get<std::string>();
-  const DType* dtype = std::ranges::find(kDTypes, name, StoredName);
-  if (dtype == std::end(kDTypes)) {
+  const DType* dtype = std::ranges::find(kStoredTypes, name, StoredName);
+  if (dtype == std::end(kStoredTypes)) {
     return Invalid("the type ", name, " is not supported; use F32, F64, F16, BF16, I64, I32, U8 or BOOL");
   }
   ASSIGN_OR_RETURN(Shape shape, Sizes(json, "shape"));
@@ -207,8 +211,8 @@ absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
   return path.ends_with(".json") ? LoadShards(path) : LoadFile(path);
 }
 
-absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
-  if (tensors.contains(kMetadata)) return Invalid(path, ": no tensor may be named ", kMetadata);
+absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start) {
+  if (tensors.contains(kMetadata)) return Invalid("no tensor may be named ", kMetadata);
   // Widest types first, so that each tensor is aligned for readers that map the file.
   std::vector<const Tensors::value_type*> order;
   for (const auto& named : tensors) order.push_back(&named);
@@ -216,7 +220,7 @@ absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, Fi
 
   Json header;
   header[kMetadata]["format"] = "pt";
-  std::vector<std::string_view> pieces(2);  // The header's length and the header come first.
+  std::vector<std::string_view> pieces(1);
   int64_t offset = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;
@@ -230,13 +234,21 @@ absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, Fi
   try {
     text = header.dump();
   } catch (const Json::type_error&) {
-    return Invalid(path, ": tensor names must be UTF-8");
+    return Invalid("tensor names must be UTF-8");
   }
   const uint64_t length = RoundUp(std::ssize(text), kLengthBytes);
   text.resize(length, ' ');
-  pieces[0] = {reinterpret_cast<const char*>(&length), kLengthBytes};
-  pieces[1] = text;
-  return ReplaceFile(path, pieces, files);
+  // What could not be read back is not saved.
+  RETURN_IF_ERROR(CheckExtent("the header", text));
+  start = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  pieces[0] = start;
+  return pieces;
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
+  std::string start;
+  const absl::StatusOr<std::vector<std::string_view>> pieces = EncodeSafetensors(tensors, start);
+  return pieces.ok() ? ReplaceFile(path, *pieces, files) : Annotate(path, pieces.status());
 }
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors) {

@@ -5,6 +5,8 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
@@ -12,6 +14,11 @@
 
 namespace sluice {
 
+inline constexpr DType kStoredTypes[] = {DType::kF32, DType::kF64, DType::kF16, DType::kBF16,
+                                         DType::kI64, DType::kI32, DType::kU8,  DType::kBool};
+
+// A file's bytes, as views of `start`, which this fills, and of the tensors.
+absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start);
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files);
 
 // For reading a file in parts.

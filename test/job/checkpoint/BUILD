@@ -1,0 +1,20 @@
+cc_test(
+    name = "checkpoint_test",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    data = glob(
+        ["version1/**"],
+        allow_empty = True,
+    ),
+    tags = [
+        "asan",
+        "tsan",
+    ],
+    deps = [
+        "//test/job/files:scratch",
+        "//test/job/parallel:jobs",
+        "@env//:gtest_main",
+    ],
+)
