@@ -4,10 +4,7 @@ cc_test(
         "*.cc",
         "*.h",
     ]),
-    data = glob(
-        ["version1/**"],
-        allow_empty = True,
-    ),
+    data = glob(["version1/**"]),
     tags = [
         "asan",
         "tsan",
