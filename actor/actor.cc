@@ -118,8 +118,13 @@ void Actor::Bind(const Spaces& spaces) {
 absl::Status Actor::Fire(int64_t firing, Stream* stream, Communicator* communicator,
                          const StepCallbacks& callbacks) const {
   for (const Action& action : actions_) {
-    const absl::Status status = Perform(action, action.by_firing[firing % std::ssize(action.by_firing)],
-                                        stream, communicator, callbacks);
+    const Addresses& addresses = action.by_firing[firing % std::ssize(action.by_firing)];
+    const auto perform = [&] { return Perform(action, addresses, stream, communicator, callbacks); };
+    const absl::Status status =
+        callbacks.inspect
+            ? callbacks.inspect({*plan_, *action.instruction, addresses.inputs, addresses.outputs, stream},
+                                perform)
+            : perform();
     if (!status.ok()) return Annotate(action.instruction->origin(), status);
   }
   return absl::OkStatus();

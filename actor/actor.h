@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/communicator.h"
 #include "core/device.h"
@@ -19,12 +20,23 @@ namespace sluice {
 // Called with the addresses of a step's inputs, to fill, or of its outputs, to read.
 using HostCallback = std::function<absl::Status(std::span<void* const> buffers)>;
 
+// An instruction that is about to be carried out.
+struct Operation {
+  const Plan& plan;
+  const plan::Instruction& instruction;
+  std::span<void* const> inputs;
+  std::span<void* const> outputs;
+  Stream* stream;  // Null where the host does the work.
+};
+
 // Any of them may be null.
 struct StepCallbacks {
   HostCallback load;
   HostCallback consume;
   // Called once, when the step has ended or the job has failed. It may not use the executor.
   std::function<void(const absl::Status&)> done;
+  // Called in place of each instruction, on its lane's thread. It must call `perform`, once.
+  std::function<absl::Status(const Operation&, absl::FunctionRef<absl::Status()> perform)> inspect;
 };
 
 // Where a plan's spaces are.

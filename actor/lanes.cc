@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -18,6 +19,10 @@ constexpr size_t kMaxRunningSteps = 3;
 constexpr auto kSpin = std::chrono::microseconds(5);
 constexpr auto kEventPollInterval = std::chrono::microseconds(20);
 constexpr auto kWatchInterval = std::chrono::milliseconds(50);
+constexpr auto kHeartbeatLead = std::chrono::seconds(1);
+// If the watchdog oversleeps by this much, the process was suspended, which is no stall.
+constexpr auto kSuspension = std::chrono::seconds(1);
+constexpr std::string_view kStalled = " made no progress for ";
 
 bool RunsOnHost(plan::Lane lane) { return lane == plan::LOADER || lane == plan::CONSUMER; }
 
@@ -240,11 +245,17 @@ absl::Status Lanes::AwaitOnHost(Event& event) {
 void Lanes::Watch() {
   pthread_setname_np(pthread_self(), "watchdog");
   absl::Status status = device_.AttachThread();
-  while (status.ok()) {
+  // If a rank has fallen silent, let its heartbeats run out first: they tell which one it is.
+  const auto patience =
+      timeout_ + std::min<decltype(timeout_)>(timeout_ / 2, kHeartbeatLead) * (peers_.size() > 1 ? 1 : 0);
+  for (Clock::time_point awake = Clock::now(); status.ok();) {
     std::unique_lock lock(mutex_);
     if (watchdog_wake_.wait_for(lock, kWatchInterval, [&] { return stopping_; })) return;
-    if (!running_.empty() && Clock::now() - last_progress_ > timeout_) {
-      status = absl::DeadlineExceededError(DescribeStall());
+    const Clock::time_point before = std::exchange(awake, Clock::now());
+    if (awake - before > kSuspension) last_progress_ = awake;
+    if (!running_.empty() && awake - last_progress_ > patience) {
+      status = absl::DeadlineExceededError(
+          absl::StrCat("rank ", peers_.rank(), kStalled, timeout_.count(), " s", DescribeWaits()));
       // A callback that is stuck keeps this from being returned.
       LOG_IF(ERROR, lanes_[plan::LOADER].firing || lanes_[plan::CONSUMER].firing) << status.message();
     }
@@ -262,6 +273,11 @@ void Lanes::Fail(const absl::Status& status) {
   // The job's first failure, of which this one may be just an echo.
   failure_ = peers_.status();
   failure_.Update(status);
+  if (absl::IsDeadlineExceeded(failure_) && !absl::StrContains(failure_.message(), kStalled) &&
+      !running_.empty()) {
+    failure_ = absl::DeadlineExceededError(
+        absl::StrCat(failure_.message(), "; rank ", peers_.rank(), " is in a step", DescribeWaits()));
+  }
   stopping_ = true;
   for (const std::shared_ptr<Step>& step : running_) {
     if (step->callbacks.done) step->callbacks.done(failure_);
@@ -269,8 +285,8 @@ void Lanes::Fail(const absl::Status& status) {
   Signal();
 }
 
-std::string Lanes::DescribeStall() const {
-  std::string text = absl::StrCat("rank ", peers_.rank(), " made no progress for ", timeout_.count(), " s");
+std::string Lanes::DescribeWaits() const {
+  std::string text;
   const auto describe = [&](const Actor& actor, bool running) {
     const plan::Actor& spec = actor.spec();
     absl::StrAppend(&text, "; \"", spec.name(), "\"");

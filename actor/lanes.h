@@ -96,7 +96,8 @@ class Lanes {
   // False once the lanes are stopping.
   bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor);
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps);
-  std::string DescribeStall() const;
+  // Each part begins with "; ".
+  std::string DescribeWaits() const;
 
   Device& device_;
   Peers& peers_;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/optimizer.h"
 #include "core/status.h"
@@ -208,16 +209,19 @@ bool PlannerChooses(const Section& section, const Field& field) {
   return field.number() != Parallel::kSyncBatchNormFieldNumber;
 }
 
+bool IsShown(const Section& section, const Field& field) {
+  return ValueCount(section, field) > 0 || (HasDefault(field) && !PlannerChooses(section, field));
+}
+
 void EmitSection(const Section& section, YAML::Emitter& out) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   out << YAML::BeginMap;
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
-    const int count = ValueCount(section, *field);
-    if (count == 0 && (!HasDefault(*field) || PlannerChooses(section, *field))) continue;
+    if (!IsShown(section, *field)) continue;
     out << YAML::Key << std::string(field->name()) << YAML::Value;
     if (field->is_repeated()) {
       out << YAML::Flow << YAML::BeginSeq;
-      for (int i = 0; i < count; ++i) EmitScalar(section, *field, i, out);
+      for (int i = 0; i < ValueCount(section, *field); ++i) EmitScalar(section, *field, i, out);
       out << YAML::EndSeq;
     } else if (field->message_type() != nullptr) {
       EmitSection(reflection.GetMessage(section, field), out);
@@ -228,8 +232,24 @@ void EmitSection(const Section& section, YAML::Emitter& out) {
   out << YAML::EndMap;
 }
 
-absl::Status ReadYaml(const std::string& path, JobFile& file) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
+void AddValues(const Section& section, const std::string& key, std::map<std::string, std::string>& values) {
+  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
+    if (!IsShown(section, *field) || RuleOf(*field).path()) continue;
+    const std::string child = JoinKey(key, field->name());
+    if (field->is_repeated()) {
+      std::vector<std::string> items(ValueCount(section, *field));
+      for (int i = 0; i < std::ssize(items); ++i) items[i] = config::ScalarText(section, *field, i);
+      values[child] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+    } else if (field->message_type() != nullptr) {
+      if (field->containing_oneof() != nullptr) values[key] = field->name();
+      AddValues(section.GetReflection()->GetMessage(section, field), child, values);
+    } else {
+      values[child] = config::ScalarText(section, *field);
+    }
+  }
+}
+
+absl::Status ReadYaml(const std::string& path, const std::string& text, JobFile& file) {
   const absl::StatusOr<YamlNode::Pointer> tree = ParseYaml(text);
   if (!tree.ok()) return Invalid(path, ":", tree.status().message());
   const YamlNode& root = **tree;
@@ -266,7 +286,8 @@ absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector
                                       Use use) {
   JobFile file{.is_bare_model = absl::EndsWithIgnoreCase(path, ".onnx")};
   if (!file.is_bare_model) {
-    RETURN_IF_ERROR(ReadYaml(path, file));
+    ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
+    RETURN_IF_ERROR(ReadYaml(path, text, file));
   } else if (use == Use::kInference) {
     file.places.Set("", path);
     file.job.mutable_model()->mutable_onnx()->set_path(path);
@@ -281,6 +302,19 @@ absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector
     }
   }
   return file;
+}
+
+absl::StatusOr<JobFile> JobFile::Parse(const std::string& name, const std::string& text) {
+  JobFile file;
+  RETURN_IF_ERROR(ReadYaml(name, text, file));
+  RETURN_IF_ERROR(CheckSection(file.job, "", file.places, Use::kTraining));
+  return file;
+}
+
+std::map<std::string, std::string> ValuesByKey(const config::Job& job) {
+  std::map<std::string, std::string> values;
+  AddValues(job, "", values);
+  return values;
 }
 
 std::string ToYaml(const config::Job& job) {

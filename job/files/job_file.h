@@ -41,6 +41,8 @@ struct JobFile {
   // any rival such as `epochs` for `steps`. Its paths are relative to the current folder.
   static absl::StatusOr<JobFile> Read(const std::string& path, const std::vector<std::string>& overrides = {},
                                       Use use = Use::kTraining);
+  // Reads what ToYaml gave. Errors quote `name`.
+  static absl::StatusOr<JobFile> Parse(const std::string& name, const std::string& text);
 
   config::Job job;  // Its paths are absolute.
   KeyPlaces places;
@@ -50,5 +52,9 @@ struct JobFile {
 // With defaults filled in, except those that `parallel.auto` chooses. Reading it gives the same job, from any
 // folder.
 std::string ToYaml(const config::Job& job);
+
+// The same by dotted key, but without paths. A section that makes a choice has it as its value, as in
+// {"optimizer", "sgd"}.
+std::map<std::string, std::string> ValuesByKey(const config::Job& job);
 
 }  // namespace sluice

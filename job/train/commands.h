@@ -24,12 +24,24 @@ absl::StatusOr<int> RanksOfJob(const JobOptions& options);
 struct RunOptions {
   std::optional<std::string> folder;  // runs/<the job file's name> by default.
   bool overwrite = false;
+  // Continues from the newest checkpoint of the run that is there, if there is one.
+  bool resume = false;
   bool trace = false;
+  // Names of the launches that this process is part of, which last across restarts. The folder keeps them.
+  std::vector<std::string> launches;
+  // Those that have started it again. A run of one of them is resumed, whatever the flags above say.
+  std::vector<std::string> restarted_by;
 };
 
-// Every rank calls these two. Rank 0 writes the files and prints to stdout; all ranks get the same error.
-absl::Status RunJob(const JobOptions& options, const RunOptions& run, const Cluster& cluster);
+// Every rank calls these two. Rank 0 writes the files and prints to stdout, and its RunOptions hold for all,
+// apart from the folder's path. All ranks get the same error, which is OutOfRange if training diverged.
+absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster);
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
+
+// For a signal handler on any one rank: makes all ranks of RunJob save the same step and return OK.
+void InterruptRun(int signal);
+// The signal, to whichever rank, for which RunJob left work undone. 0 if it did not.
+int InterruptingSignal();
 
 // These two run in this process alone. The job may lack the keys of training, or be just an .onnx file.
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,

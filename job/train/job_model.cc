@@ -57,15 +57,24 @@ models::Gpt2Options Gpt2Of(const config::Gpt2& gpt2) {
 constexpr std::string_view kGpt2Body = "transformer.";
 constexpr char kGpt2Head[] = "lm_head.weight";
 
-Tensors WithGpt2Names(const Tensors& weights, const std::set<std::string>& loaded) {
+// Checkpoints hold these words.
+constexpr char kBare[] = "bare";
+constexpr char kBareWithHead[] = "bare with head";
+
+std::string Gpt2NamingOf(const Tensors& loaded) {
   const auto came_with = [&](std::string_view end) {
-    return std::ranges::any_of(loaded, [&](const std::string& name) { return name.ends_with(end); });
+    return std::ranges::any_of(loaded, [&](const auto& weight) { return weight.first.ends_with(end); });
   };
-  const bool bare = !loaded.empty() && !came_with(absl::StrCat(kGpt2Body, "wpe.weight"));
+  if (came_with(absl::StrCat(kGpt2Body, "wpe.weight"))) return "";
+  return came_with(kGpt2Head) ? kBareWithHead : kBare;
+}
+
+Tensors WithGpt2Names(const Tensors& weights, const std::string& naming) {
+  const bool bare = !naming.empty();
   Tensors named;
   for (const auto& [name, tensor] : weights)
     named.emplace(bare ? absl::StripPrefix(name, kGpt2Body) : name, tensor);
-  if (!bare || came_with(kGpt2Head)) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
+  if (naming != kBare) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
   return named;
 }
 
@@ -168,7 +177,7 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   builder.Location(file_->places.Of(key())).Seed(job.seed()).Device(kDevices[job.device()]);
   constexpr Precision kPrecisions[config::Job::Precision_ARRAYSIZE] = {Precision::kF32, Precision::kTf32,
                                                                        Precision::kBf16, Precision::kF16};
-  builder.MixedPrecision(kPrecisions[job.precision()]);
+  builder.MixedPrecision(kPrecisions[job.precision()]).Deterministic(job.deterministic());
   if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
   if (job.has_threads()) builder.Threads(job.threads());
   if (job.has_timeout()) builder.Timeout(job.timeout());
@@ -184,8 +193,7 @@ absl::Status JobModel::LoadWeights(const Cluster& cluster,
   if (weights.ok() && onnx_) weights = WithoutBuffers(onnx_->buffers(), *std::move(weights));
   absl::Status status = cluster.Agree(weights.status());
   if (status.ok()) status = cluster.Agree(Annotate(path, set(*weights)));
-  if (status.ok())
-    std::ranges::copy(std::views::keys(*weights), std::inserter(loaded_names_, loaded_names_.end()));
+  if (status.ok() && file_->job.model().has_gpt2()) naming_ = Gpt2NamingOf(*weights);
   return file_->places.Blame("model.weights", status);
 }
 
@@ -230,7 +238,7 @@ std::string JobModel::DescribeTraining() const {
 }
 
 Tensors JobModel::AsSaved(Tensors weights) const {
-  if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, loaded_names_);
+  if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, naming_);
   if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
   return weights;
 }

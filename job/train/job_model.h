@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -58,13 +57,16 @@ class JobModel {
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`.
   Tensors AsSaved(Tensors weights) const;
+  // Which of a model's forms those names have, so that a resumed run needs no `model.weights`.
+  const std::string& naming() const { return naming_; }
+  void set_naming(std::string naming) const { naming_ = std::move(naming); }
 
  private:
   explicit JobModel(const JobFile& file) : file_(&file) {}
 
   const JobFile* file_;
   std::optional<OnnxModel> onnx_;
-  mutable std::set<std::string> loaded_names_;
+  mutable std::string naming_;
 };
 
 }  // namespace sluice

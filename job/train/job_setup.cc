@@ -10,6 +10,7 @@
 #include "core/tensor_type.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
+#include "job/train/job_changes.h"
 
 namespace sluice {
 namespace {
@@ -89,6 +90,7 @@ absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
 absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster& cluster) {
   absl::StatusOr<JobSetup> setup = Open(options);
   RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData() : setup.status()));
+  RETURN_IF_ERROR(CheckRanksAgree(*setup, cluster));
   return setup;
 }
 
@@ -219,9 +221,11 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
 absl::StatusOr<Program> JobSetup::Compile(const JobBuilder& builder, const Cluster& cluster) const {
   absl::StatusOr<Program> program = builder.Compile(cluster);
   if (!program.ok()) return Locate(program.status());
-  RETURN_IF_ERROR(
-      model_.LoadWeights(cluster, [&](const Tensors& weights) { return program->SetWeights(weights); }));
   return program;
+}
+
+absl::Status JobSetup::LoadWeights(Program& program, const Cluster& cluster) const {
+  return model_.LoadWeights(cluster, [&](const Tensors& weights) { return program.SetWeights(weights); });
 }
 
 absl::StatusOr<PlanSummary> JobSetup::Plan(int ranks) const {

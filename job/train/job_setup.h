@@ -23,7 +23,8 @@ class JobSetup {
  public:
   // Reads the job file and the headers of its data.
   static absl::StatusOr<JobSetup> Open(const JobOptions& options);
-  // For a job that will run: checks all its data too. Every rank calls it, and gets the same error.
+  // For a job that will run: checks all its data too, and that the ranks have one job. Every rank calls it,
+  // and gets the same error.
   static absl::StatusOr<JobSetup> Load(const JobOptions& options, const Cluster& cluster);
 
   const JobFile& file() const { return *file_; }
@@ -35,8 +36,10 @@ class JobSetup {
 
   // Prepares every batch size that the run will meet.
   JobBuilder Builder(bool with_evaluation) const;
-  // These quote the job file in errors. The program starts from the job's `weights`, if it names any.
+  // These quote the job file in errors.
   absl::StatusOr<Program> Compile(const JobBuilder& builder, const Cluster& cluster) const;
+  // Gives the program the job's `model.weights`, if it names any.
+  absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
   absl::StatusOr<PlanSummary> Plan(int ranks) const;
 
  private:

@@ -17,6 +17,7 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) 
   std::vector<double> laps;
   Stopwatch clock;
   ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
+  RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
   const double compile_ms = clock.LapMilliseconds();
   if (cluster.rank() == 0) {
     Print(absl::StrCat("timing ", Plural(setup.steps(), "step"), " on ", Plural(cluster.size(), "rank"),

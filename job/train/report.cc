@@ -75,7 +75,8 @@ double Stopwatch::LapMilliseconds() {
   return static_cast<double>(std::chrono::ceil<std::chrono::microseconds>(start_ - previous).count()) / 1000;
 }
 
-Progress::Progress(int64_t steps) : steps_(steps), terminal_(CanRedraw()) {}
+Progress::Progress(int64_t done, int64_t steps)
+    : first_step_(done + 1), steps_(steps), terminal_(CanRedraw()) {}
 
 Progress::~Progress() {
   if (bar_shown_) Print("\n");
@@ -85,12 +86,12 @@ void Progress::Step(int64_t step, int64_t samples, double loss, double milliseco
   window_ = {window_.steps + 1, window_.samples + samples, window_.loss + loss,
              window_.seconds + milliseconds / 1000};
   const bool due = window_.seconds >= (terminal_ ? kSecondsBetweenBars : kSecondsBetweenLines);
-  if (!due && step != 1 && step != steps_) return;
+  if (!due && step != first_step_ && step != steps_) return;
 
   const Window window = std::exchange(window_, {});
   const auto count = static_cast<double>(window.steps);
   // The first step is no guide to the others.
-  const double weight = step - window.steps <= 1 ? 1 : 0.3;
+  const double weight = step - window.steps <= first_step_ ? 1 : 0.3;
   step_seconds_ = std::lerp(step_seconds_, window.seconds / count, weight);
   const std::string figures =
       absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %s left", step, steps_, window.loss / count,

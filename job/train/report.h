@@ -45,7 +45,8 @@ class Stopwatch {
 // On a terminal, a bar that is redrawn in place; otherwise a plain line every few seconds.
 class Progress {
  public:
-  explicit Progress(int64_t steps);
+  // `done` steps are behind it already.
+  Progress(int64_t done, int64_t steps);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   // Leaves the cursor on a fresh line, for an error that may follow.
@@ -67,6 +68,7 @@ class Progress {
 
   void DrawBar(int64_t step, const std::string& figures);
 
+  int64_t first_step_;
   int64_t steps_;
   bool terminal_;
   bool bar_shown_ = false;

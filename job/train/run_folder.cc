@@ -1,8 +1,13 @@
 #include "job/train/run_folder.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <system_error>
 
+#include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/files/file_system.h"
@@ -16,8 +21,22 @@ constexpr std::string_view kModel = "model.safetensors";
 constexpr std::string_view kJob = "job.yaml";
 constexpr std::string_view kTrace = "trace.json";
 constexpr std::string_view kResults[] = {kMetrics, kModel, kJob, kTrace};
+constexpr std::string_view kCheckpoints = "checkpoints";
+constexpr std::string_view kLaunches = "launch.txt";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
 constexpr std::string_view kLogs = "logs";
+
+// The paths of those entries of a folder whose names match. The folder need not exist.
+std::vector<std::string> Matching(const std::string& folder, const std::string& pattern) {
+  std::vector<std::string> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    if (fnmatch(pattern.c_str(), entry->path().filename().c_str(), 0) == 0) paths.push_back(entry->path());
+  }
+  return paths;
+}
+
+absl::Status Replace(const std::string& path, std::string_view text) { return ReplaceFile(path, {&text, 1}); }
 
 }  // namespace
 
@@ -26,43 +45,106 @@ std::string RunFolder::DefaultFor(const std::string& job_path) {
 }
 
 std::string RunFolder::PathOf(std::string_view name) const { return std::filesystem::path(path_) / name; }
+std::string RunFolder::job_path() const { return PathOf(kJob); }
+std::string RunFolder::checkpoints_path() const { return PathOf(kCheckpoints); }
+
+bool RunFolder::Has(std::string_view name) const {
+  std::error_code error;
+  return std::filesystem::exists(PathOf(name), error);
+}
+
+// With drafts. A folder of this name is common, so whatever else it holds is the user's.
+std::vector<std::string> RunFolder::Checkpoints() const {
+  std::vector<std::string> paths = Matching(checkpoints_path(), "step-[0-9]*");
+  std::erase_if(paths, [](const std::string& path) {
+    std::error_code error;
+    return !std::filesystem::is_directory(path, error);
+  });
+  return paths;
+}
+
+bool RunFolder::HasRun() const { return Has(kMetrics) || !Checkpoints().empty(); }
+bool RunFolder::HasJob() const { return Has(kJob); }
+bool RunFolder::HasModel() const { return Has(kModel); }
+
+bool RunFolder::IsOf(const std::vector<std::string>& launches) const {
+  std::ifstream names(PathOf(kLaunches));
+  for (std::string name; std::getline(names, name);) {
+    if (std::ranges::count(launches, name) > 0) return true;
+  }
+  return false;
+}
 
 absl::Status RunFolder::CheckUnused() const {
+  const auto refuse = [&](const std::string& path) {
+    return Invalid(path, " exists already; choose another folder with --out, or pass ",
+                   HasRun() ? "--resume or " : "", "--overwrite");
+  };
   for (const std::string_view name : kResults) {
-    if (std::error_code error; std::filesystem::exists(PathOf(name), error)) {
-      return Invalid(PathOf(name), " exists already; choose another folder with --out, or pass --overwrite");
-    }
+    if (Has(name)) return refuse(PathOf(name));
   }
-  return absl::OkStatus();
+  const std::vector<std::string> checkpoints = Checkpoints();
+  return checkpoints.empty() ? absl::OkStatus() : refuse(checkpoints[0]);
 }
 
 absl::Status RunFolder::CheckSurvives(const std::string& file) const {
-  for (const std::string_view name : kResults) {
-    if (std::error_code error; std::filesystem::equivalent(PathOf(name), file, error)) {
-      return Invalid("the run would delete its own input, ", file, "; choose another folder with --out");
-    }
+  std::error_code error;
+  const bool is_result = std::ranges::any_of(kResults, [&](std::string_view name) {
+    return std::filesystem::equivalent(PathOf(name), file, error);
+  });
+  const bool in_checkpoint = std::ranges::any_of(Checkpoints(), [&](const std::string& checkpoint) {
+    return std::filesystem::equivalent(checkpoint, std::filesystem::path(file).parent_path(), error);
+  });
+  if (!is_result && !in_checkpoint) return absl::OkStatus();
+  return Invalid("the run would delete its own input, ", file, "; choose another folder with --out");
+}
+
+absl::Status RunFolder::Lock(bool must_be_new) {
+  if (locked()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(metrics_, MetricsFile::Open(PathOf(kMetrics), must_be_new));
+  return absl::OkStatus();
+}
+
+absl::Status RunFolder::LockIfUsed() {
+  return Has(kMetrics) ? Lock(/*must_be_new=*/false) : absl::OkStatus();
+}
+
+// In this order, whatever a kill leaves of the old run can still be resumed.
+absl::Status RunFolder::Clear() {
+  FileSystem& files = FileSystem::Local();
+  RETURN_IF_ERROR(files.CreateFolder(path_));
+  RETURN_IF_ERROR(Lock(/*must_be_new=*/false));
+  for (const std::string_view name : {kModel, kTrace}) RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  for (const std::string& checkpoint : Checkpoints()) {
+    const std::string doomed = checkpoint + ".removed";
+    RETURN_IF_ERROR(files.Remove(doomed));
+    RETURN_IF_ERROR(files.Rename(checkpoint, doomed));
+    RETURN_IF_ERROR(files.Remove(doomed));
   }
   return absl::OkStatus();
 }
 
-absl::Status RunFolder::Create(std::string_view job_yaml, bool overwrite) {
+absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::string>& launches,
+                              int64_t done) {
   FileSystem& files = FileSystem::Local();
-  const auto create = [&]() -> absl::Status {
-    RETURN_IF_ERROR(files.CreateFolder(path_));
-    if (overwrite) {
-      for (const std::string_view name : kResults) RETURN_IF_ERROR(files.Remove(PathOf(name)));
-    }
-    // First, since only one of two runs that race for the folder can create it.
-    ASSIGN_OR_RETURN(metrics_, files.CreateFile(PathOf(kMetrics)));
-    RETURN_IF_ERROR(files.CreateFolder(PathOf(kLogs)));
-    return ReplaceFile(PathOf(kJob), {&job_yaml, 1});
-  };
-  // Nothing has run yet, so the folder that was asked for is at fault.
-  const absl::Status status = create();
-  return status.ok() ? status : Invalid(status.message());
+  RETURN_IF_ERROR(files.CreateFolder(path_));
+  // Before any file that makes the folder count as used, or a restart would be turned away from its own run.
+  if (!launches.empty() || Has(kLaunches))
+    RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
+  // Only one of two runs that race for a new folder can create the file.
+  RETURN_IF_ERROR(Lock(/*must_be_new=*/true));
+  RETURN_IF_ERROR(metrics_->KeepUpTo(done));
+  // The drafts that ReplaceFile leaves when it is killed.
+  for (const std::string_view name : {kModel, kJob, kTrace, kLaunches}) {
+    for (const std::string& draft : Matching(path_, absl::StrCat(name, ".[0-9]*-[0-9]*.tmp")))
+      RETURN_IF_ERROR(files.Remove(draft));
+  }
+  RETURN_IF_ERROR(files.CreateFolder(PathOf(kLogs)));
+  return Replace(job_path(), job_yaml);
 }
 
 void RunFolder::StartLog(int rank) const {
+  FileSystem::Local().CreateFolder(PathOf(kLogs)).IgnoreError();  // On a host that does not see rank 0's.
   const std::string name = absl::StrCat("rank", rank);
   google::SetLogSymlink(google::GLOG_INFO, name.c_str());
   google::SetLogDestination(google::GLOG_INFO, absl::StrCat(PathOf(kLogs), "/", name, ".log.").c_str());
@@ -72,8 +154,6 @@ absl::Status RunFolder::SaveModel(const Tensors& weights) const {
   return SaveSafetensors(PathOf(kModel), weights);
 }
 
-absl::Status RunFolder::SaveTrace(std::string_view json) const {
-  return ReplaceFile(PathOf(kTrace), {&json, 1});
-}
+absl::Status RunFolder::SaveTrace(std::string_view json) const { return Replace(PathOf(kTrace), json); }
 
 }  // namespace sluice

@@ -1,17 +1,19 @@
 // The folder in which a run leaves its results.
 #pragma once
 
-#include <memory>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "core/tensor.h"
-#include "job/files/file_system.h"
+#include "job/train/metrics_file.h"
 
 namespace sluice {
 
-// Only rank 0 calls anything but StartLog.
+// Only rank 0 calls anything but StartLog and the paths.
 class RunFolder {
  public:
   explicit RunFolder(std::string path) : path_(std::move(path)) {}
@@ -19,26 +21,43 @@ class RunFolder {
   static std::string DefaultFor(const std::string& job_path);
 
   const std::string& path() const { return path_; }
+  std::string job_path() const;
+  std::string checkpoints_path() const;
 
+  // Whether a run has been here, for however short a time.
+  bool HasRun() const;
+  bool HasJob() const;
+  bool HasModel() const;
+  // Whether that run belongs to one of these launches.
+  bool IsOf(const std::vector<std::string>& launches) const;
   // Refuses a folder that holds any of a run's files.
   absl::Status CheckUnused() const;
-  // Refuses a file that Create would delete.
+  // Refuses a file that a run would delete or replace.
   absl::Status CheckSurvives(const std::string& file) const;
+  // Keeps other runs out, if one has been here. Otherwise Start does, so that a refused job leaves nothing.
+  absl::Status LockIfUsed();
 
-  // With `overwrite`, first deletes an earlier run's files, and no others.
-  absl::Status Create(std::string_view job_yaml, bool overwrite);
+  // Deletes an earlier run's files, and no others.
+  absl::Status Clear();
+  // Makes the folder that of a run which has `done` steps behind it.
+  absl::Status Start(std::string_view job_yaml, const std::vector<std::string>& launches, int64_t done);
   // Sends this process's glog messages to logs/.
   void StartLog(int rank) const;
 
-  absl::Status AppendMetrics(std::string_view line) { return metrics_->Append(line); }
+  // While the folder is locked.
+  MetricsFile& metrics() { return *metrics_; }
+  bool locked() const { return metrics_.has_value(); }
   absl::Status SaveModel(const Tensors& weights) const;
   absl::Status SaveTrace(std::string_view json) const;
 
  private:
   std::string PathOf(std::string_view name) const;
+  bool Has(std::string_view name) const;
+  std::vector<std::string> Checkpoints() const;
+  absl::Status Lock(bool must_be_new);
 
   std::string path_;
-  std::unique_ptr<OutputFile> metrics_;
+  std::optional<MetricsFile> metrics_;
 };
 
 }  // namespace sluice

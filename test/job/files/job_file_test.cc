@@ -135,8 +135,8 @@ TEST_F(JobFileTest, LinesAreCountedAlikeInEveryEncoding) {
 }
 
 TEST_F(JobFileTest, RefusesWhatIsNotBuilt) {
-  for (const std::string change : {"data.train.image_folder.path=a", "data.eval.webdataset=",
-                                   "data.augment=swin", "data.threads=2", "checkpoint.every=1"}) {
+  for (const std::string change :
+       {"data.train.image_folder.path=a", "data.eval.webdataset=", "data.augment=swin", "data.threads=2"}) {
     EXPECT_TRUE(Refuses(Read(kJob, {change}).status(), {"--set " + change, "not supported yet"}));
   }
   const std::string threaded = Edited("batch: 8", "batch: 8\n  threads: 2");

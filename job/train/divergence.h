@@ -1,0 +1,44 @@
+// Noticing that a run's numbers are no longer finite, and finding where that began.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "job/program.h"
+#include "job/train/job_setup.h"
+
+namespace sluice {
+
+// All ranks see the same outputs, so after the same steps they have the same verdict.
+class DivergenceWatch {
+ public:
+  void See(int64_t step, const Tensors& outputs);
+  // For weights that are not finite after this step.
+  void SeeBrokenWeights(int64_t step);
+
+  // Once true, always true.
+  bool diverged() const { return !symptom_.empty(); }
+  const std::string& symptom() const { return symptom_; }
+  // The step in which, or just before which, to look for the cause.
+  int64_t suspect() const { return suspect_; }
+  // Whether that step, or the one before, has spoilt the weights.
+  bool weights_are_spoilt() const { return weights_are_spoilt_; }
+
+ private:
+  int64_t bad_steps_ = 0;  // In a row.
+  double loss_scale_ = 0;
+  std::string symptom_;
+  int64_t suspect_ = 0;
+  bool weights_are_spoilt_ = true;
+};
+
+// Whether they hold no NaN or inf. A mask may hold -inf on purpose.
+bool AreSound(const Tensors& weights);
+
+// Trains a program that has `done` steps behind it up to `suspect`, and checks every op of the last two
+// steps. The sentence says which first gave a value that is not finite.
+absl::StatusOr<std::string> FindCause(Program& program, const Dataset& data, int64_t done, int64_t suspect);
+
+}  // namespace sluice

@@ -1,0 +1,49 @@
+// How all ranks of a run stop at the same point, when any one of them is told to.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "job/cluster.h"
+
+namespace sluice {
+
+// A gate in front of each step, of training or of evaluation. To stop, the ranks close their gates, tell each
+// other how many steps they have begun, and all go on to the greatest number. A thread does the talking,
+// since the caller may be blocked in a step that needs a rank which waits at its gate.
+class Interruption {
+ public:
+  // Every rank makes one.
+  explicit Interruption(Cluster cluster);
+  ~Interruption();
+
+  // Whether the next step may begin. Once false, always false.
+  bool Begin();
+  // Stops the ranks as InterruptRun does, but with no signal. From any thread.
+  void Request();
+  // After the last step. `work_is_left` decides whether a signal counts for InterruptingSignal.
+  absl::Status Finish(bool work_is_left);
+
+ private:
+  void Talk();
+  bool IsWanted() const;
+
+  Cluster cluster_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool closed_ = false;
+  int64_t begun_ = 0;
+  std::optional<int64_t> limit_;
+  int signal_ = 0;
+  absl::Status status_;
+  std::thread thread_;
+};
+
+// Gives every rank what rank 0 passed.
+absl::StatusOr<bool> LeaderSays(const Cluster& cluster, bool answer);
+
+}  // namespace sluice

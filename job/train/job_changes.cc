@@ -1,0 +1,137 @@
+#include "job/train/job_changes.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <string_view>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "core/hash.h"
+#include "core/status.h"
+#include "job/cluster_state.h"
+
+namespace sluice {
+namespace {
+
+using Values = std::map<std::string, std::string>;
+
+// Each entry stands for the keys that begin with it.
+using Keys = std::span<const std::string_view>;
+constexpr std::string_view kOfOneHost[] = {"data.threads",          "device",  "launch.",
+                                           "parallel.memory_limit", "threads", "timeout"};
+// A resumed run may change these, with a notice. "optimizer" itself, the choice of one, is not among them.
+constexpr std::string_view kChangeResults[] = {"data.train.values",        "epochs",    "optimizer.",
+                                               "parallel.sync_batch_norm", "precision", "steps"};
+constexpr std::string_view kHarmless[] = {"checkpoint.", "data.eval", "deterministic", "eval_every",
+                                          "parallel."};
+
+bool IsAmong(Keys keys, std::string_view key) {
+  return std::ranges::any_of(keys, [&](std::string_view start) { return key.starts_with(start); });
+}
+
+struct Difference {
+  std::string key;
+  std::string first;
+  std::string second;
+};
+
+// In the order of keys, so a choice such as "optimizer" comes before the keys that follow from it.
+std::vector<Difference> Differences(Values first, Values second) {
+  constexpr char kUnset[] = "not set";
+  for (const auto& [key, value] : first) second.try_emplace(key, kUnset);
+  std::vector<Difference> differences;
+  for (const auto& [key, value] : second) {
+    const std::string& other = first.try_emplace(key, kUnset).first->second;
+    if (other != value && !IsAmong(kOfOneHost, key)) differences.push_back({key, other, value});
+  }
+  return differences;
+}
+
+// A few rows are enough to tell one data set from another of its size.
+std::string HashOfFirstRows(const Dataset& data) {
+  constexpr int64_t kRows = 4;
+  if (data.synthetic() || data.batches().per_epoch() == 0) return "none";
+  const Tensors rows = data.NewRows(std::min(kRows, data.batches().Size(0)));
+  if (!data.Read(0, 0, rows).ok()) return "unreadable";  // The first step will say why.
+  uint64_t hash = StableHash("");
+  for (const auto& [name, tensor] : rows)
+    hash = StableHash({static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())}, hash);
+  return absl::StrCat("hash ", absl::Hex(hash));
+}
+
+// What the job's keys do not say.
+Values DataValues(const JobSetup& setup) {
+  Values values;
+  const auto add = [&](const std::string& key, const Dataset& data) {
+    values[key + ".samples"] = absl::StrCat(data.batches().samples);
+    values[key + ".shape"] = ToString(data.InputShape(data.batches().samples));
+    values[key + ".values"] = HashOfFirstRows(data);
+  };
+  add("data.train", setup.train());
+  if (setup.eval()) add("data.eval", *setup.eval());
+  return values;
+}
+
+absl::Status CheckRanksHave(const Values& own, const Cluster& cluster) {
+  std::vector<std::string> lines;
+  for (const auto& [key, value] : own) lines.insert(lines.end(), {key, absl::Utf8SafeCEscape(value)});
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   cluster.state().peers->AllGather(absl::StrJoin(lines, "\n")));
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    const std::vector<Difference> differences =
+        Differences(absl::StrSplit(all[0], '\n'), absl::StrSplit(all[rank], '\n'));
+    if (differences.empty()) continue;
+    const auto& [key, first, second] = differences[0];
+    return Invalid("all ranks must run one job, but ", key, " is ", first, " on rank 0 and ", second,
+                   " on rank ", rank);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster) {
+  RETURN_IF_ERROR(CheckRanksHave(ValuesByKey(setup.file().job), cluster));
+  return CheckRanksHave(DataValues(setup), cluster);
+}
+
+Notes DescribeJob(const JobSetup& setup) {
+  Notes notes = DataValues(setup);
+  notes[kJobNote] = ToYaml(setup.file().job);
+  return notes;
+}
+
+absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& earlier,
+                                                      const std::string& path) {
+  if (!earlier.contains(kJobNote))
+    return std::vector{
+        absl::StrCat(path, " does not say what job it is from, so only its tensors were checked")};
+  // Read anew, so that keys which a later version adds get their defaults.
+  ASSIGN_OR_RETURN(const JobFile before, JobFile::Parse(path, earlier.at(kJobNote)));
+  const config::Job& job = setup.file().job;
+  std::vector<Difference> differences = Differences(ValuesByKey(before.job), ValuesByKey(job));
+  for (const auto& [key, value] : DataValues(setup)) {
+    if (earlier.contains(key) && earlier.at(key) != value)
+      differences.push_back({key, earlier.at(key), value});
+  }
+
+  const config::Schedule& schedule = job.optimizer().schedule();
+  const bool follows_length = schedule.has_cosine() && !schedule.cosine().has_total_steps();
+  std::vector<std::string> notices;
+  for (const auto& [key, then, now] : differences) {
+    if (IsAmong(kChangeResults, key)) {
+      notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", now));
+      if (follows_length && (key == "steps" || key == "epochs"))
+        notices.back() += ", and the cosine schedule's length with it; set its total_steps to keep that";
+    } else if (!IsAmong(kHarmless, key)) {
+      return Invalid(setup.file().places.Of(key), ": ", key, " is ", now, " here, but ", then, " in ", path,
+                     "; a run can resume only with the same model, optimizer and order of samples");
+    }
+  }
+  return notices;
+}
+
+}  // namespace sluice

@@ -1,0 +1,29 @@
+// The training loop, with its evaluations and checkpoints.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "job/cluster.h"
+#include "job/program.h"
+#include "job/train/job_setup.h"
+#include "job/train/run_folder.h"
+
+namespace sluice {
+
+struct RunContext {
+  const JobSetup& setup;
+  const Cluster& cluster;
+  RunFolder& folder;  // Started, on rank 0.
+  bool trace = false;
+  Notes notes;  // For its checkpoints.
+  // The steps that the program has behind it, and the checkpoint that they are from.
+  int64_t done = 0;
+  std::string checkpoint;
+};
+
+// Every rank calls it. Ends when the job does, or diverges, or is interrupted.
+absl::Status Train(const RunContext& run, Program program);
+
+}  // namespace sluice
