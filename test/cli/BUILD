@@ -1,20 +1,39 @@
-cc_test(
-    name = "cli_test",
-    size = "medium",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    data = [
-        "//examples:resnet50.yaml",
-        "//examples:train_mlp",
-        "//tools/cli:sluice",
-    ],
+cc_library(
+    name = "cli_fixture",
+    testonly = True,
+    srcs = ["cli_fixture.cc"],
+    hdrs = ["cli_fixture.h"],
+    data = ["//tools/cli:sluice"],
+    visibility = ["//test:__subpackages__"],
     deps = [
         "//job/files",
         "//test/comm:child_process",
         "//test/job/files:scratch",
-        "@env//:gtest_main",
         "@env//:json",
     ],
+)
+
+cc_test(
+    name = "cli_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    data = [
+        "//examples:resnet50.yaml",
+        "//examples:train_mlp",
+    ],
+    deps = [
+        ":cli_fixture",
+        "@env//:gtest_main",
+    ],
+)
+
+sh_test(
+    name = "chaos_test",
+    size = "medium",
+    srcs = ["//tools/chaos:chaos.py"],
+    args = [
+        "--sluice=$(rootpath //tools/cli:sluice)",
+        "--rounds=4",
+    ],
+    data = ["//tools/cli:sluice"],
 )

@@ -6,6 +6,7 @@
 #include <random>
 #include <sstream>
 
+#include "absl/strings/str_cat.h"
 #include "job/files/safetensors.h"
 #include "nlohmann/json.hpp"
 #include "test/comm/child_process.h"
@@ -35,11 +36,23 @@ Outcome CliTest::Sluice(const Words& words) const {
 }
 
 Outcome CliTest::Train(const std::string& out, int ranks, const Words& overrides) const {
-  Words words = {"run", "job.yaml", "--out", out, "--nproc-per-node", std::to_string(ranks)};
-  for (const std::string& change : overrides) words.insert(words.end(), {"--set", change});
-  Outcome outcome = Sluice(words);
+  Outcome outcome = Sluice(RunWords(out, ranks, overrides));
   EXPECT_EQ(outcome.status, 0) << outcome.output;
   return outcome;
+}
+
+Words RunWords(const std::string& out, int ranks, const Words& overrides) {
+  Words words = {"run", "job.yaml", "--out", out, "--nproc-per-node", std::to_string(ranks)};
+  for (const std::string& change : overrides)
+    words.push_back(change.starts_with("--") ? change : "--set=" + change);
+  return words;
+}
+
+std::array<pid_t, 2> TwoRanksOf(pid_t launcher) {
+  std::array<pid_t, 2> ranks{};
+  std::istringstream children(ReadBytes(absl::StrCat("/proc/", launcher, "/task/", launcher, "/children")));
+  EXPECT_TRUE(children >> ranks[0] >> ranks[1]);
+  return ranks;
 }
 
 void WriteSamples(const std::string& path, int64_t samples) {

@@ -1,6 +1,9 @@
 // Drives the real `sluice` command, with its real child processes.
 #pragma once
 
+#include <sys/types.h>
+
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -37,9 +40,13 @@ steps: 3
   // The body of a ChildProcess that becomes the command.
   std::function<int()> Command(Words words) const;
   Outcome Sluice(const Words& words) const;
-  // Runs job.yaml into the folder `out`, with these KEY=VALUE overrides, and expects success.
+  // Runs RunWords, and expects success.
   Outcome Train(const std::string& out, int ranks, const Words& overrides = {}) const;
 };
+
+// To run job.yaml into the folder `out`. Each override is KEY=VALUE, or a flag.
+Words RunWords(const std::string& out, int ranks, const Words& overrides = {});
+std::array<pid_t, 2> TwoRanksOf(pid_t launcher);
 
 // Four random features and one of three classes for each sample.
 void WriteSamples(const std::string& path, int64_t samples);

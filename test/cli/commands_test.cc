@@ -6,7 +6,6 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
-#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "test/cli/cli_fixture.h"
@@ -20,13 +19,6 @@ using CommandsTest = CliTest;
 double Figure(const Outcome& outcome, const std::string& key) {
   EXPECT_EQ(outcome.status, 0) << outcome.output;
   return JsonValues(LastLine(outcome.output), key).at(0);
-}
-
-std::array<pid_t, 2> TwoRanksOf(pid_t launcher) {
-  std::array<pid_t, 2> ranks{};
-  std::istringstream children(ReadBytes(absl::StrCat("/proc/", launcher, "/task/", launcher, "/children")));
-  EXPECT_TRUE(children >> ranks[0] >> ranks[1]);
-  return ranks;
 }
 
 TEST_F(CommandsTest, HelpListsCommandsAndFlags) {
@@ -84,16 +76,6 @@ TEST_F(CommandsTest, AKilledRankStopsAll) {
     EXPECT_TRUE(Mentions(run.output(), {absl::StrCat("rank ", victim, " (pid ", ranks[victim]), "SIGKILL"}));
     EXPECT_TRUE(kill(ranks[1 - victim], 0) != 0 && errno == ESRCH);
   }
-}
-
-TEST_F(CommandsTest, AStoppedRankEndsTheJobAtItsTimeout) {
-  ChildProcess run(Command({"run", "job.yaml", "--nproc-per-node=2", "--set=steps=1e9", "--set=timeout=2"}));
-  ASSERT_TRUE(run.AwaitOutput("step 1/")) << run.output();
-  const pid_t leader = TwoRanksOf(run.pid())[0];
-  ASSERT_GT(leader, 0);
-  kill(leader, SIGSTOP);
-  EXPECT_EQ(run.Wait(), 1);
-  EXPECT_TRUE(Mentions(run.output(), {"progress"}));
 }
 
 TEST_F(CommandsTest, RanksOfAnotherLauncherStartNoOthers) {

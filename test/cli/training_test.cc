@@ -164,11 +164,14 @@ TEST_F(TrainingTest, EvaluatesAfterEachEpochOrAsAsked) {
   EXPECT_EQ(AllWeights("every"), AllWeights("epochs"));
 }
 
-TEST_F(TrainingTest, ALossThatIsNotANumberIsReportedAsValidJson) {
+TEST_F(TrainingTest, AShortRunThatDivergesLeavesValidJsonAndNoModel) {
   WriteLineFit();
-  const Outcome outcome = Train("out", 1, {"optimizer.sgd.lr=1e30", "steps=4"});
+  const Outcome outcome = Sluice(RunWords("out", 1, {"optimizer.sgd.lr=1e30", "steps=4"}));
+  EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(std::isnan(Metric("out", "loss").at(3)));
-  EXPECT_TRUE(Mentions(outcome.output, {"warning: the loss is inf at step 2"}));
+  EXPECT_TRUE(
+      Mentions(outcome.output, {"warning: the loss is inf at step 2", "; in step 2, the op ", "gave inf"}));
+  EXPECT_EQ(ListFolder("out"), (Words{"job.yaml", "logs", "metrics.jsonl"}));
 }
 
 TEST_F(TrainingTest, SyntheticDataIsOneBatchThatTheModelLearns) {

@@ -1,0 +1,186 @@
+// `checkpoint` and `--resume`. The expected result is always that of a run which was left alone.
+#include <csignal>
+#include <filesystem>
+#include <regex>
+
+#include "test/cli/cli_fixture.h"
+#include "test/comm/child_process.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+Words Plus(Words words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+  return words;
+}
+
+std::string RowsWithoutTimes(const std::string& folder) {
+  return std::regex_replace(ReadBytes(folder + "/metrics.jsonl"), std::regex(R"("step_ms": [^}]*)"), "");
+}
+
+void ExpectSameRun(const std::string& folder, const std::string& undisturbed) {
+  EXPECT_EQ(RowsWithoutTimes(folder), RowsWithoutTimes(undisturbed));
+  EXPECT_TRUE(ReadBytes(folder + "/model.safetensors") == ReadBytes(undisturbed + "/model.safetensors"));
+}
+
+class ResumeTest : public CliTest {
+ protected:
+  testing::AssertionResult RefusesResume(const Words& overrides,
+                                         std::initializer_list<std::string_view> parts) const {
+    const std::string before = ReadBytes("out/metrics.jsonl") + ReadBytes("out/job.yaml");
+    const Outcome outcome = Sluice(RunWords("out", 1, Plus(overrides, {"--resume"})));
+    EXPECT_EQ(outcome.status, 2) << outcome.output;
+    EXPECT_EQ(ReadBytes("out/metrics.jsonl") + ReadBytes("out/job.yaml"), before);
+    return Mentions(outcome.output, parts);
+  }
+
+  // An epoch has 6 steps, the last of them short.
+  static Words SmallGpt2() {
+    std::string text;
+    for (int i = 0; i < 4 * 22 + 1; ++i) text += static_cast<char>(i * i % 13);
+    WriteBytes("text", text);
+    return {"model.gpt2={layers: 1, heads: 2, width: 4, context: 4, vocab: 13, dropout: 0.2}",
+            "data={train: {tokens: {path: text, format: bytes}}, batch: 4, drop_last: false}",
+            "optimizer={adamw: {lr: 0.01}}"};
+  }
+};
+
+TEST_F(ResumeTest, SevenStepsAndThirteenAreTwenty) {
+  const Words job = Plus(SmallGpt2(), {"data.eval.tokens={path: text, format: bytes}", "eval_every=5",
+                                       "checkpoint.every=5", "steps=20"});
+  Train("whole", 2, job);
+  EXPECT_EQ(ListFolder("whole/checkpoints"), (Words{"step-15", "step-20"}));
+  Train("out", 2, Plus(job, {"steps=7"}));
+  EXPECT_TRUE(Mentions(Train("out", 2, Plus(job, {"--resume"})).output,
+                       {"resuming from out/checkpoints/step-7\n", "trained 13 steps"}));
+  ExpectSameRun("out", "whole");
+}
+
+TEST_F(ResumeTest, AnyLayoutFollowsTheLosses) {
+  Train("whole", 2, {"steps=12"});
+  Train("out", 2, {"checkpoint.keep=1"});
+  Train("out", 1, {"--resume", "steps=6"});
+  Train("out", 3, {"--resume", "steps=9"});
+  Train("out", 2, {"--resume", "steps=12", "parallel={pipeline: 2, micro_batches: 2}"});
+  const std::vector<double> expected = Metric("whole", "loss");
+  const std::vector<double> losses = Metric("out", "loss");
+  ASSERT_EQ(losses.size(), 12);
+  for (size_t i = 0; i < losses.size(); ++i) EXPECT_NEAR(losses[i], expected.at(i), 1e-4) << "at " << i;
+}
+
+TEST_F(ResumeTest, TheScheduleGoesOnOrSaysThatItChanged) {
+  const std::string cosine = "optimizer.schedule.cosine={warmup_steps: 10, total_steps: 100}";
+  Train("out", 1, {cosine, "checkpoint.keep=1", "steps=30"});
+  EXPECT_FALSE(Mentions(Train("out", 1, {cosine, "--resume", "steps=56"}).output, {"cosine"}));
+  EXPECT_NEAR(Metric("out", "lr").at(55), 0.05, 1e-7);
+  EXPECT_TRUE(Mentions(
+      Train("out", 1, {"optimizer.schedule.cosine={}", "optimizer.sgd.lr=0.2", "--resume", "steps=60"})
+          .output,
+      {"optimizer.sgd.lr has changed from 0.1 to 0.2", "from 56 to 60, and the cosine schedule's length"}));
+}
+
+TEST_F(ResumeTest, ADamagedCheckpointAndATornRowAreLeftBehind) {
+  const Words job = {"checkpoint.every=2", "data.eval.tensors.path=train.st", "epochs=3"};
+  Train("whole", 1, job);
+  fs::copy("whole", "out", fs::copy_options::recursive);
+  fs::remove("out/model.safetensors");
+  for (const fs::path& file : fs::directory_iterator("out/checkpoints/step-6")) {
+    std::string bytes = ReadBytes(file);
+    bytes.back() ^= file.extension() == ".safetensors" ? 1 : 0;
+    WriteBytes(file, bytes);
+  }
+  const std::string rows = ReadBytes("out/metrics.jsonl");
+  WriteBytes("out/metrics.jsonl", rows.substr(0, rows.find("\"step\": 5") + 5));
+  WriteBytes("out/model.safetensors.123-0.tmp", "half");
+  EXPECT_TRUE(Mentions(Train("out", 1, Plus(job, {"--resume"})).output,
+                       {"skipped out/checkpoints/step-6: ", "resuming from out/checkpoints/step-4"}));
+  ExpectSameRun("out", "whole");
+  EXPECT_EQ(ListFolder("out"), ListFolder("whole"));
+}
+
+TEST_F(ResumeTest, WithoutACheckpointItStartsFromNothing) {
+  EXPECT_TRUE(Mentions(Train("new", 1, {"--resume"}).output, {"no checkpoint in new", "from step 0"}));
+  WriteBytes("out/metrics.jsonl", "{\"step\": 1, \"loss\": 7}\n{\"st");
+  WriteBytes("out/checkpoints/step-1.tmp/half", "");
+  Train("out", 1, {"--resume"});
+  ExpectSameRun("out", "new");
+  EXPECT_EQ(Sluice(RunWords(".", 1, {"--resume"})).status, 2);
+  EXPECT_EQ(ReadBytes("job.yaml"), kJob);
+}
+
+TEST_F(ResumeTest, AFinishedRunComesToNoHarm) {
+  for (const Words& saves : {Words{"checkpoint.every=2"}, Words{}}) {
+    const Words job = Plus(saves, {"data.eval.tensors.path=train.st"});
+    Train("out", 1, Plus(job, {"--overwrite"}));
+    const std::string results = ReadBytes("out/metrics.jsonl") + ReadBytes("out/model.safetensors");
+    EXPECT_TRUE(Mentions(Train("out", 1, Plus(job, {"--resume"})).output,
+                         {saves.empty() ? "has finished already" : "trained 0 steps"}));
+    EXPECT_EQ(ReadBytes("out/metrics.jsonl") + ReadBytes("out/model.safetensors"), results);
+  }
+  EXPECT_TRUE(RefusesResume({"steps=5"}, {"steps has changed from 3 to 5", "left no checkpoint"}));
+}
+
+TEST_F(ResumeTest, AnotherJobIsRefusedWithTheDifference) {
+  Train("out", 1, {"checkpoint.keep=1"});
+  WriteSamples("more.st", 22);
+  const std::pair<std::string, std::string_view> cases[] = {
+      {"seed=1", "seed is 1 here, but 0 in out/checkpoints/step-3"},
+      {"data.batch=4", "data.batch is 4 here, but 8"},
+      {"data.shuffle=false", "data.shuffle is false here, but true"},
+      {"data.train.tensors.path=more.st", "data.train.samples is 22 here, but 21"},
+      {"model.mlp.widths=[4, 6, 3]", "model.mlp.widths is [4, 6, 3] here, but [4, 5, 3]"},
+      {"optimizer.adamw={}", "optimizer is adamw here, but sgd"},
+      {"steps=2", "ends at step 2, but out/checkpoints/step-3"}};
+  for (const auto& [change, cause] : cases) EXPECT_TRUE(RefusesResume({change}, {cause}));
+
+  fs::rename("train.st", "moved.st");
+  EXPECT_FALSE(Mentions(Train("out", 1, {"--resume", "data.train.tensors.path=moved.st", "threads=1"}).output,
+                        {"note:"}));
+  Save("other.st", {{"input", Tensor(DType::kF32, {21, 4})}, {"target", Tensor(DType::kI64, {21})}});
+  EXPECT_TRUE(Mentions(Train("out", 1, {"--resume", "data.train.tensors.path=other.st"}).output,
+                       {"data.train.values has changed"}));
+}
+
+TEST_F(ResumeTest, FirstWeightsAreNotNeededAgainButTheirNamesLast) {
+  Train("start", 1, Plus(SmallGpt2(), {"steps=0", "seed=5"}));
+  Tensors bare;
+  for (const auto& [name, tensor] : WeightsOf("start")) {
+    if (name.starts_with("transformer.")) bare[name.substr(name.find('.') + 1)] = tensor;
+  }
+  Save("bare.st", bare);
+  const Words job = Plus(SmallGpt2(), {"model.weights=bare.st", "checkpoint.keep=1"});
+  Train("whole", 1, job);
+  Train("out", 1, Plus(job, {"steps=1"}));
+  fs::remove("bare.st");
+  Train("out", 1, Plus(job, {"--resume"}));
+  ExpectSameRun("out", "whole");
+  EXPECT_TRUE(WeightsOf("out").contains("wte.weight"));
+}
+
+TEST_F(ResumeTest, CheckpointsCountAsARunUntilOverwritten) {
+  Train("first", 1, {"checkpoint.every=1"});
+  WriteBytes("out/checkpoints/mine.pt", "");
+  fs::rename("first/checkpoints/step-3", "out/checkpoints/step-3");
+  EXPECT_TRUE(Mentions(Sluice(RunWords("out", 1)).output, {"step-3 exists already", "--resume"}));
+  Train("out", 1, {"--overwrite", "checkpoint.keep=5", "steps=1"});
+  EXPECT_EQ(ListFolder("out/checkpoints"), (Words{"mine.pt", "step-1"}));
+}
+
+TEST_F(ResumeTest, OneRunAtATimeHasAFolder) {
+  ChildProcess first(Command(RunWords("out", 1, {"steps=1e9"})));
+  ASSERT_TRUE(first.AwaitOutput("step 1/")) << first.output();
+  ChildProcess resumes(Command(RunWords("out", 1, {"--resume"})));
+  ChildProcess overwrites(Command(RunWords("out", 1, {"--overwrite"})));
+  for (ChildProcess* second : {&resumes, &overwrites}) {
+    EXPECT_EQ(second->Wait(), 2);
+    EXPECT_TRUE(Mentions(second->output(), {"another run is writing out/"}));
+  }
+  kill(first.pid(), SIGKILL);
+  Train("out", 1, {"--resume"});
+  EXPECT_EQ(Metric("out", "step"), (std::vector<double>{1, 2, 3}));
+}
+
+}  // namespace
+}  // namespace sluice

@@ -1,0 +1,4 @@
+exports_files(
+    ["chaos.py"],
+    visibility = ["//test/cli:__pkg__"],
+)
