@@ -30,7 +30,9 @@ class TensorColumn final : public Column {
 absl::Status CheckElements(const Column& column, int64_t end, std::optional<int64_t> ignored,
                            const std::function<absl::Status(int64_t sample, int64_t value)>& refuse) {
   constexpr int64_t kElementsAtOnce = 1 << 16;
-  const int64_t per_sample = std::max<int64_t>(ElementCount(column.sample_shape()), 1);
+  const int64_t per_sample = ElementCount(column.sample_shape());
+  // A small file can hold any number of empty samples.
+  if (per_sample == 0) return absl::OkStatus();
   const int64_t samples_at_once = std::max<int64_t>(kElementsAtOnce / per_sample, 1);
   for (int64_t first = 0; first < column.samples(); first += samples_at_once) {
     Shape shape = column.shape();

@@ -23,10 +23,17 @@ class GzipReader {
     ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
     gzFile stream = gzdopen(dup(file->descriptor()), "rb");
     if (stream == nullptr) return Failed("cannot read ", path, ": too many open files");
-    return GzipReader(path, stream);
+    return GzipReader(path, file->size(), stream);
   }
 
   const std::string& path() const { return path_; }
+  bool packed() const { return gzdirect(stream_.get()) == 0; }
+
+  // Exact, unless the file is packed.
+  int64_t MostBytesLeft() const {
+    constexpr int64_t kBestDeflateRatio = 1032;
+    return file_bytes_ * (packed() ? kBestDeflateRatio : 1) - gztell(stream_.get());
+  }
 
   // Fewer bytes only at the end. Memory follows what the file holds, not what is asked.
   absl::StatusOr<std::vector<uint8_t>> Read(int64_t bytes) {
@@ -52,9 +59,11 @@ class GzipReader {
   bool unfinished() const { return unfinished_; }
 
  private:
-  GzipReader(std::string path, gzFile stream) : path_(std::move(path)), stream_(stream, gzclose) {}
+  GzipReader(std::string path, int64_t file_bytes, gzFile stream)
+      : path_(std::move(path)), file_bytes_(file_bytes), stream_(stream, gzclose) {}
 
   std::string path_;
+  int64_t file_bytes_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> stream_;
   bool unfinished_ = false;
 };
@@ -101,13 +110,21 @@ class IdxColumn final : public Column {
   absl::Status Load() override {
     const int64_t width = SizeOf(dtype());
     const int64_t bytes = ElementCount(shape()) * width;
-    // Asking for one more makes zlib reach the checksum.
-    ASSIGN_OR_RETURN(data_, reader_.Read(bytes + 1));
     const std::string promise =
         absl::StrCat("its header promises ", samples(), " samples in ", bytes, " bytes");
-    if (std::ssize(data_) < bytes) {
-      return Invalid(reader_.path(), " is cut short: ", promise, ", but it holds ", data_.size());
+    const auto cut_short = [&](const auto&... held) {
+      return Invalid(reader_.path(), " is cut short: ", promise, ", but it holds ", held...);
+    };
+    if (const int64_t most = reader_.MostBytesLeft(); most < bytes) {
+      return cut_short(reader_.packed() ? "at most " : "", most);
     }
+    if (const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); bytes > memory) {
+      return Invalid(reader_.path(), " is too large: ", promise,
+                     ", but an IDX file is held in memory, of which this machine has ", memory, " bytes");
+    }
+    // Asking for one more makes zlib reach the checksum.
+    ASSIGN_OR_RETURN(data_, reader_.Read(bytes + 1));
+    if (std::ssize(data_) < bytes) return cut_short(data_.size());
     if (std::ssize(data_) > bytes) return Invalid(reader_.path(), " is too long: ", promise);
     if (reader_.unfinished()) return Invalid(reader_.path(), " is cut short: it lacks its gzip checksum");
     for (auto element = data_.begin(); width > 1 && element != data_.end(); element += width) {

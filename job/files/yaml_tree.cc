@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <sstream>
+#include <stdexcept>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/status.h"
-#include "yaml-cpp/depthguard.h"
 #include "yaml-cpp/eventhandler.h"
 #include "yaml-cpp/exceptions.h"
 #include "yaml-cpp/parser.h"
@@ -21,11 +22,27 @@ using Kind = YamlNode::Kind;
 
 // Far more than any section has, and it bounds what merges can multiply.
 constexpr size_t kMaxKeys = 256;
+// An alias counts as a copy of what it names, since a few bytes can name a tree of any size or depth.
+constexpr int64_t kMaxDepth = 32;
+constexpr int64_t kMaxValues = 1 << 16;
+constexpr int64_t kMaxTextBytes = 1 << 22;
+
+struct Extent {
+  int64_t depth = 1;
+  int64_t values = 1;
+  int64_t text_bytes = 0;
+};
+
+// The only way to stop the parser from inside. The message begins with the position.
+struct PastLimit : std::runtime_error {
+  using runtime_error::runtime_error;
+};
 
 std::string PositionOf(const YAML::Mark& mark) { return absl::StrCat(mark.line + 1, ":", mark.column + 1); }
 
 const YamlNode::Entry* Find(const YamlNode& map, const std::string& key) {
-  const auto found = std::ranges::find(map.entries, key, [](const auto& entry) { return entry.key->text; });
+  const auto found =
+      std::ranges::find_if(map.entries, [&](const auto& entry) { return entry.key->text == key; });
   return found == map.entries.end() ? nullptr : &*found;
 }
 
@@ -83,13 +100,16 @@ class TreeBuilder final : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
     CheckTag(mark, tag);
-    Open(Kind::kScalar, mark, anchor).text = value;
+    Open(Kind::kScalar, mark, anchor, value);
     Close();
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
-    if (found != anchors_.end()) return Add(found->second);
-    status_.Update(Invalid(PositionOf(mark), ": an alias cannot be inside its own anchor"));
+    if (found == anchors_.end()) {
+      return status_.Update(Invalid(PositionOf(mark), ": an alias cannot be inside its own anchor"));
+    }
+    Count(mark, found->second.extent);
+    Add(found->second);
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
@@ -103,39 +123,69 @@ class TreeBuilder final : public YAML::EventHandler {
     Open(Kind::kMap, mark, anchor);
   }
   void OnMapEnd() override {
-    status_.Update(PairUp(open_.back().first));
+    status_.Update(PairUp(open_.back().node));
     Close();
   }
 
  private:
+  struct OpenNode {
+    YamlNode node;
+    YAML::anchor_t anchor;
+    Extent extent;
+  };
+  struct Subtree {
+    YamlNode::Pointer node;
+    Extent extent;
+  };
+
   // "?" and "!" stand for plain and quoted text.
   void CheckTag(const YAML::Mark& mark, const std::string& tag) {
     if (tag.empty() || tag == "?" || tag == "!" || tag.starts_with("tag:yaml.org,")) return;
     status_.Update(Invalid(PositionOf(mark), ": the tag ", tag, " is not supported"));
   }
 
-  YamlNode& Open(Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
-    return open_.emplace_back(YamlNode{.kind = kind, .position = PositionOf(mark)}, anchor).first;
+  void Count(const YAML::Mark& mark, const Extent& added) {
+    const auto limit = [&](int64_t amount, int64_t most, std::string_view fault, std::string_view unit) {
+      if (amount <= most) return;
+      throw PastLimit(absl::StrCat(PositionOf(mark), ": ", fault,
+                                   "; with its aliases written out, a document may have at most ", most, " ",
+                                   unit));
+    };
+    limit(std::ssize(open_) + added.depth, kMaxDepth, "nested too deeply", "levels");
+    limit(values_ += added.values, kMaxValues, "too large", "keys and values");
+    limit(text_bytes_ += added.text_bytes, kMaxTextBytes, "too large", "bytes of text");
+  }
+
+  void Open(Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor, const std::string& text = "") {
+    const Extent extent{.text_bytes = std::ssize(text)};
+    Count(mark, extent);
+    open_.push_back({{.kind = kind, .position = PositionOf(mark), .text = text}, anchor, extent});
   }
 
   void Close() {
-    const auto node = std::make_shared<const YamlNode>(std::move(open_.back().first));
-    if (open_.back().second != YAML::NullAnchor) anchors_[open_.back().second] = node;
+    const Subtree closed{std::make_shared<const YamlNode>(std::move(open_.back().node)), open_.back().extent};
+    if (open_.back().anchor != YAML::NullAnchor) anchors_[open_.back().anchor] = closed;
     open_.pop_back();
-    Add(node);
+    Add(closed);
   }
 
-  void Add(const YamlNode::Pointer& node) {
+  void Add(const Subtree& child) {
     if (open_.empty()) {
-      document_ = node;
-    } else {
-      open_.back().first.items.push_back(node);
+      document_ = child.node;
+      return;
     }
+    OpenNode& parent = open_.back();
+    parent.node.items.push_back(child.node);
+    parent.extent.depth = std::max(parent.extent.depth, child.extent.depth + 1);
+    parent.extent.values += child.extent.values;
+    parent.extent.text_bytes += child.extent.text_bytes;
   }
 
   absl::Status status_;
-  std::vector<std::pair<YamlNode, YAML::anchor_t>> open_;
-  std::map<YAML::anchor_t, YamlNode::Pointer> anchors_;
+  int64_t values_ = 0;
+  int64_t text_bytes_ = 0;
+  std::vector<OpenNode> open_;
+  std::map<YAML::anchor_t, Subtree> anchors_;
   YamlNode::Pointer document_;
 };
 
@@ -170,6 +220,10 @@ absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) 
 }  // namespace
 
 absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
+  // The parser holds all that is in brackets, at some hundred bytes a mark, before it reports any of it.
+  if (std::ranges::count_if(text, [](char mark) { return absl::StrContains("[]{},", mark); }) > kMaxValues) {
+    return Invalid("1:1: too large; there may be at most ", kMaxValues, " brackets and commas");
+  }
   // UTF-16, which the parser decodes, has zero bytes and must stay as it is.
   const bool wide = text.find('\0') != std::string::npos;
   const std::string lines = wide ? text : absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
@@ -189,8 +243,8 @@ absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
       }
       document = next;
     }
-  } catch (const YAML::DeepRecursion& error) {
-    return Invalid(PositionOf(error.mark), ": nested too deeply");
+  } catch (const PastLimit& error) {
+    return Invalid(error.what());
   } catch (const YAML::Exception& error) {
     return SyntaxError(lines, error);
   }

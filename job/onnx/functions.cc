@@ -1,9 +1,9 @@
 // Inlines the functions that a model defines for itself.
-#include <algorithm>
 #include <map>
 #include <tuple>
 
 #include "core/status.h"
+#include "core/tensor_type.h"
 #include "job/onnx/stored.h"
 
 namespace sluice::onnx {
@@ -14,52 +14,74 @@ using Nodes = google::protobuf::RepeatedPtrField<file::Node>;
 // A few functions that each call the next twice would otherwise fill the memory.
 constexpr int kMaxDepth = 64;
 constexpr int64_t kMaxInlinedNodes = 1 << 18;
+constexpr int64_t kMaxInlinedBytes = 1 << 28;
 
-const file::Attribute* Find(const google::protobuf::RepeatedPtrField<file::Attribute>& attributes,
-                            const std::string& name) {
-  const auto found = std::ranges::find(attributes, name, &file::Attribute::name);
-  return found == attributes.end() ? nullptr : &*found;
-}
-
-// Gives `node` the caller's attributes in place of its references to them.
-void BindAttributes(const file::Node& call, const file::Function& function, file::Node& node) {
-  google::protobuf::RepeatedPtrField<file::Attribute> bound;
-  for (const file::Attribute& attribute : node.attribute()) {
-    const file::Attribute* value = &attribute;
-    if (!attribute.ref_attr_name().empty()) {
-      value = Find(call.attribute(), attribute.ref_attr_name());
-      if (value == nullptr) value = Find(function.attribute_proto(), attribute.ref_attr_name());
-    }
-    if (value == nullptr) continue;
-    file::Attribute& copy = *bound.Add() = *value;
-    copy.set_name(attribute.name());
+// Nodes can hold tensors, subgraphs and names of any size, so their number alone bounds nothing.
+class Budget {
+ public:
+  absl::Status Spend(int64_t bytes) {
+    if ((spent_ += bytes) <= kMaxInlinedBytes) return absl::OkStatus();
+    return Invalid("its functions expand to more than ", FormatBytes(kMaxInlinedBytes));
   }
-  node.mutable_attribute()->Swap(&bound);
-}
+
+  absl::Status SpendOnCopy(const google::protobuf::MessageLite& original, Message message) {
+    constexpr int64_t kBytesPerPart = 128;
+    RETURN_IF_ERROR(Spend(static_cast<int64_t>(original.ByteSizeLong())));
+    ASSIGN_OR_RETURN(const int64_t parts, CountParts(original.SerializeAsString(), message));
+    return Spend(parts * kBytesPerPart);
+  }
+
+ private:
+  int64_t spent_ = 0;
+};
 
 // One use of a function.
 struct Expansion {
-  const file::Node& call;
-  const file::Function& function;
+  Budget& budget;
   std::string prefix;
   std::map<std::string, std::string> names{{"", ""}};
+  std::map<std::string, const file::Attribute*> arguments;
 
-  void Rename(std::string& name) { name = names.try_emplace(name, prefix + name).first->second; }
+  absl::Status Rename(std::string& name) {
+    const auto found = names.find(name);
+    name = found == names.end() ? prefix + name : found->second;
+    return budget.Spend(std::ssize(name));
+  }
 
   // Turns a copy of one of the function's nodes into a node of the caller's graph.
-  void Adopt(file::Node& node) {
-    for (std::string& name : *node.mutable_input()) Rename(name);
-    for (std::string& name : *node.mutable_output()) Rename(name);
+  absl::Status Adopt(file::Node& node) {
+    for (std::string& name : *node.mutable_input()) RETURN_IF_ERROR(Rename(name));
+    for (std::string& name : *node.mutable_output()) RETURN_IF_ERROR(Rename(name));
     if (!node.name().empty()) node.set_name(prefix + node.name());
+    RETURN_IF_ERROR(budget.Spend(std::ssize(node.name())));
     for (file::Attribute& attribute : *node.mutable_attribute()) {
-      if (!attribute.has_g()) continue;
-      file::Graph& graph = *attribute.mutable_g();
-      for (file::Port& port : *graph.mutable_input()) Rename(*port.mutable_name());
-      for (file::Port& port : *graph.mutable_output()) Rename(*port.mutable_name());
-      for (file::Tensor& tensor : *graph.mutable_initializer()) Rename(*tensor.mutable_name());
-      for (file::Node& inner : *graph.mutable_node()) Adopt(inner);
+      if (attribute.has_g()) RETURN_IF_ERROR(Adopt(*attribute.mutable_g()));
     }
-    BindAttributes(call, function, node);
+    return BindAttributes(node);
+  }
+
+  absl::Status Adopt(file::Graph& graph) {
+    for (file::Port& port : *graph.mutable_input()) RETURN_IF_ERROR(Rename(*port.mutable_name()));
+    for (file::Port& port : *graph.mutable_output()) RETURN_IF_ERROR(Rename(*port.mutable_name()));
+    for (file::Tensor& tensor : *graph.mutable_initializer()) RETURN_IF_ERROR(Rename(*tensor.mutable_name()));
+    for (file::Node& inner : *graph.mutable_node()) RETURN_IF_ERROR(Adopt(inner));
+    return absl::OkStatus();
+  }
+
+  // Gives `node` the caller's attributes in place of its references to them.
+  absl::Status BindAttributes(file::Node& node) {
+    google::protobuf::RepeatedPtrField<file::Attribute> bound;
+    for (file::Attribute& attribute : *node.mutable_attribute()) {
+      if (attribute.ref_attr_name().empty()) {
+        bound.Add(std::move(attribute));
+      } else if (const auto found = arguments.find(attribute.ref_attr_name()); found != arguments.end()) {
+        RETURN_IF_ERROR(budget.SpendOnCopy(*found->second, Message::kAttribute));
+        file::Attribute& copy = *bound.Add() = *found->second;
+        copy.set_name(attribute.name());
+      }
+    }
+    node.mutable_attribute()->Swap(&bound);
+    return absl::OkStatus();
   }
 };
 
@@ -97,14 +119,19 @@ class Inliner {
       return Invalid("node \"", node.name(), "\" has more inputs or outputs than its function ",
                      function.name());
 
-    Expansion expansion{node, function, absl::StrCat(function.name(), "#", inlined_, "/")};
+    RETURN_IF_ERROR(budget_.SpendOnCopy(function, Message::kFunction));
+    Expansion expansion{budget_, absl::StrCat(function.name(), "#", inlined_, "/")};
+    for (const auto* attributes : {&node.attribute(), &function.attribute_proto()}) {
+      for (const file::Attribute& attribute : *attributes)
+        expansion.arguments.emplace(attribute.name(), &attribute);
+    }
     for (int i = 0; i < node.output_size(); ++i) {
       if (!node.output(i).empty()) expansion.names[function.output(i)] = node.output(i);
     }
     for (int i = 0; i < function.input_size(); ++i)
       expansion.names[function.input(i)] = i < node.input_size() ? node.input(i) : "";
     for (file::Node inner : function.node()) {
-      expansion.Adopt(inner);
+      RETURN_IF_ERROR(expansion.Adopt(inner));
       RETURN_IF_ERROR(Append(std::move(inner), depth + 1, result));
     }
     return absl::OkStatus();
@@ -112,6 +139,7 @@ class Inliner {
 
   std::map<std::tuple<std::string, std::string, std::string>, const file::Function*> functions_;
   int64_t inlined_ = 0;
+  Budget budget_;
 };
 
 }  // namespace

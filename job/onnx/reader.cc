@@ -30,7 +30,7 @@ absl::StatusOr<int64_t> ReadOpset(const file::Model& model) {
   return kLastOpset;  // It has no standard operators, and the others will be listed.
 }
 
-absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, const std::string& path) {
+absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, TensorReader& tensors) {
   switch (stored.type() + int64_t{1}) {
     case file::Attribute::kFFieldNumber:
       return Attribute(double{stored.f()});
@@ -39,7 +39,7 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, const std
     case file::Attribute::kSFieldNumber:
       return Attribute(stored.s());
     case file::Attribute::kTFieldNumber:
-      return ReadTensor(stored.t(), path);
+      return tensors.Read(stored.t());
     case file::Attribute::kFloatsFieldNumber:
       return Tensor::Of<float>({stored.floats_size()}, {stored.floats().begin(), stored.floats().end()});
     case file::Attribute::kIntsFieldNumber:
@@ -52,7 +52,7 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, const std
 // Goes on after a fault, so that one message names all that stands in the way.
 class NodeReader {
  public:
-  explicit NodeReader(std::string path) : path_(std::move(path)) {}
+  explicit NodeReader(TensorReader& tensors) : tensors_(tensors) {}
 
   void Read(const file::Graph& graph, std::vector<FileNode>& nodes) {
     for (const file::Node& stored : graph.node()) {
@@ -87,7 +87,7 @@ class NodeReader {
     for (const file::Attribute& attribute : stored.attribute()) {
       ASSIGN_OR_RETURN(node.attributes[attribute.name()], attribute.has_g()
                                                               ? ReadSubgraph(attribute.g(), node.captured)
-                                                              : ReadAttribute(attribute, path_));
+                                                              : ReadAttribute(attribute, tensors_));
     }
     return CheckNode(node);
   }
@@ -102,7 +102,7 @@ class NodeReader {
     for (const file::Tensor& tensor : stored.initializer()) {
       FileNode& node = subgraph->nodes.emplace_back(tensor.name(), "Constant", FindOperator("Constant"));
       node.outputs = {tensor.name()};
-      ASSIGN_OR_RETURN(node.attributes["value"], ReadTensor(tensor, path_));
+      ASSIGN_OR_RETURN(node.attributes["value"], tensors_.Read(tensor));
     }
     Read(stored, subgraph->nodes);
 
@@ -121,7 +121,7 @@ class NodeReader {
     return Attribute(std::move(subgraph));
   }
 
-  std::string path_;
+  TensorReader& tensors_;
   std::map<std::string, std::vector<std::string>> unsupported_;
   std::vector<std::string> faults_;
 };
@@ -145,10 +145,10 @@ absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& po
   return CheckStoredShape(*port.shape);
 }
 
-absl::Status ReadInitializer(file::Tensor& stored, const std::string& path, Network& network) {
+absl::Status ReadInitializer(file::Tensor& stored, TensorReader& tensors, Network& network) {
   RETURN_IF_ERROR(CheckName(stored.name()));
   if (network.initializers.contains(stored.name())) return Invalid("it is defined twice");
-  ASSIGN_OR_RETURN(network.initializers[stored.name()], ReadTensor(stored, path));
+  ASSIGN_OR_RETURN(network.initializers[stored.name()], tensors.Read(stored));
   // So that the weights are never all in memory twice.
   std::string().swap(*stored.mutable_raw_data());
   return absl::OkStatus();
@@ -160,7 +160,8 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   network.from_pytorch = model.producer_name() == "pytorch";
   RETURN_IF_ERROR(InlineFunctions(model));
   file::Graph& graph = *model.mutable_graph();
-  NodeReader reader(path);
+  TensorReader tensors(path);
+  NodeReader reader(tensors);
   reader.Read(graph, network.nodes);
   RETURN_IF_ERROR(reader.status());
   if (graph.sparse_initializer_size() > 0) return Invalid("sparse initialisers are not supported");
@@ -168,7 +169,7 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
     return Annotate(absl::StrCat(kind, " \"", name, "\""), status);
   };
   for (file::Tensor& stored : *graph.mutable_initializer())
-    RETURN_IF_ERROR(about("initialiser", stored.name(), ReadInitializer(stored, path, network)));
+    RETURN_IF_ERROR(about("initialiser", stored.name(), ReadInitializer(stored, tensors, network)));
   for (const file::Port& port : graph.input()) {
     if (!network.initializers.contains(port.name()))
       RETURN_IF_ERROR(about("input", port.name(), ReadPort(port, network.inputs)));
@@ -181,8 +182,8 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
 
 absl::Status Parse(const std::string& path, file::Model& model) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, std::numeric_limits<int>::max()));
-  if (model.ParseFromString(bytes)) return absl::OkStatus();
-  return Invalid(path, ": cannot parse its ", bytes.size(), " bytes, so it is truncated or no ONNX model");
+  RETURN_IF_ERROR(Annotate(path, CountParts(bytes, Message::kModel).status()));
+  return model.ParseFromString(bytes) ? absl::OkStatus() : Annotate(path, CannotParse(bytes));
 }
 
 }  // namespace

@@ -1,7 +1,11 @@
 // The parts of reading a file that need its Protobuf messages.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
@@ -9,8 +13,39 @@
 
 namespace sluice::onnx {
 
-// In its computed type. External data must lie in the folder of `model_path`.
-absl::StatusOr<Tensor> ReadTensor(const file::Tensor& stored, const std::string& model_path);
+enum class Message : uint8_t {
+  kModel,
+  kFunction,
+  kGraph,
+  kNode,
+  kAttribute,
+  kTensor,
+  kPort,
+  kType,
+  kTensorType,
+  kShape,
+  kFlat,  // Any that holds no other.
+};
+
+// Counts the names, lists and messages in an encoded message, without allocating. Each may take two bytes
+// there, and hundreds once it is parsed. Refuses too many, and subgraphs that nest too deeply.
+absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message);
+absl::Status CannotParse(std::string_view encoded);
+
+// For all the tensors of one model, whose external data must lie in the folder of `model_path`.
+class TensorReader {
+ public:
+  explicit TensorReader(std::string model_path) : model_path_(std::move(model_path)) {}
+
+  // In its computed type.
+  absl::StatusOr<Tensor> Read(const file::Tensor& stored);
+
+ private:
+  absl::StatusOr<Tensor> ReadExternal(const file::Tensor& stored, DType dtype, const Shape& shape);
+
+  std::string model_path_;
+  std::map<std::string, int64_t> bytes_taken_;  // From each external file.
+};
 
 // Replaces each call of one of the model's own functions by that function's nodes.
 absl::Status InlineFunctions(file::Model& model);

@@ -37,33 +37,6 @@ absl::StatusOr<std::string> ExternalPath(const std::string& location, const std:
   return real.string();
 }
 
-absl::StatusOr<Tensor> ReadExternal(const file::Tensor& stored, DType dtype, const Shape& shape,
-                                    const std::string& model_path) {
-  const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
-  std::string location;
-  int64_t offset = 0;
-  int64_t length = bytes;
-  for (const file::Tensor::Entry& entry : stored.external_data()) {
-    if (entry.key() == "location") location = entry.value();
-    int64_t* number = entry.key() == "offset" ? &offset : entry.key() == "length" ? &length : nullptr;
-    if (number != nullptr && (!absl::SimpleAtoi(entry.value(), number) || *number < 0))
-      return Invalid("its external data has the ", entry.key(), " \"", entry.value(), "\"");
-  }
-  ASSIGN_OR_RETURN(const std::string path, ExternalPath(location, model_path));
-  if (length != bytes) {
-    return Invalid("its external data has ", length, " bytes, but ", NameOf(dtype), ToString(shape),
-                   " needs ", bytes);
-  }
-  ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> data, InputFile::Open(path));
-  if (offset > data->size() - bytes) {
-    return Invalid("it needs ", bytes, " bytes at offset ", offset, " of \"", location, "\", which has only ",
-                   data->size(), "; that file may be truncated");
-  }
-  Tensor tensor(dtype, shape);
-  RETURN_IF_ERROR(data->Read(offset, bytes, tensor.data()));
-  return tensor;
-}
-
 template <typename Element, typename List>
 absl::StatusOr<Tensor> FromList(DType dtype, const Shape& shape, const List& list) {
   if (list.size() != ElementCount(shape)) {
@@ -135,15 +108,47 @@ absl::StatusOr<DType> StoredType(int64_t code) {
                  " is not supported; these are: float, double, float16, bfloat16, int64, int32, uint8, bool");
 }
 
-absl::StatusOr<Tensor> ReadTensor(const file::Tensor& stored, const std::string& model_path) {
+absl::StatusOr<Tensor> TensorReader::ReadExternal(const file::Tensor& stored, DType dtype,
+                                                  const Shape& shape) {
+  const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
+  std::string location;
+  int64_t offset = 0;
+  int64_t length = bytes;
+  for (const file::Tensor::Entry& entry : stored.external_data()) {
+    if (entry.key() == "location") location = entry.value();
+    int64_t* number = entry.key() == "offset" ? &offset : entry.key() == "length" ? &length : nullptr;
+    if (number != nullptr && (!absl::SimpleAtoi(entry.value(), number) || *number < 0))
+      return Invalid("its external data has the ", entry.key(), " \"", entry.value(), "\"");
+  }
+  ASSIGN_OR_RETURN(const std::string path, ExternalPath(location, model_path_));
+  if (length != bytes) {
+    return Invalid("its external data has ", length, " bytes, but ", NameOf(dtype), ToString(shape),
+                   " needs ", bytes);
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> data, InputFile::Open(path));
+  if (offset > data->size() - bytes) {
+    return Invalid("it needs ", bytes, " bytes at offset ", offset, " of \"", location, "\", which has only ",
+                   data->size(), "; that file may be truncated");
+  }
+  // Tensors may share their data, but each gets its own copy.
+  constexpr int64_t kMaxCopies = 16;
+  if ((bytes_taken_[path] += bytes) > kMaxCopies * data->size()) {
+    return Invalid("the tensors in \"", location, "\" overlap, and would take more than ", kMaxCopies,
+                   " times its ", data->size(), " bytes");
+  }
+  Tensor tensor(dtype, shape);
+  RETURN_IF_ERROR(data->Read(offset, bytes, tensor.data()));
+  return tensor;
+}
+
+absl::StatusOr<Tensor> TensorReader::Read(const file::Tensor& stored) {
   ASSIGN_OR_RETURN(const DType dtype, StoredType(stored.data_type()));
   const Shape shape(stored.dims().begin(), stored.dims().end());
   if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; }))
     return Invalid("the shape ", ToString(shape), " has a negative size");
   RETURN_IF_ERROR(CheckStoredShape(shape));
-  ASSIGN_OR_RETURN(const Tensor tensor, stored.data_location() == 1
-                                            ? ReadExternal(stored, dtype, shape, model_path)
-                                            : ReadInline(stored, dtype, shape));
+  ASSIGN_OR_RETURN(const Tensor tensor, stored.data_location() == 1 ? ReadExternal(stored, dtype, shape)
+                                                                    : ReadInline(stored, dtype, shape));
   // Kernels rely on a bool being 0 or 1.
   if (dtype == DType::kBool) return tensor.Cast(DType::kU8).Cast(DType::kBool);
   return tensor.Cast(ComputedType(dtype));
