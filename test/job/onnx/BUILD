@@ -1,6 +1,9 @@
 load("//tools/bazel:rules.bzl", "if_cuda")
 
-exports_files(["exports/recipe.onnx"])
+exports_files([
+    "exports/operators.onnx",
+    "exports/recipe.onnx",
+])
 
 cc_test(
     name = "onnx_test",

@@ -1,0 +1,33 @@
+// One target for each of the engine's parsers.
+#pragma once
+
+#include <string_view>
+
+#include "test/fuzz/fuzzer.h"
+
+namespace sluice::fuzz {
+
+// `root` is the project's folder, in which some find their seeds.
+Target JobFileTarget(const std::string& root);
+Target SafetensorsTarget(const std::string& root);
+Target ShardIndexTarget(const std::string& root);
+Target IdxTarget(const std::string& root);
+Target TokensTarget(const std::string& root);
+Target OnnxTarget(const std::string& root);
+Target ManifestTarget(const std::string& root);
+Target ControlTarget(const std::string& root);
+
+struct NamedTarget {
+  std::string_view name;
+  Target (*make)(const std::string& root);
+  int64_t inputs_in_test;
+};
+
+inline constexpr NamedTarget kTargets[] = {
+    {"job_file", JobFileTarget, 500},       {"safetensors", SafetensorsTarget, 1000},
+    {"shard_index", ShardIndexTarget, 500}, {"idx", IdxTarget, 500},
+    {"tokens", TokensTarget, 300},          {"onnx", OnnxTarget, 500},
+    {"manifest", ManifestTarget, 3000},     {"control", ControlTarget, 3000},
+};
+
+}  // namespace sluice::fuzz
