@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains for as many turns in Slurm's queue as it takes. From the root of the checkout:
+# Trains for as many turns in Slurm's queue as it takes. From the root of a checkout that has been built:
 #
 #   sbatch examples/train.sbatch examples/resnet50.yaml --out /shared/runs/resnet50
 #
