@@ -141,8 +141,9 @@ class Call {
 absl::StatusOr<std::vector<Address>> AwaitName(const std::string& host, Deadline deadline) {
   while (true) {
     absl::StatusOr<std::vector<Address>> addresses = Resolve(host, deadline);
-    if (addresses.ok() || Clock::now() + 2 * kLongestPause > deadline) return addresses;
-    std::this_thread::sleep_for(kLongestPause);
+    if (addresses.ok()) return addresses;
+    std::this_thread::sleep_until(std::min(deadline, Clock::now() + kLongestPause));
+    if (Clock::now() >= deadline) return addresses;
   }
 }
 

@@ -51,6 +51,8 @@ constexpr Settings kDefaults = {
     // A connection that a firewall swallows must not block the thread, nor a cut link end one: Peers decides.
     {"UCX_TCP_CONN_NB", "y"},
     {"UCX_TCP_KEEPIDLE", "inf"},
+    // Between collectives, UCC would pass only one call in a thousand on to UCX.
+    {"UCC_THROTTLE_PROGRESS", "0"},
     // Few rounds. Only for large pieces on four or more ranks is UCC's reduce-scatter and gather quicker.
     {"UCC_TL_UCP_TUNE", "allreduce:0-inf:[1-3]:@knomial#allreduce:0-128k:[4-inf]:@knomial"},
 };

@@ -207,6 +207,21 @@ TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
   }
 }
 
+TEST(UccCommunicator, AMessageArrivesThoughItsSenderThenWaitsForSomethingElse) {
+  RunRanks(Ranks::kNodes, 2, [](std::unique_ptr<Peers>& peers) {
+    // UCX copies the message, as it does shorter ones, and the socket takes only a part of the copy.
+    setenv("UCX_ZCOPY_THRESH", "inf", /*replace=*/1);
+    for (const char* name : {"UCX_TCP_SNDBUF", "UCX_TCP_RCVBUF"}) setenv(name, "4k", /*replace=*/1);
+    const std::unique_ptr<Communicator> communicator = Connect(Ranks::kNodes, *peers);
+    std::vector<char> bytes(60'000, static_cast<char>(1 + peers->rank()));
+    const Message message{1 - peers->rank(), bytes.data(), std::ssize(bytes), peers->rank() == 0};
+    UnusedStream stream;
+    EXPECT_EQ(communicator->Exchange(stream, kDataAxis, {&message, 1}), absl::OkStatus());
+    EXPECT_EQ(bytes.back(), 1);
+    ExpectGather(peers);
+  });
+}
+
 TEST(UccCommunicator, LeavesSignalHandlersAlone) {
   const auto handlers = [] {
     std::vector<void (*)(int)> all;

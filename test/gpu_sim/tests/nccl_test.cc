@@ -137,6 +137,33 @@ TEST(SimulatedNccl, AbandonsTheWorkOfAllAxesAfterAFailure) {
   ExpectNoFaults(simulation);
 }
 
+TEST(SimulatedNccl, GivesUpOnlyOnWorkThatNeedsARankThatHasFinished) {
+  const Mesh mesh = Mesh::Of(1, 3, 1, 1);
+  const Simulation simulation({.gpus = mesh.ranks()});
+  std::vector<std::unique_ptr<Peers>> peers = InProcessPeers(mesh.ranks());
+  const auto run = [&](int index) {
+    const std::unique_ptr<Device> device = Plugin().create_device(index).value();
+    const GpuRank rank(*peers[index], *device, mesh);
+    PrepareMeshCases(*rank);
+    if (index == 0) return;
+    const Message message{index == 1 ? 0 : 1, rank->memory, 8, false};
+    // Rank 2 begins first, so it would also give up first if any departure counted.
+    while (!peers[index]->HasLeft(0)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    if (index == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    EXPECT_TRUE(rank->communicator.Exchange(rank->stream, kStageAxis, {&message, 1}).ok());
+    absl::Status status;
+    for (; status.ok(); std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
+      status = rank->communicator.Poll();
+      status.Update(peers[index]->status());
+    }
+    EXPECT_TRUE(status.message().starts_with("rank 0 finished while rank 1 still waited")) << status;
+  };
+  const std::jthread one(run, 1);
+  const std::jthread two(run, 2);
+  run(0);
+  peers[0].reset();
+}
+
 TEST(SimulatedNccl, GivesUpOnARankThatNeverConnects) {
   const Simulation simulation({.gpus = 2});
   const absl::Status failure = Failed("rank 1 lost its GPU");
