@@ -172,8 +172,7 @@ TEST_F(SafetensorsTest, ASaveThatFailsAnywhereKeepsTheOldFile) {
   const Tensors tensors = {{"a", Tensor::Of<float>({}, {1})}};
   FlakyFiles sound(0);
   ASSERT_TRUE(SaveSafetensors("w.st", tensors, sound).ok());
-  ASSERT_EQ(sound.calls,
-            (std::vector<std::string>{"create", "append", "append", "append", "sync", "rename"}));
+  ASSERT_EQ(sound.calls, (std::vector<std::string>{"create", "append", "append", "sync", "rename"}));
   WriteBytes("w.st", "old");
   for (size_t call = 1; call <= sound.calls.size(); ++call) {
     FlakyFiles flaky(call);
