@@ -9,6 +9,16 @@
 #include "absl/strings/str_join.h"
 
 namespace sluice {
+namespace {
+
+// With a width that the compiler knows, each element is one load and one store.
+template <int64_t kWidth>
+void CopyStrided(const char* source, int64_t stride, int64_t count, char* destination) {
+  for (int64_t i = 0; i < count; ++i)
+    std::memcpy(destination + i * kWidth, source + i * stride * kWidth, kWidth);
+}
+
+}  // namespace
 
 Layout::Layout(std::vector<int64_t> order) : order_(std::move(order)) {
   if (std::ranges::is_sorted(order_)) order_.clear();
@@ -62,12 +72,18 @@ void Relayout(const TensorType& type, const void* source, const Layout& to, void
   }
   const int64_t width = SizeOf(type.dtype);
   const std::vector<int64_t> strides = type.strides();
-  const std::vector<int64_t> order = to.Order(type.shape.size());
+  const auto copy_row = width == 1   ? CopyStrided<1>
+                        : width == 2 ? CopyStrided<2>
+                        : width == 4 ? CopyStrided<4>
+                                     : CopyStrided<8>;
+  std::vector<int64_t> order = to.Order(type.shape.size());
+  const int64_t innermost = order.back();
+  order.pop_back();
   std::vector<int64_t> index(order.size());
   int64_t offset = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    std::memcpy(static_cast<char*>(destination) + i * width,
-                static_cast<const char*>(source) + offset * width, width);
+  for (int64_t i = 0; i < count; i += type.shape[innermost]) {
+    copy_row(static_cast<const char*>(source) + offset * width, strides[innermost], type.shape[innermost],
+             static_cast<char*>(destination) + i * width);
     for (size_t level = order.size(); level-- > 0;) {
       const int64_t axis = order[level];
       offset += strides[axis];

@@ -35,7 +35,10 @@ template <typename Predicate>
 bool HasValue(const Tensor& tensor, Predicate predicate) {
   if (!IsFloat(tensor.dtype())) return false;
   const Tensor floats = tensor.Cast(DType::kF32);
-  return std::ranges::any_of(floats.values<float>(), predicate);
+  // No early exit: nearly every tensor is read to its end anyway.
+  int found = 0;
+  for (const float value : floats.values<float>()) found |= predicate(value) ? 1 : 0;
+  return found != 0;
 }
 
 // A mask or a running minimum has infinities from the start, and they are no sign of divergence.
