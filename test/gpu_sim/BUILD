@@ -89,6 +89,7 @@ cc_test(
     name = "training_test",
     size = "medium",
     srcs = [
+        "tests/checkpoint_test.cc",
         "tests/expectations.h",
         "tests/parallel_test.cc",
         "tests/planted_faults_test.cc",
@@ -101,6 +102,7 @@ cc_test(
     deps = [
         ":simulation",
         "//:sluice",
+        "//test/job/files:scratch",
         "//test/job/parallel:jobs",
         "@env//:gtest_main",
     ],

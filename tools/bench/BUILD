@@ -3,3 +3,9 @@ cc_binary(
     srcs = ["time_op.cc"],
     deps = ["//:sluice"],
 )
+
+cc_binary(
+    name = "time_save",
+    srcs = ["time_save.cc"],
+    deps = ["//:sluice"],
+)

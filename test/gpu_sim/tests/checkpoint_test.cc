@@ -1,0 +1,46 @@
+#include <cstdlib>
+#include <filesystem>
+
+#include "test/gpu_sim/tests/expectations.h"
+#include "test/job/files/scratch.h"
+#include "test/job/parallel/jobs.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+using test::Must;
+using SimulatedCheckpoints = ScratchTest;
+
+TEST_F(SimulatedCheckpoints, ADeterministicJobResumesBitForBit) {
+  std::filesystem::current_path(start());  // Where the simulation finds its headers.
+  test::Example example =
+      test::Gpt2Example({.layers = 2, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
+  example.job.Device(DeviceKind::kCuda).Deterministic().Parallelize({.shard = Shard::kParameters});
+  const Simulation simulation({.gpus = 2, .seed = 3});
+  ASSERT_EQ(setenv("NCCL_ALGO", "NVLS", 1), 0);
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    EXPECT_TRUE(test::Refused(example.job.Compile(cluster).status(), {"NCCL_ALGO is \"NVLS\""}));
+  });
+  unsetenv("NCCL_ALGO");
+
+  Tensors expected;
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    Program program = Must(example.job.Compile(cluster));
+    // Nothing waits for either step, so the copy must find its place between them.
+    Must(program.Step(example.inputs));
+    Must(program.Save(here()));
+    Must(program.Step(example.inputs));
+    if (Tensors weights = Must(program.Weights()); cluster.rank() == 0) expected = std::move(weights);
+  });
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    Program program = Must(example.job.Compile(cluster));
+    EXPECT_EQ(Must(program.Restore(here())).value().step, 1);
+    Must(program.Step(example.inputs));
+    EXPECT_TRUE(test::Near(Must(program.Weights()), expected, 0));
+  });
+  EXPECT_STREQ(std::getenv("NCCL_ALGO"), "Ring");
+  ExpectNoFaults(simulation);
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim
