@@ -50,6 +50,21 @@ void KeepLastOfLane(const plan::Cycle& cycle, std::vector<int>& actors, int acto
   }
 }
 
+// Gradient buckets and updates come from no line of the job, so the last op before them that does is given
+// too.
+std::string PlaceOf(const RunningCycle& cycle, const Actor& actor) {
+  const auto& instructions = actor.spec().instructions();
+  if (instructions.empty() || instructions[0].origin().empty()) return "";
+  const auto has_line = [](const plan::Instruction& each) { return each.origin().ends_with(')'); };
+  std::string before;
+  for (size_t i = 0; !has_line(instructions[0]) && &cycle.members[i].actor != &actor; ++i) {
+    for (const plan::Instruction& earlier : cycle.members[i].actor.spec().instructions()) {
+      if (has_line(earlier)) before = ", after " + earlier.origin();
+    }
+  }
+  return absl::StrCat(" at ", instructions[0].origin(), before);
+}
+
 }  // namespace
 
 Lanes::Lanes(Device& device, Peers& peers, Communicator* communicator, double timeout_seconds)
@@ -289,9 +304,8 @@ std::string Lanes::DescribeWaits() const {
   std::string text;
   const auto describe = [&](const Actor& actor, bool running) {
     const plan::Actor& spec = actor.spec();
-    absl::StrAppend(&text, "; \"", spec.name(), "\"");
-    if (!spec.instructions().empty() && !spec.instructions(0).origin().empty())
-      absl::StrAppend(&text, " at ", spec.instructions(0).origin());
+    // All running steps are of one cycle.
+    absl::StrAppend(&text, "; \"", spec.name(), "\"", PlaceOf(*running_.front()->cycle, actor));
     if (running)
       text += spec.lane() == plan::COLLECTIVES ? " waits for " + actor.DescribePeers() : " is running";
   };

@@ -155,8 +155,8 @@ TEST_F(FailureTest, AStoppedRankIsNamedWithTheCollective) {
   ASSERT_GT(leader, 0);
   kill(leader, SIGSTOP);
   EXPECT_EQ(run.Wait(), 1);
-  EXPECT_TRUE(
-      Mentions(run.output(), {"not heard from rank 0", "\"all_reduce\" at ", "job.yaml:", "to fill a slot"}));
+  EXPECT_TRUE(Mentions(run.output(), {"not heard from rank 0", "\"all_reduce\" at ",
+                                      "(job.yaml:2:3) waits for the other ranks", "to fill a slot"}));
 }
 
 TEST_F(FailureTest, RanksWithDifferentJobsRefuseButPathsMayDiffer) {
