@@ -46,6 +46,32 @@ TEST(SimulatedLayouts, EachOrdersItsStreams) {
   }
 }
 
+TEST(SimulatedLayouts, ANanIsTracedAcrossStagesAndTheUpdateUndone) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value root = Sqrt(nn::Linear(scope / "first", in["x"], 4) - 100);
+    return {{"loss", Mean(nn::Linear(scope / "third", nn::Linear(scope / "second", root, 4), 4))}};
+  };
+  const std::string line = "parallel_test.cc:" + std::to_string(__LINE__ - 3);
+  const Simulation simulation({.gpus = 4, .seed = 2});
+  test::OnRanks(4, [&](const Cluster& cluster) {
+    Program program = Must(JobBuilder(model)
+                               .Input("x", {4, 4})
+                               .Minimize("loss", Sgd{})
+                               .Device(DeviceKind::kCuda)
+                               .Parallelize({.pipeline = 2, .micro_batches = 2, .shard = Shard::kOptimizer})
+                               .Compile(cluster));
+    const Tensors before = Must(program.Weights());
+    const auto load = [](int64_t /*first_row*/, const Tensors& rows) {
+      std::ranges::fill(rows.at("x").values<float>(), 1);
+      return absl::OkStatus();
+    };
+    const std::string cause = Must(program.FindNotFinite({.batch = 4, .load = load})).value();
+    EXPECT_NE(cause.find(line), std::string::npos) << cause;
+    EXPECT_TRUE(test::Near(Must(program.Weights()), before, 0));
+  });
+  ExpectNoFaults(simulation);
+}
+
 class CountingDevice final : public ForwardingDevice {
  public:
   CountingDevice(std::unique_ptr<Device> real, std::atomic<int64_t>& held)
