@@ -5,6 +5,7 @@ engine_library(
     name = "api",
     srcs = glob([
         "*.cc",
+        "checkpoint/*.cc",
         "models/*.cc",
         "nn/*.cc",
         "planner/*.cc",
@@ -12,6 +13,7 @@ engine_library(
     hdrs = glob(
         [
             "*.h",
+            "checkpoint/*.h",
             "models/*.h",
             "nn/*.h",
             "planner/*.h",

@@ -75,6 +75,11 @@ JobBuilder& JobBuilder::Device(DeviceKind device) {
   return *this;
 }
 
+JobBuilder& JobBuilder::Deterministic(bool enabled) {
+  spec_->deterministic = enabled;
+  return *this;
+}
+
 JobBuilder& JobBuilder::Threads(int threads) {
   spec_->threads = threads;
   return *this;

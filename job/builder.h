@@ -78,6 +78,8 @@ class JobBuilder {
 
   JobBuilder& Seed(uint64_t seed);
   JobBuilder& Device(DeviceKind device);
+  // Refuses any kernel or collective whose results could differ from run to run. The CPU has none.
+  JobBuilder& Deterministic(bool enabled = true);
   // Compute threads for each CPU rank. By default the ranks on a host divide its cores.
   JobBuilder& Threads(int threads);
   // Refuses a plan that needs more on one rank. By default the limit is the memory that is free.

@@ -51,6 +51,7 @@ struct JobSpec {
   std::optional<int> threads;
   std::optional<int64_t> memory_limit;
   std::optional<double> timeout_seconds;
+  bool deterministic = false;
   bool trace = false;
   std::set<std::string, std::less<>> disabled_passes;
   std::string dump_folder;

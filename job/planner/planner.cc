@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "comm/peers.h"
 #include "core/ops/ops.h"
 #include "core/status.h"
 #include "job/backend.h"
@@ -153,7 +154,7 @@ absl::StatusOr<int64_t> LeastAvailable(const Parallel& keys, Peers& peers, int64
 absl::StatusOr<Decision> DecideAlone(const JobSpec& spec, const Target& target, const Cluster& cluster,
                                      int64_t available_bytes) {
   KnownRates known = RatesFor(spec, target, cluster.state().local_size);
-  known.rates.ranks_per_host = cluster.state().local_size;
+  known.rates.ranks_per_host = RanksPerHost(*cluster.state().peers);
   const Problem problem{spec, target, known.rates, cluster.size(), available_bytes};
   const bool rates_matter = cluster.size() > 1 || spec.parallel.automatic;
   ASSIGN_OR_RETURN(Choice choice, Choose(problem, rates_matter ? known.notice : ""));
