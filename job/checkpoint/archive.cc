@@ -78,7 +78,11 @@ std::string FilePath(const std::string& path, int64_t file) {
 absl::StatusOr<Manifest> ReadManifest(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(ManifestPath(path), kMaxManifestBytes));
   absl::StatusOr<Manifest> manifest = ParseManifest(text);
-  if (!manifest.ok()) return Annotate(ManifestPath(path), manifest.status());
+  if (!manifest.ok()) {
+    if (!MatchesSeal(text)) return Annotate(ManifestPath(path), manifest.status());
+    return absl::UnimplementedError(absl::StrCat(
+        ManifestPath(path), " is undamaged, but this release cannot read it: ", manifest.status().message()));
+  }
   // Under another name it would be taken, or removed, out of turn.
   if (const std::optional<Entry> entry = EntryOf(fs::path(path).filename());
       entry && entry->step != manifest->step) {

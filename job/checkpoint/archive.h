@@ -15,6 +15,7 @@ namespace sluice::checkpoint {
 
 // These take the path of one checkpoint.
 std::string FilePath(const std::string& path, int64_t file);
+// The error is Unimplemented for one that is as it was written, but that this release cannot read.
 absl::StatusOr<Manifest> ReadManifest(const std::string& path);
 absl::Status WriteManifest(const std::string& path, const Manifest& manifest, FileSystem& files);
 absl::Status CheckSizes(const std::string& path, const Manifest& manifest);

@@ -25,6 +25,10 @@ std::string SealOf(std::string_view lines) {
   return absl::StrFormat("crc32c\t%08x\n", static_cast<uint32_t>(absl::ComputeCrc32c(lines)));
 }
 
+std::string_view WithoutSeal(std::string_view text) {
+  return text.substr(0, text.size() - std::min(text.size(), SealOf("").size()));
+}
+
 std::string Quote(std::string_view field) {
   constexpr size_t kQuoted = 40;
   return absl::StrCat("\"", absl::CEscape(field.substr(0, kQuoted)), field.size() > kQuoted ? "...\"" : "\"");
@@ -33,8 +37,8 @@ std::string Quote(std::string_view field) {
 template <typename Integer = int64_t>
 absl::StatusOr<Integer> Number(std::string_view field, int base = 10) {
   Integer number = 0;
-  const char* const last = field.data() + field.size();
-  const auto [end, error] = std::from_chars(field.data(), last, number, base);
+  const char* const last = std::to_address(field.end());
+  const auto [end, error] = std::from_chars(std::to_address(field.begin()), last, number, base);
   if (error != std::errc() || end != last || field.starts_with('-'))
     return Invalid(Quote(field), " is not a whole number from 0 up");
   return number;
@@ -169,6 +173,8 @@ std::string SealManifest(std::string lines) {
   return lines;
 }
 
+bool MatchesSeal(std::string_view text) { return text.ends_with(SealOf(WithoutSeal(text))); }
+
 std::string FormatManifest(const Manifest& manifest) {
   std::string text = absl::StrCat(kTitle, kFormatVersion, "\nstep\t", manifest.step, "\n");
   for (const auto& [key, value] : manifest.notes)
@@ -192,8 +198,8 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
   if (std::ssize(text) > kMaxManifestBytes)
     return Invalid("it has ", text.size(), " bytes, but a manifest may have at most ", kMaxManifestBytes);
   // The checksum comes first, so that a damaged version is not taken for a later one.
-  std::string_view lines = text.substr(0, text.size() - std::min(text.size(), SealOf("").size()));
-  if (text.substr(lines.size()) != SealOf(lines)) return Invalid("it does not match its checksum");
+  if (!MatchesSeal(text)) return Invalid("it does not match its checksum");
+  std::string_view lines = WithoutSeal(text);
   if (!absl::ConsumePrefix(&lines, kTitle) || !absl::ConsumeSuffix(&lines, "\n"))
     return Invalid("it is not a checkpoint's manifest");
 
@@ -204,8 +210,8 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
       if (const absl::Status added = parser.AddLine(line); !added.ok())
         return Annotate(absl::StrCat("line ", number), added);
     } else if (const int64_t version = Number(line).value_or(0); version > kFormatVersion) {
-      return absl::UnimplementedError(absl::StrCat("it has format version ", version,
-                                                   ", but this release reads only up to ", kFormatVersion));
+      return Invalid("it has format version ", version, ", but this release reads only up to ",
+                     kFormatVersion);
     } else if (version == 0) {
       return Invalid(Quote(line), " is not a format version");
     }

@@ -60,16 +60,19 @@ struct Manifest {
 };
 
 inline constexpr int64_t kFormatVersion = 1;
-inline constexpr int64_t kMaxManifestBytes = int64_t{64} << 20;
+// Ranks read a manifest from its file, so it need not fit a control message.
+inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
 // The variable that counts the training steps.
 inline constexpr char kStepVariable[] = "optimizer/step";
+// The variable that only f16 training has.
+inline constexpr char kLossScale[] = "optimizer/loss_scale";
 
 std::string FormatManifest(const Manifest& manifest);
 // Adds the last line, which is the checksum of the others.
 std::string SealManifest(std::string lines);
-// Also checks that each variable's parts hold each of its elements once. The error is Unimplemented for a
-// sound manifest of a later version, and otherwise Invalid.
+bool MatchesSeal(std::string_view text);
+// Also checks that each variable's parts hold each of its elements once.
 absl::StatusOr<Manifest> ParseManifest(std::string_view text);
 
 }  // namespace sluice::checkpoint

@@ -15,7 +15,6 @@ namespace sluice::checkpoint {
 namespace {
 
 constexpr std::string_view kOptimizerPrefix = "optimizer/";
-constexpr char kLossScale[] = "optimizer/loss_scale";
 
 // State that comes and goes with dropout and with f16, neither of which makes it another job.
 struct OptionalState {
@@ -102,36 +101,34 @@ std::vector<std::string> NoticesFor(const std::string& path, const Manifest& man
                         "count as updates")};
 }
 
-// Keeps one file open at a time, since there may be thousands.
-absl::Status ReadFromFile(const std::string& path, int64_t number, const Manifest& manifest,
-                          const std::map<std::string, Region>& regions, const Tensors& parts) {
-  std::optional<SafetensorsFile> file;
-  for (const auto& [name, own] : regions) {
-    const Manifest::Variable& variable = manifest.variables.at(name);
-    const auto stored = std::ranges::find(variable.parts, number, &Manifest::Part::file);
-    const auto overlap = [](const Indices& a, const Indices& b) { return !OverlapsOf(a, b).empty(); };
-    if (stored == variable.parts.end() || !std::ranges::equal(stored->region, own, overlap)) continue;
-    if (!file) {
-      ASSIGN_OR_RETURN(file, SafetensorsFile::Open(FilePath(path, number)));
-    }
-    const auto found = file->entries.find(name);
-    if (found == file->entries.end() || found->second.dtype != variable.type.dtype ||
-        found->second.shape != ShapeOf(stored->region)) {
-      return Invalid(file->file->path(), " lacks the part of ", name, " that the manifest gives it");
+// A stored part that shares elements with one of this rank's.
+struct Needed {
+  const std::string& name;
+  const Region& stored;
+  const Region& own;
+  const Tensor& part;  // Of the region `own`.
+};
+
+absl::Status ReadFromFile(const std::string& path, std::span<const Needed> needed) {
+  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(path));
+  for (const auto& [name, stored, own, part] : needed) {
+    const auto found = file.entries.find(name);
+    if (found == file.entries.end() || found->second.dtype != part.dtype() ||
+        found->second.shape != ShapeOf(stored)) {
+      return Invalid(path, " lacks the part of ", name, " that the manifest gives it");
     }
     const SafetensorsFile::Entry& entry = found->second;
-    const Tensor& part = parts.at(name);
-    if (stored->region == own) {
-      RETURN_IF_ERROR(file->file->Read(entry.offset, entry.bytes, part.data()));
+    if (stored == own) {
+      RETURN_IF_ERROR(file.file->Read(entry.offset, entry.bytes, part.data()));
       continue;
     }
     // Whole rows, since shorter reads would cost more than they save.
-    Region rows = stored->region;
-    for (const Overlap& each : OverlapsOf(stored->region[0], own[0])) {
+    Region rows = stored;
+    for (const Overlap& each : OverlapsOf(stored[0], own[0])) {
       rows[0] = {each.indices};
       const Tensor read(entry.dtype, ShapeOf(rows));
-      RETURN_IF_ERROR(file->file->Read(entry.offset + each.from * (entry.bytes / entry.shape[0]),
-                                       read.bytes(), read.data()));
+      RETURN_IF_ERROR(file.file->Read(entry.offset + each.from * (entry.bytes / entry.shape[0]), read.bytes(),
+                                      read.data()));
       CopyOverlap(rows, read, own, part);
     }
   }
@@ -141,21 +138,26 @@ absl::Status ReadFromFile(const std::string& path, int64_t number, const Manifes
 absl::StatusOr<Tensors> ReadParts(const std::string& path, const Manifest& manifest,
                                   const JobCompiler& compiler, int rank) {
   Tensors parts;
-  std::map<std::string, Region> regions;  // Of those that the checkpoint has.
+  std::map<std::string, Region> regions;
+  // By file, so that one is open at a time: there may be thousands.
+  std::map<int64_t, std::vector<Needed>> needed;
+  const auto overlap = [](const Indices& a, const Indices& b) { return !OverlapsOf(a, b).empty(); };
   for (const auto& [name, variable] : compiler.variables()) {
     std::optional<Region> region = compiler.RegionOf(name, rank);
     if (!region) continue;
-    if (manifest.variables.contains(name)) {
-      parts[name] = Tensor(variable.type.dtype, ShapeOf(*region));
-      regions[name] = *std::move(region);
+    if (const auto saved = manifest.variables.find(name); saved != manifest.variables.end()) {
+      const Region& own = regions[name] = *std::move(region);
+      const Tensor& part = parts[name] = Tensor(variable.type.dtype, ShapeOf(own));
+      for (const auto& [file, stored] : saved->second.parts) {
+        if (std::ranges::equal(stored, own, overlap)) needed[file].push_back({name, stored, own, part});
+      }
     } else if (FindOptional(name)->counts_steps) {
       parts[name] = Tensor::Of<int64_t>({}, {manifest.step});
     } else {
       parts[name] = Tensor::Of<double>({}, {variable.initializer.offset}).Cast(variable.type.dtype);
     }
   }
-  for (const auto& [number, file] : manifest.files)
-    RETURN_IF_ERROR(ReadFromFile(path, number, manifest, regions, parts));
+  for (const auto& [file, each] : needed) RETURN_IF_ERROR(ReadFromFile(FilePath(path, file), each));
   return parts;
 }
 
@@ -196,13 +198,12 @@ absl::StatusOr<std::optional<Loaded>> LoadNewest(const std::string& folder, cons
     }
     if (whole.ok()) {
       absl::StatusOr<Tensors> parts = ReadParts(path, *manifest, compiler, cluster.rank());
-      whole = cluster.Agree(parts.status());
-      if (whole.ok()) {
-        loaded.checkpoint = {path, manifest->step, manifest->notes, std::move(loaded.checkpoint.skipped)};
-        loaded.parts = *std::move(parts);
-        loaded.notices = NoticesFor(path, *manifest, compiler);
-        return loaded;
-      }
+      // Its checksums hold, so a failure here is no damage either.
+      RETURN_IF_ERROR(cluster.Agree(parts.status()));
+      loaded.checkpoint = {path, manifest->step, manifest->notes, std::move(loaded.checkpoint.skipped)};
+      loaded.parts = *std::move(parts);
+      loaded.notices = NoticesFor(path, *manifest, compiler);
+      return loaded;
     }
     RETURN_IF_ERROR(cluster.status());
     loaded.damaged.push_back(path);

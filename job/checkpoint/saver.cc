@@ -14,6 +14,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "comm/peer_watch.h"
 #include "core/status.h"
 #include "job/checkpoint/archive.h"
 #include "job/cluster_state.h"
@@ -21,8 +22,6 @@
 
 namespace sluice::checkpoint {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr auto kPollInterval = std::chrono::milliseconds(20);
 constexpr auto kGraceAfterFailure = std::chrono::seconds(2);
@@ -72,7 +71,7 @@ struct Saver::Shares {
       }
       Manifest::Variable& listed = variables[name] = {variable.type};
       for (const auto& [region, rank] : writers) {
-        listed.parts.push_back({rank, region});
+        if (own_rank == 0) listed.parts.push_back({rank, region});
         loads[rank] += ElementCount(ShapeOf(region)) * SizeOf(variable.type.dtype);
         if (rank != own_rank) continue;
         own.push_back({name, store.StoredType(name), variable.initializer, bytes});
@@ -82,7 +81,7 @@ struct Saver::Shares {
     }
   }
 
-  std::map<std::string, Manifest::Variable> variables;
+  std::map<std::string, Manifest::Variable> variables;  // With their parts on rank 0 only.
   std::vector<Own> own;
   int64_t bytes = 0;
 };
@@ -120,16 +119,17 @@ class Saver::Writing {
   // Nothing if the thread has to be left behind. The job has failed then.
   std::optional<absl::Status> Await(double timeout_seconds) {
     std::unique_lock lock(mutex_);
-    Clock::time_point moved = Clock::now();
-    Clock::time_point sound = moved;
+    RunningTime time;
+    Seconds moved = time.Read();
+    Seconds sound = moved;
     absl::Status stall;
     while (!ended_.wait_for(lock, kPollInterval, [&] { return result_.has_value(); })) {
-      const Clock::time_point now = Clock::now();
+      const Seconds now = time.Read();
       // A rank that others wait for watches its own progress.
       if (progressed_.exchange(false) || awaits_writers_) moved = now;
       if (cluster_.status().ok()) {
         sound = now;
-        if (now - moved < std::chrono::duration<double>(timeout_seconds)) continue;
+        if (now - moved < Seconds(timeout_seconds)) continue;
         stall = Fail(
             absl::DeadlineExceededError(absl::StrCat("rank ", cluster_.rank(), " has been ", stage_.load(),
                                                      " for ", timeout_seconds, " s with no progress")));

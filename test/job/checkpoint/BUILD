@@ -10,6 +10,7 @@ cc_test(
         "tsan",
     ],
     deps = [
+        "//test/comm:child_process",
         "//test/job/files:scratch",
         "//test/job/parallel:jobs",
         "@env//:gtest_main",

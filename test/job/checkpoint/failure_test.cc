@@ -1,13 +1,17 @@
 // Whatever goes wrong with a save or its files, a whole checkpoint is left, and is found.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <filesystem>
 #include <future>
 #include <limits>
+#include <thread>
 
 #include "core/status.h"
 #include "job/checkpoint/saver.h"
+#include "test/comm/child_process.h"
 #include "test/job/checkpoint/runs.h"
 
 namespace sluice::test {
@@ -214,6 +218,36 @@ TEST_F(Saving, ASaveThatIsStuckInTheFileSystemIsLeftBehind) {
       Mentions(program.Wait().message(), {"saved/step-0", "rank 0 has been syncing its file for 0.5 s"}));
 }
 
+// A suite of such a name runs first, while there are no threads to hinder a fork.
+using SavingDeathTest = ScratchTest;
+
+TEST_F(SavingDeathTest, TheTimeInWhichAJobIsSuspendedIsNoStall) {
+  using std::chrono::milliseconds;
+  ChildProcess job([] {
+    const HookedFiles files([](std::string_view action, const std::string& path) {
+      if (action != "sync" || !path.ends_with(".safetensors")) return absl::OkStatus();
+      // The wait must see no progress on either side of the gap.
+      std::this_thread::sleep_for(milliseconds(60));
+      raise(SIGSTOP);
+      std::this_thread::sleep_for(milliseconds(60));
+      return absl::OkStatus();
+    });
+    Example example = MlpExample();
+    example.job.Timeout(1);
+    Program program = Compiled(example);
+    Must(program.Save("saved"));
+    EXPECT_EQ(program.Wait(), absl::OkStatus());
+    return 0;
+  });
+  siginfo_t change{};
+  ASSERT_EQ(waitid(P_PID, job.pid(), &change, WSTOPPED | WEXITED | WNOWAIT), 0);
+  EXPECT_EQ(change.si_code, CLD_STOPPED);
+  std::this_thread::sleep_for(milliseconds(1100));
+  kill(job.pid(), SIGCONT);
+  EXPECT_EQ(job.Wait(), 0) << job.output();
+  EXPECT_EQ(ListFolder("saved"), Names{"step-0"});
+}
+
 TEST_F(Saving, AFailedJobDoesNotWaitForTheOtherRanksSave) {
   OnRanks(2, [&](const Cluster& cluster) {
     Program program = Compiled(example_, cluster);
@@ -256,7 +290,8 @@ TEST_F(Saving, AnyFlippedByteSkipsToTheCheckpointBefore) {
 }
 
 TEST_F(Saving, OnlyDamagedCheckpointsAreAnErrorThatChangesNothing) {
-  for (const int step : {1, 2, 3}) SaveAt(step, 3);
+  for (const int step : {0, 1, 2, 3}) SaveAt(step, 4);
+  fs::resize_file("saved/step-0/manifest.txt", checkpoint::kMaxManifestBytes + 1);  // Sparse.
   fs::resize_file("saved/step-1/rank-0.safetensors", 10);
   fs::remove("saved/step-2/rank-0.safetensors");
   fs::rename("saved/step-3", "saved/step-4");
@@ -264,7 +299,7 @@ TEST_F(Saving, OnlyDamagedCheckpointsAreAnErrorThatChangesNothing) {
   const Tensors before = Must(program.Weights());
   EXPECT_TRUE(Refused(program.Restore("saved").status(),
                       {"no whole checkpoint", "has 10 bytes", "step-2/rank-0.safetensors: No such file",
-                       "is of step 3, not 4"}));
+                       "is of step 3, not 4", "at most 1073741824"}));
   EXPECT_TRUE(Near(Must(program.Weights()), before, 0));
 }
 

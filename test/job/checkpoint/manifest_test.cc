@@ -39,6 +39,21 @@ TEST(Manifest, PartsMustHoldEachElementOnce) {
   for (const auto& [lines, reason] : cases) EXPECT_TRUE(Refused(Parse(lines).status(), {reason})) << lines;
 }
 
+TEST(Manifest, ItHasRoomFor8000MatricesSplitOver4096Ranks) {
+  constexpr int64_t kRanks = 4096;
+  constexpr int64_t kSize = 4 * kRanks;
+  Manifest manifest;
+  Manifest::Variable& matrix = manifest.variables["optimizer/exp_avg_sq/transformer.h.99.mlp.c_proj.weight"];
+  matrix.type = {DType::kF32, {kSize, kSize}};
+  for (int64_t rank = 0; rank < kRanks; ++rank)
+    matrix.parts.push_back({rank, {{{4 * rank, 4 * rank + 4}}, {{0, kSize}}}});
+  const int64_t bytes_of_one = std::ssize(FormatManifest(manifest));
+  for (int64_t rank = 0; rank < kRanks; ++rank) manifest.files[rank] = {.bytes = int64_t{1} << 32};
+  const std::string text = FormatManifest(manifest);
+  EXPECT_EQ(Must(ParseManifest(text)).variables.begin()->second.parts.size(), kRanks);
+  EXPECT_LE(std::ssize(text) + 7999 * bytes_of_one, kMaxManifestBytes);
+}
+
 TEST(Region, SharedElementsAreCopiedAsNumPyWouldIndexThem) {
   // Of a 3x6 tensor whose elements are 10 * row + column.
   const Tensor source = Tensor::Of<int32_t>({2, 4}, {10, 11, 13, 14, 20, 21, 23, 24});

@@ -221,8 +221,29 @@ TEST_F(Resume, AJobThatDoesNotTrainTakesTheWeights) {
 
 TEST_F(Resume, ALaterFormatIsRefusedNotSkipped) {
   SaveAfter(1, MlpExample());
-  WriteBytes("saved/step-2/manifest.txt", checkpoint::SealManifest("sluice checkpoint 2\nanything\n"));
-  EXPECT_TRUE(Refused(Compiled(MlpExample()).Restore("saved").status(), {"step-2", "format version 2"}));
+  const std::string start = "sluice checkpoint 1\nstep\t2\n";
+  const std::pair<std::string, std::string> cases[] = {
+      {"sluice checkpoint 2\nanything\n", "format version 2"},
+      {start + "variable\tw\tf8\t0\n", "\"f8\" is not a type"},
+      {start + "codec\tzstd\n", "line 3: \"codec"},
+      {start + "file\t0\t9\t0\tmore\n", "line 3: \"file"}};
+  OnRanks(2, [&](const Cluster& cluster) {
+    Program program = Compiled(MlpExample(), cluster);
+    for (const auto& [lines, reason] : cases) {
+      if (cluster.rank() == 0) WriteBytes("saved/step-2/manifest.txt", checkpoint::SealManifest(lines));
+      Must(cluster.Agree(absl::OkStatus()));
+      EXPECT_TRUE(Refused(program.Restore("saved").status(), {"step-2", "undamaged", reason}));
+    }
+  });
+}
+
+TEST_F(Resume, AnUndamagedFileThatCannotBeReadIsRefusedNotSkipped) {
+  for (const int step : {1, 2}) SaveAfter(step, MlpExample());
+  checkpoint::Manifest manifest = Must(checkpoint::ParseManifest(ReadBytes("saved/step-2/manifest.txt")));
+  WriteBytes("saved/step-2/rank-0.safetensors", "123456789");
+  manifest.files.at(0) = {.bytes = 9, .crc = 0xe3069283};
+  WriteBytes("saved/step-2/manifest.txt", checkpoint::FormatManifest(manifest));
+  EXPECT_TRUE(Refused(Compiled(MlpExample()).Restore("saved").status(), {"step-2/rank-0.safetensors"}));
 }
 
 TEST_F(Resume, RanksMustAgreeOnBeingDeterministic) {
