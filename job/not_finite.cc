@@ -8,6 +8,7 @@
 
 #include "actor/host_link.h"
 #include "core/status.h"
+#include "job/checkpoint/manifest.h"
 #include "job/cluster_state.h"
 #include "job/program_impl.h"
 
@@ -37,8 +38,24 @@ void KeepBest(std::optional<Source>& best, const std::optional<Source>& other) {
   if (other && (!best || *other < *best)) best = other;
 }
 
-// Follows values that are not finite from op to op, since only those that reach an output or a variable do
-// harm.
+// In f16, the op that decides whether to skip the update: it reads the loss scale, and either gives its
+// verdict or is fused with the updates that follow it.
+bool IsOverflowCheck(const Operation& operation) {
+  const auto is_scale = [&](const plan::Operand& input) {
+    const Buffer& buffer = operation.plan.buffers(input.buffer());
+    return buffer.space() == Buffer::VARIABLE &&
+           operation.plan.variables(static_cast<int>(buffer.offset())).name() == checkpoint::kLossScale;
+  };
+  const auto is_verdict = [&](const plan::Operand& output) {
+    return TypeOf(output).dtype == DType::kBool ||
+           operation.plan.buffers(output.buffer()).space() == Buffer::VARIABLE;
+  };
+  return std::ranges::any_of(operation.instruction.inputs(), is_scale) &&
+         std::ranges::any_of(operation.instruction.outputs(), is_verdict);
+}
+
+// Follows values that are not finite from op to op, since only those that reach an output, a variable or the
+// overflow check do harm.
 class Inspector {
  public:
   Inspector(Cluster cluster, Memory staging, std::unique_ptr<Event> copied)
@@ -82,7 +99,7 @@ class Inspector {
     }
     // What leaves for another rank may do its harm there.
     if (IsCollective(instruction)) KeepBest(source_, inherited);
-    if (instruction.kind() == Instruction::CONSUME) NoteHarm(inherited);
+    if (instruction.kind() == Instruction::CONSUME || IsOverflowCheck(operation)) NoteHarm(inherited);
 
     for (int i = 0; i < instruction.outputs_size(); ++i) {
       const Buffer& buffer = operation.plan.buffers(instruction.outputs(i).buffer());

@@ -46,5 +46,25 @@ TEST(FindNotFinite, NamesTheOpThatDoesHarmAndChangesNothing) {
   });
 }
 
+// At a sample of 0 the loss is finite, but the gain's gradient is 0 times infinity.
+Outputs SteepRoot(const Scope& scope, const Inputs& in) {
+  const Value scaled = in["x"] * scope.Parameter("gain", {}, Initializer::Constant(1));
+  return {{"loss", Mean(Sqrt(scaled)) / 1024}};
+}
+constexpr int kSteepLine = __LINE__ - 3;
+
+TEST(FindNotFinite, AGradientThatMakesF16SkipTheUpdateIsHarm) {
+  JobBuilder job = CpuJob(SteepRoot).Input("x", {2, 2}).MixedPrecision(Precision::kF16);
+  job.Minimize("loss", Sgd{.lr = 0.1});
+  for (const int ranks : {1, 2}) {
+    OnRanks(ranks, [&](const Cluster& cluster) {
+      Program program = Must(job.Compile(cluster));
+      EXPECT_EQ(Must(program.FindNotFinite(Batch(2))), std::nullopt);
+      const std::string cause = Must(program.FindNotFinite(Batch(0))).value_or("none");
+      EXPECT_NE(cause.find("not_finite_test.cc:" + std::to_string(kSteepLine)), std::string::npos) << cause;
+    });
+  }
+}
+
 }  // namespace
 }  // namespace sluice::test
