@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 #include "core/status.h"
+#include "job/onnx/network.h"
 
 namespace sluice {
 namespace {
@@ -13,6 +15,12 @@ constexpr int64_t kPatience = 10;
 // f16 skips such steps unharmed, and 30 halvings take its loss scale from the first value to the least.
 constexpr int64_t kScaledPatience = 40;
 constexpr double kLeastLossScale = 0x1p-14;
+
+bool HasValue(const Tensor& tensor, int kind) {
+  const Tensor floats = tensor.Cast(DType::kF32);
+  return std::ranges::any_of(floats.values<float>(),
+                             [&](float value) { return std::fpclassify(value) == kind; });
+}
 
 }  // namespace
 
@@ -26,13 +34,14 @@ void DivergenceWatch::See(int64_t step, const Tensors& outputs) {
       symptom_ = absl::StrCat("the loss has not been finite since step ", suspect_);
     return;
   }
-  // A skipped step shows in the next one's scale, until that can fall no further.
+  // A skipped step shows in the next one's scale, until that can fall no further. From there on any step may
+  // have been skipped.
   const double before = std::exchange(loss_scale_, outputs.at("loss_scale").At(0));
-  const bool skipping = loss_scale_ < before || (loss_scale_ <= kLeastLossScale && bad_steps_ >= kPatience);
+  const bool skipping = loss_scale_ < before || loss_scale_ <= kLeastLossScale;
   bad_steps_ = !finite || skipping ? bad_steps_ + 1 : 0;
   if (bad_steps_ < kScaledPatience) return;
   symptom_ = absl::StrCat("f16 has skipped the ", bad_steps_, " steps up to step ", step,
-                          ", and no loss scale helps");
+                          ", or run them at its least loss scale");
   suspect_ = step;
   weights_are_spoilt_ = false;
 }
@@ -44,11 +53,19 @@ void DivergenceWatch::SeeBrokenWeights(int64_t step) {
   weights_are_spoilt_ = true;
 }
 
-bool AreSound(const Tensors& weights) {
-  return std::ranges::all_of(weights, [](const auto& weight) {
-    const Tensor floats = weight.second.Cast(DType::kF32);
-    return std::ranges::all_of(floats.values<float>(), [](float value) { return value < INFINITY; });
-  });
+bool AreSound(const Tensors& weights, const JobSetup& setup) {
+  std::vector<std::string> infinite;
+  for (const auto& [name, tensor] : weights) {
+    if (HasValue(tensor, FP_NAN)) return false;
+    if (HasValue(tensor, FP_INFINITE)) infinite.push_back(name);
+  }
+  // The built-in models begin with no infinities.
+  if (infinite.empty() || !setup.model().onnx()) return infinite.empty();
+  const absl::StatusOr<onnx::Network> network = onnx::ReadNetwork(setup.file().job.model().onnx().path());
+  return network.ok() && std::ranges::all_of(infinite, [&](const std::string& name) {
+           return network->initializers.contains(name) &&
+                  HasValue(network->initializers.at(name), FP_INFINITE);
+         });
 }
 
 absl::StatusOr<std::string> FindCause(Program& program, const Dataset& data, int64_t done, int64_t suspect) {

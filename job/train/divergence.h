@@ -34,8 +34,8 @@ class DivergenceWatch {
   bool weights_are_spoilt_ = true;
 };
 
-// Whether they hold no NaN or inf. A mask may hold -inf on purpose.
-bool AreSound(const Tensors& weights);
+// By the rule of checkpoints: no NaN, and an infinity only in a weight that began with one, such as a mask.
+bool AreSound(const Tensors& weights, const JobSetup& setup);
 
 // Trains a program that has `done` steps behind it up to `suspect`, and checks every op of the last two
 // steps. The sentence says which first gave a value that is not finite.

@@ -11,11 +11,14 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
+#include "job/train/graph_hash.h"
 
 namespace sluice {
 namespace {
 
 using Values = std::map<std::string, std::string>;
+
+constexpr char kUnset[] = "not set";
 
 // Each entry stands for the keys that begin with it.
 using Keys = std::span<const std::string_view>;
@@ -39,7 +42,6 @@ struct Difference {
 
 // In the order of keys, so a choice such as "optimizer" comes before the keys that follow from it.
 std::vector<Difference> Differences(Values first, Values second) {
-  constexpr char kUnset[] = "not set";
   for (const auto& [key, value] : first) second.try_emplace(key, kUnset);
   std::vector<Difference> differences;
   for (const auto& [key, value] : second) {
@@ -47,6 +49,21 @@ std::vector<Difference> Differences(Values first, Values second) {
     if (other != value && !IsAmong(kOfOneHost, key)) differences.push_back({key, other, value});
   }
   return differences;
+}
+
+// These tell a key that was left out from one that its release did not have.
+void AddUnsetKeys(const google::protobuf::Message& section, const std::string& prefix, Values& values) {
+  const google::protobuf::Reflection& reflection = *section.GetReflection();
+  for (int i = 0; i < section.GetDescriptor()->field_count(); ++i) {
+    const google::protobuf::FieldDescriptor* field = section.GetDescriptor()->field(i);
+    const std::string key = absl::StrCat(prefix, field->name());
+    if (field->message_type() == nullptr) {
+      if (!field->options().GetExtension(config::rule).path()) values.try_emplace(key, kUnset);
+    } else if (field->containing_oneof() == nullptr || reflection.HasField(section, field)) {
+      if (field->message_type()->oneof_decl_count() > 0) values.try_emplace(key, kUnset);
+      AddUnsetKeys(reflection.GetMessage(section, field), key + ".", values);
+    }
+  }
 }
 
 // A few rows are enough to tell one data set from another of its size.
@@ -98,36 +115,41 @@ absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster) {
   return CheckRanksHave(DataValues(setup), cluster);
 }
 
-Notes DescribeJob(const JobSetup& setup) {
-  Notes notes = DataValues(setup);
-  notes[kJobNote] = ToYaml(setup.file().job);
+Notes DescribeKeys(const config::Job& job) {
+  Notes notes = ValuesByKey(job);
+  AddUnsetKeys(job, "", notes);
+  std::erase_if(notes, [](const auto& note) { return IsAmong(kOfOneHost, note.first); });
   return notes;
 }
 
-absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& earlier,
-                                                      const std::string& path) {
-  if (!earlier.contains(kJobNote))
+absl::StatusOr<Notes> DescribeJob(const JobSetup& setup) {
+  const config::Job& job = setup.file().job;
+  Notes notes = DescribeKeys(job);
+  notes.merge(DataValues(setup));
+  if (const std::optional<OnnxModel>& onnx = setup.model().onnx()) {
+    ASSIGN_OR_RETURN(const uint64_t hash, HashOfGraph(job.model().onnx().path(), *onnx));
+    notes["model.onnx.graph"] = absl::StrCat("hash ", absl::Hex(hash));
+  }
+  return notes;
+}
+
+absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& now,
+                                                      const Notes& earlier, const std::string& path) {
+  if (!earlier.contains("model"))
     return std::vector{
         absl::StrCat(path, " does not say what job it is from, so only its tensors were checked")};
-  // Read anew, so that keys which a later version adds get their defaults.
-  ASSIGN_OR_RETURN(const JobFile before, JobFile::Parse(path, earlier.at(kJobNote)));
   const config::Job& job = setup.file().job;
-  std::vector<Difference> differences = Differences(ValuesByKey(before.job), ValuesByKey(job));
-  for (const auto& [key, value] : DataValues(setup)) {
-    if (earlier.contains(key) && earlier.at(key) != value)
-      differences.push_back({key, earlier.at(key), value});
-  }
-
   const config::Schedule& schedule = job.optimizer().schedule();
   const bool follows_length = schedule.has_cosine() && !schedule.cosine().has_total_steps();
   std::vector<std::string> notices;
-  for (const auto& [key, then, now] : differences) {
+  for (const auto& [key, then, value] : Differences(earlier, now)) {
+    if (!earlier.contains(key) || !now.contains(key)) continue;
     if (IsAmong(kChangeResults, key)) {
-      notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", now));
+      notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", value));
       if (follows_length && (key == "steps" || key == "epochs"))
         notices.back() += ", and the cosine schedule's length with it; set its total_steps to keep that";
     } else if (!IsAmong(kHarmless, key)) {
-      return Invalid(setup.file().places.Of(key), ": ", key, " is ", now, " here, but ", then, " in ", path,
+      return Invalid(setup.file().places.Of(key), ": ", key, " is ", value, " here, but ", then, " in ", path,
                      "; a run can resume only with the same model, optimizer and order of samples");
     }
   }

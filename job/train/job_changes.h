@@ -11,18 +11,18 @@
 
 namespace sluice {
 
-// The note that holds the job's YAML.
-inline constexpr char kJobNote[] = "job";
-
 // Every rank calls it, and gets the same error. Paths may differ, and so may keys that concern one host.
 absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster);
 
-// What a checkpoint keeps of the job and its data.
-Notes DescribeJob(const JobSetup& setup);
+// What a checkpoint keeps of the job, its model and its data: a value for each dotted key.
+absl::StatusOr<Notes> DescribeJob(const JobSetup& setup);
+// The part of that which the job file alone gives.
+Notes DescribeKeys(const config::Job& job);
 
-// Refuses a job that has another model, or other samples, than the `earlier` one that is kept at `path`.
-// Otherwise gives a sentence for each change that affects the results.
-absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& earlier,
-                                                      const std::string& path);
+// Refuses a job that `now` has another model, or other samples, than the `earlier` one that is kept at
+// `path`. Otherwise gives a sentence for each change that affects the results. Only keys that both have are
+// compared, so a release may add, drop or rename one.
+absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& now,
+                                                      const Notes& earlier, const std::string& path);
 
 }  // namespace sluice

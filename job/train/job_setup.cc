@@ -148,6 +148,13 @@ int64_t JobSetup::steps() const {
   return job.has_steps() ? job.steps() : (job.has_epochs() ? job.epochs() : 1) * train_.batches().per_epoch();
 }
 
+bool JobSetup::EvaluatesAfter(int64_t step) const {
+  const config::Job& job = file_->job;
+  if (!eval_ || step == 0) return false;
+  if (job.has_eval_every()) return step % job.eval_every() == 0;
+  return job.has_epochs() && step % train_.batches().per_epoch() == 0;
+}
+
 void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
   const Batches& batches = train_.batches();
   const int64_t rows = std::min(batches.batch, batches.samples);

@@ -33,6 +33,8 @@ class JobSetup {
   const std::optional<Dataset>& eval() const { return eval_; }
   // The length of the run. A job that is only planned need not give one, and then has one epoch.
   int64_t steps() const;
+  // Apart from the evaluation at the end.
+  bool EvaluatesAfter(int64_t step) const;
 
   // Prepares every batch size that the run will meet.
   JobBuilder Builder(bool with_evaluation) const;

@@ -60,8 +60,11 @@ absl::StatusOr<MetricsFile::Extent> MetricsFile::Measure(int64_t step) {
         !absl::SimpleAtoi(rest.substr(0, rest.find(',')), &number))
       continue;
     if (number > step) return extent;
-    extent.evaluated = absl::StrContains(line, "\"eval_loss\"");
-    if (!extent.evaluated) extent = {number, bytes};
+    if (absl::StrContains(line, "\"eval_loss\"")) {
+      extent.evaluation_bytes = bytes - extent.bytes;
+    } else {
+      extent = {number, bytes};
+    }
   }
   if (!rows.eof()) return Cannot("read");
   return extent;
@@ -69,12 +72,13 @@ absl::StatusOr<MetricsFile::Extent> MetricsFile::Measure(int64_t step) {
 
 absl::StatusOr<bool> MetricsFile::EndsAt(int64_t step, bool evaluated) {
   ASSIGN_OR_RETURN(const Extent extent, Measure(step));
-  return extent.step == step && (extent.evaluated || !evaluated);
+  return extent.step == step && (extent.evaluation_bytes > 0 || !evaluated);
 }
 
-absl::Status MetricsFile::KeepUpTo(int64_t step) {
+absl::Status MetricsFile::KeepUpTo(int64_t step, bool keep_evaluation) {
   ASSIGN_OR_RETURN(const Extent extent, Measure(step));
-  return ftruncate(fileno(file_.get()), extent.bytes) == 0 ? absl::OkStatus() : Cannot("shorten");
+  const int64_t bytes = extent.bytes + (keep_evaluation ? extent.evaluation_bytes : 0);
+  return ftruncate(fileno(file_.get()), bytes) == 0 ? absl::OkStatus() : Cannot("shorten");
 }
 
 absl::Status MetricsFile::Append(std::string_view line) {

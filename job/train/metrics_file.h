@@ -18,8 +18,8 @@ class MetricsFile {
 
   // Whether its rows reach this step, and end with an evaluation if `evaluated`.
   absl::StatusOr<bool> EndsAt(int64_t step, bool evaluated);
-  // Drops all that follows this step's own row, its evaluation too.
-  absl::Status KeepUpTo(int64_t step);
+  // Drops all that follows this step's own row, or else its evaluation's.
+  absl::Status KeepUpTo(int64_t step, bool keep_evaluation);
 
   absl::Status Append(std::string_view line);
   absl::Status Sync();
@@ -29,9 +29,9 @@ class MetricsFile {
     void operator()(std::FILE* file) const { std::fclose(file); }
   };
   struct Extent {
-    int64_t step = 0;        // The last one, not above the one asked for, that has a whole row.
-    int64_t bytes = 0;       // To the end of that row.
-    bool evaluated = false;  // After that step.
+    int64_t step = 0;              // The last one, not above the one asked for, that has a whole row.
+    int64_t bytes = 0;             // To the end of that row.
+    int64_t evaluation_bytes = 0;  // Of the evaluation that follows it, if one does.
   };
 
   MetricsFile(std::string path, std::FILE* file) : path_(std::move(path)), file_(file) {}

@@ -30,7 +30,12 @@ void Say(const Cluster& cluster, const std::string& line) {
 
 absl::Status Claim(RunFolder& folder, const JobFile& file, bool resume, bool overwrite) {
   if (resume && overwrite) return Invalid("--resume and --overwrite exclude each other");
-  if (!overwrite && !(resume && folder.HasRun())) return folder.CheckUnused();
+  if (!overwrite && !(resume && folder.HasRun())) {
+    RETURN_IF_ERROR(folder.CheckUnused());
+    // An empty metrics.jsonl may belong to a run that is starting just now.
+    RETURN_IF_ERROR(folder.LockIfUsed());
+    return folder.CheckUnused();
+  }
   RETURN_IF_ERROR(folder.LockIfUsed());
   RETURN_IF_ERROR(file.places.Blame("model.onnx.path", folder.CheckSurvives(file.job.model().onnx().path())));
   return file.places.Blame("model.weights", folder.CheckSurvives(file.job.model().weights()));
@@ -39,7 +44,8 @@ absl::Status Claim(RunFolder& folder, const JobFile& file, bool resume, bool ove
 absl::StatusOr<std::vector<std::string>> ChangesSinceLastStart(const RunContext& run) {
   const std::string path = run.folder.job_path();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobBytes));
-  return ChangesSince(run.setup, {{kJobNote, text}}, path);
+  ASSIGN_OR_RETURN(const JobFile before, JobFile::Parse(path, text));
+  return ChangesSince(run.setup, run.notes, DescribeKeys(before.job), path);
 }
 
 // Leaves `run.checkpoint` empty if there is none.
@@ -55,7 +61,7 @@ absl::Status Restore(RunContext& run, Program& program) {
   const Checkpoint& checkpoint = **restored;
   for (const std::string& skipped : checkpoint.skipped) Say(run.cluster, "warning: skipped " + skipped);
   ASSIGN_OR_RETURN(const std::vector<std::string> changes,
-                   ChangesSince(setup, checkpoint.notes, checkpoint.path));
+                   ChangesSince(setup, run.notes, checkpoint.notes, checkpoint.path));
   if (checkpoint.step > setup.steps()) {
     return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs",
                                      Invalid("the job ends at step ", setup.steps(), ", but ",
@@ -69,19 +75,25 @@ absl::Status Restore(RunContext& run, Program& program) {
   return absl::OkStatus();
 }
 
-// For a folder without checkpoints. Another job may not take the place of a finished one.
+// For a folder without checkpoints. To train there would replace a model that nothing can bring back.
 absl::StatusOr<bool> HasFinished(const RunContext& run) {
   bool finished = false;
   RETURN_IF_ERROR(OnLeader(run.cluster, [&]() -> absl::Status {
-    if (!run.folder.locked() || !run.folder.HasModel()) return absl::OkStatus();
+    if (!run.folder.HasModel()) return absl::OkStatus();
+    const auto refuse = [&](std::string_view reason) {
+      return Invalid(reason, ", but the run in ", run.folder.path(),
+                     " has saved its model and left no checkpoint; choose another folder with --out, or pass "
+                     "--overwrite");
+    };
     ASSIGN_OR_RETURN(const std::vector<std::string> changes, ChangesSinceLastStart(run));
-    if (!changes.empty()) {
-      return Invalid(
-          changes[0], ", but the run in ", run.folder.path(),
-          " has finished and left no checkpoint; choose another folder with --out, or pass --overwrite");
+    if (!changes.empty()) return refuse(changes[0]);
+    const bool evaluates = run.setup.eval().has_value();
+    if (run.folder.locked()) {
+      ASSIGN_OR_RETURN(finished, run.folder.metrics().EndsAt(run.setup.steps(), evaluates));
     }
-    ASSIGN_OR_RETURN(finished, run.folder.metrics().EndsAt(run.setup.steps(), run.setup.eval().has_value()));
-    return absl::OkStatus();
+    if (finished) return absl::OkStatus();
+    return refuse(absl::StrCat("the job ends ", evaluates ? "with an evaluation " : "", "at step ",
+                               run.setup.steps(), " and metrics.jsonl does not"));
   }));
   return LeaderSays(run.cluster, finished);
 }
@@ -97,6 +109,9 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   RETURN_IF_ERROR(OnLeader(cluster, [&] { return Claim(folder, setup.file(), resume, overwrite); }));
 
   RunContext run{setup, cluster, folder};
+  const absl::StatusOr<Notes> notes = DescribeJob(setup);
+  RETURN_IF_ERROR(cluster.Agree(notes.status()));
+  run.notes = *notes;
   ASSIGN_OR_RETURN(run.trace, LeaderSays(cluster, flags.trace));
   ASSIGN_OR_RETURN(Program program,
                    setup.Compile(setup.Builder(/*with_evaluation=*/true).Trace(run.trace), cluster));
@@ -109,7 +124,6 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
     if (finished) return absl::OkStatus();
   }
   if (run.checkpoint.empty()) RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
-  run.notes = DescribeJob(setup);
   run.notes[kNamingNote] = setup.model().naming();
 
   // Only now, so that a job that is refused leaves nothing.
@@ -117,7 +131,10 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   filled.mutable_launch()->set_nproc_per_node(cluster.size());
   RETURN_IF_ERROR(OnLeader(cluster, [&] {
     if (overwrite) RETURN_IF_ERROR(folder.Clear());
-    return folder.Start(ToYaml(filled), flags.launches, run.done);
+    const bool evaluates_again =
+        setup.EvaluatesAfter(run.done) || (setup.eval() && run.done == setup.steps());
+    return folder.Start(ToYaml(filled), flags.launches, run.done,
+                        /*keep_evaluation=*/run.done > 0 && !evaluates_again);
   }));
   folder.StartLog(cluster.rank());
   const std::string intent = absl::StrCat("training ", options.path, " for ", Plural(setup.steps(), "step"),

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <limits>
 #include <system_error>
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "glog/logging.h"
+#include "job/checkpoint/archive.h"
 #include "job/files/file_system.h"
 #include "job/files/safetensors.h"
 
@@ -53,13 +55,11 @@ bool RunFolder::Has(std::string_view name) const {
   return std::filesystem::exists(PathOf(name), error);
 }
 
-// With drafts. A folder of this name is common, so whatever else it holds is the user's.
+// A folder of this name is common, so whatever else it holds is the user's.
 std::vector<std::string> RunFolder::Checkpoints() const {
-  std::vector<std::string> paths = Matching(checkpoints_path(), "step-[0-9]*");
-  std::erase_if(paths, [](const std::string& path) {
-    std::error_code error;
-    return !std::filesystem::is_directory(path, error);
-  });
+  const checkpoint::Archive archive(checkpoints_path());
+  std::vector<std::string> paths = archive.List().value_or(std::vector<std::string>());
+  for (std::string& path : paths) path = archive.PathOf(path);
   return paths;
 }
 
@@ -81,6 +81,9 @@ absl::Status RunFolder::CheckUnused() const {
                    HasRun() ? "--resume or " : "", "--overwrite");
   };
   for (const std::string_view name : kResults) {
+    // A run that is killed before it has named its launch leaves this, and its restart must get in.
+    std::error_code error;
+    if (name == kMetrics && std::filesystem::file_size(PathOf(name), error) == 0) continue;
     if (Has(name)) return refuse(PathOf(name));
   }
   const std::vector<std::string> checkpoints = Checkpoints();
@@ -115,25 +118,26 @@ absl::Status RunFolder::Clear() {
   RETURN_IF_ERROR(files.CreateFolder(path_));
   RETURN_IF_ERROR(Lock(/*must_be_new=*/false));
   for (const std::string_view name : {kModel, kTrace}) RETURN_IF_ERROR(files.Remove(PathOf(name)));
-  for (const std::string& checkpoint : Checkpoints()) {
-    const std::string doomed = checkpoint + ".removed";
-    RETURN_IF_ERROR(files.Remove(doomed));
-    RETURN_IF_ERROR(files.Rename(checkpoint, doomed));
-    RETURN_IF_ERROR(files.Remove(doomed));
-  }
-  return absl::OkStatus();
+  std::error_code error;
+  if (!std::filesystem::is_directory(checkpoints_path(), error)) return absl::OkStatus();
+  // As for the save of a step after all others: the drafts go, and then every checkpoint before it.
+  constexpr int64_t kLastStep = std::numeric_limits<int64_t>::max();
+  const checkpoint::Archive archive(checkpoints_path());
+  RETURN_IF_ERROR(archive.Begin(kLastStep));
+  RETURN_IF_ERROR(files.Remove(archive.DraftOf(kLastStep)));
+  return archive.Prune(kLastStep, /*keep=*/1, /*damaged=*/{});
 }
 
 absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::string>& launches,
-                              int64_t done) {
+                              int64_t done, bool keep_evaluation) {
   FileSystem& files = FileSystem::Local();
   RETURN_IF_ERROR(files.CreateFolder(path_));
+  // Only one of two runs that race for a new folder can create the file.
+  RETURN_IF_ERROR(Lock(/*must_be_new=*/true));
   // Before any file that makes the folder count as used, or a restart would be turned away from its own run.
   if (!launches.empty() || Has(kLaunches))
     RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
-  // Only one of two runs that race for a new folder can create the file.
-  RETURN_IF_ERROR(Lock(/*must_be_new=*/true));
-  RETURN_IF_ERROR(metrics_->KeepUpTo(done));
+  RETURN_IF_ERROR(metrics_->KeepUpTo(done, keep_evaluation));
   // The drafts that ReplaceFile leaves when it is killed.
   for (const std::string_view name : {kModel, kJob, kTrace, kLaunches}) {
     for (const std::string& draft : Matching(path_, absl::StrCat(name, ".[0-9]*-[0-9]*.tmp")))

@@ -40,7 +40,8 @@ class RunFolder {
   // Deletes an earlier run's files, and no others.
   absl::Status Clear();
   // Makes the folder that of a run which has `done` steps behind it.
-  absl::Status Start(std::string_view job_yaml, const std::vector<std::string>& launches, int64_t done);
+  absl::Status Start(std::string_view job_yaml, const std::vector<std::string>& launches, int64_t done,
+                     bool keep_evaluation);
   // Sends this process's glog messages to logs/.
   void StartLog(int rank) const;
 

@@ -106,7 +106,7 @@ class Trainer {
     while (step_ < setup_.steps()) {
       if (every > 0 && step_ % every == 0) RETURN_IF_ERROR(Save());
       // After the save, so a resumed run always repeats the evaluation at its checkpoint.
-      if (EvaluatesAfter(step_)) {
+      if (setup_.EvaluatesAfter(step_)) {
         ASSIGN_OR_RETURN(const bool evaluated, Evaluate());
         if (evaluated) Say(absl::StrCat("after step ", step_, ": ", evaluation_.Summary()));
       }
@@ -179,7 +179,7 @@ class Trainer {
   absl::Status SaveModel() {
     if (watch_.diverged()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const Tensors weights, program_->Weights(/*only_rank=*/0));
-    ASSIGN_OR_RETURN(const bool finite, LeaderSays(run_.cluster, step_ == 0 || AreSound(weights)));
+    ASSIGN_OR_RETURN(const bool finite, LeaderSays(run_.cluster, step_ == 0 || AreSound(weights, setup_)));
     if (!finite) watch_.SeeBrokenWeights(step_);
     return finite && leads_ ? run_.folder.SaveModel(setup_.model().AsSaved(weights)) : absl::OkStatus();
   }
@@ -188,14 +188,6 @@ class Trainer {
     if (!run_.trace) return absl::OkStatus();
     ASSIGN_OR_RETURN(const std::string json, program_->Trace());
     return leads_ ? run_.folder.SaveTrace(json) : absl::OkStatus();
-  }
-
-  // Apart from the evaluation at the end.
-  bool EvaluatesAfter(int64_t step) const {
-    const config::Job& job = setup_.file().job;
-    if (!setup_.eval() || step == 0) return false;
-    if (job.has_eval_every()) return step % job.eval_every() == 0;
-    return job.has_epochs() && step % setup_.train().batches().per_epoch() == 0;
   }
 
   absl::Status RecordStep(int64_t step, int64_t rows, const Tensors& outputs) {

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <regex>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -148,6 +149,33 @@ TEST_F(FailureTest, F16MaySkipStepsButNotAllOfThem) {
       Mentions(Diverge(1, {"precision=f16", "data.batch=800"}), {"f16 has skipped", "the op ", "gave inf"}));
 }
 
+TEST_F(FailureTest, F16StopsWhenItResumesAtTheLeastScale) {
+  // The ReLU hides the -inf from the loss, but not from the first weight's gradient.
+  Save("train.st", {{"input", Tensor::Of<float>({1, 1}, {-1e6})}, {"target", Tensor(DType::kI64, {1})}});
+  Words job = {"model.mlp.widths=[1, 1, 3]", "data.batch=1", "precision=f16", "checkpoint.keep=1", "steps=0"};
+  Train("start", 1, job);
+  const Tensors weights = WeightsOf("start");
+  weights.at("0.weight").values<float>()[0] = 1;
+  Save("positive.st", weights);
+  job.insert(job.end(), {"model.weights=positive.st", "steps=35"});
+  Train("out", 1, job);
+  EXPECT_TRUE(std::isfinite(Metric("out", "loss").back()));
+  EXPECT_NEAR(Metric("out", "loss_scale").back(), 0x1p-14, 1e-9);
+  job.insert(job.end(), {"--resume", "steps=100"});
+  const Outcome outcome = Sluice(RunWords("out", 1, job));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(Mentions(outcome.output, {"training diverged", "least loss scale"}));
+}
+
+TEST_F(FailureTest, AWeightOfMinusInfinityMakesNoModel) {
+  Save("train.st", {{"input", Tensor::Of<float>({1, 1}, {1})}, {"target", Tensor::Of<float>({1, 1}, {-8})}});
+  const Outcome outcome = Sluice(RunWords(
+      "out", 1, {"model.mlp.widths=[1, 1]", "loss=mse", "data.batch=1", "optimizer.sgd.lr=1e38", "steps=1"}));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(Mentions(outcome.output, {"weights are not finite after step 1"}));
+  EXPECT_FALSE(std::filesystem::exists("out/model.safetensors"));
+}
+
 TEST_F(FailureTest, AStoppedRankIsNamedWithTheCollective) {
   ChildProcess run(Command(RunWords("out", 2, {"steps=1e9", "timeout=2"})));
   ASSERT_TRUE(run.AwaitOutput("step 1/")) << run.output();
@@ -155,8 +183,10 @@ TEST_F(FailureTest, AStoppedRankIsNamedWithTheCollective) {
   ASSERT_GT(leader, 0);
   kill(leader, SIGSTOP);
   EXPECT_EQ(run.Wait(), 1);
-  EXPECT_TRUE(Mentions(run.output(), {"not heard from rank 0", "\"all_reduce\" at ",
-                                      "(job.yaml:2:3) waits for the other ranks", "to fill a slot"}));
+  EXPECT_TRUE(Mentions(run.output(), {"not heard from rank 0", "to fill a slot"}));
+  // The signal decides which all-reduce it is, and only some have a layer's name before their line.
+  const std::regex collective(R"("all_reduce" at [^;]*job\.yaml:2:3\)? waits for the other ranks)");
+  EXPECT_TRUE(std::regex_search(run.output(), collective)) << run.output();
 }
 
 TEST_F(FailureTest, RanksWithDifferentJobsRefuseButPathsMayDiffer) {

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <regex>
 
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
 #include "test/cli/cli_fixture.h"
 #include "test/comm/child_process.h"
 
@@ -23,6 +25,25 @@ std::string RowsWithoutTimes(const std::string& folder) {
 void ExpectSameRun(const std::string& folder, const std::string& undisturbed) {
   EXPECT_EQ(RowsWithoutTimes(folder), RowsWithoutTimes(undisturbed));
   EXPECT_TRUE(ReadBytes(folder + "/model.safetensors") == ReadBytes(undisturbed + "/model.safetensors"));
+}
+
+// A Protobuf field of under 128 bytes.
+std::string Field(int number, const std::string& bytes) {
+  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+}
+
+std::string Number(int number, char value) { return {static_cast<char>(number << 3), value}; }
+
+// A model of y = op(x w), where each byte of the 4 by 3 matrix w is `fill`.
+std::string OnnxLayer(const std::string& op, const std::string& product, char fill) {
+  const auto port = [](const std::string& name) { return Field(1, name) + Field(2, Field(1, Number(1, 1))); };
+  const std::string nodes = Field(1, Field(1, "x") + Field(1, "w") + Field(2, product) + Field(4, "MatMul")) +
+                            Field(1, Field(1, product) + Field(2, "y") + Field(4, op));
+  const std::string weight =
+      Number(1, 4) + Number(1, 3) + Number(2, 1) + Field(8, "w") + Field(9, std::string(48, fill));
+  // The parts of a message that comes twice are merged.
+  return Field(7, nodes) + Field(7, Field(5, weight) + Field(11, port("x")) + Field(12, port("y"))) +
+         Field(8, Number(2, 17));
 }
 
 class ResumeTest : public CliTest {
@@ -55,6 +76,11 @@ TEST_F(ResumeTest, SevenStepsAndThirteenAreTwenty) {
   Train("out", 2, Plus(job, {"steps=7"}));
   EXPECT_TRUE(Mentions(Train("out", 2, Plus(job, {"--resume"})).output,
                        {"resuming from out/checkpoints/step-7\n", "trained 13 steps"}));
+  // The first run's last evaluation is all that tells them apart.
+  const std::string rows = ReadBytes("out/metrics.jsonl");
+  const std::regex evaluation(R"(\{"step": 7, "eval_loss".*\n)");
+  EXPECT_TRUE(std::regex_search(rows, evaluation));
+  WriteBytes("out/metrics.jsonl", std::regex_replace(rows, evaluation, ""));
   ExpectSameRun("out", "whole");
 }
 
@@ -122,6 +148,36 @@ TEST_F(ResumeTest, AFinishedRunComesToNoHarm) {
   EXPECT_TRUE(RefusesResume({"steps=5"}, {"steps has changed from 3 to 5", "left no checkpoint"}));
 }
 
+TEST_F(ResumeTest, AModelWithoutACheckpointIsNeverReplaced) {
+  Train("out", 1, {"epochs=1"});
+  WriteSamples("more.st", 40);
+  EXPECT_TRUE(RefusesResume({"epochs=1", "data.train.tensors.path=more.st"}, {"at step 5", "no checkpoint"}));
+  EXPECT_TRUE(RefusesResume({"epochs=1", "data.eval.tensors.path=more.st"}, {"evaluation", "no checkpoint"}));
+}
+
+TEST_F(ResumeTest, AnotherOnnxGraphIsRefusedButOtherFirstWeightsAreNot) {
+  const Words job = {"model.onnx.path=net.onnx", "checkpoint.keep=1"};
+  WriteBytes("net.onnx", OnnxLayer("Relu", "hidden", 1));
+  Train("out", 1, job);
+  WriteBytes("net.onnx", OnnxLayer("Tanh", "hidden", 1));
+  EXPECT_TRUE(RefusesResume(job, {"model.onnx.graph is hash ", "but hash f6be9c43c8d0fd0e"}));
+  WriteBytes("net.onnx", OnnxLayer("Relu", "renamed", 2));
+  Train("out", 1, Plus(job, {"--resume"}));
+}
+
+TEST_F(ResumeTest, KeysOfOtherReleasesAreNotCompared) {
+  Train("out", 1, {"checkpoint.keep=1", "seed=3"});
+  const std::string path = "out/checkpoints/step-3/manifest.txt";
+  std::string manifest =
+      std::regex_replace(ReadBytes(path), std::regex("note\tseed\t"), "note\tseed_of_old\t");
+  ASSERT_TRUE(Mentions(manifest, {"seed_of_old"}));
+  manifest.resize(manifest.rfind("crc32c\t"));
+  const auto crc = static_cast<uint32_t>(absl::ComputeCrc32c(manifest));
+  WriteBytes(path, absl::StrCat(manifest, "crc32c\t", absl::Hex(crc, absl::kZeroPad8), "\n"));
+  EXPECT_TRUE(RefusesResume({"seed=3", "class_axis=1"}, {"class_axis is 1 here, but not set"}));
+  EXPECT_TRUE(Mentions(Train("out", 1, {"--resume", "seed=3"}).output, {"resuming from"}));
+}
+
 TEST_F(ResumeTest, AnotherJobIsRefusedWithTheDifference) {
   Train("out", 1, {"checkpoint.keep=1"});
   WriteSamples("more.st", 22);
@@ -161,11 +217,12 @@ TEST_F(ResumeTest, FirstWeightsAreNotNeededAgainButTheirNamesLast) {
 
 TEST_F(ResumeTest, CheckpointsCountAsARunUntilOverwritten) {
   Train("first", 1, {"checkpoint.every=1"});
-  WriteBytes("out/checkpoints/mine.pt", "");
+  for (const char* file : {"mine.pt", "step-1_notes/a", "step-4-best/a", "step-3.tmp/a", "step-2.old/a"})
+    WriteBytes(absl::StrCat("out/checkpoints/", file), "");
   fs::rename("first/checkpoints/step-3", "out/checkpoints/step-3");
   EXPECT_TRUE(Mentions(Sluice(RunWords("out", 1)).output, {"step-3 exists already", "--resume"}));
   Train("out", 1, {"--overwrite", "checkpoint.keep=5", "steps=1"});
-  EXPECT_EQ(ListFolder("out/checkpoints"), (Words{"mine.pt", "step-1"}));
+  EXPECT_EQ(ListFolder("out/checkpoints"), (Words{"mine.pt", "step-1", "step-1_notes", "step-4-best"}));
 }
 
 TEST_F(ResumeTest, OneRunAtATimeHasAFolder) {

@@ -52,21 +52,21 @@ absl::Status ApplyLaunchFlags(const Arguments& arguments) {
 // A count of restarts does not say whose run is in the folder: the attempt before may have been refused, or
 // have died before it looked. So each launcher's job has a name too, which the folder keeps.
 RunOptions WithLaunches(RunOptions run) {
-  const auto add = [&](std::string_view launcher, std::string_view id, const char* restart_count) {
+  const auto add = [&](std::string_view launcher, std::string_view id, bool continues) {
     if (id.empty()) return;
     run.launches.push_back(absl::StrCat(launcher, " ", id));
-    if (int count = 0; absl::SimpleAtoi(Variable(restart_count), &count) && count > 0) {
-      run.restarted_by.push_back(run.launches.back());
-    }
+    if (continues) run.restarted_by.push_back(run.launches.back());
   };
-  add("sluice", Variable("SLUICE_LAUNCH_ID"), "SLUICE_RESTART");
+  add("sluice", Variable("SLUICE_LAUNCH_ID"), true);
   // Its run id is "none" or the user's choice, but each torchrun makes a folder of its own for its attempts.
+  // It does not count a restart that follows a change of its nodes.
   const std::string_view error_file = Variable("TORCHELASTIC_ERROR_FILE");
-  if (const size_t end = error_file.rfind("/attempt_"); end != std::string_view::npos) {
-    add("torchrun", error_file.substr(0, end), "TORCHELASTIC_RESTART_COUNT");
-  }
+  if (const size_t end = error_file.rfind("/attempt_"); end != std::string_view::npos)
+    add("torchrun", error_file.substr(0, end), true);
+  // One allocation may hold many runs, one after another.
+  int requeues = 0;
   add(absl::StrCat("slurm ", Variable("SLURM_CLUSTER_NAME")), Variable("SLURM_JOB_ID"),
-      "SLURM_RESTART_COUNT");
+      absl::SimpleAtoi(Variable("SLURM_RESTART_COUNT"), &requeues) && requeues > 0);
   return run;
 }
 

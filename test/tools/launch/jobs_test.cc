@@ -178,10 +178,22 @@ TEST_F(JobsTest, ARestartContinuesOnlyTheRunOfItsOwnLaunch) {
       return Sluice(kRun + Words{"--set=checkpoint.every=1", absl::StrCat("--out=", launcher)});
     };
     EXPECT_EQ(run("7", "0").status, 0);
-    EXPECT_EQ(run("7", "0").status, 2);
+    // Only Slurm's name lasts for more than one command. torchrun does not count every restart.
+    EXPECT_TRUE(Mentions(run("7", "0").output, {launcher == 2 ? "exists already" : "resuming from"}));
     EXPECT_TRUE(Mentions(run("8", "1").output, {"exists already"}));
     EXPECT_EQ(run("7", "1").status, 0);
   }
+}
+
+TEST_F(JobsTest, ARunThatCannotGetTheFolderLeavesItsLaunchAlone) {
+  // It looks absent and cannot be created, like the file of a run that has just won the race.
+  WriteBytes("out/launch.txt", "sluice winner\n");
+  std::filesystem::create_symlink("absent", "out/metrics.jsonl");
+  EXPECT_EQ(Sluice(kRun + Words{"--out=out", "--max-restarts=1"}).status, 2);
+  EXPECT_EQ(ReadBytes("out/launch.txt"), "sluice winner\n");
+  // This is what a kill between the lock and launch.txt leaves.
+  WriteBytes("killed/metrics.jsonl", "");
+  Train("killed", 1);
 }
 
 TEST_F(JobsTest, TwoNodesTrainAsOneDoes) {
