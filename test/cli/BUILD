@@ -20,7 +20,7 @@ cc_test(
     data = [
         "//examples:resnet50.yaml",
         "//examples:train_mlp",
-    ],
+    ] + glob(["saved_run/**"]),
     deps = [
         ":cli_fixture",
         "@env//:gtest_main",
