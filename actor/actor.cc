@@ -36,6 +36,7 @@ std::vector<Message> MessagesOf(const Instruction& instruction, std::span<void* 
                                 std::span<void* const> outputs) {
   const KernelSpec spec = SpecOf(instruction);
   std::vector<Message> messages;
+  messages.reserve(outputs.size() + inputs.size());
   for (size_t i = 0; i < outputs.size(); ++i)
     messages.push_back(
         {static_cast<int>(spec.attrs.Ints("from")[i]), outputs[i], spec.outputs[i].bytes(), false});

@@ -17,7 +17,8 @@ using Adder = void (*)(std::byte* sum, const std::byte* a, const std::byte* b, i
 template <typename T>
 void AddAs(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes) {
   const auto* first = reinterpret_cast<const T*>(a);
-  std::transform(first, first + bytes / sizeof(T), reinterpret_cast<const T*>(b), reinterpret_cast<T*>(sum),
+  const int64_t count = bytes / int64_t{sizeof(T)};
+  std::transform(first, first + count, reinterpret_cast<const T*>(b), reinterpret_cast<T*>(sum),
                  std::plus<T>());
 }
 
