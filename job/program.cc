@@ -91,6 +91,7 @@ void CopyRows(const Tensor& from, int64_t first_row, const Tensor& to) {
 absl::Status CheckRuns(const std::vector<Port>& ports, const Tensors& inputs,
                        const std::vector<Range>& runs) {
   std::vector<void*> next;
+  next.reserve(ports.size());
   for (const Port& port : ports) next.push_back(inputs.at(port.name).data());
   for (const Range run : runs) {
     const Tensors rows = Borrow(ports, next, run.size);
@@ -260,7 +261,7 @@ absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& fo
   ASSIGN_OR_RETURN(std::optional<checkpoint::Loaded> loaded,
                    checkpoint::LoadNewest(folder, impl_->compiler(), cluster));
   if (!loaded) return std::nullopt;
-  if (const absl::Status written = WriteAll(impl_->executor().store(), loaded->parts); !written.ok()) {
+  if (absl::Status written = WriteAll(impl_->executor().store(), loaded->parts); !written.ok()) {
     cluster.Fail(written);  // The state is now half of each.
     return written;
   }

@@ -193,6 +193,7 @@ class Rehearsal {
   absl::Status Run() {
     for (auto& [channel, ends] : traffic_) RETURN_IF_ERROR(Match(channel, ends));
     std::vector<Speaker*> arrived;
+    arrived.reserve(speakers_.size());
     for (auto& [rank, speaker] : speakers_) arrived.push_back(&speaker);
     while (!arrived.empty()) {
       Speaker& speaker = *arrived.back();

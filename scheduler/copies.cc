@@ -26,6 +26,7 @@ bool IsFresh(const std::vector<Node>& nodes, const Storage& storage, ValueId val
 void IsolateCollectives(Graph& graph) {
   const Storage storage(graph);
   std::vector<bool> shared;
+  shared.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
     shared.push_back(node.op == &ops::kAllReduce &&
                      (!IsFresh(graph.nodes, storage, node.inputs[0], node.origin.rate) ||

@@ -30,6 +30,7 @@ LayerName LayerNameOf(const std::string& weight, int skipped) {
 // Looks inside a block that holds most of the weights, if it has numbered blocks of its own.
 std::vector<LayerName> LayerNames(const std::vector<std::string>& weights) {
   std::vector<LayerName> names;
+  names.reserve(weights.size());
   for (const std::string& weight : weights) names.push_back(LayerNameOf(weight, 0));
   for (int skipped = 1;; ++skipped) {
     std::map<std::string, size_t> counts;

@@ -116,7 +116,7 @@ std::string Pack(const T& value) {
 template <typename T>
 absl::Status Unpack(std::string_view& message, T& value) {
   if (message.size() < sizeof value) return Invalid("all ranks must run one job, but they are out of step");
-  std::memcpy(&value, message.data(), sizeof value);
+  message.copy(reinterpret_cast<char*>(&value), sizeof value);
   message.remove_prefix(sizeof value);
   return absl::OkStatus();
 }
