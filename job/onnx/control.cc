@@ -7,6 +7,7 @@ namespace sluice::onnx {
 namespace {
 
 constexpr int64_t kMaxSequenceLength = 1 << 12;
+constexpr int64_t kMaxUnrolledNodes = 1 << 16;
 
 const Subgraph& SubgraphOf(const Call& call, const char* attribute) {
   return *std::get<std::shared_ptr<const Subgraph>>(call.node().attributes.at(attribute));
@@ -16,6 +17,8 @@ Lowered Loop(const Call& call, const SubgraphImporter& add) {
   const Subgraph& body = SubgraphOf(call, "body");
   ASSIGN_OR_RETURN(const double trips,
                    call.Number(0, "the trip count", std::numeric_limits<double>::infinity()));
+  // Without a condition nothing ends it early.
+  if (!call.HasInput(1)) RETURN_IF_ERROR(CheckUnrolled(trips * static_cast<double>(body.nodes.size() + 1)));
   // The trip's number, the condition, and the values that are carried from trip to trip.
   ValueIds carried = call.inputs();
   carried.resize(std::max<size_t>(carried.size(), 2), kNoValue);
@@ -101,6 +104,11 @@ Lowered SplitToSequence(Call& call) {
 }
 
 }  // namespace
+
+absl::Status CheckUnrolled(double nodes) {
+  if (nodes > kMaxUnrolledNodes) return Invalid("loops unroll to more than ", kMaxUnrolledNodes, " nodes");
+  return absl::OkStatus();
+}
 
 Lowered Unroll(const Call& call, const SubgraphImporter& add) {
   if (call.node().type == "Loop") return Loop(call, add);

@@ -13,4 +13,7 @@ using SubgraphImporter = std::function<Lowered(const Subgraph& subgraph, const V
 // The branch that is taken, or the body once for each trip.
 Lowered Unroll(const Call& call, const SubgraphImporter& add);
 
+// Refuses more nodes than a model's subgraphs may unroll to.
+absl::Status CheckUnrolled(double nodes);
+
 }  // namespace sluice::onnx

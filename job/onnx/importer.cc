@@ -149,10 +149,8 @@ class Importer {
   }
 
   Lowered AddSubgraph(const Subgraph& subgraph, const ValueIds& inputs) {
-    constexpr int64_t kMaxUnrolledNodes = 1 << 16;
     unrolled_ += std::ssize(subgraph.nodes) + 1;
-    if (unrolled_ > kMaxUnrolledNodes)
-      return Invalid("loops unroll to more than ", kMaxUnrolledNodes, " nodes");
+    RETURN_IF_ERROR(CheckUnrolled(static_cast<double>(unrolled_)));
     if (inputs.size() != subgraph.inputs.size() || std::ranges::count(inputs, kNoValue) > 0)
       return Invalid("its subgraph takes ", subgraph.inputs.size(), " inputs, and must be given each");
     const Origin caller = graph_.origin;

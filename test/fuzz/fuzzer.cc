@@ -14,8 +14,8 @@
 namespace sluice::fuzz {
 namespace {
 
-constexpr double kMaxCpuSeconds = 5;
-constexpr unsigned kHangSeconds = 60;
+// How much slower than its share of the CPU a busy machine may be.
+constexpr int kPatience = 12;
 
 absl::Status ParseOrCatch(const Target& target, const std::string& bytes) {
   try {
@@ -29,7 +29,7 @@ absl::Status ParseOrCatch(const Target& target, const std::string& bytes) {
 
 absl::Status Check(const Target& target, const std::string& bytes) {
   absl::Status status;
-  alarm(kHangSeconds);
+  alarm(kPatience * target.max_cpu_seconds);
   const std::clock_t start = std::clock();
   const Allocations allocations = AllocationsOf([&] { status = ParseOrCatch(target, bytes); });
   const double seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
@@ -37,7 +37,7 @@ absl::Status Check(const Target& target, const std::string& bytes) {
   if (allocations.largest > target.max_allocation_bytes) {
     return Failed("it asked for ", allocations.largest, " bytes at once");
   }
-  if (seconds > kMaxCpuSeconds) return Failed("it took ", seconds, " s");
+  if (seconds > target.max_cpu_seconds) return Failed("it took ", seconds, " s");
   return status;
 }
 

@@ -21,6 +21,7 @@ struct Target {
   std::function<void(Mutator&, std::string&)> mutate = &Mutator::Bytes;
   size_t max_input_bytes = 1 << 12;
   int64_t max_allocation_bytes = 1 << 23;
+  int max_cpu_seconds = 5;
 };
 
 // As `target.parse`, but it is a fault too to throw, to take long or to ask for much memory at once. An input

@@ -1,4 +1,5 @@
 // Files past the stated limits are refused before the memory that they ask for is taken.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -102,8 +103,12 @@ TEST_F(Limits, OfIdxFiles) {
 }
 
 TEST_F(Limits, OfManifests) {
-  const std::string large(checkpoint::kMaxManifestBytes + 1, '\n');
-  EXPECT_TRUE(Refuses(checkpoint::ParseManifest(large).status(), {"at most 67108864"}));
+  constexpr size_t kTooLong = checkpoint::kMaxManifestBytes + 1;
+  void* zeros = mmap(nullptr, kTooLong, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(zeros, MAP_FAILED);
+  EXPECT_TRUE(Refuses(checkpoint::ParseManifest({static_cast<char*>(zeros), kTooLong}).status(),
+                      {"at most 1073741824"}));
+  munmap(zeros, kTooLong);
   const auto parse = [](const std::string& path) {
     return checkpoint::ParseManifest(ReadBytes(path)).status();
   };
@@ -173,11 +178,29 @@ TEST_F(Limits, OfOnnxTensors) {
   EXPECT_TRUE(RefusesWithin(kMiB, Onnx, OnnxFile(model), "needs 1073741824"));
   first.set_data_location(1);
   first.add_external_data()->set_key("location");
-  first.mutable_external_data(0)->set_value(File("", 1 << 15, "data"));
-  EXPECT_TRUE(RefusesWithin(kMiB, Onnx, OnnxFile(model), "has only 32768"));
-  first.set_dims(0, 1 << 15);
+  first.mutable_external_data(0)->set_value(File("", 1 << 19, "data"));
+  EXPECT_TRUE(RefusesWithin(kMiB, Onnx, OnnxFile(model), "has only 524288"));
+  first.set_dims(0, 1 << 19);
   for (int i = 1; i < 200; ++i) (*model.mutable_graph()->add_initializer() = first).set_name(absl::StrCat(i));
-  EXPECT_TRUE(RefusesWithin(kMiB, Onnx, OnnxFile(model), "\"16\": the tensors in \"data\" overlap"));
+  // 16 copies take 8 MiB, and all would take 100. Resolving the path takes more in a deeper folder.
+  EXPECT_TRUE(RefusesWithin(16 * kMiB, Onnx, OnnxFile(model), "\"16\": the tensors in \"data\" overlap"));
+}
+
+TEST_F(Limits, OfAnOnnxLoopThatNothingEnds) {
+  file::Model model;
+  file::Node& loop = AddNode(*model.mutable_graph(), "Loop");
+  loop.add_output("y");
+  file::Graph& body = *AddAttribute(loop, "body").mutable_g();
+  for (const char* name : {"trip", "go"}) body.add_input()->set_name(name);
+  for (const char* name : {"go", "trip"}) body.add_output()->set_name(name);
+  file::Port& output = *model.mutable_graph()->add_output();
+  output.set_name("y");
+  output.mutable_type()->mutable_tensor_type()->set_elem_type(7);
+  const auto compile = [](const std::string& path) -> absl::Status {
+    ASSIGN_OR_RETURN(const OnnxModel loaded, OnnxModel::Load(path));
+    return loaded.Job().Device(DeviceKind::kCpu).Threads(1).CompilePredictor().status();
+  };
+  EXPECT_TRUE(RefusesWithin(4 * kMiB, compile, OnnxFile(model), "unroll to more than 65536"));
 }
 
 // Each of these would take gigabytes, in fewer calls than the limit on nodes allows.

@@ -24,8 +24,6 @@ bool PartsHoldEachElementOnce(const Manifest::Variable& variable) {
 
 absl::Status ParseSealed(const std::string& text) {
   const absl::StatusOr<Manifest> manifest = checkpoint::ParseManifest(text);
-  if (absl::IsUnimplemented(manifest.status()))
-    return Invalid(manifest.status().message());  // A later version.
   RETURN_IF_ERROR(manifest.status());
   constexpr int64_t kMaxAssembled = 1 << 16;
   for (const auto& [name, variable] : manifest->variables) {

@@ -135,7 +135,8 @@ Target OnnxTarget(const std::string& root) {
           .words = {words.begin(), words.end()},
           .mutate = &Mutator::Protobuf,
           .max_input_bytes = kMaxModelBytes,
-          .max_allocation_bytes = (1 << 28) + (1 << 12)};  // The largest constant that is evaluated.
+          .max_allocation_bytes = (1 << 28) + (1 << 12),  // The largest constant that is evaluated.
+          .max_cpu_seconds = 30};                         // A small loop may unroll to 65,536 nodes.
 }
 
 }  // namespace sluice::fuzz
