@@ -20,7 +20,8 @@ constexpr int64_t kMaxInlinedBytes = 1 << 28;
 class Budget {
  public:
   absl::Status Spend(int64_t bytes) {
-    if ((spent_ += bytes) <= kMaxInlinedBytes) return absl::OkStatus();
+    spent_ += bytes;
+    if (spent_ <= kMaxInlinedBytes) return absl::OkStatus();
     return Invalid("its functions expand to more than ", FormatBytes(kMaxInlinedBytes));
   }
 

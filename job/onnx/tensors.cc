@@ -132,7 +132,8 @@ absl::StatusOr<Tensor> TensorReader::ReadExternal(const file::Tensor& stored, DT
   }
   // Tensors may share their data, but each gets its own copy.
   constexpr int64_t kMaxCopies = 16;
-  if ((bytes_taken_[path] += bytes) > kMaxCopies * data->size()) {
+  bytes_taken_[path] += bytes;
+  if (bytes_taken_[path] > kMaxCopies * data->size()) {
     return Invalid("the tensors in \"", location, "\" overlap, and would take more than ", kMaxCopies,
                    " times its ", data->size(), " bytes");
   }

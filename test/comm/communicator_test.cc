@@ -34,7 +34,7 @@ absl::Status Sum(Communicator& communicator, std::vector<T>& values) {
   return communicator.AllReduce(stream, kDataAxis, values.data(), std::ssize(values), DTypeOf<T>());
 }
 
-std::unique_ptr<Communicator> Connect(Ranks kind, Peers& peers, std::optional<Mesh> mesh = {}) {
+std::unique_ptr<Communicator> Connect(Ranks kind, Peers& peers, const std::optional<Mesh>& mesh = {}) {
   auto communicator =
       (kind == Ranks::kThreads ? CreateInProcessCommunicator(peers) : CreateUccCommunicator(peers)).value();
   EXPECT_EQ(communicator->Connect(mesh.value_or(Mesh::Of(1, 1, peers.size(), 1))), absl::OkStatus());

@@ -89,8 +89,8 @@ class HeartbeatTest : public testing::Test {
       ranks_.emplace_back([&] {
         job_.Run(rank, [&](std::unique_ptr<Peers>& peers) {
           peers->SetTimeout(rank == 1 ? 1000 : std::chrono::duration<double>(kTimeout).count());
-          std::cout << "ready" << std::endl;
-          std::cout << AwaitFailure(*peers) << std::endl;
+          std::cout << "ready\n" << std::flush;
+          std::cout << AwaitFailure(*peers) << '\n' << std::flush;
         });
         return 0;
       });

@@ -29,7 +29,7 @@ absl::StatusOr<Tensor> ReadWhole(Opened opened) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Column> column, std::move(opened));
   RETURN_IF_ERROR(column->Load());
   column->CheckTokens(int64_t{1} << 32).IgnoreError();
-  const Tensor rows(DType::kF32, column->shape());
+  Tensor rows(DType::kF32, column->shape());
   std::vector<int64_t> samples(rows.size() == 0 ? 0 : column->samples());
   std::iota(samples.begin(), samples.end(), 0);
   RETURN_IF_ERROR(MustWork(column->Read(samples, rows)));
@@ -157,13 +157,11 @@ Target IdxTarget(const std::string& /*root*/) {
 Target TokensTarget(const std::string& /*root*/) {
   std::string wide;
   for (char id = 1; id <= 20; ++id) wide += {id, 1, 0, 0};
-  return {
-      .parse = ParseTokens,
-      .seeds = {"\x12"
-                "Some text,\nin lines.",
-                "\x10" + wide.substr(0, 40), "\x2c" + wide, "\x10" + WithLlmcHeader(20240520, 1, 40, wide),
-                "\x20" + WithLlmcHeader(20240801, 7, 20, wide)},
-      .words = {"\x93NUMPY", "\x1f\x8b\x08", "PK\3\4"}};
+  return {.parse = ParseTokens,
+          .seeds = {"\x12Some text,\nin lines.", "\x10" + wide.substr(0, 40), "\x2c" + wide,
+                    "\x10" + WithLlmcHeader(20240520, 1, 40, wide),
+                    "\x20" + WithLlmcHeader(20240801, 7, 20, wide)},
+          .words = {"\x93NUMPY", "\x1f\x8b\x08", "PK\3\4"}};
 }
 
 }  // namespace sluice::fuzz
