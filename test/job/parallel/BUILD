@@ -8,15 +8,32 @@ cc_library(
     deps = ["//test/job/api:support"],
 )
 
-cc_test(
-    name = "parallel_test",
+cc_library(
+    name = "cases",
+    testonly = True,
     srcs = glob(["*_test.cc"]),
-    tags = [
-        "asan",
-        "tsan",
-    ],
     deps = [
         ":jobs",
         "@env//:gtest_main",
     ],
+    alwayslink = True,
+)
+
+# These reach every kind of collective. All cases would take minutes under a sanitizer.
+MIXED = "Modes.Gpt2*/All:Modes.Onnx*/All:Pins.*:Layouts.Weights*"
+
+cc_test(
+    name = "mixed_test",
+    args = ["--gtest_filter=" + MIXED],
+    tags = [
+        "asan",
+        "tsan",
+    ],
+    deps = [":cases"],
+)
+
+cc_test(
+    name = "parallel_test",
+    args = ["--gtest_filter=-" + MIXED],
+    deps = [":cases"],
 )

@@ -207,7 +207,7 @@ TEST_F(Planner, TrafficAndTheBubbleFollowTheLayout) {
   constexpr int64_t kWeightBytes = 4 * 256 * 256 * 4;
   const JobBuilder job = Mlp(4, {512, 256});
   const auto plan = [&](const Parallel& keys) { return Must(JobBuilder(job).Parallelize(keys).Plan(4)); };
-  EXPECT_NEAR(plan({}).sent_bytes, 2 * kWeightBytes * 3 / 4, 64);
+  EXPECT_NEAR(plan({}).sent_bytes, 2 * kWeightBytes * 0.75, 64);
   EXPECT_EQ(plan({}).bubble, 0);
   EXPECT_NEAR(plan({.pipeline = 4}).bubble, 3.0 / 4, 0.05);
   EXPECT_NEAR(plan({.pipeline = 4, .micro_batches = 8}).bubble, 3.0 / 11, 0.05);
