@@ -12,6 +12,7 @@ cc_library(
 
 cc_test(
     name = "api_test",
+    size = "large",  # Under a sanitizer, the random models take minutes.
     srcs = glob(["*_test.cc"]),
     tags = [
         "asan",

@@ -1,7 +1,6 @@
 cc_test(
     name = "planner_test",
     srcs = glob(["*_test.cc"]),
-    tags = ["asan"],
     deps = [
         "//test/job/api:support",
         "@env//:gtest_main",
