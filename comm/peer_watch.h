@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
+#include <utility>
 
 #include "core/communicator.h"
 #include "core/status.h"
@@ -18,13 +18,14 @@ class RunningTime {
   // The time since the first reading. A longer gap between two than `longest_gap` counts as just that.
   Seconds Read(Seconds longest_gap = Seconds(0.25)) {
     const auto now = std::chrono::steady_clock::now();
-    total_ += std::min<Seconds>(now - last_.value_or(now), longest_gap);
+    if (std::exchange(started_, true)) total_ += std::min<Seconds>(now - last_, longest_gap);
     last_ = now;
     return total_;
   }
 
  private:
-  std::optional<std::chrono::steady_clock::time_point> last_;
+  bool started_ = false;
+  std::chrono::steady_clock::time_point last_;
   Seconds total_{0};
 };
 
