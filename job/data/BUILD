@@ -6,11 +6,13 @@ engine_library(
         "batches.cc",
         "column.cc",
         "idx.cc",
+        "image_folder.cc",
         "tokens.cc",
     ],
     hdrs = [
         "batches.h",
         "column.h",
+        "image_set.h",
     ],
     visibility = [
         "//job:__subpackages__",

@@ -18,6 +18,7 @@ engine_library(
         "//job/files",
         "//job/files:job_file",
         "//job/files:scalars",
+        "//job/image",
         "//job/onnx",
         "@env//:glog",
     ],

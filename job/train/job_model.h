@@ -1,6 +1,7 @@
 // A job file's `model`, built in or imported, and the settings that every use of it shares.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -27,6 +28,18 @@ class JobModel {
 
   const std::optional<OnnxModel>& onnx() const { return onnx_; }
   std::string key() const;  // "model.resnet"
+
+  // Of `data.train`'s folder, or else those that came with the weights; empty if nothing names them.
+  const std::vector<std::string>& class_names() const { return class_names_; }
+  // What a folder of pretrained weights says about the images that they expect.
+  struct Preprocessing {
+    std::optional<std::array<float, 3>> mean;
+    std::optional<std::array<float, 3>> std;
+    std::optional<int> size;
+    std::optional<int> resize;
+    std::optional<bool> bicubic;
+  };
+  const Preprocessing& preprocessing() const { return preprocessing_; }
 
   // The rest is for a model that a data set can feed, which this checks: one input and one output.
   absl::Status CheckTakesSamples() const;
@@ -66,6 +79,8 @@ class JobModel {
 
   const JobFile* file_;
   std::optional<OnnxModel> onnx_;
+  std::vector<std::string> class_names_;
+  Preprocessing preprocessing_;
   mutable std::string naming_;
 };
 
