@@ -38,8 +38,9 @@ absl::StatusOr<std::unique_ptr<ImageSet>> OpenImageFolder(const std::string& pat
                                                           const std::vector<std::string>& classes = {});
 // The sorted names of its classes, without a look at their files.
 absl::StatusOr<std::vector<std::string>> ListClasses(const std::string& path);
-// The paths of the images in a folder and below it, sorted, by the same rules.
-absl::StatusOr<std::vector<std::string>> ListImages(const std::string& path);
+// The paths of the images in a folder and below it, sorted, by the same rules. There is at least one.
+// `ignored` gets what DescribeIgnored would say.
+absl::StatusOr<std::vector<std::string>> ListImages(const std::string& path, std::string* ignored = nullptr);
 
 // Tar files in which KEY.jpg, or another image, goes with KEY.cls. The pattern may hold {000..127} and {a,b}.
 absl::StatusOr<std::unique_ptr<ImageSet>> OpenWebDataset(const std::string& pattern);

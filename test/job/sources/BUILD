@@ -1,0 +1,21 @@
+cc_library(
+    name = "tar_bytes",
+    testonly = True,
+    srcs = ["tar_bytes.cc"],
+    hdrs = ["tar_bytes.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = ["@env//:absl"],
+)
+
+cc_test(
+    name = "sources_test",
+    size = "small",
+    srcs = ["contents.h"] + glob(["*_test.cc"]),
+    tags = ["asan"],
+    deps = [
+        ":tar_bytes",
+        "//job/data",
+        "//test/job/files:scratch",
+        "@env//:gtest_main",
+    ],
+)
