@@ -1,4 +1,18 @@
 cc_binary(
+    name = "conv_floor",
+    srcs = ["conv_floor.cc"],
+    copts = [
+        "-ffp-contract=fast",
+        "-fopenmp",
+    ],
+    linkopts = ["-fopenmp"],
+    deps = [
+        "@env//:absl",
+        "@env//:onednn",
+    ],
+)
+
+cc_binary(
     name = "time_op",
     srcs = ["time_op.cc"],
     deps = ["//:sluice"],

@@ -1,12 +1,10 @@
 """Times ResNet-50 inference in Sluice, PyTorch and ONNX Runtime, each measurement in a process of its own."""
 
 import argparse
-import json
-import sys
-import tempfile
 from pathlib import Path
 
-from harness import ROOT, Runs, hardware, measure, print_table, revision, sluice_bench, threads_per_rank
+from harness import PEERS_CACHE, ROOT, exported_job, print_table, script, sluice_bench, threads_per_rank
+from turns import describe, take_turns
 
 DEFAULTS = {"batch": [1, 16], "steps": None, "rounds": 2}
 
@@ -17,34 +15,21 @@ EAGER = "PyTorch eager"
 # The speed that Sluice should have, relative to each of these.
 TARGETS = {ONNX_RUNTIME: 1.0, EAGER: 1.5}
 
-ONNX_STEP = [str(ROOT / "tools/pytorch"), "--onnx", "-B", str(ROOT / "tools/bench/onnx_step.py")]
-
 
 def steps_for(batch: int, args: argparse.Namespace) -> int:
     return int(args.steps or (max(3, 15 // batch) if args.device == "cpu" else 100))
 
 
-def export(folder: Path) -> Path:
-    """Writes the model as an .onnx file, and beside it a job that runs that."""
-    model = folder / "resnet50.onnx"
-    measure([*ONNX_STEP, str(model), "export"])
-    model.with_suffix(".yaml").write_text(
-        f"model: {{onnx: {{path: {json.dumps(str(model))}}}}}\n"
-        "data: {train: {synthetic: {shape: [3, 224, 224]}}}\n"
-    )
-    return model
-
-
-def commands_for(batch: int, model: Path, args: argparse.Namespace) -> dict[str, list[str]]:
+def commands_for(batch: int, job: Path, args: argparse.Namespace) -> dict[str, list[str]]:
     """Those whose ratio matters most are neighbours."""
     steps, threads = steps_for(batch, args), threads_per_rank()
     settings = {"data.batch": batch, "steps": steps, "device": args.device, "threads": threads}
     built_in = sluice_bench(ROOT / "examples/resnet50.yaml", settings, "--infer")
     options = [f"--device={args.device}", f"--batch={batch}", f"--threads={threads}", f"--steps={steps}"]
-    pytorch = [sys.executable, "-B", str(ROOT / "tools/bench/pytorch_step.py"), "--infer", *options]
+    pytorch = script("pytorch_step.py", "--infer", *options)
     return {
-        IMPORTED: sluice_bench(model.with_suffix(".yaml"), settings, "--infer"),
-        ONNX_RUNTIME: [*ONNX_STEP, str(model), "time", *options],
+        IMPORTED: sluice_bench(job, settings, "--infer"),
+        ONNX_RUNTIME: script("onnx_step.py", job.with_suffix(".onnx"), *options, onnx=True),
         OURS: built_in,
         EAGER: [*pytorch, "--mode=eager"],
         "PyTorch channels-last": [*pytorch, "--mode=channels_last"],
@@ -53,28 +38,18 @@ def commands_for(batch: int, model: Path, args: argparse.Namespace) -> dict[str,
 
 
 def run(args: argparse.Namespace) -> None:
-    results: dict[int, dict[str, Runs]] = {batch: {OURS: Runs()} for batch in args.batch}
-    with tempfile.TemporaryDirectory() as folder:
-        model = export(Path(folder))
-        for _ in range(args.rounds):
-            for batch, runs in results.items():
-                for name, command in commands_for(batch, model, args).items():
-                    report = measure(command)
-                    runs.setdefault(name, Runs()).reports.append(report)
-                    print(f"batch {batch}, {name}: {report['step_ms']:.1f} ms", file=sys.stderr)
-
-    first = results[args.batch[0]]
-    pytorch, onnx = first[EAGER].reports[0], first[ONNX_RUNTIME].reports[0]
-    steps = ", ".join(f"{steps_for(batch, args)} steps at batch {batch}" for batch in results)
+    job = exported_job("resnet50", PEERS_CACHE / "onnx/inference")
+    cases = {f"Batch {batch}": commands_for(batch, job, args) for batch in args.batch}
+    results = take_turns("inference", cases, args)
+    steps = ", ".join(f"{steps_for(batch, args)} steps at batch {batch}" for batch in args.batch)
     print(
-        f"ResNet-50 inference, 224x224, f32, on {hardware(pytorch['gpu'])}. Threads: {threads_per_rank()}. "
-        f"Sluice {revision()}; PyTorch {pytorch['torch']}; ONNX Runtime {onnx['onnxruntime']}.\n"
-        "A step goes from images in host memory to results there. "
-        f"Times are ms: the median of {steps}, then the median (and range) of {args.rounds} rounds.\n"
+        "ResNet-50 inference, 224x224, f32, from images in host memory to results there: "
+        f"the median of {steps}.\n{describe(results)}"
     )
-    rows = {name: [name] for name in first}
+    rows = {OURS: [OURS]}
     for runs in results.values():
         for name, own in runs.items():
-            rows[name] += [own.step(), "" if name == OURS else runs[OURS].speedup(own, TARGETS.get(name))]
-    header = [title for batch in results for title in (f"Batch {batch}", "Sluice's speed")]
+            speed = "" if name == OURS else runs[OURS].speedup(own, TARGETS.get(name))
+            rows.setdefault(name, [name]).extend([own.step(), speed])
+    header = [title for case in results for title in (case, "Sluice's speed")]
     print_table(["", *header], rows.values())

@@ -1,4 +1,4 @@
-"""Exports ResNet-50, or times ONNX Runtime on it and prints the result as `sluice bench` does."""
+"""Times ONNX Runtime on an exported image model, and prints the result as `sluice bench` does."""
 
 import argparse
 import json
@@ -9,23 +9,6 @@ import onnxruntime
 from harness import Report, median_step_ms
 
 IMAGE = (3, 224, 224)
-
-
-def export(args: argparse.Namespace) -> Report:
-    import torch  # Not at the top, so that its threads are never beside ONNX Runtime's.
-    import torchvision
-
-    model = torchvision.models.resnet50().eval()
-    torch.onnx.export(
-        model,
-        (torch.randn(1, *IMAGE),),
-        args.path,
-        dynamo=False,
-        input_names=["images"],
-        output_names=["logits"],
-        dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
-    )
-    return {"torch": torch.__version__}
 
 
 def time_steps(args: argparse.Namespace) -> Report:
@@ -40,7 +23,7 @@ def time_steps(args: argparse.Namespace) -> Report:
     session = onnxruntime.InferenceSession(args.path, options, providers=[provider])
     if provider[0] not in session.get_providers():
         sys.exit("this ONNX Runtime cannot use a GPU; set SLUICE_PYTHON to a Python with one that can")
-    inputs = {"images": np.random.default_rng(0).standard_normal((args.batch, *IMAGE), dtype=np.float32)}
+    inputs = {"input": np.random.default_rng(0).standard_normal((args.batch, *IMAGE), dtype=np.float32)}
     step_ms = median_step_ms(lambda: session.run(None, inputs), args.steps)
     return {"step_ms": step_ms, "onnxruntime": onnxruntime.__version__}
 
@@ -48,15 +31,10 @@ def time_steps(args: argparse.Namespace) -> Report:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
-    actions = parser.add_subparsers(required=True)
-    actions.add_parser("export").set_defaults(action=export)
-    timing = actions.add_parser("time")
-    timing.set_defaults(action=time_steps)
-    timing.add_argument("--device", choices=("cpu", "cuda"), required=True)
+    parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     for name in ("--batch", "--threads", "--steps"):
-        timing.add_argument(name, type=int, required=True)
-    args = parser.parse_args()
-    print(json.dumps(args.action(args)))
+        parser.add_argument(name, type=int, required=True)
+    print(json.dumps(time_steps(parser.parse_args())))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ parts measure with no copy of it in memory.
 """
 
 import argparse
-import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness import ROOT, Runs, hardware, measure, median_step_ms, print_table, revision, threads_per_rank
+from harness import Report, measure, median_step_ms, print_table, program, threads_per_rank
+from turns import Contender, Results, describe, take_turns
 
 if TYPE_CHECKING:
     from pytorch_ops import Case
@@ -24,21 +25,27 @@ FEWEST_STEPS = 5  # As in time_op.cc.
 SPIN_SECONDS = 0.25  # PyTorch's idle threads keep their cores for up to 0.2 s.
 
 
-def compare(case: "Case", folder: Path, args: argparse.Namespace) -> tuple[Runs, list[Runs]]:
-    """PyTorch's runs, and those of each of the case's ways in Sluice."""
+def contenders(case: "Case", folder: Path, peer: Report, args: argparse.Namespace) -> dict[str, Contender]:
+    """PyTorch, and each of the case's ways in Sluice."""
     inputs, outputs = folder / "inputs.safetensors", folder / "outputs.safetensors"
     step = case.prepare(args.device, inputs)
-    theirs, ours = Runs(), [Runs() for _ in case.ways]
-    for turn in range(args.rounds):
-        theirs.reports.append({"step_ms": median_step_ms(step, FEWEST_STEPS, args.milliseconds)})
-        for way, runs in zip(case.ways, ours, strict=True):
-            time.sleep(SPIN_SECONDS)
-            command = [str(ROOT / "sluice"), "launch", "--", "//tools/bench:time_op", way, case.layout]
-            command += [args.device, str(threads_per_rank()), str(args.milliseconds / 1e3), str(inputs)]
-            runs.reports.append(measure([*command, str(outputs)] if turn == 0 else command))
-            if turn == 0:
-                case.check(step(), outputs)
-    return theirs, ours
+    unchecked = set(case.ways)
+
+    def theirs() -> Report:
+        return {"step_ms": median_step_ms(step, FEWEST_STEPS, args.milliseconds), **peer}
+
+    def ours(way: str) -> Report:
+        time.sleep(SPIN_SECONDS)
+        setting = (args.device, threads_per_rank(), args.milliseconds / 1e3)
+        command = program("time_op", way, case.layout, *setting, inputs)
+        if way not in unchecked:
+            return measure(command)
+        report = measure([*command, str(outputs)])
+        case.check(step(), outputs)
+        unchecked.remove(way)
+        return report
+
+    return {"PyTorch": theirs, **{way: partial(ours, way) for way in case.ways}}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -46,21 +53,21 @@ def run(args: argparse.Namespace) -> None:
     import torch
     from pytorch_step import use_device
 
-    gpu = use_device(args.device, threads_per_rank())
+    peer = {"gpu": use_device(args.device, threads_per_rank()), "torch": torch.__version__}
+    results: Results[str] = {}
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for family in args.only:
             for case in pytorch_ops.CASES[family]():
-                theirs, (ours, *general) = compare(case, Path(folder), args)
-                row = [case.name, case.size, case.layout, ours.step(3), theirs.step(3)]
-                row += [ours.speedup(theirs, FAMILIES[family]), ours.speedup(general[0]) if general else ""]
-                print(", ".join(filter(None, row)), file=sys.stderr)
-                rows.append(row)
+                row = [case.name, case.size, case.layout]
+                name = ", ".join(row)
+                results |= take_turns("ops", {name: contenders(case, Path(folder), peer, args)}, args)
+                theirs, ours, *general = results[name].values()
+                row += [ours.step(3), theirs.step(3), ours.speedup(theirs, FAMILIES[family])]
+                rows.append([*row, ours.speedup(general[0]) if general else ""])
     print(
-        f"Single ops, f32, on {hardware(gpu)}. Threads: {threads_per_rank()}. "
-        f"Sluice {revision()}; PyTorch {torch.__version__}, eager.\n"
-        "Each is a forward and a backward pass, with the gradients of all operands, unless it says forward. "
-        f"Times are ms: the median of {args.milliseconds} ms of runs, "
-        f"then the median (and range) of {args.rounds} rounds.\n"
+        f"Single ops, f32, beside PyTorch eager: the median of {args.milliseconds} ms of runs. "
+        "Each is a forward and a backward pass, with the gradients of all operands, unless it says forward.\n"
+        f"{describe(results)}"
     )
     print_table(["Op", "Size", "Layout", "Sluice", "PyTorch", "vs PyTorch", "vs our general path"], rows)

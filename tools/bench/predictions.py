@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import ROOT, hardware, measure, print_table, revision
+from harness import ROOT, cpu_name, measure, print_table, revision
 
 OPTIMIZER = "optimizer: {sgd: {lr: 1e-3, momentum: 0.9}}\nsteps: 7\n"
 # The model, one sample's shape, and the batch.
@@ -68,7 +68,7 @@ def main() -> None:
                     [f"{name}, batch {batch}", *compare(args.sluice, job, ranks, layout, args.rounds)]
                 )
                 print(*rows[-1], file=sys.stderr)
-    print(f"Sluice {revision()} with device {args.device}, on {hardware(None)}. Times are ms.\n")
+    print(f"Sluice {revision()} with device {args.device}, on {cpu_name()}. Times are ms.\n")
     print_table(["Job", "Ranks", "`parallel`", "Predicted", "Measured", "Ratio"], rows)
 
 

@@ -1,21 +1,23 @@
-"""Times a step of PyTorch's ResNet-50, and prints the result as `sluice bench` does.
+"""Times a step of a model in PyTorch, and prints the result as `sluice bench` does.
 
-A training step is forward, cross-entropy, backward and SGD with momentum, in float32, on a random batch
-that is already on the device. Under torchrun it uses DistributedDataParallel. An inference step takes images
-from host memory and leaves its results there, as Sluice's predictor does.
+A training step is forward, cross-entropy, backward and SGD with momentum, on a random batch that is already
+on the device. Under torchrun it uses DistributedDataParallel. An inference step takes images from host memory
+and leaves its results there, as Sluice's predictor does.
 """
 
 import argparse
 import json
 import os
 import resource
+import shutil
 import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-import torchvision
-from harness import median_step_ms
+from harness import PEERS_CACHE, ROOT, Report, median_step_ms, output_of
+from pytorch_models import build
+from train_step import MODES
 
 
 def use_device(name: str, threads: int) -> str | None:
@@ -32,33 +34,60 @@ def use_device(name: str, threads: int) -> str | None:
     return str(torch.cuda.get_device_name())
 
 
-def print_report(step_ms: float, gpu: str | None) -> None:
+def print_report(step_ms: float, gpu: str | None, **more: object) -> None:
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps({"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu}))
+    report = {"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu}
+    print(json.dumps(report | more))
 
 
-def make_step(mode: str, batch: int, device: torch.device, infer: bool) -> Callable[[], object]:
-    layout = torch.contiguous_format if mode == "eager" else torch.channels_last
-    model = torchvision.models.resnet50().to(device, memory_format=layout)
-    images = torch.randn(batch, 3, 224, 224).contiguous(memory_format=layout)
+def set_up_inductor(threads: int) -> None:
+    # Its code has the number of threads built in.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(PEERS_CACHE / f"inductor/{threads}_threads")
+    if "CXX" not in os.environ and not shutil.which("g++"):
+        environment = output_of([str(ROOT / "tools/bazelw"), "--print-env"]).strip()
+        os.environ["CXX"] = f"{environment}/bin/x86_64-conda-linux-gnu-g++"
+
+
+def compiled_graphs() -> Report:
+    counts = torch._dynamo.utils.counters["inductor"]
+    new, cached = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"], counts["fxgraph_cache_hit"]
+    if new + cached == 0:
+        sys.exit("torch.compile compiled nothing, so this would be the time of eager PyTorch")
+    return {"graphs_compiled": new, "graphs_from_cache": cached}
+
+
+def make_step(args: argparse.Namespace) -> Callable[[], object]:
+    device = torch.device(args.device)
+    model, sample, classes = build(args.model)
+    channels_last = args.mode in ("channels_last", "compile") and len(sample) == 3
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    inputs = torch.randn(args.batch, *sample).contiguous(memory_format=layout)
+    model = model.to(device, memory_format=layout)
 
     def predict() -> object:
         with torch.inference_mode():
-            return model(images.to(device)).cpu()
+            return model(inputs.to(device)).cpu()
 
-    if infer:
+    if args.infer:
         model.eval()
         return predict
 
     if dist.is_initialized():
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=mode != "eager")
-    images = images.to(device)
-    labels = torch.randint(1000, (batch,), device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=args.mode != "eager")
+    if args.mode == "compile":
+        model = torch.compile(model, dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+    inputs = inputs.to(device)
+    labels = torch.randint(classes, (args.batch,), device=device)
+
+    def loss() -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(inputs), labels)
+
+    forward = torch.autocast(device.type, torch.bfloat16)(loss) if args.precision == "bf16" else loss
 
     def train() -> None:
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        forward().backward()
         optimizer.step()
         if device.type == "cuda":
             torch.cuda.synchronize()
@@ -68,21 +97,29 @@ def make_step(mode: str, batch: int, device: torch.device, infer: bool) -> Calla
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mode", choices=("eager", "channels_last"), required=True)
+    parser.add_argument("--model", default="resnet50")
+    parser.add_argument("--mode", choices=MODES, required=True)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
+    parser.add_argument("--precision", choices=("f32", "bf16"), default="f32")
     parser.add_argument("--infer", action="store_true")
-    for name in ("--batch", "--threads", "--steps"):
-        parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True, help="0 takes one step, untimed, to fill caches")
     args = parser.parse_args()
+    if args.infer and (args.mode == "compile" or args.precision != "f32"):
+        parser.error("--infer is in f32, and not compiled")
 
     gpu = use_device(args.device, args.threads)
+    if args.mode == "compile":
+        set_up_inductor(args.threads)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-    step_ms = median_step_ms(
-        make_step(args.mode, args.batch, torch.device(args.device), args.infer), args.steps
-    )
+    step = make_step(args)
+    if args.steps == 0:
+        step()
+    step_ms = median_step_ms(step, args.steps) if args.steps else 0
     if os.environ.get("RANK", "0") == "0":
-        print_report(step_ms, gpu)
+        print_report(step_ms, gpu, **(compiled_graphs() if args.mode == "compile" else {}))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -140,12 +140,14 @@ def too_many_ranks(machine: Machine) -> None:
 def compare(machine: Machine, *options: str) -> None:
     # The CPU needs short runs to rehearse within the time.
     length = ["--steps=30", "--rounds=1"] if machine.on_gpu else ["--steps=1", "--rounds=1"]
-    machine.run(sys.executable, "tools/bench/compare.py", f"--device={machine.device}", *length, *options)
+    # torch.compile would outlast the time, and the floor's program is not in the archive.
+    command = ["tools/bench/compare.py", "--modes", "eager", "channels_last", "--no-floor"]
+    machine.run(sys.executable, *command, f"--device={machine.device}", *length, *options)
 
 
 def speed(machine: Machine) -> None:
     """The ResNet-50 step beside PyTorch."""
-    compare(machine)
+    compare(machine, "--ranks=1")
 
 
 def scaling(machine: Machine) -> None:
