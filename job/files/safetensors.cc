@@ -134,7 +134,17 @@ absl::StatusOr<int64_t> HeaderBytes(std::string_view start, int64_t file_bytes) 
   return static_cast<int64_t>(bytes);
 }
 
-absl::StatusOr<std::map<std::string, Entry>> ReadEntries(const InputFile& file) {
+Metadata ParseMetadata(const Json& json) {
+  Metadata metadata;
+  if (!json.is_object()) return metadata;
+  for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
+    if (value.is_string()) metadata[key] = value.get<std::string>();
+  }
+  return metadata;
+}
+
+absl::Status ReadHeader(SafetensorsFile& stored) {
+  const InputFile& file = *stored.file;
   std::string text(std::min(file.size(), kLengthBytes + 1), '\0');
   RETURN_IF_ERROR(file.Read(0, std::ssize(text), text.data()));
   ASSIGN_OR_RETURN(const int64_t header_bytes, HeaderBytes(text, file.size()));
@@ -142,28 +152,22 @@ absl::StatusOr<std::map<std::string, Entry>> ReadEntries(const InputFile& file) 
   RETURN_IF_ERROR(file.Read(kLengthBytes, header_bytes, text.data()));
   ASSIGN_OR_RETURN(const Json header, ParseObject("the header", text));
 
-  std::map<std::string, Entry> entries;
+  std::map<std::string, Entry>& entries = stored.entries;
   for (const auto& [name, json] : header.get_ref<const Json::object_t&>()) {
-    if (name == kMetadata) continue;
+    if (name == kMetadata) {
+      stored.metadata = ParseMetadata(json);
+      continue;
+    }
     absl::StatusOr<Entry> entry = ParseEntry(json);
     if (!entry.ok()) return Annotate(absl::StrCat("tensor \"", name, "\""), entry.status());
     entries[name] = *std::move(entry);
   }
   RETURN_IF_ERROR(CheckCoverage(entries, file.size() - kLengthBytes - header_bytes));
   for (auto& [name, entry] : entries) entry.offset += kLengthBytes + header_bytes;
-  return entries;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Tensors> LoadFile(const std::string& path) {
-  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(path));
-  Tensors tensors;
-  for (const auto& [name, entry] : file.entries) {
-    ASSIGN_OR_RETURN(tensors[name], file.Read(entry));
-  }
-  return tensors;
-}
-
-absl::StatusOr<Tensors> LoadShards(const std::string& path) {
+absl::StatusOr<std::vector<SafetensorsFile>> OpenShards(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxHeaderBytes));
   ASSIGN_OR_RETURN(const Json index, ParseObject(path, text));
   const auto weight_map = index.find("weight_map");
@@ -177,41 +181,23 @@ absl::StatusOr<Tensors> LoadShards(const std::string& path) {
     }
     names_by_shard[shard.get<std::string>()].insert(name);
   }
-  Tensors all;
+  std::vector<SafetensorsFile> files;
   for (const auto& [shard, names] : names_by_shard) {
-    ASSIGN_OR_RETURN(Tensors tensors, LoadFile(PathBeside(path, shard)));
+    ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(PathBeside(path, shard)));
     for (const std::string& name : names) {
-      if (!tensors.contains(name)) return Invalid(path, ": ", shard, " does not hold \"", name, "\"");
-      all.insert(tensors.extract(name));
+      if (!file.entries.contains(name)) return Invalid(path, ": ", shard, " does not hold \"", name, "\"");
     }
-    if (!tensors.empty()) {
-      return Invalid(path, ": ", shard, " holds \"", tensors.begin()->first,
-                     "\", which the index does not place there");
+    for (const auto& [name, entry] : file.entries) {
+      if (!names.contains(name))
+        return Invalid(path, ": ", shard, " holds \"", name, "\", which the index does not place there");
     }
+    files.push_back(std::move(file));
   }
-  return all;
+  return files;
 }
 
-}  // namespace
-
-absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
-  ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
-  absl::StatusOr<std::map<std::string, Entry>> entries = ReadEntries(*file);
-  if (!entries.ok()) return Annotate(path, entries.status());
-  return SafetensorsFile{std::move(file), *std::move(entries)};
-}
-
-absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry) const {
-  Tensor tensor(entry.dtype, entry.shape);
-  RETURN_IF_ERROR(file->Read(entry.offset, entry.bytes, tensor.data()));
-  return tensor;
-}
-
-absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
-  return path.ends_with(".json") ? LoadShards(path) : LoadFile(path);
-}
-
-absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start) {
+absl::StatusOr<std::vector<std::string_view>> Encode(const Tensors& tensors, const Metadata& metadata,
+                                                     std::string& start) {
   if (tensors.contains(kMetadata)) return Invalid("no tensor may be named ", kMetadata);
   // Widest types first, so that each tensor is aligned for readers that map the file.
   std::vector<const Tensors::value_type*> order;
@@ -219,6 +205,7 @@ absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& t
   std::ranges::stable_sort(order, std::greater(), [](auto* named) { return SizeOf(named->second.dtype()); });
 
   Json header;
+  header[kMetadata] = metadata;
   header[kMetadata]["format"] = "pt";
   std::vector<std::string_view> pieces(1);
   int64_t offset = 0;
@@ -245,10 +232,56 @@ absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& t
   return pieces;
 }
 
-absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
+absl::Status Save(const std::string& path, const Tensors& tensors, const Metadata& metadata,
+                  FileSystem& files) {
   std::string start;
-  const absl::StatusOr<std::vector<std::string_view>> pieces = EncodeSafetensors(tensors, start);
+  const absl::StatusOr<std::vector<std::string_view>> pieces = Encode(tensors, metadata, start);
   return pieces.ok() ? ReplaceFile(path, *pieces, files) : Annotate(path, pieces.status());
+}
+
+}  // namespace
+
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
+  SafetensorsFile stored;
+  ASSIGN_OR_RETURN(stored.file, InputFile::Open(path));
+  RETURN_IF_ERROR(Annotate(path, ReadHeader(stored)));
+  return stored;
+}
+
+absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry) const {
+  Tensor tensor(entry.dtype, entry.shape);
+  RETURN_IF_ERROR(file->Read(entry.offset, entry.bytes, tensor.data()));
+  return tensor;
+}
+
+absl::StatusOr<std::vector<SafetensorsFile>> OpenSafetensors(const std::string& path) {
+  if (path.ends_with(".json")) return OpenShards(path);
+  std::vector<SafetensorsFile> files(1);
+  ASSIGN_OR_RETURN(files[0], SafetensorsFile::Open(path));
+  return files;
+}
+
+absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::vector<SafetensorsFile> files, OpenSafetensors(path));
+  Tensors tensors;
+  for (const SafetensorsFile& file : files) {
+    for (const auto& [name, entry] : file.entries) {
+      ASSIGN_OR_RETURN(tensors[name], file.Read(entry));
+    }
+  }
+  return tensors;
+}
+
+absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start) {
+  return Encode(tensors, {}, start);
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
+  return Save(path, tensors, {}, files);
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, const Metadata& metadata) {
+  return Save(path, tensors, metadata, FileSystem::Local());
 }
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors) {

@@ -17,9 +17,13 @@ namespace sluice {
 inline constexpr DType kStoredTypes[] = {DType::kF32, DType::kF64, DType::kF16, DType::kBF16,
                                          DType::kI64, DType::kI32, DType::kU8,  DType::kBool};
 
+// What a header says beside its tensors. It must be UTF-8.
+using Metadata = std::map<std::string, std::string>;
+
 // A file's bytes, as views of `start`, which this fills, and of the tensors.
 absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start);
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files);
+absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, const Metadata& metadata);
 
 // For reading a file in parts.
 struct SafetensorsFile {
@@ -37,7 +41,11 @@ struct SafetensorsFile {
 
   std::unique_ptr<InputFile> file;
   std::map<std::string, Entry> entries;
+  Metadata metadata;
 };
+
+// The files that LoadSafetensors would read: this one, or the shards of this index.
+absl::StatusOr<std::vector<SafetensorsFile>> OpenSafetensors(const std::string& path);
 
 // The first few keys, for a message: "[a, b, ...]".
 template <typename Map>
