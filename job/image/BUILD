@@ -20,12 +20,39 @@ engine_library(
     ],
 )
 
+# Without fused multiply-adds, so that both give the same bits.
+[
+    engine_library(
+        name = "loops_" + isa,
+        srcs = [
+            "image.h",
+            "transforms/vector/loops.cc",
+        ],
+        hdrs = ["transforms/vector/loops.h"],
+        copts = flags + [
+            "-O3",
+            "-ffp-contract=off",
+            "-DSLUICE_ISA=" + isa,
+        ],
+        visibility = ["//visibility:private"],
+    )
+    for isa, flags in [
+        ("baseline", []),
+        (
+            "avx2",
+            ["-mavx2"],
+        ),
+    ]
+]
+
 engine_library(
     name = "image",
     srcs = glob(["transforms/*.cc"]),
     hdrs = ["recipe.h"] + glob(["transforms/*.h"]),
     deps = [
         ":decoder",
+        ":loops_avx2",
+        ":loops_baseline",
         "//core:tensor",
         "//kernels/cpu",
     ],

@@ -1,0 +1,15 @@
+cc_test(
+    name = "transforms_test",
+    size = "small",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    data = ["expected.safetensors"],
+    tags = ["asan"],
+    deps = [
+        "//job/files",
+        "//job/image",
+        "@env//:gtest_main",
+    ],
+)
