@@ -44,6 +44,23 @@ CompileOptions ForOneRun(CompileOptions options) {
   return options;
 }
 
+void MarkReadInputs(const Plan& plan, std::vector<Port>& inputs) {
+  std::map<int, Port*> port_in_buffer;
+  for (const plan::Actor& actor : plan.step().actors()) {
+    const bool loads = actor.lane() == plan::LOADER || actor.lane() == plan::COPY_IN;
+    for (const plan::Instruction& instruction : actor.instructions()) {
+      if (loads) {
+        for (int i = 0; i < instruction.outputs_size(); ++i)
+          port_in_buffer[instruction.outputs(i).buffer()] = &inputs[i % inputs.size()];
+        continue;
+      }
+      for (const plan::Operand& operand : instruction.inputs()) {
+        if (port_in_buffer.contains(operand.buffer())) port_in_buffer[operand.buffer()]->read = true;
+      }
+    }
+  }
+}
+
 absl::Status CheckBatchAxis(const std::vector<InputSpec>& inputs) {
   for (const InputSpec& input : inputs) {
     if (input.shape.empty())
@@ -218,6 +235,7 @@ absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOp
   for (const GraphOutput& output : graph.outputs)
     step.outputs.push_back({output.name, graph.type(output.value)});
   ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));
+  MarkReadInputs(step.plan, step.inputs);
   return step;
 }
 

@@ -25,6 +25,7 @@ struct Port {
   std::optional<int64_t> classes;
   std::optional<int64_t> indexed;
   bool from_end = true;
+  bool read = false;  // Whether this rank's plan uses the input.
 };
 
 struct CompiledStep {

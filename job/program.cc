@@ -131,9 +131,13 @@ absl::Status Program::Impl::Submit(StepRequest request, StepCallbacks callbacks)
     return Invalid("a step with the input \"", step->inputs[0].name, "\" needs a load callback");
   if (request.load) {
     callbacks.load = [step, runs = RowsOf(decision().strategy, cluster().rank(), request.batch),
+                      only_read = request.only_read_inputs,
                       load = std::move(request.load)](std::span<void* const> buffers) {
       for (const Range rows : runs) {
-        const Tensors inputs = Borrow(step->inputs, buffers, rows.size);
+        Tensors inputs = Borrow(step->inputs, buffers, rows.size);
+        for (const Port& port : step->inputs) {
+          if (only_read && !port.read) inputs.erase(port.name);
+        }
         RETURN_IF_ERROR(load(rows.begin, inputs));
         RETURN_IF_ERROR(CheckIndices(step->inputs, inputs, rows.begin));
         buffers = buffers.subspan(step->inputs.size());

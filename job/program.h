@@ -43,6 +43,8 @@ struct StepRequest {
   std::function<absl::Status(int64_t first_row, const Tensors& inputs)> load;
   // Gets the outputs, in step order. While it is slow, later steps wait.
   std::function<absl::Status(const Tensors& outputs)> consume;
+  // Leaves out of `load`'s tensors those that this rank does not read. A pipeline stage may read none.
+  bool only_read_inputs = false;
 };
 
 // What the caller wants kept with a checkpoint, such as where its data has got to.
@@ -124,6 +126,7 @@ class Program {
 
  private:
   friend class JobBuilder;
+  friend class Profiler;
   class Impl;
   explicit Program(std::unique_ptr<Impl> impl);
   absl::StatusOr<Results> Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch);

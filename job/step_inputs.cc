@@ -95,7 +95,8 @@ absl::Status CheckOutputs(const std::vector<Port>& ports, const Tensors& tensors
 
 absl::Status CheckIndices(const std::vector<Port>& ports, const Tensors& tensors, int64_t first_row) {
   for (const Port& port : ports) {
-    if (port.classes || port.indexed) RETURN_IF_ERROR(CheckRange(port, tensors.at(port.name), first_row));
+    if ((port.classes || port.indexed) && tensors.contains(port.name))
+      RETURN_IF_ERROR(CheckRange(port, tensors.at(port.name), first_row));
   }
   return absl::OkStatus();
 }
