@@ -1,5 +1,7 @@
 #include "job/nn/losses.h"
 
+#include <cmath>
+
 #include "core/ops/cross_entropy.h"
 #include "job/ops.h"
 #include "job/recorder.h"
@@ -25,14 +27,32 @@ Value ClassTargets(std::string_view op, Value logits, Value targets, Caller call
   return Cast({targets, caller}, DType::kI64);
 }
 
+// By how much the cross-entropy with even targets exceeds that with the labels, summed over the rows. The
+// logarithm of the softmax's sum cancels, which leaves the label's logit less the mean one.
+Value ExcessOfEvenTargets(Value logits, Value labels, Caller caller) {
+  constexpr size_t kPicked = 2;
+  Recorder& recorder = Recorder::At(logits, caller);
+  // The loss has this node already, so it costs nothing.
+  const ValueIds sums = recorder.graph().Add(ops::kClassSums, {recorder.Id(logits), recorder.Id(labels)},
+                                             {{"parts", recorder.tensor_parts()}, {"start", 0}}, 4);
+  const Operand picked(Sum({recorder.Wrap(sums[kPicked]), caller}, {-1}), caller);
+  const Value mean = Mean({Cast({logits, caller}, DType::kF32), caller}, {-1});
+  return Sum({Where({Equal({labels, caller}, kIgnored), caller}, 0, picked - mean), caller});
+}
+
 }  // namespace
 
-Value CrossEntropy(Value logits, Value targets, Caller caller) {
+Value CrossEntropy(Value logits, Value targets, const CrossEntropyOptions& options, Caller caller) {
   const Value labels = ClassTargets("CrossEntropy", logits, targets, caller);
   Recorder& recorder = Recorder::At(logits, caller);
+  const double smoothing = options.label_smoothing;
+  if (std::isnan(smoothing) || smoothing < 0 || smoothing > 1)
+    return recorder.Refuse("CrossEntropy's label_smoothing is ", smoothing, ", but must be from 0 to 1");
   const ValueId terms = ops::CrossEntropies(recorder.graph(), recorder.Id(logits), recorder.Id(labels),
                                             kIgnoredTarget, recorder.tensor_parts());
-  const Value total = Sum({recorder.Wrap(terms), caller});
+  Value total = Sum({recorder.Wrap(terms), caller});
+  if (smoothing > 0)
+    total = Operand(total, caller) + Operand(ExcessOfEvenTargets(logits, labels, caller), caller) * smoothing;
   return Operand(total, caller) / Maximum({CountTargets(labels, caller), caller}, 1);
 }
 

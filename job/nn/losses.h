@@ -10,9 +10,15 @@ namespace sluice {
 // A class target with this value adds nothing to a loss or a count.
 inline constexpr int64_t kIgnoredTarget = -100;
 
+struct CrossEntropyOptions {
+  // As in PyTorch: this share of each target, from 0 to 1, is spread evenly over all classes.
+  double label_smoothing = 0;
+};
+
 // The mean over the targets that count, or 0 if there are none. Logits are [...,classes] and targets
 // are integers [...]. A step refuses an input that holds a target out of range.
-Value CrossEntropy(Value logits, Value targets, Caller caller = Caller::current());
+Value CrossEntropy(Value logits, Value targets, const CrossEntropyOptions& options = {},
+                   Caller caller = Caller::current());
 
 // The mean over all elements. The shapes must be equal.
 Value MeanSquaredError(Value predictions, Value targets, Caller caller = Caller::current());
