@@ -49,4 +49,9 @@ std::vector<int64_t> Batches::Samples(int64_t step, int64_t first_row, int64_t r
   return chosen;
 }
 
+uint64_t AugmentationKey(uint64_t seed, int64_t epoch, int64_t sample) {
+  // The complement keeps these keys apart from the shuffle's.
+  return Mix(Mix(Mix(~seed) + epoch) + sample);
+}
+
 }  // namespace sluice

@@ -23,4 +23,7 @@ struct Batches {
   std::vector<int64_t> Samples(int64_t step, int64_t first_row, int64_t rows) const;
 };
 
+// What all random choices about a sample follow from.
+uint64_t AugmentationKey(uint64_t seed, int64_t epoch, int64_t sample);
+
 }  // namespace sluice

@@ -1,7 +1,7 @@
 #include "job/files/job_file.h"
 
+#include <algorithm>
 #include <cstdlib>
-#include <memory>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -25,6 +25,7 @@ using config::Section;
 using Kind = YamlNode::Kind;
 
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
+constexpr std::string_view kOnlyForTraining[] = {"data", "data.batch", "data.train", "optimizer"};
 
 std::string ExpandHome(const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -70,7 +71,7 @@ class Reader {
       const YamlNode name{.kind = Kind::kScalar, .text = names[i]};
       ASSIGN_OR_RETURN(const Field* field, Find(*section, key, name));
       key = JoinKey(key, names[i]);
-      if (i + 1 == names.size() || field->message_type() == config::Unbuilt::descriptor()) {
+      if (i + 1 == names.size()) {
         section->GetReflection()->ClearField(section, field);
         return ReadField(name, value, key, *section, *field);
       }
@@ -104,7 +105,6 @@ class Reader {
     if (field.is_repeated()) return ReadList(value, key, section, field);
     if (field.message_type() == nullptr) return ReadScalar(value, key, section, field);
     Section& child = *section.GetReflection()->MutableMessage(&section, &field);
-    if (RuleOf(field).unbuilt()) return absl::OkStatus();
     if (value.kind == Kind::kMap || value.kind == Kind::kNull) return ReadSection(value, key, child);
     return Invalid(places_.Of(key), ": ", key, " must be a mapping with keys such as ",
                    config::ListKeys(FieldsOf(*field.message_type())), ", not ", Describe(value));
@@ -150,15 +150,6 @@ absl::Status ApplyOverride(const std::string& text, JobFile& file) {
       .Override(absl::StripAsciiWhitespace(std::string_view(text).substr(0, equals)), **value, file.job);
 }
 
-absl::Status RefuseUnbuilt(const Section& section, const Field& field, const std::string& key,
-                           const KeyPlaces& places) {
-  if (field.message_type() != nullptr) return Invalid(places.Of(key), ": ", key, " is not supported yet");
-  const std::string value = config::ScalarText(section, field);
-  const std::string usual = config::ScalarText(*std::unique_ptr<Section>(section.New()), field);
-  if (value == usual) return absl::OkStatus();
-  return Invalid(places.Of(key), ": \"", key, ": ", value, "\" is not supported yet; only ", usual, " is");
-}
-
 int ValueCount(const Section& section, const Field& field) {
   if (field.is_repeated()) return section.GetReflection()->FieldSize(section, &field);
   return section.GetReflection()->HasField(section, &field) ? 1 : 0;
@@ -175,12 +166,10 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
       kinds.push_back(field);
     }
     if (ValueCount(section, *field) == 0) {
-      const bool excused = use == JobFile::Use::kInference && (child == "data" || child == "optimizer");
+      const bool excused = use == JobFile::Use::kInference && std::ranges::count(kOnlyForTraining, child) > 0;
       if (!excused && (field->is_required() || RuleOf(*field).needed())) {
         return Invalid(places.Of(child), ": missing key \"", child, "\"");
       }
-    } else if (RuleOf(*field).unbuilt()) {
-      RETURN_IF_ERROR(RefuseUnbuilt(section, *field, child, places));
     } else if (field->message_type() != nullptr) {
       RETURN_IF_ERROR(CheckSection(reflection.GetMessage(section, field), child, places, use));
     }

@@ -86,9 +86,8 @@ std::vector<const Field*> FieldsOf(const SectionType& type) {
 
 std::string ListKeys(const std::vector<const Field*>& fields) {
   std::vector<std::string> names;
-  for (const Field* field : fields) {
-    if (!RuleOf(*field).unbuilt()) names.emplace_back(field->name());
-  }
+  names.reserve(fields.size());
+  for (const Field* field : fields) names.emplace_back(field->name());
   return Alternatives(names);
 }
 

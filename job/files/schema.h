@@ -17,7 +17,7 @@ using SectionType = google::protobuf::Descriptor;
 const Rule& RuleOf(const Field& field);
 std::vector<const Field*> FieldsOf(const SectionType& type);
 
-// "sgd, adamw or schedule", without the keys that are not built.
+// "sgd, adamw or schedule"
 std::string ListKeys(const std::vector<const Field*>& fields);
 // Says what `name`, which `type` lacks, may have meant. `section` is the dotted key of `type`.
 std::string UnknownKey(const SectionType& type, const std::string& section, const YamlNode& name);

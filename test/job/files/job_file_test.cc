@@ -134,22 +134,13 @@ TEST_F(JobFileTest, LinesAreCountedAlikeInEveryEncoding) {
   }
 }
 
-TEST_F(JobFileTest, RefusesWhatIsNotBuilt) {
-  for (const std::string change :
-       {"data.train.image_folder.path=a", "data.eval.webdataset=", "data.augment=swin", "data.threads=2"}) {
-    EXPECT_TRUE(Refuses(Read(kJob, {change}).status(), {"--set " + change, "not supported yet"}));
-  }
-  const std::string threaded = Edited("batch: 8", "batch: 8\n  threads: 2");
-  EXPECT_TRUE(
-      Mentions(Meaning(threaded), {"job.yaml:", R"("data.threads: 2" is not supported yet; only 1 is)"}));
-  EXPECT_EQ(Meaning(threaded, {"data.threads=1"}), Meaning(kJob));
-}
-
-TEST_F(JobFileTest, AcceptsTransformersPrecisionsAndParallelism) {
+TEST_F(JobFileTest, AcceptsTransformersImagesPrecisionsAndParallelism) {
   for (const std::string change :
        {"model.vit={}", "model.gpt2.layers=2", "data.train.tokens={path: a, format: uint32}",
         "precision=bf16", "parallel.tensor=2", "parallel.pipeline=2", "parallel.micro_batches=2",
-        "parallel.shard=optimizer", "parallel.recompute=true", "parallel.auto=true"}) {
+        "parallel.shard=optimizer", "parallel.recompute=true", "parallel.auto=true",
+        "data.train.image_folder.path=a", "data.eval.webdataset.shards=a", "data.augment=swin",
+        "data.threads=2", "data.image.size=32", "label_smoothing=0.1"}) {
     EXPECT_EQ(Read(kJob, {change}).status(), absl::OkStatus());
     EXPECT_NE(Meaning(kJob, {change}), Meaning(kJob));
   }
