@@ -33,10 +33,12 @@ struct RunOptions {
   std::vector<std::string> restarted_by;
 };
 
-// Every rank calls these two. Rank 0 writes the files and prints to stdout, and its RunOptions hold for all,
-// apart from the folder's path. All ranks get the same error, which is OutOfRange if training diverged.
+// Every rank calls these three. Rank 0 writes the files and prints to stdout, and its RunOptions hold for
+// all, apart from the folder's path. All ranks get the same error, which is OutOfRange if training diverged.
 absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster);
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
+// As BenchJob, and prints each kernel's time first.
+absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster);
 
 // For a signal handler on any one rank: makes all ranks of RunJob save the same step and return OK.
 void InterruptRun(int signal);

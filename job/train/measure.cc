@@ -7,13 +7,14 @@
 #include "job/planner/layouts.h"
 #include "job/train/commands.h"
 #include "job/train/job_setup.h"
+#include "job/train/profile.h"
 #include "job/train/report.h"
 #include "job/train/timing.h"
 
 namespace sluice {
 namespace {
 
-absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) {
+absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Cluster& cluster) {
   std::vector<double> laps;
   Stopwatch clock;
   ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
@@ -33,6 +34,12 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, const Cluster& cluster) 
     RETURN_IF_ERROR(program.Submit(std::move(request)));
   }
   RETURN_IF_ERROR(program.Wait());
+  if (profile) {
+    ASSIGN_OR_RETURN(const std::string tables, Profiler::Run(program, setup.steps(), [&](int64_t step) {
+                       return setup.train().Request(step);
+                     }));
+    if (cluster.rank() == 0) Print(tables);
+  }
   return Timing{WarmMedian(laps), compile_ms};
 }
 
@@ -86,14 +93,16 @@ std::string ToJson(const PlanSummary& plan, int64_t ranks) {
       .Finish();
 }
 
-}  // namespace
+enum class Subject : uint8_t { kSteps, kKernels, kLoading };
 
-absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster) {
+absl::Status Bench(const JobOptions& options, Subject subject, const Cluster& cluster) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Load(options, cluster));
   if (setup.steps() == 0) {
     return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs", NothingToTime());
   }
-  ASSIGN_OR_RETURN(const Timing timing, data_only ? TimeLoading(setup, cluster) : TimeSteps(setup, cluster));
+  ASSIGN_OR_RETURN(const Timing timing, subject == Subject::kLoading
+                                            ? TimeLoading(setup, cluster)
+                                            : TimeSteps(setup, subject == Subject::kKernels, cluster));
   if (cluster.rank() != 0) return absl::OkStatus();
   double samples = 0;
   for (int64_t step = 0; step < setup.steps(); ++step) {
@@ -101,6 +110,16 @@ absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& 
   }
   PrintTiming(timing, samples / static_cast<double>(setup.steps()));
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster) {
+  return Bench(options, data_only ? Subject::kLoading : Subject::kSteps, cluster);
+}
+
+absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster) {
+  return Bench(options, Subject::kKernels, cluster);
 }
 
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json) {

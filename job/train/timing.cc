@@ -23,10 +23,13 @@ double PeakResidentMegabytes() {
 
 }  // namespace
 
-double WarmMedian(std::vector<double> laps) {
-  laps.erase(laps.begin(), laps.begin() + kWarmUpSteps);
-  std::ranges::sort(laps);
-  return std::midpoint(laps[(laps.size() - 1) / 2], laps[laps.size() / 2]);
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return std::midpoint(values[(values.size() - 1) / 2], values[values.size() / 2]);
+}
+
+double WarmMedian(const std::vector<double>& laps) {
+  return Median({laps.begin() + kWarmUpSteps, laps.end()});
 }
 
 absl::Status NothingToTime() { return Invalid("must be at least 1 for there to be anything to time"); }

@@ -15,8 +15,9 @@ struct Timing {
   double compile_ms = 0;
 };
 
+double Median(std::vector<double> values);
 // Of the laps after the warm-up.
-double WarmMedian(std::vector<double> laps);
+double WarmMedian(const std::vector<double>& laps);
 
 // The error for a job of no steps.
 absl::Status NothingToTime();

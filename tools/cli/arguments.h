@@ -20,6 +20,7 @@ struct Arguments {
   RunOptions run;
   DoctorOptions doctor;
   bool data_only = false;
+  bool profile = false;
   bool infer = false;  // bench --infer
   std::string input;
   std::string output;

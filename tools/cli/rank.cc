@@ -81,6 +81,7 @@ void SaveOnSignals() {
 
 absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
   if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, cluster);
+  if (arguments.profile) return ProfileJob(arguments.job, cluster);
   if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
   SaveOnSignals();  // No sooner: a rank that waits for others to join has nothing to save, and should just
                     // end.
