@@ -18,6 +18,7 @@ cc_test(
     ),
     data = [
         "//examples:fashion_mnist.yaml",
+        "//test/job/decoding:samples",
         "//test/job/onnx:exports/operators.onnx",
     ],
     linkopts = ["-Wl,--export-dynamic-symbol=__sanitizer_cov_trace_pc"],
@@ -25,6 +26,7 @@ cc_test(
     deps = [
         "//:sluice",
         "//test/job/files:scratch",
+        "//test/job/sources:tar_bytes",
         "@env//:glog",
         "@env//:gtest",
         "@env//:protobuf",

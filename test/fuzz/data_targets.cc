@@ -15,11 +15,6 @@ namespace {
 
 using Opened = absl::StatusOr<std::unique_ptr<Column>>;
 
-// For a step that cannot fail once the file has been accepted.
-absl::Status MustWork(const absl::Status& status) {
-  return status.ok() ? status : Failed("it was accepted, but then: ", status.message());
-}
-
 std::string_view BytesOf(const Tensor& tensor) {
   return {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
 }

@@ -27,6 +27,10 @@ absl::Status ParseOrCatch(const Target& target, const std::string& bytes) {
 
 }  // namespace
 
+absl::Status MustWork(const absl::Status& status) {
+  return status.ok() ? status : Failed("it was accepted, but then: ", status.message());
+}
+
 absl::Status Check(const Target& target, const std::string& bytes) {
   absl::Status status;
   alarm(kPatience * target.max_cpu_seconds);

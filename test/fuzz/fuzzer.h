@@ -24,6 +24,9 @@ struct Target {
   int max_cpu_seconds = 5;
 };
 
+// For a step that cannot fail once the file has been accepted.
+absl::Status MustWork(const absl::Status& status);
+
 // As `target.parse`, but it is a fault too to throw, to take long or to ask for much memory at once. An input
 // that hangs ends the process with SIGALRM.
 absl::Status Check(const Target& target, const std::string& bytes);

@@ -13,6 +13,9 @@ Target SafetensorsTarget(const std::string& root);
 Target ShardIndexTarget(const std::string& root);
 Target IdxTarget(const std::string& root);
 Target TokensTarget(const std::string& root);
+Target ImageTarget(const std::string& root);
+Target TarTarget(const std::string& root);
+Target BracesTarget(const std::string& root);
 Target OnnxTarget(const std::string& root);
 Target ManifestTarget(const std::string& root);
 Target ControlTarget(const std::string& root);
@@ -28,6 +31,8 @@ inline constexpr NamedTarget kTargets[] = {
     {"shard_index", ShardIndexTarget, 500}, {"idx", IdxTarget, 500},
     {"tokens", TokensTarget, 300},          {"onnx", OnnxTarget, 500},
     {"manifest", ManifestTarget, 3000},     {"control", ControlTarget, 3000},
+    {"image", ImageTarget, 1000},           {"tar", TarTarget, 1000},
+    {"braces", BracesTarget, 300},
 };
 
 }  // namespace sluice::fuzz
