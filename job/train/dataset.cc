@@ -1,11 +1,12 @@
 #include "job/train/dataset.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "core/status.h"
-#include "job/nn/losses.h"
+#include "job/train/data_keys.h"
 
 namespace sluice {
 namespace {
@@ -20,9 +21,15 @@ Shape WithRows(int64_t rows, Shape sample) {
 absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, const JobModel& model, Mode mode) {
   const config::Data& data = file.job.data();
   const bool train = mode == Mode::kTrain;
+  // A job for inference may lack these.
+  if (!data.has_train() || !data.has_batch()) {
+    return Invalid(file.places.Of("data"), ": missing key \"data.", data.has_train() ? "batch" : "train",
+                   "\"");
+  }
   Dataset dataset(file, mode);
+  RETURN_IF_ERROR(CheckDataKeys(file, mode));
   RETURN_IF_ERROR(dataset.OpenSource(model));
-  dataset.batches_ = {.samples = dataset.synthetic() ? data.batch() : dataset.inputs_.column->samples(),
+  dataset.batches_ = {.samples = dataset.synthetic() ? data.batch() : dataset.source_->samples(),
                       .batch = data.batch(),
                       .drop_last = train && data.drop_last()};
   if (train && data.shuffle()) dataset.batches_.shuffle_seed = file.job.seed();
@@ -30,74 +37,26 @@ absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, const JobModel& model
   return dataset;
 }
 
-const config::Source& Dataset::source() const {
-  return mode_ == Mode::kTrain ? file_->job.data().train() : file_->job.data().eval();
-}
-
-std::string Dataset::KeyOf(std::string_view name) const {
-  return absl::StrCat(mode_ == Mode::kTrain ? "data.train." : "data.eval.", name);
-}
-
-absl::StatusOr<int64_t> Dataset::SequenceLength(const JobModel& model) const {
-  if (IsFloat(model.input_type())) {
-    return file_->places.Blame(KeyOf("tokens"), Invalid(model.key(), " takes ", NameOf(model.input_type()),
-                                                        " inputs, not token ids"));
-  }
-  const config::Source::Tokens& tokens = source().tokens();
-  if (tokens.has_length()) return tokens.length();
-  if (const std::optional<Shape> usual = model.UsualSample()) return usual->front();
-  return file_->places.Blame(KeyOf("tokens"),
-                             Invalid("missing key \"length\": the model takes sequences of any length"));
-}
-
 absl::Status Dataset::OpenSource(const JobModel& model) {
-  const config::Source& source = this->source();
-  if (source.has_synthetic()) {
-    const auto& given = source.synthetic().shape();
+  const config::Source& keys = SourceKeys(*file_, mode_);
+  if (keys.has_synthetic()) {
+    const auto& given = keys.synthetic().shape();
     const std::optional<Shape> shape =
         given.empty() ? model.UsualSample() : Shape(given.begin(), given.end());
-    const std::string key = KeyOf("synthetic.shape");
+    const std::string key = SourceKey(mode_, "synthetic.shape");
     if (!shape) return Invalid(file_->places.Of(key), ": missing key \"", key, "\"");
-    inputs_.sample_shape = *shape;
+    input_sample_ = *shape;
     return absl::OkStatus();
   }
-  const auto open = [&](Part& part, const char* name, const std::string& path, auto opener) -> absl::Status {
-    part = {KeyOf(name), path};
-    ASSIGN_OR_RETURN(part.column, file_->places.Blame(part.key, opener(path)));
-    part.sample_shape = part.column->sample_shape();
-    return absl::OkStatus();
-  };
-  if (source.has_idx()) {
-    RETURN_IF_ERROR(open(inputs_, "idx.images", source.idx().images(), OpenIdxImages));
-    RETURN_IF_ERROR(open(targets_, "idx.labels", source.idx().labels(), OpenIdxLabels));
-  } else if (source.has_tokens()) {
-    ASSIGN_OR_RETURN(const int64_t length, SequenceLength(model));
-    std::optional<int64_t> width;
-    if (source.tokens().format() != config::Source::Tokens::AUTO) width = source.tokens().format();
-    for (Part* part : {&inputs_, &targets_}) {
-      RETURN_IF_ERROR(open(*part, "tokens.path", source.tokens().path(), [&](const std::string& path) {
-        return OpenTokenColumn(path, width, length, /*targets=*/part == &targets_);
-      }));
-    }
+  if (HasPhotos(keys)) {
+    ASSIGN_OR_RETURN(std::unique_ptr<PhotoSource> photos, PhotoSource::Open(*file_, model, mode_));
+    photos_ = photos.get();
+    source_ = std::move(photos);
   } else {
-    for (const auto& [part, name] : {std::pair(&inputs_, kInput), std::pair(&targets_, kTarget)}) {
-      RETURN_IF_ERROR(open(*part, "tensors.path", source.tensors().path(),
-                           [&](const std::string& path) { return OpenTensorColumn(path, name); }));
-    }
+    ASSIGN_OR_RETURN(source_, OpenArraySource(*file_, model, mode_));
   }
-  return CheckColumns();
-}
-
-absl::Status Dataset::CheckColumns() const {
-  const Column& inputs = *inputs_.column;
-  const Column& targets = *targets_.column;
-  if (ElementCount(inputs.shape()) == 0) {
-    return Blame(inputs_, Invalid("there is no data: the inputs have the shape ", ToString(inputs.shape())));
-  }
-  if (inputs.samples() != targets.samples()) {
-    return Blame(targets_,
-                 Invalid("there are ", targets.samples(), " targets for ", inputs.samples(), " inputs"));
-  }
+  input_sample_ = source_->inputs().sample_shape;
+  target_sample_ = source_->targets().sample_shape;
   return absl::OkStatus();
 }
 
@@ -115,9 +74,9 @@ absl::Status Dataset::FindClasses() {
     if (job.class_axis() == 1) return refuse("class_axis", "GPT-2 has its classes on axis -1, not 1");
     return absl::OkStatus();
   }
-  const bool first_fits = targets_.sample_shape == Shape(outputs_.begin() + 1, outputs_.end());
-  const bool last_fits = targets_.sample_shape == Shape(outputs_.begin(), outputs_.end() - 1);
-  if (first_fits && last_fits && !job.has_class_axis() && !source().has_tokens()) {
+  const bool first_fits = target_sample_ == Shape(outputs_.begin() + 1, outputs_.end());
+  const bool last_fits = target_sample_ == Shape(outputs_.begin(), outputs_.end() - 1);
+  if (first_fits && last_fits && !job.has_class_axis() && !SourceKeys(*file_, mode_).has_tokens()) {
     return refuse("loss", "the model gives ", ToString(outputs_),
                   " for each sample, whose first or last axis could ",
                   "be the classes; set class_axis to 1, as in PyTorch, or to -1");
@@ -129,9 +88,9 @@ absl::Status Dataset::FindClasses() {
 
 absl::Status Dataset::FitTo(const JobModel& model) {
   input_type_ = model.input_type();
-  if (!synthetic() && IsFloat(inputs_.column->dtype()) && !IsFloat(input_type_)) {
-    return Blame(inputs_, Invalid("the inputs are ", NameOf(inputs_.column->dtype()),
-                                  ", but the model takes ", NameOf(input_type_)));
+  if (!synthetic() && IsFloat(source_->inputs().dtype) && !IsFloat(input_type_)) {
+    return source_->Blame(source_->inputs(), Invalid("the inputs are ", NameOf(source_->inputs().dtype),
+                                                     ", but the model takes ", NameOf(input_type_)));
   }
   ASSIGN_OR_RETURN(const JobModel::Sample sample,
                    model.Probe(InputShape(std::min(batches_.batch, batches_.samples))));
@@ -139,64 +98,79 @@ absl::Status Dataset::FitTo(const JobModel& model) {
   vocabulary_ = sample.vocabulary;
   RETURN_IF_ERROR(FindClasses());
   const Shape wanted(outputs_.begin(), outputs_.end() - (classifies() ? 1 : 0));
-  if (synthetic()) targets_.sample_shape = wanted;
+  if (synthetic()) target_sample_ = wanted;
   if (synthetic()) return absl::OkStatus();
-  const Column& targets = *targets_.column;
-  const Shape whole = WithRows(targets.samples(), wanted);
-  if (classifies() && (IsFloat(targets.dtype()) || targets.shape() != whole)) {
-    return Blame(targets_,
-                 Invalid("cross_entropy needs one whole-number label for each ",
-                         wanted.empty() ? "sample" : "row of classes, " + ToString(whole),
-                         ", but the targets are ", NameOf(targets.dtype()), ToString(targets.shape())));
+  const SampleSource::Part& targets = source_->targets();
+  const Shape whole = WithRows(batches_.samples, wanted);
+  const Shape given = TargetShape(batches_.samples);
+  if (classifies() && (IsFloat(targets.dtype) || given != whole)) {
+    return source_->Blame(targets, Invalid("cross_entropy needs one whole-number label for each ",
+                                           wanted.empty() ? "sample" : "row of classes, " + ToString(whole),
+                                           ", but the targets are ", NameOf(targets.dtype), ToString(given)));
   }
-  if (targets.shape() == whole) return absl::OkStatus();
-  return Blame(targets_, Invalid("mse needs targets shaped like the model's outputs, ", ToString(whole),
-                                 ", but they are ", ToString(targets.shape())));
+  if (given == whole) return absl::OkStatus();
+  return source_->Blame(targets, Invalid("mse needs targets shaped like the model's outputs, ",
+                                         ToString(whole), ", but they are ", ToString(given)));
 }
 
-absl::Status Dataset::Load() {
+absl::Status Dataset::Load(int local_ranks) {
   if (synthetic()) return absl::OkStatus();
-  for (const Part* part : {&inputs_, &targets_}) {
-    RETURN_IF_ERROR(file_->places.Blame(part->key, part->column->Load()));
-  }
-  if (source().has_tokens()) {
-    RETURN_IF_ERROR(file_->places.Blame(inputs_.key, inputs_.column->CheckTokens(vocabulary())));
-    if (!classifies()) return absl::OkStatus();
-    return file_->places.Blame(targets_.key, targets_.column->CheckTokens(classes()));
-  }
-  if (file_->job.model().has_gpt2())
-    RETURN_IF_ERROR(Blame(inputs_, inputs_.column->CheckTokens(vocabulary())));
-  if (!classifies()) return absl::OkStatus();
-  return Blame(targets_, CheckLabels(*targets_.column, classes(), kIgnoredTarget));
+  SampleSource::Needs needs{.vocabulary = vocabulary(), .local_ranks = local_ranks};
+  if (classifies()) needs.classes = classes();
+  return source_->Load(needs);
 }
 
-Shape Dataset::InputShape(int64_t rows) const { return WithRows(rows, inputs_.sample_shape); }
+Shape Dataset::InputShape(int64_t rows) const { return WithRows(rows, input_sample_); }
 
-Shape Dataset::TargetShape(int64_t rows) const { return WithRows(rows, targets_.sample_shape); }
+Shape Dataset::TargetShape(int64_t rows) const { return WithRows(rows, target_sample_); }
 
 DType Dataset::target_type() const { return classifies() ? DType::kI64 : DType::kF32; }
 
+std::map<std::string, TensorType> Dataset::RowTypes(int64_t rows) const {
+  std::map<std::string, TensorType> types{{kInput, {input_type_, InputShape(rows)}}};
+  if (photos_ != nullptr) types = photos_->pixel_input().Types(rows);
+  types[kTarget] = {target_type(), TargetShape(rows)};
+  return types;
+}
+
 Tensors Dataset::NewRows(int64_t rows) const {
-  return {{kInput, Tensor(input_type_, InputShape(rows))},
-          {kTarget, Tensor(target_type(), TargetShape(rows))}};
+  Tensors tensors;
+  for (const auto& [name, type] : RowTypes(rows)) tensors.emplace(name, Tensor(type.dtype, type.shape));
+  return tensors;
 }
 
 absl::Status Dataset::Read(int64_t step, int64_t first_row, const Tensors& rows) const {
-  if (synthetic()) return absl::OkStatus();
-  const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.at(kInput).shape()[0]);
-  RETURN_IF_ERROR(file_->places.Blame(inputs_.key, inputs_.column->Read(samples, rows.at(kInput))));
-  return file_->places.Blame(targets_.key, targets_.column->Read(samples, rows.at(kTarget)));
+  if (synthetic() || rows.empty()) return absl::OkStatus();
+  const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.begin()->second.shape()[0]);
+  return source_->Read(samples, step / batches_.per_epoch(), rows);
+}
+
+absl::StatusOr<Tensor> Dataset::FirstInputs() const {
+  const Shape shape = InputShape(std::min(batches_.batch, batches_.samples));
+  const Tensor inputs(photos_ != nullptr ? DType::kF32 : input_type_, shape);
+  const Tensor read =
+      photos_ != nullptr ? Tensor(DType::kF32, {shape[0], shape[2], shape[3], shape[1]}) : inputs;
+  // In order, since a short training set may have no whole batch.
+  std::vector<int64_t> samples(shape[0]);
+  std::iota(samples.begin(), samples.end(), 0);
+  RETURN_IF_ERROR(source_->Read(samples, 0, {{kInput, read}}));
+  if (photos_ == nullptr) return inputs;
+  const int64_t pixels = shape[2] * shape[3];
+  const std::span<const float> from = read.values<float>();
+  int64_t i = 0;
+  for (float& value : inputs.values<float>()) {
+    const int64_t plane = i / pixels;
+    value = from[(plane / shape[1] * pixels + i % pixels) * shape[1] + plane % shape[1]];
+    ++i;
+  }
+  return inputs.Cast(input_type_);
 }
 
 StepRequest Dataset::Request(int64_t step) const {
   const auto load = [this, step](int64_t first_row, const Tensors& rows) {
     return Read(step, first_row, rows);
   };
-  return {.mode = mode_, .batch = batches_.Size(step), .load = load};
-}
-
-absl::Status Dataset::Blame(const Part& part, const absl::Status& status) const {
-  return file_->places.Blame(part.key, Annotate(part.path, status));
+  return {.mode = mode_, .batch = batches_.Size(step), .load = load, .only_read_inputs = true};
 }
 
 bool Dataset::classifies() const { return file_->job.loss() == config::Job::CROSS_ENTROPY; }

@@ -1,17 +1,20 @@
-// A job file's `data.train` or `data.eval`. Errors quote the key at fault.
+// A job file's `data.train` or `data.eval`: a source, fitted to the model and cut into batches. Errors quote
+// the key at fault.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "job/data/batches.h"
-#include "job/data/column.h"
 #include "job/files/job_file.h"
 #include "job/program.h"
 #include "job/train/job_model.h"
+#include "job/train/photo_source.h"
+#include "job/train/sample_source.h"
 
 namespace sluice {
 
@@ -21,10 +24,14 @@ class Dataset {
   static absl::StatusOr<Dataset> Open(const JobFile& file, const JobModel& model, Mode mode);
 
   // Reads or scans the rest, and checks the labels. Call it once, before Request.
-  absl::Status Load();
+  absl::Status Load(int local_ranks = 1);
 
+  Mode mode() const { return mode_; }
+
+  // Null for any other source.
+  const PhotoSource* photos() const { return photos_; }
   // One batch that is drawn on the device and stays there.
-  bool synthetic() const { return inputs_.column == nullptr; }
+  bool synthetic() const { return source_ == nullptr; }
   const Batches& batches() const { return batches_; }
   // As the model gets them.
   Shape InputShape(int64_t rows) const;
@@ -37,36 +44,29 @@ class Dataset {
   // Integer inputs are below this.
   int64_t vocabulary() const { return vocabulary_.value_or(classes()); }
 
-  // Room for so many inputs and targets.
+  // The program's inputs for so many samples, and room for them.
+  std::map<std::string, TensorType> RowTypes(int64_t rows) const;
   Tensors NewRows(int64_t rows) const;
   // Fills `rows` from the batch of `step`, beginning at its `first_row`.
   absl::Status Read(int64_t step, int64_t first_row, const Tensors& rows) const;
+  // A batch of the first samples' inputs as the model gets them, for use without a program. Not if synthetic.
+  absl::StatusOr<Tensor> FirstInputs() const;
   // With all but `consume` filled in. It refers to this data set.
   StepRequest Request(int64_t step) const;
 
  private:
-  struct Part {
-    std::string key;
-    std::string path;
-    std::unique_ptr<Column> column;
-    Shape sample_shape;
-  };
-
   Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
-  const config::Source& source() const;
-  std::string KeyOf(std::string_view name) const;
   absl::Status OpenSource(const JobModel& model);
-  absl::StatusOr<int64_t> SequenceLength(const JobModel& model) const;
-  absl::Status CheckColumns() const;
   absl::Status FindClasses();
   absl::Status FitTo(const JobModel& model);
-  absl::Status Blame(const Part& part, const absl::Status& status) const;
   bool classifies() const;
 
   const JobFile* file_;
   Mode mode_;
-  Part inputs_;
-  Part targets_;
+  std::unique_ptr<SampleSource> source_;
+  const PhotoSource* photos_ = nullptr;
+  Shape input_sample_;
+  Shape target_sample_;
   Batches batches_;
   DType input_type_ = DType::kF32;
   Shape outputs_;  // The model's, for one sample, with any classes last.

@@ -25,8 +25,15 @@ using Keys = std::span<const std::string_view>;
 constexpr std::string_view kOfOneHost[] = {"data.threads",          "device",  "launch.",
                                            "parallel.memory_limit", "threads", "timeout"};
 // A resumed run may change these, with a notice. "optimizer" itself, the choice of one, is not among them.
-constexpr std::string_view kChangeResults[] = {"data.train.values",        "epochs",    "optimizer.",
-                                               "parallel.sync_batch_norm", "precision", "steps"};
+constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
+                                               "data.image.skip_unreadable",
+                                               "data.train.values",
+                                               "epochs",
+                                               "label_smoothing",
+                                               "optimizer.",
+                                               "parallel.sync_batch_norm",
+                                               "precision",
+                                               "steps"};
 constexpr std::string_view kHarmless[] = {"checkpoint.", "data.eval", "deterministic", "eval_every",
                                           "parallel."};
 
@@ -66,6 +73,12 @@ void AddUnsetKeys(const google::protobuf::Message& section, const std::string& p
   }
 }
 
+// Giving one key of `data.image` must not seem to change the others from unset to their defaults.
+Values ValuesWithDefaults(config::Job job) {
+  job.mutable_data()->mutable_image();
+  return ValuesByKey(job);
+}
+
 // A few rows are enough to tell one data set from another of its size.
 std::string HashOfFirstRows(const Dataset& data) {
   constexpr int64_t kRows = 4;
@@ -84,7 +97,9 @@ Values DataValues(const JobSetup& setup) {
   const auto add = [&](const std::string& key, const Dataset& data) {
     values[key + ".samples"] = absl::StrCat(data.batches().samples);
     values[key + ".shape"] = ToString(data.InputShape(data.batches().samples));
-    values[key + ".values"] = HashOfFirstRows(data);
+    const Notes contents =
+        data.photos() != nullptr ? data.photos()->identity() : Notes{{"values", HashOfFirstRows(data)}};
+    for (const auto& [name, value] : contents) values[absl::StrCat(key, ".", name)] = value;
   };
   add("data.train", setup.train());
   if (setup.eval()) add("data.eval", *setup.eval());
@@ -111,12 +126,12 @@ absl::Status CheckRanksHave(const Values& own, const Cluster& cluster) {
 }  // namespace
 
 absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster) {
-  RETURN_IF_ERROR(CheckRanksHave(ValuesByKey(setup.file().job), cluster));
+  RETURN_IF_ERROR(CheckRanksHave(ValuesWithDefaults(setup.file().job), cluster));
   return CheckRanksHave(DataValues(setup), cluster);
 }
 
 Notes DescribeKeys(const config::Job& job) {
-  Notes notes = ValuesByKey(job);
+  Notes notes = ValuesWithDefaults(job);
   AddUnsetKeys(job, "", notes);
   std::erase_if(notes, [](const auto& note) { return IsAmong(kOfOneHost, note.first); });
   return notes;

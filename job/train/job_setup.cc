@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "core/status.h"
 #include "core/tensor_type.h"
+#include "job/cluster_state.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
 #include "job/train/job_changes.h"
@@ -20,16 +21,23 @@ Value MoveAxis1Last(Value x) {
   return Transpose(x, Layout::ChannelsLast(rank).Order(rank));
 }
 
-Model WithLoss(const JobModel& model, config::Job::Loss loss, bool classes_first) {
-  return [model, loss, classes_first](const Scope& scope, const Inputs& inputs) -> Outputs {
-    Value output = model(scope, inputs[kInput]);
+Model WithLoss(const JobModel& model, const config::Job& job, const Dataset& data) {
+  std::optional<PixelInput> pixels;
+  if (data.photos() != nullptr) pixels = data.photos()->pixel_input();
+  return [model, &job, pixels, classes_first = data.classes_first()](const Scope& scope,
+                                                                     const Inputs& inputs) -> Outputs {
+    Value input = pixels ? pixels->Images(scope, inputs) : inputs[kInput];
+    if (input.dtype() != model.input_type()) input = Cast(input, model.input_type());
+    Value output = model(scope, input);
     if (classes_first && output.shape().size() > 2) output = MoveAxis1Last(output);
     const Value target = inputs[kTarget];
-    if (loss == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
-    if (scope.training()) return {{kLoss, CrossEntropy(output, target)}};
-    return {{kLoss, CrossEntropy(output, target)},
-            {kCount, CountTargets(target)},
-            {kCorrect, CountCorrect(output, target)}};
+    if (job.loss() == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
+    const double smoothing = scope.training() ? job.label_smoothing() : 0;
+    Outputs outputs{{kLoss, CrossEntropy(output, target, {.label_smoothing = smoothing})}};
+    if (!scope.training())
+      outputs.insert({{kCount, CountTargets(target)}, {kCorrect, CountCorrect(output, target)}});
+    if (job.data().image().skip_unreadable()) outputs[kTargetsSeen] = target;
+    return outputs;
   };
 }
 
@@ -89,7 +97,7 @@ absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
 
 absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster& cluster) {
   absl::StatusOr<JobSetup> setup = Open(options);
-  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData() : setup.status()));
+  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData(cluster.state().local_size) : setup.status()));
   RETURN_IF_ERROR(CheckRanksAgree(*setup, cluster));
   return setup;
 }
@@ -123,6 +131,8 @@ absl::Status JobSetup::CheckKeysAgree() const {
     return refuse("data.batch", "data.train has only ", train_.batches().samples, " samples, so a batch of ",
                   job.data().batch(), " is never full; lower it, or set drop_last to false");
   }
+  if (job.label_smoothing() > 0 && job.loss() == config::Job::MSE)
+    return refuse("label_smoothing", "mse has no labels");
   if (job.has_eval_every() && !eval_) return refuse("eval_every", "the job has no data.eval");
   if (job.optimizer().sgd().nesterov() && job.optimizer().sgd().momentum() == 0) {
     return refuse("optimizer.sgd.nesterov", "needs a momentum above 0");
@@ -135,12 +145,12 @@ absl::Status JobSetup::CheckKeysAgree() const {
   return absl::OkStatus();
 }
 
-absl::Status JobSetup::LoadData() {
+absl::Status JobSetup::LoadData(int local_ranks) {
   if (file_->job.length_case() == config::Job::LENGTH_NOT_SET) {
     return Invalid(file_->places.Of(""), ": missing key \"steps\" or \"epochs\"");
   }
-  RETURN_IF_ERROR(train_.Load());
-  return eval_ ? eval_->Load() : absl::OkStatus();
+  RETURN_IF_ERROR(train_.Load(local_ranks));
+  return eval_ ? eval_->Load(local_ranks) : absl::OkStatus();
 }
 
 int64_t JobSetup::steps() const {
@@ -155,6 +165,18 @@ bool JobSetup::EvaluatesAfter(int64_t step) const {
   return job.has_epochs() && step % train_.batches().per_epoch() == 0;
 }
 
+std::vector<std::string> JobSetup::DataNotices() const {
+  std::vector<std::string> notices;
+  for (const Dataset* data : {&train_, eval_ ? &*eval_ : nullptr}) {
+    if (data == nullptr || data->photos() == nullptr) continue;
+    const std::string ignored = data->photos()->images().DescribeIgnored();
+    if (!ignored.empty()) notices.push_back("note: " + ignored);
+  }
+  // Both may be one folder.
+  notices.erase(std::ranges::unique(notices).begin(), notices.end());
+  return notices;
+}
+
 void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
   const Batches& batches = train_.batches();
   const int64_t rows = std::min(batches.batch, batches.samples);
@@ -167,8 +189,7 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
     draw(kInput, train_.InputShape(rows), train_.input_type(), train_.vocabulary());
     draw(kTarget, train_.TargetShape(rows), train_.target_type(), train_.classes());
   } else {
-    builder.Input(kInput, train_.InputShape(rows), train_.input_type())
-        .Input(kTarget, train_.TargetShape(rows), train_.target_type());
+    for (const auto& [name, type] : train_.RowTypes(rows)) builder.Input(name, type.shape, type.dtype);
   }
   // Only an epoch's last batch can be short.
   if (!batches.drop_last && batches.samples % rows != 0) {
@@ -183,7 +204,7 @@ void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
 
 JobBuilder JobSetup::Builder(bool with_evaluation) const {
   const config::Job& job = file_->job;
-  JobBuilder builder(WithLoss(model_, job.loss(), train_.classes_first()));
+  JobBuilder builder(WithLoss(model_, job, train_));
   model_.Configure(builder, options_);
   DeclareInputs(builder, with_evaluation);
   builder.Minimize(kLoss, OptimizerOf(job.optimizer()), ScheduleOf(job.optimizer().schedule(), steps()))
@@ -232,7 +253,7 @@ absl::StatusOr<Program> JobSetup::Compile(const JobBuilder& builder, const Clust
 }
 
 absl::Status JobSetup::LoadWeights(Program& program, const Cluster& cluster) const {
-  return model_.LoadWeights(cluster, [&](const Tensors& weights) { return program.SetWeights(weights); });
+  return model_.LoadWeights(program, cluster);
 }
 
 absl::StatusOr<PlanSummary> JobSetup::Plan(int ranks) const {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "job/builder.h"
@@ -17,6 +19,8 @@ namespace sluice {
 inline constexpr char kLoss[] = "loss";
 inline constexpr char kCount[] = "count";
 inline constexpr char kCorrect[] = "correct";
+// With `data.image.skip_unreadable`, the whole batch's targets as well.
+inline constexpr char kTargetsSeen[] = "targets";
 
 // Errors quote the key at fault.
 class JobSetup {
@@ -35,6 +39,8 @@ class JobSetup {
   int64_t steps() const;
   // Apart from the evaluation at the end.
   bool EvaluatesAfter(int64_t step) const;
+  // What the user should know about the data.
+  std::vector<std::string> DataNotices() const;
 
   // Prepares every batch size that the run will meet.
   JobBuilder Builder(bool with_evaluation) const;
@@ -53,7 +59,7 @@ class JobSetup {
 
   absl::Status OpenEvaluation();
   absl::Status CheckKeysAgree() const;
-  absl::Status LoadData();
+  absl::Status LoadData(int local_ranks);
   void DeclareInputs(JobBuilder& builder, bool with_evaluation) const;
   absl::Status Locate(const absl::Status& status) const;
 

@@ -9,13 +9,19 @@
 #include "job/train/job_setup.h"
 #include "job/train/profile.h"
 #include "job/train/report.h"
+#include "job/train/skipped_images.h"
 #include "job/train/timing.h"
 
 namespace sluice {
 namespace {
 
+SkippedImages AccountOfSkipping(const JobSetup& setup) {
+  return {kWarmUpSteps + setup.steps(), [](const std::string& line) { Print(line + "\n"); }};
+}
+
 absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Cluster& cluster) {
   std::vector<double> laps;
+  SkippedImages skipped = AccountOfSkipping(setup);
   Stopwatch clock;
   ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
   RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
@@ -27,9 +33,10 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Clus
   }
   for (int64_t step = 0; step - kWarmUpSteps < setup.steps(); ++step) {
     StepRequest request = setup.train().Request(step);
-    request.consume = [&](const Tensors& /*outputs*/) {
+    request.consume = [&, step](const Tensors& outputs) {
       laps.push_back(clock.LapMilliseconds());
-      return absl::OkStatus();
+      if (cluster.rank() != 0 || !outputs.contains(kTargetsSeen)) return absl::OkStatus();
+      return skipped.See(setup.train(), step, outputs.at(kTargetsSeen)).status();
     };
     RETURN_IF_ERROR(program.Submit(std::move(request)));
   }
@@ -43,26 +50,33 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Clus
   return Timing{WarmMedian(laps), compile_ms};
 }
 
-absl::Status LoadBatches(const Dataset& data, int64_t begin, int64_t end, const Cluster& cluster) {
-  Tensors buffers;
-  for (int64_t step = begin; step < end; ++step) {
-    const Range rows = ShareOf(data.batches().Size(step), cluster.size(), cluster.rank());
-    if (buffers.empty() || buffers[kInput].shape()[0] != rows.size) buffers = data.NewRows(rows.size);
-    RETURN_IF_ERROR(data.Read(step, rows.begin, buffers));
-  }
-  return absl::OkStatus();
-}
-
 // The mean, up to the moment when the slowest rank is done.
 absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster) {
   if (setup.train().synthetic()) {
     return setup.file().places.Blame("data.train.synthetic",
                                      Invalid("it stays on the device, so --data-only has nothing to time"));
   }
-  RETURN_IF_ERROR(cluster.Agree(LoadBatches(setup.train(), 0, kWarmUpSteps, cluster)));
+  const Dataset& data = setup.train();
+  if (cluster.rank() == 0 && data.photos() != nullptr) {
+    Print(absl::StrCat("loading with ", Plural(data.photos()->loader().threads(), "thread"), " on ",
+                       Plural(cluster.size(), "rank"), "\n"));
+  }
+  // No targets are gathered here, so rank 0 knows only of its own rows.
+  const bool counts_skipped = cluster.rank() == 0 && setup.file().job.data().image().skip_unreadable();
+  SkippedImages skipped = AccountOfSkipping(setup);
+  Tensors buffers;
+  const auto load = [&](int64_t begin, int64_t end) -> absl::Status {
+    for (int64_t step = begin; step < end; ++step) {
+      const Range rows = ShareOf(data.batches().Size(step), cluster.size(), cluster.rank());
+      if (buffers.empty() || buffers[kInput].shape()[0] != rows.size) buffers = data.NewRows(rows.size);
+      RETURN_IF_ERROR(data.Read(step, rows.begin, buffers));
+      if (counts_skipped) RETURN_IF_ERROR(skipped.See(data, step, buffers[kTarget]).status());
+    }
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(cluster.Agree(load(0, kWarmUpSteps)));
   Stopwatch clock;
-  RETURN_IF_ERROR(
-      cluster.Agree(LoadBatches(setup.train(), kWarmUpSteps, kWarmUpSteps + setup.steps(), cluster)));
+  RETURN_IF_ERROR(cluster.Agree(load(kWarmUpSteps, kWarmUpSteps + setup.steps())));
   return Timing{.step_ms = clock.LapMilliseconds() / static_cast<double>(setup.steps())};
 }
 
@@ -99,6 +113,9 @@ absl::Status Bench(const JobOptions& options, Subject subject, const Cluster& cl
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Load(options, cluster));
   if (setup.steps() == 0) {
     return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs", NothingToTime());
+  }
+  if (cluster.rank() == 0) {
+    for (const std::string& notice : setup.DataNotices()) Print(notice + "\n");
   }
   ASSIGN_OR_RETURN(const Timing timing, subject == Subject::kLoading
                                             ? TimeLoading(setup, cluster)

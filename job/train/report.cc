@@ -20,6 +20,8 @@ namespace {
 constexpr std::string_view kClearLine = "\r\x1b[K";
 constexpr double kSecondsBetweenBars = 0.2;
 constexpr double kSecondsBetweenLines = 5;
+constexpr double kNotableWaiting = 0.1;
+constexpr int64_t kStepsBeforeRemedy = 10;
 
 bool CanRedraw() {
   const char* terminal = std::getenv("TERM");
@@ -75,28 +77,46 @@ double Stopwatch::LapMilliseconds() {
   return static_cast<double>(std::chrono::ceil<std::chrono::microseconds>(start_ - previous).count()) / 1000;
 }
 
-Progress::Progress(int64_t done, int64_t steps)
-    : first_step_(done + 1), steps_(steps), terminal_(CanRedraw()) {}
+void Progress::Window::Add(const Window& other) {
+  *this = {steps + other.steps, samples + other.samples, loss + other.loss, seconds + other.seconds,
+           waiting_seconds + other.waiting_seconds};
+}
+
+double Progress::Window::Waiting() const {
+  return waiting_seconds > kNotableWaiting * seconds ? 100 * waiting_seconds / seconds : 0;
+}
+
+Progress::Progress(int64_t done, int64_t steps, std::string remedy)
+    : first_step_(done + 1), steps_(steps), terminal_(CanRedraw()), remedy_(std::move(remedy)) {}
 
 Progress::~Progress() {
   if (bar_shown_) Print("\n");
 }
 
-void Progress::Step(int64_t step, int64_t samples, double loss, double milliseconds) {
-  window_ = {window_.steps + 1, window_.samples + samples, window_.loss + loss,
-             window_.seconds + milliseconds / 1000};
+void Progress::Step(int64_t step, int64_t samples, double loss, double milliseconds, double waiting_ms) {
+  // Nothing runs beside the loading of the first batch, however fast the loader is.
+  const bool first = step == first_step_;
+  const Window one{1, samples, loss, milliseconds / 1000,
+                   first ? 0 : std::min(waiting_ms, milliseconds) / 1000};
+  window_.Add(one);
+  if (!first) whole_.Add(one);
+  if (!remedy_.empty() && whole_.steps >= kStepsBeforeRemedy && whole_.Waiting() > 0) {
+    Say(absl::StrFormat("note: training is waiting for data %.0f%% of the time; %s", whole_.Waiting(),
+                        std::exchange(remedy_, "")));
+  }
   const bool due = window_.seconds >= (terminal_ ? kSecondsBetweenBars : kSecondsBetweenLines);
-  if (!due && step != first_step_ && step != steps_) return;
+  if (!due && !first && step != steps_) return;
 
   const Window window = std::exchange(window_, {});
   const auto count = static_cast<double>(window.steps);
   // The first step is no guide to the others.
   const double weight = step - window.steps <= first_step_ ? 1 : 0.3;
   step_seconds_ = std::lerp(step_seconds_, window.seconds / count, weight);
-  const std::string figures =
+  std::string figures =
       absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %s left", step, steps_, window.loss / count,
                       static_cast<double>(window.samples) / window.seconds,
                       FormatSeconds(step_seconds_ * static_cast<double>(steps_ - step)));
+  if (window.Waiting() > 0) absl::StrAppendFormat(&figures, "  waiting for data %.0f%%", window.Waiting());
   if (terminal_) return DrawBar(step, figures);
   Say(figures);
 }
@@ -107,9 +127,11 @@ void Progress::Say(std::string_view line) {
 
 void Progress::DrawBar(int64_t step, const std::string& figures) {
   constexpr int64_t kFigureColumns = 66;
+  constexpr int64_t kBracketColumns = 3;
   // A line that wrapped could not be drawn over.
   const int64_t columns = TerminalColumns() - 1;
-  const int64_t width = std::clamp<int64_t>(columns - kFigureColumns, 0, 30);
+  const int64_t width =
+      std::clamp<int64_t>(columns - std::max(kFigureColumns, std::ssize(figures) + kBracketColumns), 0, 30);
   const int64_t filled = width * step / steps_;
   const std::string bar =
       width == 0 ? "" : absl::StrCat("[", std::string(filled, '='), std::string(width - filled, ' '), "] ");

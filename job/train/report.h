@@ -45,25 +45,30 @@ class Stopwatch {
 // On a terminal, a bar that is redrawn in place; otherwise a plain line every few seconds.
 class Progress {
  public:
-  // `done` steps are behind it already.
-  Progress(int64_t done, int64_t steps);
+  // `done` steps are behind it already. Any `remedy` is said once, if training keeps waiting for data.
+  Progress(int64_t done, int64_t steps, std::string remedy);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   // Leaves the cursor on a fresh line, for an error that may follow.
   ~Progress();
 
-  // Steps count from 1.
-  void Step(int64_t step, int64_t samples, double loss, double milliseconds);
+  // Steps count from 1. `waiting_ms` is the part of the step's time in which its batch was not ready.
+  void Step(int64_t step, int64_t samples, double loss, double milliseconds, double waiting_ms);
   // A line that stays.
   void Say(std::string_view line);
 
  private:
-  // The steps since the last update.
+  // Sums over steps.
   struct Window {
     int64_t steps = 0;
     int64_t samples = 0;
     double loss = 0;
     double seconds = 0;
+    double waiting_seconds = 0;
+
+    void Add(const Window& other);
+    // In per cent, or 0 if that is too little to mention.
+    double Waiting() const;
   };
 
   void DrawBar(int64_t step, const std::string& figures);
@@ -73,7 +78,9 @@ class Progress {
   bool terminal_;
   bool bar_shown_ = false;
   double step_seconds_ = 0;  // Smoothed.
-  Window window_;
+  Window window_;            // Since the last update.
+  Window whole_;             // Without the first step.
+  std::string remedy_;
 };
 
 }  // namespace sluice

@@ -8,9 +8,11 @@
 #include "absl/strings/str_format.h"
 #include "core/status.h"
 #include "glog/logging.h"
+#include "job/train/data_wait.h"
 #include "job/train/divergence.h"
 #include "job/train/interruption.h"
 #include "job/train/report.h"
+#include "job/train/skipped_images.h"
 
 namespace sluice {
 namespace {
@@ -29,11 +31,15 @@ class Evaluation {
     if (classifies) correct_ = correct_.value_or(0) + outputs.at(kCorrect).At(0);
   }
 
+  void AddSkipped(int64_t samples) { skipped_ = skipped_.value_or(0) + samples; }
+
   std::string Row(int64_t step) const {
     JsonLine row;
     row.Add("step", step).Add("eval_loss", loss_ / count_);
     if (correct_) row.Add("accuracy", *correct_ / count_);
-    return row.Add("count", static_cast<int64_t>(count_)).Finish();
+    row.Add("count", static_cast<int64_t>(count_));
+    if (skipped_) row.Add("skipped", *skipped_);
+    return row.Finish();
   }
 
   std::string Summary() const {
@@ -48,7 +54,14 @@ class Evaluation {
   double count_ = 0;
   double loss_ = 0;
   std::optional<double> correct_;
+  std::optional<int64_t> skipped_;
 };
+
+std::string RemedyForWaiting(const Dataset& data) {
+  if (data.photos() == nullptr) return "";
+  return absl::StrCat("data.threads is ", data.photos()->loader().threads(),
+                      ", and more may help if cores are free");
+}
 
 // The runtime's threads call back into this, so its program is the last member: it stops first. What they
 // write is read only after a Wait.
@@ -61,7 +74,8 @@ class Trainer {
         step_(run.done),
         checkpoint_step_(run.done),
         newest_checkpoint_(run.checkpoint),
-        progress_(run.done, setup_.steps()),
+        progress_(run.done, setup_.steps(), RemedyForWaiting(setup_.train())),
+        skipped_(setup_.steps(), [this](const std::string& line) { Say(line); }),
         interruption_(run.cluster),
         program_(std::move(program)) {}
 
@@ -83,6 +97,7 @@ class Trainer {
 
  private:
   absl::Status TrainAndSave() {
+    for (const std::string& notice : setup_.DataNotices()) Say(notice);
     for (const std::string& notice : program_->notices()) Say(notice);
     const Stopwatch clock;
     RETURN_IF_ERROR(RunSteps());
@@ -112,10 +127,11 @@ class Trainer {
       }
       if (!interruption_.Begin()) break;
       StepRequest request = setup_.train().Request(step_++);
-      request.consume = [this, step = step_, rows = request.batch](const Tensors& outputs) {
+      request.consume = [this, step = step_, rows = request.batch,
+                         wait = DataWait(request)](const Tensors& outputs) {
         watch_.See(step, outputs);
         if (watch_.diverged()) interruption_.Request();
-        return leads_ ? RecordStep(step, rows, outputs) : absl::OkStatus();
+        return leads_ ? RecordStep(step, rows, wait, outputs) : absl::OkStatus();
       };
       RETURN_IF_ERROR(program_->Submit(std::move(request)));
     }
@@ -140,7 +156,7 @@ class Trainer {
     }
     RETURN_IF_ERROR(SaveTrace());
     Say(absl::StrCat("trained ", Plural(step_ - run_.done, "step"), " in ", FormatSeconds(seconds_), ": ",
-                     summary));
+                     summary, skipped_.Summary()));
     return true;
   }
 
@@ -190,18 +206,24 @@ class Trainer {
     return leads_ ? run_.folder.SaveTrace(json) : absl::OkStatus();
   }
 
-  absl::Status RecordStep(int64_t step, int64_t rows, const Tensors& outputs) {
+  absl::Status RecordStep(int64_t step, int64_t rows, const DataWait& wait, const Tensors& outputs) {
     const double milliseconds = step_clock_.LapMilliseconds();
+    const double waiting_ms = wait.WithinLast(milliseconds);
     const float loss = outputs.at(kLoss).values<float>()[0];
     if (!std::isfinite(loss) && std::isfinite(last_loss_)) {
       Say(absl::StrCat("warning: the loss is ", loss, " at step ", step, "; is the learning rate too high?"));
     }
     last_loss_ = loss;
-    progress_.Step(step, rows, loss, milliseconds);
+    progress_.Step(step, rows, loss, milliseconds, waiting_ms);
     JsonLine row;
     row.Add("step", step).Add("loss", loss);
     for (const char* name : {"lr", "loss_scale"}) {
       if (outputs.contains(name)) row.Add(name, outputs.at(name).values<float>()[0]);
+    }
+    if (outputs.contains(kTargetsSeen)) {
+      ASSIGN_OR_RETURN(const int64_t skipped,
+                       skipped_.See(setup_.train(), step - 1, outputs.at(kTargetsSeen)));
+      row.Add("skipped", skipped);
     }
     return run_.folder.metrics().Append(row.Add("step_ms", milliseconds).Finish());
   }
@@ -213,8 +235,11 @@ class Trainer {
     for (int64_t batch = 0; batch < data.batches().per_epoch(); ++batch) {
       if (!interruption_.Begin()) return false;
       StepRequest request = data.Request(batch);
-      request.consume = [this, rows = request.batch](const Tensors& outputs) {
+      request.consume = [this, &data, batch, rows = request.batch](const Tensors& outputs) -> absl::Status {
         evaluation_.Add(rows, outputs);
+        if (!leads_ || !outputs.contains(kTargetsSeen)) return absl::OkStatus();
+        ASSIGN_OR_RETURN(const int64_t skipped, skipped_.See(data, batch, outputs.at(kTargetsSeen)));
+        evaluation_.AddSkipped(skipped);
         return absl::OkStatus();
       };
       RETURN_IF_ERROR(program_->Submit(std::move(request)));
@@ -268,6 +293,7 @@ class Trainer {
   bool saved_ = false;
   std::string newest_checkpoint_;
   Progress progress_;
+  SkippedImages skipped_;
   Stopwatch step_clock_;
   double seconds_ = 0;
   double last_loss_ = 0;

@@ -92,6 +92,7 @@ cc_test(
         "tests/checkpoint_test.cc",
         "tests/expectations.h",
         "tests/parallel_test.cc",
+        "tests/photos_test.cc",
         "tests/planted_faults_test.cc",
         "tests/precision_test.cc",
         "tests/prediction_test.cc",
@@ -104,7 +105,9 @@ cc_test(
         "//:sluice",
         "//test/job/files:scratch",
         "//test/job/parallel:jobs",
+        "//test/job/photos:pictures",
         "@env//:gtest_main",
+        "@env//:protobuf",
     ],
 )
 

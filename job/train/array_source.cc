@@ -1,0 +1,119 @@
+// Sources whose inputs and targets are each one array.
+#include <optional>
+#include <utility>
+
+#include "core/status.h"
+#include "job/data/column.h"
+#include "job/nn/losses.h"
+#include "job/train/idx_transform.h"
+#include "job/train/sample_source.h"
+
+namespace sluice {
+namespace {
+
+class ArraySource final : public SampleSource {
+ public:
+  ArraySource(const JobFile& file, Mode mode) : SampleSource(file, mode), keys_(SourceKeys(file, mode)) {}
+
+  absl::Status Open(const JobModel& model) {
+    RETURN_IF_ERROR(OpenColumns(model));
+    if (ElementCount(input_column_->shape()) == 0) {
+      return Blame(inputs(),
+                   Invalid("there is no data: the inputs have the shape ", ToString(input_column_->shape())));
+    }
+    if (samples() != target_column_->samples()) {
+      return Blame(targets(),
+                   Invalid("there are ", target_column_->samples(), " targets for ", samples(), " inputs"));
+    }
+    if (!keys_.has_idx()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(transform_, IdxTransform::Of(file(), mode(), inputs().sample_shape, model.input_type()));
+    return absl::OkStatus();
+  }
+
+  int64_t samples() const override { return input_column_->samples(); }
+
+  absl::Status Load(const Needs& needs) override {
+    const KeyPlaces& places = file().places;
+    RETURN_IF_ERROR(places.Blame(inputs().key, input_column_->Load()));
+    RETURN_IF_ERROR(places.Blame(targets().key, target_column_->Load()));
+    if (keys_.has_tokens()) {
+      RETURN_IF_ERROR(places.Blame(inputs().key, input_column_->CheckTokens(needs.vocabulary)));
+      if (!needs.classes) return absl::OkStatus();
+      return places.Blame(targets().key, target_column_->CheckTokens(*needs.classes));
+    }
+    if (file().job.model().has_gpt2())
+      RETURN_IF_ERROR(Blame(inputs(), input_column_->CheckTokens(needs.vocabulary)));
+    if (!needs.classes) return absl::OkStatus();
+    return Blame(targets(), CheckLabels(*target_column_, *needs.classes, kIgnoredTarget));
+  }
+
+  absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const override {
+    if (rows.contains(kInput)) {
+      const Tensor& input = rows.at(kInput);
+      const Tensor read = transform_ ? Tensor(DType::kF32, input.shape()) : input;
+      RETURN_IF_ERROR(file().places.Blame(inputs().key, input_column_->Read(samples, read)));
+      if (transform_) transform_->Apply(read, samples, epoch, input);
+    }
+    if (!rows.contains(kTarget)) return absl::OkStatus();
+    return file().places.Blame(targets().key, target_column_->Read(samples, rows.at(kTarget)));
+  }
+
+ private:
+  absl::StatusOr<int64_t> SequenceLength(const JobModel& model) const {
+    const auto refuse = [&](const auto&... parts) {
+      return file().places.Blame(SourceKey(mode(), "tokens"), Invalid(parts...));
+    };
+    if (IsFloat(model.input_type()))
+      return refuse(model.key(), " takes ", NameOf(model.input_type()), " inputs, not token ids");
+    if (keys_.tokens().has_length()) return keys_.tokens().length();
+    if (const std::optional<Shape> usual = model.UsualSample()) return usual->front();
+    return refuse("missing key \"length\": the model takes sequences of any length");
+  }
+
+  absl::Status OpenColumns(const JobModel& model) {
+    Part parts[2];
+    const auto open = [&](bool targets, const char* name, const std::string& path,
+                          absl::StatusOr<std::unique_ptr<Column>> opened) -> absl::Status {
+      const std::string key = SourceKey(mode(), name);
+      std::unique_ptr<Column>& column = targets ? target_column_ : input_column_;
+      ASSIGN_OR_RETURN(column, file().places.Blame(key, std::move(opened)));
+      parts[targets ? 1 : 0] = {key, path, column->dtype(), column->sample_shape()};
+      return absl::OkStatus();
+    };
+    if (keys_.has_idx()) {
+      const config::Source::Idx& idx = keys_.idx();
+      RETURN_IF_ERROR(open(false, "idx.images", idx.images(), OpenIdxImages(idx.images())));
+      RETURN_IF_ERROR(open(true, "idx.labels", idx.labels(), OpenIdxLabels(idx.labels())));
+    } else if (keys_.has_tokens()) {
+      ASSIGN_OR_RETURN(const int64_t length, SequenceLength(model));
+      std::optional<int64_t> width;
+      if (keys_.tokens().format() != config::Source::Tokens::AUTO) width = keys_.tokens().format();
+      const std::string& path = keys_.tokens().path();
+      for (const bool targets : {false, true})
+        RETURN_IF_ERROR(open(targets, "tokens.path", path, OpenTokenColumn(path, width, length, targets)));
+    } else {
+      const std::string& path = keys_.tensors().path();
+      for (const bool targets : {false, true})
+        RETURN_IF_ERROR(
+            open(targets, "tensors.path", path, OpenTensorColumn(path, targets ? kTarget : kInput)));
+    }
+    Describe(parts[0], parts[1]);
+    return absl::OkStatus();
+  }
+
+  const config::Source& keys_;
+  std::unique_ptr<Column> input_column_;
+  std::unique_ptr<Column> target_column_;
+  std::optional<IdxTransform> transform_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SampleSource>> OpenArraySource(const JobFile& file, const JobModel& model,
+                                                              Mode mode) {
+  auto source = std::make_unique<ArraySource>(file, mode);
+  RETURN_IF_ERROR(source->Open(model));
+  return source;
+}
+
+}  // namespace sluice

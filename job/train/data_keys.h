@@ -1,0 +1,16 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "job/files/job_file.h"
+#include "job/program.h"
+
+namespace sluice {
+
+inline bool HasPhotos(const config::Source& source) {
+  return source.has_image_folder() || source.has_webdataset();
+}
+
+// Refuses any key of `data` that this mode's source could not honour.
+absl::Status CheckDataKeys(const JobFile& file, Mode mode);
+
+}  // namespace sluice

@@ -1,0 +1,119 @@
+#include "job/train/photo_loader.h"
+
+#include <cmath>
+#include <string>
+
+#include "core/status.h"
+#include "job/data/batches.h"
+#include "job/nn/losses.h"
+#include "job/train/job_model.h"
+#include "job/train/pixel_input.h"
+
+namespace sluice {
+namespace {
+
+using image::kChannels;
+
+// Null if this rank does not read that input.
+template <typename T>
+T* ElementsOf(const Tensors& rows, const char* name) {
+  const auto found = rows.find(name);
+  if (found == rows.end() || found->second.dtype() != DTypeOf<T>()) return nullptr;
+  return static_cast<T*>(found->second.data());
+}
+
+// One sample's place in the batch, as one of these or as neither.
+struct Destination {
+  uint8_t* pixels = nullptr;
+  float* values = nullptr;
+};
+
+// Rounded to a byte in both forms, so that all devices train alike.
+void FillWithMean(const image::Recipe& recipe, Destination to) {
+  for (int channel = 0; channel < kChannels; ++channel) {
+    const float level = std::round(recipe.mean[channel] * 255);
+    for (int64_t i = channel; i < recipe.size.pixels() * kChannels; i += kChannels) {
+      if (to.pixels != nullptr) to.pixels[i] = static_cast<uint8_t>(level);
+      if (to.values != nullptr) to.values[i] = (level / 255 - recipe.mean[channel]) / recipe.std[channel];
+    }
+  }
+}
+
+void WriteEdges(const image::Box& box, int64_t row, const Tensors& rows) {
+  const int edges[] = {box.left, box.top, box.left + box.width, box.top + box.height};
+  for (size_t i = 0; i < std::size(edges); ++i) {
+    if (auto* edge = ElementsOf<float>(rows, kErasedEdges[i])) edge[row] = static_cast<float>(edges[i]);
+  }
+}
+
+}  // namespace
+
+class PhotoLoader::Worker {
+ public:
+  Worker(const ImageSet& images, const Options& options)
+      : images_(images), options_(options), preparer_(options.recipe) {}
+
+  // Returns the box that is left for the device to treat as noise.
+  absl::StatusOr<image::Box> Prepare(int64_t sample, int64_t epoch, Destination to) {
+    RETURN_IF_ERROR(images_.Read(sample, file_));
+    const uint64_t key = AugmentationKey(options_.seed, epoch, sample);
+    absl::StatusOr<image::Box> erased = image::Box();
+    if (to.values != nullptr) {
+      if (absl::Status status = preparer_.Prepare(file_, key, to.values); !status.ok()) erased = status;
+    } else {
+      if (to.pixels == nullptr) unwanted_.resize(options_.recipe.size.pixels() * kChannels);
+      erased = preparer_.Prepare(file_, key, to.pixels != nullptr ? to.pixels : unwanted_.data());
+    }
+    if (!erased.ok()) return Annotate(images_.Name(sample), erased.status());
+    return erased;
+  }
+
+ private:
+  const ImageSet& images_;
+  const Options& options_;
+  image::Preparer preparer_;
+  std::string file_;
+  std::vector<uint8_t> unwanted_;  // For when it matters only whether an image can be read.
+};
+
+PhotoLoader::PhotoLoader(const ImageSet& images, const Options& options)
+    : images_(images), options_(options), workers_(options.threads) {
+  for (std::unique_ptr<Worker>& worker : workers_) worker = std::make_unique<Worker>(images_, options_);
+}
+
+PhotoLoader::~PhotoLoader() = default;
+
+absl::StatusOr<std::unique_ptr<PhotoLoader>> PhotoLoader::Start(const ImageSet& images,
+                                                                const Options& options) {
+  std::unique_ptr<PhotoLoader> loader(new PhotoLoader(images, options));
+  ASSIGN_OR_RETURN(loader->team_, ThreadTeam::Start(options.threads));
+  return loader;
+}
+
+absl::Status PhotoLoader::Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) {
+  auto* const targets = ElementsOf<int64_t>(rows, kTarget);
+  if (targets != nullptr) {
+    for (size_t row = 0; row < samples.size(); ++row) targets[row] = images_.Label(samples[row]);
+  }
+  if (!rows.contains(kInput) && (targets == nullptr || !options_.skip_unreadable)) return absl::OkStatus();
+
+  auto* const pixels = ElementsOf<uint8_t>(rows, kInput);
+  auto* const values = ElementsOf<float>(rows, kInput);
+  return team_->Run(std::ssize(samples), [&](int member, int64_t row) {
+    const int64_t offset = row * options_.recipe.size.pixels() * kChannels;
+    const Destination to{pixels == nullptr ? nullptr : pixels + offset,
+                         values == nullptr ? nullptr : values + offset};
+    const absl::StatusOr<image::Box> erased = workers_[member]->Prepare(samples[row], epoch, to);
+    WriteEdges(erased.value_or(image::Box()), row, rows);
+    if (!options_.skip_unreadable || !absl::IsInvalidArgument(erased.status())) return erased.status();
+    FillWithMean(options_.recipe, to);
+    if (targets != nullptr) targets[row] = kIgnoredTarget;
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PhotoLoader::Check(int64_t sample, int64_t epoch) const {
+  return Worker(images_, options_).Prepare(sample, epoch, {}).status();
+}
+
+}  // namespace sluice

@@ -1,0 +1,52 @@
+// Reads, decodes and transforms a batch's images on several threads, straight into the batch.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+#include "job/data/image_set.h"
+#include "job/image/recipe.h"
+#include "job/train/thread_team.h"
+
+namespace sluice {
+
+class PhotoLoader {
+ public:
+  struct Options {
+    image::Recipe recipe;
+    uint64_t seed = 0;
+    int threads = 1;
+    // An image that cannot be read gets the mean colour and an ignored target, and is no error.
+    bool skip_unreadable = false;
+  };
+
+  // `images` must outlive the loader.
+  static absl::StatusOr<std::unique_ptr<PhotoLoader>> Start(const ImageSet& images, const Options& options);
+  PhotoLoader(const PhotoLoader&) = delete;
+  PhotoLoader& operator=(const PhotoLoader&) = delete;
+  ~PhotoLoader();
+
+  int threads() const { return options_.threads; }
+
+  // Fills those of PixelInput's tensors and the targets that `rows` has. For one caller at a time. An error
+  // names the first image that is at fault.
+  absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows);
+  // The error that Read meets for this sample, if any. Any thread may ask.
+  absl::Status Check(int64_t sample, int64_t epoch) const;
+
+ private:
+  class Worker;
+
+  PhotoLoader(const ImageSet& images, const Options& options);
+
+  const ImageSet& images_;
+  Options options_;
+  std::vector<std::unique_ptr<Worker>> workers_;  // One for each thread.
+  std::unique_ptr<ThreadTeam> team_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,34 @@
+// How photographs travel from the loader to the model: as [N,H,W,3], which is the order that kernels want.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "core/tensor_type.h"
+#include "job/image/recipe.h"
+#include "job/scope.h"
+
+namespace sluice {
+
+// The edges of each sample's erased box. As four inputs, they need no kernel to part them.
+inline constexpr const char* kErasedEdges[] = {"erased_left", "erased_top", "erased_right", "erased_bottom"};
+
+class PixelInput {
+ public:
+  // Bytes are a quarter as much to copy, and the device then normalises them.
+  PixelInput(const image::Recipe& recipe, bool as_bytes) : recipe_(recipe), as_bytes_(as_bytes) {}
+
+  // The program's inputs, apart from the targets.
+  std::map<std::string, TensorType> Types(int64_t rows) const;
+  // From those inputs: normalised f32 [N,3,H,W].
+  Value Images(const Scope& scope, const Inputs& inputs) const;
+
+ private:
+  bool has_boxes() const { return as_bytes_ && recipe_.kind == image::Recipe::Kind::kSwin; }
+
+  image::Recipe recipe_;
+  bool as_bytes_;
+};
+
+}  // namespace sluice

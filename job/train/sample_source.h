@@ -1,0 +1,68 @@
+// Where a data set's samples come from. Errors quote the key at fault.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "job/files/job_file.h"
+#include "job/program.h"
+#include "job/train/job_model.h"
+
+namespace sluice {
+
+class SampleSource {
+ public:
+  // The inputs, or the targets.
+  struct Part {
+    std::string key;
+    std::string path;
+    DType dtype = DType::kF32;
+    Shape sample_shape;  // As the model gets it.
+  };
+  struct Needs {
+    std::optional<int64_t> classes;  // Targets are below this, if they are labels.
+    int64_t vocabulary = 0;          // Token ids are below this.
+    int local_ranks = 1;             // That share this host's cores.
+  };
+
+  virtual ~SampleSource() = default;
+
+  virtual int64_t samples() const = 0;
+  const Part& inputs() const { return inputs_; }
+  const Part& targets() const { return targets_; }
+
+  // Reads or scans what opening did not, and checks it. Call it once, before Read.
+  virtual absl::Status Load(const Needs& needs) = 0;
+  // Fills those of a step's inputs that `rows` has. For one thread at a time.
+  virtual absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const = 0;
+
+  absl::Status Blame(const Part& part, const absl::Status& status) const;
+
+ protected:
+  // `file` must outlive the source.
+  SampleSource(const JobFile& file, Mode mode) : file_(file), mode_(mode) {}
+
+  const JobFile& file() const { return file_; }
+  Mode mode() const { return mode_; }
+  void Describe(Part inputs, Part targets);
+
+ private:
+  const JobFile& file_;
+  Mode mode_;
+  Part inputs_;
+  Part targets_;
+};
+
+// `data.train` or `data.eval`, and the dotted name of a key below it.
+const config::Source& SourceKeys(const JobFile& file, Mode mode);
+std::string SourceKey(Mode mode, std::string_view name);
+
+// For `idx`, `tokens` and `tensors`. Reads headers only.
+absl::StatusOr<std::unique_ptr<SampleSource>> OpenArraySource(const JobFile& file, const JobModel& model,
+                                                              Mode mode);
+
+}  // namespace sluice

@@ -1,0 +1,27 @@
+cc_library(
+    name = "pictures",
+    testonly = True,
+    srcs = ["pictures.cc"],
+    hdrs = ["pictures.h"],
+    visibility = ["//test:__subpackages__"],
+    deps = ["//test/job/files:scratch"],
+)
+
+cc_test(
+    name = "photos_test",
+    srcs = ["photo_job.h"] + glob(["*_test.cc"]),
+    data = ["expected.safetensors"],
+    tags = [
+        "asan",
+        "tsan",
+    ],
+    deps = [
+        ":pictures",
+        "//test/job/api:support",
+        "//test/job/files:scratch",
+        "//test/job/sources:tar_bytes",
+        "@env//:gtest_main",
+        "@env//:json",
+        "@env//:protobuf",
+    ],
+)
