@@ -40,11 +40,13 @@ engine_library(
     srcs = [
         "job_file.cc",
         "schema.cc",
-        "schema.h",
         "yaml_tree.cc",
+    ],
+    hdrs = [
+        "job_file.h",
+        "schema.h",
         "yaml_tree.h",
     ],
-    hdrs = ["job_file.h"],
     deps = [
         ":files",
         ":job_proto",

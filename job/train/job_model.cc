@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <ranges>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -14,6 +15,9 @@
 #include "job/models/transformers.h"
 #include "job/ops.h"
 #include "job/recorder.h"
+#include "job/train/data_keys.h"
+#include "job/train/interruption.h"
+#include "job/train/pretrained_names.h"
 #include "job/train/report.h"
 
 namespace sluice {
@@ -60,6 +64,7 @@ constexpr char kGpt2Head[] = "lm_head.weight";
 // Checkpoints hold these words.
 constexpr char kBare[] = "bare";
 constexpr char kBareWithHead[] = "bare with head";
+constexpr char kTransformers[] = "transformers";
 
 std::string Gpt2NamingOf(const Tensors& loaded) {
   const auto came_with = [&](std::string_view end) {
@@ -104,16 +109,86 @@ absl::StatusOr<Tensors> WithoutBuffers(const Tensors& buffers, Tensors weights) 
   return weights;
 }
 
+bool HasHead(const config::Model& model) { return model.has_resnet() || model.has_vit(); }
+std::string HeadOf(const config::Model& model) { return model.has_vit() ? "head" : "fc"; }
+
+// Only where the number of classes is all that differs, so that any other mismatch is still an error.
+void ReplaceHead(const std::string& head, const Tensors& fresh, Tensors& weights) {
+  for (auto& [stored_name, tensor] : weights) {
+    const std::string name = Unwrapped(stored_name);
+    if (name != head + ".weight" && name != head + ".bias") continue;
+    const Tensor& own = fresh.at(name);
+    if (!tensor.shape().empty() &&
+        std::ranges::equal(tensor.shape() | std::views::drop(1), own.shape() | std::views::drop(1)))
+      tensor = own;
+  }
+}
+
+// For a head that is kept, whose outputs then mean something else.
+std::string DescribeRenaming(const std::vector<std::string>& before, const std::vector<std::string>& now) {
+  const auto [old_name, name] = std::ranges::mismatch(before, now);
+  if (old_name == before.end() || name == now.end()) return "";
+  return absl::StrCat("warning: the head in model.weights is kept, but was trained for other classes: class ",
+                      name - now.begin(), " is \"", *old_name, "\" there and \"", *name, "\" here\n");
+}
+
 }  // namespace
 
-absl::StatusOr<JobModel> JobModel::Open(const JobFile& file) {
+absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use) {
   JobModel model(file);
-  if (!file.job.model().has_onnx()) return model;
-  const config::Onnx& keys = file.job.model().onnx();
-  const absl::StatusOr<OnnxModel> onnx =
-      OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()});
-  ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
+  if (file.job.model().has_onnx()) {
+    const config::Onnx& keys = file.job.model().onnx();
+    const absl::StatusOr<OnnxModel> onnx =
+        OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()});
+    ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
+  }
+  if (file.job.model().has_weights()) {
+    model.pretrained_ = Pretrained::Open(file.job.model());
+    if (use == JobFile::Use::kInference)
+      RETURN_IF_ERROR(file.places.Blame("model.weights", model.pretrained_.status()));
+  }
+  RETURN_IF_ERROR(model.SettleClasses(*file.job.mutable_model(), use));
+  const Pretrained* weights = model.pretrained();
+  if (weights != nullptr && HasPhotos(file.job.data().train()) &&
+      weights->image.mean_size() + weights->image.std_size() > 0)
+    weights->FillIn(*file.job.mutable_data()->mutable_image(), /*all=*/false);
   return model;
+}
+
+absl::Status JobModel::SettleClasses(config::Model& model, JobFile::Use use) {
+  ASSIGN_OR_RETURN(classes_, ClassNames::OfJob(*file_, use));
+  if (HasHead(model)) {
+    if (!GivenClassCount(model)) {
+      const int64_t named = classes_.folders > 0 ? classes_.folders : std::ssize(classes_.names);
+      const auto count = static_cast<int>(named > 0 ? named : StoredHeadSize().value_or(ClassCount(model)));
+      model.has_vit() ? model.mutable_vit()->set_classes(count) : model.mutable_resnet()->set_classes(count);
+    }
+    RETURN_IF_ERROR(classes_.CheckFit(*file_, ClassCountKey(model), ClassCount(model)));
+  }
+  if (use == JobFile::Use::kTraining || !pretrained_.ok() || model.has_class_names()) return absl::OkStatus();
+  // A larger head that has no names of its own was not trained on the folder.
+  if (!pretrained_->class_names.empty() || (HasHead(model) && ClassCount(model) != classes_.folders))
+    classes_.names = pretrained_->class_names;
+  return absl::OkStatus();
+}
+
+std::optional<int64_t> JobModel::StoredHeadSize() const {
+  const config::Model& model = file_->job.model();
+  if (!pretrained_.ok() || !HasHead(model)) return std::nullopt;
+  const std::string ours = HeadOf(model) + ".weight";
+  const std::string theirs = TransformersNames(ours, model.has_vit())[0];
+  for (const auto& [stored_name, shape] : pretrained_->shapes) {
+    const std::string name = Unwrapped(stored_name);
+    if ((name == ours || name == theirs) && shape.size() == 2 && ElementCount(shape) > 0 &&
+        std::in_range<int>(shape[0]))
+      return shape[0];
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> JobModel::OtherHeadSize() const {
+  const std::optional<int64_t> stored = StoredHeadSize();
+  return stored == ClassCount(file_->job.model()) ? std::nullopt : stored;
 }
 
 std::string JobModel::key() const {
@@ -154,7 +229,11 @@ Value JobModel::operator()(const Scope& scope, Value input) const {
 
 absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
   const config::Model& model = file_->job.model();
-  if (model.has_mlp()) return Sample{{*model.mlp().widths().rbegin()}};
+  if (model.has_mlp()) {
+    const int outputs = *model.mlp().widths().rbegin();
+    RETURN_IF_ERROR(CheckClassesFit(outputs));
+    return Sample{{outputs}};
+  }
   if (model.has_resnet()) return Sample{{model.resnet().classes()}};
   const auto forward = [&](const Scope& scope, const Inputs& inputs) {
     return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
@@ -163,6 +242,7 @@ absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
       .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
   ASSIGN_OR_RETURN(const Graph graph, Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy()));
   const Shape shape = graph.shape(graph.outputs[0].value);
+  if (shape.size() == 2) RETURN_IF_ERROR(CheckClassesFit(shape[1]));
   if (!shape.empty() && shape[0] == batch[0])
     return Sample{{shape.begin() + 1, shape.end()}, graph.inputs[0].indexed};
   return file_->places.Blame(key(),
@@ -185,16 +265,48 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   if (options.dump_folder) builder.DumpPasses(*options.dump_folder);
 }
 
-absl::Status JobModel::LoadWeights(const Cluster& cluster,
-                                   const std::function<absl::Status(const Tensors&)>& set) const {
+// Under the model's own names.
+absl::StatusOr<Tensors> JobModel::ReadWeights() const {
+  RETURN_IF_ERROR(pretrained_.status());
+  ASSIGN_OR_RETURN(Tensors weights, LoadSafetensors(pretrained_->path));
+  if (onnx_) return WithoutBuffers(onnx_->buffers(), std::move(weights));
+  const config::Model& model = file_->job.model();
+  if (model.has_gpt2()) naming_ = Gpt2NamingOf(weights);
+  if (!HasHead(model) || std::ranges::none_of(std::views::keys(weights), IsTransformersName)) return weights;
+  naming_ = kTransformers;
+  return FromTransformers(weights, model.has_vit());
+}
+
+absl::Status JobModel::GiveWeights(const Cluster& cluster,
+                                   const std::function<absl::Status(Tensors)>& set) const {
   if (!file_->job.model().has_weights()) return absl::OkStatus();
-  const std::string& path = file_->job.model().weights();
-  absl::StatusOr<Tensors> weights = LoadSafetensors(path);
-  if (weights.ok() && onnx_) weights = WithoutBuffers(onnx_->buffers(), *std::move(weights));
+  absl::StatusOr<Tensors> weights = ReadWeights();
   absl::Status status = cluster.Agree(weights.status());
-  if (status.ok()) status = cluster.Agree(Annotate(path, set(*weights)));
-  if (status.ok() && file_->job.model().has_gpt2()) naming_ = Gpt2NamingOf(*weights);
+  if (status.ok()) status = cluster.Agree(Annotate(pretrained_->path, set(*std::move(weights))));
   return file_->places.Blame("model.weights", status);
+}
+
+absl::Status JobModel::LoadWeights(Program& program, const Cluster& cluster) const {
+  const config::Model& model = file_->job.model();
+  const std::optional<int64_t> other = OtherHeadSize();
+  RETURN_IF_ERROR(GiveWeights(cluster, [&](Tensors weights) -> absl::Status {
+    // To gather the fresh head takes every rank, whatever each one's file holds.
+    ASSIGN_OR_RETURN(const bool replaces, LeaderSays(cluster, other.has_value()));
+    if (replaces) {
+      ASSIGN_OR_RETURN(const Tensors fresh, program.Weights());
+      ReplaceHead(HeadOf(model), fresh, weights);
+    }
+    return program.SetWeights(weights);
+  }));
+  if (cluster.rank() != 0 || !pretrained_.ok()) return absl::OkStatus();
+  Print(other ? absl::StrCat("note: the head in model.weights has ", *other, " classes, so ", HeadOf(model),
+                             " is replaced by a fresh one of ", ClassCount(model), "\n")
+              : DescribeRenaming(pretrained_->class_names, class_names()));
+  return absl::OkStatus();
+}
+
+absl::Status JobModel::LoadWeights(Predictor& predictor) const {
+  return GiveWeights(Cluster(), [&](const Tensors& weights) { return predictor.SetWeights(weights); });
 }
 
 std::string JobModel::FullPattern(const std::string& pattern) const {
@@ -239,6 +351,7 @@ std::string JobModel::DescribeTraining() const {
 
 Tensors JobModel::AsSaved(Tensors weights) const {
   if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, naming_);
+  if (naming_ == kTransformers) return ToTransformers(weights, file_->job.model().has_vit());
   if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
   return weights;
 }

@@ -1,7 +1,6 @@
 // A job file's `model`, built in or imported, and the settings that every use of it shares.
 #pragma once
 
-#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -11,7 +10,9 @@
 #include "job/builder.h"
 #include "job/files/job_file.h"
 #include "job/onnx/model.h"
+#include "job/train/class_names.h"
 #include "job/train/commands.h"
+#include "job/train/pretrained.h"
 
 namespace sluice {
 
@@ -23,23 +24,24 @@ inline constexpr char kTarget[] = "target";
 // Errors quote the key at fault.
 class JobModel {
  public:
-  // `file` must outlive the model.
-  static absl::StatusOr<JobModel> Open(const JobFile& file);
+  // `file` must outlive the model. It gets the keys that it leaves to the training folder and the weights:
+  // the number of classes, and the mean and deviation of photographs.
+  static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining);
 
   const std::optional<OnnxModel>& onnx() const { return onnx_; }
   std::string key() const;  // "model.resnet"
 
-  // Of `data.train`'s folder, or else those that came with the weights; empty if nothing names them.
-  const std::vector<std::string>& class_names() const { return class_names_; }
-  // What a folder of pretrained weights says about the images that they expect.
-  struct Preprocessing {
-    std::optional<std::array<float, 3>> mean;
-    std::optional<std::array<float, 3>> std;
-    std::optional<int> size;
-    std::optional<int> resize;
-    std::optional<bool> bicubic;
-  };
-  const Preprocessing& preprocessing() const { return preprocessing_; }
+  // Those of `model.class_names` or `data.train`'s folder. For inference, the weights' own go before the
+  // folder's. There may be fewer than the model has outputs, or none.
+  const std::vector<std::string>& class_names() const { return classes_.names; }
+  absl::Status CheckClassesFit(int64_t outputs) const { return classes_.CheckFit(*file_, key(), outputs); }
+  // Null without `model.weights`. Also if they cannot be read, which a resumed run does not mind.
+  const Pretrained* pretrained() const { return pretrained_.ok() ? &*pretrained_ : nullptr; }
+  // The number of classes in their head, if it is not the model's.
+  std::optional<int64_t> OtherHeadSize() const;
+  std::string DescribeOtherEvaluation(const image::Recipe& recipe) const {
+    return pretrained_.ok() ? pretrained_->DescribeOtherEvaluation(recipe) : "";
+  }
 
   // The rest is for a model that a data set can feed, which this checks: one input and one output.
   absl::Status CheckTakesSamples() const;
@@ -58,9 +60,10 @@ class JobModel {
 
   // Tells the builder the device, threads, limits, seed and passes.
   void Configure(JobBuilder& builder, const JobOptions& options) const;
-  // Gives `model.weights`, if the job names any, to `set`.
-  absl::Status LoadWeights(const Cluster& cluster,
-                           const std::function<absl::Status(const Tensors&)>& set) const;
+  // These give it `model.weights`, if the job names any. A program keeps its own head if theirs has another
+  // number of classes.
+  absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
+  absl::Status LoadWeights(Predictor& predictor) const;
   // A pattern of `model.freeze` in the model's own names; GPT-2's may be written as its files have them.
   std::string FullPattern(const std::string& pattern) const;
   // The patterns of `model.freeze`, without those that name only tensors which are never trained anyway.
@@ -77,10 +80,15 @@ class JobModel {
  private:
   explicit JobModel(const JobFile& file) : file_(&file) {}
 
+  absl::Status SettleClasses(config::Model& model, JobFile::Use use);
+  std::optional<int64_t> StoredHeadSize() const;
+  absl::StatusOr<Tensors> ReadWeights() const;
+  absl::Status GiveWeights(const Cluster& cluster, const std::function<absl::Status(Tensors)>& set) const;
+
   const JobFile* file_;
   std::optional<OnnxModel> onnx_;
-  std::vector<std::string> class_names_;
-  Preprocessing preprocessing_;
+  ClassNames classes_;
+  absl::StatusOr<Pretrained> pretrained_;
   mutable std::string naming_;
 };
 

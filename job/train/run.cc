@@ -3,10 +3,15 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "core/status.h"
 #include "glog/logging.h"
+#include "job/cluster_state.h"
 #include "job/files/file_system.h"
 #include "job/train/commands.h"
+#include "job/train/data_keys.h"
+#include "job/train/image_settings.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
 #include "job/train/report.h"
@@ -41,11 +46,62 @@ absl::Status Claim(RunFolder& folder, const JobFile& file, bool resume, bool ove
   return file.places.Blame("model.weights", folder.CheckSurvives(file.job.model().weights()));
 }
 
+absl::StatusOr<JobFile> LastJob(const RunFolder& folder) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(folder.job_path(), kMaxJobBytes));
+  return JobFile::Parse(folder.job_path(), text);
+}
+
 absl::StatusOr<std::vector<std::string>> ChangesSinceLastStart(const RunContext& run) {
-  const std::string path = run.folder.job_path();
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobBytes));
-  ASSIGN_OR_RETURN(const JobFile before, JobFile::Parse(path, text));
-  return ChangesSince(run.setup, run.notes, DescribeKeys(before.job), path);
+  ASSIGN_OR_RETURN(const JobFile before, LastJob(run.folder));
+  return ChangesSince(run.setup, run.notes, DescribeKeys(before.job), run.folder.job_path());
+}
+
+// As overrides, the keys that the job leaves to `model.weights`, with the values that those gave when the run
+// began. They may have gone or changed since. Any fault in the files is reported later.
+std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const RunFolder& folder) {
+  if (!folder.HasCheckpoint() && !folder.HasModel()) return {};
+  const absl::StatusOr<JobFile> now = JobFile::Read(options.path, options.overrides);
+  const absl::StatusOr<JobFile> before = LastJob(folder);
+  if (!now.ok() || !before.ok()) return {};
+  const config::Model& model = now->job.model();
+  if (!model.has_weights() && !before->job.model().has_weights()) return {};
+  std::vector<std::string> keys;
+  if (HasPhotos(now->job.data().train()) && now->job.data().image().mean().empty())
+    keys.emplace_back("data.image.mean");
+  if (HasPhotos(now->job.data().train()) && now->job.data().image().std().empty())
+    keys.emplace_back("data.image.std");
+  if (model.kind_case() == before->job.model().kind_case() && !GivenClassCount(model) &&
+      !model.has_class_names() && !now->job.data().train().has_image_folder())
+    keys.push_back(ClassCountKey(model));
+  const std::map<std::string, std::string> values = ValuesByKey(before->job);
+  std::erase_if(keys, [&](const std::string& key) { return !values.contains(key); });
+  for (std::string& key : keys) key += "=" + values.at(key);
+  return keys;
+}
+
+absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folder, const Cluster& cluster) {
+  const std::string own =
+      cluster.rank() == 0 ? absl::StrJoin(KeysFromFirstWeights(options, folder), "\n") : "";
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, cluster.state().peers->AllGather(own));
+  for (const std::string_view key : absl::StrSplit(all[0], '\n', absl::SkipEmpty()))
+    options.overrides.emplace_back(key);
+  return JobSetup::Load(options, cluster);
+}
+
+// Lets the saved model name its classes and prepare its images, and says if its first weights saw other
+// crops.
+absl::Status DescribeModel(const RunContext& run) {
+  const JobModel& model = run.setup.model();
+  Metadata metadata;
+  if (!model.class_names().empty()) RecordClassNames(model.class_names(), metadata);
+  if (HasPhotos(run.setup.file().job.data().train())) {
+    ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(run.setup.file(), model, Mode::kEvaluate));
+    RecordPreprocessing(recipe, metadata);
+    const std::string notice = model.DescribeOtherEvaluation(recipe);
+    if (!notice.empty() && run.checkpoint.empty()) Say(run.cluster, "note: " + notice);
+  }
+  run.folder.set_model_metadata(std::move(metadata));
+  return absl::OkStatus();
 }
 
 // Leaves `run.checkpoint` empty if there is none.
@@ -101,11 +157,12 @@ absl::StatusOr<bool> HasFinished(const RunContext& run) {
 }  // namespace
 
 absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster) {
-  ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Load(options, cluster));
   RunFolder folder(flags.folder.value_or(RunFolder::DefaultFor(options.path)));
   const bool restarted = folder.IsOf(flags.restarted_by);
   const bool overwrite = flags.overwrite && !restarted;
   ASSIGN_OR_RETURN(const bool resume, LeaderSays(cluster, flags.resume || restarted));
+  ASSIGN_OR_RETURN(const JobSetup setup,
+                   resume ? LoadToResume(options, folder, cluster) : JobSetup::Load(options, cluster));
   RETURN_IF_ERROR(OnLeader(cluster, [&] { return Claim(folder, setup.file(), resume, overwrite); }));
 
   RunContext run{setup, cluster, folder};
@@ -125,6 +182,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   }
   if (run.checkpoint.empty()) RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
   run.notes[kNamingNote] = setup.model().naming();
+  RETURN_IF_ERROR(DescribeModel(run));
 
   // Only now, so that a job that is refused leaves nothing.
   config::Job filled = setup.file().job;

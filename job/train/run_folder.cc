@@ -13,7 +13,6 @@
 #include "glog/logging.h"
 #include "job/checkpoint/archive.h"
 #include "job/files/file_system.h"
-#include "job/files/safetensors.h"
 
 namespace sluice {
 namespace {
@@ -48,6 +47,7 @@ std::string RunFolder::DefaultFor(const std::string& job_path) {
 
 std::string RunFolder::PathOf(std::string_view name) const { return std::filesystem::path(path_) / name; }
 std::string RunFolder::job_path() const { return PathOf(kJob); }
+std::string RunFolder::model_path() const { return PathOf(kModel); }
 std::string RunFolder::checkpoints_path() const { return PathOf(kCheckpoints); }
 
 bool RunFolder::Has(std::string_view name) const {
@@ -63,7 +63,7 @@ std::vector<std::string> RunFolder::Checkpoints() const {
   return paths;
 }
 
-bool RunFolder::HasRun() const { return Has(kMetrics) || !Checkpoints().empty(); }
+bool RunFolder::HasRun() const { return Has(kMetrics) || HasCheckpoint(); }
 bool RunFolder::HasJob() const { return Has(kJob); }
 bool RunFolder::HasModel() const { return Has(kModel); }
 
@@ -92,6 +92,7 @@ absl::Status RunFolder::CheckUnused() const {
 
 absl::Status RunFolder::CheckSurvives(const std::string& file) const {
   std::error_code error;
+  if (std::filesystem::is_directory(file, error)) return CheckSurvives(std::filesystem::path(file) / kModel);
   const bool is_result = std::ranges::any_of(kResults, [&](std::string_view name) {
     return std::filesystem::equivalent(PathOf(name), file, error);
   });
@@ -155,7 +156,7 @@ void RunFolder::StartLog(int rank) const {
 }
 
 absl::Status RunFolder::SaveModel(const Tensors& weights) const {
-  return SaveSafetensors(PathOf(kModel), weights);
+  return SaveSafetensors(model_path(), weights, model_metadata_);
 }
 
 absl::Status RunFolder::SaveTrace(std::string_view json) const { return Replace(PathOf(kTrace), json); }

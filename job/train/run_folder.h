@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
+#include "job/files/safetensors_file.h"
 #include "job/train/metrics_file.h"
 
 namespace sluice {
@@ -22,17 +23,19 @@ class RunFolder {
 
   const std::string& path() const { return path_; }
   std::string job_path() const;
+  std::string model_path() const;
   std::string checkpoints_path() const;
 
   // Whether a run has been here, for however short a time.
   bool HasRun() const;
   bool HasJob() const;
   bool HasModel() const;
+  bool HasCheckpoint() const { return !Checkpoints().empty(); }
   // Whether that run belongs to one of these launches.
   bool IsOf(const std::vector<std::string>& launches) const;
   // Refuses a folder that holds any of a run's files.
   absl::Status CheckUnused() const;
-  // Refuses a file that a run would delete or replace.
+  // Refuses a file that a run would delete or replace, or a folder whose model.safetensors is one.
   absl::Status CheckSurvives(const std::string& file) const;
   // Keeps other runs out, if one has been here. Otherwise Start does, so that a refused job leaves nothing.
   absl::Status LockIfUsed();
@@ -48,6 +51,8 @@ class RunFolder {
   // While the folder is locked.
   MetricsFile& metrics() { return *metrics_; }
   bool locked() const { return metrics_.has_value(); }
+  // What the saved model says about itself.
+  void set_model_metadata(Metadata metadata) { model_metadata_ = std::move(metadata); }
   absl::Status SaveModel(const Tensors& weights) const;
   absl::Status SaveTrace(std::string_view json) const;
 
@@ -59,6 +64,7 @@ class RunFolder {
 
   std::string path_;
   std::optional<MetricsFile> metrics_;
+  Metadata model_metadata_;
 };
 
 }  // namespace sluice

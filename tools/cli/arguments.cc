@@ -26,7 +26,7 @@ struct Verb {
 constexpr std::array<Verb, 6> kVerbs = {{
     {"run", Command::kRun, "JOB [flags]", "Trains and evaluates"},
     {"infer", Command::kInfer, "MODEL [flags]",
-     "Runs an .onnx file, or a job file's model, on given tensors"},
+     "Runs an .onnx file, or a job file's model, on tensors or photographs"},
     {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON"},
     {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running"},
     {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank"},
@@ -81,12 +81,14 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text) { return Set(a.run.resume, true); }},
     {"--trace", "", "run", "Writes trace.json, a Chrome trace of the first steps",
      [](Arguments& a, Text) { return Set(a.run.trace, true); }},
-    {"--input", "FILE", "infer", "A safetensors file with the model's inputs, by name",
+    {"--input", "FILE", "infer", "An image, a folder of images, or a safetensors file of inputs by name",
      [](Arguments& a, Text value) { return Set(a.input, value); }},
-    {"--output", "FILE", "infer", "Where the outputs go, in the same format",
+    {"--output", "FILE", "infer", "The safetensors file for the outputs; optional for images",
      [](Arguments& a, Text value) { return Set(a.output, value); }},
     {"--data-only", "", "bench", "Times the loading of batches alone",
      [](Arguments& a, Text) { return Set(a.data_only, true); }},
+    {"--profile", "", "bench", "Also shows each kernel's time, and how near it is to the machine's limit",
+     [](Arguments& a, Text) { return Set(a.profile, true); }},
     {"--infer", "", "bench", "Times predictions in place of training steps",
      [](Arguments& a, Text) { return Set(a.infer, true); }},
     {"--ranks", "N", "plan", "Plans for N ranks (default: the job's)",
@@ -180,9 +182,11 @@ absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& oper
 }
 
 absl::Status CheckFlagsAgree(const Arguments& arguments) {
-  if (arguments.command == Command::kInfer && (arguments.input.empty() || arguments.output.empty()))
-    return Invalid("infer needs ", arguments.input.empty() ? "--input" : "--output", " FILE");
+  if (arguments.command == Command::kInfer && arguments.input.empty())
+    return Invalid("infer needs --input FILE");
   if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
+  if (arguments.profile && (arguments.infer || arguments.data_only))
+    return Invalid("--profile is for training steps, so it excludes --infer and --data-only");
   if (arguments.infer && (arguments.ranks.value_or(1) != 1 || arguments.launch != LaunchOptions()))
     return Invalid("--infer times one process, so it takes no more ranks and none of the launcher's flags");
   return absl::OkStatus();

@@ -1,0 +1,30 @@
+// How many classes a job's model has, and what they are called.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "job/files/job_file.h"
+
+namespace sluice {
+
+struct ClassNames {
+  // Those of `model.class_names`, or else of `data.train`'s folder, which inference can do without.
+  static absl::StatusOr<ClassNames> OfJob(const JobFile& file, JobFile::Use use);
+
+  // Refuses a model whose `outputs`, which `key` decides, are too few, or not those that a file names.
+  absl::Status CheckFit(const JobFile& file, const std::string& key, int64_t outputs) const;
+
+  std::vector<std::string> names;  // Printable. Empty if the job has none.
+  int64_t folders = 0;
+};
+
+// The key of a built-in classifier's count, as "model.vit.classes", and its value if the job gives one.
+std::string ClassCountKey(const config::Model& model);
+std::optional<int> GivenClassCount(const config::Model& model);
+int ClassCount(const config::Model& model);
+
+}  // namespace sluice

@@ -1,0 +1,153 @@
+#include "job/train/classify.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <filesystem>
+#include <limits>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "core/status.h"
+#include "job/data/image_set.h"
+#include "job/files/file_system.h"
+#include "job/files/safetensors_file.h"
+#include "job/train/image_settings.h"
+#include "job/train/report.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kBatch = 16;
+constexpr int64_t kShownClasses = 5;
+constexpr int64_t kMaxImageBytes = int64_t{1} << 31;
+
+bool IsFolder(const std::string& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error);
+}
+
+absl::StatusOr<std::vector<std::string>> ImagesAt(const std::string& path) {
+  if (!IsFolder(path)) return std::vector{path};
+  std::string ignored;
+  ASSIGN_OR_RETURN(std::vector<std::string> paths, ListImages(path, &ignored));
+  if (!ignored.empty()) Notice(ignored);
+  return paths;
+}
+
+// An exporter may have written its batch size into the model's shapes.
+int64_t BatchFor(const JobModel& model, int64_t images) {
+  const Shape declared = model.onnx() ? model.onnx()->inputs()[0].shape.value_or(Shape()) : Shape();
+  return !declared.empty() && declared[0] > 0 ? declared[0] : std::min(kBatch, images);
+}
+
+absl::Status Prepare(image::Preparer& preparer, const std::string& path, std::span<float> planes) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxImageBytes));
+  std::vector<float> pixels(planes.size());
+  RETURN_IF_ERROR(Annotate(path, preparer.Prepare(bytes, /*key=*/0, pixels.data())));
+  const size_t area = planes.size() / image::kChannels;
+  for (size_t i = 0; i < pixels.size(); ++i)
+    planes[i % image::kChannels * area + i / image::kChannels] = pixels[i];
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> DescribeTop(std::span<const float> logits,
+                                        const std::vector<std::string>& names) {
+  const double most = std::ranges::max(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - most);
+  if (!std::isfinite(total)) return Failed("the model's outputs are not finite");
+  std::vector<size_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return logits[i]; });
+  std::string text;
+  for (const size_t i : std::span(order).first(std::min(kShownClasses, std::ssize(order)))) {
+    absl::StrAppendFormat(&text, "  %.4f  %s\n", std::exp(logits[i] - most) / total,
+                          i < names.size() ? names[i] : absl::StrCat(i));
+  }
+  return text;
+}
+
+absl::StatusOr<Tensor> Predict(const JobFile& file, const JobModel& model, const Predictor& predictor,
+                               const Tensor& batch) {
+  ASSIGN_OR_RETURN(const Tensors outputs,
+                   predictor.Run({{model.input_name(), batch.Cast(model.input_type())}}));
+  const Tensor& logits = outputs.begin()->second;
+  const Shape& shape = logits.shape();
+  // Some models end in a pooling, which leaves [N,classes,1,1].
+  if (shape.size() < 2 || shape[0] != batch.shape()[0] || shape[1] == 0 ||
+      logits.size() != shape[0] * shape[1] || !IsFloat(logits.dtype())) {
+    return file.places.Blame(model.key(), Invalid("the model gives ", NameOf(logits.dtype()), ToString(shape),
+                                                  " for ", Plural(batch.shape()[0], "image"),
+                                                  ", but a classifier gives floats [N,classes]"));
+  }
+  RETURN_IF_ERROR(model.CheckClassesFit(shape[1]));
+  return logits.Cast(DType::kF32);
+}
+
+}  // namespace
+
+void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
+
+absl::StatusOr<bool> HoldsImages(const std::string& path) {
+  if (IsFolder(path)) return true;
+  ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
+  // A shard index is JSON, and so is what follows a safetensors file's 8 bytes of length.
+  std::string start(std::min<int64_t>(file->size(), 9), '\0');
+  RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
+  if (start.starts_with('{') || start.ends_with(std::string_view("\0\0\0\0{", 5))) return false;
+  const absl::StatusOr<std::string> bytes = ReadFile(path, kMaxImageBytes);
+  // The job's own limit on pixels comes later.
+  image::Decoder decoder({.max_pixels = std::numeric_limits<int64_t>::max()});
+  const absl::Status as_image = bytes.ok() ? decoder.Open(*bytes).status() : bytes.status();
+  if (as_image.ok()) return true;
+  const absl::Status as_tensors = SafetensorsFile::Open(path).status();
+  if (as_tensors.ok()) return false;
+  return Invalid(as_tensors.message(), "; and as an image: ", as_image.message());
+}
+
+absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, const std::string& path,
+                                bool keep,
+                                const std::function<absl::StatusOr<Predictor>(const Tensors&)>& compile) {
+  RETURN_IF_ERROR(model.CheckTakesSamples());
+  ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(file, model, Mode::kEvaluate));
+  ASSIGN_OR_RETURN(const std::vector<std::string> paths, ImagesAt(path));
+  const int64_t rows = BatchFor(model, std::ssize(paths));
+  const Tensor batch(DType::kF32, {rows, image::kChannels, recipe.size.height, recipe.size.width});
+  ASSIGN_OR_RETURN(const Predictor predictor, compile({{model.input_name(), batch}}));
+  if (const std::string notice = model.DescribeOtherEvaluation(recipe); !notice.empty()) Notice(notice);
+
+  image::Preparer preparer(recipe);
+  const int64_t sample = batch.size() / rows;
+  std::vector<float> kept;
+  int64_t count = 0;
+  for (auto next = paths.begin(); next != paths.end();) {
+    // The rows of a short batch that are left over keep their old pixels, so that one plan serves.
+    std::vector<std::string> shown;
+    for (; next != paths.end() && std::ssize(shown) < rows; ++next) {
+      const absl::Status status =
+          Prepare(preparer, *next, batch.values<float>().subspan(shown.size() * sample, sample));
+      if (!status.ok() && !file.job.data().image().skip_unreadable()) return status;
+      if (status.ok()) {
+        shown.push_back(*next);
+      } else {
+        Notice(absl::StrCat("skipped ", status.message()));
+      }
+    }
+    ASSIGN_OR_RETURN(const Tensor logits, Predict(file, model, predictor, batch));
+    const int64_t classes = logits.shape()[1];
+    for (size_t row = 0; row < shown.size(); ++row, ++count) {
+      const std::span<const float> own = logits.values<float>().subspan(row * classes, classes);
+      const absl::StatusOr<std::string> top = DescribeTop(own, model.class_names());
+      RETURN_IF_ERROR(Annotate(shown[row], top.status()));
+      Print(absl::StrCat(Printable(shown[row]), "\n", *top));
+      if (keep) kept.insert(kept.end(), own.begin(), own.end());
+    }
+  }
+  if (count == 0) return Invalid(path, ": no image could be read");
+  return Tensor::Of({count, std::ssize(kept) / count}, kept);
+}
+
+}  // namespace sluice

@@ -1,0 +1,42 @@
+// What `model.weights` says beside its numbers: in a Hugging Face model folder, or in a file that we saved.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/tensor.h"
+#include "job/files/job.pb.h"
+#include "job/files/safetensors_file.h"
+#include "job/image/recipe.h"
+
+namespace sluice {
+
+struct Pretrained {
+  // Reads no tensor. Refuses a folder whose config.json describes another model than `model` in a way that
+  // the tensors' shapes would not show.
+  static absl::StatusOr<Pretrained> Open(const config::Model& model);
+
+  // Gives `keys` the mean and deviation that it lacks. With `all`, our own files give it the rest too.
+  void FillIn(config::Image& keys, bool all) const;
+  // A notice with the keys to set, if the weights were evaluated on other crops than `recipe` makes; or "".
+  std::string DescribeOtherEvaluation(const image::Recipe& recipe) const;
+
+  std::string path;  // For LoadSafetensors.
+  std::map<std::string, Shape> shapes;
+  std::vector<std::string> class_names;
+  // How their images were prepared for evaluation, as far as that is known.
+  config::Image image;
+  bool stretches = false;  // The whole image, to a square, which no key of `image` can say.
+  bool saved_by_us = false;
+};
+
+// What Pretrained::Open reads back.
+void RecordClassNames(const std::vector<std::string>& names, Metadata& metadata);
+void RecordPreprocessing(const image::Recipe& recipe, Metadata& metadata);
+
+// UTF-8 on one line: the name itself, or else with C's escapes.
+std::string Printable(const std::string& name);
+
+}  // namespace sluice

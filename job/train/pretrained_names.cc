@@ -1,0 +1,166 @@
+#include "job/train/pretrained_names.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <set>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+// The starts of names. # is a number, and so is $, which we count from 1 and they from 0. Rows that have one
+// name of ours are its parts along axis 0, in order.
+struct Rule {
+  std::string_view ours;
+  std::string_view theirs;
+};
+
+constexpr Rule kResNet[] = {
+    {"conv1.", "resnet.embedder.embedder.convolution."},
+    {"bn1.", "resnet.embedder.embedder.normalization."},
+    {"layer$.#.conv$.", "resnet.encoder.stages.$.layers.#.layer.$.convolution."},
+    {"layer$.#.bn$.", "resnet.encoder.stages.$.layers.#.layer.$.normalization."},
+    {"layer$.#.downsample.0.", "resnet.encoder.stages.$.layers.#.shortcut.convolution."},
+    {"layer$.#.downsample.1.", "resnet.encoder.stages.$.layers.#.shortcut.normalization."},
+    {"fc.", "classifier.1."},
+};
+
+constexpr Rule kVit[] = {
+    {"cls_token", "vit.embeddings.cls_token"},
+    {"pos_embed", "vit.embeddings.position_embeddings"},
+    {"patch_embed.proj.", "vit.embeddings.patch_embeddings.projection."},
+    {"blocks.#.norm1.", "vit.encoder.layer.#.layernorm_before."},
+    {"blocks.#.attn.qkv.", "vit.encoder.layer.#.attention.attention.query."},
+    {"blocks.#.attn.qkv.", "vit.encoder.layer.#.attention.attention.key."},
+    {"blocks.#.attn.qkv.", "vit.encoder.layer.#.attention.attention.value."},
+    {"blocks.#.attn.proj.", "vit.encoder.layer.#.attention.output.dense."},
+    {"blocks.#.norm2.", "vit.encoder.layer.#.layernorm_after."},
+    {"blocks.#.mlp.fc1.", "vit.encoder.layer.#.intermediate.dense."},
+    {"blocks.#.mlp.fc2.", "vit.encoder.layer.#.output.dense."},
+    {"norm.", "vit.layernorm."},
+    {"head.", "classifier."},
+};
+
+std::span<const Rule> RulesOf(bool is_vit) { return is_vit ? std::span<const Rule>(kVit) : kResNet; }
+
+bool IsNumber(char letter) { return letter == '#' || letter == '$'; }
+
+std::optional<std::string> Rewrite(std::string_view name, std::string_view from, std::string_view to,
+                                   int64_t shift) {
+  std::vector<int64_t> numbers;
+  for (const char letter : from) {
+    if (!IsNumber(letter)) {
+      if (!absl::ConsumePrefix(&name, {&letter, 1})) return std::nullopt;
+      continue;
+    }
+    const std::string_view digits = name.substr(0, name.find_first_not_of("0123456789"));
+    int number = 0;
+    if (!absl::SimpleAtoi(digits, &number)) return std::nullopt;
+    numbers.push_back(number + (letter == '$' ? shift : 0));
+    name.remove_prefix(digits.size());
+  }
+  std::string rewritten;
+  for (size_t next = 0; const char letter : to)
+    rewritten += IsNumber(letter) ? absl::StrCat(numbers[next++]) : std::string(1, letter);
+  return rewritten.append(name);
+}
+
+std::optional<std::string> OurName(const std::string& theirs, bool is_vit) {
+  for (const Rule& rule : RulesOf(is_vit)) {
+    if (std::optional<std::string> ours = Rewrite(theirs, rule.theirs, rule.ours, 1)) return ours;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Tensor> Join(const Tensors& weights, const std::vector<std::string>& parts) {
+  for (const std::string& part : parts) {
+    if (!weights.contains(part)) return Invalid("the weights do not fit the model; ", part, " is missing");
+  }
+  const Tensor& first = weights.at(parts[0]);
+  if (parts.size() == 1 || first.size() == 0 || first.shape().empty()) return first;
+  Shape shape = first.shape();
+  shape[0] *= std::ssize(parts);
+  Tensor whole(first.dtype(), shape);
+  for (int64_t i = 0; i < std::ssize(parts); ++i) {
+    const Tensor part = weights.at(parts[i]).Cast(first.dtype());
+    if (part.shape() != first.shape()) {
+      return Invalid("the weights do not fit the model; ", parts[i], " is ", ToString(part.shape()), ", but ",
+                     parts[0], " is ", ToString(first.shape()));
+    }
+    std::memcpy(static_cast<char*>(whole.data()) + i * part.bytes(), part.data(), part.bytes());
+  }
+  return whole;
+}
+
+Tensor PartOf(const Tensor& whole, int64_t index, int64_t parts) {
+  if (parts == 1) return whole;
+  Shape shape = whole.shape();
+  shape[0] /= parts;
+  Tensor part(whole.dtype(), shape);
+  std::memcpy(part.data(), static_cast<const char*>(whole.data()) + index * part.bytes(), part.bytes());
+  return part;
+}
+
+}  // namespace
+
+std::string Unwrapped(const std::string& name) {
+  std::string_view rest = name;
+  while (absl::ConsumePrefix(&rest, "module.") || absl::ConsumePrefix(&rest, "_orig_mod.")) {
+  }
+  return std::string(rest);
+}
+
+bool IsTransformersName(const std::string& name) {
+  const std::string plain = Unwrapped(name);
+  return plain.starts_with("resnet.embedder.") || plain.starts_with("vit.embeddings.");
+}
+
+std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit) {
+  std::vector<std::string> names;
+  for (const Rule& rule : RulesOf(is_vit)) {
+    if (const std::optional<std::string> theirs = Rewrite(ours, rule.ours, rule.theirs, -1))
+      names.push_back(*theirs);
+  }
+  return names;
+}
+
+absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit) {
+  Tensors theirs;
+  for (const auto& [name, tensor] : weights) {
+    if (!theirs.emplace(Unwrapped(name), tensor).second)
+      return Invalid("the weights hold ", Unwrapped(name), " twice, with different prefixes");
+  }
+  Tensors ours;
+  std::set<std::string> used;
+  for (const auto& [name, tensor] : theirs) {
+    if (used.contains(name)) continue;
+    const std::optional<std::string> own = OurName(name, is_vit);
+    const std::vector<std::string> parts = own ? TransformersNames(*own, is_vit) : std::vector<std::string>();
+    if (std::ranges::count(parts, name) == 0 || theirs.contains(*own)) {
+      ours[name] = tensor;
+      continue;
+    }
+    ASSIGN_OR_RETURN(ours[*own], Join(theirs, parts));
+    used.insert(parts.begin(), parts.end());
+  }
+  return ours;
+}
+
+Tensors ToTransformers(const Tensors& weights, bool is_vit) {
+  Tensors theirs;
+  for (const auto& [name, tensor] : weights) {
+    const std::vector<std::string> parts = TransformersNames(name, is_vit);
+    if (parts.empty()) theirs[name] = tensor;
+    for (int64_t i = 0; i < std::ssize(parts); ++i) theirs[parts[i]] = PartOf(tensor, i, std::ssize(parts));
+  }
+  return theirs;
+}
+
+}  // namespace sluice

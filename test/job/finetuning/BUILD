@@ -1,0 +1,13 @@
+cc_test(
+    name = "finetuning_test",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    tags = ["asan"],
+    deps = [
+        "//test/job/api:support",
+        "//test/job/files:scratch",
+        "@env//:gtest_main",
+    ],
+)
