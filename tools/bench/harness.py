@@ -118,12 +118,12 @@ def output_of(command: list[str]) -> str:
 
 
 def measure(command: list[str]) -> Report:
-    """The command's last line, and the processor time of all its processes from start to end."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    """The command's last line, with its time from start to end, and that of all its processes."""
+    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     report: Report = json.loads(output_of(command).splitlines()[-1])
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return report | {"total_cpu_ms": 1e3 * seconds}
+    return report | {"total_ms": 1e3 * (time.perf_counter() - start), "total_cpu_ms": 1e3 * seconds}
 
 
 def exported_job(model: str, folder: Path, *options: str) -> Path:

@@ -38,7 +38,11 @@ def contenders(photos: Path, threads: int, args: argparse.Namespace) -> dict[str
     def ours() -> Report:
         job = HERE / "loader.yaml"
         report = measure(sluice_bench(job, {**settings, "steps": args.steps}, "--data-only"))
-        return report | {"step_cpu_ms": report["total_cpu_ms"] / (WARM_UP_STEPS + args.steps)}
+        busy = report["total_cpu_ms"]
+        return report | {
+            "step_cpu_ms": busy / (WARM_UP_STEPS + args.steps),
+            "busy_cores": busy / report["total_ms"],
+        }
 
     theirs = script("pytorch_loader.py", photos, f"--workers={threads}", f"--steps={args.steps}")
     return {"Sluice": ours, "PyTorch": theirs}
@@ -53,14 +57,14 @@ def run(args: argparse.Namespace) -> None:
     print(
         f"A batch of 32 images with Swin's training transforms: the mean of {args.steps} batches.\n"
         f"{describe(results)}"
-        "Processor time is per batch, over all threads and processes; Sluice's also bears its start-up.\n"
+        "Processor time is per batch, over all threads and processes; Sluice's is of its whole run.\n"
     )
     rows = []
     for case, runs in results.items():
         row = {"Threads or workers": case.split()[-1], **{name: own.step() for name, own in runs.items()}}
         row["vs PyTorch"] = runs["Sluice"].speedup(runs["PyTorch"], TARGET)
         for name, own in runs.items():
-            busy = own.median("step_cpu_ms")
-            row[f"{name}'s processor time"] = f"{busy:.1f}, or {busy / own.median():.2f} cores"
+            busy, cores = own.median("step_cpu_ms"), own.median("busy_cores")
+            row[f"{name}'s processor time"] = f"{busy:.1f}, on {cores:.2f} cores"
         rows.append(row)
     print_rows(rows)

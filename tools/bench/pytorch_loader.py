@@ -55,6 +55,7 @@ def main() -> None:
         next(batches)
     seconds = {"step_ms": time.perf_counter() - start, "step_cpu_ms": processor_seconds() - busy}
     report = {name: 1e3 * total / args.steps for name, total in seconds.items()}
+    report["busy_cores"] = report["step_cpu_ms"] / report["step_ms"]
     print(
         json.dumps(
             {**report, "torch": torch.__version__, "timm": timm.__version__, "pillow": PIL.__version__}
