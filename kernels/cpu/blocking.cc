@@ -1,6 +1,9 @@
 #include "kernels/cpu/blocking.h"
 
 #include <array>
+#include <bit>
+#include <span>
+#include <utility>
 
 #include "kernels/cpu/vector/element_loops.h"
 
@@ -52,7 +55,7 @@ double MultiplyCycles(const Grid::Cell& cell, const VectorCode& code) {
 }
 
 void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c,
-                  const Lookahead& next) {
+                  Lookahead* next) {
   std::array<const float*, kTileRows> from{};
   std::array<float*, kTileRows> to{};
   TileProduct product{.a = from.data(),
@@ -61,16 +64,35 @@ void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b,
                       .b = b,
                       .c = to.data(),
                       .accumulate = c.accumulate,
-                      .epilogue = {.bias = c.bias}};
+                      .epilogue = {.bias = c.bias},
+                      .ahead = next};
   ForEachTile({0, a.rows}, [&](Range tile) {
     for (int64_t i = 0; i < tile.size; ++i) {
       from[i] = a.data + (tile.begin + i) * a.row_stride;
       to[i] = c.data + (tile.begin + i) * c.row_stride;
     }
     product.rows = static_cast<int>(tile.size);
-    product.ahead = ShareOfLookahead(next, tile, a.rows);
     code.gemm->multiply(product);
   });
+}
+
+void FetchAhead(Lookahead& ahead, const float* data, int64_t floats, int64_t runs, int64_t stride) {
+  if (floats <= 0 || runs <= 0 || ahead.count == Lookahead::kMostRegions) return;
+  // Gaps of less than a line save nothing.
+  if (stride < floats + kLineFloats) floats += stride * (std::exchange(runs, 1) - 1);
+  const auto first = reinterpret_cast<uintptr_t>(data);
+  const auto run = static_cast<uintptr_t>(RoundUp(floats, kLineFloats)) * sizeof(float);
+  const uintptr_t step = runs == 1 ? run : stride * sizeof(float);
+  ahead.regions[ahead.count++] = {first, first + run, first + runs * step, run, step};
+}
+
+void PaceFor(Lookahead& ahead, const VectorCode& code, int64_t rows, int64_t depth, int64_t columns) {
+  uint64_t bytes = 0;
+  for (const Lookahead::Region& region : std::span(ahead.regions, ahead.count))
+    bytes += (region.stop - region.next) / region.stride * region.run;
+  const int64_t steps = CeilDiv(rows, kTileRows) * depth * CeilDiv(columns, code.gemm->panel_width);
+  // As a power of two, it divides most runs.
+  ahead.pace = static_cast<int>(std::bit_ceil(std::min<uint64_t>((bytes + steps) / (steps + 1), kCacheLine)));
 }
 
 void AddLayers(const Context& context, const float* layers, int64_t stride, int count, int64_t size,

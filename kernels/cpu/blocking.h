@@ -84,19 +84,14 @@ struct Destination {
   bool accumulate = false;
   const float* bias = nullptr;
 };
-// C (+)= A B, on the calling thread. `next` is what the product after this one will read.
+// C (+)= A B, on the calling thread. `next` is what later products will read.
 void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b, const Destination& c,
-                  const Lookahead& next = {});
+                  Lookahead* next = nullptr);
 
-// The part of `next` to fetch during `tile` of a product of `rows`.
-inline Lookahead ShareOfLookahead(const Lookahead& next, Range tile, int64_t rows) {
-  // The last rows do it, slowly enough for main memory to keep up.
-  const int64_t fetching = std::min<int64_t>(rows, 16 * kTileRows);
-  const int64_t first = tile.begin - (rows - fetching);
-  if (first < 0 || next.size == 0) return {};
-  const int64_t each = next.size / fetching;
-  return {next.data + first * each, tile.size * each};
-}
+// Adds `runs` of `floats` each, `stride` apart.
+void FetchAhead(Lookahead& ahead, const float* data, int64_t floats, int64_t runs = 1, int64_t stride = 0);
+// Sets the pace at which all of it arrives during these products.
+void PaceFor(Lookahead& ahead, const VectorCode& code, int64_t rows, int64_t depth, int64_t columns);
 
 // Adds to `result` each of `count` arrays of `size` that lie `stride` apart.
 void AddLayers(const Context& context, const float* layers, int64_t stride, int count, int64_t size,

@@ -16,6 +16,9 @@ namespace {
 constexpr int64_t kDepth = 512;
 // With fewer channels, copying patches together is cheaper than following a pointer for each tap.
 constexpr int64_t kFewChannels = 8;
+// The last rows fetch the next weights, slowly enough for main memory to keep up.
+constexpr int64_t kFetchingRows = int64_t{16} * kTileRows;
+constexpr int64_t kManyRows = 256;
 constexpr int64_t kGatheredRows = int64_t{4} * kTileRows;
 
 // One axis of a product. Point p writes the pixel first_pixel + p * pixel_step, and tap t multiplies by the
@@ -173,17 +176,17 @@ class DirectConv final : public PackingKernel {
       const double cycles =
           MultiplyCycles(cell, code()) + static_cast<double>(cell.rows.size * channels_) / 2;
       const auto weights = static_cast<double>(cell.depth.size * cell.columns.size);
-      if (!options_.packed) return cycles + weights;
-      // Packed ones mostly arrive ahead of time. Then it counts that results cut by columns must move
-      // between cores, since their readers cut by rows.
-      return cycles + weights / 8 +
-             static_cast<double>(grid.column_parts > 1 ? cell.rows.size * cell.columns.size : 0);
+      // Results that are cut by columns must move between cores, since their readers cut by rows.
+      const int64_t moved = grid.column_parts > 1 ? cell.rows.size * cell.columns.size : 0;
+      return cycles + (options_.packed ? weights / 8 : weights) + static_cast<double>(moved);
     });
     phase.block_channels = EvenBlock(channels_, kDepth);
     phase.block_taps = EvenBlock(taps, (kDepth + kDepth / 8) / channels_);
     const int64_t depth = phase.block_taps * phase.block_channels;
-    // Packed weights share the cache with the block that is fetched next.
-    const int64_t budget = options_.packed ? kPackedFloats / 2 : kPackedFloats;
+    // The weights share the cache with the block that is fetched next. With many rows it counts for more that
+    // each block of columns reads them all.
+    const bool fetches = options_.packed || phase.grid.CellOf(0).rows.size < kManyRows;
+    const int64_t budget = fetches ? kPackedFloats / 2 : kPackedFloats;
     phase.block_columns = EvenBlock(phase.grid.CellOf(0).columns.size, budget / depth, unit);
     phase.panel_stride = SkewedStride(depth * unit);
     return phase;
@@ -217,53 +220,70 @@ class DirectConv final : public PackingKernel {
 
   void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
     const Grid::Cell cell = phase.grid.CellOf(part);
-    if (!options_.packed) {
-      ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
-        const Panels panels{packed_.In(args, part), block.columns.size, phase.panel_stride};
-        PackWeights(Input(args, 1), phase, block, panels);
-        MultiplyBlock(args, phase, part, cell.rows, block, panels, {});
-      });
-      return;
-    }
+    auto* weights = static_cast<float*>(args.inputs[1]);
     // Each block is multiplied once the next is known, so that it can fetch that one's weights.
-    const auto panels = [&](const Block& block) {
-      return PackedPanels(static_cast<float*>(args.inputs[1]), phase, block);
-    };
     std::optional<Block> waiting;
-    const auto multiply = [&](const Lookahead& next) {
-      if (waiting) MultiplyBlock(args, phase, part, cell.rows, *waiting, panels(*waiting), next);
+    const auto multiply = [&](Lookahead& next) {
+      if (!waiting) return;
+      const Panels panels = options_.packed
+                                ? PackedPanels(weights, phase, *waiting)
+                                : Panels{packed_.In(args, part), waiting->columns.size, phase.panel_stride};
+      if (!options_.packed) PackWeights(weights, phase, *waiting, panels);
+      PaceFor(next, code(), std::min(cell.rows.size, kFetchingRows), waiting->depth(), waiting->columns.size);
+      MultiplyBlock(args, phase, part, cell.rows, *waiting, panels, next);
     };
     ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
-      multiply({panels(block).data, block.depth() * block.columns.size});
+      Lookahead next = WeightsOf(weights, phase, block);
+      multiply(next);
       waiting = block;
     });
-    multiply({});
+    Lookahead nothing;
+    multiply(nothing);
+  }
+
+  // The first of the block's weights for one of its taps.
+  const float* MatrixOf(const float* weights, const Phase& phase, const Block& block, int64_t tap) const {
+    const int64_t y =
+        phase.y.first_weight + (block.taps.begin + tap) / phase.patches.x.taps * phase.y.weight_step;
+    const int64_t x =
+        phase.x.first_weight + (block.taps.begin + tap) % phase.patches.x.taps * phase.x.weight_step;
+    const int64_t row = (y * shape_.input.x.taps + x) * shape_.input.channels +
+                        (gradient_ ? block.columns : block.channels).begin;
+    return weights + row * shape_.out_channels + (gradient_ ? block.channels : block.columns).begin;
+  }
+
+  Lookahead WeightsOf(float* weights, const Phase& phase, const Block& block) const {
+    Lookahead ahead;
+    if (options_.packed) {
+      FetchAhead(ahead, PackedPanels(weights, phase, block).data, block.depth() * block.columns.size);
+      return ahead;
+    }
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      FetchAhead(ahead, MatrixOf(weights, phase, block, tap),
+                 (gradient_ ? block.channels : block.columns).size,
+                 (gradient_ ? block.columns : block.channels).size, shape_.out_channels);
+    }
+    return ahead;
   }
 
   void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
-    const auto& [taps, channels, columns] = block;
-    const int64_t stride = shape_.out_channels;
-    for (int64_t i = 0; i < taps.size; ++i) {
-      const int64_t y = phase.y.first_weight + (taps.begin + i) / phase.patches.x.taps * phase.y.weight_step;
-      const int64_t x = phase.x.first_weight + (taps.begin + i) % phase.patches.x.taps * phase.x.weight_step;
-      const float* matrix = weights + (y * shape_.input.x.taps + x) * shape_.input.channels * stride;
-      const Range rows{i * channels.size, channels.size};
-      if (gradient_) {
-        code().gemm->pack_transposed(matrix + columns.begin * stride + channels.begin, stride, rows, panels);
-      } else {
-        code().gemm->pack(matrix + channels.begin * stride + columns.begin, stride, rows, panels);
-      }
+    const auto pack = gradient_ ? code().gemm->pack_transposed : code().gemm->pack;
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      pack(MatrixOf(weights, phase, block, tap), shape_.out_channels,
+           {tap * block.channels.size, block.channels.size}, panels);
     }
   }
 
-  // What a tile that begins at `point` reads through one tap, if its points are in one row.
-  Lookahead PixelsAt(const Patches& patches, const float* images, const Point& point, const Tap& tap) const {
+  // Adds what a tile that begins at `point` reads through one tap, if its points are in one row.
+  void FetchPixels(Lookahead& ahead, const Patches& patches, const float* images, const Point& point,
+                   const Tap& tap, Range wanted) const {
     const auto [y, x, channels] = patches;
     const int64_t size = shape_.batch * y.pixels * x.pixels * channels;
     const int64_t row = point.image * y.pixels + y.origin + point.y * y.step;
     const int64_t first =
-        std::clamp<int64_t>((row * x.pixels + x.origin + point.x * x.step) * channels + tap.offset, 0, size);
-    return {images + first, std::min(kTileRows * x.step * channels, size - first)};
+        (row * x.pixels + x.origin + point.x * x.step) * channels + tap.offset + wanted.begin;
+    if (first >= 0 && first < size)
+      FetchAhead(ahead, images + first, wanted.size, kTileRows, x.step * channels);
   }
 
   // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
@@ -285,7 +305,7 @@ class DirectConv final : public PackingKernel {
   }
 
   void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
-                     const Panels& panels, const Lookahead& next) const {
+                     const Panels& panels, Lookahead& next) const {
     const Patches& patches = phase.patches;
     const std::span<const Tap> taps = std::span(phase.taps).subspan(block.taps.begin, block.taps.size);
     const bool gathered = channels_ < kFewChannels && !taps.empty();
@@ -301,6 +321,7 @@ class DirectConv final : public PackingKernel {
     const bool last = block.taps.begin + block.taps.size == std::ssize(phase.taps) &&
                       block.channels.begin + block.channels.size == channels_;
     if (!taps.empty()) std::fill_n(spare, product.depth, 0.0F);
+    Lookahead pixels;
     Point point(patches, rows.begin);
     ForEachBlock(rows, gathered ? kGatheredRows : rows.size, [&](Range some) {
       if (gathered)
@@ -320,9 +341,13 @@ class DirectConv final : public PackingKernel {
         if (!product.accumulate)
           product.epilogue = EpilogueAt(args, false, block.columns.begin, results[0] - Output(args));
         product.epilogue.relu = options_.relu && last;
-        product.ahead = ShareOfLookahead(next, {some.begin - rows.begin + tile.begin, tile.size}, rows.size);
-        if (product.ahead.size == 0 && !gathered && !taps.empty() && block.channels.size == channels_)
-          product.ahead = PixelsAt(patches, Input(args, 0), point, taps[0]);
+        const bool late = rows.begin + rows.size - some.begin - tile.begin <= kFetchingRows;
+        product.ahead = late && next.first < next.count ? &next : &pixels;
+        pixels.first = pixels.count = 0;
+        if (product.ahead == &pixels && !gathered && !taps.empty())
+          FetchPixels(pixels, patches, Input(args, 0), point, taps[0], block.channels);
+        if (pixels.pace == 0 && pixels.count > 0)
+          PaceFor(pixels, code(), kTileRows, product.segments * product.depth, panels.width);
         code().gemm->multiply(product);
       });
     });

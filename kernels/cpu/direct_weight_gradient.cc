@@ -1,4 +1,6 @@
 // dw is the transposed matrix of patches times dy: a sum over pixels, taken a block at a time.
+#include <optional>
+
 #include "kernels/cpu/blocking.h"
 #include "kernels/cpu/direct_conv.h"
 
@@ -7,6 +9,8 @@ namespace {
 
 constexpr int64_t kBlockPixels = 128;
 constexpr int64_t kBlockRows = 384;
+// Cores that add to parts of one row take lines from each other, by their prefetchers.
+constexpr int64_t kSharedRowCycles = 1000;
 
 class DirectWeightGradient final : public CpuKernel {
  public:
@@ -18,10 +22,14 @@ class DirectWeightGradient final : public CpuKernel {
     grid_ = ChooseGrid(whole, context.threads, true, [&](const Grid& grid, const Grid::Cell& cell) {
       const int64_t copied = cell.depth.size * (cell.rows.size + cell.columns.size);
       const int64_t added = grid.layers > 1 ? 2 * cell.rows.size * cell.columns.size : 0;
-      return MultiplyCycles(cell, code()) + static_cast<double>(copied + added) / 2;
+      const int64_t shared = grid.column_parts > 1
+                                 ? kSharedRowCycles * cell.rows.size * CeilDiv(cell.depth.size, kBlockPixels)
+                                 : 0;
+      return MultiplyCycles(cell, code()) + static_cast<double>(copied + added) / 2 +
+             static_cast<double>(shared);
     });
     const Grid::Cell cell = grid_.CellOf(0);
-    block_pixels_ = EvenBlock(cell.depth.size, kBlockPixels);
+    block_pixels_ = EvenBlock(cell.depth.size, kBlockPixels, 4);
     block_rows_ = EvenBlock(cell.rows.size, kBlockRows, kTileRows);
     block_columns_ = EvenBlock(cell.columns.size, kPackedFloats / kBlockPixels, unit);
     panel_stride_ = SkewedStride(block_pixels_ * unit);
@@ -38,30 +46,64 @@ class DirectWeightGradient final : public CpuKernel {
   }
 
  private:
+  struct Block {
+    Range rows;
+    Range columns;
+    Range pixels;
+  };
+
   void RunCell(const KernelArgs& args, int part) const {
     const Grid::Cell cell = grid_.CellOf(part);
-    const float* dy = Input(args, 1);
-    float* dw = cell.layer == 0 ? Output(args) : layers_.In(args, cell.layer - 1);
-    float* gathered = gathered_.In(args, part);
-    const int64_t stride = SkewedStride(block_rows_);
+    // Each block is multiplied once the next is known, so that it can fetch that one's operands.
+    std::optional<Block> waiting;
     ForEachBlock(cell.columns, block_columns_, [&](Range columns) {
-      const Panels panels{packed_.In(args, part), columns.size, panel_stride_};
       ForEachBlock(cell.depth, block_pixels_, [&](Range pixels) {
-        if (transposed_dy_) {
-          code().gemm->pack_transposed(dy + columns.begin * grid_.depth + pixels.begin, grid_.depth,
-                                       {0, pixels.size}, panels);
-        } else {
-          code().gemm->pack(dy + pixels.begin * grid_.columns + columns.begin, grid_.columns,
-                            {0, pixels.size}, panels);
-        }
         ForEachBlock(cell.rows, block_rows_, [&](Range rows) {
-          code().gemm->gather(patches_, Input(args, 0), pixels, rows, gathered, stride);
-          MultiplyRows(code(), {gathered, rows.size, pixels.size, 1, stride}, panels,
-                       {dw + rows.begin * grid_.columns + columns.begin, grid_.columns,
-                        pixels.begin > cell.depth.begin});
+          const Block block{rows, columns, pixels};
+          if (waiting) Multiply(args, part, cell, *waiting, OperandsOf(args, cell, block));
+          waiting = block;
         });
       });
     });
+    if (waiting) Multiply(args, part, cell, *waiting, {});
+  }
+
+  Lookahead OperandsOf(const KernelArgs& args, const Grid::Cell& cell, const Block& block) const {
+    const auto& [rows, columns, pixels] = block;
+    Lookahead ahead;
+    if (rows.begin == cell.rows.begin && !transposed_dy_) {
+      FetchAhead(ahead, Input(args, 1) + pixels.begin * grid_.columns + columns.begin, columns.size,
+                 pixels.size, grid_.columns);
+    }
+    // Only where the patches are the pixels themselves. Elsewhere each pixel is used several times.
+    const auto& [y, x, channels] = patches_;
+    if (y.taps * x.taps == 1 && y.pixels == y.points && x.pixels == x.points)
+      FetchAhead(ahead, Input(args, 0) + pixels.begin * channels + rows.begin, rows.size, pixels.size,
+                 channels);
+    return ahead;
+  }
+
+  void Multiply(const KernelArgs& args, int part, const Grid::Cell& cell, const Block& block,
+                Lookahead next) const {
+    const auto& [rows, columns, pixels] = block;
+    const float* dy = Input(args, 1);
+    const Panels panels{packed_.In(args, part), columns.size, panel_stride_};
+    if (rows.begin == cell.rows.begin && transposed_dy_) {
+      code().gemm->pack_transposed(dy + columns.begin * grid_.depth + pixels.begin, grid_.depth,
+                                   {0, pixels.size}, panels);
+    } else if (rows.begin == cell.rows.begin) {
+      code().gemm->pack(dy + pixels.begin * grid_.columns + columns.begin, grid_.columns, {0, pixels.size},
+                        panels);
+    }
+    float* gathered = gathered_.In(args, part);
+    const int64_t stride = SkewedStride(block_rows_);
+    code().gemm->gather(patches_, Input(args, 0), pixels, rows, gathered, stride);
+    float* dw = cell.layer == 0 ? Output(args) : layers_.In(args, cell.layer - 1);
+    PaceFor(next, code(), rows.size, pixels.size, columns.size);
+    MultiplyRows(
+        code(), {gathered, rows.size, pixels.size, 1, stride}, panels,
+        {dw + rows.begin * grid_.columns + columns.begin, grid_.columns, pixels.begin > cell.depth.begin},
+        &next);
   }
 
   Patches patches_;

@@ -50,7 +50,10 @@ class CpuKernel : public Kernel {
   };
   template <typename T>
   Scratch<T> Reserve(int64_t count, int64_t parts = 1) {
-    const Scratch<T> scratch{workspace_bytes_, RoundUp(count * static_cast<int64_t>(sizeof(T)), kCacheLine)};
+    // A core's prefetchers run on past the end of its copy, and would take lines away from the next core.
+    constexpr int64_t kGap = 16 << 10;
+    const int64_t bytes = RoundUp(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
+    const Scratch<T> scratch{workspace_bytes_, bytes + (parts > 1 && bytes > 0 ? kGap : 0)};
     workspace_bytes_ += scratch.stride * parts;
     return scratch;
   }

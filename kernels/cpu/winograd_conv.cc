@@ -178,31 +178,63 @@ class WinogradConv final : public WinogradKernel<PackingKernel> {
       }
       ForEachBlock(cell.columns, blocks_.columns, [&](Range columns) {
         ForEachBlock(cell.depth, blocks_.channels, [&](Range channels) {
+          Lookahead later;
           if (options_.packed) {
             MultiplyPlanes(args, part, tiles.size, channels, columns.size,
-                           static_cast<float*>(args.inputs[1]) + columns.begin * grid_.depth, packed_plane());
+                           static_cast<float*>(args.inputs[1]) + columns.begin * grid_.depth, packed_plane(),
+                           later);
             return;
           }
           float* weights = weights_.scratch.In(args, part);
           if (!blocks_.resident || tiles.begin == cell.rows.begin)
             SpreadWeights(Input(args, 1), taps_.In(args, part), channels, columns, weights, weights_.stride);
-          MultiplyPlanes(args, part, tiles.size, channels, columns.size, weights, weights_.stride);
+          FetchNextWeights(later, Input(args, 1), cell, channels, columns);
+          PaceFor(later, code(), tiles.size, kPlanes * channels.size, columns.size);
+          MultiplyPlanes(args, part, tiles.size, channels, columns.size, weights, weights_.stride, later);
         });
         CollectOutputs(args, part, tiles, columns);
       });
     });
   }
 
+  // The first of a block's weights for one tap.
+  const float* MatrixOf(const float* weights, int64_t tap, Range channels, Range columns) const {
+    return weights + tap * grid_.depth * grid_.columns +
+           (gradient_ ? columns.begin * grid_.depth + channels.begin
+                      : channels.begin * grid_.columns + columns.begin);
+  }
+
+  // Those of the cell's next block, if it has one.
+  void FetchNextWeights(Lookahead& ahead, const float* weights, const Grid::Cell& cell, Range channels,
+                        Range columns) const {
+    const auto next = [](Range block, Range all) {
+      const int64_t begin = block.begin + block.size;
+      return Range{begin, std::min(block.size, all.begin + all.size - begin)};
+    };
+    channels = next(channels, cell.depth);
+    if (channels.size == 0) {
+      channels = {0, blocks_.channels};
+      columns = next(columns, cell.columns);
+    }
+    for (int64_t tap = 0; tap < kTaps && columns.size > 0; ++tap) {
+      FetchAhead(ahead, MatrixOf(weights, tap, channels, columns), (gradient_ ? channels : columns).size,
+                 (gradient_ ? columns : channels).size, gradient_ ? grid_.depth : grid_.columns);
+    }
+  }
+
+  // Once nothing is left of `later`, each plane fetches the weights of the next.
   void MultiplyPlanes(const KernelArgs& args, int part, int64_t tiles, Range channels, int64_t columns,
-                      float* weights, int64_t stride) const {
+                      float* weights, int64_t stride, Lookahead& later) const {
+    Lookahead next;
     for (int64_t plane = 0; plane < kPlanes; ++plane) {
       const float* inputs = inputs_.scratch.In(args, part) + plane * inputs_.stride + channels.begin;
       float* outputs = outputs_.scratch.In(args, part) + plane * outputs_.stride;
-      MultiplyRows(
-          code(), {inputs, tiles, channels.size, grid_.depth, 1},
-          {weights + plane * stride, columns, channels.size * panel_width()},
-          {outputs, columns, channels.begin > 0},
-          {weights + (plane + 1) % kPlanes * stride, plane + 1 < kPlanes ? channels.size * columns : 0});
+      next.first = next.count = 0;
+      if (plane + 1 < kPlanes) FetchAhead(next, weights + (plane + 1) * stride, channels.size * columns);
+      PaceFor(next, code(), tiles, channels.size, columns);
+      MultiplyRows(code(), {inputs, tiles, channels.size, grid_.depth, 1},
+                   {weights + plane * stride, columns, channels.size * panel_width()},
+                   {outputs, columns, channels.begin > 0}, later.first < later.count ? &later : &next);
     }
   }
 
@@ -224,15 +256,10 @@ class WinogradConv final : public WinogradKernel<PackingKernel> {
                      int64_t stride) const {
     std::array<const float*, kTaps> square{};
     for (int64_t tap = 0; tap < kTaps; ++tap) {
-      const float* matrix = weights + tap * grid_.depth * grid_.columns;
       const Panels panels{taps + tap * tap_stride_, columns.size, channels.size * panel_width()};
-      if (gradient_) {
-        code().gemm->pack_transposed(matrix + columns.begin * grid_.depth + channels.begin, grid_.depth,
-                                     {0, channels.size}, panels);
-      } else {
-        code().gemm->pack(matrix + channels.begin * grid_.columns + columns.begin, grid_.columns,
-                          {0, channels.size}, panels);
-      }
+      (gradient_ ? code().gemm->pack_transposed : code().gemm->pack)(
+          MatrixOf(weights, tap, channels, columns), gradient_ ? grid_.depth : grid_.columns,
+          {0, channels.size}, panels);
       square[gradient_ ? kTaps - 1 - tap : tap] = panels.data;
     }
     code().winograd->spread_weight(square.data(), {0, channels.size * columns.size}, planes, stride);

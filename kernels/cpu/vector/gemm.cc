@@ -112,11 +112,32 @@ void Gather(const Patches& patches, const float* images, Range rows, Range colum
   }
 }
 
-// Walks through a Lookahead, a few bytes for each step of a product's depth.
+// The steps of a product's depth during which one stretch of memory is fetched. To look for the end of a run
+// at every step would cost a twelfth of the speed.
+constexpr int64_t kStretchSteps = 32;
+constexpr int kUnrolledSteps = 4;
+// Those for each line that is fetched. With narrow panels, memory could not deliver one for every step.
+constexpr int kFetchSteps = kPanelVectors > 2 ? 1 : 2;
+
+// An address that moves on by `step` for each step of a product's depth.
 struct Fetcher {
-  const char* next;
-  int64_t step;
+  uintptr_t next;
+  uintptr_t step;
 };
+
+SLUICE_PORTABLE Fetcher TakeStretch(const TileProduct& product, int64_t steps) {
+  Lookahead* const ahead = product.ahead;
+  if (ahead == nullptr || ahead->first == ahead->count) return {reinterpret_cast<uintptr_t>(&product), 0};
+  Lookahead::Region& region = ahead->regions[ahead->first];
+  const Fetcher fetcher{region.next,
+                        static_cast<uintptr_t>(Min(ahead->pace, kLineFloats * sizeof(float) / kFetchSteps))};
+  region.next += steps * fetcher.step;
+  if (region.next < region.run_end) return fetcher;
+  region.run_end += region.stride;
+  region.next = region.run_end - region.run;
+  if (region.next == region.stop) ++ahead->first;
+  return fetcher;
+}
 
 // The row of terms that the sums of row `i` are added to.
 SLUICE_PORTABLE const float* Addends(const TileProduct& product, const float* first, int i) {
@@ -145,64 +166,100 @@ SLUICE_PORTABLE void ForEachSum(Visit visit) {
   }
 }
 
-// One panel. Nearly all the time of a convolution is spent in the loop over k.
-template <int kRows, int kVectors>
-__attribute__((flatten)) void MultiplyPanel(const TileProduct& product, const float* b, int64_t column,
-                                            Fetcher& fetcher) {
-  const float* addends = product.accumulate ? product.c[0] : product.epilogue.residual;
-  const auto each = [](auto visit) { ForEachSum<kRows, kVectors>(visit); };
-  each([&](int i, int j) {
-    if (j * kLanes % kLineFloats != 0) return;
-    // For writing, since another core may hold the line. CPUs without this instruction skip it.
-    asm volatile("prefetchw %0" : : "m"(product.c[i][column + j * kLanes]));
-    if (addends != nullptr && addends != product.c[0])
-      __builtin_prefetch(Addends(product, addends, i) + column + j * kLanes);
-  });
-  Vector sums[kRows][kVectors] = {};
-  const int64_t step = product.a_step;
-  Fetcher ahead = fetcher;
-  for (int64_t segment = 0; segment < product.segments; ++segment) {
-    const float* a[kRows];
-#pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) a[i] = product.a[segment * kTileRows + i];
-    const float* const end = b + product.depth * kVectors * kLanes;
-    int64_t k = 0;
-#pragma GCC unroll 2
-    for (; b != end; b += kVectors * kLanes, k += step, ahead.next += ahead.step) {
+// Left to itself, the compiler moves the sums of unrolled steps from one register to another, and spills.
+SLUICE_PORTABLE void AddProduct(Vector& sum, float left, const Vector& right) {
+#ifdef __FMA__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left - Vector{}), "v"(right));
+#else
+  sum += left * right;
+#endif
+}
+
+// Adds so many steps of the depth, and moves `b` and `k` past them.
+template <int kRows, int kVectors, int kUnrolled>
+SLUICE_PORTABLE void AddSteps(Vector (&sums)[kRows][kVectors], const float* const (&a)[kRows], int64_t step,
+                              int64_t& k, const float*& b, int64_t steps, Fetcher ahead) {
+  for (const float* const end = b + steps * kVectors * kLanes; b != end;) {
+#pragma GCC unroll 4
+    for (int unrolled = 0; unrolled < kUnrolled; ++unrolled, b += kVectors * kLanes, k += step) {
       // Hides how k moves, or the compiler would step a pointer for each row in place of one index.
-      asm("" : "+r"(k));
-      __builtin_prefetch(ahead.next, 0, 2);
+      asm volatile("" : "+r"(k));
+      if (kUnrolled > 1 && unrolled % kFetchSteps == 0) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point at nothing.
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead.next), 0, 2);
+        ahead.next += ahead.step * kFetchSteps;
+      }
       Vector right[kVectors];
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) right[j] = Load(b + j * kLanes);
-      each([&](int i, int j) { sums[i][j] += a[i][k] * right[j]; });
+      ForEachSum<kRows, kVectors>([&](int i, int j) { AddProduct(sums[i][j], a[i][k], right[j]); });
     }
   }
-  fetcher = ahead;
+}
 
-  if (product.b.width - column < kVectors * kLanes) {
-    float spilled[kRows * kPanelWidth];
-    each([&](int i, int j) { Store(sums[i][j], &spilled[i * kPanelWidth + j * kLanes]); });
-    return StoreRagged(product, spilled, addends, column);
-  }
-  if (const float* bias = product.epilogue.bias)
-    each([&](int i, int j) { sums[i][j] += Load(bias + column + j * kLanes); });
-  if (addends != nullptr)
-    each([&](int i, int j) { sums[i][j] += Load(Addends(product, addends, i) + column + j * kLanes); });
-  if (product.epilogue.relu) each([&](int i, int j) { sums[i][j] = Rectify(sums[i][j]); });
+// The panels from `column` to `end`. Nearly all the time of a convolution is spent here.
+template <int kRows, int kVectors>
+__attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& product, int64_t column,
+                                                       int64_t end) {
+  const float* const addends = product.accumulate ? product.c[0] : product.epilogue.residual;
+  const bool apart = addends != nullptr && addends != product.c[0];
+  const auto each = [](auto visit) { ForEachSum<kRows, kVectors>(visit); };
   float* c[kRows];
 #pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) c[i] = product.c[i] + column;
-  each([&](int i, int j) { Store(sums[i][j], c[i] + j * kLanes); });
+  for (int i = 0; i < kRows; ++i) c[i] = product.c[i];
+  const float* panel = product.b.data + column / kPanelWidth * product.b.stride;
+  for (; column < end; column += kPanelWidth, panel += product.b.stride) {
+    each([&](int i, int j) {
+      // For writing, since another core may hold the line. CPUs without this instruction skip it.
+      if (j * kLanes % kLineFloats == 0) asm volatile("prefetchw %0" : : "m"(c[i][column + j * kLanes]));
+    });
+    if (apart) {
+      each([&](int i, int j) {
+        if (j * kLanes % kLineFloats == 0)
+          __builtin_prefetch(Addends(product, addends, i) + column + j * kLanes);
+      });
+    }
+    Vector sums[kRows][kVectors] = {};
+    const float* b = panel;
+    for (int64_t segment = 0; segment < product.segments; ++segment) {
+      const float* a[kRows];
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows; ++i) a[i] = product.a[segment * kTileRows + i];
+      int64_t k = 0;
+      int64_t left = product.depth;
+      while (left >= kUnrolledSteps) {
+        const int64_t steps = Min(left & -kUnrolledSteps, kStretchSteps);
+        AddSteps<kRows, kVectors, kUnrolledSteps>(sums, a, product.a_step, k, b, steps,
+                                                  TakeStretch(product, steps));
+        left -= steps;
+      }
+      AddSteps<kRows, kVectors, 1>(sums, a, product.a_step, k, b, left, {});
+    }
+
+    if (product.b.width - column < kVectors * kLanes) {
+      float spilled[kRows * kPanelWidth];
+      each([&](int i, int j) { Store(sums[i][j], &spilled[i * kPanelWidth + j * kLanes]); });
+      return StoreRagged(product, spilled, addends, column);
+    }
+    if (const float* bias = product.epilogue.bias)
+      each([&](int i, int j) { sums[i][j] += Load(bias + column + j * kLanes); });
+    if (apart) {
+      each([&](int i, int j) { sums[i][j] += Load(Addends(product, addends, i) + column + j * kLanes); });
+    } else if (addends != nullptr) {
+      each([&](int i, int j) { sums[i][j] += Load(c[i] + column + j * kLanes); });
+    }
+    if (product.epilogue.relu) each([&](int i, int j) { sums[i][j] = Rectify(sums[i][j]); });
+    each([&](int i, int j) { Store(sums[i][j], c[i] + column + j * kLanes); });
+  }
 }
 
 template <int kRows, int kVectors = kPanelVectors>
-void MultiplyFittingPanel(const TileProduct& product, const float* b, int64_t column, Fetcher& fetcher) {
+void MultiplyLastPanel(const TileProduct& product, int64_t column) {
   if constexpr (kVectors > 1) {
     if (product.b.width - column <= (kVectors - 1) * kLanes)
-      return MultiplyFittingPanel<kRows, kVectors - 1>(product, b, column, fetcher);
+      return MultiplyLastPanel<kRows, kVectors - 1>(product, column);
   }
-  MultiplyPanel<kRows, kVectors>(product, b, column, fetcher);
+  MultiplyPanels<kRows, kVectors>(product, column, product.b.width);
 }
 
 template <int kRows = kTileRows>
@@ -210,16 +267,9 @@ void Multiply(const TileProduct& product) {
   if constexpr (kRows > 1) {
     if (product.rows < kRows) return Multiply<kRows - 1>(product);
   }
-  Fetcher fetcher{reinterpret_cast<const char*>(&product), 0};
-  const int64_t steps = (product.b.width + kPanelWidth - 1) / kPanelWidth * product.segments * product.depth;
-  if (product.ahead.size > 0 && steps > 0) {
-    fetcher = {reinterpret_cast<const char*>(product.ahead.data),
-               Min(product.ahead.size, kLineFloats * steps) * int64_t{sizeof(float)} / steps};
-  }
-  for (int64_t column = 0; column < product.b.width; column += kPanelWidth) {
-    MultiplyFittingPanel<kRows>(product, product.b.data + column / kPanelWidth * product.b.stride, column,
-                                fetcher);
-  }
+  const int64_t whole = product.b.width / kPanelWidth * kPanelWidth;
+  MultiplyPanels<kRows, kPanelVectors>(product, 0, whole);
+  if (whole < product.b.width) MultiplyLastPanel<kRows>(product, whole);
 }
 
 }  // namespace

@@ -91,10 +91,22 @@ struct Epilogue {
   bool relu = false;
 };
 
-// Memory that is fetched into the cache, a little at a time, while a product is computed.
+// Memory that is fetched into the cache, a little at a time, while products are computed. They use it up.
 struct Lookahead {
-  const float* data = nullptr;
-  int64_t size = 0;
+  // Runs of bytes, `stride` apart. Addresses are numbers, since they may lie beyond any buffer.
+  struct Region {
+    uintptr_t next = 0;
+    uintptr_t run_end = 0;
+    uintptr_t stop = 0;  // Where a run after the last would begin.
+    uintptr_t run = 0;
+    uintptr_t stride = 0;
+  };
+  static constexpr int kMostRegions = 10;
+
+  Region regions[kMostRegions];
+  int first = 0;
+  int count = 0;
+  int pace = 0;  // In bytes, for each step of a product's depth.
 };
 
 // Up to kTileRows rows of C (+)= A B. Each row of A comes in `segments` pieces of `depth` elements.
@@ -108,7 +120,7 @@ struct TileProduct {
   int rows = kTileRows;
   bool accumulate = false;
   Epilogue epilogue;  // With `accumulate` it has no residual.
-  Lookahead ahead;
+  Lookahead* ahead = nullptr;
 };
 
 // Writes one pixel from its sums.
