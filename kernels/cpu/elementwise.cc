@@ -1,4 +1,6 @@
+#include <array>
 #include <cstring>
+#include <span>
 
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/runs.h"
@@ -27,6 +29,12 @@ class ElementwiseKernel final : public CpuKernel {
 
  private:
   using Step = TileProgram::Step;
+  static constexpr int64_t kCachedElements = 1 << 14;
+  static constexpr size_t kMostFetched = 16;
+
+  static void* TensorOf(const KernelArgs& args, size_t slot) {
+    return slot < args.inputs.size() ? args.inputs[slot] : args.outputs[slot - args.inputs.size()];
+  }
 
   void RunPart(const KernelArgs& args, int part) const {
     void** slots = slots_.In(args, part);
@@ -37,19 +45,26 @@ class ElementwiseKernel final : public CpuKernel {
     for (const Step& step : program_.scalar_steps) Run(step, args, slots, {0, 1});
     for (const Step& step : program_.invariant_steps) Run(step, args, slots, {0, program_.tile});
 
+    // Small tensors are in the cache already, and an output over an input comes with it.
+    std::array<int, kMostFetched> fetched{};
+    size_t fetched_count = 0;
+    for (const size_t slot : program_.streamed) {
+      const bool in_place =
+          slot >= args.inputs.size() && std::ranges::count(args.inputs, TensorOf(args, slot)) > 0;
+      if (size_ > kCachedElements && !in_place && fetched_count < fetched.size())
+        fetched[fetched_count++] = static_cast<int>(slot);
+    }
+
     const Range tiles = ShareOf(CeilDiv(size_, program_.tile), parts_, part);
     for (int64_t tile = tiles.begin; tile < tiles.begin + tiles.size; ++tile) {
       const int64_t begin = tile * program_.tile;
-      for (const size_t slot : program_.streamed) {
-        void* tensor =
-            slot < args.inputs.size() ? args.inputs[slot] : args.outputs[slot - args.inputs.size()];
-        slots[slot] = static_cast<std::byte*>(tensor) + begin * widths_[slot];
-      }
+      for (const size_t slot : program_.streamed)
+        slots[slot] = static_cast<std::byte*>(TensorOf(args, slot)) + begin * widths_[slot];
       const int64_t steps = std::ssize(program_.tile_steps);
       const int64_t share = CeilDiv(program_.tile, steps * kLineFloats) * kLineFloats;
       for (int64_t i = 0; i < steps; ++i) {
         // Memory would stand idle in the steps that use only registers, so each fetches some of a later tile.
-        for (const int slot : program_.streamed) {
+        for (const int slot : std::span(fetched.data(), fetched_count)) {
           const int64_t first = (2 * program_.tile + i * share) * widths_[slot];
           for (int64_t at = first; at < first + share * widths_[slot]; at += kCacheLine) {
             __builtin_prefetch(static_cast<const std::byte*>(slots[slot]) + at);

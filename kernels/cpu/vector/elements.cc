@@ -19,8 +19,14 @@ template <typename Out, typename In, auto kFormula, typename First = In>
 void Loop(void* out, const void* a, const void* b, const void* c, int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
-    static_cast<Out*>(out)[i] = static_cast<Out>(kFormula(
-        static_cast<const First*>(a)[i], static_cast<const In*>(b)[i], static_cast<const In*>(c)[i]));
+    const auto value =
+        kFormula(static_cast<const First*>(a)[i], static_cast<const In*>(b)[i], static_cast<const In*>(c)[i]);
+    // GCC does not vectorise a conversion from bool.
+    if constexpr (__is_same(decltype(value), const bool) && __is_same(Out, float)) {
+      static_cast<Out*>(out)[i] = BitCast<float>(-static_cast<uint32_t>(value) & BitCast<uint32_t>(1.0F));
+    } else {
+      static_cast<Out*>(out)[i] = static_cast<Out>(value);
+    }
   }
 }
 
