@@ -44,8 +44,10 @@ void Absorb(Rewriter& rewriter, int index) {
   Graph& graph = rewriter.graph();
   Node product = rewriter.node(index);
   std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index);
-  // In the backward pass, batch norm's kernels take the sums.
-  if (!trail || product.origin.role != Role::kForward) return;
+  // Of the backward pass, only an image's gradient gains: a sum with another path's then hides in the
+  // product.
+  const bool backward = product.origin.role != Role::kForward;
+  if (!trail || (backward && (product.op != &ops::kConvGradInput || product.attrs.Int("groups") > 1))) return;
   // No 16-bit kernel has an epilogue.
   if (graph.type(product.inputs[0]).dtype != DType::kF32) return;
   const Shape vector{trail->channels()};
@@ -56,6 +58,8 @@ void Absorb(Rewriter& rewriter, int index) {
     const bool relu = ops::SoleScalarOp(graph, rewriter.node(*next)) == ScalarOp::kRelu;
     const std::optional<ValueId> term = TermAddedTo(rewriter.node(*next), trail->value());
     const bool plain = product.inputs.size() == 2;
+    // To wait for the term would keep this gradient's operands alive.
+    if (backward && term && rewriter.producer(*term) > index) break;
     if (relu) {
       product.attrs.Set("relu", 1);
     } else if (term && plain && trail->IsPerChannel(*term) && graph.type(*term).size() == vector[0]) {

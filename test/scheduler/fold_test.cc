@@ -99,6 +99,17 @@ TEST_F(Folding, NeverTouchesATrainedWeightButGivesItAnEpilogue) {
   EXPECT_NE(Step().find("conv:+rp conv: elementwise conv:+r reduce_sum"), std::string::npos) << Step();
 }
 
+TEST_F(Folding, AddsTheGradientsOfTwoPathsInTheLaterProduct) {
+  const ValueId x = Conv(Image());
+  Output(ops::SumAll(graph_, Map(kExp, {Map(kMul, {Conv(x), Conv(x)})})));
+  options_.training = Training{.loss = "y0", .optimizer = Sgd{}};
+  const std::string step = Step();
+  const size_t plain = step.find("conv_grad_input: ");
+  const size_t adding = step.find("conv_grad_input:++ ");
+  EXPECT_LT(plain, adding) << step;
+  EXPECT_NE(adding, std::string::npos) << step;
+}
+
 TEST_F(Folding, KeepsOneCopyOfWeightsThatAreUsedManyTimes) {
   const ValueId weight = Weight({64, 64});
   const ValueId scale = Weight({64});
