@@ -11,6 +11,7 @@
 #include "job/cuda/loader.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/isa.h"
+#include "kernels/cuda/switches.h"
 #include "kernels/cuda/target.h"
 
 namespace sluice {
@@ -26,6 +27,7 @@ bool UsesCuda(const JobSpec& spec, bool in_process) {
 }
 
 absl::StatusOr<Backend> OpenCuda(const Cluster::State& rank) {
+  RETURN_IF_ERROR(cuda::CheckSwitches());
   ASSIGN_OR_RETURN(const CudaPlugin* plugin, LoadCudaPlugin());
   const int gpus = VisibleGpus();
   if (rank.local_size > gpus && !RanksMayShareGpus()) {
@@ -70,8 +72,10 @@ absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster)
   return Backend{std::move(device), [](Peers& peers, Device&) { return CreateUccCommunicator(peers); }};
 }
 
-std::unique_ptr<Target> TargetFor(const JobSpec& spec, int ranks) {
-  return UsesCuda(spec, false) ? CreateCudaTarget() : CreateCpuTarget(CpuThreads(spec, ranks));
+absl::StatusOr<std::unique_ptr<Target>> TargetFor(const JobSpec& spec, int ranks) {
+  if (!UsesCuda(spec, false)) return CreateCpuTarget(CpuThreads(spec, ranks));
+  RETURN_IF_ERROR(cuda::CheckSwitches());
+  return CreateCudaTarget();
 }
 
 std::string DeviceKey(const JobSpec& spec, const Target& target, int local_ranks) {

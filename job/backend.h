@@ -23,7 +23,7 @@ struct Backend {
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster);
 
 // The Target that `ranks` ranks on this host would have. Needs no device.
-std::unique_ptr<Target> TargetFor(const JobSpec& spec, int ranks);
+absl::StatusOr<std::unique_ptr<Target>> TargetFor(const JobSpec& spec, int ranks);
 
 // What a rank's speed depends on, fit for a file's name: "cpu-avx2-2-threads" or "cuda".
 std::string DeviceKey(const JobSpec& spec, const Target& target, int local_ranks);

@@ -8,6 +8,7 @@
 #include "core/status.h"
 #include "job/cluster_state.h"
 #include "job/weights.h"
+#include "kernels/cuda/switches.h"
 #include "scheduler/conversation.h"
 
 namespace sluice {
@@ -20,6 +21,8 @@ std::string Describe(const Strategy& strategy, Precision precision) {
                       static_cast<int>(strategy.shard), strategy.recompute ? ", recomputing" : "",
                       "\nthe precision ", kPrecisions[static_cast<size_t>(precision)]);
 }
+
+bool IsCuda(const Device& device) { return device.target().properties().name == "cuda"; }
 
 double TimeoutOf(const JobSpec& spec) {
   return spec.timeout_seconds.value_or(Executor::Options().timeout_seconds);
@@ -106,6 +109,7 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
 absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
                                             const std::vector<CompiledStep>& steps) const {
   std::vector<std::string> facts{absl::StrCat("the device ", device().target().properties().name),
+                                 IsCuda(device()) ? cuda::DescribeSwitches() : "",
                                  absl::StrCat("the seed ", spec_.seed),
                                  Describe(decision_.strategy, spec_.precision),
                                  spec_.deterministic ? "deterministic: true" : "deterministic: false",
@@ -135,8 +139,7 @@ absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
 absl::Status Program::Impl::StartExecutor() {
   Peers& peers = *cluster_.state().peers;
   if (peers.size() > 1) {
-    if (spec_.deterministic && device().target().properties().name == "cuda")
-      RETURN_IF_ERROR(PinNcclAlgorithm(cluster_));
+    if (spec_.deterministic && IsCuda(device())) RETURN_IF_ERROR(PinNcclAlgorithm(cluster_));
     ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(peers, device()));
     const Strategy& strategy = decision_.strategy;
     RETURN_IF_ERROR(communicator_->Connect(Mesh::Of(1, strategy.pipeline, strategy.data, strategy.tensor)));

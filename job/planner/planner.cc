@@ -191,7 +191,7 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
   if (ranks < 1 || ranks > kMaxRanks)
     return Invalid("the number of ranks is ", ranks, ", but must be from 1 to ", kMaxRanks);
   RETURN_IF_ERROR(CheckSpec(spec));
-  const std::unique_ptr<Target> target = TargetFor(spec, ranks);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Target> target, TargetFor(spec, ranks));
   const KnownRates known = RatesFor(spec, *target, ranks);
   const Problem problem{spec, *target, known.rates, ranks};
   ASSIGN_OR_RETURN(const Choice choice, Choose(problem, known.notice));

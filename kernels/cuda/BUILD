@@ -9,11 +9,13 @@ package(default_visibility = [
 engine_library(
     name = "target",
     srcs = [
+        "switches.cc",
         "target.cc",
         "tiling.cc",
     ],
     hdrs = [
         "device/geometry.h",
+        "switches.h",
         "target.h",
         "tiling.h",
     ],
@@ -51,6 +53,7 @@ engine_library(
         ],
         exclude = [
             "device.h",
+            "switches.*",
             "target.*",
             "tiling.*",
         ],

@@ -39,7 +39,7 @@ class Planner : public testing::Test {
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
     setenv("SLUICE_CACHE", folder_.c_str(), /*replace=*/1);
     const JobSpec spec{.device = DeviceKind::kCpu, .threads = 1};
-    key_ = DeviceKey(spec, *TargetFor(spec, 1), 1);
+    key_ = DeviceKey(spec, **TargetFor(spec, 1), 1);
   }
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
