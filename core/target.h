@@ -44,6 +44,13 @@ class Target {
     bool native_bf16 = false;
     bool native_f16 = false;
     bool tf32 = false;
+    // Whether epilogues are those of cuBLASLt and cuDNN, which core/ops/ops.h describes.
+    bool library_epilogues = false;
+    // Whether a product or attention may round differently from rank to rank and from run to run, unless it
+    // has the attribute "repeatable".
+    bool results_vary = false;
+    // Tensor cores are slow on matrices whose rows are not multiples of so many bytes.
+    int64_t row_alignment = 1;
 
     Rates rates;  // Rough, until `sluice doctor --calibrate` has measured them.
   };

@@ -64,8 +64,12 @@ extern const OpDef kIota;
 extern const OpDef kRandom;
 
 // ---- matmul.cc. Here and in conv.cc the operands are all f32, f16 or bf16, and sums are in f32. The result
-// has their type, or f32 with "f32_result". "tf32" lets CUDA round f32 operands. Epilogues and packing need
-// f32.
+// has their type, or f32 with "f32_result". "tf32" lets CUDA round f32 operands. Packing needs f32, and so do
+// epilogues, except a Target's `library_epilogues`. Those have a bias and a residual of the result's type,
+// and the attribute "apart", which keeps the result off the residual. kConvGradInput has none of them.
+// kMatMul has:
+// - "gelu" in place of "relu", for its tanh form. With "keeps_sum", a second output is what GELU was given.
+// - "sums" in place of an epilogue: a second output has the sums of a (0) or b (1) along the inner axis.
 
 // (a, b) -> a b for each pair of matrices, each transposed first if "transpose_a" or "transpose_b". The
 // operands have the same axes, if any, before their last two. Two plain matrices may have an epilogue and a
