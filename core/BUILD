@@ -9,6 +9,11 @@ engine_library(
 )
 
 engine_library(
+    name = "cache_folder",
+    hdrs = ["cache_folder.h"],
+)
+
+engine_library(
     name = "tensor",
     srcs = [
         "mesh.cc",

@@ -40,6 +40,8 @@ class Target {
     Layout conv_weight_layout;
     // Whether convolutions and matrix products can add a bias and a residual and apply ReLU as they store.
     bool epilogues = false;
+    // Whether a launch costs so much that like elementwise ops on several weights should share one.
+    bool elementwise_groups = false;
     // Whether products have instructions for these. Without, they run, but are no faster than in f32.
     bool native_bf16 = false;
     bool native_f16 = false;

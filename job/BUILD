@@ -28,6 +28,7 @@ engine_library(
         "//actor",
         "//comm",
         "//core",
+        "//core:cache_folder",
         "//job/cuda:loader",
         "//job/files",
         "//kernels/cpu",

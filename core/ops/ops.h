@@ -18,6 +18,14 @@ namespace sluice::ops {
 // f16 and bf16 are computed in f32, and rounded to the nearest even where they are cast or stored.
 extern const OpDef kElementwise;
 
+// ---- elementwise_group.cc
+
+// (the inputs of each of the "members" in turn) -> the results of "expr" for each in turn. A member's
+// operands have one shape and layout, except for inputs that have one element in all members. With "summed"
+// each result is f32, and its output is the sum of its elements, with all axes of size 1. Otherwise an output
+// may be written over an input of its own member.
+extern const OpDef kElementwiseGroup;
+
 // ---- reduce.cc
 
 // (x) -> x with the sorted "axes" reduced to size 1. f32 or i64, in any layout, which the output keeps.

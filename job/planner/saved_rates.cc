@@ -2,13 +2,13 @@
 // that they do not have.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "core/cache_folder.h"
 #include "core/status.h"
 #include "job/files/file_system.h"
 #include "job/planner/calibration.h"
@@ -41,15 +41,10 @@ std::vector<Entry> EntriesOf(Rates& rates) {
           {"ranks_per_host", 1, 1 << 16, nullptr, &rates.ranks_per_host}};
 }
 
-// In the folder where the set-up scripts keep their own.
 absl::StatusOr<std::string> PathOf(const std::string& device_key) {
-  const std::pair<const char*, const char*> homes[] = {
-      {"SLUICE_CACHE", ""}, {"XDG_CACHE_HOME", "/sluice"}, {"HOME", "/.cache/sluice"}};
-  for (const auto& [variable, below] : homes) {
-    const char* home = std::getenv(variable);
-    if (home != nullptr && *home != '\0') return absl::StrCat(home, below, "/rates/", device_key, ".txt");
-  }
-  return Invalid("there is no folder to keep the rates in; set SLUICE_CACHE or HOME");
+  const std::optional<std::string> folder = CacheFolder();
+  if (!folder) return Invalid("there is no folder to keep the rates in; set SLUICE_CACHE or HOME");
+  return absl::StrCat(*folder, "/rates/", device_key, ".txt");
 }
 
 absl::Status ParseLine(std::string_view line, Rates& rates) {

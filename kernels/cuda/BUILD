@@ -61,6 +61,7 @@ engine_library(
     hdrs = ["device.h"],
     deps = [
         ":device_sources",
+        "//core:cache_folder",
         "@cuda//:headers",
         "@env//:absl",
     ],

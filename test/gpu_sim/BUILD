@@ -128,6 +128,7 @@ cc_test(
     size = "medium",
     srcs = [
         "tests/back_end_test.cc",
+        "tests/disk_cache_test.cc",
         "tests/expectations.h",
         "tests/grid_test.cc",
         "tests/nccl_test.cc",
