@@ -91,6 +91,7 @@ absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, K
 }
 
 void Actor::Bind(const Spaces& spaces) {
+  replays_.clear();
   for (Action& action : actions_) {
     const Instruction& instruction = *action.instruction;
     int period = 1;
@@ -116,8 +117,29 @@ void Actor::Bind(const Spaces& spaces) {
   }
 }
 
+// A replay has its addresses built in, so there is one for each combination of the slots' copies.
+absl::Status Actor::Capture(Stream& stream) {
+  if (actions_.empty()) return absl::OkStatus();
+  int64_t period = 1;
+  for (const Action& action : actions_) period = std::lcm(period, std::ssize(action.by_firing));
+  std::vector<std::unique_ptr<Replay>> replays(period);
+  for (int64_t firing = 0; firing < period; ++firing) {
+    ASSIGN_OR_RETURN(replays[firing],
+                     stream.Capture([&] { return PerformAll(firing, &stream, nullptr, {}); }));
+    if (replays[firing] == nullptr) return absl::OkStatus();
+  }
+  replays_ = std::move(replays);
+  return absl::OkStatus();
+}
+
 absl::Status Actor::Fire(int64_t firing, Stream* stream, Communicator* communicator,
                          const StepCallbacks& callbacks) const {
+  if (replays_.empty() || callbacks.inspect) return PerformAll(firing, stream, communicator, callbacks);
+  return Annotate(spec_->name(), replays_[firing % std::ssize(replays_)]->Launch());
+}
+
+absl::Status Actor::PerformAll(int64_t firing, Stream* stream, Communicator* communicator,
+                               const StepCallbacks& callbacks) const {
   for (const Action& action : actions_) {
     const Addresses& addresses = action.by_firing[firing % std::ssize(action.by_firing)];
     const auto perform = [&] { return Perform(action, addresses, stream, communicator, callbacks); };

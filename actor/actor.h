@@ -67,6 +67,10 @@ class Actor {
   // Needed before the first firing, and again whenever a space moves.
   void Bind(const Spaces& spaces);
 
+  // Lets later firings on `stream` be one launch each, until the next Bind. After an error they stay as they
+  // were. While no step runs.
+  absl::Status Capture(Stream& stream);
+
   // `stream` is null on the lanes that run callbacks, and `communicator` when there is one rank.
   absl::Status Fire(int64_t firing, Stream* stream, Communicator* communicator,
                     const StepCallbacks& callbacks) const;
@@ -92,12 +96,15 @@ class Actor {
   };
 
   Actor(const Plan& plan, const plan::Actor& spec) : plan_(&plan), spec_(&spec) {}
+  absl::Status PerformAll(int64_t firing, Stream* stream, Communicator* communicator,
+                          const StepCallbacks& callbacks) const;
   absl::Status Perform(const Action& action, const Addresses& addresses, Stream* stream,
                        Communicator* communicator, const StepCallbacks& callbacks) const;
 
   const Plan* plan_;
   const plan::Actor* spec_;
   std::vector<Action> actions_;
+  std::vector<std::unique_ptr<Replay>> replays_;  // By firing, repeating. None unless captured.
 };
 
 }  // namespace sluice

@@ -1,5 +1,7 @@
 #include "actor/executor.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <set>
 
@@ -37,6 +39,8 @@ struct Executor::LoadedPlan {
   std::shared_ptr<ResidentPlan> resident;
   RunningCycle once;
   RunningCycle step;
+  bool wants_capture = false;
+  bool captured = false;  // Or tried to be, at the present addresses.
 };
 
 Executor::Executor(Device& device, Peers& peers, Communicator* communicator)
@@ -86,6 +90,7 @@ void Executor::Bind(LoadedPlan& plan) const {
   for (RunningCycle* cycle : {&plan.once, &plan.step}) {
     for (RunningCycle::Member& member : cycle->members) member.actor.Bind(spaces);
   }
+  plan.captured = false;
 }
 
 absl::StatusOr<int> Executor::Add(Plan plan) {
@@ -110,6 +115,25 @@ absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan) {
   return next_plan_++;
 }
 
+// Making a replay may allocate, which behind a collective could deadlock; so it is never done in a step.
+absl::Status Executor::Capture(int plan) {
+  LoadedPlan& loaded = *plans_.at(plan);
+  loaded.wants_capture = true;
+  if (loaded.captured) return absl::OkStatus();
+  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(device_.AttachThread());
+  for (const int index : loaded.step.by_lane[plan::COMPUTE]) {
+    const absl::Status status = loaded.step.members[index].actor.Capture(lanes_->compute_stream());
+    if (status.ok() || std::exchange(warned_of_capture_, true)) continue;
+    // The command shows no lower severity.
+    LOG(ERROR) << "rank " << peers_.rank()
+               << " could not capture a task, and launches its kernels one by one, "
+               << "which gives the same results more slowly: " << status.message();
+  }
+  loaded.captured = true;
+  return absl::OkStatus();
+}
+
 void Executor::Remove(int plan) {
   device_.AttachThread().IgnoreError();  // The next call reports it.
   plans_.erase(plan);
@@ -123,6 +147,8 @@ void Executor::Remove(int plan) {
 
 absl::Status Executor::Submit(int plan, StepCallbacks callbacks) {
   LoadedPlan& loaded = *plans_.at(plan);
+  if (const absl::Status status = loaded.wants_capture ? Capture(plan) : absl::OkStatus(); !status.ok())
+    lanes_->Fail(status);  // Start returns it, and tells the callbacks.
   if (!loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident)) {
     // A failure here comes back from the next Start as well, which tells the callbacks.
     lanes_->Start(loaded.once, {}).IgnoreError();

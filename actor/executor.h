@@ -39,6 +39,9 @@ class Executor {
   // ranks with which it has exchanges add theirs at the same time.
   absl::StatusOr<int> Add(Plan plan);
   absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan);
+  // For a plan of many steps: makes each of its compute tasks one launch, where the device can. Submit does
+  // it again if memory has moved since. A task that cannot be captured runs as before, with a warning.
+  absl::Status Capture(int plan);
   // After a Wait that succeeded. The arena shrinks if most of it is left with no use.
   void Remove(int plan);
   int64_t arena_bytes() const { return arena_.bytes; }
@@ -74,6 +77,7 @@ class Executor {
   std::unique_ptr<KernelCache> kernels_;
   std::map<int, std::unique_ptr<LoadedPlan>> plans_;
   int next_plan_ = 0;
+  bool warned_of_capture_ = false;
 };
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "comm/peer_watch.h"
+#include "core/bfloat16.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -14,12 +15,17 @@ constexpr size_t kPiecesInRound = 32;
 
 using Adder = void (*)(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes);
 
-template <typename T>
+struct AddRounding {
+  BFloat16 operator()(BFloat16 a, BFloat16 b) const {
+    return BFloat16(static_cast<float>(a) + static_cast<float>(b));
+  }
+};
+
+template <typename T, typename Plus = std::plus<T>>
 void AddAs(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes) {
   const auto* first = reinterpret_cast<const T*>(a);
   const int64_t count = bytes / int64_t{sizeof(T)};
-  std::transform(first, first + count, reinterpret_cast<const T*>(b), reinterpret_cast<T*>(sum),
-                 std::plus<T>());
+  std::transform(first, first + count, reinterpret_cast<const T*>(b), reinterpret_cast<T*>(sum), Plus());
 }
 
 // Unsigned types wrap round without undefined behaviour, to the same bits.
@@ -29,6 +35,8 @@ absl::StatusOr<Adder> AdderOf(DType dtype) {
       return AddAs<float>;
     case DType::kF64:
       return AddAs<double>;
+    case DType::kBF16:
+      return AddAs<BFloat16, AddRounding>;
     case DType::kI64:
       return AddAs<uint64_t>;
     case DType::kI32:

@@ -122,7 +122,9 @@ class UccCommunicator final : public HostCommunicator {
     }
   }
 
-  absl::Status AllReduce(Stream& /*stream*/, size_t axis, void* data, int64_t count, DType dtype) override {
+  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
+    // Ours is known to round to nearest. Cutting off the low bits would shrink every gradient.
+    if (dtype == DType::kBF16) return HostCommunicator::AllReduce(stream, axis, data, count, dtype);
     return FailJobUnlessOk(Use([&] { return Sum(axis, data, count, dtype); }));
   }
 

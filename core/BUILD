@@ -21,6 +21,7 @@ engine_library(
         "tensor_type.cc",
     ],
     hdrs = [
+        "bfloat16.h",
         "hash.h",
         "initializer.h",
         "mesh.h",

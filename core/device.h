@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/kernel_spec.h"
 #include "core/target.h"
@@ -23,6 +24,14 @@ class Event {
   virtual absl::StatusOr<double> SecondsSince(const Event& earlier) = 0;
 };
 
+// Work that a stream has captured. It must not outlive that stream, nor the kernels that it launches.
+class Replay {
+ public:
+  virtual ~Replay() = default;
+  // Gives the stream all of the work again, on the same addresses, for the price of one launch.
+  virtual absl::Status Launch() = 0;
+};
+
 // Work that runs in the order given. On a CPU it has run when the call returns; on a GPU, later.
 // One thread uses a stream at a time.
 class Stream {
@@ -35,6 +44,12 @@ class Stream {
   virtual absl::Status Wait(Event& event) = 0;
   // Blocks the host. Never called in a warm step, nor behind a collective.
   virtual absl::Status Synchronize() = 0;
+  // Keeps the kernels and copies that `issue` gives this stream, and runs none of them. Null, with no call of
+  // `issue`, where replays would gain nothing. After an error the stream is as it was. Called while no step
+  // is running, so it may allocate and wait.
+  virtual absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> /*issue*/) {
+    return nullptr;
+  }
   // The cudaStream_t, for a communicator. Null on a CPU.
   virtual void* native_handle() = 0;
 };
@@ -46,7 +61,8 @@ struct KernelArgs {
 };
 
 // Prepared once; a launch neither allocates nor waits. Addresses are multiples of kBufferAlignment and
-// may differ between launches. Inputs may be empty, but at least one output is not.
+// may differ between launches. Inputs may be empty, but at least one output is not. What a launch gives the
+// stream depends on nothing but `args`, since it may be captured once and replayed.
 class Kernel {
  public:
   virtual ~Kernel() = default;

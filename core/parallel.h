@@ -14,8 +14,14 @@ enum class Shard : uint8_t {
   kParameters,  // And both of those.
 };
 
+// The type in which the data-parallel ranks sum their gradients.
+enum class GradientTraffic : uint8_t {
+  kF32,
+  kBf16,  // Half the bytes. Each rank's gradient, and each partial sum, is rounded to 8 bits.
+};
+
 // The ranks that `tensor` times `pipeline` leaves over are data parallel. None of this changes what a step
-// computes, except that batch norm works on each micro-batch by itself.
+// computes, except that batch norm works on each micro-batch by itself, and that bf16 traffic rounds.
 struct Parallel {
   std::optional<int> tensor;         // Ranks that share each layer's weights. 1 by default.
   std::optional<int> pipeline;       // Stages, each with some of the layers. 1 by default.
@@ -24,6 +30,7 @@ struct Parallel {
   std::optional<bool> recompute;  // Computes activations again in the backward pass, to save memory.
   // The planner chooses all that is unset: the fastest by its cost model that fits in memory.
   bool automatic = false;
+  GradientTraffic gradient_traffic = GradientTraffic::kF32;  // Never the planner's choice.
 
   bool operator==(const Parallel&) const = default;
 };

@@ -1,28 +1,16 @@
 #include "core/tensor.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/bfloat16.h"
 
 namespace sluice {
 namespace {
-
-struct BFloat16 {
-  BFloat16() = default;
-  explicit BFloat16(float value) {
-    const auto wide = std::bit_cast<uint32_t>(value);
-    // Rounds to nearest even, which would turn some NaNs into infinities.
-    bits = std::isnan(value) ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
-  explicit operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
-
-  uint16_t bits = 0;
-};
 
 // Calls `visit` with a zero of the C++ type that stores `dtype`.
 template <typename Visitor>

@@ -181,6 +181,7 @@ CompileOptions JobCompiler::OptionsFor(StepKind kind) const {
   CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
   if (train) options.training = spec_->training;
   options.precision = spec_->precision;
+  options.gradient_traffic = spec_->parallel.gradient_traffic;
   return options;
 }
 

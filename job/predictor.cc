@@ -242,6 +242,7 @@ class Predictor::Impl {
                                                        FormatBytes(free), " is free"));
     }
     ASSIGN_OR_RETURN(const int plan, worker.executor->Add(variant->plan));
+    RETURN_IF_ERROR(worker.executor->Capture(plan));
     return worker.loaded[variant] = plan;
   }
 

@@ -97,6 +97,8 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
     }
     RETURN_IF_ERROR(Initialize(*executor_, std::move(initialization)));
     prepared_.merge(added);
+    // Last, since each plan that is added may move the memory of all.
+    for (const auto& [kind, prepared] : prepared_) RETURN_IF_ERROR(executor_->Capture(prepared.plan));
     compiler_ = std::move(compiler);
     return absl::OkStatus();
   };

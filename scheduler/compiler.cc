@@ -107,7 +107,7 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
   std::vector<Shape> whole_shapes;
   RETURN_IF_ERROR(RunPasses(
       graph, options,
-      {{"partition", [&](Graph& g) { whole_shapes = Partition(g, mesh, rank); }},
+      {{"partition", [&](Graph& g) { whole_shapes = Partition(g, mesh, rank, options.gradient_traffic); }},
        {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts, whole_shapes); }},
        {"fold",
         [&](Graph& g) {

@@ -38,8 +38,8 @@ std::string DescribeMemory(const TensorType& type) {
 
 absl::Status CheckSummable(const std::vector<TensorType>& terms) {
   for (const TensorType& term : terms) {
-    if (term.dtype != terms[0].dtype || SizeOf(term.dtype) == 2)
-      return Failed("it cannot sum ", ToString(term), ": all must have one type, and not one of 16 bits");
+    if (term.dtype != terms[0].dtype || term.dtype == DType::kF16)
+      return Failed("it cannot sum ", ToString(term), ": all must have one type, which is not f16");
   }
   return absl::OkStatus();
 }

@@ -46,6 +46,7 @@ struct CompileOptions {
   Rates rates;  // The same on all ranks.
   Strategy strategy;
   Precision precision = Precision::kF32;
+  GradientTraffic gradient_traffic = GradientTraffic::kF32;
   bool deterministic = false;
   std::optional<Training> training;
   std::set<std::string, std::less<>> disabled_passes;

@@ -12,10 +12,11 @@ namespace {
 
 class Partitioner {
  public:
-  Partitioner(const Graph& global, const Mesh& mesh, int rank)
+  Partitioner(const Graph& global, const Mesh& mesh, int rank, GradientTraffic traffic)
       : global_(global),
         mesh_(mesh),
         rank_(rank),
+        traffic_(traffic),
         stage_(mesh.Coordinate(rank, kStageAxis)),
         micro_batches_(mesh.size(kMicroAxis)),
         producers_(global.Producers()),
@@ -77,6 +78,19 @@ class Partitioner {
   bool Joins(const Node& node) const {
     return node.op == &ops::kReshard && global_.info(node.inputs[0]).sharding[kMicroAxis].split() &&
            global_.info(node.outputs[0]).sharding[kMicroAxis].broadcast();
+  }
+
+  // Over the data ranks, of what the backward pass makes and only updates read. So not of losses, running
+  // statistics or norms, nor of what the backward pass itself goes on with.
+  bool SumsGradient(const Node& reshard) const {
+    const ValueId input = reshard.inputs[0];
+    if (reshard.origin.role != Role::kUpdate || reshard.attrs.Int("mesh_axis") != kDataAxis ||
+        !global_.info(input).sharding[kDataAxis].partial())
+      return false;
+    int maker = producers_[input];
+    while (maker >= 0 && global_.nodes[maker].op->kind == OpKind::kReshard)
+      maker = producers_[global_.nodes[maker].inputs[0]];
+    return maker >= 0 && global_.nodes[maker].origin.role == Role::kBackward;
   }
 
   // The runs that make a value, last first.
@@ -155,6 +169,9 @@ class Partitioner {
       if (micro == micro_batches_ - 1) output = sum;
     } else if (Joins(node)) {
       output = resharder.Join(parts_[node.inputs[0]], from.sharding[kMicroAxis]);
+    } else if (traffic_ == GradientTraffic::kBf16 && SumsGradient(node)) {
+      output = resharder.Sum(input, from.sharding, global_.info(node.outputs[0]).sharding[kDataAxis],
+                             kDataAxis, DType::kBF16);
     } else {
       output = resharder.Change(input, from.sharding, global_.info(node.outputs[0]).sharding,
                                 node.attrs.Int("mesh_axis"));
@@ -173,6 +190,7 @@ class Partitioner {
   const Graph& global_;
   const Mesh& mesh_;
   int rank_;
+  GradientTraffic traffic_;
   int stage_;
   int micro_batches_;
   std::vector<int> producers_;
@@ -183,8 +201,8 @@ class Partitioner {
 
 }  // namespace
 
-std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank) {
-  RankGraph local = Partitioner(graph, mesh, rank).Run();
+std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank, GradientTraffic traffic) {
+  RankGraph local = Partitioner(graph, mesh, rank, traffic).Run();
   graph = std::move(local.graph);
   return std::move(local.whole_shapes);
 }

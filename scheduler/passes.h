@@ -73,7 +73,8 @@ void Place(Graph& graph, const Mesh& mesh);
 
 // Leaves this rank's stage, in the order of its schedule, with its shapes, and with collectives and slices
 // for reshards. Returns the whole shape that each value is a part of.
-std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank);
+std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank,
+                             GradientTraffic traffic = GradientTraffic::kF32);
 
 // Gives each value the layout that its kernels need, converting where they disagree. `whole_shapes` has each
 // value's shape before partitioning, if there was any: ranks choose by those, so that all sum their tensors

@@ -28,6 +28,13 @@ Attrs WithRoutes(Attrs attrs, DType dtype, const Shape& to, const Shape& from, c
   return attrs;
 }
 
+// 16-bit floats are summed in f32, so that the sum adds one rounding however many ranks there are. Narrow
+// integers wrap alike when summed as wider ones.
+DType SummedType(DType dtype) {
+  if (SizeOf(dtype) >= 4) return dtype;
+  return IsFloat(dtype) ? DType::kF32 : DType::kI64;
+}
+
 }  // namespace
 
 // All values that have been added since the last call are parts of a tensor of this shape.
@@ -57,9 +64,9 @@ Attrs Resharder::GroupAttrs(size_t axis) const {
 }
 
 // "bytes" is the first rank's size, by which all ranks fill their buckets alike.
-Attrs Resharder::SizedAttrs(const Sharding& sharding, size_t axis) const {
+Attrs Resharder::SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const {
   const int64_t elements = ElementCount(mesh_.BoxOf(whole_.shape, sharding, 0).shape);
-  return GroupAttrs(axis).With("bytes", elements * SizeOf(whole_.dtype));
+  return GroupAttrs(axis).With("bytes", elements * SizeOf(dtype));
 }
 
 ValueId Resharder::Slice(ValueId value, Placement cut, size_t axis, int coordinate) {
@@ -82,24 +89,20 @@ ValueId Resharder::Add(ValueId a, ValueId b) {
   return Noted(ops::Map(graph_, ScalarOp::kAdd, {a, b}), whole_.shape);
 }
 
-// 16-bit floats are summed in f32, so that the sum adds one rounding however many ranks there are. Narrow
-// integers wrap alike when summed as wider ones.
-ValueId Resharder::Sum(ValueId value, const Sharding& from, Placement to, size_t axis) {
-  if (SizeOf(whole_.dtype) < 4)
-    value = ops::Convert(graph_, value, IsFloat(whole_.dtype) ? DType::kF32 : DType::kI64);
-  Noted(value, whole_.shape);
+ValueId Resharder::Sum(ValueId value, const Sharding& from, Placement to, size_t axis, DType sent) {
+  value = Noted(ops::Convert(graph_, value, sent), whole_.shape);
   if (to.split()) {
-    const Attrs attrs = WithCut(SizedAttrs(from, axis), to, graph_.shape(value)[to.dim]);
+    const Attrs attrs = WithCut(SizedAttrs(from, axis, sent), to, graph_.shape(value)[to.dim]);
     value = Merged(graph_.Add(ops::kReduceScatter, {Factored(value, to)}, attrs), to);
   } else {
-    value = graph_.Add(ops::kAllReduce, {value}, SizedAttrs(from, axis));
+    value = graph_.Add(ops::kAllReduce, {value}, SizedAttrs(from, axis, sent));
   }
   return Noted(ops::Convert(graph_, value, whole_.dtype), whole_.shape);
 }
 
 ValueId Resharder::Gather(ValueId value, Placement from, const Sharding& to, size_t axis) {
   const Attrs attrs =
-      WithCut(SizedAttrs(to, axis), from, mesh_.BoxOf(whole_.shape, to, rank_).shape[from.dim]);
+      WithCut(SizedAttrs(to, axis, whole_.dtype), from, mesh_.BoxOf(whole_.shape, to, rank_).shape[from.dim]);
   return Merged(graph_.Add(ops::kAllGather, {Factored(value, from)}, attrs), from);
 }
 
@@ -127,7 +130,7 @@ ValueId Resharder::AllToAll(ValueId value, Placement from, const Sharding& to, s
 
 ValueId Resharder::Change(ValueId value, const Sharding& from, const Sharding& to, size_t axis) {
   if (from[axis].broadcast()) return Slice(value, to[axis], axis, mesh_.Coordinate(rank_, axis));
-  if (from[axis].partial()) return Sum(value, from, to[axis], axis);
+  if (from[axis].partial()) return Sum(value, from, to[axis], axis, SummedType(whole_.dtype));
   return to[axis].broadcast() ? Gather(value, from[axis], to, axis) : AllToAll(value, from[axis], to, axis);
 }
 

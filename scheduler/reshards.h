@@ -24,6 +24,8 @@ class Resharder {
 
   // The shardings differ on `axis` alone, which is that of the micro-batches only for a slice.
   ValueId Change(ValueId value, const Sharding& from, const Sharding& to, size_t axis);
+  // The change from Partial, with the terms and their sums in the type `sent`.
+  ValueId Sum(ValueId value, const Sharding& from, Placement to, size_t axis, DType sent);
   // The micro-batches' parts, one after another.
   ValueId Join(ValueIds parts, Placement cut);
   ValueId Add(ValueId a, ValueId b);
@@ -36,11 +38,10 @@ class Resharder {
   ValueId Factored(ValueId value, Placement cut);
   ValueId Merged(ValueId value, Placement cut);
   ValueId Slice(ValueId value, Placement cut, size_t axis, int coordinate);
-  ValueId Sum(ValueId value, const Sharding& from, Placement to, size_t axis);
   ValueId Gather(ValueId value, Placement from, const Sharding& to, size_t axis);
   ValueId AllToAll(ValueId value, Placement from, const Sharding& to, size_t axis);
   Attrs GroupAttrs(size_t axis) const;
-  Attrs SizedAttrs(const Sharding& sharding, size_t axis) const;
+  Attrs SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const;
 
   RankGraph& local_;
   Graph& graph_;

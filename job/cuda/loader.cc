@@ -13,7 +13,7 @@ namespace sluice {
 namespace {
 
 constexpr const char* kPluginFile = "libsluice_cuda.so";
-constexpr const char* kEntryPoint = "SluiceCudaPluginV2";
+constexpr const char* kEntryPoint = "SluiceCudaPluginV3";
 
 // CUresult's values, from cuda.h.
 constexpr int kDriverSuccess = 0;
@@ -69,7 +69,7 @@ absl::StatusOr<std::string> FindPlugin() {
 }
 
 absl::StatusOr<const CudaPlugin*> OpenPlugin() {
-  using EntryPoint = decltype(SluiceCudaPluginV2);
+  using EntryPoint = decltype(SluiceCudaPluginV3);
   // A program may have linked the plug-in.
   if (auto* linked = Symbol<EntryPoint>(RTLD_DEFAULT, kEntryPoint)) return linked();
   ASSIGN_OR_RETURN(const std::string path, FindPlugin());

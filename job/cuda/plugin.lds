@@ -1,4 +1,4 @@
 {
-  global: SluiceCudaPluginV2;
+  global: SluiceCudaPluginV3;
   local: *;
 };

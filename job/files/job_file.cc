@@ -195,7 +195,8 @@ bool PlannerChooses(const Section& section, const Field& field) {
   using config::Parallel;
   if (section.GetDescriptor() != Parallel::descriptor() || !static_cast<const Parallel&>(section).auto_())
     return false;
-  return field.number() != Parallel::kSyncBatchNormFieldNumber;
+  return field.number() != Parallel::kSyncBatchNormFieldNumber &&
+         field.number() != Parallel::kGradientTrafficFieldNumber;
 }
 
 bool IsShown(const Section& section, const Field& field) {

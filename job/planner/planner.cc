@@ -86,6 +86,11 @@ void AddIdleKeys(const JobSpec& spec, const Strategy& strategy, std::vector<std:
   }
   if (strategy.recompute && !spec.trains())
     notices.emplace_back("recompute does nothing here, since the job does not train");
+  if (spec.parallel.gradient_traffic == GradientTraffic::kBf16 && (strategy.data == 1 || !spec.trains())) {
+    notices.push_back(
+        absl::StrCat("gradient_traffic: bf16 does nothing here, since ",
+                     spec.trains() ? "there is only one data-parallel rank" : "the job does not train"));
+  }
 }
 
 absl::StatusOr<Choice> Choose(const Problem& problem, const std::string& rates_notice) {
@@ -128,6 +133,7 @@ std::string DescribeKeys(const Parallel& keys) {
   if (keys.micro_batches) given.push_back(absl::StrCat("micro_batches: ", *keys.micro_batches));
   if (keys.shard) given.push_back(absl::StrCat("shard: ", NameOf(*keys.shard)));
   if (keys.recompute.has_value()) given.push_back(absl::StrFormat("recompute: %v", *keys.recompute));
+  if (keys.gradient_traffic == GradientTraffic::kBf16) given.emplace_back("gradient_traffic: bf16");
   if (keys.automatic) given.emplace_back("auto: true");
   return absl::StrCat("{", absl::StrJoin(given, ", "), "}");
 }
@@ -215,6 +221,7 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
                       .parallel = ParallelOf(choice.strategy),
                       .explanation = Explain(appraisal, choice.ranking, known.rates),
                       .listing = std::move(appraisal.listing)};
+  summary.parallel.gradient_traffic = spec.parallel.gradient_traffic;
   for (const std::string& notice : choice.notices) absl::StrAppend(&summary.explanation, notice, "\n");
   return summary;
 }

@@ -31,6 +31,7 @@ constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
                                                "epochs",
                                                "label_smoothing",
                                                "optimizer.",
+                                               "parallel.gradient_traffic",
                                                "parallel.sync_batch_norm",
                                                "precision",
                                                "steps"};

@@ -73,6 +73,7 @@ Parallel ParallelOf(const config::Parallel& keys) {
   if (keys.has_micro_batches()) parallel.micro_batches = keys.micro_batches();
   if (keys.has_shard()) parallel.shard = kShards[keys.shard()];
   if (keys.has_recompute()) parallel.recompute = keys.recompute();
+  if (keys.gradient_traffic() == config::Parallel::BF16) parallel.gradient_traffic = GradientTraffic::kBf16;
   return parallel;
 }
 
