@@ -20,6 +20,7 @@ class BatchKernel : public CpuKernel {
 
   BatchKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
+        loops_(LoopsFor(spec, *context.code->batch_norm)),
         channels_(spec.inputs[0].shape[1]),
         eps_(spec.attrs.Has("eps") ? spec.attrs.Float("eps") : 0) {
     const Shape& shape = spec.inputs[0].shape;
@@ -36,6 +37,7 @@ class BatchKernel : public CpuKernel {
     }
   }
 
+  const BatchNormLoops& loops() const { return loops_; }
   int64_t channels() const { return channels_; }
   int64_t width() const { return width_; }
   int64_t group_count() const { return static_cast<int64_t>(groups_.size()); }
@@ -98,6 +100,7 @@ class BatchKernel : public CpuKernel {
   static constexpr int64_t kLine = 128;
   static constexpr int64_t kChunk = 1 << 16;
 
+  const BatchNormLoops& loops_;
   int64_t channels_;
   double eps_;
   int64_t per_sample_ = 0;
@@ -114,7 +117,7 @@ class MomentsKernel final : public BatchKernel {
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
     for (int64_t g = 0; g < group_count(); ++g) {
       const double* sums = SumShares(args, totals_, g, [&](const Lines& lines, double* totals) {
-        code().batch_norm->moments(lines, Input(args, 0), totals);
+        loops().moments(lines, Input(args, 0), totals);
       });
       double* moments = Output<double>(args) + 2 * g * channels();
       std::copy_n(sums, channels(), moments);
@@ -153,7 +156,7 @@ class NormalizeKernel final : public BatchKernel {
       }
       Repeat(affine, 3);
       ForEachShare(g, [&](int /*part*/, const Lines& lines) {
-        code().batch_norm->normalize(lines, Input(args, 0), affine, Input(args, 4), relu_, Output(args));
+        loops().normalize(lines, Input(args, 0), affine, Input(args, 4), relu_, Output(args));
       });
     }
     return absl::OkStatus();
@@ -185,8 +188,8 @@ class GradSumsKernel final : public BatchKernel {
       }
       Repeat(xhat, 1);
       const double* totals = SumShares(args, totals_, g, [&](const Lines& lines, double* own) {
-        code().batch_norm->grad_sums(lines, {Input(args, 0), Input(args, 4), Input(args, 3), Output(args, 3)},
-                                     Input(args, 1), xhat, own);
+        loops().grad_sums(lines, {Input(args, 0), Input(args, 4), Input(args, 3), Output(args, 3)},
+                          Input(args, 1), xhat, own);
       });
       float* sums = Output(args) + 2 * g * channels();
       for (int64_t c = 0; c < channels(); ++c) {
@@ -223,7 +226,7 @@ class GradInputKernel final : public BatchKernel {
       }
       Repeat(factors, 4);
       ForEachShare(g, [&](int /*part*/, const Lines& lines) {
-        code().batch_norm->grad_input(lines, Input(args, 0), Input(args, 1), factors, Output(args));
+        loops().grad_input(lines, Input(args, 0), Input(args, 1), factors, Output(args));
       });
     }
     return absl::OkStatus();

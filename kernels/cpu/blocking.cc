@@ -65,7 +65,8 @@ void MultiplyRows(const VectorCode& code, const LeftOperand& a, const Panels& b,
                       .c = to.data(),
                       .accumulate = c.accumulate,
                       .epilogue = {.bias = c.bias},
-                      .ahead = next};
+                      .ahead = next,
+                      .pairs = a.pairs};
   ForEachTile({0, a.rows}, [&](Range tile) {
     for (int64_t i = 0; i < tile.size; ++i) {
       from[i] = a.data + (tile.begin + i) * a.row_stride;

@@ -77,6 +77,7 @@ struct LeftOperand {
   int64_t depth = 0;
   int64_t row_stride = 0;
   int64_t depth_stride = 0;
+  bool pairs = false;  // As in TileProduct.
 };
 struct Destination {
   float* data = nullptr;

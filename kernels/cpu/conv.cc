@@ -57,7 +57,8 @@ std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context&
   const std::optional<Product> product = ProductOf(spec);
   if (!product) return MakeGroupedMatMul(spec, context);
   const auto& [shape, pass, transposed_dy] = *product;
-  const ConvOptions options{.packed = spec.attrs.Has("weight_shape"), .relu = HasRelu(spec)};
+  const ConvOptions options{
+      .packed = spec.attrs.Has("weight_shape"), .relu = HasRelu(spec), .transposed_dy = transposed_dy};
   if (shape.groups > 1) {
     if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
         shape.groups == shape.out_channels)
@@ -68,7 +69,20 @@ std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context&
   if (pass != ConvPass::kGradWeight)
     return (winograd ? MakeWinogradConv : MakeDirectConv)(shape, pass, options, context);
   if (winograd) return MakeWinogradWeightGradient(shape, context);
-  return WithEpilogue(MakeDirectWeightGradient(shape, transposed_dy, context), spec, context);
+  return WithEpilogue(MakeDirectWeightGradient(shape, options, context), spec, context);
+}
+
+// Null where our kernels do not take the product. They leave it to oneDNN on a CPU with AMX.
+std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Context& context) {
+  const std::optional<Product> product = ProductOf(spec);
+  if (!product || spec.inputs[0].dtype != DType::kBF16 || ProductSpeedup(DType::kBF16, context) > 2)
+    return nullptr;
+  const auto& [shape, pass, transposed_dy] = *product;
+  const ConvOptions options{
+      .transposed_dy = transposed_dy, .pairs = true, .narrow = spec.outputs[0].dtype == DType::kBF16};
+  if (!MultipliesPairs(shape, pass, options, context)) return nullptr;
+  if (pass == ConvPass::kGradWeight) return MakeDirectWeightGradient(shape, options, context);
+  return MakeDirectConv(shape, pass, options, context);
 }
 
 }  // namespace
@@ -83,8 +97,8 @@ std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& contex
 }
 
 std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
-  std::unique_ptr<CpuKernel> native;
-  if (ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
+  std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context);
+  if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
     const std::optional<Product> product = ProductOf(spec);
     native = spec.op == ops::kMatMul.name ? MakeOneDnnMatMul(spec, context)
                                           : MakeOneDnnConv(spec, product->shape, product->pass, context);

@@ -20,6 +20,9 @@ struct ConvShape {
 struct ConvOptions {
   bool packed = false;  // The weights are the result of kPack.
   bool relu = false;
+  bool transposed_dy = false;  // For the weights' gradient: dy is stored as [channels, pixels].
+  bool pairs = false;          // The operands are bf16. See MultipliesPairs.
+  bool narrow = false;         // So is the result.
 };
 
 }  // namespace sluice::cpu

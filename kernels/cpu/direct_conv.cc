@@ -14,6 +14,8 @@ namespace {
 
 // The most of a row of patches that one pass over the result takes in.
 constexpr int64_t kDepth = 512;
+// A bf16 result cannot be added to, so it takes the whole depth in one pass. More would overflow the cache.
+constexpr int64_t kNarrowDepth = 4608;
 // With fewer channels, copying patches together is cheaper than following a pointer for each tap.
 constexpr int64_t kFewChannels = 8;
 // The last rows fetch the next weights, slowly enough for main memory to keep up.
@@ -83,7 +85,7 @@ class DirectConv final : public PackingKernel {
         shape_(shape),
         gradient_(gradient),
         options_(options),
-        channels_(gradient ? shape.out_channels : shape.input.channels),
+        channels_((gradient ? shape.out_channels : shape.input.channels) / (options.pairs ? 2 : 1)),
         columns_(gradient ? shape.input.channels : shape.out_channels),
         height_(gradient ? shape.input.y.pixels : shape.input.y.points),
         width_(gradient ? shape.input.x.pixels : shape.input.x.points) {
@@ -180,8 +182,9 @@ class DirectConv final : public PackingKernel {
       const int64_t moved = grid.column_parts > 1 ? cell.rows.size * cell.columns.size : 0;
       return cycles + (options_.packed ? weights / 8 : weights) + static_cast<double>(moved);
     });
-    phase.block_channels = EvenBlock(channels_, kDepth);
-    phase.block_taps = EvenBlock(taps, (kDepth + kDepth / 8) / channels_);
+    const int64_t most = options_.narrow ? kNarrowDepth : kDepth;
+    phase.block_channels = EvenBlock(channels_, most);
+    phase.block_taps = EvenBlock(taps, (most + most / 8) / channels_);
     const int64_t depth = phase.block_taps * phase.block_channels;
     // The weights share the cache with the block that is fetched next. With many rows it counts for more that
     // each block of columns reads them all.
@@ -192,10 +195,11 @@ class DirectConv final : public PackingKernel {
     return phase;
   }
 
-  float* ResultAt(const KernelArgs& args, const Phase& phase, const Point& point) const {
+  float* ResultAt(const KernelArgs& args, const Phase& phase, const Point& point, int64_t column) const {
     const int64_t y = phase.y.first_pixel + point.y * phase.y.pixel_step;
     const int64_t x = phase.x.first_pixel + point.x * phase.x.pixel_step;
-    return Output(args) + ((point.image * height_ + y) * width_ + x) * columns_;
+    return Output(args) +
+           ((((point.image * height_ + y) * width_ + x) * columns_ + column) >> int{options_.narrow});
   }
 
   // A phase without taps has one empty block for each block of columns.
@@ -247,10 +251,12 @@ class DirectConv final : public PackingKernel {
         phase.y.first_weight + (block.taps.begin + tap) / phase.patches.x.taps * phase.y.weight_step;
     const int64_t x =
         phase.x.first_weight + (block.taps.begin + tap) % phase.patches.x.taps * phase.x.weight_step;
-    const int64_t row = (y * shape_.input.x.taps + x) * shape_.input.channels +
-                        (gradient_ ? block.columns : block.channels).begin;
-    return weights + row * shape_.out_channels + (gradient_ ? block.channels : block.columns).begin;
+    const float* matrix = weights + (y * shape_.input.x.taps + x) * channels_ * columns_;
+    if (gradient_) return matrix + block.columns.begin * channels_ + block.channels.begin;
+    return matrix + block.channels.begin * columns_ + block.columns.begin / values_per_word();
   }
+
+  int64_t values_per_word() const { return options_.pairs ? 2 : 1; }
 
   Lookahead WeightsOf(float* weights, const Phase& phase, const Block& block) const {
     Lookahead ahead;
@@ -259,18 +265,28 @@ class DirectConv final : public PackingKernel {
       return ahead;
     }
     for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      FetchAhead(ahead, MatrixOf(weights, phase, block, tap),
-                 (gradient_ ? block.channels : block.columns).size,
-                 (gradient_ ? block.columns : block.channels).size, shape_.out_channels);
+      const float* matrix = MatrixOf(weights, phase, block, tap);
+      if (gradient_) {
+        FetchAhead(ahead, matrix, block.channels.size, block.columns.size, channels_);
+      } else {
+        FetchAhead(ahead, matrix, block.columns.size / values_per_word(),
+                   block.channels.size * values_per_word(), columns_ / values_per_word());
+      }
     }
     return ahead;
   }
 
   void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
-    const auto pack = gradient_ ? code().gemm->pack_transposed : code().gemm->pack;
     for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      pack(MatrixOf(weights, phase, block, tap), shape_.out_channels,
-           {tap * block.channels.size, block.channels.size}, panels);
+      const float* matrix = MatrixOf(weights, phase, block, tap);
+      const Range rows{tap * block.channels.size, block.channels.size};
+      if (gradient_) {
+        code().gemm->pack_transposed(matrix, channels_, rows, panels);
+      } else if (options_.pairs) {
+        code().gemm->pack_pairs(matrix, columns_, 2 * rows.size, rows.begin, panels);
+      } else {
+        code().gemm->pack(matrix, columns_, rows, panels);
+      }
     }
   }
 
@@ -317,7 +333,9 @@ class DirectConv final : public PackingKernel {
                         .depth = gathered ? block.taps.size * channels_ : block.channels.size,
                         .b = panels,
                         .c = results.data(),
-                        .accumulate = block.taps.begin > 0 || block.channels.begin > 0};
+                        .accumulate = block.taps.begin > 0 || block.channels.begin > 0,
+                        .pairs = options_.pairs,
+                        .narrow = options_.narrow};
     const bool last = block.taps.begin + block.taps.size == std::ssize(phase.taps) &&
                       block.channels.begin + block.channels.size == channels_;
     if (!taps.empty()) std::fill_n(spare, product.depth, 0.0F);
@@ -329,7 +347,7 @@ class DirectConv final : public PackingKernel {
                             spare, product.depth);
       ForEachTile({0, some.size}, [&](Range tile) {
         for (int64_t i = 0; i < tile.size; ++i, point.Advance(patches)) {
-          results[i] = ResultAt(args, phase, point) + block.columns.begin;
+          results[i] = ResultAt(args, phase, point, block.columns.begin);
           if (gathered) {
             pointers[i] = spare + (tile.begin + i) * product.depth;
           } else {
@@ -356,7 +374,7 @@ class DirectConv final : public PackingKernel {
   ConvShape shape_;
   bool gradient_;
   ConvOptions options_;
-  int64_t channels_;  // Of the images that are read.
+  int64_t channels_;  // Of the images that are read, in words.
   int64_t columns_;   // The result's channels, then its pixels.
   int64_t height_;
   int64_t width_;
@@ -369,6 +387,17 @@ class DirectConv final : public PackingKernel {
 };
 
 }  // namespace
+
+bool MultipliesPairs(const ConvShape& shape, ConvPass pass, const ConvOptions& options,
+                     const Context& context) {
+  const auto& [y, x, channels] = shape.input;
+  if (!context.code->gemm->multiplies_pairs() || shape.groups > 1 || channels % 2 != 0 ||
+      shape.out_channels % 2 != 0)
+    return false;
+  if (pass == ConvPass::kGradWeight) return !options.narrow && !options.transposed_dy;
+  const int64_t depth = y.taps * x.taps * (pass == ConvPass::kForward ? channels : shape.out_channels) / 2;
+  return !options.narrow || depth <= kNarrowDepth;
+}
 
 std::unique_ptr<PackingKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass,
                                               const ConvOptions& options, const Context& context) {

@@ -9,12 +9,16 @@
 
 namespace sluice::cpu {
 
+// Whether these kernels take the product in bf16, as `options` describes it. They treat two neighbours in the
+// sum as one float, so that all else is as in f32.
+bool MultipliesPairs(const ConvShape& shape, ConvPass pass, const ConvOptions& options,
+                     const Context& context);
+
 // The forward pass or the input's gradient.
 std::unique_ptr<PackingKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass,
                                               const ConvOptions& options, const Context& context);
 
-// With `transposed_dy`, dy is stored as [channels, pixels].
-std::unique_ptr<CpuKernel> MakeDirectWeightGradient(const ConvShape& shape, bool transposed_dy,
+std::unique_ptr<CpuKernel> MakeDirectWeightGradient(const ConvShape& shape, const ConvOptions& options,
                                                     const Context& context);
 
 }  // namespace sluice::cpu

@@ -35,9 +35,13 @@ std::unique_ptr<CpuKernel> MakeProductOrZeros(const KernelSpec& spec, const Cont
   return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
 }
 
+// For kernels with loops for f32 and for bf16, but for no mixture of them.
 template <KernelFactory* kMake>
-std::unique_ptr<CpuKernel> ByWayOfF32(const KernelSpec& spec, const Context& context) {
-  return Widening(kMake, spec, context);
+std::unique_ptr<CpuKernel> WideningTheRest(const KernelSpec& spec, const Context& context) {
+  const bool all_bf16 = std::ranges::all_of(spec.inputs, [&](const TensorType& type) {
+    return type.dtype == DType::kBF16 || !IsFloat(type.dtype) || type.shape != spec.inputs[0].shape;
+  });
+  return all_bf16 ? kMake(spec, context) : Widening(kMake, spec, context);
 }
 
 constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
@@ -58,16 +62,16 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kConv, MakeProductOrZeros},
     {&ops::kConvGradInput, MakeProductOrZeros},
     {&ops::kConvGradWeight, MakeProductOrZeros},
-    {&ops::kMaxPool, ByWayOfF32<MakeMaxPool>},
-    {&ops::kMaxPoolGrad, ByWayOfF32<MakeMaxPoolGrad>},
+    {&ops::kMaxPool, WideningTheRest<MakeMaxPool>},
+    {&ops::kMaxPoolGrad, WideningTheRest<MakeMaxPoolGrad>},
     {&ops::kUpsample, MakeUpsample},
     {&ops::kUpsampleGrad, MakeUpsampleGrad},
     {&ops::kGridSample, MakeGridSample},
     {&ops::kGridSampleGrad, MakeGridSampleGrad},
-    {&ops::kBatchMoments, ByWayOfF32<MakeBatchMoments>},
-    {&ops::kBatchNorm, ByWayOfF32<MakeBatchNorm>},
-    {&ops::kBatchNormGradSums, ByWayOfF32<MakeBatchNormGradSums>},
-    {&ops::kBatchNormGradInput, ByWayOfF32<MakeBatchNormGradInput>},
+    {&ops::kBatchMoments, WideningTheRest<MakeBatchMoments>},
+    {&ops::kBatchNorm, WideningTheRest<MakeBatchNorm>},
+    {&ops::kBatchNormGradSums, WideningTheRest<MakeBatchNormGradSums>},
+    {&ops::kBatchNormGradInput, WideningTheRest<MakeBatchNormGradInput>},
     {&ops::kAttention, MakeAttention},
     {&ops::kAttentionGrad, MakeAttentionGrad},
     {&ops::kRowNorm, MakeRowNorm},

@@ -76,6 +76,11 @@ T* Output(const KernelArgs& args, size_t index = 0) {
   return index < args.outputs.size() ? static_cast<T*>(args.outputs[index]) : nullptr;
 }
 
+template <typename Loops>
+const Loops& LoopsFor(const KernelSpec& spec, const ByElement<Loops>& loops) {
+  return spec.inputs[0].dtype == DType::kBF16 ? loops.bf16 : loops.f32;
+}
+
 using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const Context& context);
 
 KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;

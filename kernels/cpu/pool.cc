@@ -7,7 +7,7 @@ namespace {
 class PoolKernel final : public CpuKernel {
  public:
   PoolKernel(const KernelSpec& spec, const Context& context, bool gradient)
-      : CpuKernel(context), gradient_(gradient) {
+      : CpuKernel(context), loops_(LoopsFor(spec, *context.code->pool)), gradient_(gradient) {
     const Shape& x = (gradient ? spec.outputs : spec.inputs)[0].shape;
     windows_ = {PoolAxisOf<PatchAxis>(spec, 0), PoolAxisOf<PatchAxis>(spec, 1), x[1]};
     // The first window begins in the padding.
@@ -21,9 +21,9 @@ class PoolKernel final : public CpuKernel {
       const Range rows = ShareOf(rows_, parts_, part);
       for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
         if (gradient_) {
-          code().pool->max_grad(windows_, row, Input(args, 0), Input<uint8_t>(args, 1), Output(args));
+          loops_.max_grad(windows_, row, Input(args, 0), Input<uint8_t>(args, 1), Output(args));
         } else {
-          code().pool->max(windows_, row, Input(args, 0), Output(args), Output<uint8_t>(args, 1));
+          loops_.max(windows_, row, Input(args, 0), Output(args), Output<uint8_t>(args, 1));
         }
       }
     });
@@ -31,6 +31,7 @@ class PoolKernel final : public CpuKernel {
   }
 
  private:
+  const PoolLoops& loops_;
   bool gradient_;
   Patches windows_;
   int64_t rows_ = 0;

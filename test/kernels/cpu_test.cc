@@ -69,6 +69,40 @@ class ConvSweep : public testing::Test {
     }
   }
 
+  void CheckInBf16(OpCase entry) {
+    for (Array& input : entry.inputs) {
+      input.dtype = DType::kBF16;
+      for (double& value : input.values) value = RoundTo(DType::kBF16, value);
+    }
+    for (const OpCase& each : {entry, OpCase{.op = entry.op,
+                                             .attrs = entry.attrs.With("f32_result", 1),
+                                             .inputs = entry.inputs,
+                                             .layouts = entry.layouts}}) {
+      const Arrays expected = each.Expected();
+      for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, each, expected), absl::OkStatus());
+    }
+  }
+  void CheckInBf16(const ConvSizes& sizes) {
+    for (const OpCase& entry : ConvCases(random_, "sweep", sizes)) CheckInBf16(entry);
+  }
+
+  // Channels come in multiples of `unit`.
+  ConvSizes DrawSizes(int64_t groups, int64_t unit) {
+    const int64_t channels = unit * Draw(1, 20);
+    ConvSizes sizes{{Draw(1, 3), groups * channels},
+                    {unit * groups * Draw(1, 35), channels},
+                    DrawPair(1, 4),
+                    DrawPair(0, 3),
+                    DrawPair(1, 3),
+                    groups};
+    for (size_t axis = 0; axis < 2; ++axis) {
+      sizes.w.push_back(Draw(1, 4));
+      const int64_t least = (sizes.w.back() - 1) * sizes.dilations[axis] + 1 - 2 * sizes.pads[axis];
+      sizes.x.push_back(std::max<int64_t>(least, 1) + Draw(0, 9));
+    }
+    return sizes;
+  }
+
   void AddEpilogue(OpCase& entry, Array& y) {
     const int64_t terms = Draw(0, 3);
     const bool relu = Draw(0, 1) == 1;
@@ -95,21 +129,20 @@ class ConvSweep : public testing::Test {
 };
 
 TEST_F(ConvSweep, AnyGeometry) {
-  for (int i = 0; i < 150; ++i) {
-    const int64_t groups = i % 5 == 0 ? Draw(2, 3) : 1;
-    const int64_t channels = Draw(1, 20);
-    ConvSizes sizes{{Draw(1, 3), groups * channels},
-                    {groups * Draw(1, 35), channels},
-                    DrawPair(1, 4),
-                    DrawPair(0, 3),
-                    DrawPair(1, 3),
-                    groups};
-    for (size_t axis = 0; axis < 2; ++axis) {
-      sizes.w.push_back(Draw(1, 4));
-      const int64_t least = (sizes.w.back() - 1) * sizes.dilations[axis] + 1 - 2 * sizes.pads[axis];
-      sizes.x.push_back(std::max<int64_t>(least, 1) + Draw(0, 9));
-    }
-    Check(sizes);
+  for (int i = 0; i < 150; ++i) Check(DrawSizes(i % 5 == 0 ? Draw(2, 3) : 1, 1));
+}
+
+// Even numbers of channels are multiplied in pairs, and the others by oneDNN or in f32.
+TEST_F(ConvSweep, AnyGeometryInBf16) {
+  for (int i = 0; i < 30; ++i) CheckInBf16(DrawSizes(1, i % 5 == 0 ? 1 : 2));
+}
+
+TEST_F(ConvSweep, SeveralBlocksInBf16) {
+  CheckInBf16(ConvSizes{{3, 44, 11, 9}, {70, 44, 3, 3}, {1, 1}, {1, 1}});
+  CheckInBf16(ConvSizes{{1, 390, 23, 23}, {18, 390, 1, 1}, {1, 1}, {0, 0}});
+  for (int i = 0; i < 4; ++i) {
+    CheckInBf16(MatMulCase(14, 1102, 530, i / 2 == 1, i % 2 == 1));
+    CheckInBf16(MatMulCase(2, 9300, 4, i / 2 == 1, i % 2 == 1));
   }
 }
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kernels/cpu/vector/simd.h"
+#include "kernels/cpu/vector/stored.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -13,19 +13,16 @@ constexpr int64_t kAhead = 1024;
 
 // The loops' bodies are written once, for a vector of columns and for a single one.
 template <typename T, typename Element>
-SLUICE_PORTABLE T Read(const Element* from) {
-  T value;
-  memcpy(&value, from, sizeof value);
-  return value;
-}
-template <typename T>
-SLUICE_PORTABLE T Stream(const float* from, int64_t ahead = kAhead) {
-  __builtin_prefetch(from + ahead);
+SLUICE_PORTABLE T Stream(const void* tensor, int64_t at, int64_t ahead = kAhead) {
+  const Element* from = static_cast<const Element*>(tensor) + at;
+  __builtin_prefetch(from + ahead * (sizeof(float) / sizeof(Element)));
   return Read<T>(from);
 }
-template <typename T, typename Element>
-SLUICE_PORTABLE void Write(const T& value, Element* to) {
-  memcpy(to, &value, sizeof value);
+template <typename Element, typename T>
+SLUICE_PORTABLE void StreamOut(const T& value, void* tensor, int64_t at) {
+  Element* to = static_cast<Element*>(tensor) + at;
+  __builtin_prefetch(to + kAhead * (sizeof(float) / sizeof(Element)));
+  Write(value, to);
 }
 
 SLUICE_PORTABLE double Widen(float value) { return value; }
@@ -67,7 +64,8 @@ SLUICE_PORTABLE T Affine(const float* affine, int64_t width, const T& x) {
   return (x - Read<T>(affine)) * Read<T>(affine + width) + Read<T>(affine + 2 * width);
 }
 
-__attribute__((flatten)) void Moments(const Lines& lines, const float* x, double* totals) {
+template <typename E>
+__attribute__((flatten)) void Moments(const Lines& lines, const void* x, double* totals) {
   const int64_t width = lines.width;
   const int64_t ahead = Max(2 * kAhead, 4 * width);
   ForEachBand<4, HalfVector>(lines, [=]<typename B>(B, int64_t at, int64_t column) {
@@ -76,7 +74,7 @@ __attribute__((flatten)) void Moments(const Lines& lines, const float* x, double
     auto squares = Read<Wide>(totals + width + column);
 #pragma GCC unroll 4
     for (int line = 0; line < B::kLines; ++line) {
-      const Wide value = Widen(Stream<typename B::T>(x + at + line * width, ahead));
+      const Wide value = Widen(Stream<typename B::T, E>(x, at + line * width, ahead));
       sum += value;
       squares += value * value;
     }
@@ -85,19 +83,20 @@ __attribute__((flatten)) void Moments(const Lines& lines, const float* x, double
   });
 }
 
-__attribute__((flatten)) void Normalize(const Lines& lines, const float* x, const float* affine,
-                                        const float* residual, bool relu, float* y) {
+template <typename E>
+__attribute__((flatten)) void Normalize(const Lines& lines, const void* x, const float* affine,
+                                        const void* residual, bool relu, void* y) {
   const float floor = relu ? 0 : -INFINITY;
   ForEachBand<1, Vector>(lines, [=, width = lines.width]<typename B>(B, int64_t at, int64_t column) {
     using T = B::T;
-    T value = Affine(affine + column, width, Stream<T>(x + at));
-    if (residual != nullptr) value += Stream<T>(residual + at);
-    __builtin_prefetch(y + at + kAhead);
-    Write(value < floor ? T{} + floor : value, y + at);
+    T value = Affine(affine + column, width, Stream<T, E>(x, at));
+    if (residual != nullptr) value += Stream<T, E>(residual, at);
+    StreamOut<E>(value < floor ? T{} + floor : value, y, at);
   });
 }
 
-__attribute__((flatten)) void GradSums(const Lines& lines, const MaskedGradient& gradient, const float* x,
+template <typename E>
+__attribute__((flatten)) void GradSums(const Lines& lines, const MaskedGradient& gradient, const void* x,
                                        const float* center, double* totals) {
   const int64_t width = lines.width;
   const int64_t ahead = Max(kAhead, 4 * width);
@@ -109,33 +108,36 @@ __attribute__((flatten)) void GradSums(const Lines& lines, const MaskedGradient&
 #pragma GCC unroll 4
     for (int line = 0; line < B::kLines; ++line) {
       const int64_t i = at + line * width;
-      T dz = Stream<T>(gradient.dy + i, ahead);
-      if (gradient.dy2 != nullptr) dz += Stream<T>(gradient.dy2 + i, ahead);
+      T dz = Stream<T, E>(gradient.dy, i, ahead);
+      if (gradient.dy2 != nullptr) dz += Stream<T, E>(gradient.dy2, i, ahead);
       if (gradient.y != nullptr) {
-        dz = Stream<T>(gradient.y + i, ahead) <= 0 ? T{} : dz;
-        Write(dz, gradient.dz + i);
+        dz = Stream<T, E>(gradient.y, i, ahead) <= 0 ? T{} : dz;
+        Write(dz, static_cast<E*>(gradient.dz) + i);
       }
       sum += dz;
-      product += dz * (Stream<T>(x + i, ahead) - mean);
+      product += dz * (Stream<T, E>(x, i, ahead) - mean);
     }
     AddTo(totals + column, sum);
     AddTo(totals + width + column, product);
   });
 }
 
-__attribute__((flatten)) void GradInput(const Lines& lines, const float* dz, const float* x,
-                                        const float* affine, float* dx) {
+template <typename E>
+__attribute__((flatten)) void GradInput(const Lines& lines, const void* dz, const void* x,
+                                        const float* affine, void* dx) {
   ForEachBand<1, Vector>(lines, [=, width = lines.width]<typename B>(B, int64_t at, int64_t column) {
     using T = B::T;
-    __builtin_prefetch(dx + at + kAhead);
-    Write(Affine(affine + column, width, Stream<T>(x + at)) +
-              Stream<T>(dz + at) * Read<T>(affine + 3 * width + column),
-          dx + at);
+    StreamOut<E>(Affine(affine + column, width, Stream<T, E>(x, at)) +
+                     Stream<T, E>(dz, at) * Read<T>(affine + 3 * width + column),
+                 dx, at);
   });
 }
 
+template <typename E>
+constexpr BatchNormLoops kLoops{Moments<E>, Normalize<E>, GradSums<E>, GradInput<E>};
+
 }  // namespace
 
-constinit const BatchNormLoops kBatchNormLoops{Moments, Normalize, GradSums, GradInput};
+constinit const ByElement<BatchNormLoops> kBatchNormLoops{kLoops<float>, kLoops<BFloat>};
 
 }  // namespace sluice::cpu::SLUICE_ISA

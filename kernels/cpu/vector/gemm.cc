@@ -1,116 +1,9 @@
 #include "kernels/cpu/vector/epilogue.h"
-#include "kernels/cpu/vector/transpose.h"
+#include "kernels/cpu/vector/operands.h"
+#include "kernels/cpu/vector/stored.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
-
-void Pack(const float* source, int64_t stride, Range rows, const Panels& to) {
-  const Panels panels = to;
-  const int64_t whole = panels.width / kPanelWidth * kPanelWidth;
-  const int64_t last_pitch = PanelPitch(panels, whole);
-  for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row, source += stride) {
-    float* panel = panels.data;
-    for (int64_t column = 0; column < whole; column += kPanelWidth, panel += panels.stride) {
-      for (int i = 0; i < kPanelWidth; i += kLanes) {
-        __builtin_prefetch(source + 4 * stride + column + i);
-        Store(Load(source + column + i), panel + row * kPanelWidth + i);
-      }
-    }
-    for (int64_t i = 0; i < last_pitch; i += kLanes) {
-      Store(LoadFirst(source + whole + i, panels.width - whole - i), panel + row * last_pitch + i);
-    }
-  }
-}
-
-void PackTransposed(const float* source, int64_t stride, Range rows, const Panels& panels) {
-  for (int64_t column = 0; column < panels.width; column += kLanes, source += kLanes * stride) {
-    const int64_t lane = column % kPanelWidth;
-    const int64_t pitch = PanelPitch(panels, column - lane);
-    const int64_t columns = Min(kLanes, panels.width - column);
-    float* out = panels.data + column / kPanelWidth * panels.stride + rows.begin * pitch + lane;
-    int64_t row = 0;
-    for (; columns == kLanes && row + kLanes <= rows.size; row += kLanes) {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(source + (kLanes + i) * stride + row);
-        square[i] = Load(source + i * stride + row);
-      }
-      Transpose(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) Store(square[i], out + (row + i) * pitch);
-    }
-    for (; row < rows.size; ++row) {
-      for (int i = 0; i < kLanes; ++i) out[row * pitch + i] = i < columns ? source[i * stride + row] : 0;
-    }
-  }
-}
-
-// Runs are often short, and then a call to memcpy costs more than the copy.
-SLUICE_PORTABLE void CopyRun(const float* from, int64_t count, float* to) {
-  if (count < kLanes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes - 1; ++i) {
-      if (i == count) return;
-      to[i] = from[i];
-    }
-    return;
-  }
-  for (int64_t i = 0; i < count - kLanes; i += kLanes) Store(Load(from + i), to + i);
-  Store(Load(from + count - kLanes), to + count - kLanes);
-}
-
-// Columns [begin, end) of one row of taps, whose first tap is at pixel `left` of `line`.
-SLUICE_PORTABLE void GatherTapRow(const PatchAxis& x, int64_t channels, const float* line, int64_t left,
-                                  int64_t begin, int64_t end, float* out) {
-  if (x.tap_step == 1) {
-    const int64_t from = Min(end, Max(begin, -left * channels));
-    const int64_t to = Max(from, Min(end, (x.pixels - left) * channels));
-    if (to - from < end - begin) memset(out, 0, (end - begin) * sizeof(float));
-    CopyRun(line + left * channels + from, to - from, out + from - begin);
-    return;
-  }
-  for (int64_t column = begin; column < end;) {
-    const int64_t pixel = left + column / channels * x.tap_step;
-    const int64_t count = Min(channels - column % channels, end - column);
-    if (pixel >= 0 && pixel < x.pixels) {
-      CopyRun(line + pixel * channels + column % channels, count, out + column - begin);
-    } else {
-      memset(out + column - begin, 0, count * sizeof(float));
-    }
-    column += count;
-  }
-}
-
-void Gather(const Patches& patches, const float* images, Range rows, Range columns, float* out,
-            int64_t stride) {
-  const auto [y, x, channels] = patches;
-  const int64_t tap_row = x.taps * channels;
-  const int64_t first_tap = columns.begin / tap_row;
-  const int64_t last_tap = (columns.begin + columns.size - 1) / tap_row;
-  for (int64_t row = rows.begin; row < rows.begin + rows.size;) {
-    // One line of points at a time, since they all read the same lines of the image.
-    const int64_t first_x = row % x.points;
-    const int64_t count = Min(x.points - first_x, rows.begin + rows.size - row);
-    const int64_t image = row / x.points / y.points;
-    const int64_t top = y.origin + row / x.points % y.points * y.step;
-    for (int64_t tap = first_tap; tap <= last_tap; ++tap) {
-      const int64_t begin = Max(0, columns.begin - tap * tap_row);
-      const int64_t end = Min(tap_row, columns.begin + columns.size - tap * tap_row);
-      const int64_t pixel_y = top + tap * y.tap_step;
-      float* to = out + (row - rows.begin) * stride + tap * tap_row + begin - columns.begin;
-      if (pixel_y < 0 || pixel_y >= y.pixels) {
-        for (int64_t i = 0; i < count; ++i) memset(to + i * stride, 0, (end - begin) * sizeof(float));
-        continue;
-      }
-      const float* line = images + (image * y.pixels + pixel_y) * x.pixels * channels;
-      for (int64_t i = 0; i < count; ++i) {
-        GatherTapRow(x, channels, line, x.origin + (first_x + i) * x.step, begin, end, to + i * stride);
-      }
-    }
-    row += count;
-  }
-}
 
 // The steps of a product's depth during which one stretch of memory is fetched. To look for the end of a run
 // at every step would cost a twelfth of the speed.
@@ -175,8 +68,48 @@ SLUICE_PORTABLE void AddProduct(Vector& sum, float left, const Vector& right) {
 #endif
 }
 
+// Only AVX-512 has instructions for pairs. The tests' copy of its blocking does without them.
+constexpr bool kHasPairs = kLanes == 16;
+
+#ifdef __AVX512F__
+bool MultipliesPairs() { return __builtin_cpu_supports("avx512bf16"); }
+
+SLUICE_PORTABLE void AddPairs(Vector& sum, float left, const Vector& right) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left - Vector{}), "v"(right));
+}
+
+SLUICE_PORTABLE void StoreNarrow(const Vector& sums, BFloat* to) {
+  Like<uint16_t, Vector>::Type rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(sums));
+  Write(rounded, &to->bits);
+}
+#else
+bool MultipliesPairs() { return kHasPairs; }
+
+SLUICE_PORTABLE void AddPairs(Vector& sum, float left, const Vector& right) {
+  const auto word = BitCast<uint32_t>(left);
+  const auto words = BitCast<Like<uint32_t, Vector>::Type>(right);
+  sum += BitCast<float>(word << 16) * BitCast<Vector>(words << 16) +
+         BitCast<float>(word & 0xffff0000U) * BitCast<Vector>(words & 0xffff0000U);
+}
+
+SLUICE_PORTABLE void StoreNarrow(const Vector& sums, BFloat* to) { Write(sums, to); }
+#endif
+
+SLUICE_PORTABLE BFloat* NarrowAt(float* row, int64_t column) {
+  return reinterpret_cast<BFloat*>(row) + column;
+}
+
+__attribute__((noinline)) void StoreRaggedNarrow(const TileProduct& product, const float* sums,
+                                                 int64_t column) {
+  for (int i = 0; i < product.rows; ++i) {
+    for (int64_t j = 0; column + j < product.b.width; ++j)
+      Write(sums[i * kPanelWidth + j], NarrowAt(product.c[i], column + j));
+  }
+}
+
 // Adds so many steps of the depth, and moves `b` and `k` past them.
-template <int kRows, int kVectors, int kUnrolled>
+template <bool kPairs, int kUnrolled, int kRows, int kVectors>
 SLUICE_PORTABLE void AddSteps(Vector (&sums)[kRows][kVectors], const float* const (&a)[kRows], int64_t step,
                               int64_t& k, const float*& b, int64_t steps, Fetcher ahead) {
   for (const float* const end = b + steps * kVectors * kLanes; b != end;) {
@@ -192,17 +125,24 @@ SLUICE_PORTABLE void AddSteps(Vector (&sums)[kRows][kVectors], const float* cons
       Vector right[kVectors];
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) right[j] = Load(b + j * kLanes);
-      ForEachSum<kRows, kVectors>([&](int i, int j) { AddProduct(sums[i][j], a[i][k], right[j]); });
+      ForEachSum<kRows, kVectors>([&](int i, int j) {
+        if constexpr (kPairs) {
+          AddPairs(sums[i][j], a[i][k], right[j]);
+        } else {
+          AddProduct(sums[i][j], a[i][k], right[j]);
+        }
+      });
     }
   }
 }
 
 // The panels from `column` to `end`. Nearly all the time of a convolution is spent here.
-template <int kRows, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& product, int64_t column,
                                                        int64_t end) {
   const float* const addends = product.accumulate ? product.c[0] : product.epilogue.residual;
   const bool apart = addends != nullptr && addends != product.c[0];
+  const bool narrow = kPairs && product.narrow;
   const auto each = [](auto visit) { ForEachSum<kRows, kVectors>(visit); };
   float* c[kRows];
 #pragma GCC unroll 6
@@ -211,7 +151,8 @@ __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& produc
   for (; column < end; column += kPanelWidth, panel += product.b.stride) {
     each([&](int i, int j) {
       // For writing, since another core may hold the line. CPUs without this instruction skip it.
-      if (j * kLanes % kLineFloats == 0) asm volatile("prefetchw %0" : : "m"(c[i][column + j * kLanes]));
+      if (j * kLanes % kLineFloats == 0)
+        asm volatile("prefetchw %0" : : "m"(c[i][(column + j * kLanes) >> int{narrow}]));
     });
     if (apart) {
       each([&](int i, int j) {
@@ -229,17 +170,21 @@ __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& produc
       int64_t left = product.depth;
       while (left >= kUnrolledSteps) {
         const int64_t steps = Min(left & -kUnrolledSteps, kStretchSteps);
-        AddSteps<kRows, kVectors, kUnrolledSteps>(sums, a, product.a_step, k, b, steps,
-                                                  TakeStretch(product, steps));
+        AddSteps<kPairs, kUnrolledSteps>(sums, a, product.a_step, k, b, steps, TakeStretch(product, steps));
         left -= steps;
       }
-      AddSteps<kRows, kVectors, 1>(sums, a, product.a_step, k, b, left, {});
+      AddSteps<kPairs, 1>(sums, a, product.a_step, k, b, left, {});
     }
 
     if (product.b.width - column < kVectors * kLanes) {
       float spilled[kRows * kPanelWidth];
       each([&](int i, int j) { Store(sums[i][j], &spilled[i * kPanelWidth + j * kLanes]); });
-      return StoreRagged(product, spilled, addends, column);
+      return narrow ? StoreRaggedNarrow(product, spilled, column)
+                    : StoreRagged(product, spilled, addends, column);
+    }
+    if (narrow) {
+      each([&](int i, int j) { StoreNarrow(sums[i][j], NarrowAt(c[i], column + j * kLanes)); });
+      continue;
     }
     if (const float* bias = product.epilogue.bias)
       each([&](int i, int j) { sums[i][j] += Load(bias + column + j * kLanes); });
@@ -253,28 +198,33 @@ __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& produc
   }
 }
 
-template <int kRows, int kVectors = kPanelVectors>
+template <bool kPairs, int kRows, int kVectors = kPanelVectors>
 void MultiplyLastPanel(const TileProduct& product, int64_t column) {
   if constexpr (kVectors > 1) {
     if (product.b.width - column <= (kVectors - 1) * kLanes)
-      return MultiplyLastPanel<kRows, kVectors - 1>(product, column);
+      return MultiplyLastPanel<kPairs, kRows, kVectors - 1>(product, column);
   }
-  MultiplyPanels<kRows, kVectors>(product, column, product.b.width);
+  MultiplyPanels<kPairs, kRows, kVectors>(product, column, product.b.width);
 }
 
-template <int kRows = kTileRows>
-void Multiply(const TileProduct& product) {
+template <bool kPairs, int kRows = kTileRows>
+void MultiplyTile(const TileProduct& product) {
   if constexpr (kRows > 1) {
-    if (product.rows < kRows) return Multiply<kRows - 1>(product);
+    if (product.rows < kRows) return MultiplyTile<kPairs, kRows - 1>(product);
   }
   const int64_t whole = product.b.width / kPanelWidth * kPanelWidth;
-  MultiplyPanels<kRows, kPanelVectors>(product, 0, whole);
-  if (whole < product.b.width) MultiplyLastPanel<kRows>(product, whole);
+  MultiplyPanels<kPairs, kRows, kPanelVectors>(product, 0, whole);
+  if (whole < product.b.width) MultiplyLastPanel<kPairs, kRows>(product, whole);
+}
+
+void Multiply(const TileProduct& product) {
+  if (product.pairs) return MultiplyTile<kHasPairs>(product);
+  MultiplyTile<false>(product);
 }
 
 }  // namespace
 
-constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,   PackTransposed, Gather,
-                                     Multiply<>,  Finish, Depthwise};
+constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,      PackTransposed,  Gather,    Multiply,
+                                     Finish,      Depthwise, MultipliesPairs, PackPairs, PairRows};
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -14,6 +14,13 @@ namespace sluice::cpu {
 
 inline constexpr int kLineFloats = 16;  // In a cache line.
 
+// Loops whose untyped operands are all f32, or all bf16.
+template <typename Loops>
+struct ByElement {
+  Loops f32;
+  Loops bf16;
+};
+
 // ---- Batch norm
 
 // Elements [begin, end) of a tensor, in lines of `width`; the last may be short. An array of per-column
@@ -26,23 +33,23 @@ struct Lines {
 
 // dz is dy, plus dy2, and 0 where y <= 0. Without y, only dy is given.
 struct MaskedGradient {
-  const float* dy = nullptr;
-  const float* dy2 = nullptr;
-  const float* y = nullptr;
-  float* dz = nullptr;
+  const void* dy = nullptr;
+  const void* dy2 = nullptr;
+  const void* y = nullptr;
+  void* dz = nullptr;
 };
 
 // `affine` is the three arrays of a CenteredAffine.
 struct BatchNormLoops {
   // Adds to the totals of x and x^2.
-  void (*moments)(const Lines& lines, const float* x, double* totals);
-  void (*normalize)(const Lines& lines, const float* x, const float* affine, const float* residual, bool relu,
-                    float* y);
+  void (*moments)(const Lines& lines, const void* x, double* totals);
+  void (*normalize)(const Lines& lines, const void* x, const float* affine, const void* residual, bool relu,
+                    void* y);
   // Adds to the totals of dz and dz * (x - center).
-  void (*grad_sums)(const Lines& lines, const MaskedGradient& gradient, const float* x, const float* center,
+  void (*grad_sums)(const Lines& lines, const MaskedGradient& gradient, const void* x, const float* center,
                     double* totals);
   // dx = affine(x) + dz * a fourth array.
-  void (*grad_input)(const Lines& lines, const float* dz, const float* x, const float* affine, float* dx);
+  void (*grad_input)(const Lines& lines, const void* dz, const void* x, const float* affine, void* dx);
 };
 
 // ---- Windows over channels-last images
@@ -66,8 +73,8 @@ struct Patches {
 
 // Each writes one row of pixels, counted over all images.
 struct PoolLoops {
-  void (*max)(const Patches& windows, int64_t row, const float* x, float* y, uint8_t* choice);
-  void (*max_grad)(const Patches& windows, int64_t row, const float* dy, const uint8_t* choice, float* dx);
+  void (*max)(const Patches& windows, int64_t row, const void* x, void* y, uint8_t* choice);
+  void (*max_grad)(const Patches& windows, int64_t row, const void* dy, const uint8_t* choice, void* dx);
 };
 
 // ---- Matrix products
@@ -121,6 +128,10 @@ struct TileProduct {
   bool accumulate = false;
   Epilogue epilogue;  // With `accumulate` it has no residual.
   Lookahead* ahead = nullptr;
+  // Whether each word of A and B is two bf16 values that follow each other in depth. Then there is no
+  // epilogue.
+  bool pairs = false;
+  bool narrow = false;  // With `pairs` and without `accumulate`: C is bf16.
 };
 
 // Writes one pixel from its sums.
@@ -141,6 +152,14 @@ struct GemmLoops {
   void (*multiply)(const TileProduct& product);
   FinishLoop* finish;
   DepthwiseLoop* depthwise;
+
+  bool (*multiplies_pairs)();
+  // Make a row of words from each two of `count` rows of bf16 values. A last odd one is paired with zeros.
+  // Rows are written in whole vectors.
+  void (*pack_pairs)(const void* source, int64_t stride, int64_t count, int64_t first_row,
+                     const Panels& panels);
+  void (*pair_rows)(const void* source, int64_t stride, int64_t count, int64_t width, float* out,
+                    int64_t out_stride);
 };
 
 // ---- Winograd's transforms
@@ -177,8 +196,8 @@ struct VectorCode {
   const char* name;
   int lanes;  // Floats in a vector.
   const ElementLoops* elements;
-  const BatchNormLoops* batch_norm;
-  const PoolLoops* pool;
+  const ByElement<BatchNormLoops>* batch_norm;
+  const ByElement<PoolLoops>* pool;
   const GemmLoops* gemm;
   const WinogradLoops* winograd;
   const SamplingLoops* sampling;

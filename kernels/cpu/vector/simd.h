@@ -45,8 +45,8 @@ SLUICE_PORTABLE int64_t PanelPitch(const Panels& panels, int64_t column) {
 }
 
 extern const ElementLoops kElementLoops;
-extern const BatchNormLoops kBatchNormLoops;
-extern const PoolLoops kPoolLoops;
+extern const ByElement<BatchNormLoops> kBatchNormLoops;
+extern const ByElement<PoolLoops> kPoolLoops;
 extern const GemmLoops kGemmLoops;
 extern const WinogradLoops kWinogradLoops;
 extern const SamplingLoops kSamplingLoops;
