@@ -7,7 +7,6 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr int64_t kBlockPixels = 128;
 constexpr int64_t kBlockRows = 384;
 constexpr int64_t kUnpairedPixels = 16;  // Few enough for the first-level cache.
 // Cores that add to parts of one row take lines from each other, by their prefetchers.
@@ -22,22 +21,24 @@ class DirectWeightGradient final : public CpuKernel {
         per_word_(options.pairs ? 2 : 1) {
     const auto& [y, x, channels] = patches_;
     const int64_t unit = code().gemm->panel_width;
+    // Each pass over the result should outlast the result's way from memory, which wide vectors make harder.
+    const int64_t most_depth = code().lanes < 16 ? 128 : 256;
     const Grid whole{y.taps * x.taps * channels, shape.out_channels, shape.batch * y.points * x.points, unit,
                      per_word_};
     grid_ = ChooseGrid(whole, context.threads, true, [&](const Grid& grid, const Grid::Cell& cell) {
       const int64_t copied = cell.depth.size * (cell.rows.size + cell.columns.size);
       const int64_t added = grid.layers > 1 ? 2 * cell.rows.size * cell.columns.size : 0;
       const int64_t shared = grid.column_parts > 1
-                                 ? kSharedRowCycles * cell.rows.size * CeilDiv(cell.depth.size, kBlockPixels)
+                                 ? kSharedRowCycles * cell.rows.size * CeilDiv(cell.depth.size, most_depth)
                                  : 0;
       return (MultiplyCycles(cell, code()) + static_cast<double>(copied) / 2 + static_cast<double>(shared)) /
                  static_cast<double>(per_word_) +
              static_cast<double>(added) / 2;
     });
     const Grid::Cell cell = grid_.CellOf(0);
-    block_pixels_ = EvenBlock(cell.depth.size, kBlockPixels * per_word_, 4);
+    block_pixels_ = EvenBlock(cell.depth.size, most_depth * per_word_, 4);
     block_rows_ = EvenBlock(cell.rows.size, kBlockRows, kTileRows);
-    block_columns_ = EvenBlock(cell.columns.size, kPackedFloats / kBlockPixels, unit);
+    block_columns_ = EvenBlock(cell.columns.size, kPackedFloats / most_depth, unit);
     panel_stride_ = SkewedStride(block_pixels_ / per_word_ * unit);
     packed_ = Reserve<float>(panel_stride_ * block_columns_ / unit, grid_.parts());
     gathered_ = Reserve<float>(block_pixels_ / per_word_ * SkewedStride(block_rows_), grid_.parts());
