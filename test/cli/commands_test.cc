@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "test/cli/cli_fixture.h"
@@ -95,6 +96,23 @@ TEST_F(CommandsTest, BenchEndsWithJsonAndWritesNothing) {
     EXPECT_GT(Figure(outcome, "peak_rss_mb"), 1);
   }
   EXPECT_EQ(ListFolder("."), (Words{"job.yaml", "train.st"}));
+}
+
+TEST_F(CommandsTest, ProfileAccountsForEachKernelOfThePlan) {
+  const Outcome outcome = Sluice({"bench", "job.yaml", "--profile"});
+  EXPECT_GT(Figure(outcome, "step_ms"), 0);
+  EXPECT_TRUE(Mentions(outcome.output, {"GFLOP/s", "of limit", "  matmul [8,", "The limit is "}));
+  const size_t end = outcome.output.find("  all\n");
+  ASSERT_NE(end, std::string::npos) << outcome.output;
+  std::istringstream total(outcome.output.substr(outcome.output.rfind('\n', end)));
+  double milliseconds = 0;
+  std::string share;
+  double calls = 0;
+  total >> milliseconds >> share >> calls;
+  EXPECT_GT(milliseconds, 0);
+  EXPECT_EQ(share, "100.0%");
+  EXPECT_EQ(calls, Figure(Sluice({"plan", "job.yaml", "--json"}), "kernels"));
+  EXPECT_EQ(Sluice({"bench", "job.yaml", "--profile", "--data-only"}).status, 2);
 }
 
 TEST_F(CommandsTest, PlanCountsWhatAStepNeeds) {
