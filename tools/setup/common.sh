@@ -32,6 +32,43 @@ download() {
   fi
 }
 
+# unpack_debian_package NAME: into the current folder. If apt has no package lists, or stale ones, it fetches a
+# private set.
+unpack_debian_package() {
+  command -v apt-get >/dev/null || return 1
+  local package=$1
+  local private=(-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/apt" -o Debug::NoLocking=1)
+  say "fetching Debian's $package"
+  mkdir -p lists/partial apt
+  {
+    apt-get download "$package" ||
+      { apt-get "${private[@]}" update || true; apt-get "${private[@]}" download "$package"; }
+  } >apt.log 2>&1 </dev/null && dpkg-deb --extract "$package"_*.deb .
+}
+
+fetch_example_folder() {
+  local destination=$root/examples/data/$1 kept=$cache/$1
+  [[ -d $destination ]] && return
+  if [[ ! -d $kept ]]; then
+    scratch=$(mktemp -d "$kept.XXXXXX")
+    trap 'rm -rf "$scratch"' EXIT
+    cd "$scratch" || return
+    mkdir result
+    "$2" "$scratch/result"
+    mv result "$kept"
+  fi
+  rm -rf "$destination.part"
+  mkdir -p "$root/examples/data"
+  cp -r "$kept" "$destination.part"
+  mv "$destination.part" "$destination"
+}
+
+# provide_example_folder NAME FETCH: makes examples/data/NAME, which appears only once it is whole. Unless the
+# cache has it, FETCH runs in a scratch folder and fills the folder that it is given.
+provide_example_folder() {
+  [[ -d $root/examples/data/$1 ]] || locked data fetch_example_folder "$@"
+}
+
 install_micromamba() {
   local url=${SLUICE_MICROMAMBA_RELEASES:-https://github.com/mamba-org/micromamba-releases/releases/download}
   url+=/$1/micromamba-linux-64

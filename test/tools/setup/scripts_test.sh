@@ -67,6 +67,30 @@ test_damaged_data_is_not_installed() {
   [[ ! -e examples/data ]] || fail "installed it"
 }
 
+test_damaged_weights_are_not_installed() {
+  local file folder=$site/timm/resnet18.a1_in1k/resolve/491b427b45c94c7fb0e78b5474cc919aff584bbf
+  export HF_ENDPOINT=file://$site
+  expect_failure "set HF_ENDPOINT" tools/setup/resnet18
+  mkdir -p "$folder"
+  for file in config.json model.safetensors; do echo other >"$folder/$file"; done
+  expect_failure "has the wrong checksum" tools/setup/resnet18
+  [[ ! -e examples/data ]] || fail "installed it"
+  expect_eq "$(find cache -name 'resnet18*')" ""
+}
+
+test_every_fourth_stamp_is_held_out() {
+  local folder
+  export SLUICE_TUXPAINT_STAMPS=stamps
+  expect_failure "has only 0 photographs" tools/setup/stamps
+  for folder in animals/{birds,mammals} symbols/money plants/flowers food/fruit; do
+    mkdir -p stamps/"$folder"/{cartoon,x}
+    touch stamps/"$folder"/{a,a_mirror,b,c,cartoon/d,x/a,x/b}.png
+  done
+  tools/setup/stamps
+  cd examples/data/stamps
+  expect_eq "$(echo train/coin/* val/coin/*)" "$(echo train/coin/{a,b,c,x-b}.png val/coin/x-a.png)"
+}
+
 test_builds_once_for_each_state_of_the_sources() {
   script tools/bazelw <<'END'
 [[ $1 == info ]] && echo "$PWD/out" && exit
