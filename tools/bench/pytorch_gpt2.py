@@ -1,7 +1,7 @@
 """Times a training step of GPT-2 124M in PyTorch, and prints the result as `sluice bench` does.
 
-The step is forward, cross-entropy, backward and AdamW, in float32, on a random batch that is already on the
-device. The model computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU.
+The step is forward, cross-entropy, backward and AdamW, on a random batch that is already on the device. The
+model computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU.
 """
 
 import argparse
@@ -9,31 +9,31 @@ from collections.abc import Callable
 
 import torch
 from harness import median_step_ms
-from pytorch_step import print_report, use_device
+from pytorch_step import compiled_graphs, make_pacer, print_report, set_up_inductor, use_device
 from torch import nn
 from torch.nn import functional
 
-LAYERS, HEADS, WIDTH, CONTEXT, VOCAB = 12, 12, 768, 1024, 50257
+SIZES = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "vocab": 50257}
 
 
-def make_block() -> nn.ModuleDict:
-    mlp = [nn.Linear(WIDTH, 4 * WIDTH), nn.GELU("tanh"), nn.Linear(4 * WIDTH, WIDTH)]
+def make_block(width: int) -> nn.ModuleDict:
+    mlp = [nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)]
     return nn.ModuleDict(
         {
-            "qkv": nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)),
-            "proj": nn.Linear(WIDTH, WIDTH),
-            "mlp": nn.Sequential(nn.LayerNorm(WIDTH), *mlp),
+            "qkv": nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
+            "proj": nn.Linear(width, width),
+            "mlp": nn.Sequential(nn.LayerNorm(width), *mlp),
         }
     )
 
 
-def make_model() -> nn.ModuleDict:
+def make_model(args: argparse.Namespace) -> nn.ModuleDict:
     model = nn.ModuleDict(
         {
-            "wte": nn.Embedding(VOCAB, WIDTH),
-            "wpe": nn.Embedding(CONTEXT, WIDTH),
-            "blocks": nn.ModuleList(make_block() for _ in range(LAYERS)),
-            "norm": nn.LayerNorm(WIDTH),
+            "wte": nn.Embedding(args.vocab, args.width),
+            "wpe": nn.Embedding(args.context, args.width),
+            "blocks": nn.ModuleList(make_block(args.width) for _ in range(args.layers)),
+            "norm": nn.LayerNorm(args.width),
         }
     )
     # With the default, most probabilities would be subnormal numbers, which are slow.
@@ -43,10 +43,12 @@ def make_model() -> nn.ModuleDict:
     return model
 
 
-def logits_of(model: nn.ModuleDict, tokens: torch.Tensor) -> torch.Tensor:
+def logits_of(model: nn.ModuleDict, heads: int, tokens: torch.Tensor) -> torch.Tensor:
     x = model.wte(tokens) + model.wpe.weight[: tokens.shape[1]]
     for block in model.blocks:
-        q, k, v = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in block.qkv(x).split(WIDTH, 2))
+        q, k, v = (
+            part.unflatten(2, (heads, -1)).transpose(1, 2) for part in block.qkv(x).split(x.shape[2], 2)
+        )
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + block.proj(y.transpose(1, 2).flatten(2))
         x = x + block.mlp(x)
@@ -54,29 +56,46 @@ def logits_of(model: nn.ModuleDict, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def make_step(args: argparse.Namespace) -> Callable[[], object]:
-    model = make_model().to(args.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True if args.mode == "fused" else None)
-    tokens, targets = torch.randint(VOCAB, (2, args.batch, args.length), device=args.device)
+    model = make_model(args).to(args.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=None if args.mode == "eager" else True)
+    tokens, targets = torch.randint(args.vocab, (2, args.batch, args.length), device=args.device)
+
+    def loss(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(logits_of(model, args.heads, tokens).flatten(0, 1), targets.flatten())
+
+    forward = torch.compile(loss, dynamic=False, fullgraph=True) if args.mode == "compile" else loss
+    if args.precision == "bf16":
+        forward = torch.autocast(args.device, torch.bfloat16)(forward)
+    pace = make_pacer(args.device)
 
     def train() -> None:
         optimizer.zero_grad()
-        functional.cross_entropy(logits_of(model, tokens).flatten(0, 1), targets.flatten()).backward()
+        forward(tokens, targets).backward()
         optimizer.step()
-        if args.device == "cuda":
-            torch.cuda.synchronize()
+        pace()
 
     return train
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mode", choices=("eager", "fused"), required=True)
+    parser.add_argument("--mode", choices=("eager", "fused", "compile"), required=True)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
-    for name in ("--batch", "--length", "--threads", "--steps"):
+    parser.add_argument("--precision", choices=("f32", "bf16"), default="f32")
+    for name in ("--batch", "--length", "--threads"):
         parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True, help="0 takes one step, untimed, to fill caches")
+    for name, size in SIZES.items():
+        parser.add_argument(f"--{name}", type=int, default=size)
     args = parser.parse_args()
     gpu = use_device(args.device, args.threads)
-    print_report(median_step_ms(make_step(args), args.steps), gpu)
+    if args.mode == "compile":
+        set_up_inductor(args.threads)
+    step = make_step(args)
+    if args.steps == 0:
+        step()
+    step_ms = median_step_ms(step, args.steps) if args.steps else 0
+    print_report(step_ms, gpu, **(compiled_graphs() if args.mode == "compile" else {}))
 
 
 if __name__ == "__main__":

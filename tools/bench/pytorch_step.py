@@ -11,6 +11,7 @@ import os
 import resource
 import shutil
 import sys
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,21 @@ def use_device(name: str, threads: int) -> str | None:
     # Sluice's f32 is true f32, and PyTorch's convolutions default to TF32.
     torch.backends.cudnn.allow_tf32 = False
     return str(torch.cuda.get_device_name())
+
+
+def make_pacer(device: str) -> Callable[[], None]:
+    """To end each step with. On a GPU the host then stays a step ahead, as Sluice's does."""
+    ends: deque[torch.cuda.Event] = deque()
+
+    def wait_for_previous_step() -> None:
+        if device != "cuda":
+            return
+        ends.append(torch.cuda.Event())
+        ends[-1].record()
+        if len(ends) > 1:
+            ends.popleft().synchronize()
+
+    return wait_for_previous_step
 
 
 def print_report(step_ms: float, gpu: str | None, **more: object) -> None:
@@ -84,13 +100,13 @@ def make_step(args: argparse.Namespace) -> Callable[[], object]:
         return torch.nn.functional.cross_entropy(model(inputs), labels)
 
     forward = torch.autocast(device.type, torch.bfloat16)(loss) if args.precision == "bf16" else loss
+    pace = make_pacer(args.device)
 
     def train() -> None:
         optimizer.zero_grad()
         forward().backward()
         optimizer.step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+        pace()
 
     return train
 
