@@ -2,75 +2,145 @@
 """Checks Sluice on this machine, carrying on past failures, and writes one report.
 
 Run it with a Python that has PyTorch. Each part ends within 8 minutes; running one again replaces its
-section of the report. Exits with 1 if anything failed.
+section of the report. Exits with 1 if a check failed or ran out of time. A missed target is no failure.
 """
 
 import argparse
+import math
+import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from pathlib import Path
 
-from checks import PARTS, Check, NotApplicableError
-from machine import Machine
+import checks
+import modes
+import speeds
+from machine import Check, Machine, NotApplicableError
 
 PART_SECONDS = 470
+CORES_PER_CHECK = 4
+LINES_OF_A_FAILURE = 6
 
 
-def run_check(check: Check, machine: Machine) -> str:
+@dataclass(frozen=True)
+class Part:
+    checks: list[Check]  # The most valuable first.
+    together: bool = False  # Only checks that time nothing may run side by side.
+
+
+def make_parts(quick: bool) -> dict[str, Part]:
+    return {
+        "ops": Part(checks.OPS, together=True),
+        "modes": Part(modes.ONE_RANK, together=True),
+        "ranks": Part([*modes.SEVERAL_RANKS, *checks.FAULTS], together=True),
+        "large": Part(speeds.large(quick)),
+        "small_bf16": Part(speeds.small("bf16", quick)),
+        "switches": Part(speeds.switches(quick)),
+        "small_f32": Part(speeds.small("f32", quick)),
+        "sanitizer": Part(checks.SANITIZERS, together=True),
+        "scaling": Part(speeds.scaling(quick)),
+    }
+
+
+def run_check(check: Check, host: Machine, end: float) -> str:
     """Returns its paragraph of the report."""
     start = time.monotonic()
-    machine.log.clear()
+    machine = host.until(min(start + check.seconds, end))
     try:
-        check(machine)
-        verdict, reason = "passed", ""
+        machine.check_time()
+        check.run(machine)
+        verdict, reason = "PASSED", ""
     except NotApplicableError as error:
-        verdict, reason = "skipped", f": {error}"
+        verdict, reason = "SKIPPED", f": {error}"
     except Exception as error:  # Whatever broke, the other checks are still worth their machine.
-        verdict, reason = "failed", f": {error}"
-    title = (
-        f"{(check.__doc__ or '').rstrip('.')}: {verdict.upper()}{reason} ({time.monotonic() - start:.0f} s)"
-    )
-    print(title, flush=True)
-    details = "".join(f"    {line}\n" for text in machine.log for line in text.splitlines())
-    return f"### {title}\n\n{details}\n"
+        verdict, reason = "FAILED", f": {' '.join(str(error).split()) or repr(error)}"
+    title = f"{check.title}: {verdict}{reason} ({time.monotonic() - start:.0f} s)"
+    details = [f"    {line}\n" for text in machine.log for line in text.splitlines()]
+    ending = details[-LINES_OF_A_FAILURE:] if verdict == "FAILED" else []
+    print(f"{title}\n{''.join(ending)}", end="", flush=True)
+    figures = "".join(f"- {line}\n" for line in machine.figures)
+    return f"### {title}\n\n{figures}\n{''.join(details)}\n"
+
+
+def targets_in(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.startswith((f"- {speeds.MET}", f"- {speeds.MISSED}"))]
 
 
 def count(text: str) -> str:
     titles = [line for line in text.splitlines() if line.startswith("### ")]
     verdicts = ("passed", "failed", "skipped")
-    return ", ".join(
+    summary = ", ".join(
         f"{sum(f': {verdict.upper()}' in title for title in titles)} {verdict}" for verdict in verdicts
     )
+    met = [speeds.MET in line for line in targets_in(text)]
+    return f"{summary}; {sum(met)} of {len(met)} targets met" if met else summary
 
 
 def write_section(report: Path, heading: str, body: str) -> None:
     old = report.read_text().split("\n## ")[1:] if report.exists() else []
     sections = {section.partition("\n")[0]: section for section in old} | {heading: f"{heading}\n\n{body}"}
     text = "".join(f"\n## {section}" for section in sections.values())
-    report.write_text(f"# Sluice on this machine\n\n{count(text)}\n{text}")
+    summary = "\n".join([count(text), "", *targets_in(text)])
+    report.write_text(f"# Sluice on this machine\n\n{summary}\n{text}")
+
+
+def run_part(part: Part, host: Machine, end: float, report: Path, heading: str) -> str:
+    """Returns its section of the report, which is written anew after each check."""
+    workers = max(len(os.sched_getaffinity(0)) // CORES_PER_CHECK, 2) if part.together else 1
+    paragraphs = [""] * len(part.checks)
+    pool = ThreadPoolExecutor(workers)
+    try:
+        places = {pool.submit(run_check, check, host, end): i for i, check in enumerate(part.checks)}
+        for done in as_completed(places):
+            paragraphs[places[done]] = done.result()
+            write_section(report, heading, "".join(paragraphs))
+    except BaseException:
+        host.stopping.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return "".join(paragraphs)
 
 
 def main() -> None:
+    start = time.monotonic()
+    names = list(make_parts(quick=False))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses")
-    parser.add_argument("--report", type=Path, default=Path("report.md"))
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)}; all by default")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses, and implies --quick")
+    add("--quick", action="store_true", help="tiny models stand in for the timed ones")
+    add("--only", metavar="TEXT", default="", help="just the checks whose titles have this text")
+    add("--seconds", type=float, default=math.inf, help="a limit on all the parts together")
+    add("--report", type=Path, default=Path("report.md"))
     args = parser.parse_args()
-    for part in set(args.parts) - set(PARTS):
-        parser.error(f"there is no part {part!r}; there are {', '.join(PARTS)}")
+    for name in set(args.parts) - set(names):
+        parser.error(f"there is no part {name!r}; there are {', '.join(names)}")
+    if args.report.is_dir() or not args.report.parent.is_dir():
+        parser.error(f"--report {args.report} must be a file in a folder that exists")
 
-    machine = Machine(args.device)
+    quick = args.quick or args.device == "cpu"
+    parts = make_parts(quick)
+    chosen = {
+        name: Part(matching, parts[name].together)
+        for name in args.parts or names
+        if (matching := [check for check in parts[name].checks if args.only in check.title])
+    }
+    if not chosen:
+        parser.error(f"no check has {args.only!r} in its title")
+    host = Machine.find(args.device, quick)
+    if host.on_gpu and host.gpus == 0:
+        parser.error("this Python's PyTorch sees no GPU; --device cpu rehearses without one")
+
     everything = ""
-    for part in args.parts or PARTS:
-        part_end = time.monotonic() + PART_SECONDS
-        body = ""
-        for done, check in enumerate(PARTS[part]):
-            # A check that hangs leaves the later ones their share of the time.
-            machine.deadline = time.monotonic() + (part_end - time.monotonic()) / (len(PARTS[part]) - done)
-            body += run_check(check, machine)
-            write_section(args.report, f"{part} on {args.device}", body)
-        everything += body
-    print(f"The report is {args.report}\n{count(everything)}")
+    for name, part in chosen.items():
+        heading = f"{name} on {args.device}{', quick' * quick}{f', only {args.only!r}' * bool(args.only)}"
+        print(f"## {heading}", flush=True)
+        end = min(time.monotonic() + PART_SECONDS, start + args.seconds)
+        everything += run_part(part, host, end, args.report, heading)
+    print(*targets_in(everything), f"The report is {args.report}", count(everything), sep="\n")
     sys.exit(", 0 failed" not in count(everything))
 
 

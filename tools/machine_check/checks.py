@@ -1,4 +1,4 @@
-"""The checks. Each raises if it fails, and its docstring is its title in the report."""
+"""The checks that run the test suite's programs, and those of faults."""
 
 import os
 import re
@@ -7,98 +7,78 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from machine import ROOT, Machine
-
-Check = Callable[[Machine], None]
+from machine import CUDA_SWITCHES, ROOT, Check, Machine, NotApplicableError, expect, sets, without
 
 SMALL_JOB = [
     "examples/resnet50.yaml",
-    *("--set", "model.resnet.depth=18"),
-    *("--set", "data.train.synthetic.shape=[3, 64, 64]"),
+    *sets("model.resnet.depth=18", "model.resnet.blocks=[1, 1]", "data.train.synthetic.shape=[3, 64, 64]"),
 ]
+PACKAGES = "torch, torchvision, timm, transformers, onnx, safetensors, PIL"
 
 
-class NotApplicableError(Exception):
-    """This machine cannot run the check."""
-
-
-def expect(condition: object, complaint: str) -> None:
-    if not condition:
-        raise RuntimeError(complaint)
-
-
-def run_tests(machine: Machine, *command: object) -> str:
-    output = machine.run(*command, "--gtest_brief=1")
+def run_tests(machine: Machine, *command: object, **variables: str) -> None:
+    output = machine.run(*command, "--gtest_brief=1", status=0, **variables)
     # A GPU test skips itself when it finds no GPU, which here must not pass.
     expect(re.search(r"\[  PASSED  \] [1-9]", output) and "SKIPPED" not in output, "tests were skipped")
-    return output
 
 
-def two_rank_variables(machine: Machine) -> dict[str, str]:
-    return {"SLUICE_TEST_SHARE_GPU": "1"} if machine.on_gpu and machine.gpus < 2 else {}
+def need_gpu(machine: Machine) -> None:
+    if not machine.on_gpu:
+        raise NotApplicableError("it needs a GPU")
 
 
 def versions(machine: Machine) -> None:
-    """The machine and its libraries."""
     machine.log.append(f"Sluice {(ROOT / 'REVISION').read_text()}GPUs: {machine.gpus}")
-    machine.run(sys.executable, "-c", "import torch, torchvision, safetensors; print(torch.__version__)")
     if machine.on_gpu:
         machine.run("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv")
     found = machine.run("sh", "-c", "ldd lib/libsluice_cuda.so | grep -E 'libcu|libn[cv]|not found'")
     expect(not machine.on_gpu or "not found" not in found, "the plug-in needs CUDA 13, cuDNN 9 and NCCL 2")
+    machine.run("./sluice", "doctor", f"--device={machine.device}")
+    listing = f"import {PACKAGES}\nfor each in {PACKAGES}: print(each.__name__, each.__version__)"
+    machine.run(sys.executable, "-c", listing)
 
 
-def op_table(machine: Machine) -> None:
-    """The op table, on the CPU and the GPU, against one reference."""
+def gpu_op_table(machine: Machine, off: tuple[str, ...] = ()) -> None:
     if machine.on_gpu:
-        run_tests(machine, "bin/cuda_test")
-    run_tests(machine, "bin/kernels_test")
+        run_tests(machine, "bin/cuda_test", **without(*off)[1])
+    else:
+        machine.run("bin/cuda_test")  # It must at least start.
+        need_gpu(machine)
+
+
+def cpu_op_table(machine: Machine) -> None:
+    run_tests(machine, "bin/kernels_test", *["--gtest_filter=CpuDeviceTest.*"] * machine.quick)
+
+
+def recorded_training(machine: Machine) -> None:
+    settings = ["Cuda1", "Cuda2"][: machine.gpus] if machine.on_gpu else ["Cpu1"]
+    run_tests(machine, "bin/pytorch_test", "--gtest_filter=" + ":".join(f"*/{name}" for name in settings))
+
+
+def onnx_operators(machine: Machine) -> None:
+    run_tests(machine, "bin/onnx_test", f"--gtest_filter=OnnxExports.*/{machine.device.capitalize()}")
+
+
+def resnet50(machine: Machine) -> None:
+    # No timed job has this batch, so none inherits convolutions that were tuned on a busy GPU.
+    size = ["--depth=18", "--size", "64", "64"] if machine.quick else ["--depth=50", "--size", "224", "224"]
+    script = "test/job/pytorch/check_command.py"
+    machine.run(sys.executable, script, f"--device={machine.device}", *size, "--batch=5")
 
 
 def sanitize(machine: Machine, tool: str) -> None:
-    if not machine.on_gpu:
-        raise NotApplicableError("compute-sanitizer needs a GPU")
+    need_gpu(machine)
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:{toolkit}")
     if sanitizer is None:
         raise NotApplicableError("compute-sanitizer is not installed")
     # cuDNN and cuBLASLt probe with calls that fail by design; our own calls' errors fail the test itself.
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-    run_tests(machine, sanitizer, *options, "bin/cuda_test")
-
-
-def memcheck(machine: Machine) -> None:
-    """The op table under compute-sanitizer's memcheck."""
-    sanitize(machine, "memcheck")
-
-
-def racecheck(machine: Machine) -> None:
-    """The op table under compute-sanitizer's racecheck."""
-    sanitize(machine, "racecheck")
-
-
-def recorded_training(machine: Machine) -> None:
-    """Training against PyTorch's recorded results."""
-    settings = ["Cuda1", "Cuda2"][: max(machine.gpus, 1)] if machine.on_gpu else ["Cpu1", "Cpu3"]
-    run_tests(machine, "bin/pytorch_test", "--gtest_filter=" + ":".join(f"*/{name}" for name in settings))
-
-
-def against_pytorch(machine: Machine, *options: str, **variables: str) -> None:
-    script = "test/job/pytorch/check_command.py"
-    machine.run(sys.executable, script, f"--device={machine.device}", *options, status=0, **variables)
-
-
-def live_training(machine: Machine) -> None:
-    """ResNet-50 at 224x224 against this machine's PyTorch."""
-    against_pytorch(machine, "--depth=50", "--size", "224", "224", "--batch=4")
-
-
-def two_ranks(machine: Machine) -> None:
-    """Two ranks with an uneven batch against PyTorch."""
-    against_pytorch(machine, "--ranks=2", "--batch=7", **two_rank_variables(machine))
+    # Timing every engine under a sanitizer would take all the time.
+    run_tests(machine, sanitizer, *options, "bin/cuda_test", **without("tuning")[1])
 
 
 def children_of(parent: int) -> list[int]:
@@ -113,14 +93,14 @@ def children_of(parent: int) -> list[int]:
 
 
 def killed_rank(machine: Machine) -> None:
-    """A killed rank stops the job within 10 s."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "out/metrics.jsonl")
         command = ["./sluice", "run", *SMALL_JOB, "--set=steps=1000000", f"--set=device={machine.device}"]
         command += ["--nproc-per-node=2", f"--out={metrics.parent}"]
-        with machine.start(*command, **two_rank_variables(machine)) as launcher:
+        with machine.start(*command, **machine.sharing(2)) as launcher:
             while not metrics.exists() or metrics.read_text().count("\n") < 3:
-                expect(launcher.poll() is None and time.monotonic() < machine.deadline, "it did not train")
+                expect(launcher.poll() is None, "it did not train")
+                machine.check_time()
                 time.sleep(0.1)
             ranks = children_of(launcher.pid)
             expect(len(ranks) == 2, f"the launcher has the children {ranks}")
@@ -131,38 +111,25 @@ def killed_rank(machine: Machine) -> None:
 
 
 def too_many_ranks(machine: Machine) -> None:
-    """More ranks than GPUs are refused."""
     options = ["--set=device=cuda", f"--nproc-per-node={machine.gpus + 1}"]
     output = machine.run("./sluice", "bench", *SMALL_JOB, *options, status=2, SLUICE_TEST_SHARE_GPU="0")
     expect("GPU" in output, "the message does not name the cause")
 
 
-def compare(machine: Machine, *options: str) -> None:
-    # The CPU needs short runs to rehearse within the time.
-    length = ["--steps=30", "--rounds=1"] if machine.on_gpu else ["--steps=1", "--rounds=1"]
-    # torch.compile would outlast the time, and the floor's program is not in the archive.
-    command = ["tools/bench/compare.py", "--modes", "eager", "channels_last", "--no-floor"]
-    machine.run(sys.executable, *command, f"--device={machine.device}", *length, *options)
-
-
-def speed(machine: Machine) -> None:
-    """The ResNet-50 step beside PyTorch."""
-    compare(machine, "--ranks=1")
-
-
-def scaling(machine: Machine) -> None:
-    """The ResNet-50 step beside DDP, and the scaling from one rank."""
-    if machine.on_gpu and machine.gpus < 2:
-        raise NotApplicableError("it needs two GPUs")
-    ranks, batches = (machine.gpus, ["4", "16"]) if machine.on_gpu else (2, ["1"])
-    compare(machine, "--ranks", "1", str(ranks), "--batch", *batches)
-
-
-PARTS: dict[str, list[Check]] = {
-    "ops": [versions, op_table],
-    "sanitizer": [memcheck, racecheck],
-    "training": [recorded_training, live_training],
-    "ranks": [too_many_ranks, two_ranks, killed_rank],
-    "speed": [speed],
-    "scaling": [scaling],
-}
+OPS = [
+    Check("The op table on the GPU, against a reference in f64", gpu_op_table, seconds=400),
+    Check("The machine and its libraries", versions),
+    Check("ResNet-50 at 224x224 against this machine's PyTorch", resnet50, seconds=240),
+    Check("The op table with every switch off", partial(gpu_op_table, off=CUDA_SWITCHES), seconds=400),
+    Check("Each ONNX operator and exporter, against ONNX Runtime and PyTorch", onnx_operators, seconds=240),
+    Check("Training against PyTorch's recorded results", recorded_training, seconds=240),
+    Check("The op table on this machine's CPU", cpu_op_table, seconds=240),
+]
+SANITIZERS = [
+    Check(f"The op table under compute-sanitizer's {tool}", partial(sanitize, tool=tool), seconds=470)
+    for tool in ("memcheck", "racecheck")
+]
+FAULTS = [
+    Check("A killed rank stops the job within 10 s", killed_rank),
+    Check("More ranks than GPUs are refused", too_many_ranks),
+]

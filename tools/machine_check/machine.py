@@ -6,12 +6,42 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# Of Sluice's kernels and of torch.compile's, so that a check leaves nothing outside the archive's folder.
+CACHE = ROOT / "cache"
 MAX_LOGGED_CHARACTERS = 12_000
+POLL_SECONDS = 0.1
+
+# What can be turned off: by SLUICE_CUDA_DISABLE, and by --disable-pass.
+CUDA_SWITCHES = ("graphs", "tuning", "epilogues", "fused_attention", "wide_access", "kernel_cache")
+PASSES = ("fusion", "buckets")
+BF16_TRAFFIC = "parallel.gradient_traffic=bf16"
+
+
+class NotApplicableError(Exception):
+    """This machine cannot run the check."""
+
+
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise RuntimeError(complaint)
+
+
+def sets(*settings: str) -> list[str]:
+    return [f"--set={setting}" for setting in settings]
+
+
+def without(*names: str) -> tuple[list[str], dict[str, str]]:
+    """The flags and the variables that turn these optimisations off."""
+    flags = [f"--disable-pass={name}" for name in names if name not in CUDA_SWITCHES]
+    switches = ",".join(name for name in names if name in CUDA_SWITCHES)
+    return flags, {"SLUICE_CUDA_DISABLE": switches} if switches else {}
 
 
 def nvidia_folders() -> list[Path]:
@@ -25,21 +55,53 @@ def count_gpus() -> int:
     return int(subprocess.run(query, capture_output=True, text=True, check=False).stdout or 0)
 
 
+@dataclass
 class Machine:
-    def __init__(self, device: str) -> None:
-        self.device = device
-        self.on_gpu = device == "cuda"
-        self.gpus = count_gpus()
-        self.deadline = 0.0
-        self.log: list[str] = []
+    """Each check has a copy, with a deadline, a log and figures of its own."""
+
+    device: str
+    quick: bool
+    gpus: int
+    environment: dict[str, str]
+    stopping: threading.Event = field(default_factory=threading.Event)
+    deadline: float = 0
+    log: list[str] = field(default_factory=list)
+    figures: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def find(device: str, quick: bool) -> "Machine":
         path = [*map(str, nvidia_folders()), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-        self.environment = os.environ | {"LD_LIBRARY_PATH": ":".join(path), "PYTHONUNBUFFERED": "1"}
+        environment = os.environ | {"LD_LIBRARY_PATH": ":".join(path), "PYTHONUNBUFFERED": "1"}
+        environment |= {"XDG_CACHE_HOME": str(CACHE)}
+        for name in ("SLUICE_CACHE", "SLUICE_CUDA_DISABLE"):
+            environment.pop(name, None)
+        return Machine(device, quick, count_gpus(), environment)
+
+    def until(self, deadline: float) -> "Machine":
+        return replace(self, deadline=deadline, log=[], figures=[])
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    def sharing(self, ranks: int) -> dict[str, str]:
+        """The variables that let so many ranks run."""
+        return {"SLUICE_TEST_SHARE_GPU": "1"} if self.on_gpu and self.gpus < ranks else {}
+
+    def say(self, figure: str) -> None:
+        """It is printed at once, so that it outlives a machine that is taken away."""
+        self.figures.append(figure)
+        print(f"  {figure}", flush=True)
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline or self.stopping.is_set():
+            raise TimeoutError("out of time")
 
     @contextlib.contextmanager
     def start(self, *command: object, **variables: str) -> Iterator["subprocess.Popen[str]"]:
         """Whatever the command started is ended afterwards, and its output logged."""
+        self.check_time()
         words = list(map(str, command))
-        self.log.append("$ " + " ".join([*(f"{name}={value}" for name, value in variables.items()), *words]))
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(
                 words,
@@ -59,18 +121,28 @@ class Machine:
                 output.seek(0)
                 text = output.read()
                 half = MAX_LOGGED_CHARACTERS // 2
+                self.log.append(" ".join(["$", *map("=".join, variables.items()), *words]))
                 self.log.append(text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}")
                 # A process inside a stuck driver call does not die at once.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(2)
 
+    def wait(self, process: "subprocess.Popen[str]", status: int = 0) -> None:
+        """Raises unless it ends in time with this status."""
+        while process.poll() is None:
+            self.check_time()
+            time.sleep(POLL_SECONDS)
+        expect(process.returncode == status, f"exit status {process.returncode}, not {status}")
+
     def run(self, *command: object, status: int = 0, **variables: str) -> str:
-        """Returns the output, and raises unless the command ends in time with this status."""
+        """Returns the output."""
         with self.start(*command, **variables) as process:
-            try:
-                process.wait(self.deadline - time.monotonic())
-            except subprocess.TimeoutExpired:
-                raise TimeoutError("out of time") from None
-        if process.returncode != status:
-            raise RuntimeError(f"exit status {process.returncode}, not {status}")
+            self.wait(process, status)
         return self.log[-1]
+
+
+@dataclass(frozen=True)
+class Check:
+    title: str
+    run: Callable[[Machine], None]  # Raises if it fails.
+    seconds: float = 150  # So that one which hangs leaves time for the others.
