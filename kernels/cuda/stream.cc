@@ -1,5 +1,7 @@
 #include "kernels/cuda/stream.h"
 
+#include "kernels/cuda/switches.h"
+
 namespace sluice::cuda {
 namespace {
 
@@ -29,6 +31,17 @@ class CudaEvent final : public Event {
 
  private:
   Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+class CudaReplay final : public Replay {
+ public:
+  CudaReplay(cudaGraphExec_t graph, cudaStream_t stream) : graph_(graph), stream_(stream) {}
+
+  absl::Status Launch() override { return Check(cudaGraphLaunch(graph_.get(), stream_), "cudaGraphLaunch"); }
+
+ private:
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+  cudaStream_t stream_;
 };
 
 }  // namespace
@@ -67,6 +80,26 @@ absl::Status CudaStream::Wait(Event& event) {
 
 absl::Status CudaStream::Synchronize() {
   return Check(cudaStreamSynchronize(get()), "work on the GPU failed");
+}
+
+absl::StatusOr<std::unique_ptr<Replay>> CudaStream::Capture(absl::FunctionRef<absl::Status()> issue) {
+  if (!Enabled(Optimization::kGraphs)) return nullptr;
+  // The global mode would forbid other threads, such as a predictor's other calls, to allocate meanwhile.
+  RETURN_IF_ERROR(
+      Check(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture"));
+  absl::Status status = issue();
+  // Also after an error, since only this gives the stream back.
+  cudaGraph_t captured = nullptr;
+  status.Update(Check(cudaStreamEndCapture(get(), &captured), "cudaStreamEndCapture"));
+  const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+  RETURN_IF_ERROR(status);
+
+  cudaGraphExec_t executable = nullptr;
+  RETURN_IF_ERROR(Check(cudaGraphInstantiate(&executable, graph.get(), 0), "cudaGraphInstantiate"));
+  auto replay = std::make_unique<CudaReplay>(executable, get());
+  // Or else its first launch would do this, in a step.
+  RETURN_IF_ERROR(Check(cudaGraphUpload(executable, get()), "cudaGraphUpload"));
+  return replay;
 }
 
 }  // namespace sluice::cuda

@@ -24,6 +24,7 @@ class CudaStream final : public Stream {
   absl::Status Record(Event& event) override;
   absl::Status Wait(Event& event) override;
   absl::Status Synchronize() override;
+  absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> issue) override;
   void* native_handle() override { return get(); }
 
   cudaStream_t get() const { return stream_.get(); }

@@ -151,7 +151,8 @@ TEST_F(CommandsTest, AutoSaysWhatItChoseAndItsJobChoosesAgain) {
   EXPECT_TRUE(
       Mentions(Train("out", 2, {"parallel={auto: true, recompute: false}"}).output, {"auto chose {"}));
   const std::string job = ReadBytes("out/job.yaml");
-  EXPECT_TRUE(Mentions(job, {"recompute: false", "sync_batch_norm: false", "auto: true"}));
+  EXPECT_TRUE(
+      Mentions(job, {"recompute: false", "sync_batch_norm: false", "gradient_traffic: f32", "auto: true"}));
   EXPECT_FALSE(Mentions(job, {"micro_batches"}));
   EXPECT_TRUE(Mentions(Sluice({"bench", "out/job.yaml"}).output, {"auto chose {"}));
 }

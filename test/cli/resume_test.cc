@@ -96,6 +96,20 @@ TEST_F(ResumeTest, AnyLayoutFollowsTheLosses) {
   for (size_t i = 0; i < losses.size(); ++i) EXPECT_NEAR(losses[i], expected.at(i), 1e-4) << "at " << i;
 }
 
+TEST_F(ResumeTest, Bf16GradientTrafficResumesExactlyOrSaysThatItChanged) {
+  const std::string bf16 = "parallel.gradient_traffic=bf16";
+  Train("f32", 2, {"steps=6"});
+  Train("whole", 2, {bf16, "steps=6"});
+  Train("out", 2, {bf16, "steps=3", "checkpoint.keep=1"});
+  Train("out", 2, {bf16, "--resume", "steps=6", "checkpoint.keep=1"});
+  const std::vector<double> losses = Metric("whole", "loss");
+  EXPECT_EQ(Metric("out", "loss"), losses);
+  EXPECT_NE(Metric("f32", "loss"), losses);
+  EXPECT_NEAR(Metric("f32", "loss").at(5), losses.at(5), 1e-2);
+  EXPECT_TRUE(Mentions(Train("out", 2, {"--resume", "steps=7"}).output,
+                       {"parallel.gradient_traffic has changed from bf16 to f32"}));
+}
+
 TEST_F(ResumeTest, TheScheduleGoesOnOrSaysThatItChanged) {
   const std::string cosine = "optimizer.schedule.cosine={warmup_steps: 10, total_steps: 100}";
   Train("out", 1, {cosine, "checkpoint.keep=1", "steps=30"});

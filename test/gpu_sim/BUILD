@@ -91,6 +91,7 @@ cc_test(
     srcs = [
         "tests/checkpoint_test.cc",
         "tests/expectations.h",
+        "tests/graphs_test.cc",
         "tests/parallel_test.cc",
         "tests/photos_test.cc",
         "tests/planted_faults_test.cc",
@@ -128,6 +129,7 @@ cc_test(
     size = "medium",
     srcs = [
         "tests/back_end_test.cc",
+        "tests/capture_test.cc",
         "tests/disk_cache_test.cc",
         "tests/expectations.h",
         "tests/grid_test.cc",

@@ -5,9 +5,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
-#include <thread>
 
 namespace sluice::gpu_sim {
 namespace {
@@ -28,6 +29,13 @@ thread_local const OpScope* current_op = nullptr;
 
 bool Covers(const Access& outer, const Access& inner) {
   return outer.begin() <= inner.begin() && inner.end() <= outer.end() && (outer.writes || !inner.writes);
+}
+
+Counts Sum(const Counts& a, const Counts& b) {
+  using Fields = std::array<int64_t, sizeof(Counts) / sizeof(int64_t)>;
+  auto sum = std::bit_cast<Fields>(a);
+  std::ranges::transform(sum, std::bit_cast<Fields>(b), sum.begin(), std::plus());
+  return std::bit_cast<Counts>(sum);
 }
 
 }  // namespace
@@ -80,6 +88,7 @@ void Machine::ExpectGpu(int gpu, std::string_view call) {
 }
 
 void Machine::Stall(int gpu, std::string_view call) {
+  ForbidInCapture(call);
   if (warm_) Report(FaultKind::kStall, call, " in a warm step");
   if (current_op != nullptr) Report(FaultKind::kStall, call, " in a launch of ", current_op->name);
   for (const Timeline& timeline : gpus_[gpu].timelines) {
@@ -201,6 +210,12 @@ Timeline* Machine::CreateTimeline() {
 }
 
 void Machine::Submit(Timeline* timeline, Work work) {
+  if (Keep(timeline, work)) return;
+  ++counts_.launches;
+  Enqueue(timeline, std::move(work));
+}
+
+void Machine::Enqueue(Timeline* timeline, Work work) {
   if (timeline == nullptr) return Report(FaultKind::kMisuse, work.name, " on the default stream");
   ExpectGpu(timeline->gpu(), work.name);
   Gpu& gpu = gpus_[timeline->gpu()];
@@ -230,13 +245,16 @@ void Machine::Submit(Timeline* timeline, Work work) {
 }
 
 Mark Machine::Record(Timeline* timeline) {
-  Submit(timeline, {.name = "a record"});
+  // CUDA allows one, but it then joins streams within the graph, and tells no one outside it anything.
+  ForbidInCapture("a record", timeline);
+  Enqueue(timeline, {.name = "a record"});
   return {timeline, timeline->clock()};
 }
 
 void Machine::Wait(Timeline* timeline, const Mark& mark) {
-  Submit(timeline, {.name = "a wait",
-                    .ready = [from = mark.timeline, tick = mark.tick()] { return from->RunTo(tick); }});
+  if (ForbidInCapture("a wait for work that is not captured", timeline)) return;
+  Enqueue(timeline, {.name = "a wait",
+                     .ready = [from = mark.timeline, tick = mark.tick()] { return from->RunTo(tick); }});
   timeline->clock().Join(mark.clock);
 }
 
@@ -265,6 +283,68 @@ void Machine::Synchronize(Timeline* timeline) {
     mutex_.lock();
   }
   Learn(mark);
+}
+
+Machine::Capture* Machine::OwnCapture() {
+  for (auto& [timeline, capture] : captures_) {
+    if (capture.thread == std::this_thread::get_id()) return &capture;
+  }
+  return nullptr;
+}
+
+Counts& Machine::counts() {
+  Capture* capture = OwnCapture();
+  return capture != nullptr ? capture->recording.counts : counts_;
+}
+
+bool Machine::ForbidInCapture(std::string_view call, const Timeline* timeline) {
+  const auto found = captures_.find(timeline);
+  Capture* capture = found != captures_.end() ? &found->second : OwnCapture();
+  if (capture == nullptr) return false;
+  capture->spoilt = true;
+  Report(FaultKind::kIllegalInCapture, call, " during a capture");
+  return true;
+}
+
+bool Machine::BeginCapture(Timeline* timeline) {
+  if (ForbidInCapture("another capture", timeline)) return false;
+  ExpectGpu(timeline->gpu(), "a capture");
+  captures_[timeline] = {std::this_thread::get_id(), {.gpu = timeline->gpu()}};
+  return true;
+}
+
+bool Machine::Keep(Timeline* timeline, Work& work) {
+  const auto found = captures_.find(timeline);
+  // It would run now, and never again.
+  if (found == captures_.end()) return ForbidInCapture(work.name + " on another stream");
+  Capture& capture = found->second;
+  if (&capture != OwnCapture()) return ForbidInCapture(work.name + " from another thread", timeline);
+  ExpectGpu(timeline->gpu(), work.name);
+  // Only now is it known which op the work is for.
+  for (const Access& access : work.accesses) {
+    if (access.bytes > 0 && !CheckPlace(*timeline, work.name, access)) work.compute = nullptr;
+  }
+  capture.recording.works.push_back(std::move(work));
+  return true;
+}
+
+std::optional<Recording> Machine::EndCapture(Timeline* timeline) {
+  if (!captures_.contains(timeline)) {
+    Report(FaultKind::kMisuse, "ending a capture that has not begun");
+    return std::nullopt;
+  }
+  if (&captures_.at(timeline) != OwnCapture()) ForbidInCapture("an end from another thread", timeline);
+  Capture capture = std::move(captures_.extract(timeline).mapped());
+  if (capture.spoilt) return std::nullopt;
+  return std::move(capture.recording);
+}
+
+void Machine::Replay(Timeline* timeline, const Recording& recording) {
+  if (ForbidInCapture("a graph's launch", timeline)) return;
+  ExpectGpu(recording.gpu, "a graph's launch");
+  counts_ = Sum(counts_, recording.counts);
+  ++counts_.launches;
+  for (const Work& work : recording.works) Enqueue(timeline, work);
 }
 
 }  // namespace sluice::gpu_sim

@@ -5,9 +5,11 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <set>
 #include <string_view>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "test/gpu_sim/simulation.h"
@@ -35,6 +37,13 @@ class OpScope {
   const std::vector<Access> operands;
 };
 
+// What a stream was given during a capture, with the arguments that it had then.
+struct Recording {
+  int gpu = 0;
+  std::vector<Work> works;
+  Counts counts;
+};
+
 // Reached only through a Call.
 class Machine {
  public:
@@ -45,7 +54,8 @@ class Machine {
 
   const Options& options() const { return options_; }
   const std::vector<Fault>& faults() const { return faults_; }
-  Counts& counts() { return counts_; }
+  // Those of the calling thread's capture, if it has one.
+  Counts& counts();
   std::set<const void*>& launched() { return launched_; }
   // Below `limit`, or 0 with seed 0.
   int64_t Random(int64_t limit);
@@ -82,13 +92,25 @@ class Machine {
   // ---- Streams
 
   Timeline* CreateTimeline();
-  // Checks the work against all that it is not ordered after, and queues it.
+  // Checks the work against all that it is not ordered after, and queues it; or keeps it, during a capture.
+  // Then `compute` runs at each replay, so it must hold copies of its arguments.
   void Submit(Timeline* timeline, Work work);
   Mark Record(Timeline* timeline);
   void Wait(Timeline* timeline, const Mark& mark);
   // Whether the work before the mark is finished. It runs now if the host has stopped giving work.
   bool Poll(const Mark& mark);
   void Synchronize(Timeline* timeline);
+
+  // ---- Capture, in thread-local mode
+
+  // False if the stream or the thread already has one.
+  bool BeginCapture(Timeline* timeline);
+  // Nothing if there is none, or if a fault has spoilt it.
+  std::optional<Recording> EndCapture(Timeline* timeline);
+  // For a call that no capture may see: that of the calling thread, or that of `timeline`. Spoils it.
+  bool ForbidInCapture(std::string_view call, const Timeline* timeline = nullptr);
+  // As if each piece were submitted now, but for one launch.
+  void Replay(Timeline* timeline, const Recording& recording);
 
  private:
   friend class Call;
@@ -107,7 +129,17 @@ class Machine {
     int64_t used_bytes = 0;
   };
 
+  struct Capture {
+    std::thread::id thread;
+    Recording recording;
+    bool spoilt = false;
+  };
+
   void AddFault(Fault fault);
+  Capture* OwnCapture();
+  // False if `timeline` is not being captured.
+  bool Keep(Timeline* timeline, Work& work);
+  void Enqueue(Timeline* timeline, Work work);
   bool IsMapped(const Allocation& allocation) const { return !options_.arithmetic && !allocation.pinned; }
   const Allocation* Find(const Access& access) const;
   bool CheckPlace(const Timeline& timeline, const std::string& name, const Access& access);
@@ -122,6 +154,7 @@ class Machine {
   std::vector<Gpu> gpus_;
   std::map<const void*, Allocation> allocations_;
   std::set<std::pair<const void*, int>> loaded_;
+  std::map<const Timeline*, Capture> captures_;
   bool warm_ = false;
   std::vector<Fault> faults_;
   Counts counts_;

@@ -19,6 +19,7 @@ enum class FaultKind : uint8_t {
   kStall,  // An allocation, synchronisation or first load in a warm step or behind a collective.
   kWrongDevice,
   kCollectiveOrder,
+  kIllegalInCapture,
   kMisuse,  // Any other call that a library's documentation rules out.
 };
 
@@ -27,8 +28,10 @@ struct Fault {
   std::string message;
 };
 
-// Over all GPUs.
+// Over all GPUs. What is captured counts each time that it is replayed.
 struct Counts {
+  int64_t launches =
+      0;  // The host's calls that give a stream work: a kernel, copy, collective or whole graph.
   int64_t convolutions = 0;
   int64_t tensor_core_products = 0;  // Convolutions and matrix products.
   int64_t collectives = 0;
@@ -40,6 +43,8 @@ struct Options {
   uint64_t seed = 0;
   // Without it, only the order of work is checked, and the GPUs' memory is addresses with nothing behind.
   bool arithmetic = true;
+  // Instantiating a graph fails, as on a full GPU.
+  bool refuses_graphs = false;
   // Put round what the plug-in makes, to plant faults.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
   std::function<std::unique_ptr<Communicator>(std::unique_ptr<Communicator>, int rank)> wrap_communicator;

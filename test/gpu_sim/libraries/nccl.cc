@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/bfloat16.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
 namespace sluice::gpu_sim {
@@ -70,17 +71,23 @@ void Add(std::vector<char>& sums, const void* terms) {
   for (size_t i = 0; i < sums.size() / sizeof(T); ++i) sum[i] += static_cast<const T*>(terms)[i];
 }
 
+// Each partial sum is rounded, as on its way round a ring.
+void AddBf16(std::vector<char>& sums, const void* terms) {
+  auto* sum = reinterpret_cast<BFloat16*>(sums.data());
+  for (size_t i = 0; i < sums.size() / sizeof(BFloat16); ++i)
+    sum[i] =
+        BFloat16(static_cast<float>(sum[i]) + static_cast<float>(static_cast<const BFloat16*>(terms)[i]));
+}
+
 struct ElementType {
   int64_t bytes;
   void (*add)(std::vector<char>&, const void*);
   std::array<char, std::size(kKindNames)> kernels{};  // Only their addresses count.
 };
 // Integers wrap.
-const std::map<ncclDataType_t, ElementType> kTypes = {{ncclFloat32, {4, Add<float>}},
-                                                      {ncclFloat64, {8, Add<double>}},
-                                                      {ncclInt64, {8, Add<uint64_t>}},
-                                                      {ncclInt32, {4, Add<uint32_t>}},
-                                                      {ncclUint8, {1, Add<uint8_t>}}};
+const std::map<ncclDataType_t, ElementType> kTypes = {
+    {ncclFloat32, {4, Add<float>}},  {ncclFloat64, {8, Add<double>}}, {ncclBfloat16, {2, AddBf16}},
+    {ncclInt64, {8, Add<uint64_t>}}, {ncclInt32, {4, Add<uint32_t>}}, {ncclUint8, {1, Add<uint8_t>}}};
 
 bool Sums(Kind kind) {
   return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
@@ -212,6 +219,8 @@ ncclResult_t Ask(ncclComm_t comm, cudaStream_t stream, Request request, ncclRedO
   share.timeline = TimelineOf(stream);
   {
     const Call machine;
+    // NCCL allows it if all ranks do alike, which is not simulated.
+    if (machine->ForbidInCapture("a collective", share.timeline)) return ncclInvalidUsage;
     if (!comm->ExpectIdle(*machine, "a collective")) return ncclInvalidUsage;
     if (group_comm != nullptr && (group_comm != comm || group_requests[0].share.timeline != share.timeline)) {
       machine->Report(FaultKind::kMisuse, "a group over several communicators or streams is not simulated");

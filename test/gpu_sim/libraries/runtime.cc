@@ -22,7 +22,9 @@ struct CUevent_st {
 namespace {
 
 cudaError_t Allocate(void** address, size_t bytes, bool pinned) {
-  *address = Call()->Allocate(static_cast<int64_t>(bytes), pinned);
+  const Call machine;
+  if (machine->ForbidInCapture("an allocation")) return cudaErrorStreamCaptureUnsupported;
+  *address = machine->Allocate(static_cast<int64_t>(bytes), pinned);
   return *address == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
 }
 
@@ -111,6 +113,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const Call machine;
   machine->ExpectGpu(TimelineOf(stream)->gpu(), "cudaStreamSynchronize");
+  if (machine->ForbidInCapture("cudaStreamSynchronize", TimelineOf(stream)))
+    return cudaErrorStreamCaptureUnsupported;
   machine->Stall(TimelineOf(stream)->gpu(), "cudaStreamSynchronize");
   machine->Synchronize(TimelineOf(stream));
   return cudaSuccess;
@@ -152,6 +156,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Call machine;
   machine->ExpectGpu(event->gpu, "cudaEventQuery");
+  if (machine->ForbidInCapture("cudaEventQuery")) return cudaErrorStreamCaptureUnsupported;
   return !event->mark || machine->Poll(*event->mark) ? cudaSuccess : cudaErrorNotReady;
 }
 

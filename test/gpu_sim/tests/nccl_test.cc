@@ -57,6 +57,18 @@ class GpuRank {
   MeshRank rank_;
 };
 
+TEST(SimulatedNccl, ACollectiveSpoilsACapture) {
+  const Simulation simulation({.gpus = 2});
+  OnRanks(2, [&](Peers& peers, Device& device) {
+    const GpuRank rank(peers, device, Mesh::Of(1, 1, 2, 1));
+    const auto issue = [&] {
+      return rank->communicator.AllReduce(rank->stream, kDataAxis, rank->memory, 1, DType::kF32);
+    };
+    EXPECT_FALSE(rank->stream.Capture(issue).ok());
+  });
+  ExpectFault(simulation, FaultKind::kIllegalInCapture);
+}
+
 TEST(SimulatedNccl, WorksAlongEachAxisWithNothingLeftToLoad) {
   for (const Mesh& mesh : {Mesh::Of(1, 1, 2, 2), Mesh::Of(1, 2, 1, 3)}) {
     Simulation simulation({.gpus = mesh.ranks(), .seed = 1});

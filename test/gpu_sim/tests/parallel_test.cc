@@ -30,8 +30,24 @@ TEST(SimulatedLayouts, AllKindsTogetherMatchOneCpuRank) {
   ExpectNoFaults(simulation);
 }
 
+// Both sum in rank order, and round alike.
+TEST(SimulatedLayouts, Bf16GradientTrafficMatchesCpuRanks) {
+  const test::Example example =
+      test::Gpt2Example({.layers = 2, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
+  for (const Shard shard : {Shard::kNone, Shard::kParameters}) {
+    const Parallel parallel{.shard = shard, .gradient_traffic = GradientTraffic::kBf16};
+    const Simulation simulation({.gpus = 2, .seed = 1});
+    test::OnRanks(2, [&](const Cluster& cluster) {
+      const Tensors expected = test::Train(example, parallel, cluster);
+      EXPECT_TRUE(test::Near(test::Train(OnGpus(example), parallel, cluster), expected, 1e-3));
+    });
+    ExpectNoFaults(simulation);
+  }
+}
+
 TEST(SimulatedLayouts, EachOrdersItsStreams) {
-  const Parallel layouts[] = {{.tensor = 4},
+  const Parallel layouts[] = {{.gradient_traffic = GradientTraffic::kBf16},
+                              {.tensor = 4},
                               {.pipeline = 4, .micro_batches = 6},
                               {.micro_batches = 3, .shard = Shard::kOptimizer},
                               {.pipeline = 2, .micro_batches = 3, .shard = Shard::kGradients},

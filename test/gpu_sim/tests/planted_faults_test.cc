@@ -42,6 +42,9 @@ class BadStream final : public Stream {
     return lane_ == sabotage_.skips_waits ? absl::OkStatus() : real_->Wait(event);
   }
   absl::Status Synchronize() override { return real_->Synchronize(); }
+  absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> issue) override {
+    return real_->Capture(issue);
+  }
   void* native_handle() override { return real_->native_handle(); }
 
  private:
