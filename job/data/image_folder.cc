@@ -27,13 +27,16 @@ std::string Join(std::string_view folder, std::string_view name) {
 
 std::string LastError() { return std::generic_category().message(errno); }
 
+constexpr std::string_view kDoubtful = "files that may be images, but lack an image's extension";
+
 // What a search passes over, although it might have given samples.
 struct Ignored {
   Tally other_formats{"images in formats other than JPEG, PNG, WebP and BMP"};
+  Tally doubtful{kDoubtful};
   Tally loose{"images outside the class folders"};
   Tally repeats{"folders that links lead to a second time"};
 
-  std::string Describe() const { return Tally::Describe({{other_formats, loose, repeats}}); }
+  std::string Describe() const { return Tally::Describe({{other_formats, doubtful, loose, repeats}}); }
   // To end an error with.
   std::string Aside() const {
     const std::string text = Describe();
@@ -78,6 +81,8 @@ class Listing {
         image(name);
       } else if (IsOtherImageExtension(extension)) {
         ignored.other_formats.Add(Join(path_, name));
+      } else if (IsDoubtfulExtension(extension)) {
+        ignored.doubtful.Add(Join(path_, name));
       }
     }
   }
@@ -122,6 +127,7 @@ absl::StatusOr<Root> ReadRoot(const std::string& path, Ignored& ignored) {
     return Invalid(path, " has no classes: it must hold a folder of images for each", ignored.Aside());
   }
   std::ranges::sort(root.classes);
+  ignored.doubtful = Tally(kDoubtful);  // Here they are LICENSE and the like.
   return root;
 }
 

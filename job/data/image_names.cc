@@ -30,6 +30,11 @@ bool IsImageExtension(std::string_view extension) { return IsAmong(kImageExtensi
 
 bool IsOtherImageExtension(std::string_view extension) { return IsAmong(kOtherImageExtensions, extension); }
 
+bool IsDoubtfulExtension(std::string_view extension) {
+  const auto begins_with = [&](std::string_view each) { return absl::StartsWithIgnoreCase(extension, each); };
+  return extension.empty() || std::ranges::any_of(kImageExtensions, begins_with);
+}
+
 std::string ImageExtensions() { return absl::StrCat(".", absl::StrJoin(kImageExtensions, ", .")); }
 
 bool IsLitter(std::string_view name) { return name.starts_with('.') || IsAmong(kLitter, name); }

@@ -16,6 +16,8 @@ inline constexpr int64_t kMaxImageFileBytes = int64_t{1} << 30;
 bool IsImageExtension(std::string_view extension);
 // Of a format that we do not decode.
 bool IsOtherImageExtension(std::string_view extension);
+// Empty, or as downloads leave it: "jpg_large", "png?w=100".
+bool IsDoubtfulExtension(std::string_view extension);
 // ".jpg, .jpeg, ...", for messages.
 std::string ImageExtensions();
 

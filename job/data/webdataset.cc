@@ -252,13 +252,27 @@ class WebDataset final : public ImageSet {
   std::vector<std::string> no_classes_;
 };
 
+// As much of the pattern's start as names a folder. Its braces are no pattern: it may be the job file's.
+std::string FolderOf(const std::string& pattern) {
+  std::string folder;
+  std::error_code error;
+  for (size_t slash = pattern.find('/');
+       slash != std::string::npos && std::filesystem::is_directory(pattern.substr(0, slash + 1), error);
+       slash = pattern.find('/', slash + 1)) {
+    folder = pattern.substr(0, slash + 1);
+  }
+  return folder;
+}
+
 absl::StatusOr<std::vector<Shard>> NameShards(const std::string& pattern) {
-  const absl::StatusOr<std::vector<std::string>> paths = ExpandBraces(pattern);
+  const std::string folder = FolderOf(pattern);
+  const absl::StatusOr<std::vector<std::string>> paths = ExpandBraces(pattern.substr(folder.size()));
   if (!paths.ok()) return Annotate(pattern, paths.status());
   std::set<std::string> seen;
   std::vector<Shard> shards;
   shards.reserve(paths->size());
-  for (const std::string& path : *paths) {
+  for (const std::string& name : *paths) {
+    const std::string path = folder + name;
     if (!seen.insert(std::filesystem::path(path).lexically_normal()).second) {
       return Invalid(pattern, " names the shard ", path, " twice, which would repeat its samples");
     }

@@ -105,7 +105,7 @@ absl::StatusOr<bool> HoldsImages(const std::string& path) {
   if (as_image.ok()) return true;
   const absl::Status as_tensors = SafetensorsFile::Open(path).status();
   if (as_tensors.ok()) return false;
-  return Invalid(as_tensors.message(), "; and as an image: ", as_image.message());
+  return Invalid(path, ", as an image: ", as_image.message(), "; and as tensors: ", as_tensors.message());
 }
 
 absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, const std::string& path,

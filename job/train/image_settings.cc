@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/status.h"
+#include "kernels/cpu/isa.h"
 
 namespace sluice {
 namespace {
@@ -69,6 +70,8 @@ absl::StatusOr<Recipe> RecipeOf(const JobFile& file, const JobModel& model, Mode
   const config::Data& data = file.job.data();
   const config::Image& keys = data.image();
   RETURN_IF_ERROR(CheckPaddingIsUsed(file));
+  // Later, a misspelt SLUICE_CPU_ISA would pass for each image's own fault.
+  RETURN_IF_ERROR(cpu::ChooseVectorCode().status());
   Recipe recipe{.kind = KindOf(data, mode), .decoding = {keys.exif_orientation(), keys.max_pixels()}};
   if (recipe.kind == Recipe::Kind::kPadFlip) recipe.padding = keys.padding();
 

@@ -1,4 +1,5 @@
 // Resuming, unreadable images, and what a run reports.
+#include <cstdlib>
 #include <filesystem>
 #include <latch>
 #include <numeric>
@@ -138,6 +139,13 @@ TEST_F(PhotoJob, SkippingEverythingIsNoSuccess) {
                       {"data.eval", "every image of the evaluation"}));
   for (const bool data_only : {false, true})
     EXPECT_TRUE(Refused(BenchJob({"job.yaml", {kSkip, tiny}}, data_only, {}), {"every image"}));
+}
+
+TEST_F(PhotoJob, AMisspeltInstructionSetIsNoFaultOfTheImages) {
+  setenv("SLUICE_CPU_ISA", "avx", 1);
+  const absl::Status status = BenchJob({"job.yaml", {kSkip}}, /*data_only=*/true, {});
+  unsetenv("SLUICE_CPU_ISA");
+  EXPECT_TRUE(status.message().starts_with("SLUICE_CPU_ISA is \"avx\"")) << status;
 }
 
 TEST(DataWait, CountsOnlyTheLoadingSinceTheLastStep) {

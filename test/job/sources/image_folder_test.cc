@@ -39,7 +39,7 @@ TEST_F(ImageFolder, NamesNeedNotBeUtf8) {
 
 TEST_F(ImageFolder, LitterIsNeitherClassNorSample) {
   Touch({"p/a/x.jpg", "p/a/._x.jpg", "p/a/.DS_Store", "p/a/Thumbs.db", "p/a/.ipynb_checkpoints/x.jpg",
-         "p/a/__MACOSX/x.jpg", "p/a/notes.txt", "p/a/jpg", "p/.ipynb_checkpoints/x.jpg", "p/__MACOSX/a/x.jpg",
+         "p/a/__MACOSX/x.jpg", "p/a/notes.txt", "p/.ipynb_checkpoints/x.jpg", "p/__MACOSX/a/x.jpg",
          "p/.DS_Store", "p/Thumbs.db", "p/._a.jpg", "p/LICENSE"});
   EXPECT_EQ(Contents(OpenImageFolder("p")), Lines{"p/a/x.jpg 0 x"});
   EXPECT_EQ(ListClasses("p").value(), Lines{"a"});
@@ -53,6 +53,10 @@ TEST_F(ImageFolder, CountsImagesThatItPassesOver) {
   EXPECT_EQ(OpenImageFolder("p").value()->DescribeIgnored(),
             "ignored images in formats other than JPEG, PNG, WebP and BMP: 3, such as p/a/deep/z.HEIC; "
             "images outside the class folders: p/loose.png");
+  Touch({"q/a/x.jpg", "q/a/jpg", "q/a/y.JPG_large", "q/a/IMG_1", "q/a/x.json", "q/README"});
+  EXPECT_EQ(Contents(OpenImageFolder("q")), Lines{"q/a/x.jpg 0 x"});
+  EXPECT_EQ(OpenImageFolder("q").value()->DescribeIgnored(),
+            "ignored files that may be images, but lack an image's extension: 3, such as q/a/IMG_1");
 }
 
 TEST_F(ImageFolder, EvaluationKeepsTheTrainingLabels) {

@@ -155,6 +155,13 @@ TEST_F(WebDataset, NamesWhatIsWrongWithItsPattern) {
     EXPECT_TRUE(Refuses(OpenWebDataset(pattern).status(), {message}));
 }
 
+TEST_F(WebDataset, BracesInTheNameOfAFolderAreNoPattern) {
+  for (const char* path : {"v{1,2}/a/s.tar", "v{1,2}/b/s.tar"})
+    WriteBytes(path, TarSample("k", 1, "A") + TarEnd());
+  EXPECT_EQ(Contents(OpenWebDataset("v{1,2}/{a,b}/s.tar")),
+            (Lines{"v{1,2}/a/s.tar: k.jpg 1 A", "v{1,2}/b/s.tar: k.jpg 1 A"}));
+}
+
 TEST_F(WebDataset, TakesMoreShardsThanDescriptors) {
   for (int i = 0; i < 300; ++i) WriteBytes(absl::StrCat(i, ".tar"), TarSample("a", i, "A") + TarEnd());
   rlimit limit{};
