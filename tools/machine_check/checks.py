@@ -119,7 +119,7 @@ def too_many_ranks(machine: Machine) -> None:
 OPS = [
     Check("The op table on the GPU, against a reference in f64", gpu_op_table, seconds=400),
     Check("The machine and its libraries", versions),
-    Check("ResNet-50 at 224x224 against this machine's PyTorch", resnet50, seconds=240),
+    Check("ResNet-50, or if quick ResNet-18, against this machine's PyTorch", resnet50, seconds=240),
     Check("The op table with every switch off", partial(gpu_op_table, off=CUDA_SWITCHES), seconds=400),
     Check("Each ONNX operator and exporter, against ONNX Runtime and PyTorch", onnx_operators, seconds=240),
     Check("Training against PyTorch's recorded results", recorded_training, seconds=240),
