@@ -11,6 +11,7 @@ namespace sluice {
 const std::vector<const OpDef*>& AllOps() {
   using namespace ops;  // NOLINT(google-build-using-namespace)
   static const std::vector<const OpDef*> kAll = {&kElementwise,
+                                                 &kElementwiseGroup,
                                                  &kReduceSum,
                                                  &kReduceMax,
                                                  &kReshape,

@@ -5,16 +5,19 @@
 namespace sluice::cuda {
 namespace {
 
-// A group, with the element type of the operands that are like x.
+// A group, with the element type and the packs of the operands that are like x.
 struct TypedGroup : SampleGroup {
   DType dtype = DType::kF32;
+  int lanes = 1;
 };
 
 template <typename LaunchGroup>
 Launcher ForEachGroup(const KernelSpec& spec, LaunchGroup launch) {
-  return [groups = GroupsOf(spec), dtype = spec.inputs[0].dtype, launch](CudaStream& stream,
-                                                                         const KernelArgs& args) {
-    for (const SampleGroup& group : groups) RETURN_IF_ERROR(launch(TypedGroup{group, dtype}, stream, args));
+  const TensorType& x = spec.inputs[0];
+  return [groups = GroupsOf(spec), dtype = x.dtype, lanes = LanesFor(spec, x.dtype, x.shape[1]), launch](
+             CudaStream& stream, const KernelArgs& args) {
+    for (const SampleGroup& group : groups)
+      RETURN_IF_ERROR(launch(TypedGroup{group, dtype, lanes}, stream, args));
     return absl::OkStatus();
   };
 }
@@ -35,25 +38,24 @@ GroupStatistics StatisticsOf(const SampleGroup& group, const KernelArgs& args, s
 }
 
 template <typename Arguments>
-absl::Status LaunchTiles(const SampleGroup& group, const Arguments& kernel, const CudaStream& stream) {
-  return LaunchLanes(LanesFor(group.channels), kernel, kernel.tiling.blocks(), stream);
+absl::Status LaunchTiles(const TypedGroup& group, const Arguments& kernel, const CudaStream& stream) {
+  return LaunchLanes(group.lanes, kernel, kernel.tiling.blocks(), stream);
 }
 
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation) {
-  return ForEachGroup(
-      preparation.spec, [](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
-        const Tiling tiling = TileChannelSums(group);
-        auto* moments = SumsOf<double>(group, args.outputs, 0);
-        auto* partials = tiling.chunks > 1 ? static_cast<double*>(args.workspace) : moments;
-        RETURN_IF_ERROR(LaunchTiles(
-            group, PartialMoments{tiling, FormatOf(group.dtype), RowsOf(group, args.inputs, 0), partials},
-            stream));
-        if (partials == moments) return absl::OkStatus();
-        return CombinePartials<Sum<double>>(TilePartials(tiling.chunks, 2 * group.channels), partials,
-                                            moments, stream);
-      });
+  ASSIGN_OR_RETURN(unsigned* const arrived, ArrivalCounts(preparation));
+  return ForEachGroup(preparation.spec,
+                      [arrived](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
+                        const SumMoments kernel{.tiling = TileChannelSums(group, group.lanes),
+                                                .meeting = {args.workspace, arrived},
+                                                .format = FormatOf(group.dtype),
+                                                .channels = group.channels,
+                                                .x = RowsOf(group, args.inputs, 0),
+                                                .moments = SumsOf<double>(group, args.outputs, 0)};
+                        return LaunchTiles(group, kernel, stream);
+                      });
 }
 
 absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
@@ -64,7 +66,7 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
   const bool relu = attrs.Int("relu") != 0;
   return ForEachGroup(preparation.spec,
                       [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
-                        const Normalize kernel{.tiling = TileChannelMap(group),
+                        const Normalize kernel{.tiling = TileChannelMap(group, group.lanes),
                                                .format = FormatOf(group.dtype),
                                                .statistics = StatisticsOf(group, args, 1, eps),
                                                .samples = group.samples,
@@ -85,33 +87,31 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
 
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation) {
   const double eps = preparation.spec.attrs.Float("eps");
-  return ForEachGroup(
-      preparation.spec, [eps](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
-        const PartialGradientSums kernel{.tiling = TileChannelSums(group),
-                                         .format = FormatOf(group.dtype),
-                                         .statistics = StatisticsOf(group, args, 2, eps),
-                                         .dy = RowsOf(group, args.inputs, 0),
-                                         .x = RowsOf(group, args.inputs, 1),
-                                         .y = RowsOf(group, args.inputs, 3),
-                                         .dy2 = RowsOf(group, args.inputs, 4),
-                                         .dz = RowsOf(group, args.outputs, 3),
-                                         .partials = static_cast<double*>(args.workspace)};
-        RETURN_IF_ERROR(LaunchTiles(group, kernel, stream));
-        const GradientTotals totals{.tiling = TilePartials(kernel.tiling.chunks, 2 * group.channels),
-                                    .first_group = group.index == 0,
-                                    .partials = kernel.partials,
-                                    .sums = SumsOf<float>(group, args.outputs, 0),
-                                    .dgamma = Operand<float>(args.outputs, 1),
-                                    .dbeta = Operand<float>(args.outputs, 2)};
-        return Launch(totals, totals.tiling.blocks(), stream);
-      });
+  ASSIGN_OR_RETURN(unsigned* const arrived, ArrivalCounts(preparation));
+  return ForEachGroup(preparation.spec,
+                      [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
+                        const SumGradients kernel{.tiling = TileChannelSums(group, group.lanes),
+                                                  .meeting = {args.workspace, arrived},
+                                                  .format = FormatOf(group.dtype),
+                                                  .statistics = StatisticsOf(group, args, 2, eps),
+                                                  .first_group = group.index == 0,
+                                                  .dy = RowsOf(group, args.inputs, 0),
+                                                  .x = RowsOf(group, args.inputs, 1),
+                                                  .y = RowsOf(group, args.inputs, 3),
+                                                  .dy2 = RowsOf(group, args.inputs, 4),
+                                                  .dz = RowsOf(group, args.outputs, 3),
+                                                  .sums = SumsOf<float>(group, args.outputs, 0),
+                                                  .dgamma = Operand<float>(args.outputs, 1),
+                                                  .dbeta = Operand<float>(args.outputs, 2)};
+                        return LaunchTiles(group, kernel, stream);
+                      });
 }
 
 absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation) {
   const double eps = preparation.spec.attrs.Float("eps");
   return ForEachGroup(preparation.spec,
                       [eps](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
-                        const NormalizeGradient kernel{.tiling = TileChannelMap(group),
+                        const NormalizeGradient kernel{.tiling = TileChannelMap(group, group.lanes),
                                                        .format = FormatOf(group.dtype),
                                                        .statistics = StatisticsOf(group, args, 2, eps),
                                                        .dz = RowsOf(group, args.inputs, 0),

@@ -4,29 +4,42 @@
 namespace sluice::cuda {
 namespace {
 
-ClassParts PartsOf(const KernelSpec& spec) {
-  const int64_t classes = spec.inputs[0].shape.back();
+struct PackedParts {
+  ClassParts parts;
+  int lanes = 1;
+};
+
+PackedParts PartsOf(const KernelSpec& spec) {
+  const TensorType& logits = spec.inputs[0];
+  const int64_t classes = logits.shape.back();
   const int64_t parts = spec.attrs.Int("parts");
-  return {.teams = TeamForEachRow(spec.inputs[1].size() * parts, CeilDiv(classes, parts)),
-          .classes = classes,
-          .parts = parts,
-          .start = spec.attrs.Int("start"),
-          .format = FormatOf(spec.inputs[0].dtype)};
+  // Rows of any length will do, since the kernels find the packs in them.
+  const int lanes = LanesFor(spec, logits.dtype, /*row_length=*/0);
+  return {{.teams = TeamForEachRow(spec.inputs[1].size() * parts, CeilDiv(classes, parts * lanes)),
+           .classes = classes,
+           .parts = DivisorOf(parts),
+           .share = classes / parts,
+           .longer = classes % parts,
+           .start = spec.attrs.Int("start"),
+           .format = FormatOf(logits.dtype)},
+          lanes};
 }
 
 template <typename Arguments>
-absl::Status LaunchOverParts(Arguments kernel, const KernelArgs& args, const CudaStream& stream) {
+absl::Status LaunchOverParts(const PackedParts& packed, Arguments kernel, const KernelArgs& args,
+                             const CudaStream& stream) {
+  kernel.of = packed.parts;
   kernel.of.logits = args.inputs[0];
   kernel.of.labels = Operand<int64_t>(args.inputs, 1);
-  return LaunchFunction(EntryOf<Arguments, kWideLanes>(), &kernel, kernel.of.teams.blocks(), stream);
+  return LaunchLanes(packed.lanes, kernel, kernel.of.teams.blocks(), stream);
 }
 
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareClassSums(const Preparation& preparation) {
   return [parts = PartsOf(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
-    return LaunchOverParts(SumClasses{.of = parts,
-                                      .top = Operand<float>(args.outputs, 0),
+    return LaunchOverParts(parts,
+                           SumClasses{.top = Operand<float>(args.outputs, 0),
                                       .log_sum = Operand<float>(args.outputs, 1),
                                       .picked = Operand<float>(args.outputs, 2),
                                       .best = Operand<int64_t>(args.outputs, 3)},
@@ -36,8 +49,8 @@ absl::StatusOr<Launcher> PrepareClassSums(const Preparation& preparation) {
 
 absl::StatusOr<Launcher> PrepareClassSumsGrad(const Preparation& preparation) {
   return [parts = PartsOf(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
-    return LaunchOverParts(SumClassesGradient{.of = parts,
-                                              .top = Operand<float>(args.inputs, 2),
+    return LaunchOverParts(parts,
+                           SumClassesGradient{.top = Operand<float>(args.inputs, 2),
                                               .log_sum = Operand<float>(args.inputs, 3),
                                               .best = Operand<int64_t>(args.inputs, 4),
                                               .dtop = Operand<float>(args.inputs, 5),

@@ -19,6 +19,7 @@ struct OpEntry {
 
 constexpr OpEntry kOps[] = {
     {"elementwise", PrepareElementwise},
+    {"elementwise_group", PrepareElementwiseGroup},
     {"reduce_sum", PrepareReduceSum},
     {"reduce_max", PrepareReduceMax},
     {"slice", PrepareSlice},
@@ -101,8 +102,8 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
     const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::name);
     if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op);
-    absl::StatusOr<Launcher> launcher =
-        op->prepare({spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_});
+    absl::StatusOr<Launcher> launcher = op->prepare(
+        {spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_, this});
     if (!launcher.ok()) return Annotate(ToString(spec), launcher.status());
     return std::make_unique<CudaKernel>(*std::move(launcher));
   }

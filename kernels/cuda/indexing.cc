@@ -15,20 +15,8 @@ int64_t ThreadsPerLine(int64_t lines, int64_t most) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(wanted, 1)));
 }
 
-// Sees each slice as a run of words, so that three kernels serve all element types.
-template <typename Word, int kLanes>
-Launcher GatherWords(AroundAxis around, HeldPlaces held, int64_t slice_bytes, int64_t listed) {
-  around.inner = slice_bytes / static_cast<int64_t>(sizeof(Word));
-  return [=](CudaStream& stream, const KernelArgs& args) {
-    const GatherSlices<Word> kernel{.around = around,
-                                    .held = held,
-                                    .listed = listed,
-                                    .x = Operand<Word>(args.inputs, 0),
-                                    .indices = Operand<int64_t>(args.inputs, 1),
-                                    .y = Operand<Word>(args.outputs, 0)};
-    return LaunchFunction(EntryOf<GatherSlices<Word>, kLanes>(), &kernel,
-                          BlocksFor(around.outer * listed * around.inner, kLanes), stream);
-  };
+ListedSlices SlicesOf(int64_t outer, int64_t listed, int64_t inner) {
+  return {outer * listed * inner, DivisorOf(listed), DivisorOf(inner)};
 }
 
 // Sorts to and fro between the halves of the workspace, and returns the one that has the result.
@@ -42,13 +30,17 @@ absl::StatusOr<const Mention*> SortMentions(MergeMentions pass, void* workspace,
   return pass.runs;
 }
 
-template <typename T>
+// kWide lists the kernel's widths other than 1.
+template <typename T, int... kWide>
 Launcher Scatter(const KernelSpec& spec) {
   const TensorType& y = spec.outputs[0];
-  ScatterSlices<T> kernel{
-      .around = SplitAtAxis(spec, y), .listed = spec.inputs.end()[-2].size(), .update = UpdateOf(spec)};
-  MergeMentions sort{.held = PlacesOf(spec, y), .listed = kernel.listed};
-  return [kernel, sort, bytes = y.bytes(), elements = spec.inputs.back().size()](
+  const AroundAxis around = SplitAtAxis(spec, y);
+  const int lanes = sizeof...(kWide) == 0 ? 1 : LanesFor(spec, y.dtype, around.inner);
+  MergeMentions sort{.held = PlacesOf(spec, y), .listed = spec.inputs.end()[-2].size()};
+  ScatterSlices<T> kernel{.slices = SlicesOf(around.outer, sort.listed, around.inner / lanes),
+                          .places = around.size,
+                          .update = UpdateOf(spec)};
+  return [kernel, sort, bytes = y.bytes(), function = EntryAmong<ScatterSlices<T>, 1, kWide...>(lanes)](
              CudaStream& stream, const KernelArgs& args) mutable -> absl::Status {
     const size_t inputs = args.inputs.size();
     sort.indices = Operand<int64_t>(args.inputs, inputs - 2);
@@ -59,9 +51,9 @@ Launcher Scatter(const KernelSpec& spec) {
     } else if (args.inputs[0] != kernel.y) {
       RETURN_IF_ERROR(stream.Copy(kernel.y, args.inputs[0], bytes));
     }
-    if (elements == 0) return absl::OkStatus();
+    if (kernel.slices.packs == 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(kernel.sorted, SortMentions(sort, args.workspace, stream));
-    return Launch(kernel, BlocksFor(elements), stream);
+    return LaunchFunction(function, &kernel, BlocksFor(kernel.slices.packs), stream);
   };
 }
 
@@ -87,15 +79,21 @@ absl::StatusOr<Launcher> PrepareGather(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const AroundAxis around = SplitAtAxis(spec, spec.inputs[0]);
   const int64_t slice_bytes = around.inner * SizeOf(spec.inputs[0].dtype);
-  const auto prepare = slice_bytes % 16 == 0  ? GatherWords<uint32_t, kWideLanes>
-                       : slice_bytes % 4 == 0 ? GatherWords<uint32_t, 1>
-                                              : GatherWords<uint8_t, 1>;
-  return prepare(around, PlacesOf(spec, spec.inputs[0]), slice_bytes, spec.inputs[1].size());
+  const int lanes = ByteLanesFor(spec, slice_bytes);
+  GatherSlices kernel{.slices = SlicesOf(around.outer, spec.inputs[1].size(), slice_bytes / lanes),
+                      .held = PlacesOf(spec, spec.inputs[0])};
+  return [kernel, function = EntryAmong<GatherSlices, 1, 2, 4, kWideBytes>(lanes)](
+             CudaStream& stream, const KernelArgs& args) mutable {
+    kernel.x = args.inputs[0];
+    kernel.indices = Operand<int64_t>(args.inputs, 1);
+    kernel.y = args.outputs[0];
+    return LaunchFunction(function, &kernel, BlocksFor(kernel.slices.packs), stream);
+  };
 }
 
 absl::StatusOr<Launcher> PrepareScatter(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  return spec.outputs[0].dtype == DType::kF32 ? Scatter<float>(spec) : Scatter<int64_t>(spec);
+  return spec.outputs[0].dtype == DType::kF32 ? Scatter<float, kWideLanes>(spec) : Scatter<int64_t>(spec);
 }
 
 absl::StatusOr<Launcher> PrepareCumSum(const Preparation& preparation) {

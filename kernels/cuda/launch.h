@@ -18,6 +18,7 @@ struct Preparation {
   CudaStream& stream;
   int64_t workspace_bytes = 0;
   int architecture = 0;  // 90 for sm_90.
+  Device* device = nullptr;
 };
 
 // Queues a __global__ function or cudaKernel_t whose one parameter is a copy of `*arguments`.
@@ -29,16 +30,33 @@ absl::Status Launch(const Arguments& arguments, int64_t blocks, const CudaStream
   return LaunchFunction(EntryOf<Arguments, 1>(), &arguments, blocks, stream);
 }
 
-template <typename Arguments>
-absl::Status LaunchLanes(int lanes, const Arguments& arguments, int64_t blocks, const CudaStream& stream) {
-  const void* function = lanes == 1 ? EntryOf<Arguments, 1>() : EntryOf<Arguments, kWideLanes>();
-  return LaunchFunction(function, &arguments, blocks, stream);
+// The one for `lanes`, of the widths for which the kernel is compiled.
+template <typename Arguments, int... kLanes>
+const void* EntryAmong(int lanes) {
+  const void* function = nullptr;
+  ((function = lanes == kLanes ? EntryOf<Arguments, kLanes>() : function), ...);
+  return function;
 }
 
-// For a thread for every `lanes` elements.
-constexpr int64_t BlocksFor(int64_t elements, int lanes = 1) {
-  return CeilDiv(elements, int64_t{kBlockThreads} * lanes);
+// For a kernel with SLUICE_FLOAT_WIDTHS.
+template <typename Arguments>
+absl::Status LaunchLanes(int lanes, const Arguments& arguments, int64_t blocks, const CudaStream& stream) {
+  return LaunchFunction(EntryAmong<Arguments, 1, kWideLanes, kWideHalves>(lanes), &arguments, blocks, stream);
 }
+
+// The lanes of a wide pack if each row is whole packs, and 32 bits can count those of the op's largest
+// operand. Otherwise 1.
+int LanesFor(const KernelSpec& spec, DType dtype, int64_t row_length);
+// Likewise for kernels with SLUICE_BYTE_WIDTHS: the most bytes of which `bytes` is a multiple.
+int ByteLanesFor(const KernelSpec& spec, int64_t bytes);
+
+// For a thread for every `each` items.
+constexpr int64_t BlocksFor(int64_t items, int each = 1) {
+  return CeilDiv(items, int64_t{kBlockThreads} * each);
+}
+
+// Meeting::arrived. Launches on one stream never overlap, so they all share it.
+absl::StatusOr<unsigned*> ArrivalCounts(const Preparation& preparation);
 
 // CUDA loads a kernel's code at its first use, and that waits for all that is running: behind a collective
 // it may wait for ever. These get it over with.
@@ -52,6 +70,11 @@ bool HasEmptyInput(const KernelSpec& spec);
 Launcher ZeroOutput(const KernelSpec& spec);
 
 absl::StatusOr<IndexMap> MakeIndexMap(const std::vector<int64_t>& sizes, const Strides& strides);
+
+// The greatest length of which the box's rows are made, and to which they are aligned in the whole.
+int64_t GrainOf(const BoxLoops& box);
+// Counts the box in packs. Its grain is a multiple of `lanes`.
+BoxLoops InPacks(BoxLoops box, int lanes);
 
 // Element `offset` of an operand, or null if the op was not given that optional one.
 template <typename T>

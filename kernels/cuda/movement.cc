@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <type_traits>
 
 #include "kernels/cuda/ops.h"
@@ -7,45 +6,36 @@
 namespace sluice::cuda {
 namespace {
 
-// Sees each element as a run of words, so that two kernels serve all element types.
-template <typename Word>
-absl::StatusOr<Launcher> CopyWords(TensorType box, TensorType whole, Shape starts, bool into_whole) {
-  const int64_t words = SizeOf(box.dtype) / static_cast<int64_t>(sizeof(Word));
+// Sees each element as a run of bytes, so that one kernel serves all element types.
+absl::StatusOr<Launcher> PrepareCopy(const KernelSpec& spec, TensorType box, TensorType whole, Shape starts,
+                                     bool into_whole) {
   for (TensorType* type : {&box, &whole}) {
     std::vector<int64_t> order = type->layout.Order(type->shape.size());
     order.push_back(type->rank());
     type->layout = Layout(order);
-    type->shape.push_back(words);
+    type->shape.push_back(SizeOf(type->dtype));
   }
   starts.push_back(0);
-  const BoxLoops place = LoopsOverBox(box, whole, starts);
-  const Strides& strides = place.loops.strides[0];
-  const auto aligned = [](int64_t offset) { return offset % kWideLanes == 0; };
-  const bool rows_are_aligned = strides.back() == 1 && aligned(place.offset) &&
-                                std::all_of(strides.begin(), strides.end() - 1, aligned);
-  const int lanes = rows_are_aligned ? LanesFor(place.loops.sizes.back()) : 1;
+  const BoxLoops bytes = LoopsOverBox(box, whole, starts);
+  const int lanes = ByteLanesFor(spec, GrainOf(bytes));
+  const LoopNest packs = InPacks(bytes, lanes).loops;
 
-  CopyBox<Word> kernel{.count = box.size(), .into_whole = into_whole};
-  ASSIGN_OR_RETURN(kernel.offset_in_whole, MakeIndexMap(place.loops.sizes, strides));
-  return [kernel, lanes, offset = place.offset](CudaStream& stream, const KernelArgs& args) mutable {
-    kernel.input = Operand<Word>(args.inputs, 0, kernel.into_whole ? 0 : offset);
-    kernel.output = Operand<Word>(args.outputs, 0, kernel.into_whole ? offset : 0);
-    return LaunchLanes(lanes, kernel, BlocksFor(kernel.count, lanes), stream);
+  CopyBox kernel{.packs = packs.size(), .into_whole = into_whole};
+  ASSIGN_OR_RETURN(kernel.offset_in_whole, MakeIndexMap(packs.sizes, packs.strides[0]));
+  return [kernel, function = EntryAmong<CopyBox, 1, 2, 4, kWideBytes>(lanes), offset = bytes.offset](
+             CudaStream& stream, const KernelArgs& args) mutable {
+    kernel.input = Operand<char>(args.inputs, 0, kernel.into_whole ? 0 : offset);
+    kernel.output = Operand<char>(args.outputs, 0, kernel.into_whole ? offset : 0);
+    return LaunchFunction(function, &kernel, BlocksFor(kernel.packs), stream);
   };
 }
 
-absl::StatusOr<Launcher> PrepareCopy(const TensorType& box, const TensorType& whole, const Shape& starts,
-                                     bool into_whole) {
-  const auto prepare = SizeOf(box.dtype) % 4 == 0 ? CopyWords<uint32_t> : CopyWords<uint8_t>;
-  return prepare(box, whole, starts, into_whole);
-}
-
 template <typename Generator>
-Launcher Generate(Generator kernel) {
-  return [kernel](CudaStream& stream, const KernelArgs& args) mutable {
+Launcher Generate(Generator kernel, const void* function) {
+  return [kernel, function](CudaStream& stream, const KernelArgs& args) mutable {
     if constexpr (std::is_same_v<Generator, Random>) kernel.step = Operand<int64_t>(args.inputs, 0);
     kernel.output = static_cast<decltype(kernel.output)>(args.outputs[0]);
-    return Launch(kernel, BlocksFor(kernel.count), stream);
+    return LaunchFunction(function, &kernel, BlocksFor(kernel.count), stream);
   };
 }
 
@@ -53,13 +43,14 @@ Launcher Generate(Generator kernel) {
 
 absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  return PrepareCopy(spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts"), /*into_whole=*/false);
+  return PrepareCopy(spec, spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts"), /*into_whole=*/false);
 }
 
 absl::StatusOr<Launcher> PreparePad(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  ASSIGN_OR_RETURN(Launcher copy, PrepareCopy(spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts"),
-                                              /*into_whole=*/true));
+  ASSIGN_OR_RETURN(Launcher copy,
+                   PrepareCopy(spec, spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts"),
+                               /*into_whole=*/true));
   return [zero = ZeroOutput(spec), copy](CudaStream& stream, const KernelArgs& args) {
     RETURN_IF_ERROR(zero(stream, args));
     return copy(stream, args);
@@ -71,7 +62,8 @@ absl::StatusOr<Launcher> PrepareConcat(const Preparation& preparation) {
   const std::vector<Shape> starts = StartsOfParts(spec);
   std::vector<Launcher> copies(starts.size());
   for (size_t i = 0; i < copies.size(); ++i) {
-    ASSIGN_OR_RETURN(copies[i], PrepareCopy(spec.inputs[i], spec.outputs[0], starts[i], /*into_whole=*/true));
+    ASSIGN_OR_RETURN(copies[i],
+                     PrepareCopy(spec, spec.inputs[i], spec.outputs[0], starts[i], /*into_whole=*/true));
   }
   return [copies](CudaStream& stream, const KernelArgs& args) {
     for (size_t i = 0; i < copies.size(); ++i)
@@ -87,19 +79,21 @@ absl::StatusOr<Launcher> PrepareIota(const Preparation& preparation) {
   const LoopNest nest = CollapseLoops(spec.outputs[0], {steps});
   Iota kernel{.count = nest.size(), .start = spec.attrs.Int("start")};
   ASSIGN_OR_RETURN(kernel.index_on_axis, MakeIndexMap(nest.sizes, nest.strides[0]));
-  return Generate(kernel);
+  return Generate(kernel, EntryOf<Iota, 1>());
 }
 
 absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  const BoxLoops place =
+  const BoxLoops elements =
       LoopsOverBox(spec.outputs[0], {DType::kF32, spec.attrs.Ints("whole_shape")}, spec.attrs.Ints("starts"));
+  const int lanes = LanesFor(spec, DType::kF32, GrainOf(elements));
+  const BoxLoops place = InPacks(elements, lanes);
   Random kernel{.count = place.loops.size(),
                 .key = static_cast<uint64_t>(spec.attrs.Int("key")),
                 .first_index = place.offset,
                 .normal = spec.attrs.Int("normal") != 0};
   ASSIGN_OR_RETURN(kernel.offset_in_whole, MakeIndexMap(place.loops.sizes, place.loops.strides[0]));
-  return Generate(kernel);
+  return Generate(kernel, EntryAmong<Random, 1, kWideLanes>(lanes));
 }
 
 }  // namespace sluice::cuda

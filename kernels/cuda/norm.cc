@@ -12,38 +12,43 @@ NormRows RowsOf(const KernelSpec& spec, const Teams& teams) {
       .format = FormatOf(x.dtype)};
 }
 
+int LanesOf(const KernelSpec& spec) {
+  return LanesFor(spec, spec.inputs[0].dtype, spec.inputs[0].shape.back());
+}
+
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareRowNorm(const Preparation& preparation) {
   const Shape& shape = preparation.spec.inputs[0].shape;
-  const Teams teams = TeamForEachRow(ElementCount({shape.begin(), shape.end() - 1}), shape.back());
-  return [kernel = NormalizeRows{RowsOf(preparation.spec, teams)}](CudaStream& stream,
-                                                                   const KernelArgs& args) mutable {
+  const int lanes = LanesOf(preparation.spec);
+  const Teams teams = TeamForEachRow(ElementCount({shape.begin(), shape.end() - 1}), shape.back() / lanes);
+  return [kernel = NormalizeRows{RowsOf(preparation.spec, teams)}, lanes](CudaStream& stream,
+                                                                          const KernelArgs& args) mutable {
     NormRows& rows = kernel.rows;
     rows.x = args.inputs[0];
     rows.gamma = Operand<float>(args.inputs, 1);
     kernel.beta = Operand<float>(args.inputs, 2);
     kernel.y = args.outputs[0];
-    return LaunchLanes(LanesFor(rows.norm.width), kernel, rows.teams.blocks(), stream);
+    return LaunchLanes(lanes, kernel, rows.teams.blocks(), stream);
   };
 }
 
 absl::StatusOr<Launcher> PrepareRowNormGrad(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  NormalizeRowsGradient kernel{RowsOf(spec, TeamsForNormGradient(spec))};
-  const Tiling partials = TilePartials(kernel.rows.teams.count, kernel.rows.norm.width);
-  return [kernel, partials](CudaStream& stream, const KernelArgs& args) mutable {
+  const int lanes = LanesOf(spec);
+  NormalizeRowsGradient kernel{RowsOf(spec, TeamsForNormGradient(spec, lanes))};
+  const Tiling tiling = TilePartials(kernel.rows.teams.blocks(), 2 * kernel.rows.norm.width);
+  return [kernel, lanes, tiling](CudaStream& stream, const KernelArgs& args) mutable {
     NormRows& rows = kernel.rows;
     kernel.dy = args.inputs[0];
     rows.x = args.inputs[1];
     rows.gamma = Operand<float>(args.inputs, 2);
     kernel.dx = args.outputs[0];
-    kernel.dgamma = static_cast<float*>(args.workspace);
-    kernel.dbeta = kernel.dgamma + rows.teams.count * rows.norm.width;
-    RETURN_IF_ERROR(LaunchLanes(LanesFor(rows.norm.width), kernel, rows.teams.blocks(), stream));
-    RETURN_IF_ERROR(
-        CombinePartials<Sum<float>>(partials, kernel.dgamma, Operand<float>(args.outputs, 1), stream));
-    return CombinePartials<Sum<float>>(partials, kernel.dbeta, Operand<float>(args.outputs, 2), stream);
+    kernel.partials = static_cast<float*>(args.workspace);
+    RETURN_IF_ERROR(LaunchLanes(lanes, kernel, rows.teams.blocks(), stream));
+    return Launch(SumNormPartials{tiling, kernel.partials, Operand<float>(args.outputs, 1),
+                                  Operand<float>(args.outputs, 2)},
+                  tiling.blocks(), stream);
   };
 }
 

@@ -6,6 +6,7 @@
 namespace sluice::cuda {
 
 absl::StatusOr<Launcher> PrepareElementwise(const Preparation& preparation);
+absl::StatusOr<Launcher> PrepareElementwiseGroup(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareReduceSum(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation);
@@ -47,17 +48,5 @@ absl::StatusOr<Launcher> PrepareRowNormGrad(const Preparation& preparation);
 
 absl::StatusOr<Launcher> PrepareClassSums(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareClassSumsGrad(const Preparation& preparation);
-
-// Combines the rows of partials[chunks,columns].
-template <typename Combiner, typename Value>
-absl::Status CombinePartials(const Tiling& tiling, const Value* partials, Value* output,
-                             const CudaStream& stream) {
-  return Launch(Reduce<Combiner>{.tiling = tiling,
-                                 .row_offset = {1, {tiling.rows}, {tiling.columns}},
-                                 .column_offset = {1, {tiling.columns}, {1}},
-                                 .input = partials,
-                                 .output = output},
-                tiling.blocks(), stream);
-}
 
 }  // namespace sluice::cuda

@@ -1,29 +1,43 @@
 #include "kernels/pool.h"
+
+#include <algorithm>
+
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
 namespace {
 
-PoolGeometry GeometryOf(const KernelSpec& spec) {
-  return {.count = spec.outputs[0].size(),
-          .channels = spec.outputs[0].shape[1],
+int LanesOf(const KernelSpec& spec) {
+  // Wide kernels also count a padded image's rows and columns in 32 bits.
+  if (std::ranges::max(spec.attrs.Ints("window")) > UINT16_MAX) return 1;
+  return LanesFor(spec, spec.inputs[0].dtype, spec.inputs[0].shape[1]);
+}
+
+PoolGeometry GeometryOf(const KernelSpec& spec, int lanes) {
+  const Shape& shape = spec.outputs[0].shape;
+  const Shape& strides = spec.attrs.Ints("strides");
+  return {.packs = spec.outputs[0].size() / lanes,
+          .sizes = {DivisorOf(shape[2]), DivisorOf(shape[3]), DivisorOf(shape[1] / lanes)},
           .height = PoolAxisOf<PoolAxis>(spec, 0),
-          .width = PoolAxisOf<PoolAxis>(spec, 1)};
+          .width = PoolAxisOf<PoolAxis>(spec, 1),
+          .row_stride = DivisorOf(strides[0]),
+          .column_stride = DivisorOf(strides[1])};
 }
 
 template <typename Arguments>
-absl::Status LaunchPool(const Arguments& kernel, const CudaStream& stream) {
-  const int lanes = LanesFor(kernel.geometry.channels);
-  return LaunchLanes(lanes, kernel, BlocksFor(kernel.geometry.count, lanes), stream);
+absl::Status LaunchPool(int lanes, const Arguments& kernel, const CudaStream& stream) {
+  return LaunchLanes(lanes, kernel, BlocksFor(kernel.geometry.packs), stream);
 }
 
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
-  const PoolGeometry geometry = GeometryOf(preparation.spec);
+  const int lanes = LanesOf(preparation.spec);
+  const PoolGeometry geometry = GeometryOf(preparation.spec, lanes);
   const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
-  return [geometry, format](CudaStream& stream, const KernelArgs& args) {
-    return LaunchPool(MaxPool{.geometry = geometry,
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    return LaunchPool(lanes,
+                      MaxPool{.geometry = geometry,
                               .format = format,
                               .x = args.inputs[0],
                               .y = args.outputs[0],
@@ -33,10 +47,12 @@ absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation) {
-  const PoolGeometry geometry = GeometryOf(preparation.spec);
+  const int lanes = LanesOf(preparation.spec);
+  const PoolGeometry geometry = GeometryOf(preparation.spec, lanes);
   const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
-  return [geometry, format](CudaStream& stream, const KernelArgs& args) {
-    return LaunchPool(MaxPoolGrad{.geometry = geometry,
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    return LaunchPool(lanes,
+                      MaxPoolGrad{.geometry = geometry,
                                   .format = format,
                                   .dy = args.inputs[0],
                                   .choice = Operand<uint8_t>(args.inputs, 1),

@@ -5,8 +5,7 @@ namespace sluice::cuda {
 namespace {
 
 // The input's offsets along the axes that are reduced, or along those that are kept.
-absl::StatusOr<IndexMap> InputOffsets(const KernelSpec& spec, bool reduced) {
-  const LoopNest nest = BroadcastLoops(spec.inputs[0], {spec.inputs[0], spec.outputs[0]});
+absl::StatusOr<IndexMap> InputOffsets(const LoopNest& nest, bool reduced) {
   std::vector<int64_t> sizes;
   Strides strides;
   for (size_t loop = 0; loop < nest.sizes.size(); ++loop) {
@@ -17,39 +16,38 @@ absl::StatusOr<IndexMap> InputOffsets(const KernelSpec& spec, bool reduced) {
   return MakeIndexMap(sizes, strides);
 }
 
-template <typename Combiner>
-absl::StatusOr<Launcher> Prepare(const KernelSpec& spec) {
-  using Value = typename Combiner::Value;
-  Reduce<Combiner> kernel{.tiling = TileReduction(spec)};
-  ASSIGN_OR_RETURN(kernel.row_offset, InputOffsets(spec, /*reduced=*/true));
-  ASSIGN_OR_RETURN(kernel.column_offset, InputOffsets(spec, /*reduced=*/false));
-  const Tiling partials = TilePartials(kernel.tiling.chunks, kernel.tiling.columns);
-  return [kernel, partials](CudaStream& stream, const KernelArgs& args) mutable {
-    const bool chunked = kernel.tiling.chunks > 1;
-    auto* output = Operand<Value>(args.outputs, 0);
-    kernel.input = Operand<Value>(args.inputs, 0);
-    kernel.output = chunked ? static_cast<Value*>(args.workspace) : output;
-    RETURN_IF_ERROR(Launch(kernel, kernel.tiling.blocks(), stream));
-    return chunked ? CombinePartials<Combiner>(partials, kernel.output, output, stream) : absl::OkStatus();
+// kWide lists the kernel's widths other than 1.
+template <typename Combiner, int... kWide>
+absl::StatusOr<Launcher> Prepare(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  const TensorType& x = spec.inputs[0];
+  const LoopNest elements = BroadcastLoops(x, {x, spec.outputs[0]});
+  const int lanes =
+      sizeof...(kWide) == 0 || x.size() == 0 ? 1 : LanesFor(spec, x.dtype, elements.sizes.back());
+  const LoopNest packs = InPacks({elements}, lanes).loops;
+  Reduce<Combiner> kernel{.tiling = TileReduction(spec, lanes)};
+  ASSIGN_OR_RETURN(kernel.meeting.arrived, ArrivalCounts(preparation));
+  ASSIGN_OR_RETURN(kernel.row_offset, InputOffsets(packs, /*reduced=*/true));
+  ASSIGN_OR_RETURN(kernel.column_offset, InputOffsets(packs, /*reduced=*/false));
+  return [kernel, function = EntryAmong<Reduce<Combiner>, 1, kWide...>(lanes)](
+             CudaStream& stream, const KernelArgs& args) mutable {
+    kernel.meeting.partials = args.workspace;
+    kernel.input = Operand<typename Combiner::Value>(args.inputs, 0);
+    kernel.output = Operand<typename Combiner::Value>(args.outputs, 0);
+    return LaunchFunction(function, &kernel, kernel.tiling.blocks(), stream);
   };
-}
-
-template <template <typename> typename Combiner>
-absl::StatusOr<Launcher> PrepareForType(const KernelSpec& spec) {
-  const DType dtype = spec.inputs[0].dtype;
-  if (dtype == DType::kF32) return Prepare<Combiner<float>>(spec);
-  if (dtype == DType::kI64) return Prepare<Combiner<int64_t>>(spec);
-  return Failed("no kernel reduces ", NameOf(dtype));
 }
 
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareReduceSum(const Preparation& preparation) {
-  return PrepareForType<Sum>(preparation.spec);
+  if (preparation.spec.inputs[0].dtype == DType::kI64) return Prepare<Sum<int64_t>>(preparation);
+  return Prepare<Sum<float>, kWideLanes>(preparation);
 }
 
 absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation) {
-  return PrepareForType<Max>(preparation.spec);
+  if (preparation.spec.inputs[0].dtype == DType::kI64) return Prepare<Max<int64_t>>(preparation);
+  return Prepare<Max<float>, kWideLanes>(preparation);
 }
 
 }  // namespace sluice::cuda

@@ -33,11 +33,13 @@ class CudaStream final : public Stream {
   // This stream's own library handles. Each is made for the first kernel that is prepared with it.
   std::shared_ptr<cudnnContext>& cudnn() { return cudnn_; }
   std::shared_ptr<cublasLtContext>& cublas() { return cublas_; }
+  Memory& arrival_counts() { return arrival_counts_; }
 
  private:
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::shared_ptr<cudnnContext> cudnn_;
   std::shared_ptr<cublasLtContext> cublas_;
+  Memory arrival_counts_;
 };
 
 }  // namespace sluice::cuda

@@ -21,18 +21,32 @@ int64_t ProductWorkspace(const KernelSpec& spec) {
 // Most f32 engines first copy all of their operands into another layout.
 int64_t ConvWorkspace(const KernelSpec& spec) { return OperandBytes(spec) + ProductWorkspace(spec); }
 
-// A sum and a second sum in f64, for each chunk of the largest group's rows.
-int64_t ChannelSumsWorkspace(const KernelSpec& spec) {
-  int64_t chunks = 0;
-  for (const cuda::SampleGroup& group : cuda::GroupsOf(spec)) {
-    chunks = std::max(chunks, cuda::TileChannelSums(group).chunks);
-  }
-  return chunks * 2 * spec.inputs[0].shape[1] * SizeOf(DType::kF64);
+// Enough for single elements and for wide packs, so that a plan does not depend on which its kernels take.
+int64_t ForEitherWidth(const KernelSpec& spec, int64_t (*bytes)(const KernelSpec&, int lanes)) {
+  return std::max(bytes(spec, 1), bytes(spec, cuda::WideLanesOf(spec.inputs[0].dtype)));
 }
 
-int64_t ReductionWorkspace(const KernelSpec& spec) {
-  const int64_t chunks = cuda::TileReduction(spec).chunks;
-  return chunks > 1 ? chunks * spec.outputs[0].bytes() : 0;
+// Two sums for each channel, of the type of the first output.
+int64_t ChannelSumsWorkspace(const KernelSpec& spec, int lanes) {
+  int64_t bytes = 0;
+  for (const cuda::SampleGroup& group : cuda::GroupsOf(spec)) {
+    bytes = std::max(bytes, cuda::PartialsBytes(cuda::TileChannelSums(group, lanes),
+                                                SizeOf(spec.outputs[0].dtype) * 2 * lanes));
+  }
+  return bytes;
+}
+
+int64_t ReductionWorkspace(const KernelSpec& spec, int lanes) {
+  const cuda::Tiling tiling = cuda::TileReduction(spec, lanes);
+  return cuda::PartialsBytes(tiling, SizeOf(spec.outputs[0].dtype) * (tiling.column_major ? 1 : lanes));
+}
+
+// Each block's sums.
+int64_t GroupWorkspace(const KernelSpec& spec) {
+  if (spec.attrs.Int("summed") == 0) return 0;
+  int64_t blocks = 0;
+  for (const int64_t size : cuda::MemberSizes(spec)) blocks += CeilDiv(size, cuda::kGroupBlockElements);
+  return blocks * std::ssize(spec.attrs.expr().results) * SizeOf(DType::kF32);
 }
 
 // A fixed-point sum for each element of the image's gradient, and a scale for each sample.
@@ -42,9 +56,9 @@ int64_t GridSampleGradWorkspace(const KernelSpec& spec) {
   return x.size() * SizeOf(DType::kI64) + x.shape[0] * SizeOf(DType::kF32);
 }
 
-// Each team's sums for gamma and beta.
-int64_t RowNormGradWorkspace(const KernelSpec& spec) {
-  return cuda::TeamsForNormGradient(spec).count * 2 * spec.outputs[1].bytes();
+// Each block's sums for gamma and beta.
+int64_t RowNormGradWorkspace(const KernelSpec& spec, int lanes) {
+  return cuda::TeamsForNormGradient(spec, lanes).blocks() * 2 * spec.outputs[1].bytes();
 }
 
 // Two lists of the indices with their turns, for sorting from one into the other.
@@ -59,10 +73,12 @@ class CudaTarget final : public Target {
     if (spec.op == "conv" || spec.op == "conv_grad_input" || spec.op == "conv_grad_weight") {
       return ConvWorkspace(spec);
     }
-    if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums") return ChannelSumsWorkspace(spec);
-    if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ReductionWorkspace(spec);
+    if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums")
+      return ForEitherWidth(spec, ChannelSumsWorkspace);
+    if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ForEitherWidth(spec, ReductionWorkspace);
     if (spec.op == "grid_sample_grad") return GridSampleGradWorkspace(spec);
-    if (spec.op == "row_norm_grad") return RowNormGradWorkspace(spec);
+    if (spec.op == "row_norm_grad") return ForEitherWidth(spec, RowNormGradWorkspace);
+    if (spec.op == "elementwise_group") return GroupWorkspace(spec);
     if (spec.op == "scatter") return ScatterWorkspace(spec);
     // A sum for each query.
     if (spec.op == "attention_grad") return spec.inputs[4].bytes();
@@ -74,6 +90,7 @@ class CudaTarget final : public Target {
   Properties properties_{.name = "cuda",
                          .separate_memory = true,
                          .conv_weight_layout = Layout::ChannelsLast(4),
+                         .elementwise_groups = true,
                          .native_bf16 = true,
                          .native_f16 = true,
                          .tf32 = true,

@@ -11,15 +11,21 @@
 
 namespace sluice::cuda {
 
-// For a reduce op: a column for each output and a row for each of its terms.
-Tiling TileReduction(const KernelSpec& spec);
+// The elements of `dtype` in a wide pack.
+int WideLanesOf(DType dtype);
 
-// For adding up the chunks' partial results, in one chunk.
-Tiling TilePartials(int64_t chunks, int64_t columns);
+// For a reduce op: a column for each output and a row for each of its terms. Packs lie along the innermost.
+Tiling TileReduction(const KernelSpec& spec, int lanes);
 
-Teams TeamForEachRow(int64_t rows, int64_t width);
-// Fewer, since each keeps sums of its own.
-Teams TeamsForNormGradient(const KernelSpec& spec);
+// For adding up a few rows of partial results, in one chunk.
+Tiling TilePartials(int64_t rows, int64_t columns);
+
+// The bytes of Meeting::partials, for `column_bytes` of results for each column.
+int64_t PartialsBytes(const Tiling& tiling, int64_t column_bytes);
+
+Teams TeamForEachRow(int64_t rows, int64_t packs);
+// Fewer, since each block keeps sums of its own.
+Teams TeamsForNormGradient(const KernelSpec& spec, int lanes);
 
 // One of a batch-norm op's groups, as rows of the channels-last matrix.
 struct SampleGroup {
@@ -32,8 +38,12 @@ struct SampleGroup {
 };
 std::vector<SampleGroup> GroupsOf(const KernelSpec& spec);
 
-// In both, a column is LanesFor(channels) channels.
-Tiling TileChannelSums(const SampleGroup& group);
-Tiling TileChannelMap(const SampleGroup& group);
+Tiling TileChannelSums(const SampleGroup& group, int lanes);
+Tiling TileChannelMap(const SampleGroup& group, int lanes);
+
+// A block of an elementwise group takes this many elements of one member.
+inline constexpr int64_t kGroupBlockElements = 4096;
+// The elements of each member.
+std::vector<int64_t> MemberSizes(const KernelSpec& group);
 
 }  // namespace sluice::cuda

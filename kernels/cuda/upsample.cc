@@ -4,24 +4,27 @@
 namespace sluice::cuda {
 namespace {
 
-// Over `count` elements, with 128 bits for each thread if rows of `row_length` allow it.
+// A thread takes 128 bits if rows of `row_length` allow it.
 template <template <typename> class Arguments, typename T>
-Launcher LauncherOf(const NearestGeometry& geometry, int64_t count, int64_t row_length) {
-  const bool wide = row_length % kWideElements<T> == 0;
-  const void* function = wide ? EntryOf<Arguments<T>, kWideElements<T>>() : EntryOf<Arguments<T>, 1>();
-  const int64_t blocks = BlocksFor(count, wide ? kWideElements<T> : 1);
-  return [=](CudaStream& stream, const KernelArgs& args) {
-    const Arguments<T> kernel{{geometry, count, Operand<T>(args.inputs, 0), Operand<T>(args.outputs, 0)}};
-    return LaunchFunction(function, &kernel, blocks, stream);
+Launcher LauncherOf(const KernelSpec& spec, const NearestGeometry& geometry, bool larger,
+                    int64_t row_length) {
+  const int lanes = LanesFor(spec, spec.inputs[0].dtype, row_length);
+  const void* function = EntryAmong<Arguments<T>, 1, kWideElements<T>>(lanes);
+  return [function, kernel = Arguments<T>{OperandsFor<T>(geometry, larger, lanes)}](
+             CudaStream& stream, const KernelArgs& args) mutable {
+    kernel.input = Operand<T>(args.inputs, 0);
+    kernel.output = Operand<T>(args.outputs, 0);
+    return LaunchFunction(function, &kernel, BlocksFor(kernel.packs), stream);
   };
 }
 
 template <template <typename> class General, template <typename> class Twice, typename T>
 Launcher Choose(const KernelSpec& spec, bool gradient) {
   const NearestGeometry geometry = NearestGeometryOf(spec, gradient);
-  if (!geometry.doubles()) return LauncherOf<General, T>(geometry, spec.outputs[0].size(), geometry.depth);
-  const int64_t sources = (gradient ? spec.outputs : spec.inputs)[0].size();
-  return LauncherOf<Twice, T>(geometry, sources, geometry.depth == 1 ? geometry.x.sources : geometry.depth);
+  if (!geometry.doubles())
+    return LauncherOf<General, T>(spec, geometry, /*larger=*/!gradient, geometry.depth);
+  return LauncherOf<Twice, T>(spec, geometry, /*larger=*/false,
+                              geometry.depth == 1 ? geometry.x.sources : geometry.depth);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 // One block runs at a time.
 #define __shared__ static
 
@@ -26,6 +26,8 @@ void gpu_sim_shuffle_xor(unsigned mask, void* value, int bytes, int distance);
 // In generated_functions.cc, which puts them in place of PTX's conversions.
 void gpu_sim_f32_to_f16(__UINT16_TYPE__& to, float from);
 void gpu_sim_f32_to_bf16(__UINT16_TYPE__& to, float from);
+void gpu_sim_pair_to_f16(unsigned& to, float low, float high);
+void gpu_sim_pair_to_bf16(unsigned& to, float low, float high);
 void gpu_sim_f16_to_f32(float& to, __UINT16_TYPE__ from);
 }
 

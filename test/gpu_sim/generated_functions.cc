@@ -14,6 +14,12 @@
 extern "C" {
 void gpu_sim_f32_to_f16(uint16_t& to, float from) { to = sluice::Narrow<sluice::Half>(from).bits; }
 void gpu_sim_f32_to_bf16(uint16_t& to, float from) { to = sluice::Narrow<sluice::BFloat>(from).bits; }
+void gpu_sim_pair_to_f16(unsigned& to, float low, float high) {
+  to = sluice::Narrow<sluice::Half>(low).bits | unsigned{sluice::Narrow<sluice::Half>(high).bits} << 16;
+}
+void gpu_sim_pair_to_bf16(unsigned& to, float low, float high) {
+  to = sluice::Narrow<sluice::BFloat>(low).bits | unsigned{sluice::Narrow<sluice::BFloat>(high).bits} << 16;
+}
 void gpu_sim_f16_to_f32(float& to, uint16_t from) { to = sluice::Widen(sluice::Half{from}); }
 }
 // NOLINTEND(readability-identifier-naming)
@@ -31,11 +37,15 @@ constexpr const char* kFlags =
 
 // Turns each inline PTX instruction into a call. Any other than these does not compile.
 std::string WithoutPtx(const std::string& source) {
-  return absl::StrReplaceAll(source, {{R"(asm("cvt.rn.f16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_f16("},
-                                      {R"(asm("cvt.rn.bf16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_bf16("},
-                                      {R"(asm("cvt.f32.f16 %0, %1;" : "=f")", "gpu_sim_f16_to_f32("},
-                                      {R"( : "f")", ", "},
-                                      {R"( : "h")", ", "}});
+  return absl::StrReplaceAll(source,
+                             {{R"(asm("cvt.rn.f16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_f16("},
+                              {R"(asm("cvt.rn.bf16.f32 %0, %1;" : "=h")", "gpu_sim_f32_to_bf16("},
+                              {R"(asm("cvt.f32.f16 %0, %1;" : "=f")", "gpu_sim_f16_to_f32("},
+                              {R"(asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r")", "gpu_sim_pair_to_f16("},
+                              {R"(asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r")", "gpu_sim_pair_to_bf16("},
+                              {R"( : "f")", ", "},
+                              {R"(, "f")", ", "},
+                              {R"( : "h")", ", "}});
 }
 
 }  // namespace

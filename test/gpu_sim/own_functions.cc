@@ -1,5 +1,6 @@
 // Takes the place of nvcc's object file.
 #include <map>
+#include <utility>
 
 #include "test/gpu_sim/cpu_functions.h"
 
@@ -12,9 +13,22 @@ template <typename T>
 void atomicAdd(T* address, T value) {
   *address += value;
 }
+template <typename T>
+void atomicOr(T* address, T bits) {
+  *address |= bits;
+}
 inline void atomicMax(unsigned* address, unsigned value) {
   if (value > *address) *address = value;
 }
+inline unsigned atomicInc(unsigned* address, unsigned most) {
+  return std::exchange(*address, *address >= most ? 0 : *address + 1);
+}
+inline void __threadfence() {}
+template <typename T>
+T __ldcg(const T* address) {
+  return *address;
+}
+inline int __popc(int bits) { return __builtin_popcount(bits); }
 // NOLINTEND(readability-identifier-naming)
 
 #include "kernels/cuda/device/kernels.cu"  // NOLINT(bugprone-suspicious-include)

@@ -3,6 +3,8 @@
 #include "core/status.h"
 #include "job/cuda/loader.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/device/geometry.h"
+#include "kernels/cuda/stream.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/machine.h"
 
@@ -34,7 +36,10 @@ class ObservedDevice final : public ForwardingDevice {
                             Kernel& real, Stream& stream, const KernelArgs& args) {
       if (&stream != own_stream)
         Call()->Report(FaultKind::kMisuse, spec.op, " was prepared for another stream");
-      const OpScope scope(spec.op, OperandsOf(spec, workspace_bytes, args));
+      std::vector<Access> operands = OperandsOf(spec, workspace_bytes, args);
+      if (const Memory& counts = static_cast<cuda::CudaStream&>(stream).arrival_counts())
+        operands.push_back({counts.get(), cuda::kArrivalBytes, true});
+      const OpScope scope(spec.op, std::move(operands));
       return real.Launch(stream, args);
     };
     return std::make_unique<WrappedKernel>(std::move(kernel), launch);

@@ -19,6 +19,7 @@ struct Family {
 Family AttentionFamily();
 Family NormFamily();
 Family CrossEntropyFamily();
+Family GroupFamily();
 Family IndexingFamily();
 Family InferenceFamily();
 Family PrecisionFamily();
@@ -26,9 +27,9 @@ Family ProductFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
-  static const std::vector<Family> kAll{CrossEntropyFamily(), NormFamily(),      AttentionFamily(),
-                                        IndexingFamily(),     InferenceFamily(), PrecisionFamily(),
-                                        ProductFamily(),      SamplingFamily()};
+  static const std::vector<Family> kAll{GroupFamily(),     CrossEntropyFamily(), NormFamily(),
+                                        AttentionFamily(), IndexingFamily(),     InferenceFamily(),
+                                        PrecisionFamily(), ProductFamily(),      SamplingFamily()};
   return kAll;
 }
 

@@ -123,6 +123,13 @@ class Table : CaseList {
             return Scalars{Select(x[0] < x[1], sum, Cast(x[3], dtype)), x[0], Cast(x[0] * 64, kI32)};
           })
           .layouts = {Layout({1, 0})};
+      for (const int64_t row : {20, 24}) {
+        Map(absl::StrCat("packed_rows_", row, "_", NameOf(dtype)), {3, 7, row},
+            {Any({3, 7, row}, dtype), Any({3, 1, row}), Any({7, 1}, dtype)},
+            [dtype](ExprBuilder&, const Scalars& x) {
+              return Scalars{Cast(Cast(x[0], kF32) + x[1], dtype), x[0] < x[2]};
+            });
+      }
     }
   }
 
@@ -133,6 +140,7 @@ class Table : CaseList {
             [](ExprBuilder&, const Scalars& in) { return Scalars{ops::SquaredRelu(in[0])}; });
       };
       add("squared_relu_", Any({2, 523}, dtype));
+      add("squared_relu_packed_", Any({3, 40}, dtype));
       add("squared_relu_edges_", Values(dtype, {7}, {kNan, kInfinity, -kInfinity, -0.0, -2, 3, 512}));
     }
   }
@@ -212,6 +220,8 @@ class Table : CaseList {
       add("tall", Positive({1500, 21}), {0});
       add("wide", Any({7, 3001}), {0});
       add("many_rows", Any({3001, 9}), {1});
+      add("packed_rows", Positive({3, 2, 2500}), {0, 2});
+      add("packed_columns", Positive({2, 300, 44}), {1});
     }
   }
 
@@ -238,6 +248,7 @@ class Table : CaseList {
     add("rows", kF32, {7, 9}, {2, 0}, {4, 9});
     add("aligned_f32", kF32, {5, 16}, {1, 4}, {3, 8});
     add("aligned_u8", kU8, {5, 16}, {1, 4}, {3, 8});
+    add("aligned_bf16", kBF16, {2, 5, 32}, {1, 1, 8}, {1, 3, 16});
     add("column", kF32, {7, 9}, {0, 8}, {7, 1});
     add("element", kF32, {7, 9}, {3, 4}, {1, 1});
     add("empty", kF32, {3, 4}, {3, 0}, {0, 4});
@@ -265,6 +276,7 @@ class Table : CaseList {
       add("whole", {7, 45}, {0, 0}, {7, 45});
       add("box", {7, 45}, {2, 3}, {4, 39});
       add("at_a_step", {7, 45}, {2, 3}, {4, 39}).inputs = {Values(kI64, {}, {12})};
+      add("aligned_box", {7, 44}, {2, 8}, {4, 32});
       add("column", {7, 45}, {0, 5}, {7, 1});
       add("far", {int64_t{1} << 40}, {(int64_t{1} << 36) - 51}, {103});
       add("large", {30011}, {0}, {30011}).large = true;

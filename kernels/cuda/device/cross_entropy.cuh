@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
 #include "kernels/cuda/device/cross_entropy.h"
 #include "kernels/cuda/device/floats.cuh"
@@ -21,66 +20,98 @@ struct ClassRange {
 
 __device__ __forceinline__ ClassRange RangeOf(const ClassParts& of, int64_t team) {
   if (team >= of.teams.rows) return {};
-  const int64_t row = team / of.parts;
-  const int64_t part = team % of.parts;
-  const int64_t longer = of.classes % of.parts;
-  const int64_t first = of.start + of.classes / of.parts * part + (part < longer ? part : longer);
-  const int64_t last = first + of.classes / of.parts + (part < longer ? 1 : 0);
+  const auto division = Divide(static_cast<uint64_t>(team), of.parts);
+  const auto row = static_cast<int64_t>(division.quotient);
+  const auto part = static_cast<int64_t>(division.remainder);
+  const int64_t first = of.start + of.share * part + (part < of.longer ? part : of.longer);
+  const int64_t last = first + of.share + (part < of.longer ? 1 : 0);
   const int64_t zero = row * of.classes - of.start;
   const int64_t label = of.labels[row];
   return {zero + first, zero + last, zero, label >= first && label < last ? zero + label : -1};
 }
 
-// Calls visit(lanes, element) for this thread's share of the range, in rising order. Vocabularies are of any
+// Calls visit(element, logits) for this thread's packs of the range, in rising order. Vocabularies are of any
 // size, so the elements before the first aligned pack and after the last go singly.
-template <int kLanes, typename Visit>
-__device__ __forceinline__ void ForEachPack(const Teams& teams, const ClassRange& range, Visit visit) {
-  const int64_t member = MemberOf(teams);
-  const int64_t aligned = (range.begin + kLanes - 1) / kLanes * kLanes;
+template <typename T, int kLanes, typename Visit>
+__device__ __forceinline__ void ForEachPack(const ClassParts& of, const ClassRange& range, Visit visit) {
+  using I = Index<kLanes>;
+  const int member = MemberOf(of.teams);
+  const int64_t aligned = (range.begin + kLanes - 1) & -kLanes;
   const int64_t begin = aligned < range.end ? aligned : range.end;
-  const int64_t end = begin + (range.end - begin) / kLanes * kLanes;
-  const std::integral_constant<int, 1> single;
-  for (int64_t at = range.begin + member; at < begin; at += teams.threads) visit(single, at);
-  for (int64_t at = begin + member * kLanes; at < end; at += int64_t{teams.threads} * kLanes)
-    visit(std::integral_constant<int, kLanes>(), at);
-  for (int64_t at = end + member; at < range.end; at += teams.threads) visit(single, at);
+  const auto count = static_cast<I>((range.end - begin) / kLanes);
+  const auto singly = [&](int64_t first, int64_t end) {
+#pragma unroll 1
+    for (int64_t at = first + member; kLanes > 1 && at < end; at += of.teams.threads)
+      visit(at, WidenPack<T, 1>(PacksOf<T, 1>(of.logits)[at]));
+  };
+  singly(range.begin, begin);
+  const auto* packs = PacksOf<T, kLanes>(of.logits) + begin / kLanes;
+  Sweep<I>(
+      member, count, of.teams.threads, [&](I pack) { return packs[pack]; },
+      [&](I pack, const auto& stored) {
+        visit(begin + static_cast<int64_t>(pack) * kLanes, WidenPack<T, kLanes>(stored));
+      });
+  singly(begin + static_cast<int64_t>(count) * kLanes, range.end);
+}
+
+// Half of expf's instructions. It loses digits only where the result is too small to count in a sum.
+__device__ __forceinline__ float Exp(float x) { return exp2f(x * 1.44269504F); }
+
+// A thread's sum is of exp(logit - top), and is scaled down once for each pack whose maximum is a new top.
+struct RunningTop {
+  float top = Identity(Max<float>{});
+  float sum = 0;
+  int64_t pack = 0;  // Where the first pack with the top begins.
+
+  template <int kCount>
+  __device__ __forceinline__ void Add(int64_t at, const Pack<float, kCount>& logits) {
+    float most = logits.lane[0];
+    for (int i = 1; i < kCount; ++i) most = Combine(Max<float>{}, most, logits.lane[i]);
+    if (!(most <= top) && !std::isnan(top)) {
+      sum *= expf(top - most);
+      top = most;
+      pack = at;
+    }
+    const float base = top == Identity(Max<float>{}) ? 0 : top;
+    for (int i = 0; i < kCount; ++i) sum += Exp(logits.lane[i] - base);
+  }
+};
+
+template <typename T, int kLanes>
+__device__ __forceinline__ void SumClassesOf(const SumClasses& args) {
+  const Teams& teams = args.of.teams;
+  const int64_t team = TeamOf(teams);
+  const ClassRange range = RangeOf(args.of, team);
+  RunningTop own{.pack = range.begin};
+  ForEachPack<T, kLanes>(args.of, range, [&](int64_t at, const auto& logits) { own.Add(at, logits); });
+
+  const float top = CombineTeam<Max<float>>(teams, own.top);
+  const float sum = CombineTeam<Sum<float>>(teams, own.sum * expf(own.top - top));
+  // The first is the greatest of the negated ones.
+  const bool holds_top = own.top == top || std::isnan(own.top);
+  int64_t best = -CombineTeam<Max<int64_t>>(teams, holds_top ? -own.pack : -range.end);
+  if (team >= teams.rows || MemberOf(teams) != 0) return;
+  const auto logit = [&](int64_t at) { return WidenPack<T, 1>(PacksOf<T, 1>(args.of.logits)[at]).lane[0]; };
+  const bool none = top == Identity(Max<float>{});
+  while (!none && logit(best) != top && !std::isnan(logit(best))) ++best;
+  args.top[team] = top;
+  args.log_sum[team] = none ? 0 : logf(sum);
+  args.picked[team] = range.label >= 0 ? logit(range.label) : 0;
+  args.best[team] = best - range.class_zero;
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const SumClasses& args) {
-  const Teams& teams = args.of.teams;
-  const int64_t team = TeamOf(teams);
-  const ClassRange range = RangeOf(args.of, team);
-  const float lowest = Identity(Max<float>{});
-  float own_top = lowest;
-  float own_sum = 0;
-  int64_t own_best = range.begin;
-  ForEachPack<kLanes>(teams, range, [&](auto lanes, int64_t at) {
-    constexpr int kCount = decltype(lanes)::value;
-    const auto logits = LoadFloats<kCount>(args.of.format, args.of.logits, at);
-    SLUICE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const float x = logits.lane[i];
-      if (!(x <= own_top) && !std::isnan(own_top)) {
-        own_sum *= expf(own_top - x);
-        own_top = x;
-        own_best = at + i;
-      }
-      if (x != lowest) own_sum += expf(x - own_top);
-    }
-  });
+  WithPackedElement<kLanes>(args.of.format, [&]<typename T>(T) { SumClassesOf<T, kLanes>(args); });
+}
 
-  const float top = CombineTeam<Max<float>>(teams, own_top);
-  const float sum = CombineTeam<Sum<float>>(teams, own_sum * expf(own_top - top));
-  // The first is the greatest of the negated ones.
-  const bool holds_top = own_top == top || std::isnan(own_top);
-  const int64_t best = -CombineTeam<Max<int64_t>>(teams, holds_top ? -own_best : -range.end);
-  if (team >= teams.rows || MemberOf(teams) != 0) return;
-  args.top[team] = top;
-  args.log_sum[team] = top == lowest ? 0 : logf(sum);
-  args.picked[team] =
-      range.label >= 0 ? LoadFloats<1>(args.of.format, args.of.logits, range.label).lane[0] : 0;
-  args.best[team] = best - range.class_zero;
+// If the element `at` is in the pack that begins at `first`.
+template <int kCount>
+__device__ __forceinline__ void AddAt(Pack<float, kCount>& values, int64_t first, int64_t at, float term) {
+  if (static_cast<uint64_t>(at - first) >= kCount) return;
+  const auto lane = static_cast<int>(at - first);
+  SLUICE_UNROLL
+  for (int i = 0; i < kCount; ++i) values.lane[i] += i == lane ? term : 0;
 }
 
 template <int kLanes>
@@ -95,17 +126,13 @@ __device__ __forceinline__ void Run(const SumClassesGradient& args) {
   const float scale = dlog_sum * expf(-args.log_sum[team]);
   const float at_best = args.dtop[team] - dlog_sum;
   const float at_label = args.dpicked[team];
-  ForEachPack<kLanes>(args.of.teams, range, [&](auto lanes, int64_t at) {
-    constexpr int kCount = decltype(lanes)::value;
-    auto values = LoadFloats<kCount>(args.of.format, args.of.logits, at);
-    SLUICE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      float& value = values.lane[i];
-      value = flat ? 0 : scale * expf(value - top);
-      if (at + i == best) value += at_best;
-      if (at + i == range.label) value += at_label;
-    }
-    StoreFloats(args.of.format, args.dlogits, at, values);
+  WithPackedElement<kLanes>(args.of.format, [&]<typename T>(T) {
+    ForEachPack<T, kLanes>(args.of, range, [&]<int kCount>(int64_t at, Pack<float, kCount> values) {
+      for (float& value : values.lane) value = flat ? 0 : scale * Exp(value - top);
+      AddAt(values, at, best, at_best);
+      AddAt(values, at, range.label, at_label);
+      PacksOf<T, kCount>(args.dlogits)[static_cast<uint64_t>(at) / kCount] = NarrowPack<T>(values);
+    });
   });
 }
 

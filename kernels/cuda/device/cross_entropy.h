@@ -9,7 +9,9 @@ namespace sluice::cuda {
 struct ClassParts {
   Teams teams;
   int64_t classes = 0;
-  int64_t parts = 1;
+  Divisor parts;
+  int64_t share = 0;   // The classes in a part,
+  int64_t longer = 0;  // but for this many first parts, which have one more.
   int64_t start = 0;
   FloatFormat format = FloatFormat::kF32;
   const void* logits = nullptr;
@@ -35,6 +37,7 @@ struct SumClassesGradient {
   void* dlogits = nullptr;
 };
 
-#define SLUICE_CROSS_ENTROPY_KERNELS(X) X(SumClasses, kWideLanes) X(SumClassesGradient, kWideLanes)
+#define SLUICE_CROSS_ENTROPY_KERNELS(X) \
+  SLUICE_FLOAT_WIDTHS(X, SumClasses) SLUICE_FLOAT_WIDTHS(X, SumClassesGradient)
 
 }  // namespace sluice::cuda

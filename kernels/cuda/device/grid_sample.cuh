@@ -89,30 +89,33 @@ __device__ __forceinline__ void Run(const SampleGrid<kSampler>& args) {
   }
 }
 
-// One sample's conversion to fixed point. If its dy is not all finite there is none: each sum is then a
-// float, so that infinities and NaN reach just the pixels that they should.
+// One sample's conversion to fixed point. Infinities and NaN reach just the pixels that they should.
 class FixedPoint {
  public:
   __device__ __forceinline__ FixedPoint(const FixedPointSums& sums, int64_t sample)
       : sums_(sums), exponent_(sums.peaks[sample] >> 23) {}
 
   __device__ __forceinline__ void Add(int64_t index, float term) const {
-    if (finite()) {
-      atomicAdd(sums_.sums + index, static_cast<Sum>(llrintf(term * Normalizer() * sums_.unit)));
+    if (std::isfinite(term)) {
+      atomicAdd(sums_.sums + index, static_cast<Sum>(llrintf(term * Normalizer() * (sums_.unit / 4))) * 4);
     } else {
-      atomicAdd(reinterpret_cast<float*>(sums_.sums + index), term);
+      atomicOr(sums_.sums + index, term > 0 ? kPlus : term < 0 ? kMinus : kPlus | kMinus);
     }
   }
 
   __device__ __forceinline__ float Read(int64_t index) const {
-    if (!finite()) return *reinterpret_cast<const float*>(sums_.sums + index);
-    return static_cast<float>(static_cast<int64_t>(sums_.sums[index])) / sums_.unit / Normalizer();
+    const Sum sum = sums_.sums[index];
+    if ((sum & (kPlus | kMinus)) != 0)
+      return ((sum & kPlus) != 0 ? INFINITY : 0) - ((sum & kMinus) != 0 ? INFINITY : 0);
+    return static_cast<float>(static_cast<int64_t>(sum)) / sums_.unit / Normalizer();
   }
 
  private:
   using Sum = std::remove_pointer_t<decltype(FixedPointSums::sums)>;
+  // A sum's two lowest bits say which infinities were among its terms. A NaN counts as both.
+  static constexpr Sum kPlus = 1;
+  static constexpr Sum kMinus = 2;
 
-  __device__ __forceinline__ bool finite() const { return exponent_ < 255; }
   // The power of two that brings the peak below 4.
   __device__ __forceinline__ float Normalizer() const {
     return BitCast<float>((exponent_ < 254 ? 254 - exponent_ : 1) << 23);
@@ -131,7 +134,7 @@ __device__ __forceinline__ void Run(const FindPeaks& args) {
        i += args.blocks_per_sample * kBlockThreads) {
     const uint32_t bits =
         BitCast<uint32_t>(ReadFloat(args.planes.format, args.dy, sample * size + i)) << 1 >> 1;
-    peak = bits > peak ? bits : peak;
+    peak = bits > peak && bits < BitCast<uint32_t>(INFINITY) ? bits : peak;
   }
   for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
     const uint32_t other = __shfl_xor_sync(~0U, peak, distance);

@@ -6,16 +6,19 @@
 
 namespace sluice::cuda {
 
-template <int kLanes, typename Word>
-__device__ __forceinline__ void Run(const GatherSlices<Word>& args) {
-  const auto& [outer, size, inner] = args.around;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= outer * args.listed * inner) return;
-  const int64_t slice = index / inner;
-  const int64_t place = ResolveIndex(args.indices[slice % args.listed], args.held);
-  Pack<Word, kLanes> words{};
-  if (place >= 0) words = Load<kLanes>(args.x + (slice / args.listed * size + place) * inner + index % inner);
-  Store(args.y + index, words);
+template <int kLanes>
+__device__ __forceinline__ void Run(const GatherSlices& args) {
+  using I = Index<kLanes>;
+  const I pack = OwnPack<kLanes>();
+  if (pack >= static_cast<I>(args.slices.packs)) return;
+  const auto [slice, within] = Divide(pack, args.slices.inner);
+  const auto [outer, turn] = Divide(slice, args.slices.listed);
+  const int64_t place = ResolveIndex(args.indices[turn], args.held);
+  const I source = (outer * static_cast<I>(args.held.size) + static_cast<I>(place)) *
+                   static_cast<I>(args.slices.inner.value);
+  Packed<uint8_t, kLanes> bytes{};
+  if (place >= 0) bytes = PacksOf<uint8_t, kLanes>(args.x)[source + within];
+  PacksOf<uint8_t, kLanes>(args.y)[pack] = bytes;
 }
 
 // The first of the sorted mentions from `begin` to `end` that is not before `bound`.
@@ -54,22 +57,30 @@ __device__ __forceinline__ void Run(const MergeMentions& args) {
 
 template <int kLanes, typename T>
 __device__ __forceinline__ void Run(const ScatterSlices<T>& args) {
-  const auto& [outer, size, inner] = args.around;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= outer * args.listed * inner) return;
-  const int64_t first = index / inner % args.listed;
+  using I = Index<kLanes>;
+  const I pack = OwnPack<kLanes>();
+  if (pack >= static_cast<I>(args.slices.packs)) return;
+  const auto [slice, within] = Divide(pack, args.slices.inner);
+  const auto [outer, first] = Divide(slice, args.slices.listed);
   const int64_t place = args.sorted[first].place;
   if (place < 0 || (first > 0 && args.sorted[first - 1].place == place)) return;
   // With the end known, the loads of a place that is often named need not wait for each other.
-  const int64_t end =
-      LowerBound([&](int64_t i) { return args.sorted[i]; }, first, args.listed, {place + 1, 0});
-  const int64_t block = index / inner / args.listed;
-  const T* updates = args.updates + block * args.listed * inner + index % inner;
-  T* y = args.y + (block * size + place) * inner + index % inner;
-  T value = *y;
-  for (int64_t i = first; i < end; ++i)
-    value = Updated(args.update, value, updates[args.sorted[i].turn * inner]);
-  *y = value;
+  const auto listed = static_cast<I>(args.slices.listed.value);
+  const bool alone = first + 1 == listed || args.sorted[first + 1].place != place;
+  const I end = alone ? first + 1
+                      : LowerBound([&](int64_t i) { return args.sorted[i]; }, first, listed, {place + 1, 0});
+  const auto inner = static_cast<I>(args.slices.inner.value);
+  const auto* updates = PacksOf<T, kLanes>(args.updates) + (outer * listed * inner + within);
+  auto* y = PacksOf<T, kLanes>(args.y);
+  const I target = (outer * static_cast<I>(args.places) + static_cast<I>(place)) * inner + within;
+  Pack<T, kLanes> values = y[target];
+  Sweep<I>(
+      first, end, 1, [&](I mention) { return updates[static_cast<I>(args.sorted[mention].turn) * inner]; },
+      [&](I /*mention*/, const Pack<T, kLanes>& update) {
+        for (int i = 0; i < kLanes; ++i)
+          values.lane[i] = Updated(args.update, values.lane[i], update.lane[i]);
+      });
+  y[target] = values;
 }
 
 template <int kLanes, typename T>

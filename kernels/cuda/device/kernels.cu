@@ -14,9 +14,18 @@
 
 namespace sluice::cuda {
 
+// The blocks that must fit on a multiprocessor at once, or 0 to let ptxas choose. Sums have just two there,
+// so they gain nothing from the spills with which it would make room for more.
+template <typename Arguments>
+constexpr int kResidentBlocks = 0;
+template <typename Arguments>
+  requires requires(Arguments arguments) { arguments.meeting; }
+constexpr int kResidentBlocks<Arguments> = 2;
+
 // Without __grid_constant__, each thread would copy tables in the arguments to its stack.
 template <typename Arguments, int kLanes>
-__global__ void __launch_bounds__(kBlockThreads) Entry(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Arguments>)
+    Entry(const __grid_constant__ Arguments arguments) {
   Run<kLanes>(arguments);
 }
 

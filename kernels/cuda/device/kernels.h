@@ -26,15 +26,15 @@ struct Max {
   using Value = T;
 };
 
-// output[chunk, column] combines input[column_offset(column) + row_offset(row)] over the chunk's rows.
+// output[column] combines the packs input[column_offset(column) + row_offset(row)] over the rows.
 template <typename Combiner>
 struct Reduce {
-  using Value = typename Combiner::Value;
   Tiling tiling;
+  Meeting meeting;
   IndexMap row_offset;
   IndexMap column_offset;
-  const Value* input = nullptr;
-  Value* output = nullptr;
+  const typename Combiner::Value* input = nullptr;
+  typename Combiner::Value* output = nullptr;
 };
 
 // ---- pool.cuh
@@ -48,10 +48,12 @@ struct PoolAxis {
 };
 
 struct PoolGeometry {
-  int64_t count = 0;  // The elements of the first output.
-  int64_t channels = 0;
+  int64_t packs = 0;  // Of the first output, as are the sizes.
+  ImageSizes sizes;
   PoolAxis height;
   PoolAxis width;
+  Divisor row_stride;
+  Divisor column_stride;
 };
 
 struct MaxPool {
@@ -79,11 +81,13 @@ struct GroupStatistics {
   double eps = 0;
 };
 
-struct PartialMoments {
+struct SumMoments {
   Tiling tiling;
+  Meeting meeting;
   FloatFormat format = FloatFormat::kF32;
+  int64_t channels = 0;
   const void* x = nullptr;
-  double* partials = nullptr;  // [chunks,2,C]
+  double* moments = nullptr;
 };
 
 struct Normalize {
@@ -104,22 +108,17 @@ struct Normalize {
   float* variance_share = nullptr;
 };
 
-struct PartialGradientSums {
+struct SumGradients {
   Tiling tiling;
+  Meeting meeting;
   FloatFormat format = FloatFormat::kF32;
   GroupStatistics statistics;
+  bool first_group = false;  // Later ones add to dgamma and dbeta.
   const void* dy = nullptr;
   const void* x = nullptr;
   const void* y = nullptr;    // Optional, with dz.
   const void* dy2 = nullptr;  // Optional.
   void* dz = nullptr;
-  double* partials = nullptr;  // [chunks,2,C]
-};
-
-struct GradientTotals {
-  Tiling tiling;
-  bool first_group = false;  // Later ones add to dgamma and dbeta.
-  const double* partials = nullptr;
   float* sums = nullptr;
   float* dgamma = nullptr;
   float* dbeta = nullptr;
@@ -137,25 +136,23 @@ struct NormalizeGradient {
 };
 
 // X(arguments, the elements that a thread takes at once) for every kernel that is compiled.
-#define SLUICE_CUDA_KERNELS(X)               \
-  X(Reduce<Sum<float>>, 1)                   \
-  X(Reduce<Sum<double>>, 1)                  \
-  X(Reduce<Sum<int64_t>>, 1)                 \
-  X(Reduce<Max<float>>, 1)                   \
-  X(Reduce<Max<int64_t>>, 1)                 \
-  SLUICE_MOVEMENT_KERNELS(X)                 \
-  SLUICE_PRODUCT_KERNELS(X)                  \
-  SLUICE_SAMPLING_KERNELS(X)                 \
-  SLUICE_ATTENTION_KERNELS(X)                \
-  SLUICE_NORM_KERNELS(X)                     \
-  SLUICE_CROSS_ENTROPY_KERNELS(X)            \
-  X(GradientTotals, 1)                       \
-  SLUICE_BOTH_WIDTHS(X, MaxPool)             \
-  SLUICE_BOTH_WIDTHS(X, MaxPoolGrad)         \
-  SLUICE_BOTH_WIDTHS(X, PartialMoments)      \
-  SLUICE_BOTH_WIDTHS(X, Normalize)           \
-  SLUICE_BOTH_WIDTHS(X, PartialGradientSums) \
-  SLUICE_BOTH_WIDTHS(X, NormalizeGradient)
+#define SLUICE_CUDA_KERNELS(X)              \
+  SLUICE_BOTH_WIDTHS(X, Reduce<Sum<float>>) \
+  X(Reduce<Sum<int64_t>>, 1)                \
+  SLUICE_BOTH_WIDTHS(X, Reduce<Max<float>>) \
+  X(Reduce<Max<int64_t>>, 1)                \
+  SLUICE_MOVEMENT_KERNELS(X)                \
+  SLUICE_PRODUCT_KERNELS(X)                 \
+  SLUICE_SAMPLING_KERNELS(X)                \
+  SLUICE_ATTENTION_KERNELS(X)               \
+  SLUICE_NORM_KERNELS(X)                    \
+  SLUICE_CROSS_ENTROPY_KERNELS(X)           \
+  SLUICE_FLOAT_WIDTHS(X, MaxPool)           \
+  SLUICE_FLOAT_WIDTHS(X, MaxPoolGrad)       \
+  SLUICE_FLOAT_WIDTHS(X, SumMoments)        \
+  SLUICE_FLOAT_WIDTHS(X, Normalize)         \
+  SLUICE_FLOAT_WIDTHS(X, SumGradients)      \
+  SLUICE_FLOAT_WIDTHS(X, NormalizeGradient)
 
 // The __global__ function, for cudaLaunchKernel.
 template <typename Arguments, int kLanes>

@@ -10,14 +10,13 @@ namespace sluice::cuda {
 
 // ---- movement.cuh
 
-// Copies between a dense box and its place in a larger tensor.
-template <typename Word>
+// Copies between a dense box and its place in a larger tensor. Lanes are bytes, whatever the elements.
 struct CopyBox {
-  int64_t count = 0;
+  int64_t packs = 0;
   IndexMap offset_in_whole;
   bool into_whole = false;
-  const Word* input = nullptr;
-  Word* output = nullptr;
+  const void* input = nullptr;
+  void* output = nullptr;
 };
 
 struct Iota {
@@ -27,6 +26,7 @@ struct Iota {
   int64_t* output = nullptr;
 };
 
+// It counts and indexes packs.
 struct Random {
   int64_t count = 0;
   uint64_t key = 0;
@@ -39,14 +39,20 @@ struct Random {
 
 // ---- indexing.cuh. `listed` is the number of indices.
 
-template <typename Word>
+// The packs of a tensor [outer,listed,inner] that has a slice for each index.
+struct ListedSlices {
+  int64_t packs = 0;
+  Divisor listed;
+  Divisor inner;
+};
+
+// Lanes are bytes.
 struct GatherSlices {
-  AroundAxis around;  // Of x, with `inner` in words.
+  ListedSlices slices;
   HeldPlaces held;
-  int64_t listed = 0;
-  const Word* x = nullptr;
+  const void* x = nullptr;
   const int64_t* indices = nullptr;
-  Word* y = nullptr;
+  void* y = nullptr;
 };
 
 // An index as a scatter sorts it: by the place that it names, or -1, and then by its turn in the list.
@@ -70,8 +76,8 @@ struct MergeMentions {
 // There are threads for each mention. Those of a place's first mention apply all of its updates, in turn.
 template <typename T>
 struct ScatterSlices {
-  AroundAxis around;  // Of y.
-  int64_t listed = 0;
+  ListedSlices slices;
+  int64_t places = 0;  // In y.
   Update update = Update::kAssign;
   const Mention* sorted = nullptr;
   const T* updates = nullptr;
@@ -89,18 +95,17 @@ struct RunningSums {
 };
 
 // clang-format off
+#define SLUICE_BYTE_WIDTHS(X, Arguments) X(Arguments, 1) X(Arguments, 2) X(Arguments, 4) X(Arguments, kWideBytes)
 #define SLUICE_MOVEMENT_KERNELS(X) \
   X(MergeMentions, 1) \
-  X(ScatterSlices<float>, 1) \
+  SLUICE_BOTH_WIDTHS(X, ScatterSlices<float>) \
   X(ScatterSlices<int64_t>, 1) \
   X(RunningSums<float>, 1) \
   X(RunningSums<int64_t>, 1) \
-  X(GatherSlices<uint8_t>, 1) \
   X(Iota, 1) \
-  X(Random, 1) \
-  SLUICE_BOTH_WIDTHS(X, GatherSlices<uint32_t>) \
-  SLUICE_BOTH_WIDTHS(X, CopyBox<uint8_t>) \
-  SLUICE_BOTH_WIDTHS(X, CopyBox<uint32_t>)
+  SLUICE_BOTH_WIDTHS(X, Random) \
+  SLUICE_BYTE_WIDTHS(X, GatherSlices) \
+  SLUICE_BYTE_WIDTHS(X, CopyBox)
 // clang-format on
 
 }  // namespace sluice::cuda

@@ -1,4 +1,5 @@
-// Layer norm and RMS norm. A row is read three times, but comes from the cache after the first.
+// Layer norm and RMS norm. A row stays in its team's registers, so it is read once. Of a row that is too long
+// for that, the rest is read again from the cache.
 #pragma once
 
 #include "kernels/cuda/device/floats.cuh"
@@ -7,99 +8,206 @@
 
 namespace sluice::cuda {
 
-// The columns of one row that a thread takes: the same in every pass, so that it may write over its inputs.
+// The packs of one row that a thread takes: the same in every pass, so that it may write over its inputs.
+template <int kLanes>
 struct RowPlace {
-  int64_t offset;  // Of the row.
-  int64_t first;
-  int64_t step;
-  int64_t end;  // Teams past the last row have no columns, but must still reach every barrier.
+  using I = Index<kLanes>;
+
+  __device__ __forceinline__ RowPlace(const NormRows& rows, int64_t row)
+      : first(MemberOf(rows.teams)),
+        step(rows.teams.threads),
+        end(row < rows.teams.rows ? static_cast<I>(rows.norm.width / kLanes) : 0),
+        offset(static_cast<I>(row) * end) {}
+
+  // Calls visit(column, slot), where the slot is below Teams::kPacks for a pack that registers hold.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEach(Visit visit) const {
+    SLUICE_UNROLL
+    for (int slot = 0; slot < Teams::kPacks; ++slot) {
+      if (first + slot * step < end) visit(first + slot * step, slot);
+    }
+#pragma unroll 1
+    for (I column = first + Teams::kPacks * step; column < end; column += step) visit(column, Teams::kPacks);
+  }
+
+  I first;
+  I step;
+  I end;  // Teams past the last row have no columns, but must still reach every barrier.
+  I offset;
 };
 
-template <int kLanes>
-__device__ __forceinline__ RowPlace PlaceInRow(const NormRows& rows, int64_t row) {
-  return {row * rows.norm.width, int64_t{MemberOf(rows.teams)} * kLanes, int64_t{rows.teams.threads} * kLanes,
-          row < rows.teams.rows ? rows.norm.width : 0};
+// A thread's share of a row.
+template <typename T, int kLanes>
+class HeldRow {
+ public:
+  __device__ __forceinline__ HeldRow(const void* tensor, const RowPlace<kLanes>& place)
+      : packs_(PacksOf<T, kLanes>(tensor) + place.offset) {
+    place.ForEach([&](Index<kLanes> column, int slot) {
+      if (slot < Teams::kPacks) held_[slot] = packs_[column];
+    });
+  }
+
+  __device__ __forceinline__ Pack<float, kLanes> operator()(Index<kLanes> column, int slot) const {
+    return WidenPack<T, kLanes>(slot < Teams::kPacks ? held_[slot] : Load<T, kLanes>(packs_, column));
+  }
+
+ private:
+  const Packed<T, kLanes>* packs_;
+  Packed<T, kLanes> held_[Teams::kPacks] = {};
+};
+
+template <typename T, int kLanes>
+__device__ __forceinline__ float CenterOf(const NormRows& rows, const RowPlace<kLanes>& place,
+                                          const HeldRow<T, kLanes>& x) {
+  if (!rows.norm.centered) return 0;
+  float sum = 0;
+  place.ForEach([&](auto column, int slot) {
+    const auto values = x(column, slot);
+    for (int i = 0; i < kLanes; ++i) sum += values.lane[i];
+  });
+  return CombineTeam<Sum<float>>(rows.teams, sum) / static_cast<float>(rows.norm.width);
 }
 
-// Without dy, it leaves out the sums of dxhat.
-template <int kLanes>
-__device__ __forceinline__ RowSums SumRow(const NormRows& rows, const RowPlace& place, const void* dy) {
-  const auto total = [&](float term) { return CombineTeam<Sum<float>>(rows.teams, term); };
-  RowSums sums;
-  if (rows.norm.centered) {
-    float sum = 0;
-    for (int64_t column = place.first; column < place.end; column += place.step) {
-      const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
-      for (int i = 0; i < kLanes; ++i) sum += x.lane[i];
-    }
-    sums.center = total(sum) / static_cast<float>(rows.norm.width);
-  }
-  for (int64_t column = place.first; column < place.end; column += place.step) {
-    const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
-    const auto incoming =
-        dy != nullptr ? LoadFloats<kLanes>(rows.format, dy, place.offset + column) : Pack<float, kLanes>{};
-    const auto gamma = Load<kLanes>(rows.gamma + column);
+template <typename T, int kLanes>
+__device__ __forceinline__ void NormalizeRow(const NormalizeRows& args) {
+  const NormRows& rows = args.rows;
+  const RowPlace<kLanes> place(rows, TeamOf(rows.teams));
+  const HeldRow<T, kLanes> x(rows.x, place);
+  const float center = CenterOf(rows, place, x);
+  Pack<float, 2> sums{};
+  place.ForEach([&](auto column, int slot) {
+    const auto values = x(column, slot);
     for (int i = 0; i < kLanes; ++i) {
-      const float d = x.lane[i] - sums.center;
-      const float dxhat = incoming.lane[i] * gamma.lane[i];
-      sums.d += d;
-      sums.d_squared += d * d;
-      sums.dxhat += dxhat;
-      sums.dxhat_d += dxhat * d;
+      const float d = values.lane[i] - center;
+      sums.lane[0] += d;
+      sums.lane[1] += d * d;
     }
-  }
-  if (dy == nullptr) return {sums.center, total(sums.d), total(sums.d_squared)};
-  return {sums.center, total(sums.d), total(sums.d_squared), total(sums.dxhat), total(sums.dxhat_d)};
+  });
+  sums = CombineThreads<Sum<float>>({1, rows.teams.threads}, sums);
+  const CenteredAffine xhat = RowNormalizer(rows.norm, {center, sums.lane[0], sums.lane[1]});
+  place.ForEach([&](auto column, int slot) {
+    auto y = x(column, slot);
+    const auto gamma = Load<float, kLanes>(rows.gamma, column);
+    const auto beta = Load<float, kLanes>(args.beta, column);
+    for (int i = 0; i < kLanes; ++i) y.lane[i] = xhat(y.lane[i]) * gamma.lane[i] + beta.lane[i];
+    PacksOf<T, kLanes>(args.y)[place.offset + column] = NarrowPack<T>(y);
+  });
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const NormalizeRows& args) {
-  const NormRows& rows = args.rows;
-  const RowPlace place = PlaceInRow<kLanes>(rows, TeamOf(rows.teams));
-  const CenteredAffine xhat = RowNormalizer(rows.norm, SumRow<kLanes>(rows, place, nullptr));
-  for (int64_t column = place.first; column < place.end; column += place.step) {
-    auto y = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
-    const auto gamma = Load<kLanes>(rows.gamma + column);
-    const auto beta = Load<kLanes>(args.beta + column);
-    for (int i = 0; i < kLanes; ++i) y.lane[i] = xhat(y.lane[i]) * gamma.lane[i] + beta.lane[i];
-    StoreFloats(rows.format, args.y, place.offset + column, y);
-  }
+  WithPackedElement<kLanes>(args.rows.format, [&]<typename T>(T) { NormalizeRow<T, kLanes>(args); });
 }
 
+// A thread's part of dgamma or of dbeta. What registers do not hold is summed in its block's row of the
+// partials: rows that long have a whole block as their team.
 template <int kLanes>
-__device__ __forceinline__ void DifferentiateRow(const NormalizeRowsGradient& args, const RowPlace& place,
-                                                 int64_t sums_offset) {
-  const NormRows& rows = args.rows;
-  const RowGradient gradient = RowGradientOf(rows.norm, SumRow<kLanes>(rows, place, args.dy));
-  for (int64_t column = place.first; column < place.end; column += place.step) {
-    const auto x = LoadFloats<kLanes>(rows.format, rows.x, place.offset + column);
-    const auto dy = LoadFloats<kLanes>(rows.format, args.dy, place.offset + column);
-    const auto gamma = Load<kLanes>(rows.gamma + column);
-    auto dgamma = Load<kLanes>(args.dgamma + sums_offset + column);
-    auto dbeta = Load<kLanes>(args.dbeta + sums_offset + column);
-    Pack<float, kLanes> dx;
-    for (int i = 0; i < kLanes; ++i) {
-      dgamma.lane[i] += dy.lane[i] * gradient.xhat(x.lane[i]);
-      dbeta.lane[i] += dy.lane[i];
-      dx.lane[i] = gradient.Dx(dy.lane[i] * gamma.lane[i], x.lane[i]);
-    }
-    Store(args.dgamma + sums_offset + column, dgamma);
-    Store(args.dbeta + sums_offset + column, dbeta);
-    StoreFloats(rows.format, args.dx, place.offset + column, dx);
+class ColumnSums {
+ public:
+  __device__ __forceinline__ ColumnSums(float* partials, const RowPlace<kLanes>& columns)
+      : partials_(PacksOf<float, kLanes>(partials)) {
+    columns.ForEach([&](auto column, int slot) {
+      if (slot == Teams::kPacks) partials_[column] = {};
+    });
   }
+
+  __device__ __forceinline__ void Add(Index<kLanes> column, int slot, const Pack<float, kLanes>& terms) {
+    const auto plus = [&](Pack<float, kLanes> sums) {
+      for (int i = 0; i < kLanes; ++i) sums.lane[i] += terms.lane[i];
+      return sums;
+    };
+    if (slot < Teams::kPacks) {
+      held_[slot] = plus(held_[slot]);
+    } else {
+      partials_[column] = plus(Load<float, kLanes>(partials_, column));
+    }
+  }
+
+  // Every thread of the block calls it.
+  __device__ __forceinline__ void Publish(const RowPlace<kLanes>& columns) {
+    const auto threads = static_cast<int>(columns.step);
+    SLUICE_UNROLL
+    for (auto& sums : held_) sums = CombineThreads<Sum<float>>({threads, kBlockThreads}, sums);
+    if (static_cast<int>(threadIdx.x) >= threads) return;
+    columns.ForEach([&](auto column, int slot) {
+      if (slot < Teams::kPacks) partials_[column] = held_[slot];
+    });
+  }
+
+ private:
+  Pack<float, kLanes>* partials_;
+  Pack<float, kLanes> held_[Teams::kPacks] = {};
+};
+
+template <typename T, int kLanes>
+__device__ __forceinline__ void DifferentiateRow(const NormalizeRowsGradient& args, int64_t row,
+                                                 ColumnSums<kLanes>& dgamma, ColumnSums<kLanes>& dbeta) {
+  const NormRows& rows = args.rows;
+  const RowPlace<kLanes> place(rows, row);
+  const HeldRow<T, kLanes> x(rows.x, place);
+  const HeldRow<T, kLanes> dy(args.dy, place);
+  const float center = CenterOf(rows, place, x);
+  Pack<float, 4> sums{};
+  place.ForEach([&](auto column, int slot) {
+    const auto values = x(column, slot);
+    const auto incoming = dy(column, slot);
+    const auto gamma = Load<float, kLanes>(rows.gamma, column);
+    for (int i = 0; i < kLanes; ++i) {
+      const float d = values.lane[i] - center;
+      const float dxhat = incoming.lane[i] * gamma.lane[i];
+      sums.lane[0] += d;
+      sums.lane[1] += d * d;
+      sums.lane[2] += dxhat;
+      sums.lane[3] += dxhat * d;
+    }
+  });
+  sums = CombineThreads<Sum<float>>({1, rows.teams.threads}, sums);
+  const RowGradient gradient =
+      RowGradientOf(rows.norm, {center, sums.lane[0], sums.lane[1], sums.lane[2], sums.lane[3]});
+  place.ForEach([&](auto column, int slot) {
+    const auto values = x(column, slot);
+    const auto incoming = dy(column, slot);
+    const auto gamma = Load<float, kLanes>(rows.gamma, column);
+    Pack<float, kLanes> dx;
+    Pack<float, kLanes> scaled;
+    for (int i = 0; i < kLanes; ++i) {
+      scaled.lane[i] = incoming.lane[i] * gradient.xhat(values.lane[i]);
+      dx.lane[i] = gradient.Dx(incoming.lane[i] * gamma.lane[i], values.lane[i]);
+    }
+    dgamma.Add(column, slot, scaled);
+    dbeta.Add(column, slot, incoming);
+    PacksOf<T, kLanes>(args.dx)[place.offset + column] = NarrowPack<T>(dx);
+  });
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const NormalizeRowsGradient& args) {
   const NormRows& rows = args.rows;
-  const int64_t team = TeamOf(rows.teams);
-  const RowPlace sums = PlaceInRow<kLanes>(rows, team);
-  for (int64_t column = sums.first; column < rows.norm.width; column += sums.step) {
-    Store(args.dgamma + sums.offset + column, Pack<float, kLanes>{});
-    Store(args.dbeta + sums.offset + column, Pack<float, kLanes>{});
-  }
-  for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
-    DifferentiateRow<kLanes>(args, PlaceInRow<kLanes>(rows, done + team), sums.offset);
+  const RowPlace<kLanes> columns(rows, /*row=*/-1);  // All of them, even if there are no rows.
+  float* const partials = args.partials + int64_t{blockIdx.x} * 2 * rows.norm.width;
+  ColumnSums<kLanes> dgamma(partials, columns);
+  ColumnSums<kLanes> dbeta(partials + rows.norm.width, columns);
+  WithPackedElement<kLanes>(rows.format, [&]<typename T>(T) {
+    for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
+      DifferentiateRow<T, kLanes>(args, done + TeamOf(rows.teams), dgamma, dbeta);
+  });
+  dgamma.Publish(columns);
+  dbeta.Publish(columns);
+}
+
+template <int kLanes>
+__device__ __forceinline__ void Run(const SumNormPartials& args) {
+  const Tiling& tiling = args.tiling;
+  const auto place = PlaceIn<kLanes>(tiling);
+  Pack<float, 1> own{};
+  Sweep<uint64_t>(
+      place.first_row, place.end_row, tiling.down,
+      [&](uint64_t row) { return args.partials[row * tiling.columns + place.column]; },
+      [&](uint64_t /*row*/, float term) { own.lane[0] += term; });
+  const uint64_t width = tiling.columns / 2;
+  CombineColumns<Sum<float>>(tiling, place, {}, own, [&](uint64_t column, int /*lane*/, float total) {
+    (column < width ? args.dgamma[column] : args.dbeta[column - width]) = total;
+  });
 }
 
 }  // namespace sluice::cuda

@@ -25,12 +25,18 @@ struct NormalizeRowsGradient {
   NormRows rows;
   const void* dy = nullptr;
   void* dx = nullptr;
-  // [teams,width]: each team's sums over its own rows.
+  float* partials = nullptr;  // [blocks,2,width]: each block's part of dgamma and dbeta.
+};
+
+// Adds up those partials, in one chunk.
+struct SumNormPartials {
+  Tiling tiling;
+  const float* partials = nullptr;
   float* dgamma = nullptr;
   float* dbeta = nullptr;
 };
 
 #define SLUICE_NORM_KERNELS(X) \
-  SLUICE_BOTH_WIDTHS(X, NormalizeRows) SLUICE_BOTH_WIDTHS(X, NormalizeRowsGradient)
+  SLUICE_FLOAT_WIDTHS(X, NormalizeRows) SLUICE_FLOAT_WIDTHS(X, NormalizeRowsGradient) X(SumNormPartials, 1)
 
 }  // namespace sluice::cuda

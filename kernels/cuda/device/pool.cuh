@@ -8,84 +8,125 @@
 
 namespace sluice::cuda {
 
+template <typename I>
 struct Interval {
-  int64_t begin;
-  int64_t end;
+  I begin;
+  I end;
 };
 
+// Where the window at `pooled` begins in the padded image.
+template <typename I>
+__device__ __forceinline__ I StartOf(const PoolAxis& axis, I pooled) {
+  return pooled * static_cast<I>(axis.stride);
+}
+
 // The part of the image that the window at `pooled` covers.
-__device__ __forceinline__ Interval CoveredBy(const PoolAxis& axis, int64_t pooled) {
-  const int64_t begin = pooled * axis.stride - axis.pad;
-  const int64_t end = begin + axis.window;
-  return {begin > 0 ? begin : 0, end < axis.image ? end : axis.image};
+template <typename I>
+__device__ __forceinline__ Interval<I> CoveredBy(const PoolAxis& axis, I pooled) {
+  const I start = StartOf(axis, pooled);
+  const auto pad = static_cast<I>(axis.pad);
+  const I end = start + static_cast<I>(axis.window) - pad;
+  return {start > pad ? start - pad : 0, end < static_cast<I>(axis.image) ? end : static_cast<I>(axis.image)};
 }
 
 // The windows that cover `position` in the image.
-__device__ __forceinline__ Interval Covering(const PoolAxis& axis, int64_t position) {
-  const int64_t padded = position + axis.pad;
-  const int64_t end = padded / axis.stride + 1;
-  return {padded < axis.window ? 0 : (padded - axis.window) / axis.stride + 1,
-          end < axis.pooled ? end : axis.pooled};
+template <typename I>
+__device__ __forceinline__ Interval<I> Covering(const PoolAxis& axis, const Divisor& stride, I position) {
+  const I padded = position + static_cast<I>(axis.pad);
+  const auto window = static_cast<I>(axis.window);
+  const I end = Divide(padded, stride).quotient + 1;
+  return {padded < window ? 0 : Divide(padded - window, stride).quotient + 1,
+          end < static_cast<I>(axis.pooled) ? end : static_cast<I>(axis.pooled)};
 }
 
-__device__ __forceinline__ uint8_t ChoiceOf(const PoolGeometry& geometry, int64_t pooled_row,
-                                            int64_t pooled_column, int64_t row, int64_t column) {
-  const int64_t down = row + geometry.height.pad - pooled_row * geometry.height.stride;
-  const int64_t across = column + geometry.width.pad - pooled_column * geometry.width.stride;
-  return static_cast<uint8_t>(down * geometry.width.window + across);
+template <typename I>
+__device__ __forceinline__ uint32_t ChoiceOf(const PoolGeometry& geometry, I pooled_row, I pooled_column,
+                                             I row, I column) {
+  const I down = row + static_cast<I>(geometry.height.pad) - StartOf(geometry.height, pooled_row);
+  const I across = column + static_cast<I>(geometry.width.pad) - StartOf(geometry.width, pooled_column);
+  return static_cast<uint32_t>(down * static_cast<I>(geometry.width.window) + across);
+}
+
+// Of the pack in the sample and channels of `like`, in images of this height and width.
+template <typename I>
+__device__ __forceinline__ I PackAt(const PoolGeometry& geometry, const Pixel<I>& like, I height, I width,
+                                    I row, I column) {
+  return ((like.sample * height + row) * width + column) * static_cast<I>(geometry.sizes.depth.value) +
+         like.channel;
+}
+
+template <typename T, int kLanes>
+__device__ __forceinline__ void Pool(const MaxPool& args, Index<kLanes> pack) {
+  using I = Index<kLanes>;
+  const PoolGeometry& geometry = args.geometry;
+  const Pixel<I> pooled = PixelAt(pack, geometry.sizes);
+  const Interval<I> rows = CoveredBy(geometry.height, pooled.row);
+  const Interval<I> columns = CoveredBy(geometry.width, pooled.column);
+
+  Pack<float, kLanes> best;
+  uint32_t choice[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    best.lane[i] = Identity(Max<float>{});
+    choice[i] = ChoiceOf(geometry, pooled.row, pooled.column, rows.begin, columns.begin);
+  }
+  for (I row = rows.begin; row < rows.end; ++row) {
+    Sweep<I>(
+        columns.begin, columns.end, 1,
+        [&](I column) {
+          return PacksOf<T, kLanes>(
+              args.x)[PackAt<I>(geometry, pooled, geometry.height.image, geometry.width.image, row, column)];
+        },
+        [&](I column, const auto& stored) {
+          const auto x = WidenPack<T, kLanes>(stored);
+          const uint32_t here = ChoiceOf(geometry, pooled.row, pooled.column, row, column);
+          for (int i = 0; i < kLanes; ++i) {
+            const bool wins = x.lane[i] > best.lane[i] || x.lane[i] != x.lane[i];
+            best.lane[i] = wins ? x.lane[i] : best.lane[i];
+            choice[i] = wins ? here : choice[i];
+          }
+        });
+  }
+  PacksOf<T, kLanes>(args.y)[pack] = NarrowPack<T>(best);
+  if (args.choice == nullptr) return;
+  Pack<uint8_t, kLanes> bytes;
+  for (int i = 0; i < kLanes; ++i) bytes.lane[i] = static_cast<uint8_t>(choice[i]);
+  PacksOf<uint8_t, kLanes>(args.choice)[pack] = BitCast<Packed<uint8_t, kLanes>>(bytes);
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const MaxPool& args) {
-  const auto& [count, channels, height, width] = args.geometry;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= count) return;
-  const Pixel pooled = PixelAt(index, height.pooled, width.pooled, channels);
-  const Interval rows = CoveredBy(height, pooled.row);
-  const Interval columns = CoveredBy(width, pooled.column);
+  const auto pack = OwnPack<kLanes>();
+  if (pack >= static_cast<Index<kLanes>>(args.geometry.packs)) return;
+  WithPackedElement<kLanes>(args.format, [&]<typename T>(T) { Pool<T, kLanes>(args, pack); });
+}
 
-  Pack<float, kLanes> best;
-  Pack<uint8_t, kLanes> choice;
-  for (int i = 0; i < kLanes; ++i) {
-    best.lane[i] = Identity(Max<float>{});
-    choice.lane[i] = ChoiceOf(args.geometry, pooled.row, pooled.column, rows.begin, columns.begin);
-  }
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      const int64_t pixel = (pooled.sample * height.image + row) * width.image + column;
-      const auto x = LoadFloats<kLanes>(args.format, args.x, pixel * channels + pooled.channel);
-      const uint8_t here = ChoiceOf(args.geometry, pooled.row, pooled.column, row, column);
-      for (int i = 0; i < kLanes; ++i) {
-        const bool wins = x.lane[i] > best.lane[i] || x.lane[i] != x.lane[i];
-        best.lane[i] = wins ? x.lane[i] : best.lane[i];
-        choice.lane[i] = wins ? here : choice.lane[i];
-      }
+template <typename T, int kLanes>
+__device__ __forceinline__ void Unpool(const MaxPoolGrad& args, Index<kLanes> pack) {
+  using I = Index<kLanes>;
+  const PoolGeometry& geometry = args.geometry;
+  const Pixel<I> image = PixelAt(pack, geometry.sizes);
+  const Interval<I> rows = Covering(geometry.height, geometry.row_stride, image.row);
+  const Interval<I> columns = Covering(geometry.width, geometry.column_stride, image.column);
+
+  Pack<float, kLanes> dx{};
+  for (I row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+    for (I column = columns.begin; column < columns.end; ++column) {
+      const I at = PackAt<I>(geometry, image, geometry.height.pooled, geometry.width.pooled, row, column);
+      const auto dy = WidenPack<T, kLanes>(Load<T, kLanes>(args.dy, at));
+      const auto choice = BitCast<Pack<uint8_t, kLanes>>(Load<uint8_t, kLanes>(args.choice, at));
+      const uint32_t here = ChoiceOf(geometry, row, column, image.row, image.column);
+      for (int i = 0; i < kLanes; ++i) dx.lane[i] += choice.lane[i] == here ? dy.lane[i] : 0.0F;
     }
   }
-  StoreFloats(args.format, args.y, index, best);
-  if (args.choice != nullptr) Store(args.choice + index, choice);
+  PacksOf<T, kLanes>(args.dx)[pack] = NarrowPack<T>(dx);
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const MaxPoolGrad& args) {
-  const auto& [count, channels, height, width] = args.geometry;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= count) return;
-  const Pixel image = PixelAt(index, height.image, width.image, channels);
-  const Interval rows = Covering(height, image.row);
-  const Interval columns = Covering(width, image.column);
-
-  Pack<float, kLanes> dx{};
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      const int64_t pixel = (image.sample * height.pooled + row) * width.pooled + column;
-      const auto dy = LoadFloats<kLanes>(args.format, args.dy, pixel * channels + image.channel);
-      const auto choice = Load<kLanes>(args.choice + pixel * channels + image.channel);
-      const uint8_t here = ChoiceOf(args.geometry, row, column, image.row, image.column);
-      for (int i = 0; i < kLanes; ++i) dx.lane[i] += choice.lane[i] == here ? dy.lane[i] : 0.0F;
-    }
-  }
-  StoreFloats(args.format, args.dx, index, dx);
+  const auto pack = OwnPack<kLanes>();
+  if (pack >= static_cast<Index<kLanes>>(args.geometry.packs)) return;
+  WithPackedElement<kLanes>(args.format, [&]<typename T>(T) { Unpool<T, kLanes>(args, pack); });
 }
 
 }  // namespace sluice::cuda

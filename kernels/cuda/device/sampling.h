@@ -15,10 +15,23 @@ namespace sluice::cuda {
 template <typename T>
 struct UpsampleOperands {
   NearestGeometry geometry;
-  int64_t count = 0;  // The elements that the threads divide among them.
+  int64_t packs = 0;  // That the threads divide among them,
+  ImageSizes sizes;   // and how those lie.
   const T* input = nullptr;
   T* output = nullptr;
 };
+
+// With a thread for each pack of the larger images or of the smaller. Without depth, a pack is part of a row.
+template <typename T>
+constexpr UpsampleOperands<T> OperandsFor(const NearestGeometry& geometry, bool larger, int lanes) {
+  const int64_t height = larger ? geometry.y.targets : geometry.y.sources;
+  const int64_t width =
+      (larger ? geometry.x.targets : geometry.x.sources) / (geometry.depth == 1 ? lanes : 1);
+  const int64_t depth = geometry.depth == 1 ? 1 : geometry.depth / lanes;
+  return {geometry,
+          geometry.planes * height * width * depth,
+          {DivisorOf(height), DivisorOf(width), DivisorOf(depth)}};
+}
 
 // At any scale, over the output's elements. Upsampling only copies, so Half serves for BFloat too.
 template <typename T>
@@ -30,10 +43,6 @@ template <typename T>
 struct UpsampleTwice : UpsampleOperands<T> {};
 template <typename T>
 struct UpsampleTwiceGrad : UpsampleOperands<T> {};
-
-// The elements in a 128-bit access.
-template <typename T>
-inline constexpr int kWideElements = kWideLanes * sizeof(float) / sizeof(T);
 
 // ---- grid_sample.cuh
 
@@ -49,7 +58,7 @@ struct GridOperands {
 // Each sample has a scale of its own.
 struct FixedPointSums {
   unsigned long long* sums = nullptr;  // NOLINT(google-runtime-int): atomicAdd's type. Laid out like x.
-  uint32_t* peaks = nullptr;           // The bits of each sample's largest |dy|.
+  uint32_t* peaks = nullptr;           // The bits of each sample's largest finite |dy|.
   float unit = 0;                      // What that value's power of two counts as.
 };
 

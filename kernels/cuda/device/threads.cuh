@@ -2,73 +2,139 @@
 #pragma once
 
 #include "kernels/cuda/device/geometry.h"
+#include "kernels/half.h"
+#include "kernels/unroll.h"
 
 namespace sluice::cuda {
 
-// Its alignment lets the compiler move it with one instruction.
+constexpr int AlignmentFor(int bytes) { return bytes % kWideBytes == 0 ? kWideBytes : bytes & -bytes; }
+
+// Its alignment lets the compiler move it with one instruction for each 128 bits.
 template <typename T, int kLanes>
-struct alignas(sizeof(T) * kLanes) Pack {
+struct alignas(AlignmentFor(sizeof(T) * kLanes)) Pack {
   T lane[kLanes];
 };
 
-template <int kLanes, typename T>
-__device__ __forceinline__ Pack<T, kLanes> Load(const T* address) {
-  return *reinterpret_cast<const Pack<T, kLanes>*>(address);
+// Narrow lanes travel as words, or the compiler would give each a register of its own.
+template <typename T, int kLanes>
+using Packed = std::conditional_t<sizeof(T) < 4 && sizeof(T) * kLanes >= 4,
+                                  Pack<uint32_t, (sizeof(T) * kLanes + 3) / 4>, Pack<T, kLanes>>;
+
+// A tensor of T as an array of packs. A const void* gives a const array.
+template <typename T, int kLanes>
+__device__ __forceinline__ const Packed<T, kLanes>* PacksOf(const void* tensor) {
+  return static_cast<const Packed<T, kLanes>*>(tensor);
+}
+template <typename T, int kLanes>
+__device__ __forceinline__ Packed<T, kLanes>* PacksOf(void* tensor) {
+  return static_cast<Packed<T, kLanes>*>(tensor);
 }
 
-template <int kLanes, typename T>
-__device__ __forceinline__ void Store(T* address, Pack<T, kLanes> pack) {
-  *reinterpret_cast<Pack<T, kLanes>*>(address) = pack;
+// As a copy: the compiler would read through a reference lane by lane.
+template <typename T, int kLanes>
+__device__ __forceinline__ Packed<T, kLanes> Load(const void* tensor, uint64_t pack) {
+  return PacksOf<T, kLanes>(tensor)[pack];
 }
 
-// For grids with a thread for every kLanes elements.
+// For grids with a thread for every pack.
+template <int kLanes>
+__device__ __forceinline__ Index<kLanes> OwnPack() {
+  return Index<kLanes>{blockIdx.x} * kBlockThreads + threadIdx.x;
+}
+
 template <int kLanes>
 __device__ __forceinline__ int64_t FirstElement() {
-  return (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) * kLanes;
+  return static_cast<int64_t>(OwnPack<1>()) * kLanes;
 }
 
-__device__ __forceinline__ int64_t OffsetOf(const IndexMap& map, int64_t index) {
-  int64_t offset = 0;
-  for (int loop = map.loops - 1; loop > 0; --loop) {
-    offset += index % map.sizes[loop] * map.strides[loop];
-    index /= map.sizes[loop];
-  }
-  return offset + index * map.strides[0];
-}
+__device__ __forceinline__ int Log2(int power_of_two) { return __popc(power_of_two - 1); }
 
-struct Pixel {
-  int64_t sample;
-  int64_t row;
-  int64_t column;
-  int64_t channel;
+template <typename I>
+struct Division {
+  I quotient;
+  I remainder;
 };
 
-__device__ __forceinline__ Pixel PixelAt(int64_t index, int64_t height, int64_t width, int64_t channels) {
-  const int64_t pixel = index / channels;
-  const int64_t line = pixel / width;
-  return {line / height, line % height, pixel % width, index % channels};
+__device__ __forceinline__ Division<uint32_t> Divide(uint32_t n, const Divisor& by) {
+  const auto quotient = static_cast<uint32_t>(((uint64_t{n} * by.multiplier >> 32) + n) >> by.shift);
+  return {quotient, n - quotient * static_cast<uint32_t>(by.value)};
+}
+__device__ __forceinline__ Division<uint64_t> Divide(uint64_t n, const Divisor& by) {
+  const uint64_t quotient = n <= UINT32_MAX ? Divide(static_cast<uint32_t>(n), by).quotient : n / by.value;
+  return {quotient, n - quotient * by.value};
+}
+
+template <typename I>
+__device__ __forceinline__ I OffsetOf(const IndexMap& map, I index) {
+  I offset = 0;
+#pragma unroll 1
+  for (int loop = map.loops - 1; loop > 0; --loop) {
+    const auto [outer, position] = Divide(index, map.sizes[loop]);
+    offset += position * static_cast<I>(map.strides[loop]);
+    index = outer;
+  }
+  return offset + index * static_cast<I>(map.strides[0]);
+}
+
+template <typename I>
+struct Pixel {
+  I sample;
+  I row;
+  I column;
+  I channel;
+};
+
+template <typename I>
+__device__ __forceinline__ Pixel<I> PixelAt(I pack, const ImageSizes& sizes) {
+  const auto [pixel, channel] = Divide(pack, sizes.depth);
+  const auto [line, column] = Divide(pixel, sizes.width);
+  const auto [sample, row] = Divide(line, sizes.height);
+  return {sample, row, column, channel};
+}
+
+// Calls use(i, load(i)) for i = first, first + step and so on, before `end`. It asks for several loads before
+// it uses one: the compiler would not, for fear that a store changes what a later load reads.
+template <typename I, typename Load, typename Use>
+__device__ __forceinline__ void Sweep(I first, I end, I step, Load load, Use use) {
+  constexpr int kInFlight = 4;
+#pragma unroll 1
+  for (; first < end; first += kInFlight * step) {
+    decltype(load(first)) loaded[kInFlight] = {};
+    SLUICE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * step < end) loaded[i] = load(first + i * step);
+    }
+    SLUICE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * step < end) use(first + i * step, loaded[i]);
+    }
+  }
 }
 
 // A thread takes the rows first_row, first_row + tiling.down and so on, before end_row.
+template <typename I>
 struct TilePlace {
-  int64_t column;
-  int64_t chunk;
-  int64_t first_row;
-  int64_t end_row;
-  bool inside;  // Threads past the last column have no rows, but must still reach every barrier.
-  bool leads;   // One thread for each column and chunk.
+  I tile;
+  I chunk;
+  int across;  // Its column within the tile.
+  I column;
+  I first_row;
+  I end_row;  // Threads past the last column have no rows, but must still reach every barrier.
 };
 
-__device__ __forceinline__ TilePlace PlaceIn(const Tiling& tiling) {
+template <int kLanes>
+__device__ __forceinline__ TilePlace<Index<kLanes>> PlaceIn(const Tiling& tiling) {
+  using I = Index<kLanes>;
   const int thread = static_cast<int>(threadIdx.x);
-  const int across = tiling.column_major ? thread / tiling.down : thread % tiling.across;
-  const int down = tiling.column_major ? thread % tiling.down : thread / tiling.across;
-  const int64_t chunk = blockIdx.x / tiling.tiles;
-  const int64_t column = blockIdx.x % tiling.tiles * tiling.across + across;
-  const bool inside = column < tiling.columns;
-  const int64_t chunk_end = (chunk + 1) * tiling.chunk_rows;
-  const int64_t end_row = chunk_end < tiling.rows ? chunk_end : tiling.rows;
-  return {column, chunk, chunk * tiling.chunk_rows + down, inside ? end_row : 0, inside, inside && down == 0};
+  const int across = tiling.column_major ? thread >> Log2(tiling.down) : thread & (tiling.across - 1);
+  const int down = tiling.column_major ? thread & (tiling.down - 1) : thread >> Log2(tiling.across);
+  const I tile = blockIdx.x % static_cast<unsigned>(tiling.tiles);
+  const I chunk = blockIdx.x / static_cast<unsigned>(tiling.tiles);
+  const I column = tile * tiling.across + across;
+  const I first_row = chunk * static_cast<I>(tiling.chunk_rows);
+  const I end_row = chunk + 1 < static_cast<I>(tiling.chunks) ? first_row + tiling.chunk_rows : tiling.rows;
+  return {
+      tile, chunk, across, column, first_row + down, column < static_cast<I>(tiling.columns) ? end_row : 0};
 }
 
 }  // namespace sluice::cuda

@@ -1,112 +1,106 @@
 // Nearest upsampling. The gradient gathers, so it needs no atomics.
 #pragma once
 
+#include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/kernels.h"
-#include "kernels/cuda/device/threads.cuh"
 
 namespace sluice::cuda {
 
-template <typename T, int kLanes>
-__device__ __forceinline__ Pack<T, kLanes> NarrowPack(const Pack<float, kLanes>& wide) {
-  Pack<T, kLanes> pack;
-  for (int i = 0; i < kLanes; ++i) pack.lane[i] = Narrow<T>(wide.lane[i]);
-  return pack;
-}
-
 template <int kLanes, typename T>
 __device__ __forceinline__ void Run(const Upsample<T>& args) {
-  const auto& [planes, y, x, depth] = args.geometry;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= args.count) return;
-  const Pixel target = PixelAt(index, y.targets, x.targets, depth);
-  const int64_t source =
-      (target.sample * y.sources + SourceOf(y, target.row)) * x.sources + SourceOf(x, target.column);
-  Store(args.output + index, Load<kLanes>(args.input + source * depth + target.channel));
+  using I = Index<kLanes>;
+  const NearestAxis& y = args.geometry.y;
+  const NearestAxis& x = args.geometry.x;
+  const I pack = OwnPack<kLanes>();
+  if (pack >= static_cast<I>(args.packs)) return;
+  const Pixel<I> target = PixelAt(pack, args.sizes);
+  const I line = target.sample * static_cast<I>(y.sources) + static_cast<I>(SourceOf(y, target.row));
+  const I pixel = line * static_cast<I>(x.sources) + static_cast<I>(SourceOf(x, target.column));
+  PacksOf<T, kLanes>(args.output)[pack] =
+      Load<T, kLanes>(args.input, pixel * static_cast<I>(args.sizes.depth.value) + target.channel);
 }
 
 template <int kLanes, typename T>
 __device__ __forceinline__ void Run(const UpsampleGrad<T>& args) {
-  const auto& [planes, y, x, depth] = args.geometry;
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= args.count) return;
-  const Pixel source = PixelAt(index, y.sources, x.sources, depth);
-  const int64_t left = FirstTargetFrom(x, source.column);
-  const int64_t right = FirstTargetFrom(x, source.column + 1);
-  const int64_t bottom = FirstTargetFrom(y, source.row + 1);
+  using I = Index<kLanes>;
+  const NearestAxis& y = args.geometry.y;
+  const NearestAxis& x = args.geometry.x;
+  const I pack = OwnPack<kLanes>();
+  if (pack >= static_cast<I>(args.packs)) return;
+  const Pixel<I> source = PixelAt(pack, args.sizes);
+  const I left = FirstTargetFrom(x, source.column);
+  const I right = FirstTargetFrom(x, source.column + 1);
+  const I bottom = FirstTargetFrom(y, source.row + 1);
   Pack<float, kLanes> sum{};
-  for (int64_t row = FirstTargetFrom(y, source.row); row < bottom; ++row) {
-    for (int64_t column = left; column < right; ++column) {
-      const int64_t target = (source.sample * y.targets + row) * x.targets + column;
-      const auto term = Load<kLanes>(args.input + target * depth + source.channel);
-      for (int i = 0; i < kLanes; ++i) sum.lane[i] += Widen(term.lane[i]);
+  for (I row = FirstTargetFrom(y, source.row); row < bottom; ++row) {
+#pragma unroll 1
+    for (I column = left; column < right; ++column) {
+      const I pixel = (source.sample * static_cast<I>(y.targets) + row) * static_cast<I>(x.targets) + column;
+      const auto term = WidenPack<T, kLanes>(
+          Load<T, kLanes>(args.input, pixel * static_cast<I>(args.sizes.depth.value) + source.channel));
+      for (int i = 0; i < kLanes; ++i) sum.lane[i] += term.lane[i];
     }
   }
-  Store(args.output + index, NarrowPack<T>(sum));
+  PacksOf<T, kLanes>(args.output)[pack] = NarrowPack<T>(sum);
 }
 
 // Where the four copies of a pack of the smaller image are: at `first`, `beside` after it, and `below` both.
 // Without depth, the pack's own elements are neighbours, and each is doubled within those two packs.
+template <typename I>
 struct Quad {
-  int64_t first;
-  int64_t beside;
-  int64_t below;
+  I first;
+  I beside;
+  I below;
 };
 
-template <int kLanes, typename T>
-__device__ __forceinline__ Quad QuadOf(const UpsampleOperands<T>& args, int64_t index) {
-  const int64_t depth = args.geometry.depth;
-  const int64_t line = args.geometry.x.sources * depth;
-  // Division is several times quicker in 32 bits.
-  const bool narrow = args.count <= UINT32_MAX;
-  const auto low = static_cast<uint32_t>(index);
-  const int64_t lines = narrow ? low / static_cast<uint32_t>(line) : index / line;
-  const int64_t channel = depth == 1 ? 0 : narrow ? low % static_cast<uint32_t>(depth) : index % depth;
-  return {2 * (index + lines * line) - channel, depth == 1 ? kLanes : depth, 2 * line};
+template <typename I>
+__device__ __forceinline__ Quad<I> QuadOf(const ImageSizes& sizes, I pack) {
+  const auto [pixel, channel] = Divide(pack, sizes.depth);
+  const auto depth = static_cast<I>(sizes.depth.value);
+  const I line = static_cast<I>(sizes.width.value) * depth;
+  return {2 * (pack + Divide(pixel, sizes.width).quotient * line) - channel, depth, 2 * line};
 }
 
 template <int kLanes, typename T>
 __device__ __forceinline__ void Run(const UpsampleTwice<T>& args) {
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= args.count) return;
-  const Quad quad = QuadOf<kLanes>(args, index);
-  const auto source = Load<kLanes>(args.input + index);
-  Pack<T, kLanes> left = source;
-  Pack<T, kLanes> right = source;
+  const auto pack = OwnPack<kLanes>();
+  if (pack >= static_cast<Index<kLanes>>(args.packs)) return;
+  Packed<T, kLanes> left = Load<T, kLanes>(args.input, pack);
+  Packed<T, kLanes> right = left;
   if (args.geometry.depth == 1) {
-    for (int i = 0; i < kLanes; ++i) {
-      left.lane[i] = source.lane[i / 2];
-      right.lane[i] = source.lane[(kLanes + i) / 2];
-    }
+    const auto source = BitCast<Pack<T, kLanes>>(left);
+    Pack<T, kLanes> doubled[2];
+    SLUICE_UNROLL
+    for (int i = 0; i < 2 * kLanes; ++i) doubled[i / kLanes].lane[i % kLanes] = source.lane[i / 2];
+    left = BitCast<Packed<T, kLanes>>(doubled[0]);
+    right = BitCast<Packed<T, kLanes>>(doubled[1]);
   }
-  // Indexed by packs: given addresses of elements here, nvcc forgets their alignment and stores each alone.
-  auto* packs = reinterpret_cast<Pack<T, kLanes>*>(args.output);
-  const auto store = [&](int64_t offset, Pack<T, kLanes> pack) {
-    packs[static_cast<uint64_t>(offset) / kLanes] = pack;
-  };
-  store(quad.first, left);
-  store(quad.first + quad.beside, right);
-  store(quad.first + quad.below, left);
-  store(quad.first + quad.below + quad.beside, right);
+  const auto quad = QuadOf(args.sizes, pack);
+  auto* output = PacksOf<T, kLanes>(args.output);
+  output[quad.first] = left;
+  output[quad.first + quad.beside] = right;
+  output[quad.first + quad.below] = left;
+  output[quad.first + quad.below + quad.beside] = right;
 }
 
 template <int kLanes, typename T>
 __device__ __forceinline__ void Run(const UpsampleTwiceGrad<T>& args) {
-  const int64_t index = FirstElement<kLanes>();
-  if (index >= args.count) return;
-  const Quad quad = QuadOf<kLanes>(args, index);
+  const auto pack = OwnPack<kLanes>();
+  if (pack >= static_cast<Index<kLanes>>(args.packs)) return;
+  const auto quad = QuadOf(args.sizes, pack);
   float columns[2 * kLanes];
   for (int side = 0; side < 2; ++side) {
-    const T* top = args.input + quad.first + side * quad.beside;
-    const auto upper = Load<kLanes>(top);
-    const auto lower = Load<kLanes>(top + quad.below);
-    for (int i = 0; i < kLanes; ++i) columns[side * kLanes + i] = Widen(upper.lane[i]) + Widen(lower.lane[i]);
+    const auto top = quad.first + side * quad.beside;
+    const auto upper = WidenPack<T, kLanes>(Load<T, kLanes>(args.input, top));
+    const auto lower = WidenPack<T, kLanes>(Load<T, kLanes>(args.input, top + quad.below));
+    for (int i = 0; i < kLanes; ++i) columns[side * kLanes + i] = upper.lane[i] + lower.lane[i];
   }
   Pack<float, kLanes> sum;
   for (int i = 0; i < kLanes; ++i) {
     sum.lane[i] =
         args.geometry.depth == 1 ? columns[2 * i] + columns[2 * i + 1] : columns[i] + columns[kLanes + i];
   }
-  Store(args.output + index, NarrowPack<T>(sum));
+  PacksOf<T, kLanes>(args.output)[pack] = NarrowPack<T>(sum);
 }
 
 }  // namespace sluice::cuda

@@ -2,11 +2,15 @@
 // errors, and its source is then passed on in place of the cubin.
 #include <nvrtc.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 
 extern "C" {
 decltype(nvrtcCreateProgram) __real_nvrtcCreateProgram;
@@ -24,6 +28,27 @@ constexpr bool kSanitized = false;
 
 // A thread makes, compiles and reads one program at a time.
 thread_local std::string source;
+
+// What passes for a cubin here must never reach the user's cache, nor come from an earlier run unchecked.
+class PrivateCache {
+ public:
+  PrivateCache() {
+    const char* scratch = std::getenv("TEST_TMPDIR");
+    folder_ = absl::StrCat(scratch == nullptr ? P_tmpdir : scratch, "/sluice-cache.XXXXXX");
+    if (mkdtemp(folder_.data()) == nullptr) std::abort();
+    // The second is for when a test has unset the first.
+    for (const char* variable : {"SLUICE_CACHE", "XDG_CACHE_HOME"})
+      setenv(variable, folder_.c_str(), /*replace=*/1);
+  }
+  ~PrivateCache() {
+    std::error_code ignored;
+    std::filesystem::remove_all(folder_, ignored);
+  }
+
+ private:
+  std::string folder_;
+};
+const PrivateCache kPrivateCache;
 
 nvrtcResult CompileStrictly(nvrtcProgram program, const char* architecture,
                             std::vector<const char*> options) {

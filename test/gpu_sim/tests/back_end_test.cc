@@ -20,6 +20,15 @@ TEST(SimulatedKernels, PassTheOpTable) {
   const auto stream = device->CreateStream().value();
   for (const test::OpCase& entry : test::OpTable())
     EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
+  // Again with single elements, which some kernels take only when told to.
+  setenv("SLUICE_CUDA_DISABLE", "wide_access", /*replace=*/1);
+  for (const test::OpCase& entry : test::OpTable()) {
+    if (entry.large || entry.op->flops != nullptr) continue;
+    // Each would be compiled once more.
+    if (entry.op == &ops::kElementwise && !entry.name.starts_with("elementwise_packed")) continue;
+    EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
+  }
+  unsetenv("SLUICE_CUDA_DISABLE");
   ExpectNoFaults(simulation);
   EXPECT_EQ(simulation.KernelsNeverLaunched(), std::vector<std::string>())
       << "the op table needs cases for these";

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "kernels/cuda/compiler.h"
 
 namespace sluice::cuda {
 namespace {
@@ -94,6 +95,32 @@ TEST_F(DiskCache, WarnsOnceOfAFolderThatCannotBeWritten) {
   const std::vector<std::string> around = absl::StrSplit(said, absl::StrCat("cannot write in ", folder_));
   EXPECT_EQ(around.size(), 2) << said;
   EXPECT_EQ(disk_cache::Load("kind", "a"), std::nullopt);
+}
+
+TEST_F(DiskCache, AKernelIsCompiledOnceForEachSourceAndArchitecture) {
+  const std::string source = "__global__ void Clear(int* x) { *x = 0; }";
+  const std::string cubin = CubinOf(source, 90).value();
+  const fs::path file = FilesOf("kernels").at(0);
+  // Compiling replaces the file, which then is no longer this one.
+  const fs::path first = fs::path(folder_) / "first";
+  fs::create_hard_link(file, first);
+  EXPECT_EQ(CubinOf(source, 90).value(), cubin);
+  EXPECT_TRUE(fs::equivalent(file, first));
+
+  fs::resize_file(file, fs::file_size(file) - 1);
+  EXPECT_EQ(CubinOf(source, 90).value(), cubin);
+  EXPECT_EQ(fs::file_size(file), fs::file_size(first) + 1);
+
+  EXPECT_EQ(CubinOf(source, 80).status(), absl::OkStatus());
+  EXPECT_NE(CubinOf(source + "__device__ int more;", 90).value(), cubin);
+  EXPECT_EQ(FilesOf("kernels").size(), 3);
+}
+
+TEST_F(DiskCache, KernelsStayOutOfItWhenItIsSwitchedOff) {
+  setenv("SLUICE_CUDA_DISABLE", "kernel_cache", /*replace=*/1);
+  EXPECT_EQ(CubinOf("__global__ void Nothing() {}", 90).status(), absl::OkStatus());
+  unsetenv("SLUICE_CUDA_DISABLE");
+  EXPECT_TRUE(fs::is_empty(folder_));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The upsampling kernels' index arithmetic beyond 2^31 and 2^32 elements. Only a grid's last blocks run, on
+// The kernels' index arithmetic beyond 2^31 and 2^32 elements. Only a grid's last blocks run, on
 // memory that is reserved but not backed.
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -32,11 +32,15 @@ class Reserved {
   void* data_;
 };
 
-// The threads of the elements from `first` on.
-template <int kLanes, typename Arguments>
-void RunFrom(int64_t first, const Arguments& arguments) {
-  const gpu_sim::Function function = gpu_sim::OwnFunctions().at(EntryOf<Arguments, kLanes>()).function;
-  for (int64_t thread = first / kLanes; thread <= arguments.count / kLanes; ++thread) {
+// The threads of the last plane, and one more.
+template <template <typename> class Arguments, int kLanes>
+void RunLastPlane(const NearestGeometry& geometry, bool larger, const Half* input, Half* output) {
+  Arguments<Half> arguments{OperandsFor<Half>(geometry, larger, kLanes)};
+  arguments.input = input;
+  arguments.output = output;
+  const gpu_sim::Function function = gpu_sim::OwnFunctions().at(EntryOf<Arguments<Half>, kLanes>()).function;
+  for (int64_t thread = arguments.packs - arguments.packs / geometry.planes; thread <= arguments.packs;
+       ++thread) {
     blockIdx.x = static_cast<unsigned>(thread / kBlockThreads);
     threadIdx.x = static_cast<unsigned>(thread % kBlockThreads);
     function.run_thread(&arguments);
@@ -61,11 +65,11 @@ void CheckLastPlane(int64_t least, int64_t depth, bool general) {
   for (int64_t i = first; i < count; ++i) x[i] = Narrow<Half>(value(i));
 
   if (general) {
-    RunFrom<kLanes>(4 * first, Upsample<Half>{{geometry, 4 * count, x, y}});
-    RunFrom<kLanes>(first, UpsampleGrad<Half>{{geometry, count, y, x}});
+    RunLastPlane<Upsample, kLanes>(geometry, /*larger=*/true, x, y);
+    RunLastPlane<UpsampleGrad, kLanes>(geometry, /*larger=*/false, y, x);
   } else {
-    RunFrom<kLanes>(first, UpsampleTwice<Half>{{geometry, count, x, y}});
-    RunFrom<kLanes>(first, UpsampleTwiceGrad<Half>{{geometry, count, y, x}});
+    RunLastPlane<UpsampleTwice, kLanes>(geometry, /*larger=*/false, x, y);
+    RunLastPlane<UpsampleTwiceGrad, kLanes>(geometry, /*larger=*/false, y, x);
   }
   for (int64_t i = 4 * first; i < 4 * count; ++i) {
     const int64_t pixel = i / depth;
@@ -73,6 +77,26 @@ void CheckLastPlane(int64_t least, int64_t depth, bool general) {
         << i;
   }
   for (int64_t i = first; i < count; ++i) ASSERT_EQ(Widen(x[i]), 4 * value(i)) << i;
+}
+
+TEST(Divisors, GiveEveryQuotientExactly) {
+  constexpr int64_t kLimit = int64_t{1} << 32;
+  for (const int64_t size : {int64_t{1}, int64_t{3}, int64_t{7}, int64_t{64}, int64_t{641}, int64_t{50257},
+                             kLimit / 2 - 1, kLimit / 2 + 1, kLimit - 1, kLimit, kLimit + 5}) {
+    const gpu_sim::Function iota = gpu_sim::OwnFunctions().at(EntryOf<Iota, 1>()).function;
+    const Reserved memory(8 * kLimit);
+    if (!memory.ok()) GTEST_SKIP() << "this host does not let a process reserve so many addresses";
+    const Iota arguments{.count = 2 * kLimit,
+                         .index_on_axis = {2, {{}, DivisorOf(size)}, {-7, 1}},
+                         .output = reinterpret_cast<int64_t*>(memory.data())};
+    const int64_t last_multiple = std::max<int64_t>((kLimit - 1) / size * size, 1);
+    for (const int64_t n : {size - 1, size, last_multiple - 1, last_multiple, kLimit - 1, kLimit + 9}) {
+      blockIdx.x = static_cast<unsigned>(n / kBlockThreads);
+      threadIdx.x = static_cast<unsigned>(n % kBlockThreads);
+      iota.run_thread(&arguments);
+      EXPECT_EQ(arguments.output[n], n / size * -7 + n % size) << n << " / " << size;
+    }
+  }
 }
 
 TEST(SimulatedUpsampling, ReachesTheTailOfHugeImages) {

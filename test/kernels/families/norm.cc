@@ -78,6 +78,10 @@ class Cases : CaseList {
     AddBoth("far_from_zero", RandomArray(random_, {3, 300}, kF32, 9999, 10001), /*smooth=*/false);
     AddBoth("nan", Values(kF32, {2, 3}, {1, NAN, 2, 3, 4, 7}), /*smooth=*/false);
     AddBoth("wide", Any({5, 4100}), true, /*large=*/true);
+    AddBoth("wide_bf16", Any({2, 8216}, kBF16), true, /*large=*/true);
+    AddBoth("wide_odd", Any({3, 1031}), true, /*large=*/true);
+    AddBoth("two_warps", Any({7, 600}), true, /*large=*/true);
+    AddBoth("rows_in_turn", Any({267, 513}, kF16), true, /*large=*/true);
     AddBoth("many_rows", Any({2100, 12}), true, /*large=*/true);
     return std::move(cases_);
   }

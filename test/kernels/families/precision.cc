@@ -24,11 +24,13 @@ class Cases : CaseList {
       tf32.smooth = false;
     }
     for (const DType dtype : {DType::kF16, DType::kBF16}) {
-      // A GPU takes four channels at a time where it can.
+      // A GPU takes eight channels at a time where it can.
       for (const int64_t channels : {3, 8}) {
         AddPools(Any({2, channels, 5, 6}, dtype));
         AddBatchNorms(Any({5, channels, 3, 2}, dtype));
       }
+      // Enough for several of a GPU's blocks, both down and across.
+      AddBatchNorms(Any({5, 72, 9, 7}, dtype));
       AddLongSums(dtype);
     }
     return std::move(cases_);

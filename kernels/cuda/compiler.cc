@@ -1,0 +1,67 @@
+#include "kernels/cuda/compiler.h"
+
+#include <nvrtc.h>
+
+#include <span>
+
+#include "absl/strings/str_join.h"
+#include "kernels/cuda/api.h"
+#include "kernels/cuda/disk_cache.h"
+#include "kernels/cuda/switches.h"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr std::string_view kCacheKind = "kernels";
+
+absl::Status Check(nvrtcResult result, std::string_view call) {
+  return result == NVRTC_SUCCESS ? absl::OkStatus() : Failed(call, ": ", nvrtcGetErrorString(result));
+}
+
+void DestroyProgram(nvrtcProgram program) { nvrtcDestroyProgram(&program); }
+
+std::string LogOf(nvrtcProgram program) {
+  size_t size = 0;
+  if (nvrtcGetProgramLogSize(program, &size) != NVRTC_SUCCESS) return "";
+  std::string log(size, '\0');
+  nvrtcGetProgramLog(program, log.data());
+  return log.substr(0, log.find('\0'));
+}
+
+absl::StatusOr<std::string> Compile(const std::string& source, std::span<const char* const> options) {
+  nvrtcProgram program = nullptr;
+  RETURN_IF_ERROR(Check(nvrtcCreateProgram(&program, source.c_str(), "elementwise.cu", 0, nullptr, nullptr),
+                        "nvrtcCreateProgram"));
+  const Owned<nvrtcProgram, DestroyProgram> owner(program);
+  if (const nvrtcResult result =
+          nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+      result != NVRTC_SUCCESS) {
+    return Failed("NVRTC cannot compile with ", absl::StrJoin(options, " "), ": ",
+                  nvrtcGetErrorString(result), "\n", LogOf(program));
+  }
+  size_t size = 0;
+  RETURN_IF_ERROR(Check(nvrtcGetCUBINSize(program, &size), "nvrtcGetCUBINSize"));
+  std::string cubin(size, '\0');
+  RETURN_IF_ERROR(Check(nvrtcGetCUBIN(program, cubin.data()), "nvrtcGetCUBIN"));
+  return cubin;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> CubinOf(const std::string& source, int architecture) {
+  const std::string target = absl::StrCat("--gpu-architecture=sm_", architecture);
+  const char* const options[] = {target.c_str(), "--std=c++17"};
+  if (!Enabled(Optimization::kKernelCache)) return Compile(source, options);
+
+  int major = 0;
+  int minor = 0;
+  RETURN_IF_ERROR(Check(nvrtcVersion(&major, &minor), "nvrtcVersion"));
+  const std::string key =
+      absl::StrCat("NVRTC ", major, ".", minor, " ", absl::StrJoin(options, " "), "\n", source);
+  if (std::optional<std::string> cubin = disk_cache::Load(kCacheKind, key)) return *std::move(cubin);
+  ASSIGN_OR_RETURN(std::string cubin, Compile(source, options));
+  disk_cache::Store(kCacheKind, key, cubin);
+  return cubin;
+}
+
+}  // namespace sluice::cuda
