@@ -15,8 +15,8 @@ namespace sluice {
 namespace {
 
 // A plan is right without these, only slower or larger.
-constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",    "fusion",
-                                                "prefetch", "order",    "buckets", "memory"};
+constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",   "fusion", "prefetch",
+                                                "order",    "buckets",  "groups", "memory"};
 
 struct Pass {
   std::string_view name;
@@ -122,7 +122,8 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
        {"prefetch", Prefetch},
        {"copies", InsertCopies},
        {"order", Order},
-       {"buckets", Bucket}}));
+       {"buckets", Bucket},
+       {"groups", [&](Graph& g) { GroupElementwise(g, *options.target); }}}));
   Plan plan = MakeTasks(graph, *options.target, mesh, rank);
   PlanMemory(plan, !options.disabled_passes.contains("memory"));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));

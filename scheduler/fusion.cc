@@ -13,6 +13,8 @@ using ops::Scalars;
 // Beyond these a fused kernel runs out of registers, and gains little.
 constexpr size_t kMaxInputs = 12;
 constexpr size_t kMaxInstructions = 96;
+// A kernel over scalars costs only its launch. The sum of the gradients' norms is a long chain of them.
+constexpr size_t kScalarAllowance = 5;
 
 bool IsElementwise(const Node& node) { return node.op != nullptr && node.attrs.Has("expr"); }
 
@@ -30,9 +32,10 @@ bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
   // A narrow integer wraps only when it is stored.
   const DType dtype = graph.type(value).dtype;
   if (dtype == DType::kU8 || dtype == DType::kI32) return false;
+  const size_t allowance = graph.info(reader.outputs[0]).type.size() == 1 ? kScalarAllowance : 1;
   if (!IsElementwise(producer) || producer.outputs.size() != 1 ||
-      producer.inputs.size() + reader.inputs.size() > kMaxInputs + 1 ||
-      producer.attrs.expr().code.size() + reader.attrs.expr().code.size() > kMaxInstructions) {
+      producer.inputs.size() + reader.inputs.size() > allowance * kMaxInputs + 1 ||
+      producer.attrs.expr().code.size() + reader.attrs.expr().code.size() > allowance * kMaxInstructions) {
     return false;
   }
   // Across roles or micro-batches the producer's inputs would stay alive in place of its one output.

@@ -107,4 +107,8 @@ void Bucket(Graph& graph);
 // Makes one collective do the work of another, of the same op and mesh axis, too.
 void MergeCollectives(Node& into, const Node& other);
 
+// Where the Target asks for it, lets the updates, casts and norms of many weights share a launch. In
+// groups.cc.
+void GroupElementwise(Graph& graph, const Target& target);
+
 }  // namespace sluice

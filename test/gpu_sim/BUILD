@@ -92,6 +92,7 @@ cc_test(
         "tests/checkpoint_test.cc",
         "tests/expectations.h",
         "tests/graphs_test.cc",
+        "tests/groups_test.cc",
         "tests/parallel_test.cc",
         "tests/photos_test.cc",
         "tests/planted_faults_test.cc",
