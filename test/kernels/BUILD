@@ -60,3 +60,19 @@ cc_test(
         "@env//:gtest_main",
     ],
 )
+
+cc_test(
+    name = "machine_code_test",
+    srcs = ["machine_code_test.cc"],
+    # do not sort: the linker drops a shared library that nothing before it needs.
+    deps = [
+        "//kernels/cuda:device",
+        "//kernels/cuda:kernels",
+        "//kernels/cuda:target",
+        "//core",
+        "@cuda//:cublas",
+        "@cuda//:cudnn",
+        "@cuda//:nvrtc",
+        "@env//:gtest_main",
+    ],
+)
