@@ -20,7 +20,7 @@ POLL_SECONDS = 0.1
 
 # What can be turned off: by SLUICE_CUDA_DISABLE, and by --disable-pass.
 CUDA_SWITCHES = ("graphs", "tuning", "epilogues", "fused_attention", "wide_access", "kernel_cache")
-PASSES = ("fusion", "buckets")
+PASSES = ("fusion", "buckets", "groups")
 BF16_TRAFFIC = "parallel.gradient_traffic=bf16"
 
 
