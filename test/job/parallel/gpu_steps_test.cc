@@ -1,0 +1,207 @@
+// What a training step of each built-in model asks of a GPU, at full size. Planning needs none.
+#include <map>
+#include <set>
+
+#include "job/job_compiler.h"
+#include "kernels/cuda/target.h"
+#include "scheduler/report.h"
+#include "test/job/parallel/jobs.h"
+
+namespace sluice::test {
+namespace {
+
+using plan::Instruction;
+
+struct Workload {
+  Value (*model)(const Scope&, Value);
+  InputSpec samples;  // For each rank.
+  Shape targets;
+  Optimizer optimizer;
+  int64_t parameters = 0;  // As PyTorch counts them.
+};
+
+const std::map<std::string_view, Workload> kWorkloads = {
+    {"mlp",
+     {[](const Scope& scope, Value x) { return models::Mlp(scope, x, {784, 256, 10}); },
+      {"x", {128, 784}},
+      {128},
+      Sgd{.momentum = 0.9},
+      203'530}},
+    {"resnet50",
+     {[](const Scope& scope, Value x) { return models::ResNet(scope, x); },
+      {"x", {32, 3, 224, 224}},
+      {32},
+      Sgd{.momentum = 0.9, .weight_decay = 1e-4},
+      25'557'032}},
+    {"vit",
+     {[](const Scope& scope, Value x) { return models::Vit(scope, x); },
+      {"x", {32, 3, 224, 224}},
+      {32},
+      AdamW{},
+      86'567'656}},
+    {"gpt2",
+     {[](const Scope& scope, Value x) { return models::Gpt2(scope, x); },
+      {"x", {8, 1024}, DType::kI64},
+      {8, 1024},
+      AdamW{},
+      124'439'808}}};
+
+// Of the first of so many data-parallel ranks.
+Plan PlanOf(std::string_view name, Precision precision, int ranks,
+            GradientTraffic traffic = GradientTraffic::kF32) {
+  const Workload& work = kWorkloads.at(name);
+  JobSpec spec{.model = [&](const Scope& scope, const Inputs& in) -> Outputs {
+                 return {{"loss", CrossEntropy(work.model(scope, in["x"]), in["y"])}};
+               },
+               .inputs = {work.samples, {"y", work.targets, DType::kI64}},
+               .training = {"loss", work.optimizer},
+               .parallel = {.gradient_traffic = traffic},
+               .precision = precision,
+               .device = DeviceKind::kCuda};
+  for (InputSpec& input : spec.inputs) input.shape[0] *= ranks;
+  const std::unique_ptr<Target> target = CreateCudaTarget();
+  JobCompiler compiler(spec, *target, target->properties().rates, {.data = ranks}, /*rank=*/0);
+  return Must(compiler.CompileStep({Mode::kTrain, spec.batch()})).plan;
+}
+
+int64_t BytesOf(const google::protobuf::RepeatedPtrField<plan::Operand>& operands) {
+  int64_t bytes = 0;
+  for (const plan::Operand& operand : operands) bytes += TypeOf(operand).bytes();
+  return bytes;
+}
+
+// ---- Pins
+
+struct Step {
+  int64_t kernels = 0;
+  int64_t collectives = 0;
+  int64_t moved_megabytes = 0;  // Each kernel's operands, once each.
+  int64_t sent_megabytes = 0;   // By one rank.
+
+  bool operator==(const Step&) const = default;
+  friend std::ostream& operator<<(std::ostream& out, const Step& step) {
+    return out << "{" << step.kernels << ", " << step.collectives << ", " << step.moved_megabytes << ", "
+               << step.sent_megabytes << "}";
+  }
+};
+
+Step StepOf(const Plan& plan) {
+  constexpr int64_t kMegabyte = 1'000'000;
+  int64_t moved = 0;
+  for (const plan::Actor& actor : plan.step().actors()) {
+    for (const Instruction& each : actor.instructions()) {
+      if (each.kind() == Instruction::KERNEL) moved += BytesOf(each.inputs()) + BytesOf(each.outputs());
+    }
+  }
+  const PlanCost cost = EstimateCost(plan, {});
+  return {cost.kernels, cost.collectives, moved / kMegabyte,
+          static_cast<int64_t>(cost.sent_bytes[kDataAxis]) / kMegabyte};
+}
+
+// These are what the compiler made when it was last changed on purpose. A failure prints the new row's step.
+TEST(GpuSteps, AreAsPinned) {
+  const struct {
+    std::string_view model;
+    Precision precision;
+    int ranks;
+    Step step;
+  } pins[] = {
+      {"mlp", Precision::kF32, 1, {25, 0, 8, 0}},
+      {"resnet50", Precision::kF32, 1, {402, 0, 24703, 0}},
+      {"resnet50", Precision::kBf16, 1, {407, 0, 12862, 0}},
+      {"resnet50", Precision::kBf16, 8, {408, 5, 12862, 179}},
+      {"vit", Precision::kBf16, 8, {567, 14, 28778, 605}},
+      {"gpt2", Precision::kBf16, 1, {552, 0, 43445, 0}},
+      {"gpt2", Precision::kBf16, 8, {553, 14, 43445, 871}},
+  };
+  for (const auto& [model, precision, ranks, step] : pins)
+    EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;
+}
+
+TEST(GpuSteps, AResNetNeedsUnderNineKernelsALayerAndFewCollectives) {
+  constexpr int kLayers = 54;  // 53 convolutions, each with its batch norm, and the head.
+  for (const Precision precision : {Precision::kF32, Precision::kBf16}) {
+    for (const int ranks : {1, 8}) {
+      const Step step = StepOf(PlanOf("resnet50", precision, ranks));
+      EXPECT_LT(step.kernels, 9 * kLayers);
+      EXPECT_LE(step.collectives, 12);
+    }
+  }
+}
+
+// ---- Buckets
+
+bool IsCopy(const Instruction& kernel) {
+  const KernelSpec spec = SpecOf(kernel);
+  if (kernel.op() == "slice") return spec.inputs[0].shape == spec.outputs[0].shape;
+  return spec.attrs.Has("expr") && !spec.inputs.empty() && spec.attrs.expr().code.size() == 1;
+}
+
+// One span of the arena, summed in place, that no kernel copies into or out of. Returns its tensors' bytes.
+int64_t CheckBucket(const Plan& plan, const Instruction& bucket) {
+  std::set<int> buffers;
+  int64_t next = plan.buffers(bucket.inputs(0).buffer()).offset();
+  for (int i = 0; i < bucket.inputs_size(); ++i) {
+    for (const int buffer : {bucket.inputs(i).buffer(), bucket.outputs(i).buffer()}) {
+      EXPECT_EQ(plan.buffers(buffer).space(), plan::Buffer::ARENA);
+      EXPECT_EQ(plan.buffers(buffer).offset(), next);
+      // The loss and its count are scalars, and the first is copied to its slot.
+      if (TypeOf(bucket.inputs(i)).size() > 1) buffers.insert(buffer);
+    }
+    next += RoundUp(TypeOf(bucket.inputs(i)).bytes(), kBufferAlignment);
+  }
+  const auto in_bucket = [&](const plan::Operand& operand) { return buffers.contains(operand.buffer()); };
+  for (const plan::Actor& actor : plan.step().actors()) {
+    for (const Instruction& each : actor.instructions()) {
+      if (std::ranges::none_of(each.inputs(), in_bucket) && std::ranges::none_of(each.outputs(), in_bucket))
+        continue;
+      EXPECT_FALSE(IsCopy(each)) << each.origin();
+    }
+  }
+  return BytesOf(bucket.inputs());
+}
+
+// Whether some of the backward pass comes after the collective `index`, and need not wait for it.
+bool RunsBesideBackwardPass(const plan::Cycle& cycle, int index) {
+  for (int later = index + 1; later < cycle.actors_size(); ++later) {
+    const plan::Actor& task = cycle.actors(later);
+    if (task.lane() != plan::COMPUTE) continue;
+    // Collectives end in order.
+    const auto behind = [&](int other) {
+      return other >= index && cycle.actors(other).lane() == plan::COLLECTIVES;
+    };
+    if (std::ranges::any_of(task.producers(), behind)) return false;
+    if (task.name().find("backward") != std::string::npos) return true;
+  }
+  return false;
+}
+
+TEST(GpuSteps, BucketsAreContiguousUncopiedAndSentBesideTheBackwardPass) {
+  constexpr int64_t kLargestBucket = int64_t{25} << 20;
+  // The embedding is also the head, so its gradient is whole only at the very end.
+  constexpr int64_t kGpt2Embedding = int64_t{50257} * 768;
+  for (const std::string_view model : {"resnet50", "vit", "gpt2"}) {
+    for (const auto& [traffic, width] : {std::pair(GradientTraffic::kF32, 4), {GradientTraffic::kBf16, 2}}) {
+      SCOPED_TRACE(std::string(model) + " in " + std::to_string(width) + " bytes");
+      const Plan plan = PlanOf(model, Precision::kBf16, 8, traffic);
+      int64_t sent = 0;
+      int64_t exposed = 0;
+      for (int index = 0; index < plan.step().actors_size(); ++index) {
+        const plan::Actor& actor = plan.step().actors(index);
+        if (actor.lane() != plan::COLLECTIVES) continue;
+        ASSERT_EQ(actor.instructions(0).kind(), Instruction::ALL_REDUCE);
+        const int64_t bytes = CheckBucket(plan, actor.instructions(0));
+        sent += bytes;
+        if (!RunsBesideBackwardPass(plan.step(), index)) exposed += bytes;
+      }
+      const int64_t gradients = width * kWorkloads.at(model).parameters;
+      EXPECT_GE(sent, gradients);
+      EXPECT_LT(sent, gradients + gradients / 50);
+      EXPECT_LE(exposed - (model == "gpt2" ? width * kGpt2Embedding : 0),
+                std::min(gradients / 4, kLargestBucket));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
