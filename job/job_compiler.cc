@@ -181,6 +181,7 @@ CompileOptions JobCompiler::OptionsFor(StepKind kind) const {
   CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
   if (train) options.training = spec_->training;
   options.precision = spec_->precision;
+  options.deterministic = spec_->deterministic;
   options.gradient_traffic = spec_->parallel.gradient_traffic;
   return options;
 }
@@ -217,6 +218,7 @@ absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
   }
   CompileOptions options = OptionsFor("predict");
   options.precision = spec_->precision;
+  options.deterministic = spec_->deterministic;
   ASSIGN_OR_RETURN(graph, Place(std::move(graph), options));
   return LowerStep(std::move(graph), options);
 }

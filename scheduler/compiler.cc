@@ -95,7 +95,10 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options, 
                  {"simplify", Simplify},
                  {"transfers", [&](Graph& g) { InsertTransfers(g, strategy.pipeline); }},
                  {"recompute", [&](Graph& g) { Recompute(g, strategy.recompute && options.training); }},
-                 {"placement", [&](Graph& g) { Place(g, strategy.mesh()); }}}));
+                 {"placement", [&](Graph& g) {
+                    Place(g, strategy.mesh());
+                    MarkRepeatable(g, options);
+                  }}}));
   for (const Variable& variable : graph.variables)
     homes[variable.name] = {graph.info(variable.value).sharding, variable.stage};
   return graph;
@@ -117,6 +120,8 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
        {"fusion",
         [&](Graph& g) {
           AbsorbEpilogues(g, *options.target);
+          AbsorbBiasGradients(g, *options.target);
+          AlignProducts(g, *options.target);
           Fuse(g);
         }},
        {"prefetch", Prefetch},

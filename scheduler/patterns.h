@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/op.h"
+#include "core/target.h"
 #include "scheduler/rewriter.h"
 
 namespace sluice {
@@ -22,5 +23,12 @@ void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns);
 // As RecognizePatterns, for what Autodiff spells out. It removes dead code, so it must wait until the
 // optimizer reads the gradients.
 void RecognizeGradientPatterns(Graph& graph);
+
+// With library epilogues, makes the product for a weight's gradient give that of the bias too. In
+// bias_gradients.cc.
+void AbsorbBiasGradients(Graph& graph, const Target& target);
+
+// Pads the matrices of large products on tensor cores to the Target's row_alignment. In align_products.cc.
+void AlignProducts(Graph& graph, const Target& target);
 
 }  // namespace sluice

@@ -30,4 +30,8 @@ ValueId LossScale(Graph& graph);
 // makes the model's statistics keep theirs if not.
 void AdaptLossScale(Graph& graph, ValueId finite);
 
+// Where the Target's results vary, asks for the same bits from the products that several ranks compute, or in
+// a deterministic job from all. For a placed graph. In repeatable.cc.
+void MarkRepeatable(Graph& graph, const CompileOptions& options);
+
 }  // namespace sluice

@@ -39,9 +39,11 @@ absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
 
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
-  for (const TensorType& input : spec.inputs) {
+  const DType result_dtype = spec.attrs.Has("f32_result") ? DType::kF32 : dtype;
+  for (size_t i = 0; i < spec.inputs.size(); ++i) {
+    const TensorType& input = spec.inputs[i];
     RETURN_IF_ERROR(CheckFloatType("MatMul operand", input));
-    if (input.dtype != dtype) {
+    if (input.dtype != (i < 2 ? dtype : result_dtype)) {
       return Invalid("MatMul operands ", ToString(spec.inputs[0]), " and ", ToString(input),
                      " must have one type; cast one of them");
     }
@@ -60,7 +62,13 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   Shape result(a.begin(), a.end() - 2);
   result.insert(result.end(), {a[axes.rows_of_a], b[axes.columns_of_b]});
   RETURN_IF_ERROR(CheckEpilogue(spec, result));
-  return Types{{spec.attrs.Has("f32_result") ? DType::kF32 : dtype, result}};
+  Types outputs(spec.attrs.Has("keeps_sum") ? 2 : 1, {result_dtype, result});
+  if (spec.attrs.Has("sums")) {
+    if (axes.batch > 0 || axes.inner_of_a != 0 || axes.inner_of_b != 0)
+      return Failed("MatMul can sum an operand only if the inner axis is the first of both");
+    outputs.push_back({result_dtype, {result[spec.attrs.Int("sums")]}});
+  }
+  return outputs;
 }
 
 ValueIds Gradient(Graph& graph, const GradientRequest& request) {

@@ -58,7 +58,7 @@ void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
 
 std::vector<InPlace> OverResidual(const KernelSpec& spec) {
   constexpr size_t kResidual = 3;
-  if (spec.inputs.size() <= kResidual) return {};
+  if (spec.inputs.size() <= kResidual || spec.attrs.Has("apart")) return {};
   return {{0, kResidual}};
 }
 

@@ -31,6 +31,11 @@ headers_only(
     deps = [":target"],
 )
 
+headers_only(
+    name = "op_headers",
+    deps = ["//core"],
+)
+
 cc_library(
     name = "device_sources",
     textual_hdrs = glob(["device/*"]),
@@ -61,6 +66,7 @@ engine_library(
     hdrs = ["device.h"],
     deps = [
         ":device_sources",
+        ":op_headers",
         "//core:cache_folder",
         "@cuda//:headers",
         "@env//:absl",

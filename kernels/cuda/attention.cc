@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
@@ -34,6 +35,8 @@ int64_t BlocksOf(const AttentionOperands& operands) {
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
+  if (fused) return fused;
   Attend described{Describe(preparation.spec)};
   described.y.strides = HeadStridesOf(preparation.spec.outputs[0]);
   return [described](CudaStream& stream, const KernelArgs& args) {
@@ -44,6 +47,8 @@ absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
+  if (fused) return fused;
   const KernelSpec& spec = preparation.spec;
   AttentionGradOperands described{Describe(spec)};
   described.y.strides = HeadStridesOf(spec.inputs[3]);

@@ -45,6 +45,14 @@ Descriptor& Descriptor::Set(cudnnBackendAttributeName_t name, const Descriptor& 
   return Set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, child.get());
 }
 
+Descriptor& Descriptor::Set(cudnnBackendAttributeName_t name, const std::vector<Descriptor>& children) {
+  state_->needs.insert(state_->needs.end(), children.begin(), children.end());
+  std::vector<cudnnBackendDescriptor_t> handles(children.size());
+  std::ranges::transform(children, handles.begin(), &Descriptor::get);
+  return SetArray(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(handles),
+                  static_cast<const void*>(handles.data()));
+}
+
 absl::StatusOr<Descriptor> Descriptor::Finalize() {
   RETURN_IF_ERROR(state_->status);
   RETURN_IF_ERROR(Check(cudnnBackendFinalize(get()), "cudnnBackendFinalize"));

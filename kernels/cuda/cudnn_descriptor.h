@@ -27,6 +27,7 @@ class Descriptor {
   }
   Descriptor& Set(cudnnBackendAttributeName_t name, std::span<const int64_t> values);
   Descriptor& Set(cudnnBackendAttributeName_t name, const Descriptor& child);
+  Descriptor& Set(cudnnBackendAttributeName_t name, const std::vector<Descriptor>& children);
   Descriptor& SetArray(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, int64_t count,
                        const void* values);
   absl::StatusOr<Descriptor> Finalize();

@@ -103,7 +103,7 @@ class CudaDevice final : public Device {
     const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::name);
     if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op);
     absl::StatusOr<Launcher> launcher = op->prepare(
-        {spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_, this});
+        {spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_, this, name_});
     if (!launcher.ok()) return Annotate(ToString(spec), launcher.status());
     return std::make_unique<CudaKernel>(*std::move(launcher));
   }

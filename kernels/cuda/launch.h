@@ -19,6 +19,12 @@ struct Preparation {
   int64_t workspace_bytes = 0;
   int architecture = 0;  // 90 for sm_90.
   Device* device = nullptr;
+  std::string_view gpu;  // Its model's name.
+
+  // For a part of this kernel, which leaves `kept` bytes of the workspace alone.
+  Preparation For(const KernelSpec& part, int64_t kept = 0) const {
+    return {part, stream, workspace_bytes - kept, architecture, device, gpu};
+  }
 };
 
 // Queues a __global__ function or cudaKernel_t whose one parameter is a copy of `*arguments`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 
 namespace sluice {
@@ -16,6 +17,31 @@ int64_t OperandBytes(const KernelSpec& spec) {
 // Room for a library to split its sums. The most is NVIDIA's advice for cuBLASLt on Hopper.
 int64_t ProductWorkspace(const KernelSpec& spec) {
   return std::clamp(8 * OperandBytes(spec), kMebibyte, 32 * kMebibyte);
+}
+
+// And a row of ones, in case a second product must make the sums.
+int64_t MatMulWorkspace(const KernelSpec& spec) {
+  const TensorType& b = spec.inputs[1];
+  return ProductWorkspace(spec) +
+         (spec.attrs.Has("sums") ? RoundUp(b.shape[0] * SizeOf(b.dtype), kBufferAlignment) : 0);
+}
+
+// Our own gradient keeps a sum for each query. So does cuDNN's, and then either dq in f32, which some engines
+// hold twice, or in order to repeat its bits the gradient of every score.
+int64_t AttentionWorkspace(const KernelSpec& spec) {
+  constexpr int64_t kDescriptorBytes = 4096;
+  constexpr int64_t kMostForScores = 1024 * kMebibyte;
+  constexpr int64_t kTile = 128;
+  const bool gradient = spec.op == "attention_grad";
+  const int64_t sums = gradient ? spec.inputs[4].bytes() : 0;
+  if (!cuda::MayFuseAttention(spec)) return sums;
+  if (!gradient) return kDescriptorBytes;
+  const Shape& q = spec.inputs[0].shape;
+  const int64_t rows = q[0] * q[1] * RoundUp(q[2], kTile);
+  if (!spec.attrs.Has("repeatable"))
+    return kDescriptorBytes + sums + 2 * rows * RoundUp(q[3], kTile / 2) * SizeOf(DType::kF32);
+  const int64_t scores = rows * RoundUp(spec.inputs[1].shape[2], kTile) * SizeOf(spec.inputs[0].dtype);
+  return kDescriptorBytes + sums + (scores <= kMostForScores ? scores : 0);
 }
 
 // Most f32 engines first copy all of their operands into another layout.
@@ -69,7 +95,7 @@ class CudaTarget final : public Target {
   const Properties& properties() const override { return properties_; }
 
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    if (spec.op == "matmul") return ProductWorkspace(spec);
+    if (spec.op == "matmul") return MatMulWorkspace(spec);
     if (spec.op == "conv" || spec.op == "conv_grad_input" || spec.op == "conv_grad_weight") {
       return ConvWorkspace(spec);
     }
@@ -80,8 +106,7 @@ class CudaTarget final : public Target {
     if (spec.op == "row_norm_grad") return ForEitherWidth(spec, RowNormGradWorkspace);
     if (spec.op == "elementwise_group") return GroupWorkspace(spec);
     if (spec.op == "scatter") return ScatterWorkspace(spec);
-    // A sum for each query.
-    if (spec.op == "attention_grad") return spec.inputs[4].bytes();
+    if (spec.op == "attention" || spec.op == "attention_grad") return AttentionWorkspace(spec);
     return 0;
   }
 
@@ -90,10 +115,14 @@ class CudaTarget final : public Target {
   Properties properties_{.name = "cuda",
                          .separate_memory = true,
                          .conv_weight_layout = Layout::ChannelsLast(4),
+                         .epilogues = cuda::Enabled(cuda::Optimization::kEpilogues),
                          .elementwise_groups = true,
                          .native_bf16 = true,
                          .native_f16 = true,
                          .tf32 = true,
+                         .library_epilogues = true,
+                         .results_vary = true,
+                         .row_alignment = 16,
                          .rates = {.flops_per_second = 30e12,
                                    .half_flops_per_second = 500e12,
                                    .bytes_per_second = 2.5e12,
@@ -103,6 +132,15 @@ class CudaTarget final : public Target {
 };
 
 }  // namespace
+
+bool cuda::MayFuseAttention(const KernelSpec& spec) {
+  const TensorType& q = spec.inputs[0];
+  // Kernels of this kind may take a row's maximum before they scale it. PyTorch, too, keeps one key from
+  // them.
+  return Enabled(Optimization::kFusedAttention) && q.dtype != DType::kF32 &&
+         spec.attrs.Float("dropout") == 0 && spec.attrs.Float("scale") > 0 && q.size() > 0 &&
+         q.shape[3] % 8 == 0 && q.shape[3] <= 256 && spec.inputs[1].shape[2] > 1;
+}
 
 std::unique_ptr<Target> CreateCudaTarget() { return std::make_unique<CudaTarget>(); }
 

@@ -9,4 +9,10 @@ namespace sluice {
 
 std::unique_ptr<Target> CreateCudaTarget();
 
+namespace cuda {
+
+// Whether cuDNN is asked to run this attention or its gradient, and has the workspace for it.
+bool MayFuseAttention(const KernelSpec& spec);
+
+}  // namespace cuda
 }  // namespace sluice

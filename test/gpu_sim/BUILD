@@ -8,6 +8,7 @@ cc_binary(
     srcs = [
         "libraries/driver.cc",
         "libraries/driver.h",
+        "libraries/driver_for_cudnn.cc",
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
     linkshared = True,
@@ -50,7 +51,7 @@ engine_library(
         ],
         exclude = [
             "tests/**",
-            "libraries/driver.*",
+            "libraries/driver*",
         ],
     ),
     hdrs = [
@@ -93,6 +94,7 @@ cc_test(
         "tests/expectations.h",
         "tests/graphs_test.cc",
         "tests/groups_test.cc",
+        "tests/library_jobs_test.cc",
         "tests/parallel_test.cc",
         "tests/photos_test.cc",
         "tests/planted_faults_test.cc",
@@ -108,6 +110,7 @@ cc_test(
         "//test/job/files:scratch",
         "//test/job/parallel:jobs",
         "//test/job/photos:pictures",
+        "//test/tools/launch:variables",
         "@env//:gtest_main",
         "@env//:protobuf",
     ],
@@ -134,6 +137,7 @@ cc_test(
         "tests/disk_cache_test.cc",
         "tests/expectations.h",
         "tests/grid_test.cc",
+        "tests/libraries_test.cc",
         "tests/nccl_test.cc",
         "tests/sampling_test.cc",
     ],
@@ -146,6 +150,7 @@ cc_test(
         "//kernels/cuda:target",
         "//test/comm:mesh_cases",
         "//test/kernels:op_table",
+        "//test/tools/launch:variables",
         "@env//:gtest_main",
     ],
 )

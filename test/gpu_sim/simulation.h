@@ -35,12 +35,18 @@ struct Counts {
   int64_t convolutions = 0;
   int64_t tensor_core_products = 0;  // Convolutions and matrix products.
   int64_t collectives = 0;
+  int64_t epilogues = 0;  // Of convolutions and matrix products.
+  int64_t fused_attentions = 0;
+  int64_t trials = 0;                // Launches of the libraries' kernels while ops are prepared.
+  int64_t library_microseconds = 0;  // What their other launches took, by made-up times.
 };
 
 struct Options {
   int gpus = 1;
   // With 0, no work runs until the host can do nothing but wait for it. Other seeds run some of it early.
   uint64_t seed = 0;
+  // cuDNN and cuBLASLt suggest nothing for attention or an epilogue.
+  bool refuses_fusion = false;
   // Without it, only the order of work is checked, and the GPUs' memory is addresses with nothing behind.
   bool arithmetic = true;
   // Instantiating a graph fails, as on a full GPU.

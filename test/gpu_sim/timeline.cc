@@ -20,6 +20,7 @@ std::string Timeline::name() const { return absl::StrCat("stream ", number_, " o
 void Timeline::Append(Work work) {
   clock_.Set(this, ++submitted_);
   if (work.collective) last_collective_ = submitted_;
+  trial_microseconds_ += work.trial_microseconds;
   footprints_.push_back({submitted_, work.name, work.accesses});
   pending_.push_back(std::move(work));
 }

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace sluice::gpu_sim {
@@ -27,6 +28,7 @@ struct Work {
   std::function<bool()> ready;
   std::function<void()> compute;  // Optional.
   bool collective = false;
+  int64_t trial_microseconds = 0;  // What a library's kernel takes, if it is being tried out.
 };
 
 class Timeline;
@@ -55,6 +57,8 @@ class Timeline {
   int64_t last_collective() const { return last_collective_; }
   // Whether RunTo is under way, so that the caller is something that its next work waits for.
   bool running() const { return running_; }
+  // Since the last call.
+  int64_t TakeTrialMicroseconds() { return std::exchange(trial_microseconds_, 0); }
 
   void Append(Work work);
   // Runs up to `tick`, and with that only what it needs of other streams. False if it cannot get there yet.
@@ -77,6 +81,7 @@ class Timeline {
   Clock clock_;
   int64_t submitted_ = 0;
   int64_t last_collective_ = 0;
+  int64_t trial_microseconds_ = 0;
   bool running_ = false;
   std::deque<Work> pending_;
   std::deque<Footprint> footprints_;

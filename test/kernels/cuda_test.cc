@@ -14,6 +14,8 @@ TEST(CudaOpTest, MatchesTheReference) {
   const absl::StatusOr<std::unique_ptr<Device>> device = (*plugin)->create_device(0);
   ASSERT_EQ(device.status(), absl::OkStatus());
   for (const OpCase& entry : OpTable()) EXPECT_EQ(RunCase(**device, entry), absl::OkStatus()) << entry;
+  for (const OpCase& entry : LibraryEpilogueCases())
+    EXPECT_EQ(RunCase(**device, entry), absl::OkStatus()) << entry;
 }
 
 }  // namespace

@@ -35,6 +35,8 @@ struct OpCase {
 };
 
 const std::vector<OpCase>& OpTable();
+// Products with library epilogues, which only CUDA has.
+std::vector<OpCase> LibraryEpilogueCases();
 
 // Seeded values that `dtype` holds exactly: floats on [low, high), and integers rounded down from there.
 Array RandomArray(std::mt19937& random, const Shape& shape, DType dtype = DType::kF32, double low = -1,

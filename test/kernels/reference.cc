@@ -209,6 +209,10 @@ Arrays Conv(const Attrs& attrs, const Arrays& inputs) {
   Array y(ProductType(attrs, inputs), {x.shape[0], w.shape[0], size(0), size(1)});
   ForEachConvTerm(attrs, x.shape, w.shape, y.shape,
                   [&](int64_t i, int64_t j, int64_t k) { y.values[k] += x.values[i] * w.values[j]; });
+  ForEachIndex(y.shape, [&](const Shape& i) {
+    y[i] += (inputs.size() > 2 ? inputs[2].values[i[1]] : 0) + (inputs.size() > 3 ? inputs[3][i] : 0);
+    if (attrs.Has("relu") && attrs.Int("relu") != 0 && y[i] < 0) y[i] = 0;
+  });
   return {y};
 }
 

@@ -3,25 +3,6 @@
 namespace sluice::gpu_sim {
 namespace {
 
-using Index = std::array<int64_t, 4>;
-
-int64_t OffsetOf(const StridedTensor& tensor, const Index& index) {
-  int64_t offset = 0;
-  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * tensor.strides[axis];
-  return offset;
-}
-
-template <typename Visit>
-void ForEachIndex(const std::vector<int64_t>& dimensions, Visit visit) {
-  for (int64_t a = 0; a < dimensions[0]; ++a) {
-    for (int64_t b = 0; b < dimensions[1]; ++b) {
-      for (int64_t c = 0; c < dimensions[2]; ++c) {
-        for (int64_t d = 0; d < dimensions[3]; ++d) visit(Index{a, b, c, d});
-      }
-    }
-  }
-}
-
 std::vector<double> ReadAll(const StridedTensor& tensor) {
   std::vector<double> values(tensor.extent());
   for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = tensor.elements.Read(i);

@@ -38,6 +38,25 @@ struct StridedTensor {
   int64_t extent() const;
 };
 
+using Index = std::array<int64_t, 4>;
+
+inline int64_t OffsetOf(const StridedTensor& tensor, const Index& index) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * tensor.strides[axis];
+  return offset;
+}
+
+template <typename Visit>
+void ForEachIndex(const std::vector<int64_t>& dimensions, Visit visit) {
+  for (int64_t a = 0; a < dimensions[0]; ++a) {
+    for (int64_t b = 0; b < dimensions[1]; ++b) {
+      for (int64_t c = 0; c < dimensions[2]; ++c) {
+        for (int64_t d = 0; d < dimensions[3]; ++d) visit(Index{a, b, c, d});
+      }
+    }
+  }
+}
+
 struct Convolution {
   enum Role : uint8_t { kImage, kFilter, kResponse };
 

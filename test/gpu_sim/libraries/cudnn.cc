@@ -7,7 +7,8 @@
 #include <cstring>
 #include <string_view>
 
-#include "test/gpu_sim/libraries/convolution.h"
+#include "test/gpu_sim/libraries/cudnn_program.h"
+#include "test/gpu_sim/libraries/library_work.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
 extern "C" {
@@ -52,96 +53,12 @@ cudnnStatus_t UseH100(cudnnBackendDescriptor_t descriptor, cudnnBackendAttribute
                                          static_cast<const void*>(&properties));
 }
 
-// What a descriptor was given.
-struct Record {
-  template <typename T>
-  std::vector<T> Values(cudnnBackendAttributeName_t name) const {
-    const std::string& bytes = attributes.at(name);
-    std::vector<T> values(bytes.size() / sizeof(T));
-    std::memcpy(static_cast<void*>(values.data()), bytes.data(), bytes.size());
-    return values;
-  }
-  const Record& Child(cudnnBackendAttributeName_t name) const;
-
-  cudnnBackendDescriptorType_t type;
-  std::map<cudnnBackendAttributeName_t, std::string> attributes;
-  const Record* heuristics = nullptr;  // That filled this engine configuration.
-};
-
-// Guarded by the machine's lock.
-std::map<cudnnBackendDescriptor_t, Record> records;
-
-const Record& Record::Child(cudnnBackendAttributeName_t name) const {
-  return records.at(Values<void*>(name).at(0));
-}
+auto& records = Record::All();
 
 size_t SizeOf(cudnnBackendAttributeType_t type) {
   const bool wide = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_DOUBLE || type == CUDNN_TYPE_VOID_PTR ||
                     type == CUDNN_TYPE_HANDLE || type == CUDNN_TYPE_BACKEND_DESCRIPTOR;
   return wide ? 8 : type == CUDNN_TYPE_BOOLEAN || type == CUDNN_TYPE_CHAR ? 1 : 4;
-}
-
-struct OperationNames {
-  cudnnBackendAttributeName_t convolution;
-  cudnnBackendAttributeName_t alpha;
-  cudnnBackendAttributeName_t beta;
-  std::array<cudnnBackendAttributeName_t, 3> tensors;  // By role.
-  Convolution::Role result;
-};
-
-#define SLUICE_NAMES(prefix, x, w, y, result)                                                                \
-  OperationNames {                                                                                           \
-    CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_CONV_DESC,                                                   \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_BETA, \
-        {CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##x, CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##w,   \
-         CUDNN_ATTR_OPERATION_CONVOLUTION_##prefix##_##y},                                                   \
-        Convolution::result                                                                                  \
-  }
-OperationNames NamesOf(cudnnBackendDescriptorType_t type) {
-  if (type == CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
-    return SLUICE_NAMES(FORWARD, X, W, Y, kResponse);
-  if (type == CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
-    return SLUICE_NAMES(BWD_DATA, DX, W, DY, kImage);
-  CHECK_EQ(type, CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR);
-  return SLUICE_NAMES(BWD_FILTER, X, DW, DY, kFilter);
-}
-
-StridedTensor TensorOf(const Record& tensor, const Record& pack) {
-  static const std::map<cudnnDataType_t, FloatFormat> kFormats{{CUDNN_DATA_FLOAT, FloatFormat::kF32},
-                                                               {CUDNN_DATA_HALF, FloatFormat::kF16},
-                                                               {CUDNN_DATA_BFLOAT16, FloatFormat::kBF16}};
-  const FloatFormat format = kFormats.at(tensor.Values<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE).at(0));
-  const auto ids = pack.Values<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
-  const auto slot =
-      std::ranges::find(ids, tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID).at(0)) - ids.begin();
-  void* data = pack.Values<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(slot);
-  CHECK_EQ(reinterpret_cast<intptr_t>(data) % tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT).at(0),
-           0);
-  return {tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS),
-          tensor.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES),
-          {data, format}};
-}
-
-Convolution ConvolutionOf(const Record& plan, const Record& pack) {
-  const Record& operation = plan.Child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)
-                                .heuristics->Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
-                                .Child(CUDNN_ATTR_OPERATIONGRAPH_OPS);
-  const OperationNames names = NamesOf(operation.type);
-  const Record& geometry = operation.Child(names.convolution);
-  CHECK_EQ(geometry.Values<cudnnDataType_t>(CUDNN_ATTR_CONVOLUTION_COMP_TYPE).at(0), CUDNN_DATA_FLOAT);
-  Convolution convolution{
-      .result = names.result,
-      .strides = geometry.Values<int64_t>(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES),
-      .dilations = geometry.Values<int64_t>(CUDNN_ATTR_CONVOLUTION_DILATIONS),
-      .pre_paddings = geometry.Values<int64_t>(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS),
-      .flips_filter = geometry.Values<cudnnConvolutionMode_t>(CUDNN_ATTR_CONVOLUTION_CONV_MODE).at(0) ==
-                      CUDNN_CONVOLUTION,
-      .alpha = operation.Values<float>(names.alpha).at(0),
-      .beta = operation.Values<float>(names.beta).at(0)};
-  for (size_t role = 0; role < names.tensors.size(); ++role) {
-    convolution.tensors[role] = TensorOf(operation.Child(names.tensors[role]), pack);
-  }
-  return convolution;
 }
 
 // Fills `values`, and returns how many there are.
@@ -170,33 +87,30 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   const Call machine;
   machine->ExpectGpu(handle.gpu, "cudnnBackendExecute");
   machine->Load(handle.gpu, plan, "a cuDNN plan");
-  ++machine->counts().convolutions;
   // The loops below would hide both.
-  void* configuration = records.at(plan).Values<void*>(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).at(0);
+  void* configuration = records.at(plan).Value<void*>(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
   if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) ||
       HasNote(configuration, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) {
-    machine->Report(FaultKind::kMisuse, "a convolution's engine rounds its sums or is not deterministic");
+    machine->Report(FaultKind::kMisuse, "a cuDNN engine rounds its sums or is not deterministic");
   }
-  Convolution convolution = ConvolutionOf(records.at(plan), records.at(pack));
-  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) {
-    ++machine->counts().tensor_core_products;
-    for (StridedTensor& tensor : convolution.tensors) tensor.elements.tf32 = true;
-  }
-  void* workspace = records.at(pack).Values<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE).at(0);
+  const Record& choice = records.at(configuration);
+  const bool tensor_cores = HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  CudnnProgram program = ProgramOf(choice.heuristics->Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH),
+                                   records.at(pack), tensor_cores);
+  ++(program.convolves ? machine->counts().convolutions : machine->counts().fused_attentions);
+  void* workspace = records.at(pack).Value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
   int64_t workspace_bytes = 0;
   Ask(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_bytes);
-
-  Work work{.name = "a cuDNN convolution", .accesses = {{workspace, workspace_bytes, true}}};
-  for (size_t role = 0; role < convolution.tensors.size(); ++role) {
-    const StridedTensor& tensor = convolution.tensors[role];
-    work.accesses.push_back(
-        {tensor.elements.data, tensor.extent() * tensor.elements.width(), role == convolution.result});
-  }
-  work.compute = IfArithmetic(*machine, [=] {
+  program.accesses.push_back({workspace, workspace_bytes, true});
+  const auto compute = [=, run = program.compute] {
     if (workspace_bytes > 0) std::memset(workspace, 0xFF, workspace_bytes);
-    convolution.Compute();
-  });
-  machine->Submit(TimelineOf(handle.stream), std::move(work));
+    run();
+  };
+  SubmitLibraryWork(*machine, handle.stream,
+                    {.name = "a cuDNN plan", .accesses = program.accesses, .compute = compute},
+                    {.place = choice.place,
+                     .tensor_cores = program.convolves && tensor_cores,
+                     .epilogue = program.convolves && program.operations > 1});
 }
 
 }  // namespace
@@ -249,7 +163,7 @@ cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descripto
   records.at(descriptor).attributes[name].assign(static_cast<const char*>(values), count * SizeOf(type));
   if (type != CUDNN_TYPE_HANDLE)
     return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
-  machine->ExpectGpu((*static_cast<const cudnnHandle_t*>(values))->gpu, "planning a convolution");
+  machine->ExpectGpu((*static_cast<const cudnnHandle_t*>(values))->gpu, "planning for cuDNN");
   return name == CUDNN_ATTR_EXECUTION_PLAN_HANDLE ? UseH100(descriptor, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP)
                                                   : CUDNN_STATUS_SUCCESS;
 }
@@ -260,7 +174,17 @@ cudnnStatus_t __wrap_cudnnBackendGetAttribute(cudnnBackendDescriptor_t descripto
                                               void* values) {
   const Call machine;
   for (int64_t i = 0; name == CUDNN_ATTR_ENGINEHEUR_RESULTS && i < most; ++i) {
-    records.at(static_cast<void**>(values)[i]).heuristics = &records.at(descriptor);
+    Record& configuration = records.at(static_cast<void**>(values)[i]);
+    configuration.heuristics = &records.at(descriptor);
+    configuration.place = i;
+  }
+  if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && machine->options().refuses_fusion &&
+      records.at(descriptor)
+              .Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
+              .Values<void*>(CUDNN_ATTR_OPERATIONGRAPH_OPS)
+              .size() > 1) {
+    *count = 0;
+    return CUDNN_STATUS_SUCCESS;
   }
   return __real_cudnnBackendGetAttribute(descriptor, name, type, most, count, values);
 }

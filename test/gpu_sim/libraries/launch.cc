@@ -80,9 +80,14 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
                              size_t shared_bytes, cudaStream_t stream) {
   const auto* op = sluice::gpu_sim::OpScope::Current();
   const bool one_dimension = grid.y * grid.z * block.y * block.z == 1;
-  if (op == nullptr || !one_dimension || shared_bytes != 0) return cudaErrorNotSupported;
+  if (!one_dimension || shared_bytes != 0) return cudaErrorNotSupported;
   if (grid.x == 0 || block.x == 0 || block.x > 1024) return cudaErrorInvalidConfiguration;
   const Call machine;
+  // Outside an op this is part of a trial run, whose results no one reads.
+  if (op == nullptr) {
+    machine->Submit(sluice::gpu_sim::TimelineOf(stream), {.name = "a trial"});
+    return cudaSuccess;
+  }
   machine->launched().insert(function);
   machine->Load(machine->CurrentGpu(op->name), function, "a kernel");
   sluice::gpu_sim::Work work{.name = op->name, .accesses = op->operands};

@@ -17,6 +17,7 @@ struct CUevent_st {
   bool timed = false;
   std::optional<Mark> mark;
   std::chrono::steady_clock::time_point recorded;
+  int64_t trial_microseconds = 0;  // Since the stream's last record or synchronisation.
 };
 
 namespace {
@@ -117,6 +118,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return cudaErrorStreamCaptureUnsupported;
   machine->Stall(TimelineOf(stream)->gpu(), "cudaStreamSynchronize");
   machine->Synchronize(TimelineOf(stream));
+  TimelineOf(stream)->TakeTrialMicroseconds();
   return cudaSuccess;
 }
 
@@ -138,6 +140,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   machine->ExpectGpu(event->gpu, "recording an event");
   event->mark = machine->Record(TimelineOf(stream));
   event->recorded = std::chrono::steady_clock::now();
+  event->trial_microseconds = TimelineOf(stream)->TakeTrialMicroseconds();
   return cudaSuccess;
 }
 
@@ -160,7 +163,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return !event->mark || machine->Poll(*event->mark) ? cudaSuccess : cudaErrorNotReady;
 }
 
-// The times are those of the records.
+// The times are those of the records, except round trial runs.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   const Call machine;
   for (const CUevent_st* event : {start, end}) {
@@ -168,5 +171,6 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
     if (event->mark->timeline->finished() < event->mark->tick()) return cudaErrorNotReady;
   }
   *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
+  if (end->trial_microseconds > 0) *milliseconds = static_cast<float>(end->trial_microseconds) / 1000;
   return cudaSuccess;
 }

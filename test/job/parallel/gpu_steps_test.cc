@@ -106,13 +106,13 @@ TEST(GpuSteps, AreAsPinned) {
     int ranks;
     Step step;
   } pins[] = {
-      {"mlp", Precision::kF32, 1, {25, 0, 8, 0}},
-      {"resnet50", Precision::kF32, 1, {402, 0, 24703, 0}},
-      {"resnet50", Precision::kBf16, 1, {407, 0, 12862, 0}},
-      {"resnet50", Precision::kBf16, 8, {408, 5, 12862, 179}},
-      {"vit", Precision::kBf16, 8, {567, 14, 28778, 605}},
-      {"gpt2", Precision::kBf16, 1, {552, 0, 43445, 0}},
-      {"gpt2", Precision::kBf16, 8, {553, 14, 43445, 871}},
+      {"mlp", Precision::kF32, 1, {21, 0, 7, 0}},
+      {"resnet50", Precision::kF32, 1, {400, 0, 24702, 0}},
+      {"resnet50", Precision::kBf16, 1, {404, 0, 12861, 0}},
+      {"resnet50", Precision::kBf16, 8, {405, 5, 12861, 179}},
+      {"vit", Precision::kBf16, 8, {419, 14, 21438, 605}},
+      {"gpt2", Precision::kBf16, 1, {401, 0, 37241, 0}},
+      {"gpt2", Precision::kBf16, 8, {402, 14, 37241, 871}},
   };
   for (const auto& [model, precision, ranks, step] : pins)
     EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;

@@ -115,6 +115,7 @@ struct Variant {
   double tolerance = 1e-5;
   bool large = false;
   bool nan = false;  // In the first query.
+  bool repeatable = false;
 };
 
 class Cases : CaseList {
@@ -152,6 +153,7 @@ class Cases : CaseList {
           NameOf(dtype),
           {.q = {2, 2, 9, 10}, .keys = 9, .causal = true, .dropout = 0.2, .dtype = dtype, .layouts = usual});
     }
+    AddFusible(usual);
     // Loss scaling learns of an overflow only if it spreads.
     AddPair("nan", {.q = {1, 2, 3, 4}, .keys = 5, .nan = true});
     AddPair("no_samples", {.q = {0, 2, 3, 4}, .keys = 3});
@@ -163,13 +165,37 @@ class Cases : CaseList {
   }
 
  private:
+  // Those that cuDNN takes. It rounds the probabilities and their gradients to 16 bits.
+  void AddFusible(const std::vector<Layout>& usual) {
+    AddPair("fusible", {.q = {2, 3, 9, 8},
+                        .keys = 9,
+                        .causal = true,
+                        .dtype = DType::kBF16,
+                        .layouts = usual,
+                        .tolerance = 0x1p-6});
+    AddPair("fusible", {.q = {2, 3, 5, 16},
+                        .keys = 11,
+                        .scale = 0.3,
+                        .dtype = DType::kF16,
+                        .layouts = {Layout(), usual[0], Layout({2, 0, 1, 3}), Layout(), Layout(), usual[0]},
+                        .tolerance = 0x1p-9});
+    AddPair("fusible_repeatable", {.q = {1, 2, 140, 8},
+                                   .keys = 133,
+                                   .causal = true,
+                                   .dtype = DType::kF16,
+                                   .tolerance = 0x1p-8,
+                                   .large = true,
+                                   .repeatable = true});
+  }
+
   // The op and its gradient.
   void AddPair(std::string_view name, const Variant& variant) {
     const Shape k{variant.q[0], variant.q[1], variant.keys, variant.q[3]};
-    const Attrs attrs{{"scale", variant.scale},     {"causal", int64_t{variant.causal}},
-                      {"dropout", variant.dropout}, {"key", -77},
-                      {"first_sample", 0},          {"first_head", 0},
-                      {"all_heads", variant.q[1]}};
+    Attrs attrs{{"scale", variant.scale},     {"causal", int64_t{variant.causal}},
+                {"dropout", variant.dropout}, {"key", -77},
+                {"first_sample", 0},          {"first_head", 0},
+                {"all_heads", variant.q[1]}};
+    if (variant.repeatable) attrs.Set("repeatable", 1);
     Arrays inputs{Any(variant.q, variant.dtype), Any(k, variant.dtype), Any(k, variant.dtype)};
     if (variant.nan) inputs[0].values[0] = NAN;
     if (variant.dropout > 0 && variant.step) inputs.push_back(Values(DType::kI64, {}, {12}));

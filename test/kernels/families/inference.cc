@@ -1,5 +1,4 @@
-// Convolutions as inference models have them. Epilogues and packed weights, which only the CPU has, are in
-// cpu_test.cc.
+// Convolutions as inference models have them. The CPU's epilogues and packed weights are in cpu_test.cc.
 #include <algorithm>
 
 #include "test/kernels/family.h"

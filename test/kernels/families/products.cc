@@ -1,3 +1,6 @@
+#include <cmath>
+#include <numbers>
+
 #include <algorithm>
 #include <cmath>
 
@@ -24,7 +27,7 @@ Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
   Shape shape = a.shape;
   shape.back() = columns;
   int64_t next = 0;
-  return {Generate(attrs.Has("f32_result") ? DType::kF32 : a.dtype, shape, [&](const Shape& index) {
+  Arrays results{Generate(attrs.Has("f32_result") ? DType::kF32 : a.dtype, shape, [&](const Shape& index) {
     const int64_t row = next++ / columns;  // Over the whole batch.
     double sum = 0;
     for (int64_t k = 0; k < depth; ++k)
@@ -32,6 +35,18 @@ Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
     for (size_t i = 2; i < inputs.size(); ++i) sum += inputs[i][index];
     return relu && sum < 0 ? 0 : sum;
   })};
+  if (attrs.Has("keeps_sum")) results.push_back(results[0]);
+  if (attrs.Has("gelu")) {
+    for (double& x : results[0].values)
+      x *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+  }
+  if (attrs.Has("sums")) {
+    const Array& summed = inputs[attrs.Int("sums")];
+    Array sums(results[0].dtype, {summed.shape[1]});
+    ForEachIndex(summed.shape, [&](const Shape& index) { sums[index] += summed[index]; });
+    results.push_back(sums);
+  }
+  return results;
 }
 
 Arrays GroupedMatMul(const Attrs& attrs, const Arrays& inputs) {

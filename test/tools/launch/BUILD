@@ -1,3 +1,10 @@
+cc_library(
+    name = "variables",
+    testonly = True,
+    hdrs = ["variables.h"],
+    visibility = ["//test:__subpackages__"],
+)
+
 cc_test(
     name = "launcher_test",
     size = "medium",
@@ -5,9 +12,9 @@ cc_test(
         "jobs_test.cc",
         "launcher_test.cc",
         "rank_environment_test.cc",
-        "variables.h",
     ],
     deps = [
+        ":variables",
         "//comm",
         "//test/cli:cli_fixture",
         "//test/comm:child_process",

@@ -1,0 +1,77 @@
+#include "kernels/cuda/epilogue.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/ops/build.h"
+#include "kernels/cuda/ops.h"
+
+namespace sluice::cuda {
+namespace {
+
+bool IsSet(const KernelSpec& spec, std::string_view name) {
+  return spec.attrs.Has(name) && spec.attrs.Int(name) != 0;
+}
+
+// (the product, then the spec's bias and residual) -> the spec's outputs
+KernelSpec Finish(const KernelSpec& spec) {
+  const Epilogue epilogue(spec);
+  const TensorType& result = spec.outputs[0];
+  KernelSpec finish{.op = "elementwise", .inputs = {result}, .outputs = spec.outputs};
+  if (epilogue.bias) {
+    Shape channels(result.rank() - 1, 1);
+    channels[0] = result.shape[1];
+    finish.inputs.push_back({result.dtype, channels});
+  }
+  if (epilogue.residual) finish.inputs.push_back(spec.inputs[Epilogue::kResidual]);
+
+  ExprBuilder builder;
+  const auto input = [&](int number) { return Cast(builder.Input(number, result.dtype), DType::kF32); };
+  Scalar sum = input(0);
+  for (int term = 1; term < std::ssize(finish.inputs); ++term) sum = sum + input(term);
+  const Scalar activated = epilogue.relu   ? Apply(ScalarOp::kRelu, sum)
+                           : epilogue.gelu ? ops::Gelu(sum, /*approximate=*/true)
+                                           : sum;
+  std::vector<Scalar> results{Cast(activated, result.dtype)};
+  if (epilogue.keeps_sum) results.push_back(Cast(sum, result.dtype));
+  finish.attrs = {{"expr", builder.Finish(results)}, {"shape", result.shape}};
+  return finish;
+}
+
+}  // namespace
+
+Epilogue::Epilogue(const KernelSpec& spec)
+    : bias(spec.inputs.size() > kBias),
+      residual(spec.inputs.size() > kResidual),
+      relu(IsSet(spec, "relu")),
+      gelu(IsSet(spec, "gelu")),
+      keeps_sum(IsSet(spec, "keeps_sum")) {
+  CHECK(!residual || spec.attrs.Has("apart")) << "on a GPU a product may not be written over its residual";
+}
+
+KernelSpec PlainProduct(const KernelSpec& spec) {
+  constexpr std::string_view kDropped[] = {"relu", "gelu", "keeps_sum", "apart", "sums"};
+  KernelSpec plain{.op = spec.op, .inputs = {spec.inputs[0], spec.inputs[1]}, .outputs = {spec.outputs[0]}};
+  for (const auto& [name, value] : spec.attrs.all()) {
+    if (std::ranges::count(kDropped, name) == 0) plain.attrs.Set(name, value);
+  }
+  return plain;
+}
+
+Candidate Unfused(const Preparation& preparation, absl::StatusOr<Launcher> (*prepare)(const Preparation&)) {
+  const auto prepare_both = [preparation, prepare]() -> absl::StatusOr<Launcher> {
+    ASSIGN_OR_RETURN(const Launcher multiply, prepare(preparation.For(PlainProduct(preparation.spec))));
+    ASSIGN_OR_RETURN(const Launcher finish, PrepareElementwise(preparation.For(Finish(preparation.spec))));
+    return [multiply, finish](CudaStream& stream, const KernelArgs& args) {
+      RETURN_IF_ERROR(multiply(stream, {args.inputs.first(2), args.outputs.first(1), args.workspace}));
+      std::array<void*, 3> terms{args.outputs[0]};
+      std::ranges::copy(args.inputs.subspan(Epilogue::kBias), terms.begin() + 1);
+      return finish(stream, {std::span(terms).first(args.inputs.size() - 1), args.outputs});
+    };
+  };
+  return {"unfused", prepare_both};
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,120 @@
+// cuDNN recognises attention by its graph. These are the graphs that NVIDIA's cudnn-frontend builds,
+// operation for operation, and the limits are those that it checks. Its statistics are our log sums.
+#include "kernels/cuda/fused_attention.h"
+
+#include <glog/logging.h>
+
+#include <limits>
+
+#include "kernels/cuda/cudnn_operations.h"
+#include "kernels/cuda/target.h"
+
+namespace sluice::cuda {
+namespace {
+
+using Form = OperationGraph::Form;
+using Tensor = OperationGraph::Tensor;
+
+bool IsGradient(const KernelSpec& spec) { return spec.op == "attention_grad"; }
+
+bool IsWithinLimits(const Preparation& preparation) {
+  constexpr int kHopper = 90;
+  const KernelSpec& spec = preparation.spec;
+  if (!MayFuseAttention(spec) || cudnnGetVersion() < 91002) return false;
+  if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper) return false;
+  if (!IsGradient(spec)) return true;
+  // Older versions need a mask for a ragged last tile, and newer GPUs a certain engine to repeat their bits.
+  return (cudnnGetVersion() > 91500 || spec.inputs[1].shape[2] % 128 == 0) &&
+         (!spec.attrs.Has("repeatable") || preparation.architecture <= kHopper);
+}
+
+// One f32 for each query.
+Form PerQuery(const TensorType& q) {
+  return Form::Of({DType::kF32, {q.shape[0], q.shape[1], q.shape[2], 1}});
+}
+
+Tensor Mask(OperationGraph& graph, const KernelSpec& spec, const Tensor& scores) {
+  if (spec.attrs.Int("causal") == 0) return scores;
+  const Tensor seen =
+      graph.Pointwise(CUDNN_POINTWISE_CMP_GE, {graph.Index(scores, 2), graph.Index(scores, 3)},
+                      graph.Virtual(scores.form.As(DType::kBool)));
+  return graph.Pointwise(CUDNN_POINTWISE_BINARY_SELECT,
+                         {scores, graph.Constant(-std::numeric_limits<float>::infinity()), seen});
+}
+
+void DescribeAttention(OperationGraph& graph, const KernelSpec& spec) {
+  const Tensor q = graph.Input(0, Form::Of(spec.inputs[0]));
+  const Tensor k_transposed = graph.Input(1, Form::Of(spec.inputs[1]).Transposed());
+  const Tensor v = graph.Input(2, Form::Of(spec.inputs[2]));
+  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
+
+  const Tensor scores =
+      Mask(graph, spec, graph.Pointwise(CUDNN_POINTWISE_MUL, {graph.MatMul(q, k_transposed), scale}));
+  const Tensor most = graph.Reduce(CUDNN_REDUCE_TENSOR_MAX, scores);
+  const Tensor weights =
+      graph.Pointwise(CUDNN_POINTWISE_EXP, {graph.Pointwise(CUDNN_POINTWISE_SUB, {scores, most})});
+  const Tensor sums = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, weights);
+  const Tensor logs = graph.Pointwise(CUDNN_POINTWISE_LOG, {sums});
+  graph.Pointwise(CUDNN_POINTWISE_ADD, {most, logs}, graph.Output(1, PerQuery(spec.inputs[0])));
+  const Tensor probabilities =
+      graph.Pointwise(CUDNN_POINTWISE_DIV, {weights, sums}, graph.Virtual(weights.form.As(q.form.dtype)));
+  graph.MatMul(probabilities, v, graph.Output(0, Form::Of(spec.outputs[0])));
+}
+
+void DescribeGradient(OperationGraph& graph, const KernelSpec& spec) {
+  const Tensor q = graph.Input(0, Form::Of(spec.inputs[0]));
+  const Tensor k_transposed = graph.Input(1, Form::Of(spec.inputs[1]).Transposed());
+  const Tensor v_transposed = graph.Input(2, Form::Of(spec.inputs[2]).Transposed());
+  const Tensor y = graph.Input(3, Form::Of(spec.inputs[3]));
+  const Tensor log_sums = graph.Input(4, PerQuery(spec.inputs[0]));
+  const Tensor dy = graph.Input(5, Form::Of(spec.inputs[5]));
+  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
+  const auto output = [&](size_t i) { return graph.Output(i, Form::Of(spec.outputs[i])); };
+  const auto times = [&](const Tensor& a, const Tensor& b) {
+    return graph.Pointwise(CUDNN_POINTWISE_MUL, {a, b});
+  };
+  const auto minus = [&](const Tensor& a, const Tensor& b) {
+    return graph.Pointwise(CUDNN_POINTWISE_SUB, {a, b});
+  };
+  const Form wide_queries = Form::Of({DType::kF32, q.form.shape});
+
+  const Tensor terms = graph.Pointwise(CUDNN_POINTWISE_MUL, {dy, y}, graph.Virtual(wide_queries));
+  const Tensor dots = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, terms);
+  // The constant is the share that dropout keeps.
+  const Tensor kept = graph.Constant(1);
+  const Tensor means = graph.Pointwise(CUDNN_POINTWISE_MUL, {dots, kept}, graph.Scratch(log_sums.form));
+
+  const Tensor shifted = minus(times(graph.MatMul(q, k_transposed), scale), log_sums);
+  const Tensor probabilities = graph.Pointwise(CUDNN_POINTWISE_EXP, {Mask(graph, spec, shifted)});
+  graph.MatMul(graph.Transpose(probabilities, q.form.dtype), dy, output(2));
+
+  const Tensor slopes = times(times(minus(graph.MatMul(dy, v_transposed), means), probabilities), scale);
+  graph.MatMul(graph.Transpose(slopes, q.form.dtype), q, output(1));
+
+  const Tensor k = graph.Transpose(k_transposed, DType::kF32);
+  if (spec.attrs.Has("repeatable")) {
+    graph.MatMul(slopes, k, output(0));
+  } else {
+    // This asks for the faster kernel, whose blocks add to dq in any order. No note of the engine says so.
+    graph.Pointwise(CUDNN_POINTWISE_IDENTITY, {graph.MatMul(slopes, k, graph.Scratch(wide_queries))},
+                    output(0));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
+  if (!IsWithinLimits(preparation)) return Launcher();
+  OperationGraph graph(preparation);
+  (IsGradient(preparation.spec) ? DescribeGradient : DescribeAttention)(graph, preparation.spec);
+  const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
+  // Not timed: each of these engines is compiled as its plan is built.
+  absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
+  if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
+  LOG(WARNING) << "cuDNN does not run " << preparation.spec.op << " of "
+               << ToString(preparation.spec.inputs[0])
+               << ", so a slower kernel does: " << launcher.status().message();
+  return Launcher();
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,29 @@
+// Chooses among the ways in which a library can run an op.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/cuda/launch.h"
+
+namespace sluice::cuda {
+
+struct Candidate {
+  std::string name;  // The same in each run with one GPU and one version of the library.
+  // An error says why it will not do.
+  std::function<absl::StatusOr<Launcher>()> prepare;
+};
+
+// The first that survives a trial run. Heuristics suggest some that fail only then.
+absl::StatusOr<Launcher> FirstThatRuns(const Preparation& preparation,
+                                       const std::vector<Candidate>& candidates);
+
+// The fastest of the first few that run, and of `fallback`. The choice is kept for `library`, which names a
+// version too. Nothing is timed if the op is "repeatable" or tuning is off: the first that runs is taken.
+absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_view library,
+                                 std::vector<Candidate> candidates, const std::optional<Candidate>& fallback);
+
+}  // namespace sluice::cuda

@@ -1,0 +1,40 @@
+// Our copy of what each of cuDNN's descriptors was given.
+#pragma once
+
+#include <cudnn_graph.h>
+
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace sluice::gpu_sim {
+
+struct Record {
+  // Guarded by the machine's lock.
+  static std::map<cudnnBackendDescriptor_t, Record>& All() {
+    static auto* const all = new std::map<cudnnBackendDescriptor_t, Record>;
+    return *all;
+  }
+
+  template <typename T>
+  std::vector<T> Values(cudnnBackendAttributeName_t name) const {
+    const std::string& bytes = attributes.at(name);
+    std::vector<T> values(bytes.size() / sizeof(T));
+    std::memcpy(static_cast<void*>(values.data()), bytes.data(), bytes.size());
+    return values;
+  }
+  template <typename T>
+  T Value(cudnnBackendAttributeName_t name) const {
+    return Values<T>(name).at(0);
+  }
+  const Record& Child(cudnnBackendAttributeName_t name) const { return All().at(Value<void*>(name)); }
+
+  cudnnBackendDescriptorType_t type;
+  std::map<cudnnBackendAttributeName_t, std::string> attributes;
+  // For an engine configuration: the heuristics that filled it, and its place among their results.
+  const Record* heuristics = nullptr;
+  int64_t place = 0;
+};
+
+}  // namespace sluice::gpu_sim

@@ -1,0 +1,175 @@
+// What whole jobs ask of cuDNN and cuBLASLt.
+#include <cmath>
+#include <mutex>
+
+#include "absl/strings/match.h"
+#include "test/gpu_sim/forwarding.h"
+#include "test/gpu_sim/tests/expectations.h"
+#include "test/gpu_sim/tests/resnet_run.h"
+#include "test/job/parallel/jobs.h"
+#include "test/tools/launch/variables.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+using test::Must;
+
+// The kernels that a simulation's devices prepare.
+class Census {
+ public:
+  Options Watching(Options options) {
+    options.wrap_device = [this](std::unique_ptr<Device> real) {
+      return std::make_unique<Watcher>(std::move(real), *this);
+    };
+    return options;
+  }
+
+  const std::vector<KernelSpec>& specs() const { return specs_; }
+  // Of those whose text has all these parts.
+  int64_t Count(const std::vector<std::string_view>& parts) const {
+    return std::ranges::count_if(specs_, [&](const KernelSpec& spec) {
+      const std::string text = ToString(spec);
+      return std::ranges::all_of(parts, [&](std::string_view part) { return absl::StrContains(text, part); });
+    });
+  }
+
+ private:
+  class Watcher final : public ForwardingDevice {
+   public:
+    Watcher(std::unique_ptr<Device> real, Census& census)
+        : ForwardingDevice(std::move(real)), census_(census) {}
+
+    absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
+      {
+        const std::lock_guard lock(census_.mutex_);
+        census_.specs_.push_back(spec);
+      }
+      return ForwardingDevice::Prepare(spec, stream);
+    }
+
+   private:
+    Census& census_;
+  };
+
+  std::mutex mutex_;
+  std::vector<KernelSpec> specs_;
+};
+
+test::Example Gpt2OnGpus(const models::Gpt2Options& options, int64_t batch, Precision precision) {
+  test::Example example = test::Gpt2Example(options, batch);
+  example.job.Device(DeviceKind::kCuda).MixedPrecision(precision);
+  return example;
+}
+
+constexpr models::Gpt2Options kTinyGpt2{.layers = 1, .heads = 2, .width = 16, .context = 5, .vocab = 11};
+
+// The 2-norm of the difference between two runs' changes of a weight, over that of the second's. The worst.
+double WorstUpdateError(const Tensors& start, const Tensors& actual, const Tensors& expected) {
+  double worst = 0;
+  for (const auto& [name, first] : start) {
+    double error = 0;
+    double change = 0;
+    for (int64_t i = 0; i < first.size(); ++i) {
+      error += std::pow(actual.at(name).At(i) - expected.at(name).At(i), 2);
+      change += std::pow(expected.at(name).At(i) - first.At(i), 2);
+    }
+    if (std::isnan(error)) return error;
+    worst = std::max(worst, std::sqrt(error / change));
+  }
+  return worst;
+}
+
+TEST(LibraryJobs, Gpt2WithEpiloguesAndFusedAttentionFollowsTheCpu) {
+  const test::Example exact = test::Gpt2Example(kTinyGpt2, 4);
+  const Tensors start = Must(Must(exact.job.Compile()).Weights());
+  const Tensors expected = test::Train(exact, {});
+  test::Example narrow = exact;
+  narrow.job.MixedPrecision(Precision::kBf16);
+  const double cpu_error = WorstUpdateError(start, test::Train(narrow, {}), expected);
+
+  for (const Parallel& parallel :
+       {Parallel{}, Parallel{.tensor = 2, .micro_batches = 2, .recompute = true}}) {
+    Census census;
+    Simulation simulation(census.Watching({.gpus = 2, .seed = 1}));
+    test::OnRanks(2, [&](const Cluster& cluster) {
+      const Tensors actual = test::Train(Gpt2OnGpus(kTinyGpt2, 4, Precision::kBf16), parallel, cluster);
+      EXPECT_LT(WorstUpdateError(start, actual, expected), 2 * cpu_error);
+    });
+    ExpectNoFaults(simulation);
+    EXPECT_GT(simulation.TakeCounts().fused_attentions, 0);
+    EXPECT_GT(census.Count({"keeps_sum=1"}), 0);
+    EXPECT_GT(census.Count({"sums=1"}), 0);
+  }
+}
+
+// Counts one step of a block of GPT-2 124M, with the real vocabulary.
+Counts StepOfGpt2(Census& census) {
+  Simulation simulation(census.Watching({.arithmetic = false}));
+  {
+    const test::Example example = Gpt2OnGpus({.layers = 1}, 8, Precision::kBf16);
+    Program program = Must(example.job.Compile());
+    simulation.TakeCounts();
+    Must(program.Step(example.inputs));
+    Must(program.Wait());
+  }
+  ExpectNoFaults(simulation);
+  return simulation.TakeCounts();
+}
+
+TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
+  Census census;
+  const Counts counts = StepOfGpt2(census);
+  EXPECT_EQ(counts.tensor_core_products, 3 * 5);
+  EXPECT_EQ(counts.epilogues, 2 * 4);  // Forward, and in the weight's gradient.
+  EXPECT_EQ(counts.fused_attentions, 2);
+  EXPECT_EQ(census.Count({"matmul(", "gelu=1", "keeps_sum=1"}), 1);
+  EXPECT_EQ(census.Count({"matmul(", "apart=1", "f32_result=1"}), 2);
+  EXPECT_EQ(census.Count({"matmul(", "50264"}), 3);
+  EXPECT_EQ(census.Count({"matmul(", "50257"}), 0);
+}
+
+TEST(LibraryJobs, SwitchesTurnEpiloguesAndFusedAttentionOff) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "epilogues,fused_attention"}});
+  Census census;
+  const Counts counts = StepOfGpt2(census);
+  EXPECT_EQ(counts.tensor_core_products, 3 * 5);
+  EXPECT_EQ(counts.epilogues + counts.fused_attentions, 0);
+}
+
+TEST(LibraryJobs, EveryProductOfADeterministicJobRepeats) {
+  for (const bool deterministic : {false, true}) {
+    Census census;
+    const Simulation simulation(census.Watching({.arithmetic = false}));
+    Must(Gpt2OnGpus(kTinyGpt2, 2, Precision::kF32).job.Deterministic(deterministic).Compile());
+    EXPECT_EQ(census.Count({"matmul(", "repeatable=1"}), deterministic ? census.Count({"matmul("}) : 0);
+    EXPECT_EQ(census.Count({"attention", "repeatable=1"}), deterministic ? 2 : 0);
+  }
+}
+
+TEST(LibraryJobs, AResNetChangesNoLayoutButThatOfItsImages) {
+  Census census;
+  Simulation simulation(census.Watching({.arithmetic = false}));
+  const ResNetJob job{.model = {},
+                      .batch = 16,
+                      .image_size = 224,
+                      .ranks = 1,
+                      .steps = 1,
+                      .precision = Precision::kBf16,
+                      .evaluates = false};
+  Must(Train(job, &simulation).statuses[0]);
+  std::vector<Shape> converted;
+  for (const KernelSpec& spec : census.specs()) {
+    const TensorType& result = spec.outputs[0];
+    // Weights get theirs as they are initialised, in f32.
+    const bool step =
+        std::ranges::count(spec.inputs, DType::kBF16, &TensorType::dtype) > 0 || result.dtype == DType::kBF16;
+    const auto differs = [&](const TensorType& input) {
+      return input.shape == result.shape && !input.SameOrderAs(result.layout);
+    };
+    if (step && std::ranges::any_of(spec.inputs, differs)) converted.push_back(result.shape);
+  }
+  EXPECT_EQ(converted, (std::vector<Shape>{{16, 3, 224, 224}}));
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim
