@@ -63,6 +63,8 @@ void AbsorbSums(Rewriter& rewriter, int index) {
     const std::optional<int> sum = FindRowSum(rewriter, source, columns);
     if (!sum) continue;
     const Node reduction = rewriter.node(*sum);
+    // Other ranks need the same bits, and their products may have other shapes and kernels.
+    if (reduction.attrs.Has("replicated")) continue;
     // An operand that is made later may depend on the sum.
     if (rewriter.producer(product.inputs[1 - operand]) > *sum || reduction.origin.role != Role::kBackward ||
         reduction.origin.rate != product.origin.rate ||

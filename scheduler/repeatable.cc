@@ -1,5 +1,6 @@
 // Ranks that each compute the whole of a value never compare it. If they rounded differently, their copies of
 // a weight would drift apart.
+#include "core/ops/ops.h"
 #include "scheduler/precision.h"
 
 namespace sluice {
@@ -20,6 +21,9 @@ void MarkRepeatable(Graph& graph, const CompileOptions& options) {
   for (Node& node : graph.nodes) {
     if (node.op->flops != nullptr && (options.deterministic || IsReplicated(graph, node, mesh)))
       node.attrs.Set("repeatable", 1);
+    // Such as a row-parallel layer's bias gradient, which must stay out of that rank's own product.
+    if (node.op == &ops::kReduceSum && node.origin.role == Role::kBackward && IsReplicated(graph, node, mesh))
+      node.attrs.Set("replicated", 1);
   }
 }
 

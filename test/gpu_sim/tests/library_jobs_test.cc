@@ -99,6 +99,11 @@ TEST(LibraryJobs, Gpt2WithEpiloguesAndFusedAttentionFollowsTheCpu) {
     EXPECT_GT(simulation.TakeCounts().fused_attentions, 0);
     EXPECT_GT(census.Count({"keeps_sum=1"}), 0);
     EXPECT_GT(census.Count({"sums=1"}), 0);
+    // Each tensor rank has all of a row-parallel layer's bias, but a product of its own.
+    const auto sums_whole_bias = [](const KernelSpec& spec) {
+      return spec.attrs.Has("sums") && spec.outputs[1].size() == kTinyGpt2.width;
+    };
+    EXPECT_EQ(std::ranges::any_of(census.specs(), sums_whole_bias), !parallel.tensor.has_value());
   }
 }
 
