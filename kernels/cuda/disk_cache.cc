@@ -66,8 +66,9 @@ void WarnOnce(const std::string& cache, std::string_view problem) {
   static auto* const warned = new std::set<std::string>;
   const std::lock_guard lock(mutex);
   if (!warned->insert(cache).second) return;
-  LOG(WARNING) << problem << ", so each run prepares its GPU kernels anew; set SLUICE_CACHE to a folder that "
-               << "you can write";
+  // The command shows no lower severity.
+  LOG(ERROR) << problem << ", so each run prepares its GPU kernels anew; set SLUICE_CACHE to a folder that "
+             << "you can write";
 }
 
 }  // namespace

@@ -111,9 +111,9 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
   // Not timed: each of these engines is compiled as its plan is built.
   absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
   if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
-  LOG(WARNING) << "cuDNN does not run " << preparation.spec.op << " of "
-               << ToString(preparation.spec.inputs[0])
-               << ", so a slower kernel does: " << launcher.status().message();
+  // The command shows no lower severity.
+  LOG(ERROR) << "cuDNN does not run " << preparation.spec.op << " of " << ToString(preparation.spec.inputs[0])
+             << ", so a slower kernel does: " << launcher.status().message();
   return Launcher();
 }
 
