@@ -22,6 +22,8 @@ POLL_SECONDS = 0.1
 CUDA_SWITCHES = ("graphs", "tuning", "epilogues", "fused_attention", "wide_access", "kernel_cache")
 PASSES = ("fusion", "buckets", "groups")
 BF16_TRAFFIC = "parallel.gradient_traffic=bf16"
+# From the warnings of a job that goes on without an optimisation.
+NO_GRAPH, NO_FUSED_ATTENTION = "could not capture a task", "cuDNN does not run"
 
 
 class NotApplicableError(Exception):
@@ -138,6 +140,9 @@ class Machine:
         """Returns the output."""
         with self.start(*command, **variables) as process:
             self.wait(process, status)
+        for warning in (NO_GRAPH, NO_FUSED_ATTENTION):
+            if lines := [line for line in self.log[-1].splitlines() if warning in line]:
+                self.say(f"Fell back: {lines[0]}")
         return self.log[-1]
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from machine import BF16_TRAFFIC, CUDA_SWITCHES, PASSES, Check, Machine, expect, sets, without
+from machine import BF16_TRAFFIC, CUDA_SWITCHES, NO_GRAPH, PASSES, Check, Machine, expect, sets, without
 
 if TYPE_CHECKING:
     from references import Outcome
@@ -137,6 +137,7 @@ def same_bits(machine: Machine, run: Run) -> None:
     whole = train(machine, run)
     expect(whole.equals(train(machine, replace(run, off=("graphs",)))), "graphs change the result")
     expect(whole.equals(train(machine, run, first=run)), "resuming changes the result")
+    expect(not any(NO_GRAPH in output for output in machine.log), "not all tasks ran as graphs")
 
 
 def repeats(run: Run) -> Check:
@@ -174,6 +175,7 @@ ONE_RANK = [
     *(like_pytorch(Run(name, "bf16", off=EVERYTHING)) for name in (RESNET, GPT2)),
     repeats(Run(RESNET, "bf16")),
     repeats(Run(GPT2, "bf16", adamw=True).plus(DROPOUT)),
+    repeats(Run(GPT2, "bf16")),  # Only without dropout is the attention cuDNN's.
     *(like_pytorch(Run(name, kind)) for kind in ("f32", "bf16") for name in (VIT, ONNX)),
     *(like_pytorch(Run(name, kind)) for kind in ("f16", "tf32") for name in (RESNET, GPT2)),
     like_pytorch(Run(PHOTOS)),
