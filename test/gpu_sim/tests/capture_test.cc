@@ -149,8 +149,7 @@ class ReplayingDevice final : public ForwardingDevice {
 };
 
 TEST(SimulatedCapture, TheOpTablePassesAsReplays) {
-  // No seed, so blocks run in one order: on that depends grid sampling's gradient where it is not finite.
-  const Simulation simulation;
+  const Simulation simulation({.seed = 2});
   ReplayingDevice device(Plugin().create_device(0).value());
   const auto stream = device.CreateStream().value();
   for (const test::OpCase& entry : test::OpTable())
