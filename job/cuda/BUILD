@@ -32,5 +32,6 @@ cc_binary(
         "@cuda//:cudnn",
         "@cuda//:nccl",
         "@cuda//:nvrtc",
+        "@env//:glog",
     ],
 )

@@ -227,7 +227,8 @@ TEST_F(Passes, EachIsDumpedByName) {
       absl::StrJoin(names, " "),
       "simplify patterns precision stages tensor_search zero autodiff optimizer patterns simplify dead_code "
       "mark_updates "
-      "simplify transfers recompute placement partition layout fusion prefetch copies order buckets plan");
+      "simplify transfers recompute placement partition layout fusion prefetch copies order buckets groups "
+      "plan");
 }
 
 }  // namespace
