@@ -127,7 +127,7 @@ absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, cons
     // The rows of a short batch that are left over keep their old pixels, so that one plan serves.
     std::vector<std::string> shown;
     for (; next != paths.end() && std::ssize(shown) < rows; ++next) {
-      const absl::Status status =
+      absl::Status status =
           Prepare(preparer, *next, batch.values<float>().subspan(shown.size() * sample, sample));
       if (!status.ok() && !file.job.data().image().skip_unreadable()) return status;
       if (status.ok()) {

@@ -147,7 +147,7 @@ absl::Status Dataset::Read(int64_t step, int64_t first_row, const Tensors& rows)
 
 absl::StatusOr<Tensor> Dataset::FirstInputs() const {
   const Shape shape = InputShape(std::min(batches_.batch, batches_.samples));
-  const Tensor inputs(photos_ != nullptr ? DType::kF32 : input_type_, shape);
+  Tensor inputs(photos_ != nullptr ? DType::kF32 : input_type_, shape);
   const Tensor read =
       photos_ != nullptr ? Tensor(DType::kF32, {shape[0], shape[2], shape[3], shape[1]}) : inputs;
   // In order, since a short training set may have no whole batch.

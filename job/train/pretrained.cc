@@ -92,7 +92,7 @@ absl::Status ReadTimm(const Json& config, config::Image& image) {
   return SetResize(image, Member(config, "crop_pct"));
 }
 
-const Json& SideOf(const Json& size) {
+Json SideOf(const Json& size) {
   return size.is_object() ? Member(size, size.contains("height") ? "height" : "shortest_edge") : size;
 }
 

@@ -166,10 +166,11 @@ absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparat
   std::vector<Candidate> candidates;
   for (const cublasLtMatmulHeuristicResult_t& choice : suggestions) {
     if (choice.state != CUBLAS_STATUS_SUCCESS) continue;
-    const Launcher launcher = [product, choice](CudaStream& stream, const KernelArgs& args) {
+    const auto launch = [product, choice](CudaStream& stream, const KernelArgs& args) {
       return product->Launch(choice, stream, args);
     };
-    candidates.push_back({absl::StrCat("suggestion ", candidates.size()), [launcher] { return launcher; }});
+    candidates.push_back(
+        {absl::StrCat("suggestion ", candidates.size()), [launch] { return Launcher(launch); }});
   }
   if (candidates.empty()) return Failed("cuBLASLt has no algorithm for this product");
   return candidates;

@@ -41,7 +41,8 @@ bool IsFrame(uint8_t marker) {
 // Returns the next marker that has a meaning outside a scan, and moves `at` past it; 0 at the end of the
 // file.
 uint8_t NextMarker(std::string_view file, size_t& at) {
-  while ((at = file.find('\xFF', at)) != std::string_view::npos && ++at < file.size()) {
+  while ((at = file.find('\xFF', at)) != std::string_view::npos) {
+    if (++at == file.size()) break;
     const auto marker = static_cast<uint8_t>(file[at]);
     if (marker > kTemporary && marker != kFill && (marker < kFirstRestart || marker > kLastRestart)) {
       ++at;

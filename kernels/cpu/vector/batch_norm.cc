@@ -15,13 +15,13 @@ constexpr int64_t kAhead = 1024;
 template <typename T, typename Element>
 SLUICE_PORTABLE T Stream(const void* tensor, int64_t at, int64_t ahead = kAhead) {
   const Element* from = static_cast<const Element*>(tensor) + at;
-  __builtin_prefetch(from + ahead * (sizeof(float) / sizeof(Element)));
+  __builtin_prefetch(reinterpret_cast<const float*>(from) + ahead);
   return Read<T>(from);
 }
 template <typename Element, typename T>
 SLUICE_PORTABLE void StreamOut(const T& value, void* tensor, int64_t at) {
   Element* to = static_cast<Element*>(tensor) + at;
-  __builtin_prefetch(to + kAhead * (sizeof(float) / sizeof(Element)));
+  __builtin_prefetch(reinterpret_cast<const float*>(to) + kAhead);
   Write(value, to);
 }
 

@@ -25,7 +25,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   std::optional<Recording> recording = Call()->EndCapture(TimelineOf(stream));
   *graph = recording ? new CUgraph_st{*std::move(recording)} : nullptr;
-  return recording ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
+  return *graph != nullptr ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
@@ -34,6 +34,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 // Making, uploading and destroying an executable graph may each allocate or free memory.
+// NOLINTNEXTLINE(google-runtime-int): CUDA's own signature.
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags) {
   if (graph == nullptr || flags != 0) return cudaErrorInvalidValue;
   const Call machine;

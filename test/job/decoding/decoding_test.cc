@@ -61,7 +61,7 @@ std::vector<Box> Boxes(Size size) {
   std::vector<Box> boxes = {Whole(size)};
   for (int x = 0; x < size.width; ++x) boxes.push_back({x, 0, 1, size.height});
   for (int y = 0; y < size.height; ++y) boxes.push_back({0, y, size.width, 1});
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   for (int i = 0; i < 40; ++i) {
     const int left = below(size.width);
@@ -236,7 +236,7 @@ TEST(Refusing, ABoxOutsideTheImageOrWithoutOne) {
 
 TEST(Refusing, DamageIsSilentAndLeavesTheDecoderSound) {
   Decoder decoder({.exif_orientation = true, .max_pixels = 10'000});
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   int refused = 0;
   testing::internal::CaptureStderr();
   for (const auto& [name, sample] : SampleImages()) {

@@ -22,7 +22,7 @@ absl::StatusOr<std::unique_ptr<ImageSet>> Shard(const std::string& entries) {
 absl::Status Raw(std::string_view bytes) { return OpenWebDataset(WriteBytes("s.tar", bytes)).status(); }
 
 TEST_F(WebDataset, GivesEverySampleOnceFromUnevenShards) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   Lines expected;
   for (int shard = 0; shard < 12; ++shard) {
     const std::string path = absl::StrCat("my{data/s-", absl::Dec(shard, absl::kZeroPad3), ".tar");

@@ -1,8 +1,6 @@
-#include <cmath>
-#include <numbers>
-
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "core/ops/ops.h"
 #include "test/kernels/family.h"
