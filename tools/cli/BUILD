@@ -6,6 +6,7 @@ cc_binary(
         "main.cc",
         "rank.cc",
         "rank.h",
+        "version.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
