@@ -4,7 +4,7 @@
 #include <array>
 
 #include "comm/peer_watch.h"
-#include "core/bfloat16.h"
+#include "core/half.h"
 #include "core/status.h"
 
 namespace sluice {
@@ -16,9 +16,7 @@ constexpr size_t kPiecesInRound = 32;
 using Adder = void (*)(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes);
 
 struct AddRounding {
-  BFloat16 operator()(BFloat16 a, BFloat16 b) const {
-    return BFloat16(static_cast<float>(a) + static_cast<float>(b));
-  }
+  BFloat operator()(BFloat a, BFloat b) const { return Narrow<BFloat>(Widen(a) + Widen(b)); }
 };
 
 template <typename T, typename Plus = std::plus<T>>
@@ -36,7 +34,7 @@ absl::StatusOr<Adder> AdderOf(DType dtype) {
     case DType::kF64:
       return AddAs<double>;
     case DType::kBF16:
-      return AddAs<BFloat16, AddRounding>;
+      return AddAs<BFloat, AddRounding>;
     case DType::kI64:
       return AddAs<uint64_t>;
     case DType::kI32:

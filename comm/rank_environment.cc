@@ -10,12 +10,12 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "comm/peers.h"
+#include "core/mesh.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
 
-constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxPort = 65535;
 constexpr int kMaxNumber = 1 << 24;
 // Ports derived from a job's id lie below those that the kernel and torchrun hand out.

@@ -122,6 +122,15 @@ std::vector<int> Graph::Producers() const {
   return producers;
 }
 
+std::vector<int> Graph::Stages() const {
+  std::vector<int> stages(value_count(), kEveryStage);
+  for (const Variable& variable : variables) stages[variable.value] = variable.stage;
+  for (const Node& node : nodes) {
+    for (const ValueId output : node.outputs) stages[output] = node.origin.stage;
+  }
+  return stages;
+}
+
 std::vector<std::vector<int>> Graph::Consumers() const {
   std::vector<std::vector<int>> consumers(values_.size());
   for (size_t index = 0; index < nodes.size(); ++index) {

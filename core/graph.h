@@ -89,6 +89,14 @@ struct Variable {
   int stage = kEveryStage;  // That keeps it.
 };
 
+// The gradient that a user gave an op: nodes apart from the graph, which autodiff copies into it.
+struct GivenGradient {
+  ValueIds arguments;  // They stand for the gradient of the op's result, that result, and the op's inputs.
+  std::vector<GraphConstant> constants;
+  std::vector<Node> nodes;
+  ValueIds results;  // For each of the op's inputs, or kNoValue.
+};
+
 // Values keep their ids for life. A pass takes the nodes out and appends those that it wants.
 //
 // The graph keeps its first error, after which Add does nothing, so building needs no error handling.
@@ -102,6 +110,7 @@ class Graph {
   std::vector<GraphOutput> outputs;
   std::vector<GraphConstant> constants;
   std::vector<Variable> variables;
+  std::vector<GivenGradient> given_gradients;
   // Given to each node that Add makes.
   Origin origin;
 
@@ -134,6 +143,8 @@ class Graph {
 
   // For each value, the index of the node that makes it, or -1.
   std::vector<int> Producers() const;
+  // For each value, the stage that makes or keeps it.
+  std::vector<int> Stages() const;
   // For each value, the indices of the nodes that read it, once for each operand. A result has kResult too.
   std::vector<std::vector<int>> Consumers() const;
 

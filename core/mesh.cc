@@ -14,6 +14,13 @@ Range ShareOf(int64_t total, int64_t parts, int64_t index) {
   return {index * base + std::min(index, longer), base + (index < longer ? 1 : 0)};
 }
 
+Shape FactoredShape(Shape shape, Placement cut) {
+  if (cut.groups == 1) return shape;
+  shape[cut.dim] /= cut.groups;
+  shape.insert(shape.begin() + cut.dim, cut.groups);
+  return shape;
+}
+
 std::string ToString(const Sharding& sharding) {
   return absl::StrJoin(sharding, ",", [](std::string* out, const Placement& placement) {
     if (!placement.split()) return absl::StrAppend(out, placement.partial() ? "P" : "B");

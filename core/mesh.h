@@ -9,6 +9,8 @@
 
 namespace sluice {
 
+inline constexpr int kMaxRanks = 1 << 16;
+
 struct Range {
   int64_t begin = 0;
   int64_t size = 0;
@@ -40,6 +42,9 @@ struct Placement {
   bool partial() const { return kind == Kind::kPartial; }
   bool operator==(const Placement&) const = default;
 };
+
+// The shape with a split's groups as an axis of their own, so that each part is one range of the next axis.
+Shape FactoredShape(Shape shape, Placement cut);
 
 // One Placement for each mesh axis.
 using Sharding = std::vector<Placement>;

@@ -3,6 +3,7 @@
 #include "core/ops/attention.h"
 #include "core/ops/collectives.h"
 #include "core/ops/cross_entropy.h"
+#include "core/ops/given_gradient.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 
@@ -48,6 +49,8 @@ const std::vector<const OpDef*>& AllOps() {
                                                  &kClassSumsGrad,
                                                  &kPin,
                                                  &kOnStage,
+                                                 &kOpInput,
+                                                 &kOpResult,
                                                  &kReshard,
                                                  &kTransfer,
                                                  &kAllReduce,

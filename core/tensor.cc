@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/bfloat16.h"
+#include "core/half.h"
 
 namespace sluice {
 namespace {
@@ -23,7 +23,7 @@ auto WithType(DType dtype, Visitor visit) {
     case DType::kF16:
       return visit(_Float16{});
     case DType::kBF16:
-      return visit(BFloat16{});
+      return visit(BFloat{});
     case DType::kI64:
       return visit(int64_t{});
     case DType::kI32:
@@ -37,19 +37,19 @@ auto WithType(DType dtype, Visitor visit) {
 
 // Integers stay exact; every float type fits a double.
 template <typename T>
-auto Widen(T value) {
+auto Exactly(T value) {
   if constexpr (std::is_integral_v<T>)
     return static_cast<int64_t>(value);
-  else if constexpr (std::is_same_v<T, BFloat16>)
-    return static_cast<double>(static_cast<float>(value));
+  else if constexpr (std::is_same_v<T, BFloat>)
+    return static_cast<double>(Widen(value));
   else
     return static_cast<double>(value);
 }
 
 template <typename To, typename Wide>
-To Narrow(Wide value) {
-  if constexpr (std::is_same_v<To, BFloat16>) {
-    return BFloat16(static_cast<float>(value));
+To StoredAs(Wide value) {
+  if constexpr (std::is_same_v<To, BFloat>) {
+    return Narrow<BFloat>(static_cast<float>(value));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<Wide>) {
     return static_cast<To>(std::isnan(value) ? 0 : static_cast<int64_t>(std::clamp(value, -9.2e18, 9.2e18)));
   } else {
@@ -120,7 +120,7 @@ double Tensor::At(int64_t index) const {
     throw std::out_of_range(absl::StrCat("a tensor of shape ", ToString(shape_), " has no element ", index));
   }
   return WithType(dtype_, [&]<typename T>(T) {
-    return static_cast<double>(Widen(static_cast<const T*>(data())[index]));
+    return static_cast<double>(Exactly(static_cast<const T*>(data())[index]));
   });
 }
 
@@ -133,8 +133,8 @@ Tensor Tensor::Cast(DType dtype) const {
     WithType(dtype, [&]<typename To>(To) {
       auto* to = static_cast<To*>(result.data());
       for (int64_t i = 0; i < count; ++i) {
-        const auto value = Widen(from[i]);
-        to[i] = dtype == DType::kBool ? Narrow<To>(int64_t{value != 0}) : Narrow<To>(value);
+        const auto value = Exactly(from[i]);
+        to[i] = dtype == DType::kBool ? StoredAs<To>(int64_t{value != 0}) : StoredAs<To>(value);
       }
     });
   });

@@ -20,6 +20,7 @@ engine_library(
         ],
         exclude = ["sluice.h"],
     ),
+    implementation_deps = ["@env//:dlpack"],
     visibility = [
         "//job:__subpackages__",
         "//test:__subpackages__",

@@ -254,11 +254,8 @@ absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
     graph.origin = {.scope = name};
     graph.AddVariable(name, known.type, known.kind, known.initializer);
     // Drawn with a split's groups as an axis, since random numbers come in ranges.
-    TensorType drawn = known.type;
-    if (const Placement cut = homes_.at(name).sharding[kTensorAxis]; cut.groups > 1) {
-      drawn.shape[cut.dim] /= cut.groups;
-      drawn.shape.insert(drawn.shape.begin() + cut.dim, cut.groups);
-    }
+    const TensorType drawn{known.type.dtype,
+                           FactoredShape(known.type.shape, homes_.at(name).sharding[kTensorAxis])};
     graph.variables.back().updated = ops::Reshape(
         graph, ops::Initialize(graph, drawn, known.initializer, spec_->seed, name), known.type.shape);
   }

@@ -99,6 +99,9 @@ Value Less(const Operand& a, const Operand& b) { return Elementwise(ScalarOp::kL
 Value LessEqual(const Operand& a, const Operand& b) { return Elementwise(ScalarOp::kLessEqual, {a, b}); }
 Value Equal(const Operand& a, const Operand& b) { return Elementwise(ScalarOp::kEqual, {a, b}); }
 Value Abs(const Operand& x) { return Elementwise(ScalarOp::kAbs, {x}); }
+Value Floor(const Operand& x) { return Elementwise(ScalarOp::kFloor, {x}); }
+Value Expm1(const Operand& x) { return Elementwise(ScalarOp::kExpm1, {x}); }
+Value Erf(const Operand& x) { return Elementwise(ScalarOp::kErf, {x}); }
 Value Exp(const Operand& x) { return Elementwise(ScalarOp::kExp, {x}); }
 Value Log(const Operand& x) { return Elementwise(ScalarOp::kLog, {x}); }
 Value Sqrt(const Operand& x) { return Elementwise(ScalarOp::kSqrt, {x}); }

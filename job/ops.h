@@ -39,12 +39,15 @@ Value Where(const Operand& condition, const Operand& yes, const Operand& no);
 Value Cast(const Operand& x, DType dtype);
 
 Value Abs(const Operand& x);
+Value Floor(const Operand& x);
 Value Exp(const Operand& x);
+Value Expm1(const Operand& x);
 Value Log(const Operand& x);
 Value Sqrt(const Operand& x);
 Value Sin(const Operand& x);
 Value Cos(const Operand& x);
 Value Tanh(const Operand& x);
+Value Erf(const Operand& x);
 Value Sigmoid(const Operand& x);
 Value Relu(const Operand& x);
 // The compiler also recognises it when written as Relu and then a square.

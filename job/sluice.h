@@ -2,6 +2,8 @@
 #pragma once
 
 #include "job/builder.h"              // IWYU pragma: export
+#include "job/custom_op.h"            // IWYU pragma: export
+#include "job/dlpack.h"               // IWYU pragma: export
 #include "job/files/safetensors.h"    // IWYU pragma: export
 #include "job/grouped_matmul.h"       // IWYU pragma: export
 #include "job/models/models.h"        // IWYU pragma: export

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 #include "kernels/random.h"
 
 namespace sluice {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/half.h"
+#include "core/half.h"
 
 namespace sluice {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 

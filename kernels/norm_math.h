@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 

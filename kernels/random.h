@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 

@@ -116,10 +116,10 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
     if (std::ranges::none_of(node.inputs, [&](ValueId input) { return varies[input]; })) continue;
     for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
   }
-  if (!varies[loss]) {
-    return Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
-                   training.frozen.empty() ? "" : " that is not frozen");
-  }
+  const absl::Status nothing_to_train =
+      Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
+              training.frozen.empty() ? "" : " that is not frozen");
+  if (!varies[loss]) return nothing_to_train;
 
   const size_t forward_nodes = graph.nodes.size();
   graph.origin = {.scope = training.loss, .role = Role::kBackward};
@@ -134,6 +134,7 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
     if (const ValueId grad = grads[graph.variables[index].value]; grad != kNoValue)
       gradients.push_back({index, grad});
   }
+  if (gradients.empty()) return nothing_to_train;
   return gradients;
 }
 

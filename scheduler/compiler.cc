@@ -52,10 +52,15 @@ std::vector<Pass> TrainingPasses(const CompileOptions& options, std::vector<Para
   const Training& training = *options.training;
   return {{"autodiff",
            [&](Graph& g) {
+             LinkGivenGradients(g);
              gradients = Autodiff(g, training, options.precision);
              ShardGradients(g, options.strategy, gradients);
            }},
-          {"optimizer", [&](Graph& g) { AddOptimizer(g, training, options.precision, gradients); }},
+          {"optimizer",
+           [&](Graph& g) {
+             AddOptimizer(g, training, options.precision, gradients);
+             UnmarkOps(g);
+           }},
           {"patterns", RecognizeGradientPatterns},
           {"simplify", Simplify}};
 }

@@ -34,6 +34,11 @@ void SearchTensorAxis(Graph& graph, const CompileOptions& options, const Variabl
 // zero.cc.
 void ShardParameters(Graph& graph, const Strategy& strategy, const VariableHomes& homes);
 
+// Makes autodiff use the gradients that users gave their ops, and afterwards removes the marks round those
+// ops. In given_gradients.cc.
+void LinkGivenGradients(Graph& graph);
+void UnmarkOps(Graph& graph);
+
 struct ParameterGradient {
   size_t variable = 0;  // An index into Graph::variables.
   ValueId gradient = kNoValue;

@@ -71,13 +71,7 @@ class Route {
 // can, and serves all readers; but a transient one is its reader's own, and goes right before it.
 class Reshards {
  public:
-  explicit Reshards(Graph& graph)
-      : graph_(graph), shared_(graph), stage_of_(graph.value_count(), kEveryStage) {
-    for (const Variable& variable : graph.variables) stage_of_[variable.value] = variable.stage;
-    for (const Node& node : graph.nodes) {
-      for (const ValueId output : node.outputs) stage_of_[output] = node.origin.stage;
-    }
-  }
+  explicit Reshards(Graph& graph) : graph_(graph), shared_(graph), stage_of_(graph.Stages()) {}
 
   ValueId Get(ValueId source, const Sharding& sharding, const Origin& reader) {
     std::vector<Node>& nodes = reader.transient ? graph_.nodes : shared_.After(source);

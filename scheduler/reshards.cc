@@ -9,13 +9,6 @@ namespace {
 // With a split's groups as an axis of their own, each rank's part is one range of the axis after that.
 int64_t FactoredDim(Placement cut) { return cut.dim + (cut.groups > 1 ? 1 : 0); }
 
-Shape FactoredShape(Shape shape, Placement cut) {
-  if (cut.groups == 1) return shape;
-  shape[cut.dim] /= cut.groups;
-  shape.insert(shape.begin() + cut.dim, cut.groups);
-  return shape;
-}
-
 Attrs WithCut(Attrs attrs, Placement cut, int64_t size) {
   attrs.Set("axes", Shape{FactoredDim(cut)})
       .Set("blocks", Shape{size / (cut.groups * cut.unit)})

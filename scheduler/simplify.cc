@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "core/ops/build.h"
 #include "core/ops/collectives.h"
+#include "core/ops/given_gradient.h"
 #include "scheduler/passes.h"
 
 namespace sluice {
@@ -14,13 +15,17 @@ namespace sluice {
 void RemoveDeadCode(Graph& graph) {
   std::vector<bool> live(graph.value_count());
   for (const ValueId result : graph.ResultValues()) live[result] = true;
+  std::vector<bool> live_ops(graph.given_gradients.size());
   // A send has no outputs, but another rank waits for it.
   const auto dead = [&](const Node& node) {
     return node.op != &ops::kExchange &&
            std::ranges::none_of(node.outputs, [&](ValueId output) { return live[output]; });
   };
   for (const Node& node : std::views::reverse(graph.nodes)) {
+    // A user's gradient may read an input that the op itself does not.
+    if (node.op == &ops::kOpInput && live_ops[node.attrs.Int("op")]) live[node.outputs[0]] = true;
     if (dead(node)) continue;
+    if (node.op == &ops::kOpResult) live_ops[node.attrs.Int("op")] = true;
     for (const ValueId input : node.inputs) live[input] = true;
   }
   std::erase_if(graph.nodes, dead);

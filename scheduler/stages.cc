@@ -205,8 +205,7 @@ void AssignStages(Graph& graph, const CompileOptions& options, const VariableHom
     }
   }
 
-  std::vector<int> stage_of(graph.value_count(), kEveryStage);
-  for (const Variable& variable : graph.variables) stage_of[variable.value] = variable.stage;
+  std::vector<int> stage_of = graph.Stages();
   for (Node& node : graph.nodes) {
     if (node.origin.stage == kEveryStage) {
       for (const ValueId input : node.inputs)

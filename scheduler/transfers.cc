@@ -31,9 +31,7 @@ void JoinUpdatesToWeights(Graph& graph) {
 class Transfers {
  public:
   Transfers(Graph& graph, int stages)
-      : graph_(graph), stages_(stages), stage_of_(graph.value_count(), kEveryStage), added_(graph) {
-    for (const Variable& variable : graph.variables) stage_of_[variable.value] = variable.stage;
-  }
+      : graph_(graph), stages_(stages), stage_of_(graph.Stages()), added_(graph) {}
 
   void Run() {
     std::vector<bool> demoted(graph_.value_count());

@@ -43,6 +43,7 @@ Scalar Gelu(Scalar x, bool approximate);
 // x itself, if it has that type.
 ValueId Convert(Graph& graph, ValueId x, DType dtype);
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);
+bool BroadcastsTo(const Shape& from, const Shape& to);
 ValueId BroadcastTo(Graph& graph, ValueId x, const Shape& shape);
 // A new tensor with the values and sharding of x.
 ValueId Copy(Graph& graph, ValueId x, const Layout& layout);

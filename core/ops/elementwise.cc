@@ -7,11 +7,6 @@
 namespace sluice::ops {
 namespace {
 
-bool BroadcastsTo(const Shape& from, const Shape& to) {
-  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),
-                                                [](int64_t a, int64_t b) { return a == b || a == 1; });
-}
-
 absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   const Shape& shape = spec.attrs.Ints("shape");
   const Expr& expr = spec.attrs.expr();
@@ -235,6 +230,11 @@ const OpDef kElementwise{.name = "elementwise",
                          .signatures = Shardings,
                          .layouts = Layouts,
                          .in_place = AnyOverAny};
+
+bool BroadcastsTo(const Shape& from, const Shape& to) {
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                                                [](int64_t a, int64_t b) { return a == b || a == 1; });
+}
 
 Traced Trace(const Graph& graph, const ValueIds& inputs, const Formula& formula) {
   ExprBuilder builder;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "comm/peers.h"
+#include "core/mesh.h"
 #include "core/ops/ops.h"
 #include "core/status.h"
 #include "job/backend.h"
@@ -193,7 +194,6 @@ absl::StatusOr<Decision> Decide(const JobSpec& spec, const Target& target, const
 }
 
 absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
-  constexpr int kMaxRanks = 1 << 16;
   if (ranks < 1 || ranks > kMaxRanks)
     return Invalid("the number of ranks is ", ranks, ", but must be from 1 to ", kMaxRanks);
   RETURN_IF_ERROR(CheckSpec(spec));

@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "core/mesh.h"
 #include "core/status.h"
 #include "job/files/scalars.h"
 
@@ -67,7 +68,6 @@ struct Flag {
 
 constexpr std::string_view kJobVerbs = "run, infer, bench, plan";
 constexpr std::string_view kRankVerbs = "run, bench, launch, doctor";
-constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxPort = 65535;
 constexpr int kMaxCount = 1 << 24;

@@ -14,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
+#include "core/mesh.h"
 #include "core/status.h"
 #include "tools/launch/master_socket.h"
 #include "tools/launch/rank_processes.h"
@@ -24,7 +25,6 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 constexpr int kMaxRanksPerHost = 512;
-constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxPort = 65535;
 constexpr int kPortAcrossNodes = 29500;  // As torchrun's.
 // Tens of microseconds. By default OpenMP's threads spin for milliseconds after each parallel region, on

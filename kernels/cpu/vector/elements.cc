@@ -2,11 +2,11 @@
 
 #include <cmath>
 
+#include "core/half.h"
 #include "core/scalar_ops.h"
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/functions.h"
 #include "kernels/cpu/vector/simd.h"
-#include "kernels/half.h"
 #include "kernels/random.h"
 
 namespace sluice::cpu::SLUICE_ISA {

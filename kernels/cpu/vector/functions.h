@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/half.h"
 #include "kernels/cpu/vector/simd.h"
-#include "kernels/half.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 

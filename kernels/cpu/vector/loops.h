@@ -7,8 +7,8 @@
 #include <cstdint>
 
 #include "core/mesh.h"
+#include "core/portable.h"
 #include "kernels/cast.h"
-#include "kernels/portable.h"
 
 namespace sluice::cpu {
 

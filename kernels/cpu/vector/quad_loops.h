@@ -4,7 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/half.h"
+#include "core/half.h"
 
 namespace sluice::cpu {
 

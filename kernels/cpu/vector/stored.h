@@ -5,8 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include "core/half.h"
 #include "kernels/cpu/vector/simd.h"
-#include "kernels/half.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 

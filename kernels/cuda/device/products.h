@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "core/half.h"
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/half.h"
 
 namespace sluice::cuda {
 

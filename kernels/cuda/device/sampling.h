@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "core/half.h"
 #include "kernels/cuda/device/geometry.h"
 #include "kernels/grid_sample.h"
-#include "kernels/half.h"
 #include "kernels/nearest.h"
 
 namespace sluice::cuda {

@@ -1,8 +1,8 @@
 // A thread's place in its grid, and its accesses to memory.
 #pragma once
 
+#include "core/half.h"
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/half.h"
 #include "kernels/unroll.h"
 
 namespace sluice::cuda {

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstring>
 
-#include "core/bfloat16.h"
+#include "core/half.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
 namespace sluice::gpu_sim {
@@ -73,10 +73,9 @@ void Add(std::vector<char>& sums, const void* terms) {
 
 // Each partial sum is rounded, as on its way round a ring.
 void AddBf16(std::vector<char>& sums, const void* terms) {
-  auto* sum = reinterpret_cast<BFloat16*>(sums.data());
-  for (size_t i = 0; i < sums.size() / sizeof(BFloat16); ++i)
-    sum[i] =
-        BFloat16(static_cast<float>(sum[i]) + static_cast<float>(static_cast<const BFloat16*>(terms)[i]));
+  auto* sum = reinterpret_cast<BFloat*>(sums.data());
+  for (size_t i = 0; i < sums.size() / sizeof(BFloat); ++i)
+    sum[i] = Narrow<BFloat>(Widen(sum[i]) + Widen(static_cast<const BFloat*>(terms)[i]));
 }
 
 struct ElementType {

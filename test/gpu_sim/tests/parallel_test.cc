@@ -30,6 +30,16 @@ TEST(SimulatedLayouts, AllKindsTogetherMatchOneCpuRank) {
   ExpectNoFaults(simulation);
 }
 
+TEST(SimulatedLayouts, CustomOpsMatchPlainFunctionsOnTheCpu) {
+  const Tensors expected = test::Train(test::CustomOpsExample(/*given_gradients=*/false), {});
+  const Simulation simulation({.gpus = 2, .seed = 1});
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    const test::Example example = OnGpus(test::CustomOpsExample(/*given_gradients=*/true));
+    EXPECT_TRUE(test::Near(test::Train(example, {}, cluster), expected, 1e-4));
+  });
+  ExpectNoFaults(simulation);
+}
+
 // Both sum in rank order, and round alike.
 TEST(SimulatedLayouts, Bf16GradientTrafficMatchesCpuRanks) {
   const test::Example example =

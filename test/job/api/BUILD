@@ -20,6 +20,7 @@ cc_test(
     ],
     deps = [
         ":support",
+        "@env//:dlpack",
         "@env//:gtest_main",
     ],
 )

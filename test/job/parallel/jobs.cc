@@ -57,6 +57,37 @@ Example OnnxExample() {
   return example;
 }
 
+Example CustomOpsExample(bool given_gradients) {
+  using Values = std::vector<Value>;
+  const CustomOp swish{.name = "swish",
+                       .forward = [](const Values& x) { return x[0] * Sigmoid(x[0] * x[1]); },
+                       .gradient =
+                           [](const Values& x, Value /*y*/, Value dy) {
+                             const Value gate = Sigmoid(x[0] * x[1]);
+                             const Value slope = dy * x[0] * gate * (1 - gate);
+                             return Gradients{dy * gate + slope * x[1], slope * x[0]};
+                           }};
+  const CustomOp dense{.name = "dense",
+                       .forward = [](const Values& x) { return Tanh(MatMul(x[0], x[1])); },
+                       .gradient =
+                           [](const Values& x, Value y, Value dy) {
+                             const Value inner = dy * (1 - y * y);
+                             return Gradients{MatMul(inner, Transpose(x[1], {1, 0})),
+                                              MatMul(Transpose(x[0], {1, 0}), inner)};
+                           }};
+  const auto apply = [=](const CustomOp& op, const Values& x) {
+    return given_gradients ? op(x) : op.forward(x);
+  };
+  const auto model = [=](const Scope& scope, Value x) {
+    for (int layer = 0; layer < 4; ++layer) {
+      x = apply(dense, {x, (scope / layer).Parameter("weight", {7, 7}, Initializer::Normal(0, 0.6))});
+      x = apply(swish, {x, (scope / layer).Parameter("beta", {7}, Initializer::Uniform(1, 2))});
+    }
+    return nn::Linear(scope / "head", x, 10);
+  };
+  return Classifier(model, Noise("x", {6, 7}), Labels("y", 6));
+}
+
 Tensors Train(const Example& example, const Parallel& parallel, const Cluster& cluster) {
   Program program = Must(JobBuilder(example.job).Parallelize(parallel).Compile(cluster));
   std::vector<Results> steps;

@@ -16,6 +16,8 @@ inline constexpr models::Gpt2Options kSmallGpt2{
 Example Gpt2Example(const models::Gpt2Options& options, int64_t batch);
 Example VitExample();
 Example OnnxExample();
+// With ops that have gradients of their own, or else with plain functions that have the same.
+Example CustomOpsExample(bool given_gradients);
 
 // The losses of three steps, an evaluation, and then the weights.
 Tensors Train(const Example& example, const Parallel& parallel, const Cluster& cluster = {});

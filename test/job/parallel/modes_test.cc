@@ -48,6 +48,14 @@ TEST_P(Modes, OnnxMatchesOneRank) {
   Check(OnnxExample(), {.micro_batches = GetParam().parallel.micro_batches});
 }
 
+TEST_P(Modes, GivenGradientsMatchDerivedOnes) {
+  const Tensors expected = Train(CustomOpsExample(/*given_gradients=*/false), {});
+  OnRanks(GetParam().ranks, [&](const Cluster& cluster) {
+    EXPECT_TRUE(Near(Train(CustomOpsExample(/*given_gradients=*/true), GetParam().parallel, cluster),
+                     expected, 1e-4));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Modes, testing::ValuesIn(kLayouts),
                          [](const testing::TestParamInfo<Layout>& layout) { return layout.param.name; });
 

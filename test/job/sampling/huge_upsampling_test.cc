@@ -1,6 +1,6 @@
 // Upsampling on the CPU to more than 2^31 elements, and its gradient from there.
+#include "core/half.h"
 #include "kernels/cpu/device.h"
-#include "kernels/half.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {

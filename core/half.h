@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/portable.h"
+#include "core/portable.h"
 
 namespace sluice {
 
