@@ -1,0 +1,9 @@
+cc_test(
+    name = "manual_test",
+    srcs = ["manual_test.cc"],
+    data = ["//test/job/onnx:exports/recipe.onnx"],
+    deps = [
+        "//test/job/api:support",
+        "@env//:gtest_main",
+    ],
+)

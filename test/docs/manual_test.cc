@@ -1,0 +1,143 @@
+// The manual's C++, word for word: test/docs/check.py compares them.
+#include <cmath>
+#include <filesystem>
+
+#include "test/job/api/support.h"
+
+namespace sluice::test {
+namespace {
+
+sluice::Outputs Net(const sluice::Scope& scope, const sluice::Inputs& in) {
+  sluice::Value x = sluice::nn::Conv2d(scope / "conv", in["image"], 16, 3, {.padding = 1});
+  x = sluice::Relu(sluice::nn::BatchNorm(scope / "bn", x));
+  x = sluice::nn::Linear(scope / "fc", sluice::nn::GlobalAveragePool(x), 10);
+  return {{"loss", sluice::CrossEntropy(x, in["label"])}, {"logits", x}};
+}
+
+const sluice::CustomOp kMish{.name = "mish", .forward = [](const std::vector<sluice::Value>& x) {
+                               return x[0] * Tanh(Log(1 + Exp(x[0])));
+                             }};
+
+const sluice::CustomOp kRound{
+    .name = "round",
+    .forward = [](const std::vector<sluice::Value>& x) { return Floor(x[0] + 0.5); },
+    .gradient =
+        [](const std::vector<sluice::Value>& /*x*/, sluice::Value /*y*/, sluice::Value dy) {
+          return sluice::Gradients{dy};  // Straight through.
+        }};
+
+// The pages' paths are relative.
+class Manual : public testing::Test {
+ protected:
+  Manual() {
+    std::filesystem::create_directory(folder_);
+    std::filesystem::current_path(folder_);
+  }
+  ~Manual() override {
+    std::filesystem::current_path(sources_);
+    std::filesystem::remove_all(folder_);
+  }
+
+  const std::filesystem::path sources_ = std::filesystem::current_path();
+  const std::filesystem::path folder_ = testing::TempDir() + "/manual";
+  const Tensor images = Noise("images", {64, 3, 32, 32});
+  const Tensor labels = Labels("labels", 64);
+};
+
+TEST_F(Manual, TrainsAndSaves) {
+  absl::StatusOr<sluice::Program> program =
+      sluice::JobBuilder(Net)
+          .Input("image", {64, 3, 32, 32})  // The batch is over all ranks.
+          .Input("label", {64}, sluice::DType::kI64)
+          .Minimize("loss", sluice::Sgd{.lr = 0.1, .momentum = 0.9},
+                    sluice::CosineSchedule{.total_steps = 1000})
+          .ClipGradients(1.0)
+          .Prepare(sluice::Mode::kEvaluate, 100)
+          .Compile(sluice::Cluster::FromEnvironment());
+
+  absl::StatusOr<sluice::Results> results = program->Step({{"image", images}, {"label", labels}});
+  absl::StatusOr<double> loss = results->Number("loss");  // Only reading waits for the step.
+  EXPECT_NEAR(Must(loss), std::log(10), 0.2);
+  const auto save = [](Program& program) {
+    absl::StatusOr<std::optional<sluice::Checkpoint>> found =
+        program.Restore("checkpoints");  // step, notes, skipped
+    absl::Status started = program.Save("checkpoints", {.keep = 2, .notes = {{"epoch", "3"}}});
+    absl::Status finished = program.Wait();
+    Must(started);
+    Must(finished);
+    return Must(found);
+  };
+  EXPECT_FALSE(save(*program).has_value());
+  Must(program->Step({{"image", images}, {"label", labels}}));
+  EXPECT_EQ(Must(program->Restore("checkpoints")).value_or(Checkpoint()).notes.at("epoch"), "3");
+}
+
+TEST_F(Manual, LendsATensor) {
+  DLManagedTensorVersioned* lent = sluice::ToDLPack(images);       // The receiver calls its deleter.
+  absl::StatusOr<sluice::Tensor> same = sluice::FromDLPack(lent);  // Takes it over.
+  EXPECT_EQ(Must(same).data(), images.data());
+}
+
+TEST_F(Manual, Predicts) {
+  const auto Net = [](const Scope& scope,
+                      const Inputs& in) -> Outputs {  // NOLINT(readability-identifier-naming)
+    return {{"logits", nn::Linear(scope / "fc", nn::GlobalAveragePool(in["image"]), 1)}};
+  };
+  Must(SaveSafetensors("model.safetensors", {{"fc.weight", Tensor(DType::kF32, {1, 3})},
+                                             {"fc.bias", Tensor::Of<float>({1}, {7})}}));
+  const Tensor images = Noise("images", {2, 3, 224, 224});
+  const Tensor logits(DType::kF32, {2, 1});
+  absl::StatusOr<sluice::Predictor> predictor =
+      sluice::JobBuilder(Net).Input("image", {8, 3, 224, 224}).CompilePredictor();
+  absl::Status loaded = predictor->SetWeights(*sluice::LoadSafetensors("model.safetensors"));
+
+  absl::StatusOr<sluice::Tensors> outputs = predictor->Run({{"image", images}});    // Any batch size.
+  absl::Status filled = predictor->Run({{"image", images}}, {{"logits", logits}});  // Into your own tensor.
+  Must(loaded);
+  Must(filled);
+  EXPECT_EQ(ValuesOf(Must(outputs).at("logits")), (std::vector<double>{7, 7}));
+  EXPECT_EQ(ValuesOf(logits), (std::vector<double>{7, 7}));
+}
+
+TEST_F(Manual, UsesAnOnnxModel) {
+  std::filesystem::copy_file(sources_ / "test/job/onnx/exports/recipe.onnx", "model.onnx");
+  const Tensors inputs{{"x", Noise("x", {2, 3, 8, 8})}};
+  Tensors served;
+  const auto as_layer = [&](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value x = in["x"];
+    absl::StatusOr<OnnxModel> model = OnnxModel::Load("model.onnx");
+    absl::StatusOr<Predictor> predictor = model->Job().CompilePredictor();  // To serve it.
+    Value logits = (*model)(scope, {{"x", x}}).at("y");                     // As a layer of a model to train.
+    served = Must(predictor->Run(inputs));
+    return {{"y", logits}};
+  };
+  const Predictor layered = Must(CpuJob(as_layer).Input("x", {2, 3, 8, 8}).CompilePredictor());
+  EXPECT_TRUE(Near(Must(layered.Run(inputs)), served, 1e-5));
+}
+
+TEST_F(Manual, Pins) {
+  const auto model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const int64_t width = 8;
+    const Initializer init = Initializer::Normal(0, 1);
+    const Value x = nn::Linear(scope / "b", nn::Linear(scope / "a", in["x"], width), width);
+    Value w = Split(scope.Parameter("weight", {width, 4 * width}, init), /*axis=*/1);  // Stored by columns.
+    Value h = Replicate(MatMul(x, w));             // Whole on each tensor-parallel rank.
+    h = OnStage(Split(h, 1, MeshAxis::kData), 2);  // Split over the data ranks, on the third stage.
+    return {{"loss", Mean(h * h)}};
+  };
+  JobBuilder job = CpuJob(model).Input("x", {4, 8}).Minimize("loss", Sgd{.lr = 1});
+  Must(job.Parallelize({.tensor = 2, .pipeline = 3}).Plan(12));
+  EXPECT_TRUE(Refused(job.Parallelize({.tensor = 2, .pipeline = 2}).Plan(8).status(), {"pinned to stage 2"}));
+}
+
+TEST_F(Manual, CallsOpsOfItsOwn) {
+  const auto model = [](const Scope&, const Inputs& in) -> Outputs {
+    return {{"y", kRound({kMish({in["x"]})})}};
+  };
+  const Predictor predictor = Must(CpuJob(model).Input("x", {3}).CompilePredictor());
+  const Tensors outputs = Must(predictor.Run({{"x", Tensor::Of<float>({3}, {-1, 1, 3})}}));
+  EXPECT_EQ(ValuesOf(outputs.at("y")), (std::vector<double>{0, 1, 3}));
+}
+
+}  // namespace
+}  // namespace sluice::test
