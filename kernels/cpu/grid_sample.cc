@@ -109,7 +109,7 @@ class GridSampleKernel final : public CpuKernel {
 
   void VisitPoints(const Task& task, int member) const {
     const SamplingLoops& all = *code().sampling;
-    const BlockLoops& loops = width_ == 1 ? all.one : width_ == 4 ? all.four : all.sixteen;
+    const ChannelLoops& loops = width_ == 1 ? all.one : width_ == 4 ? all.four : all.sixteen;
     const PointLoops point_loops = all.for_points(geometry_);
     const KernelArgs& args = task.args;
     float* image_grad = input_grad_ ? image_grad_.In(args, task.owner + member) : nullptr;

@@ -43,7 +43,7 @@ struct Operands {
 };
 
 // A block of an operand, in f32.
-struct Block {
+struct FloatBlock {
   const float* data;
   int64_t pitch;
 };
@@ -175,10 +175,10 @@ class ProductsKernel final : public CpuKernel {
     float* const copy = copied_.In(args, part);
     const auto add_terms = [&](Range depth) {
       const Panels panels{packed_.In(args, part), columns.size, depth.size * code().gemm->panel_width};
-      const Block right = Read(b, operands.b, depth, columns, widen_ != nullptr ? copy : nullptr);
+      const FloatBlock right = Read(b, operands.b, depth, columns, widen_ != nullptr ? copy : nullptr);
       const auto pack = b.by_columns ? code().gemm->pack_transposed : code().gemm->pack;
       pack(right.data, right.pitch, {0, depth.size}, panels);
-      const Block left = Read(a, operands.a, rows, depth, CopiesA(a) ? copy : nullptr);
+      const FloatBlock left = Read(a, operands.a, rows, depth, CopiesA(a) ? copy : nullptr);
       MultiplyRows(
           code(),
           {left.data, rows.size, depth.size, a.by_columns ? 1 : left.pitch, a.by_columns ? left.pitch : 1},
@@ -196,7 +196,8 @@ class ProductsKernel final : public CpuKernel {
   }
 
   // Where it lies, unless there is a place to `copy` it to.
-  Block Read(const DenseMatrix& matrix, const std::byte* data, Range rows, Range columns, float* copy) const {
+  FloatBlock Read(const DenseMatrix& matrix, const std::byte* data, Range rows, Range columns,
+                  float* copy) const {
     const std::byte* first = data + matrix.OffsetOf(rows.begin, columns.begin) * element_bytes_;
     if (copy == nullptr) return {reinterpret_cast<const float*>(first), matrix.pitch()};
     const int64_t runs = (matrix.by_columns ? columns : rows).size;

@@ -44,7 +44,7 @@ struct PointLoops {
 };
 
 // `values` has a block of channels for each point.
-struct BlockLoops {
+struct ChannelLoops {
   void (*blend)(const PointChunk& chunk, const float* image, float* values);
   // Its transpose, which adds to the image.
   void (*scatter)(const PointChunk& chunk, const float* values, float* image);
@@ -54,7 +54,7 @@ struct BlockLoops {
 
 struct SamplingLoops {
   PointLoops (*for_points)(const GridGeometry& geometry);
-  BlockLoops one, four, sixteen;
+  ChannelLoops one, four, sixteen;
 };
 
 }  // namespace sluice::cpu
