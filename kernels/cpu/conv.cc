@@ -1,4 +1,6 @@
 // Chooses how each convolution and matrix product is computed.
+#include <cstring>
+
 #include "core/ops/ops.h"
 #include "kernels/cpu/depthwise_conv.h"
 #include "kernels/cpu/direct_conv.h"
@@ -10,6 +12,20 @@
 
 namespace sluice::cpu {
 namespace {
+
+class ZeroKernel final : public CpuKernel {
+ public:
+  ZeroKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context), bytes_(spec.outputs[0].bytes()) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    if (bytes_ > 0) std::memset(args.outputs[0], 0, bytes_);
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t bytes_;
+};
 
 // A spec as one pass of a convolution.
 struct Product {
@@ -97,6 +113,9 @@ std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& contex
 }
 
 std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
+  // A sum with no terms is zero.
+  if (spec.inputs[0].size() == 0 || spec.inputs[1].size() == 0 || spec.outputs[0].size() == 0)
+    return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
   std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context);
   if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
     const std::optional<Product> product = ProductOf(spec);

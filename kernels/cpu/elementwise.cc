@@ -1,7 +1,11 @@
+// Elementwise ops, alone and in groups.
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <span>
 
+#include "core/ops/ops.h"
+#include "core/status.h"
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/runs.h"
 #include "kernels/cpu/tile_program.h"
@@ -118,9 +122,66 @@ class CopyKernel final : public CpuKernel {
   int parts_;
 };
 
+// Member by member. A CPU's plans have no groups: they update each weight while its gradient is in the cache.
+class GroupKernel final : public CpuKernel {
+ public:
+  GroupKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context), results_(spec.attrs.expr().results.size()) {
+    const int64_t each = std::ssize(spec.inputs) / spec.attrs.Int("members");
+    for (auto first = spec.inputs.begin(); first != spec.inputs.end(); first += each) {
+      KernelSpec own{.attrs = spec.attrs, .inputs = {first, first + each}};
+      const TensorType leader =
+          std::ranges::min(own.inputs, {}, [](const TensorType& x) { return x.size() == 1; });
+      const auto outputs = spec.outputs.begin() + static_cast<int64_t>(members_.size() * results_);
+      Member& member = members_.emplace_back();
+      for (const TensorType& output : std::span(outputs, results_)) {
+        own.outputs.push_back({output.dtype, leader.shape, leader.layout});
+        if (spec.attrs.Int("summed") != 0) member.terms.push_back(Reserve<float>(leader.size()));
+      }
+      member.size = leader.size();
+      if (member.size == 0) continue;
+      member.kernel = MakeElementwise(own, context);
+      member.workspace = Reserve<std::byte>(member.kernel->workspace_bytes());
+    }
+  }
+
+  absl::Status Launch(Stream& stream, const KernelArgs& args) override {
+    const size_t each = args.inputs.size() / members_.size();
+    for (size_t i = 0; i < members_.size(); ++i) {
+      const Member& member = members_[i];
+      const std::span<void* const> outputs = args.outputs.subspan(i * results_, results_);
+      for (size_t k = 0; k < results_; ++k)
+        stored_[k] = member.terms.empty() ? outputs[k] : member.terms[k].In(args);
+      if (member.kernel != nullptr) {
+        RETURN_IF_ERROR(member.kernel->Launch(
+            stream, {args.inputs.subspan(i * each, each), stored_, member.workspace.In(args)}));
+      }
+      for (size_t k = 0; k < member.terms.size(); ++k) {
+        const float* terms = member.terms[k].In(args);
+        *static_cast<float*>(outputs[k]) =
+            static_cast<float>(std::accumulate(terms, terms + member.size, 0.0));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Member {
+    int64_t size = 0;
+    std::unique_ptr<CpuKernel> kernel;
+    Scratch<std::byte> workspace;
+    std::vector<Scratch<float>> terms;  // Of each sum.
+  };
+
+  size_t results_;
+  std::vector<Member> members_;
+  std::vector<void*> stored_ = std::vector<void*>(results_);
+};
+
 }  // namespace
 
 std::unique_ptr<CpuKernel> MakeElementwise(const KernelSpec& spec, const Context& context) {
+  if (spec.op == ops::kElementwiseGroup.name) return std::make_unique<GroupKernel>(spec, context);
   if (spec.inputs.size() == 1 && spec.outputs.size() == 1 &&
       spec.attrs.expr().code.back().op == ScalarOp::kInput)
     return std::make_unique<CopyKernel>(spec, context);

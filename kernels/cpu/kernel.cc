@@ -1,101 +1,15 @@
 #include "kernels/cpu/kernel.h"
 
-#include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "core/ops/attention.h"
 #include "core/ops/cross_entropy.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
-#include "core/status.h"
-#include "kernels/cpu/epilogue.h"
 #include "kernels/cpu/widening.h"
 
 namespace sluice::cpu {
 namespace {
-
-class ZeroKernel final : public CpuKernel {
- public:
-  ZeroKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context), bytes_(spec.outputs[0].bytes()) {}
-
-  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    if (bytes_ > 0) std::memset(args.outputs[0], 0, bytes_);
-    return absl::OkStatus();
-  }
-
- private:
-  int64_t bytes_;
-};
-
-// For sums of products, which are zeros if either operand is empty.
-std::unique_ptr<CpuKernel> MakeProductOrZeros(const KernelSpec& spec, const Context& context) {
-  if (spec.inputs[0].size() > 0 && spec.inputs[1].size() > 0 && spec.outputs[0].size() > 0) {
-    return MakeProduct(spec, context);
-  }
-  return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
-}
-
-// Member by member. A CPU's plans have no groups: they update each weight while its gradient is in the cache.
-class GroupKernel final : public CpuKernel {
- public:
-  GroupKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context), results_(spec.attrs.expr().results.size()) {
-    const int64_t each = std::ssize(spec.inputs) / spec.attrs.Int("members");
-    for (auto first = spec.inputs.begin(); first != spec.inputs.end(); first += each) {
-      KernelSpec own{.attrs = spec.attrs, .inputs = {first, first + each}};
-      const TensorType leader =
-          std::ranges::min(own.inputs, {}, [](const TensorType& x) { return x.size() == 1; });
-      const auto outputs = spec.outputs.begin() + static_cast<int64_t>(members_.size() * results_);
-      Member& member = members_.emplace_back();
-      for (const TensorType& output : std::span(outputs, results_)) {
-        own.outputs.push_back({output.dtype, leader.shape, leader.layout});
-        if (spec.attrs.Int("summed") != 0) member.terms.push_back(Reserve<float>(leader.size()));
-      }
-      member.size = leader.size();
-      if (member.size == 0) continue;
-      member.kernel = MakeElementwise(own, context);
-      member.workspace = Reserve<std::byte>(member.kernel->workspace_bytes());
-    }
-  }
-
-  absl::Status Launch(Stream& stream, const KernelArgs& args) override {
-    const size_t each = args.inputs.size() / members_.size();
-    for (size_t i = 0; i < members_.size(); ++i) {
-      const Member& member = members_[i];
-      const std::span<void* const> outputs = args.outputs.subspan(i * results_, results_);
-      for (size_t k = 0; k < results_; ++k)
-        stored_[k] = member.terms.empty() ? outputs[k] : member.terms[k].In(args);
-      if (member.kernel != nullptr) {
-        RETURN_IF_ERROR(member.kernel->Launch(
-            stream, {args.inputs.subspan(i * each, each), stored_, member.workspace.In(args)}));
-      }
-      for (size_t k = 0; k < member.terms.size(); ++k) {
-        const float* terms = member.terms[k].In(args);
-        *static_cast<float*>(outputs[k]) =
-            static_cast<float>(std::accumulate(terms, terms + member.size, 0.0));
-      }
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  struct Member {
-    int64_t size = 0;
-    std::unique_ptr<CpuKernel> kernel;
-    Scratch<std::byte> workspace;
-    std::vector<Scratch<float>> terms;  // Of each sum.
-  };
-
-  size_t results_;
-  std::vector<Member> members_;
-  std::vector<void*> stored_ = std::vector<void*>(results_);
-};
-
-std::unique_ptr<CpuKernel> MakeElementwiseGroup(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GroupKernel>(spec, context);
-}
 
 // For kernels with loops for f32 and for bf16, but for no mixture of them.
 template <KernelFactory* kMake>
@@ -108,7 +22,7 @@ std::unique_ptr<CpuKernel> WideningTheRest(const KernelSpec& spec, const Context
 
 constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kElementwise, MakeElementwise},
-    {&ops::kElementwiseGroup, MakeElementwiseGroup},
+    {&ops::kElementwiseGroup, MakeElementwise},
     {&ops::kReduceSum, MakeReduceSum},
     {&ops::kReduceMax, MakeReduceMax},
     {&ops::kSlice, MakeSlice},
@@ -119,12 +33,12 @@ constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
     {&ops::kCumSum, MakeCumSum},
     {&ops::kIota, MakeIota},
     {&ops::kRandom, MakeRandom},
-    {&ops::kMatMul, MakeProductOrZeros},
+    {&ops::kMatMul, MakeProduct},
     {&ops::kGroupedMatMul, MakeGroupedMatMul},
     {&ops::kPack, MakePack},
-    {&ops::kConv, MakeProductOrZeros},
-    {&ops::kConvGradInput, MakeProductOrZeros},
-    {&ops::kConvGradWeight, MakeProductOrZeros},
+    {&ops::kConv, MakeProduct},
+    {&ops::kConvGradInput, MakeProduct},
+    {&ops::kConvGradWeight, MakeProduct},
     {&ops::kMaxPool, WideningTheRest<MakeMaxPool>},
     {&ops::kMaxPoolGrad, WideningTheRest<MakeMaxPoolGrad>},
     {&ops::kUpsample, MakeUpsample},

@@ -1,5 +1,6 @@
-#include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/packing.h"
+
+#include "kernels/cpu/direct_conv.h"
 #include "kernels/cpu/winograd_conv.h"
 
 namespace sluice::cpu {
