@@ -33,4 +33,15 @@ std::vector<Shape> StartsOfParts(const KernelSpec& concat) {
   return starts;
 }
 
+BoxLoops IotaLoops(const KernelSpec& iota) {
+  Strides strides(iota.outputs[0].shape.size());
+  strides[iota.attrs.Int("axis")] = 1;
+  return {CollapseLoops(iota.outputs[0], {strides}), iota.attrs.Int("start")};
+}
+
+BoxLoops RandomLoops(const KernelSpec& random) {
+  return LoopsOverBox(random.outputs[0], {.shape = random.attrs.Ints("whole_shape")},
+                      random.attrs.Ints("starts"));
+}
+
 }  // namespace sluice

@@ -1,10 +1,11 @@
-// The geometry of gather, scatter, cumsum, pad and concat, which both back ends share.
+// The geometry of gather, scatter, cumsum, concat, iota and random, which both back ends share.
 #pragma once
 
 #include <vector>
 
 #include "core/kernel_spec.h"
 #include "kernels/indexing_math.h"
+#include "kernels/iteration.h"
 
 namespace sluice {
 
@@ -18,5 +19,10 @@ Update UpdateOf(const KernelSpec& scatter);
 
 // Where each input of a concat begins in its output.
 std::vector<Shape> StartsOfParts(const KernelSpec& concat);
+
+// An element's offset is its value.
+BoxLoops IotaLoops(const KernelSpec& iota);
+// An element's offset is its row-major index in the whole tensor, of which this rank may make only a share.
+BoxLoops RandomLoops(const KernelSpec& random);
 
 }  // namespace sluice

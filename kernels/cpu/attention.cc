@@ -203,7 +203,7 @@ class AttentionKernel final : public AttentionBase {
   AttentionKernel(const KernelSpec& spec, const Context& context) : AttentionBase(spec, context, 8) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    ForEachPiece(args, 3, [&](Worker& worker) {
+    ForEachPiece(args, /*step_input=*/3, [&](Worker& worker) {
       for (int64_t query = 0; query < geometry().queries; query += kBlock) {
         if (worker.piece.Owns(query)) Attend(worker, BlockAt(query, geometry().queries));
       }
@@ -242,7 +242,7 @@ class AttentionGradKernel final : public AttentionBase {
         score_grads_(ReserveBlock()) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    ForEachPiece(args, 6, [&](Worker& worker) {
+    ForEachPiece(args, /*step_input=*/6, [&](Worker& worker) {
       float* dk = key_grads_.In(args, worker.part);
       float* dv = value_grads_.In(args, worker.part);
       for (float* grads : {dk, dv}) std::fill_n(grads, geometry().keys * pitch(), 0.0F);

@@ -375,8 +375,8 @@ class DirectConv final : public PackingKernel {
   bool gradient_;
   ConvOptions options_;
   int64_t channels_;  // Of the images that are read, in words.
-  int64_t columns_;   // The result's channels, then its pixels.
-  int64_t height_;
+  int64_t columns_;   // The result's channels.
+  int64_t height_;    // The result's pixels.
   int64_t width_;
   std::vector<Phase> phases_;
   int parts_ = 1;

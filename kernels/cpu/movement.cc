@@ -91,13 +91,6 @@ class PlaceKernel final : public CpuKernel {
   bool has_gaps_ = false;
 };
 
-// An element's value is its offset in a whole that advances along the one axis only.
-BoxLoops IotaLoops(const KernelSpec& spec) {
-  Strides strides(spec.outputs[0].shape.size());
-  strides[spec.attrs.Int("axis")] = 1;
-  return {CollapseLoops(spec.outputs[0], {strides}), spec.attrs.Int("start")};
-}
-
 class IotaKernel final : public BoxKernel {
  public:
   IotaKernel(const KernelSpec& spec, const Context& context) : BoxKernel(IotaLoops(spec), context) {}
@@ -116,9 +109,7 @@ class IotaKernel final : public BoxKernel {
 class RandomKernel final : public BoxKernel {
  public:
   RandomKernel(const KernelSpec& spec, const Context& context)
-      : BoxKernel(LoopsOverBox(spec.outputs[0], {.shape = spec.attrs.Ints("whole_shape")},
-                               spec.attrs.Ints("starts")),
-                  context),
+      : BoxKernel(RandomLoops(spec), context),
         key_(spec.attrs.Int("key")),
         normal_(spec.attrs.Int("normal") != 0) {}
 

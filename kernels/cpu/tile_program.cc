@@ -92,7 +92,7 @@ class Compiler {
     const Strides& strides = program_.nest.strides[input];
     const auto is_zero = [](int64_t stride) { return stride == 0; };
     Value raw{input, Level::kTile, HeldAsFloat(dtype)};
-    if (IsDense(strides)) {
+    if (strides == TensorType{.shape = program_.nest.sizes}.strides()) {
       program_.streamed.push_back(input);
     } else {
       if (std::ranges::all_of(strides, is_zero)) {
@@ -104,14 +104,6 @@ class Compiler {
     }
     if (dtype == DType::kF32 || dtype == DType::kI64) return raw;
     return Emit(loops_.load(dtype), {raw}, raw.is_float);
-  }
-
-  bool IsDense(const Strides& strides) const {
-    int64_t dense = 1;
-    for (size_t level = strides.size(); level-- > 0; dense *= program_.nest.sizes[level]) {
-      if (strides[level] != dense) return false;
-    }
-    return true;
   }
 
   Value Translate(const Instr& instr, const std::vector<Value>& values) {

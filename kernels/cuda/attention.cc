@@ -41,7 +41,7 @@ absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
   described.y.strides = HeadStridesOf(preparation.spec.outputs[0]);
   return [described](CudaStream& stream, const KernelArgs& args) {
     Attend operands = described;
-    Bind(operands, args, args.outputs, 3);
+    Bind(operands, args, args.outputs, /*step=*/3);
     return Launch(operands, BlocksOf(operands), stream);
   };
 }
@@ -58,7 +58,7 @@ absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
   described.dv.strides = HeadStridesOf(spec.outputs[2]);
   return [described, queries = spec.inputs[4].size()](CudaStream& stream, const KernelArgs& args) {
     AttentionGradOperands operands = described;
-    Bind(operands, args, args.inputs.subspan(3), 6);
+    Bind(operands, args, args.inputs.subspan(3), /*step=*/6);
     operands.dy.data = args.inputs[5];
     operands.dq.data = args.outputs[0];
     operands.dk.data = args.outputs[1];

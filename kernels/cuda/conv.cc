@@ -90,7 +90,7 @@ absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation
 absl::StatusOr<Launcher> FindEngine(const Preparation& preparation, const Direction& direction) {
   ASSIGN_OR_RETURN(std::vector<Candidate> engines, EnginesFor(preparation, direction));
   absl::StatusOr<Launcher> launcher = Fastest(preparation, CudnnName(), std::move(engines), std::nullopt);
-  if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
+  if (IsFinal(launcher.status())) return launcher;
   return Annotate(absl::StrCat("cuDNN has no deterministic ", NameOf(preparation.spec.inputs[0].dtype),
                                " engine for this convolution within ",
                                FormatBytes(preparation.workspace_bytes), " of workspace"),

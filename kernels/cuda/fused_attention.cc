@@ -110,7 +110,7 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
   const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
   // Not timed: each of these engines is compiled as its plan is built.
   absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
-  if (launcher.ok() || absl::IsResourceExhausted(launcher.status())) return launcher;
+  if (IsFinal(launcher.status())) return launcher;
   // The command shows no lower severity.
   LOG(ERROR) << "cuDNN does not run " << preparation.spec.op << " of " << ToString(preparation.spec.inputs[0])
              << ", so a slower kernel does: " << launcher.status().message();

@@ -73,19 +73,15 @@ absl::StatusOr<Launcher> PrepareConcat(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareIota(const Preparation& preparation) {
-  const KernelSpec& spec = preparation.spec;
-  Strides steps(spec.outputs[0].shape.size());
-  steps[spec.attrs.Int("axis")] = 1;
-  const LoopNest nest = CollapseLoops(spec.outputs[0], {steps});
-  Iota kernel{.count = nest.size(), .start = spec.attrs.Int("start")};
+  const auto [nest, start] = IotaLoops(preparation.spec);
+  Iota kernel{.count = nest.size(), .start = start};
   ASSIGN_OR_RETURN(kernel.index_on_axis, MakeIndexMap(nest.sizes, nest.strides[0]));
   return Generate(kernel, EntryOf<Iota, 1>());
 }
 
 absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  const BoxLoops elements =
-      LoopsOverBox(spec.outputs[0], {DType::kF32, spec.attrs.Ints("whole_shape")}, spec.attrs.Ints("starts"));
+  const BoxLoops elements = RandomLoops(spec);
   const int lanes = LanesFor(spec, DType::kF32, GrainOf(elements));
   const BoxLoops place = InPacks(elements, lanes);
   Random kernel{.count = place.loops.size(),

@@ -40,9 +40,6 @@ class Choices {
   std::map<std::pair<std::optional<std::string>, std::string>, std::optional<std::string>> names_;
 };
 
-// No other candidate would fare better after this.
-bool IsFinal(const absl::Status& status) { return status.ok() || absl::IsResourceExhausted(status); }
-
 absl::Status NoneRuns(const absl::Status& first_refusal) {
   if (first_refusal.ok()) return Failed("the library suggests nothing");
   return Annotate("its first suggestion was refused", first_refusal);

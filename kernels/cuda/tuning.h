@@ -17,6 +17,9 @@ struct Candidate {
   std::function<absl::StatusOr<Launcher>()> prepare;
 };
 
+// Success, or a want of memory: no other candidate would fare better.
+inline bool IsFinal(const absl::Status& status) { return status.ok() || absl::IsResourceExhausted(status); }
+
 // The first that survives a trial run. Heuristics suggest some that fail only then.
 absl::StatusOr<Launcher> FirstThatRuns(const Preparation& preparation,
                                        const std::vector<Candidate>& candidates);
