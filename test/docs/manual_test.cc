@@ -26,6 +26,16 @@ const sluice::CustomOp kRound{
           return sluice::Gradients{dy};  // Straight through.
         }};
 
+std::optional<Checkpoint> RestoreAndSave(Program& program) {
+  absl::StatusOr<std::optional<sluice::Checkpoint>> found =
+      program.Restore("checkpoints");  // step, notes, skipped
+  absl::Status started = program.Save("checkpoints", {.keep = 2, .notes = {{"epoch", "3"}}});
+  absl::Status finished = program.Wait();
+  Must(started);
+  Must(finished);
+  return Must(found);
+}
+
 // The pages' paths are relative.
 class Manual : public testing::Test {
  protected:
@@ -58,16 +68,7 @@ TEST_F(Manual, TrainsAndSaves) {
   absl::StatusOr<sluice::Results> results = program->Step({{"image", images}, {"label", labels}});
   absl::StatusOr<double> loss = results->Number("loss");  // Only reading waits for the step.
   EXPECT_NEAR(Must(loss), std::log(10), 0.2);
-  const auto save = [](Program& program) {
-    absl::StatusOr<std::optional<sluice::Checkpoint>> found =
-        program.Restore("checkpoints");  // step, notes, skipped
-    absl::Status started = program.Save("checkpoints", {.keep = 2, .notes = {{"epoch", "3"}}});
-    absl::Status finished = program.Wait();
-    Must(started);
-    Must(finished);
-    return Must(found);
-  };
-  EXPECT_FALSE(save(*program).has_value());
+  EXPECT_FALSE(RestoreAndSave(*program).has_value());
   Must(program->Step({{"image", images}, {"label", labels}}));
   EXPECT_EQ(Must(program->Restore("checkpoints")).value_or(Checkpoint()).notes.at("epoch"), "3");
 }
