@@ -12,6 +12,11 @@ namespace {
 
 using ops::Scalars;
 
+bool Holds(DType dtype, double number) {
+  if (dtype == DType::kBool) return number == 0 || number == 1;
+  return IsFloat(dtype) || (number == std::floor(number) && std::abs(number) <= 0x1p53);
+}
+
 // Numbers become constants in the formula, of the type of the last tensor from `first_typed` on.
 Value Elementwise(const std::vector<Operand>& operands, const std::function<Scalar(const Scalars&)>& formula,
                   size_t first_typed = 0) {
@@ -29,7 +34,7 @@ Value Elementwise(const std::vector<Operand>& operands, const std::function<Scal
     auto next = tensors.begin();
     for (const Operand& operand : operands) {
       const double number = operand.number.value_or(0);
-      if (!IsFloat(number_type) && (number != std::floor(number) || std::abs(number) > 0x1p53)) {
+      if (!Holds(number_type, number)) {
         recorder.Refuse("the number ", number, " cannot be ", NameOf(number_type),
                         " like the tensor beside it; cast that to f32");
       }

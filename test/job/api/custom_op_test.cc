@@ -151,6 +151,8 @@ TEST(CustomOp, MistakesAreNamed) {
   CustomOp comparing = giving([](Value dy) { return Gradients{dy}; });
   comparing.forward = [](const Values& x) { return Less(x[0], 0); };
   EXPECT_TRUE(refused(comparing, "gives bool"));
+  comparing.forward = [](const Values& x) { return Equal(Less(x[0], 0), 2); };
+  EXPECT_TRUE(Refused(JobOf(comparing).Compile().status(), {"the number 2 cannot be bool"}));
   EXPECT_TRUE(Refused(JobOf(giving([](Value) { return Gradients{std::nullopt}; })).Compile().status(),
                       {"nothing to train"}));
 
