@@ -1,9 +1,12 @@
 #include "comm/ucc_library.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <initializer_list>
+#include <string>
 #include <utility>
 
 #include "core/status.h"
@@ -67,11 +70,22 @@ void Choose(Transports transports) {
   setenv("UCX_MODULES", local ? "^cuda,ib,rdmacm,cma" : "^cuda,rdmacm,cma", /*replace=*/0);
 }
 
+// An installed engine has UCC in sluice/ beside it. The engine's own search path would find that, but is not
+// used when a sanitizer's runtime makes the call to dlopen.
+std::string UccFile() {
+  constexpr const char* kName = "libucc.so.1";
+  Dl_info engine{};
+  if (dladdr(reinterpret_cast<void*>(&UccFile), &engine) == 0) return kName;
+  const std::filesystem::path installed =
+      std::filesystem::path(engine.dli_fname).replace_filename("sluice") / kName;
+  return access(installed.c_str(), F_OK) == 0 ? installed.string() : kName;
+}
+
 absl::StatusOr<UccLibrary> Load(Transports transports) {
   Choose(transports);
   for (const auto& [name, value] : kRequired) setenv(name, value, /*replace=*/1);
   for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
-  void* handle = dlopen("libucc.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* handle = dlopen(UccFile().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) return Failed("cannot load UCC, which CPU ranks exchange tensors over: ", dlerror());
 
   UccLibrary library{};

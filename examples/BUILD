@@ -15,3 +15,10 @@ cc_binary(
         "@env//:zlib",
     ],
 )
+
+# Users build it with CMake.
+cc_binary(
+    name = "fit_wave",
+    srcs = ["cmake/fit_wave.cc"],
+    deps = ["//:sluice"],
+)

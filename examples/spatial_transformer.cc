@@ -12,7 +12,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "job/sluice.h"
+#include "sluice/sluice.h"
 
 namespace {
 

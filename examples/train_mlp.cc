@@ -5,7 +5,7 @@
 #include <iostream>
 #include <random>
 
-#include "job/sluice.h"
+#include "sluice/sluice.h"
 
 namespace {
 

@@ -34,8 +34,15 @@ def _headers_impl(ctx):
 # The headers of `deps` without their code, for what gets that code from libsluice.so.
 headers_only = rule(implementation = _headers_impl, attrs = {"deps": attr.label_list(providers = [CcInfo])})
 
-def shared_engine(name, deps, **kwargs):
-    """Links `deps` into lib<name>.so, and offers it with their headers as `name`."""
+def shared_engine(name, header, deps, **kwargs):
+    """Links `deps` into lib<name>.so, and offers it with their headers as `name`.
+
+    Args:
+      name: Of the target, and of the library.
+      header: Programs include this one as "<name>/<name>.h", as they do the installed one.
+      deps: The parts of the library.
+      **kwargs: For both targets.
+    """
     library = "lib%s.so" % name
     native.cc_binary(
         name = library,
@@ -45,9 +52,15 @@ def shared_engine(name, deps, **kwargs):
         **kwargs
     )
     headers_only(name = name + "_headers", deps = deps)
+    native.genrule(
+        name = name + "_include",
+        outs = ["%s/%s.h" % (name, name)],
+        cmd = "echo '#include \"%s\"  // IWYU pragma: export' >$@" % header,
+    )
     native.cc_library(
         name = name,
         srcs = [library],
+        hdrs = [name + "_include"],
         linkopts = [
             # A program that is copied out of Bazel's tree finds the library beside itself.
             "-Wl,-rpath,$$ORIGIN",

@@ -11,6 +11,12 @@ die() {
   exit 1
 }
 
+# For wrong arguments, with the command's own exit status.
+refuse() {
+  say "$@"
+  exit 2
+}
+
 # locked NAME COMMAND...: runs the command while no other process runs one under that name.
 locked() {
   mkdir -p "$cache" || die "cannot create $cache; set SLUICE_CACHE to a folder that you can write"
