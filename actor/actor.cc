@@ -45,11 +45,7 @@ std::vector<Message> MessagesOf(const Instruction& instruction, std::span<void* 
   return messages;
 }
 
-// Bools are summed only where one rank at most has a 1.
-DType SummedType(const Instruction& instruction) {
-  const auto stored = static_cast<DType>(instruction.inputs(0).dtype());
-  return stored == DType::kBool ? DType::kU8 : stored;
-}
+DType SummedType(const Instruction& instruction) { return static_cast<DType>(instruction.inputs(0).dtype()); }
 
 // An exception that left a lane's thread would end the process.
 absl::Status Call(const HostCallback& callback, std::span<void* const> buffers) {
@@ -57,6 +53,8 @@ absl::Status Call(const HostCallback& callback, std::span<void* const> buffers) 
     return callback ? callback(buffers) : absl::OkStatus();
   } catch (const std::exception& error) {
     return Failed("a step's callback threw: ", error.what());
+  } catch (...) {
+    return Failed("a step's callback threw something that is no std::exception");
   }
 }
 

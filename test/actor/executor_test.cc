@@ -160,6 +160,14 @@ TEST_F(Runtime, EachStepGetsItsOwnBatchAndMakesNothing) {
   EXPECT_EQ(script_.resources_made, made);
 }
 
+TEST_F(Runtime, WhateverACallbackThrowsBecomesAnError) {
+  struct Unknown {};
+  Start();
+  const absl::Status status = Submit(1, []() -> absl::Status { throw Unknown(); });
+  EXPECT_EQ(status, Failed("a step's callback threw something that is no std::exception"));
+  EXPECT_EQ(ended_, 1);
+}
+
 TEST_F(Runtime, LaterBatchesAreLoadedAndCopiedDuringCompute) {
   script_.on_copy = [&] { return ++other_calls_, absl::OkStatus(); };
   script_.on_matmul = [&] { return Until([&] { return loaded_ >= 3 && other_calls_ >= 2; }); };
