@@ -15,7 +15,8 @@ namespace {
 using ops::Scalars;
 
 absl::Status AtLeast(std::string_view name, double value, double least) {
-  if (std::isfinite(value) && value >= least) return absl::OkStatus();
+  if (!std::isfinite(value)) return Invalid(name, " is ", value, ", but must be finite and at least ", least);
+  if (value >= least) return absl::OkStatus();
   return Invalid(name, " is ", value, ", but must be at least ", least);
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "test/scheduler/small_graph.h"
 
@@ -89,6 +90,12 @@ TEST_F(Passes, AutodiffSkipsInputsAndFrozenLayers) {
   EXPECT_EQ(Count(plan, "matmul"), 3 + 1);
   EXPECT_EQ(std::ranges::count(plan.variables(), true, &plan::Variable::has_after), 3)
       << "w2, its momentum, the step";
+}
+
+TEST_F(Passes, OptimizerSaysWhyAnInfiniteRateIsWrong) {
+  const Training training{.optimizer = Sgd{.lr = std::numeric_limits<double>::infinity()}};
+  AddOptimizer(graph_, training, Precision::kF32, {});
+  EXPECT_EQ(graph_.status().message(), "optimizer: lr is inf, but must be finite and at least 0");
 }
 
 TEST_F(Passes, PlacementSplitsTheBatchAndSumsWhatIsPartial) {
