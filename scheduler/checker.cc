@@ -8,7 +8,7 @@
 #include "core/op.h"
 #include "core/status.h"
 #include "core/target.h"
-#include "scheduler/conversation.h"
+#include "scheduler/collective_check.h"
 #include "scheduler/shadow_memory.h"
 
 namespace sluice {

@@ -33,9 +33,6 @@ struct Conversation {
   std::vector<std::string> texts;
 };
 
-// Part of CheckPlan: the operands are what the attributes and the rank's place in the mesh call for.
-absl::Status CheckCollective(const Plan& plan, const plan::Instruction& instruction);
-
 // For a plan that has passed CheckPlan.
 Conversation ConversationOf(const Plan& plan);
 
