@@ -2,7 +2,6 @@
 #include <sys/socket.h>
 
 #include <cstdlib>
-#include <functional>
 #include <string>
 #include <string_view>
 
@@ -10,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "comm/peers.h"
+#include "core/hash.h"
 #include "core/mesh.h"
 #include "core/status.h"
 
@@ -156,10 +156,8 @@ absl::StatusOr<std::string> MasterAddress(const Variables& names, bool spans_hos
 }
 
 absl::StatusOr<int> MasterPort(const Variables& names, const std::string& job) {
-  if (!IsSet("MASTER_PORT") && !job.empty()) {
-    // Unlike Abseil's, this hash is the same in every process.
-    return kFirstDerivedPort + static_cast<int>(std::hash<std::string>()(job) % kDerivedPorts);
-  }
+  if (!IsSet("MASTER_PORT") && !job.empty())
+    return kFirstDerivedPort + static_cast<int>(StableHash(job) % kDerivedPorts);
   RETURN_IF_ERROR(RequireBeside("MASTER_PORT", names.size));
   return Number("MASTER_PORT", 1, kMaxPort);
 }

@@ -38,9 +38,7 @@ class TcpPeers final : public BroadcastPeers {
   ~TcpPeers() override {
     {
       const std::lock_guard lock(mutex_);
-      const Frame goodbye{Frame::Type::kGoodbye, rank()};
-      SendToOthers(goodbye);
-      Deliver(goodbye);
+      SendToAll({Frame::Type::kGoodbye, rank()});
     }
     eventfd_write(wake_.get(), 1);
     if (thread_.joinable()) thread_.join();
@@ -151,15 +149,16 @@ class TcpPeers final : public BroadcastPeers {
 
   void Broadcast(const Frame& frame) override {
     const std::lock_guard lock(mutex_);
-    SendToOthers(frame);
-    Deliver(frame);
+    SendToAll(frame);
     eventfd_write(wake_.get(), 1);
   }
 
   // Fail, for those who hold the lock.
   void Report(const absl::Status& failure) {
-    if (!status().ok()) return;
-    const Frame frame = FailureFrame(rank(), failure);
+    if (status().ok()) SendToAll(FailureFrame(rank(), failure));
+  }
+
+  void SendToAll(const Frame& frame) {
     SendToOthers(frame);
     Deliver(frame);
   }

@@ -23,19 +23,13 @@ constexpr int64_t kGroupsWanted = 4;
 constexpr int64_t kMinHeldBytes = int64_t{64} << 10;
 constexpr int64_t kMaxHeldBytes = int64_t{25} << 20;
 
-bool LieAlike(const TensorType& a, const TensorType& b) {
-  if (a.shape != b.shape) return false;
-  const std::vector<int64_t> a_strides = a.strides();
-  const std::vector<int64_t> b_strides = b.strides();
-  return std::ranges::all_of(std::views::iota(int64_t{0}, a.rank()), [&](int64_t axis) {
-    return a.shape[axis] == 1 || a_strides[axis] == b_strides[axis];
-  });
-}
-
 bool CanBeMember(const Graph& graph, const Node& node) {
   if (node.op != &ops::kElementwise || node.inputs.empty() || node.origin.rate != Rate::kStep) return false;
   const TensorType& output = graph.info(node.outputs[0]).type;
-  const auto is_whole = [&](ValueId input) { return LieAlike(graph.info(input).type, output); };
+  const auto is_whole = [&](ValueId input) {
+    const TensorType& type = graph.info(input).type;
+    return type.shape == output.shape && type.SameOrderAs(output.layout);
+  };
   if (output.size() == 1) return is_whole(node.inputs[0]);
   return std::ranges::any_of(node.inputs, is_whole) && std::ranges::all_of(node.inputs, [&](ValueId input) {
            return is_whole(input) || graph.info(input).type.size() == 1;

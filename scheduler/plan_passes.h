@@ -23,7 +23,7 @@ struct Lifetime {
   int last = 0;
 };
 // Offsets for the blocks: largest first, each in the lowest gap among those that are alive with it. In
-// packing.cc.
+// lifetimes.cc.
 std::vector<int64_t> PackLifetimes(const std::vector<Lifetime>& blocks);
 
 }  // namespace sluice
