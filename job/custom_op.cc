@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "core/ops/given_gradient.h"
 #include "core/ops/ops.h"
 #include "job/recorder.h"
@@ -130,6 +131,8 @@ class Call {
       given.results.push_back(
           gradient ? Fitted(AsOneExpression(graph_, first, recorder_.Id(*gradient)), inputs, i) : kNoValue);
     }
+    if (std::ranges::count(graph_.nodes | std::views::drop(first), &ops::kOnStage, &Node::op) > 0)
+      Refuse("calls OnStage in its gradient, which always runs on the stage of its result");
     given.constants = RequireClosed("gradient", first, given.arguments, given.results);
     std::ranges::move(graph_.nodes | std::views::drop(first), std::back_inserter(given.nodes));
     graph_.nodes.resize(first);

@@ -209,8 +209,9 @@ absl::Status Recorder::GiveToEvaluator(ValueId unknown) {
       variable != graph_.variables.end()) {
     return Invalid("it depends on the weight ", variable->name, ", which may change");
   }
-  const std::string name =
-      std::ranges::find(inputs_, unknown, [](const auto& input) { return input.second; })->first;
+  const auto input = std::ranges::find(inputs_, unknown, [](const auto& each) { return each.second; });
+  if (input == inputs_.end()) return Invalid("it depends on an argument of an op's gradient");
+  const std::string& name = input->first;
   if (example_ != nullptr) example_->bound.insert(name);
   if (example_ == nullptr || example_->tensors == nullptr)
     return Invalid("it depends on the values of the input \"", name, "\", which only a predictor allows");

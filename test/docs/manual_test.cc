@@ -15,7 +15,7 @@ sluice::Outputs Net(const sluice::Scope& scope, const sluice::Inputs& in) {
 }
 
 const sluice::CustomOp kMish{.name = "mish", .forward = [](const std::vector<sluice::Value>& x) {
-                               return x[0] * Tanh(Log(1 + Exp(x[0])));
+                               return x[0] * Tanh(Log(1 + Exp(Minimum(x[0], 20))));
                              }};
 
 const sluice::CustomOp kRound{

@@ -148,6 +148,7 @@ TEST(CustomOp, MistakesAreNamed) {
   EXPECT_TRUE(refused(giving([](Value dy) { return Gradients{dy, dy}; }), "for each input: 1, not 2"));
   EXPECT_TRUE(refused(giving([](Value dy) { return Gradients{Slice(dy, 0, 0, 2)}; }), "[2] to its input 0"));
   EXPECT_TRUE(refused(giving([](Value dy) { return Gradients{Cast(dy, DType::kF16)}; }), "gradient f16"));
+  EXPECT_TRUE(refused(giving([](Value dy) { return Gradients{OnStage(dy, 0)}; }), "OnStage in its gradient"));
   CustomOp comparing = giving([](Value dy) { return Gradients{dy}; });
   comparing.forward = [](const Values& x) { return Less(x[0], 0); };
   EXPECT_TRUE(refused(comparing, "gives bool"));
