@@ -1,7 +1,6 @@
 #include "job/job_compiler.h"
 
 #include <algorithm>
-#include <set>
 
 #include "absl/strings/str_format.h"
 #include "core/hash.h"
@@ -13,8 +12,6 @@
 
 namespace sluice {
 namespace {
-
-constexpr int kMaxThreads = 4096;
 
 std::string_view BytesOf(const Tensor& tensor) {
   return {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
@@ -61,58 +58,7 @@ void MarkReadInputs(const Plan& plan, std::vector<Port>& inputs) {
   }
 }
 
-absl::Status CheckBatchAxis(const std::vector<InputSpec>& inputs) {
-  for (const InputSpec& input : inputs) {
-    if (input.shape.empty())
-      return Invalid("the input \"", input.name, "\" is a scalar, but its axis 0 must be the batch");
-    if (input.shape[0] != inputs[0].shape[0]) {
-      return Invalid("the inputs \"", inputs[0].name, "\" ", ToString(inputs[0].shape), " and \"", input.name,
-                     "\" ", ToString(input.shape), " must have one batch size on axis 0");
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckSettings(const JobSpec& spec) {
-  if (!spec.model) return Invalid("the job has no model function");
-  std::set<std::string> names;
-  for (const InputSpec& input : spec.inputs) {
-    if (!names.insert(input.name).second) return Invalid("the input \"", input.name, "\" is declared twice");
-  }
-  if (!spec.trains() && (spec.training.max_gradient_norm || !spec.training.frozen.empty())) {
-    return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
-  }
-  if (const int threads = spec.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
-    return Invalid("threads is ", threads, ", but must be from 1 to ", kMaxThreads);
-  }
-  if (const double seconds = spec.timeout_seconds.value_or(1); !(seconds > 0)) {
-    return Invalid("the timeout is ", seconds, " s, but must be above 0");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
-
-absl::Status CheckSpec(const JobSpec& spec) {
-  RETURN_IF_ERROR(CheckSettings(spec));
-  return CheckBatchAxis(spec.inputs);
-}
-
-absl::Status CheckPredictorSpec(const JobSpec& spec) {
-  RETURN_IF_ERROR(CheckSettings(spec));
-  const std::pair<bool, std::string_view> for_programs[] = {
-      {spec.trains(), "Minimize"},
-      {!spec.prepared.empty(), "Prepare"},
-      {spec.sync_batch_norm, "SyncBatchNorm"},
-      {spec.parallel != Parallel(), "Parallelize"},
-      {spec.trace, "Trace"},
-      {std::ranges::any_of(spec.inputs, [](const InputSpec& input) { return input.synthetic.has_value(); }),
-       "SyntheticInput"}};
-  for (const auto& [used, name] : for_programs) {
-    if (used) return Invalid("a predictor has no use for ", name, "; leave it out, or call Compile");
-  }
-  return absl::OkStatus();
-}
 
 std::vector<StepKind> KindsToPrepare(const JobSpec& spec) {
   std::vector<StepKind> kinds{{spec.trains() ? Mode::kTrain : Mode::kEvaluate, spec.batch()}};

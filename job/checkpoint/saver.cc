@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <condition_variable>
 #include <cstring>
 #include <mutex>
@@ -17,6 +16,7 @@
 #include "comm/peer_watch.h"
 #include "core/status.h"
 #include "job/checkpoint/archive.h"
+#include "job/checkpoint/soundness.h"
 #include "job/cluster_state.h"
 #include "job/files/safetensors_file.h"
 
@@ -29,24 +29,6 @@ constexpr auto kGraceAfterFailure = std::chrono::seconds(2);
 constexpr size_t kChunkBytes = size_t{1} << 20;
 
 std::atomic<FileSystem*> test_files = nullptr;
-
-template <typename Predicate>
-bool HasValue(const Tensor& tensor, Predicate predicate) {
-  if (!IsFloat(tensor.dtype())) return false;
-  const Tensor floats = tensor.Cast(DType::kF32);
-  // No early exit: nearly every tensor is read to its end anyway.
-  int found = 0;
-  for (const float value : floats.values<float>()) found |= predicate(value) ? 1 : 0;
-  return found != 0;
-}
-
-// A mask or a running minimum has infinities from the start, and they are no sign of divergence.
-bool HasDiverged(const Tensor& tensor, const Initializer& initializer) {
-  if (!HasValue(tensor, [](float value) { return !std::isfinite(value); })) return false;
-  return HasValue(tensor, [](float value) { return std::isnan(value); }) ||
-         !(std::isinf(initializer.offset) ||
-           HasValue(initializer.values, [](float value) { return std::isinf(value); }));
-}
 
 }  // namespace
 

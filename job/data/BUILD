@@ -12,6 +12,7 @@ engine_library(
         "image_names.h",
         "tar_reader.cc",
         "tar_reader.h",
+        "thread_team.cc",
         "tokens.cc",
         "webdataset.cc",
     ],
@@ -20,6 +21,7 @@ engine_library(
         "braces.h",
         "column.h",
         "image_set.h",
+        "thread_team.h",
     ],
     visibility = [
         "//job:__subpackages__",

@@ -1,12 +1,10 @@
 // WebDataset's tar shards. They are indexed, not streamed, so that ranks share them out sample by sample.
 #include <algorithm>
-#include <atomic>
 #include <filesystem>
 #include <limits>
 #include <map>
 #include <optional>
 #include <set>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -17,6 +15,7 @@
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"
 #include "job/data/tar_reader.h"
+#include "job/data/thread_team.h"
 #include "job/files/file_system.h"
 
 namespace sluice {
@@ -169,24 +168,12 @@ absl::Status IndexShard(Shard& shard) {
   return ShardIndexer(**file).Index(shard);
 }
 
-// The threads mostly wait for a disk. Shards are begun in order, so the error is always the first shard's
-// that has one.
+// The threads mostly wait for a disk.
 absl::Status IndexShards(std::vector<Shard>& shards) {
-  constexpr size_t kMaxThreads = 8;
-  std::vector<absl::Status> outcomes(shards.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < shards.size(); i = next++) {
-      outcomes[i] = IndexShard(shards[i]);
-      if (!outcomes[i].ok()) next = shards.size();
-    }
-  };
-  std::vector<std::thread> threads(std::min(kMaxThreads, shards.size()) - 1);
-  for (std::thread& thread : threads) thread = std::thread(work);
-  work();
-  for (std::thread& thread : threads) thread.join();
-  for (const absl::Status& outcome : outcomes) RETURN_IF_ERROR(outcome);
-  return absl::OkStatus();
+  constexpr int64_t kMaxThreads = 8;
+  ASSIGN_OR_RETURN(const std::unique_ptr<ThreadTeam> team,
+                   ThreadTeam::Start(static_cast<int>(std::min(kMaxThreads, std::ssize(shards)))));
+  return team->Run(std::ssize(shards), [&](int /*member*/, int64_t i) { return IndexShard(shards[i]); });
 }
 
 class WebDataset final : public ImageSet {

@@ -12,9 +12,15 @@ engine_library(
             "*.cc",
             "*.h",
         ],
-        exclude = ["model.h"],
+        exclude = [
+            "graph_hash.h",
+            "model.h",
+        ],
     ),
-    hdrs = ["model.h"],
+    hdrs = [
+        "graph_hash.h",
+        "model.h",
+    ],
     visibility = ["//job:__subpackages__"],
     deps = [
         ":onnx_proto",

@@ -2,8 +2,8 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 engine_library(
     name = "train",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob(["**/*.cc"]),
+    hdrs = glob(["**/*.h"]),
     visibility = ["//job:__pkg__"],
     deps = [
         "//core:tensor",

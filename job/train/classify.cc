@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/status.h"
+#include "core/tensor_type.h"
 #include "job/data/image_set.h"
 #include "job/files/file_system.h"
 #include "job/files/safetensors_file.h"
@@ -47,9 +48,9 @@ absl::Status Prepare(image::Preparer& preparer, const std::string& path, std::sp
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxImageBytes));
   std::vector<float> pixels(planes.size());
   RETURN_IF_ERROR(Annotate(path, preparer.Prepare(bytes, /*key=*/0, pixels.data())));
-  const size_t area = planes.size() / image::kChannels;
-  for (size_t i = 0; i < pixels.size(); ++i)
-    planes[i % image::kChannels * area + i / image::kChannels] = pixels[i];
+  const int64_t area = std::ssize(planes) / image::kChannels;
+  Relayout({DType::kF32, {1, image::kChannels, area}, Layout::ChannelsLast(3)}, pixels.data(), Layout(),
+           planes.data());
   return absl::OkStatus();
 }
 

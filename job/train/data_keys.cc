@@ -2,7 +2,7 @@
 
 #include "core/status.h"
 #include "job/train/image_settings.h"
-#include "job/train/sample_source.h"
+#include "job/train/sources/sample_source.h"
 
 namespace sluice {
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/status.h"
+#include "core/tensor_type.h"
 #include "job/train/data_keys.h"
 
 namespace sluice {
@@ -155,14 +156,7 @@ absl::StatusOr<Tensor> Dataset::FirstInputs() const {
   std::iota(samples.begin(), samples.end(), 0);
   RETURN_IF_ERROR(source_->Read(samples, 0, {{kInput, read}}));
   if (photos_ == nullptr) return inputs;
-  const int64_t pixels = shape[2] * shape[3];
-  const std::span<const float> from = read.values<float>();
-  int64_t i = 0;
-  for (float& value : inputs.values<float>()) {
-    const int64_t plane = i / pixels;
-    value = from[(plane / shape[1] * pixels + i % pixels) * shape[1] + plane % shape[1]];
-    ++i;
-  }
+  Relayout({DType::kF32, shape, Layout::ChannelsLast(shape.size())}, read.data(), Layout(), inputs.data());
   return inputs.Cast(input_type_);
 }
 

@@ -12,9 +12,9 @@
 #include "job/data/batches.h"
 #include "job/files/job_file.h"
 #include "job/program.h"
-#include "job/train/job_model.h"
-#include "job/train/photo_source.h"
-#include "job/train/sample_source.h"
+#include "job/train/model/job_model.h"
+#include "job/train/sources/photo_source.h"
+#include "job/train/sources/sample_source.h"
 
 namespace sluice {
 

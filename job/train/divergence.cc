@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
-#include <vector>
 
+#include "core/graph.h"
 #include "core/status.h"
-#include "job/onnx/network.h"
+#include "job/checkpoint/soundness.h"
 
 namespace sluice {
 namespace {
@@ -15,12 +15,6 @@ constexpr int64_t kPatience = 10;
 // f16 skips such steps unharmed, and 30 halvings take its loss scale from the first value to the least.
 constexpr int64_t kScaledPatience = 40;
 constexpr double kLeastLossScale = 0x1p-14;
-
-bool HasValue(const Tensor& tensor, int kind) {
-  const Tensor floats = tensor.Cast(DType::kF32);
-  return std::ranges::any_of(floats.values<float>(),
-                             [&](float value) { return std::fpclassify(value) == kind; });
-}
 
 }  // namespace
 
@@ -54,18 +48,19 @@ void DivergenceWatch::SeeBrokenWeights(int64_t step) {
 }
 
 bool AreSound(const Tensors& weights, const JobSetup& setup) {
-  std::vector<std::string> infinite;
-  for (const auto& [name, tensor] : weights) {
-    if (HasValue(tensor, FP_NAN)) return false;
-    if (HasValue(tensor, FP_INFINITE)) infinite.push_back(name);
+  Tensors suspects = weights;
+  std::erase_if(suspects, [](const auto& weight) { return !checkpoint::HasDiverged(weight.second, {}); });
+  if (suspects.empty()) return true;
+  const Batches& batches = setup.train().batches();
+  const absl::StatusOr<Graph> graph =
+      setup.model().Record(setup.train().InputShape(std::min(batches.batch, batches.samples)));
+  if (!graph.ok()) return false;
+  for (const Variable& variable : graph->variables) {
+    const auto found = suspects.find(variable.name);
+    if (found != suspects.end() && !checkpoint::HasDiverged(found->second, variable.initializer))
+      suspects.erase(found);
   }
-  // The built-in models begin with no infinities.
-  if (infinite.empty() || !setup.model().onnx()) return infinite.empty();
-  const absl::StatusOr<onnx::Network> network = onnx::ReadNetwork(setup.file().job.model().onnx().path());
-  return network.ok() && std::ranges::all_of(infinite, [&](const std::string& name) {
-           return network->initializers.contains(name) &&
-                  HasValue(network->initializers.at(name), FP_INFINITE);
-         });
+  return suspects.empty();
 }
 
 absl::StatusOr<std::string> FindCause(Program& program, const Dataset& data, int64_t done, int64_t suspect) {

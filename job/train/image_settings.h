@@ -8,7 +8,7 @@
 #include "job/files/job_file.h"
 #include "job/image/recipe.h"
 #include "job/program.h"
-#include "job/train/job_model.h"
+#include "job/train/model/job_model.h"
 
 namespace sluice {
 

@@ -9,7 +9,7 @@
 #include "job/train/classify.h"
 #include "job/train/commands.h"
 #include "job/train/dataset.h"
-#include "job/train/job_model.h"
+#include "job/train/model/job_model.h"
 #include "job/train/report.h"
 #include "job/train/run_folder.h"
 #include "job/train/timing.h"

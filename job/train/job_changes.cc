@@ -11,7 +11,7 @@
 #include "core/hash.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
-#include "job/train/graph_hash.h"
+#include "job/onnx/graph_hash.h"
 
 namespace sluice {
 namespace {

@@ -8,8 +8,7 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from harness import median_step_ms
-from pytorch_step import compiled_graphs, make_pacer, print_report, set_up_inductor, use_device
+from pytorch_step import compiled_graphs, make_pacer, print_report, set_up_inductor, time_steps, use_device
 from torch import nn
 from torch.nn import functional
 
@@ -91,10 +90,7 @@ def main() -> None:
     gpu = use_device(args.device, args.threads)
     if args.mode == "compile":
         set_up_inductor(args.threads)
-    step = make_step(args)
-    if args.steps == 0:
-        step()
-    step_ms = median_step_ms(step, args.steps) if args.steps else 0
+    step_ms = time_steps(make_step(args), args.steps)
     print_report(step_ms, gpu, **(compiled_graphs() if args.mode == "compile" else {}))
 
 

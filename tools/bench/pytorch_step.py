@@ -50,6 +50,14 @@ def make_pacer(device: str) -> Callable[[], None]:
     return wait_for_previous_step
 
 
+def time_steps(step: Callable[[], object], steps: int) -> float:
+    """With no steps to time, takes one all the same, to fill caches."""
+    if steps > 0:
+        return median_step_ms(step, steps)
+    step()
+    return 0
+
+
 def print_report(step_ms: float, gpu: str | None, **more: object) -> None:
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     report = {"step_ms": step_ms, "peak_rss_mb": peak_mb, "torch": torch.__version__, "gpu": gpu}
@@ -130,10 +138,7 @@ def main() -> None:
         set_up_inductor(args.threads)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
-    step = make_step(args)
-    if args.steps == 0:
-        step()
-    step_ms = median_step_ms(step, args.steps) if args.steps else 0
+    step_ms = time_steps(make_step(args), args.steps)
     if os.environ.get("RANK", "0") == "0":
         print_report(step_ms, gpu, **(compiled_graphs() if args.mode == "compile" else {}))
     if dist.is_initialized():

@@ -1,6 +1,4 @@
 // How long a save of ResNet-50 and its momentum holds training up, beside one that is waited for.
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <filesystem>
 #include <string>
@@ -8,6 +6,8 @@
 
 #include "core/status.h"
 #include "job/sluice.h"
+#include "job/train/report.h"
+#include "job/train/timing.h"
 
 namespace sluice {
 namespace {
@@ -18,16 +18,10 @@ constexpr int64_t kBatch = 4;
 
 // Adds the milliseconds that `work` takes to `times`.
 absl::Status Time(std::vector<double>& times, const std::function<absl::Status()>& work) {
-  const auto start = std::chrono::steady_clock::now();
+  Stopwatch clock;
   RETURN_IF_ERROR(work());
-  times.push_back(
-      std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+  times.push_back(clock.LapMilliseconds());
   return absl::OkStatus();
-}
-
-double Median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
 }
 
 absl::Status Measure(const std::string& folder) {

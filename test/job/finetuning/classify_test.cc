@@ -55,6 +55,8 @@ TEST_F(FineTuning, PrintsTheFiveLikeliestClassesByWhateverNamesThem) {
 
   WriteBytes("names.txt", "u\n\nv");
   EXPECT_TRUE(Refused(Infer(kPhoto, job, "model.yaml"), {"names.txt:2", "empty"}));
+  WriteBytes("names.txt", std::string("\xFF\xFEu\0\n\0v\0", 8));
+  EXPECT_TRUE(Refused(Infer(kPhoto, job, "model.yaml"), {"names.txt", "UTF-16"}));
   WriteBytes("names.txt", "u\nv");
   job.emplace_back("model.resnet.classes=6");
   EXPECT_TRUE(Refused(Infer(kPhoto, job, "model.yaml"), {"model.class_names", "2 names", "6 outputs"}));

@@ -1,6 +1,8 @@
 // `model: {onnx: ...}` in job files.
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "job/train/commands.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
@@ -69,6 +71,15 @@ TEST_F(OnnxJob, WeightsLoadOverTheFileAndConstantsTrainWhenNamed) {
   EXPECT_EQ(usual.at("temperature").At(0), 1);
   EXPECT_EQ(Must(train(1, "model.onnx.train=[temp*]")).at("temperature").At(0), 1 - 8);
   EXPECT_TRUE(Refused(train(3, "seed=0").status(), {"model.weights", "temperature differs"}));
+}
+
+// The masked class has the probability 0, so nothing moves.
+TEST_F(OnnxJob, AWeightThatBeganWithAnInfinityIsSavedWithIt) {
+  ModelFile file = ModelFile().Input("x", {-1, 2, -1});
+  Must(file.Store("mask", Tensor::Of<float>({2, 1}, {0, -INFINITY})).Node("Add", {"x", "mask"}).Load());
+  WriteData(3, {1, 3});
+  EXPECT_EQ(ValuesOf(Must(Train({"model.onnx.train=[mask]"})).at("mask")),
+            (std::vector<double>{0, -INFINITY}));
 }
 
 }  // namespace

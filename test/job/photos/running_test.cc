@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "absl/strings/str_split.h"
+#include "job/data/thread_team.h"
 #include "job/train/data_wait.h"
-#include "job/train/thread_team.h"
 #include "nlohmann/json.hpp"
 #include "test/job/photos/photo_job.h"
 

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "job/data/image_set.h"
-#include "job/train/photo_loader.h"
-#include "job/train/pixel_input.h"
-#include "job/train/sample_source.h"
+#include "job/train/sources/photo_loader.h"
+#include "job/train/sources/pixel_input.h"
+#include "job/train/sources/sample_source.h"
 
 namespace sluice {
 

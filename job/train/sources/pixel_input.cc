@@ -1,11 +1,11 @@
-#include "job/train/pixel_input.h"
+#include "job/train/sources/pixel_input.h"
 
 #include <vector>
 
 #include "core/ops/build.h"
 #include "job/ops.h"
 #include "job/recorder.h"
-#include "job/train/job_model.h"
+#include "job/train/model/job_model.h"
 
 namespace sluice {
 namespace {

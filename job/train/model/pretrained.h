@@ -36,7 +36,4 @@ struct Pretrained {
 void RecordClassNames(const std::vector<std::string>& names, Metadata& metadata);
 void RecordPreprocessing(const image::Recipe& recipe, Metadata& metadata);
 
-// UTF-8 on one line: the name itself, or else with C's escapes.
-std::string Printable(const std::string& name);
-
 }  // namespace sluice

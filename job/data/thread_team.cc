@@ -1,4 +1,4 @@
-#include "job/train/thread_team.h"
+#include "job/data/thread_team.h"
 
 #include <system_error>
 #include <utility>

@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/graph.h"
 #include "job/builder.h"
 #include "job/files/job_file.h"
 #include "job/onnx/model.h"
-#include "job/train/class_names.h"
 #include "job/train/commands.h"
-#include "job/train/pretrained.h"
+#include "job/train/model/class_names.h"
+#include "job/train/model/pretrained.h"
 
 namespace sluice {
 
@@ -51,6 +52,8 @@ class JobModel {
   std::optional<Shape> UsualSample() const;
   // In f32.
   Value operator()(const Scope& scope, Value input) const;
+  // The model alone, in evaluation, for a batch of this shape.
+  absl::StatusOr<Graph> Record(const Shape& batch) const;
   struct Sample {
     Shape output;
     std::optional<int64_t> vocabulary;  // The rows of the table that the inputs index, if they do.

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "job/files/job_file.h"
 #include "job/program.h"
-#include "job/train/job_model.h"
+#include "job/train/model/job_model.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "job/train/idx_transform.h"
+#include "job/train/sources/idx_transform.h"
 
 #include <cstring>
 

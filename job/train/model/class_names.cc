@@ -1,12 +1,17 @@
-#include "job/train/class_names.h"
+#include "job/train/model/class_names.h"
+
+#include <utf8_validity.h>
+
+#include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status.h"
 #include "job/data/image_set.h"
 #include "job/files/file_system.h"
-#include "job/train/pretrained.h"
 #include "job/train/report.h"
 
 namespace sluice {
@@ -17,6 +22,8 @@ constexpr int64_t kMaxNamesBytes = 64 << 20;
 absl::StatusOr<std::vector<std::string>> ReadNames(const std::string& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxNamesBytes));
+  if (absl::StrContains(text, '\0'))
+    return Invalid(path, " has zero bytes, as UTF-16 does, but must be text in UTF-8");
   std::vector<std::string> names =
       absl::StrSplit(absl::StripTrailingAsciiWhitespace(absl::StripPrefix(text, kByteOrderMark)), '\n');
   for (size_t i = 0; i < names.size(); ++i) {
@@ -67,6 +74,11 @@ std::optional<int> GivenClassCount(const config::Model& model) {
 
 int ClassCount(const config::Model& model) {
   return model.has_vit() ? model.vit().classes() : model.resnet().classes();
+}
+
+std::string Printable(const std::string& name) {
+  const bool plain = utf8_range::IsStructurallyValid(name) && std::ranges::none_of(name, absl::ascii_iscntrl);
+  return plain ? name : absl::CHexEscape(name);
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-#include "job/train/graph_hash.h"
+#include "job/onnx/graph_hash.h"
 
 #include <bit>
 #include <map>

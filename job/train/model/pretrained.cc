@@ -1,13 +1,12 @@
-#include "job/train/pretrained.h"
+#include "job/train/model/pretrained.h"
 
 #include <algorithm>
 #include <filesystem>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "job/files/schema.h"
+#include "job/train/model/class_names.h"
 #include "nlohmann/json.hpp"
 
 namespace sluice {
@@ -238,12 +237,6 @@ void RecordPreprocessing(const image::Recipe& recipe, Metadata& metadata) {
   // Any other size is the model's own.
   if (recipe.size.width == recipe.size.height) keys["size"] = recipe.size.width;
   metadata[kPreprocessing] = keys.dump();
-}
-
-std::string Printable(const std::string& name) {
-  const auto dump = [&](Json::error_handler_t faults) { return Json(name).dump(-1, ' ', false, faults); };
-  const bool is_utf8 = dump(Json::error_handler_t::ignore) == dump(Json::error_handler_t::replace);
-  return is_utf8 && std::ranges::none_of(name, absl::ascii_iscntrl) ? name : absl::CHexEscape(name);
 }
 
 }  // namespace sluice

@@ -1,7 +1,8 @@
-// The names that Hugging Face's transformers gives to the weights of a ResNet or a ViT. Ours are timm's.
+// The names that Hugging Face's transformers gives to the weights of our built-in models.
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,6 +13,7 @@ namespace sluice {
 // Without what DistributedDataParallel and torch.compile put before it.
 std::string Unwrapped(const std::string& name);
 
+// These four are for a ResNet or a ViT, whose names here are timm's.
 bool IsTransformersName(const std::string& name);
 // Those of the parts that make up one of our weights.
 std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit);
@@ -20,5 +22,13 @@ std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit)
 // message that lists such.
 absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit);
 Tensors ToTransformers(const Tensors& weights, bool is_vit);
+
+// GPT2LMHeadModel has its weights below this, and a second name for the embedding. GPT2Model, which the
+// published files hold, has neither.
+inline constexpr std::string_view kGpt2Body = "transformer.";
+// A word for the form that these names have, which is empty for GPT2LMHeadModel's.
+std::string Gpt2NamingOf(const Tensors& loaded);
+// Our weights in that form.
+Tensors WithGpt2Names(const Tensors& weights, const std::string& naming);
 
 }  // namespace sluice

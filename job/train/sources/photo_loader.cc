@@ -1,4 +1,4 @@
-#include "job/train/photo_loader.h"
+#include "job/train/sources/photo_loader.h"
 
 #include <cmath>
 #include <string>
@@ -6,8 +6,8 @@
 #include "core/status.h"
 #include "job/data/batches.h"
 #include "job/nn/losses.h"
-#include "job/train/job_model.h"
-#include "job/train/pixel_input.h"
+#include "job/train/model/job_model.h"
+#include "job/train/sources/pixel_input.h"
 
 namespace sluice {
 namespace {

@@ -27,4 +27,7 @@ std::string ClassCountKey(const config::Model& model);
 std::optional<int> GivenClassCount(const config::Model& model);
 int ClassCount(const config::Model& model);
 
+// UTF-8 on one line: the name itself, or else with C's escapes.
+std::string Printable(const std::string& name);
+
 }  // namespace sluice

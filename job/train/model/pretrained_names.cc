@@ -1,4 +1,4 @@
-#include "job/train/pretrained_names.h"
+#include "job/train/model/pretrained_names.h"
 
 #include <algorithm>
 #include <cstring>
@@ -47,6 +47,11 @@ constexpr Rule kVit[] = {
     {"norm.", "vit.layernorm."},
     {"head.", "classifier."},
 };
+
+constexpr char kGpt2Head[] = "lm_head.weight";
+// Checkpoints hold these words.
+constexpr char kBare[] = "bare";
+constexpr char kBareWithHead[] = "bare with head";
 
 std::span<const Rule> RulesOf(bool is_vit) { return is_vit ? std::span<const Rule>(kVit) : kResNet; }
 
@@ -161,6 +166,23 @@ Tensors ToTransformers(const Tensors& weights, bool is_vit) {
     for (int64_t i = 0; i < std::ssize(parts); ++i) theirs[parts[i]] = PartOf(tensor, i, std::ssize(parts));
   }
   return theirs;
+}
+
+std::string Gpt2NamingOf(const Tensors& loaded) {
+  const auto came_with = [&](std::string_view end) {
+    return std::ranges::any_of(loaded, [&](const auto& weight) { return weight.first.ends_with(end); });
+  };
+  if (came_with(absl::StrCat(kGpt2Body, "wpe.weight"))) return "";
+  return came_with(kGpt2Head) ? kBareWithHead : kBare;
+}
+
+Tensors WithGpt2Names(const Tensors& weights, const std::string& naming) {
+  const bool bare = !naming.empty();
+  Tensors named;
+  for (const auto& [name, tensor] : weights)
+    named.emplace(bare ? absl::StripPrefix(name, kGpt2Body) : name, tensor);
+  if (naming != kBare) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
+  return named;
 }
 
 }  // namespace sluice

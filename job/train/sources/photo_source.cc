@@ -1,4 +1,4 @@
-#include "job/train/photo_source.h"
+#include "job/train/sources/photo_source.h"
 
 #include <algorithm>
 #include <utility>

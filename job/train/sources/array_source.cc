@@ -5,8 +5,8 @@
 #include "core/status.h"
 #include "job/data/column.h"
 #include "job/nn/losses.h"
-#include "job/train/idx_transform.h"
-#include "job/train/sample_source.h"
+#include "job/train/sources/idx_transform.h"
+#include "job/train/sources/sample_source.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "job/train/sample_source.h"
+#include "job/train/sources/sample_source.h"
 
 #include <utility>
 

@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
 #include "job/data/image_set.h"
+#include "job/data/thread_team.h"
 #include "job/image/recipe.h"
-#include "job/train/thread_team.h"
 
 namespace sluice {
 

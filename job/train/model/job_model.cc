@@ -1,4 +1,4 @@
-#include "job/train/job_model.h"
+#include "job/train/model/job_model.h"
 
 #include <fnmatch.h>
 
@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
 #include "core/status.h"
 #include "job/files/safetensors.h"
 #include "job/models/models.h"
@@ -17,7 +16,7 @@
 #include "job/recorder.h"
 #include "job/train/data_keys.h"
 #include "job/train/interruption.h"
-#include "job/train/pretrained_names.h"
+#include "job/train/model/pretrained_names.h"
 #include "job/train/report.h"
 
 namespace sluice {
@@ -56,32 +55,8 @@ models::Gpt2Options Gpt2Of(const config::Gpt2& gpt2) {
           .dropout = gpt2.dropout()};
 }
 
-// Hugging Face's GPT2LMHeadModel has its weights below this, and a second name for the embedding. Its
-// GPT2Model, which the published files hold, has neither.
-constexpr std::string_view kGpt2Body = "transformer.";
-constexpr char kGpt2Head[] = "lm_head.weight";
-
-// Checkpoints hold these words.
-constexpr char kBare[] = "bare";
-constexpr char kBareWithHead[] = "bare with head";
+// A naming, beside those of GPT-2. Checkpoints hold this word.
 constexpr char kTransformers[] = "transformers";
-
-std::string Gpt2NamingOf(const Tensors& loaded) {
-  const auto came_with = [&](std::string_view end) {
-    return std::ranges::any_of(loaded, [&](const auto& weight) { return weight.first.ends_with(end); });
-  };
-  if (came_with(absl::StrCat(kGpt2Body, "wpe.weight"))) return "";
-  return came_with(kGpt2Head) ? kBareWithHead : kBare;
-}
-
-Tensors WithGpt2Names(const Tensors& weights, const std::string& naming) {
-  const bool bare = !naming.empty();
-  Tensors named;
-  for (const auto& [name, tensor] : weights)
-    named.emplace(bare ? absl::StripPrefix(name, kGpt2Body) : name, tensor);
-  if (naming != kBare) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
-  return named;
-}
 
 absl::Status CheckOne(std::string_view what, const std::vector<OnnxModel::Port>& ports) {
   if (ports.size() == 1) return absl::OkStatus();
@@ -227,6 +202,15 @@ Value JobModel::operator()(const Scope& scope, Value input) const {
   return models::Mlp(scope, input, {model.mlp().widths().begin(), model.mlp().widths().end()});
 }
 
+absl::StatusOr<Graph> JobModel::Record(const Shape& batch) const {
+  const auto forward = [&](const Scope& scope, const Inputs& inputs) {
+    return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
+  };
+  const JobSpec spec{
+      .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
+  return Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy());
+}
+
 absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
   const config::Model& model = file_->job.model();
   if (model.has_mlp()) {
@@ -235,12 +219,7 @@ absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
     return Sample{{outputs}};
   }
   if (model.has_resnet()) return Sample{{model.resnet().classes()}};
-  const auto forward = [&](const Scope& scope, const Inputs& inputs) {
-    return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
-  };
-  const JobSpec spec{
-      .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
-  ASSIGN_OR_RETURN(const Graph graph, Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy()));
+  ASSIGN_OR_RETURN(const Graph graph, Record(batch));
   const Shape shape = graph.shape(graph.outputs[0].value);
   if (shape.size() == 2) RETURN_IF_ERROR(CheckClassesFit(shape[1]));
   if (!shape.empty() && shape[0] == batch[0])
