@@ -16,6 +16,11 @@ engine_library(
 )
 
 engine_library(
+    name = "launch_variables",
+    hdrs = ["launch_variables.h"],
+)
+
+engine_library(
     name = "peer_watch",
     hdrs = ["peer_watch.h"],
     deps = ["//core:backend"],
@@ -31,6 +36,7 @@ engine_library(
         exclude = [
             "cpu_communicators.h",
             "frame.*",
+            "launch_variables.h",
             "peer_watch.h",
             "peers.h",
         ],
@@ -40,6 +46,7 @@ engine_library(
         "peers.h",
     ],
     implementation_deps = [
+        ":launch_variables",
         "@env//:crypto",
         "@env//:glog",
         # For its headers: libucc is opened at run time, and the linker drops it as unused.

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "comm/launch_variables.h"
 #include "comm/peers.h"
 #include "core/hash.h"
 #include "core/mesh.h"
@@ -16,7 +17,6 @@
 namespace sluice {
 namespace {
 
-constexpr int kMaxPort = 65535;
 constexpr int kMaxNumber = 1 << 24;
 // Ports derived from a job's id lie below those that the kernel and torchrun hand out.
 constexpr int kFirstDerivedPort = 15000;
@@ -39,32 +39,28 @@ constexpr Variables kMpich = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LO
 constexpr Variables kSlurm = {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
                               "SLURM_STEP_TASKS_PER_NODE"};
 
-std::string_view Text(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-bool IsSet(const char* name) { return !Text(name).empty(); }
+bool IsSet(const char* name) { return !Variable(name).empty(); }
 
 absl::StatusOr<int> Number(const char* name, int lowest, int highest) {
   int value = 0;
-  if (absl::SimpleAtoi(Text(name), &value) && value >= lowest && value <= highest) return value;
-  return Invalid(name, " is \"", Text(name), "\", but must be a whole number from ", lowest, " to ", highest);
+  if (absl::SimpleAtoi(Variable(name), &value) && value >= lowest && value <= highest) return value;
+  return Invalid(name, " is \"", Variable(name), "\", but must be a whole number from ", lowest, " to ",
+                 highest);
 }
 
 absl::Status RequireBeside(const char* name, const char* other) {
   if (IsSet(name)) return absl::OkStatus();
-  return Invalid(other, " is ", Text(other), ", so ", name, " must be set too");
+  return Invalid(other, " is ", Variable(other), ", so ", name, " must be set too");
 }
 
 // The innermost one, since mpirun and torchrun may themselves run under Slurm.
 const Variables* FindLauncher() {
   if (IsSet(kTorchrun.rank) || IsSet(kTorchrun.size)) return &kTorchrun;
   // `srun --mpi=pmi2` sets half of MPICH's variables.
-  const bool pmi_of_slurm = !IsSet(kMpich.local_size) && Text(kMpich.size) == Text(kSlurm.size);
+  const bool pmi_of_slurm = !IsSet(kMpich.local_size) && Variable(kMpich.size) == Variable(kSlurm.size);
   for (const Variables* names : {&kOpenMpi, &kMpich, &kSlurm}) {
     if (!IsSet(names->size) || (names == &kMpich && pmi_of_slurm)) continue;
-    return Text(names->size) == "1" ? nullptr : names;
+    return Variable(names->size) == "1" ? nullptr : names;
   }
   return nullptr;
 }
@@ -72,7 +68,7 @@ const Variables* FindLauncher() {
 // "gpu[03-05,9],cpu1" gives gpu03, and "rack[1-2]n[7,9]" gives rack1n7.
 absl::StatusOr<std::string> FirstSlurmHost(const char* name) {
   std::string host;
-  std::string_view rest = Text(name);
+  std::string_view rest = Variable(name);
   while (true) {
     const size_t end = rest.find_first_of("[], ");
     host += rest.substr(0, end);
@@ -85,7 +81,7 @@ absl::StatusOr<std::string> FirstSlurmHost(const char* name) {
     host += first;
     rest.remove_prefix(close + 1);
   }
-  return Invalid(name, " is \"", Text(name),
+  return Invalid(name, " is \"", Variable(name),
                  "\", but must be a list of nodes like gpu[03-05,9]; or set MASTER_ADDR");
 }
 
@@ -96,7 +92,7 @@ absl::StatusOr<int> SlurmTasksOnThisNode(int size) {
     ASSIGN_OR_RETURN(node, Number("SLURM_NODEID", 0, size - 1));
   }
   int skipped = node;
-  for (const std::string_view group : absl::StrSplit(Text(kSlurm.local_size), ',')) {
+  for (const std::string_view group : absl::StrSplit(Variable(kSlurm.local_size), ',')) {
     const size_t open = group.find("(x");
     std::string_view repeat = open == std::string_view::npos ? "1)" : group.substr(open + 2);
     int tasks = 0;
@@ -108,7 +104,7 @@ absl::StatusOr<int> SlurmTasksOnThisNode(int size) {
     if (skipped < nodes) return tasks;
     skipped -= nodes;
   }
-  return Invalid(kSlurm.local_size, " is \"", Text(kSlurm.local_size),
+  return Invalid(kSlurm.local_size, " is \"", Variable(kSlurm.local_size),
                  "\", but must be like 4(x2),3 and give node ", node, " from 1 to ", size, " tasks");
 }
 
@@ -116,10 +112,10 @@ absl::StatusOr<int> LocalSize(const Variables& names, int size) {
   if (IsSet(names.local_size)) {
     return &names == &kSlurm ? SlurmTasksOnThisNode(size) : Number(names.local_size, 1, size);
   }
-  const std::string_view master = Text("MASTER_ADDR");
+  const std::string_view master = Variable("MASTER_ADDR");
   if (master.empty() || master == "localhost" || master == "::1" || master.starts_with("127.")) return size;
   // Those that start one rank on each host, as Kubernetes' operators do, say no more than this.
-  if (IsSet(names.local_rank) && Text(names.local_rank) != "0") {
+  if (IsSet(names.local_rank) && Variable(names.local_rank) != "0") {
     RETURN_IF_ERROR(RequireBeside(names.local_size, names.local_rank));
   }
   return 1;
@@ -130,29 +126,31 @@ std::string MpichProxy() {
   int fd = -1;
   ucred proxy{};
   socklen_t length = sizeof(proxy);
-  const bool known = absl::SimpleAtoi(Text("PMI_FD"), &fd) &&
+  const bool known = absl::SimpleAtoi(Variable("PMI_FD"), &fd) &&
                      getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &proxy, &length) == 0 && proxy.pid > 0;
   return known ? absl::StrCat("mpich ", proxy.pid) : "";
 }
 
 // The same on all ranks, and different for another job. Empty if the launcher has nothing of the kind.
 std::string JobId(const Variables& names, bool spans_hosts) {
-  if (&names == &kOpenMpi && IsSet("PMIX_NAMESPACE")) return absl::StrCat("pmix ", Text("PMIX_NAMESPACE"));
+  if (&names == &kOpenMpi && IsSet("PMIX_NAMESPACE"))
+    return absl::StrCat("pmix ", Variable("PMIX_NAMESPACE"));
   if (&names == &kMpich && !spans_hosts && IsSet("PMI_FD")) return MpichProxy();
-  if (&names == &kTorchrun && IsSet("TORCHELASTIC_RUN_ID") && Text("TORCHELASTIC_RUN_ID") != "none") {
-    return absl::StrCat("torchrun ", Text("TORCHELASTIC_RUN_ID"));
+  if (&names == &kTorchrun && IsSet("TORCHELASTIC_RUN_ID") && Variable("TORCHELASTIC_RUN_ID") != "none") {
+    return absl::StrCat("torchrun ", Variable("TORCHELASTIC_RUN_ID"));
   }
   if (!IsSet("SLURM_JOB_ID")) return "";
   // Another launcher may use a step of its own for each node.
-  return absl::StrCat("slurm ", Text("SLURM_JOB_ID"), ".", &names == &kSlurm ? Text("SLURM_STEP_ID") : "");
+  return absl::StrCat("slurm ", Variable("SLURM_JOB_ID"), ".",
+                      &names == &kSlurm ? Variable("SLURM_STEP_ID") : "");
 }
 
 absl::StatusOr<std::string> MasterAddress(const Variables& names, bool spans_hosts) {
-  if (IsSet("MASTER_ADDR")) return std::string(Text("MASTER_ADDR"));
+  if (IsSet("MASTER_ADDR")) return std::string(Variable("MASTER_ADDR"));
   if (!spans_hosts) return "127.0.0.1";
   if (&names == &kSlurm) return FirstSlurmHost("SLURM_STEP_NODELIST");
-  return Invalid(names.local_size, " is ", Text(names.local_size), " and ", names.size, " is ",
-                 Text(names.size), ", so MASTER_ADDR must be set too, to the host of rank 0");
+  return Invalid(names.local_size, " is ", Variable(names.local_size), " and ", names.size, " is ",
+                 Variable(names.size), ", so MASTER_ADDR must be set too, to the host of rank 0");
 }
 
 absl::StatusOr<int> MasterPort(const Variables& names, const std::string& job) {
@@ -167,9 +165,9 @@ absl::Status ReadRendezvous(const Variables& names, RankEnvironment& environment
   ASSIGN_OR_RETURN(environment.master_addr, MasterAddress(names, environment.spans_hosts()));
   ASSIGN_OR_RETURN(environment.master_port, MasterPort(names, job));
   environment.master_port_is_taken = &names == &kTorchrun && IsSet("TORCHELASTIC_RUN_ID");
-  environment.token = IsSet("SLUICE_JOB_TOKEN") ? Text("SLUICE_JOB_TOKEN") : job;
-  if (&names == &kTorchrun) environment.node = Text("GROUP_RANK");
-  if (&names == &kSlurm) environment.node = Text("SLURM_NODEID");
+  environment.token = IsSet("SLUICE_JOB_TOKEN") ? Variable("SLUICE_JOB_TOKEN") : job;
+  if (&names == &kTorchrun) environment.node = Variable("GROUP_RANK");
+  if (&names == &kSlurm) environment.node = Variable("SLURM_NODEID");
   // The other launchers end an attempt on all nodes before they begin the next.
   if (IsSet("SLUICE_RESTART")) {
     ASSIGN_OR_RETURN(environment.attempt, Number("SLUICE_RESTART", 0, kMaxNumber));

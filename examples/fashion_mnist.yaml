@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # A small residual network on Fashion-MNIST, data-parallel on two ranks.
 #
 #   ./sluice run examples/fashion_mnist.yaml

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # Fine-tunes timm's pretrained ResNet-18 on a folder of photographs, on two ranks. See docs/fine_tuning.md.
 #
 #   ./sluice run examples/fine_tune.yaml

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # Fine-tunes the published GPT-2 124M on a text.
 #
 #   tools/pytorch --onnx examples/prepare_gpt2.py TEXT_FILE...

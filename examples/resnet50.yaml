@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # The ResNet-50 training step, on one batch that stays on the device.
 #
 #   ./sluice bench examples/resnet50.yaml --set data.batch=8

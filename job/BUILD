@@ -44,6 +44,7 @@ engine_library(
     visibility = ["//:__pkg__"],
     deps = [
         ":api",
+        "//job/files:json_schema",
         "//job/onnx",
         "//job/train",
     ],

@@ -1,4 +1,4 @@
-load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
+load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library", "proto_with_comments")
 
 package(default_visibility = [
     "//job:__subpackages__",
@@ -54,5 +54,25 @@ engine_library(
         "//core:tensor",
         "@env//:glog",
         "@env//:yaml",
+    ],
+)
+
+proto_with_comments(
+    name = "job_descriptor",
+    src = "job.proto",
+    out = "job_descriptor.inc",
+)
+
+engine_library(
+    name = "json_schema",
+    srcs = [
+        "job_descriptor.inc",
+        "json_schema.cc",
+    ],
+    hdrs = ["json_schema.h"],
+    implementation_deps = [
+        ":job_file",
+        "@env//:glog",
+        "@env//:json",
     ],
 )

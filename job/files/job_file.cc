@@ -1,7 +1,10 @@
 #include "job/files/job_file.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -25,11 +28,20 @@ using config::Section;
 using Kind = YamlNode::Kind;
 
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
-constexpr std::string_view kOnlyForTraining[] = {"data", "data.batch", "data.train", "optimizer"};
 
 std::string ExpandHome(const std::string& path) {
   const char* home = std::getenv("HOME");
   return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
+}
+
+// What may be wrong with a path, as it was written, that leads to no file.
+std::optional<std::string> SlipInPath(const std::string& path) {
+  if (absl::StrContains(path, "://")) return "a URL's form, but files must be local";
+  if (absl::StrContains(path, '\\')) return "a backslash; separate folders with /";
+  if (std::ranges::any_of(path, absl::ascii_iscntrl))
+    return "a control character, which is what a backslash makes in double quotes; separate folders with /";
+  if (absl::StrContains(path, '$')) return "a variable, but only ~/ is expanded";
+  return OddCharacters(path);
 }
 
 absl::Status CheckItemCount(const config::Rule& rule, int64_t count) {
@@ -51,6 +63,7 @@ class Reader {
 
   absl::Status ReadSection(const YamlNode& map, const std::string& key, Section& section) {
     for (const auto& [name, value] : map.entries) {
+      if (key.empty() && name->text == config::kSchemaKey) continue;
       ASSIGN_OR_RETURN(const Field* field, Find(section, key, *name));
       if (const auto* oneof = field->containing_oneof(); oneof != nullptr && !MeansUnset(*field, *value)) {
         if (const Field* rival = section.GetReflection()->GetOneofFieldDescriptor(section, oneof)) {
@@ -82,10 +95,8 @@ class Reader {
   }
 
  private:
-  // A bare `sgd:` chooses SGD with its defaults, and a bare `lr:` is more likely a slip than a wish.
   static bool MeansUnset(const Field& field, const YamlNode& value) {
-    const bool choice = field.containing_oneof() != nullptr && field.message_type() != nullptr;
-    return value.kind == Kind::kNull && !choice && !field.has_default_value();
+    return value.kind == Kind::kNull && config::EmptyMeansUnset(field);
   }
 
   std::string PlaceOf(const YamlNode& node) const {
@@ -125,7 +136,10 @@ class Reader {
 
   absl::Status ReadScalar(YamlNode value, const std::string& key, Section& section, const Field& field) {
     if (RuleOf(field).path() && !value.text.empty() && value.text.find('\0') == std::string::npos) {
+      const std::optional<std::string> slip = SlipInPath(value.text);
       value.text = PathBeside(is_file_ ? source_ : "", ExpandHome(value.text));
+      // No refusal, since a file may have any name and the job may not need this one.
+      if (slip && access(value.text.c_str(), F_OK) != 0) places_.Suspect(key, "the path has " + *slip);
     }
     return Explain(key, config::SetScalar(section, field, value));
   }
@@ -162,12 +176,12 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
   std::vector<const Field*> kinds;
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
     const std::string child = JoinKey(key, field->name());
-    if (field->containing_oneof() != nullptr && field->containing_oneof()->name() == "kind") {
+    if (field->containing_oneof() != nullptr && config::NeedsMember(*field->containing_oneof())) {
       kinds.push_back(field);
     }
     if (ValueCount(section, *field) == 0) {
-      const bool excused = use == JobFile::Use::kInference && std::ranges::count(kOnlyForTraining, child) > 0;
-      if (!excused && (field->is_required() || RuleOf(*field).needed())) {
+      const bool excused = use == JobFile::Use::kInference && config::IsOnlyForTraining(child);
+      if (!excused && config::IsRequired(*field)) {
         return Invalid(places.Of(child), ": missing key \"", child, "\"");
       }
     } else if (field->message_type() != nullptr) {
@@ -257,7 +271,11 @@ void KeyPlaces::Set(const std::string& key, std::string place) {
   // In the order of strings, "/" follows "." and "\" follows "[".
   places_.erase(places_.lower_bound(key + "."), places_.lower_bound(key + "/"));
   places_.erase(places_.lower_bound(key + "["), places_.lower_bound(key + "\\"));
-  places_[key] = std::move(place);
+  places_[key] = {.position = std::move(place)};
+}
+
+void KeyPlaces::Suspect(const std::string& key, std::string cause) {
+  places_.at(key).suspicion = std::move(cause);
 }
 
 std::string KeyPlaces::Of(std::string key) const {
@@ -265,11 +283,18 @@ std::string KeyPlaces::Of(std::string key) const {
     const size_t cut = key.find_last_of(".[");
     key.resize(cut == std::string::npos ? 0 : cut);
   }
-  return places_.at(key);
+  return places_.at(key).position;
 }
 
 absl::Status KeyPlaces::Blame(const std::string& key, const absl::Status& status) const {
-  return status.ok() ? status : Annotate(Of(key), Annotate(key, status));
+  if (status.ok()) return status;
+  std::string message(status.message());
+  for (const auto& [suspect, place] : places_) {
+    if (place.suspicion.empty() || (suspect != key && !suspect.starts_with(key + "."))) continue;
+    absl::StrAppend(&message, " (", place.suspicion, ")");
+    break;
+  }
+  return Annotate(Of(key), Annotate(key, absl::Status(status.code(), message)));
 }
 
 absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides,

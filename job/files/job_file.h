@@ -16,6 +16,8 @@ class KeyPlaces {
  public:
   // Forgets the keys below this one.
   void Set(const std::string& key, std::string place);
+  // Adds a likely cause to any error that is blamed on this key, or on a section round it.
+  void Suspect(const std::string& key, std::string cause);
   // For a key that was left out, the place of the nearest section round it.
   std::string Of(std::string key) const;
 
@@ -28,7 +30,12 @@ class KeyPlaces {
   }
 
  private:
-  std::map<std::string, std::string> places_;
+  struct Place {
+    std::string position;
+    std::string suspicion;
+  };
+
+  std::map<std::string, Place> places_;
 };
 
 struct JobFile {

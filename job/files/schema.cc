@@ -1,11 +1,13 @@
 #include "job/files/schema.h"
 
+#include <algorithm>
 #include <deque>
 #include <limits>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "glog/logging.h"
@@ -13,6 +15,10 @@
 
 namespace sluice::config {
 namespace {
+
+constexpr std::string_view kNoCommas = "write numbers without commas, as 0.5 or 1024";
+
+bool BeginsWithDigit(std::string_view text) { return !text.empty() && absl::ascii_isdigit(text[0]); }
 
 std::string Alternatives(std::vector<std::string> names) {
   const std::string last = std::move(names.back());
@@ -48,7 +54,24 @@ absl::Status CheckBounds(const Rule& rule, double value, const std::string& text
 template <typename T>
 absl::StatusOr<T> Expect(std::string_view kind, const std::optional<T>& value, const YamlNode& node) {
   if (value && node.kind == YamlNode::Kind::kScalar) return *value;
-  return Invalid("must be ", kind, ", not ", Describe(node));
+  const bool has_comma = BeginsWithDigit(node.text) && absl::StrContains(node.text, ',');
+  return Invalid("must be ", kind, ", not ", Describe(node), has_comma ? "; " : "",
+                 has_comma ? kNoCommas : "");
+}
+
+// Refuses what YAML reads as another number than its writer may have meant.
+absl::Status CheckDigitGroups(const Field& field, std::string_view text) {
+  constexpr size_t kGroup = 3;
+  if (!BeginsWithDigit(text)) return absl::OkStatus();
+  if (text[0] != '0' && text.ends_with(".000") && text.find('.') <= kGroup) {
+    const std::string_view whole = text.substr(0, text.find('.'));
+    return Invalid("must be written as ", whole, " or as ", whole, "000, since ", text, " may mean either");
+  }
+  // What is left of 1,024 in a list.
+  if (field.is_repeated() && text[0] == '0' && text.size() == kGroup &&
+      std::ranges::all_of(text, absl::ascii_isdigit))
+    return Invalid("must have no leading zero, but is ", text, "; a comma ends a value, so ", kNoCommas);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> ReadWholeNumber(const Field& field, const YamlNode& node) {
@@ -60,16 +83,16 @@ absl::StatusOr<int64_t> ReadWholeNumber(const Field& field, const YamlNode& node
   ASSIGN_OR_RETURN(const int64_t value,
                    rule.bytes() ? Expect("a size such as 8GiB or 500MB", ParseByteCount(node.text), node)
                                 : Expect("a whole number", ParseWholeNumber(node.text), node));
+  RETURN_IF_ERROR(CheckDigitGroups(field, node.text));
   RETURN_IF_ERROR(CheckBounds(rule, static_cast<double>(value), node.text));
   return value;
 }
 
 absl::StatusOr<int> ReadChoice(const google::protobuf::EnumDescriptor& type, const YamlNode& node) {
-  std::vector<std::string> names;
+  const std::vector<std::string> names = ChoicesOf(type);
   std::optional<int> choice;
   for (int i = 0; i < type.value_count(); ++i) {
-    names.push_back(NormalizeName(type.value(i)->name()));
-    if (names.back() == NormalizeName(node.text)) choice = type.value(i)->number();
+    if (names[i] == NormalizeName(node.text)) choice = type.value(i)->number();
   }
   return Expect(Alternatives(names), choice, node);
 }
@@ -84,6 +107,26 @@ std::vector<const Field*> FieldsOf(const SectionType& type) {
   return fields;
 }
 
+bool IsRequired(const Field& field) { return field.is_required() || RuleOf(field).needed(); }
+
+bool IsOnlyForTraining(std::string_view key) {
+  return key == "data" || key == "data.batch" || key == "data.train" || key == "optimizer";
+}
+
+bool NeedsMember(const google::protobuf::OneofDescriptor& oneof) { return oneof.name() == "kind"; }
+
+// A bare `sgd:` chooses SGD with its defaults, and a bare `lr:` is more likely a slip than a wish.
+bool EmptyMeansUnset(const Field& field) {
+  const bool choice = field.containing_oneof() != nullptr && field.message_type() != nullptr;
+  return !choice && !field.has_default_value();
+}
+
+std::vector<std::string> ChoicesOf(const google::protobuf::EnumDescriptor& type) {
+  std::vector<std::string> names(type.value_count());
+  for (int i = 0; i < type.value_count(); ++i) names[i] = NormalizeName(type.value(i)->name());
+  return names;
+}
+
 std::string ListKeys(const std::vector<const Field*>& fields) {
   std::vector<std::string> names;
   names.reserve(fields.size());
@@ -94,7 +137,13 @@ std::string ListKeys(const std::vector<const Field*>& fields) {
 std::string UnknownKey(const SectionType& type, const std::string& section, const YamlNode& name) {
   const std::string unknown =
       absl::StrCat("unknown key ", Describe(name), section.empty() ? "" : " in ", section, "; ");
-  if (name.text.starts_with("//")) return unknown + "a comment begins with #, not //";
+  if (name.text.starts_with("//") || name.text.starts_with("/*"))
+    return unknown + "a comment begins with #, not " + name.text.substr(0, 2);
+  if (BeginsWithDigit(name.text)) return absl::StrCat(unknown, "a comma ends a value, so ", kNoCommas);
+  if (const Field* field = type.FindFieldByName(NormalizeName(name.text))) {
+    return absl::StrCat(unknown, "keys are in lower case, with _ between words: did you mean \"",
+                        field->name(), "\"?");
+  }
   if (name.text.find_first_of(":=") != std::string::npos) {
     return unknown + "a colon and a space go between a key and its value";
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -16,6 +17,20 @@ using SectionType = google::protobuf::Descriptor;
 
 const Rule& RuleOf(const Field& field);
 std::vector<const Field*> FieldsOf(const SectionType& type);
+
+// A JSON file names its schema, for editors, under this key.
+inline constexpr std::string_view kSchemaKey = "$schema";
+
+// Whether the field's section is incomplete without it.
+bool IsRequired(const Field& field);
+// Whether inference does without this dotted key, although training requires it.
+bool IsOnlyForTraining(std::string_view key);
+// Whether one of the oneof's members must be given.
+bool NeedsMember(const google::protobuf::OneofDescriptor& oneof);
+// Whether a key with an empty value counts as left out.
+bool EmptyMeansUnset(const Field& field);
+// As a job file spells them.
+std::vector<std::string> ChoicesOf(const google::protobuf::EnumDescriptor& type);
 
 // "sgd, adamw or schedule"
 std::string ListKeys(const std::vector<const Field*>& fields);

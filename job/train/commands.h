@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -62,6 +63,6 @@ struct DoctorOptions {
 // One for each GPU, or else two. It starts no threads, so a launcher may ask.
 int RanksOfDoctor(const DoctorOptions& options);
 // Every rank calls it. Rank 0 prints the findings, and saves the rates that calibration measures.
-absl::Status Doctor(const DoctorOptions& options, const Cluster& cluster);
+absl::Status Doctor(const DoctorOptions& options, std::string_view version, const Cluster& cluster);
 
 }  // namespace sluice

@@ -102,6 +102,8 @@ absl::Status Examine(const DoctorOptions& options, const Cluster& cluster) {
   const JobSpec spec{.device = options.device, .threads = options.threads};
   ASSIGN_OR_RETURN(const Backend backend, Open(spec, cluster));
   const Target& target = backend.device->target();
+  if (options.device == DeviceKind::kAuto && VisibleGpus() == 0)
+    Say(cluster, "gpu", "none is visible, so jobs run on the CPU; a GPU needs NVIDIA's driver");
   RETURN_IF_ERROR(ShowDevices(*backend.device, cluster));
 
   std::optional<Rates::Link> link;
@@ -121,7 +123,8 @@ absl::Status Examine(const DoctorOptions& options, const Cluster& cluster) {
   if (!options.calibrate) {
     const std::string notice = LoadRates(key, target.properties().rates).notice;
     Say(cluster, "calibration",
-        notice.empty() ? "none yet; --calibrate measures the planner's rates" : notice);
+        notice.empty() ? "none yet, which is fine; --calibrate fits the planner's predictions to this machine"
+                       : notice);
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(Calibrate(spec, *backend.device, cluster, link));
@@ -145,7 +148,8 @@ int RanksOfDoctor(const DoctorOptions& options) {
   return answered && WEXITSTATUS(status) > 0 ? WEXITSTATUS(status) : kCpuRanks;
 }
 
-absl::Status Doctor(const DoctorOptions& options, const Cluster& cluster) {
+absl::Status Doctor(const DoctorOptions& options, std::string_view version, const Cluster& cluster) {
+  Say(cluster, "sluice", version);
   std::future<absl::Status> examination = std::async(std::launch::async, [&] {
     if (const absl::Status status = Examine(options, cluster); !status.ok()) cluster.Fail(status);
     return cluster.Agree(absl::OkStatus());
@@ -154,7 +158,9 @@ absl::Status Doctor(const DoctorOptions& options, const Cluster& cluster) {
     cluster.Fail(absl::DeadlineExceededError(absl::StrCat(
         "the tests have not ended after ", kPatience.count(), " s: a rank or a device is stuck")));
   }
-  return examination.get();
+  RETURN_IF_ERROR(examination.get());
+  Say(cluster, "result", "no problems found");
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -18,11 +18,13 @@ cc_test(
     size = "medium",
     srcs = glob(["*_test.cc"]),
     data = [
+        "//docs",
         "//examples:resnet50.yaml",
         "//examples:train_mlp",
     ] + glob(["saved_run/**"]),
     deps = [
         ":cli_fixture",
+        "//tools/cli:arguments",
         "@env//:gtest_main",
     ],
 )

@@ -22,15 +22,6 @@ double Figure(const Outcome& outcome, const std::string& key) {
   return JsonValues(LastLine(outcome.output), key).at(0);
 }
 
-TEST_F(CommandsTest, HelpListsCommandsAndFlags) {
-  for (const Words& words : {Words{"--help"}, Words{"run", "-h"}}) {
-    const Outcome outcome = Sluice(words);
-    EXPECT_EQ(outcome.status, 0);
-    EXPECT_TRUE(Mentions(outcome.output, {"sluice run JOB", "sluice launch", "--set KEY=VALUE"}));
-  }
-  EXPECT_EQ(Sluice({}).status, 2);
-}
-
 TEST_F(CommandsTest, ARunLeavesItsFilesAndItsJobRunsAgain) {
   const Outcome outcome = Sluice({"run", "job.yaml", "--trace", "--nproc_per_node=2", "--nnodes", "1",
                                   "--node_rank=0", "--master-addr", "127.0.0.1", "--set=seed=7"});
@@ -170,8 +161,8 @@ TEST_F(CommandsTest, DoctorTestsCollectivesAndCalibratesThePlanner) {
   EXPECT_TRUE(Mentions(with_own_cache({"doctor", "--nproc-per-node=1"}).output, {"not tested", "none yet"}));
   const Outcome doctor = with_own_cache({"doctor", "--calibrate", "--threads=1"});
   ASSERT_EQ(doctor.status, 0) << doctor.output;
-  EXPECT_TRUE(Mentions(doctor.output,
-                       {"rank 1 ", "oneDNN 3.", "UCC 1.", "2 ranks is correct", "GFLOP/s", "saved in"}));
+  EXPECT_TRUE(Mentions(doctor.output, {"rank 1 ", "oneDNN 3.", "UCC 1.", "2 ranks is correct", "GFLOP/s",
+                                       "saved in", "none is visible", "no problems"}));
   const Outcome after = with_own_cache(plan);
   EXPECT_TRUE(
       Mentions(after.output, {"calibrated rates in " + here() + "/rates/" + ListFolder("rates").at(0)}));
@@ -181,6 +172,7 @@ TEST_F(CommandsTest, DoctorTestsCollectivesAndCalibratesThePlanner) {
   EXPECT_EQ(Sluice({"doctor", "--device=gpu"}).status, 2);
   const Outcome no_gpu = Sluice({"doctor", "--device=cuda"});
   EXPECT_EQ(no_gpu.status, 2) << no_gpu.output;
+  EXPECT_FALSE(Mentions(no_gpu.output, {"no problems"}));
 }
 
 TEST_F(CommandsTest, TheCppExampleLearnsOnTwoRanks) {

@@ -86,6 +86,17 @@ def proto_cc_library(name, srcs, deps = [], **kwargs):
     )
     engine_library(name = name, srcs = ccs, hdrs = hdrs, deps = deps + ["@env//:protobuf"], **kwargs)
 
+def proto_with_comments(name, src, out):
+    """Writes the bytes of a FileDescriptorSet, to #include in an array. Generated code drops the comments that it has."""
+    native.genrule(
+        name = name,
+        srcs = [src],
+        outs = [out],
+        tools = ["@env//:protoc"],
+        cmd = "$(location @env//:protoc) -I. -I%s/include --include_source_info -o /dev/stdout $< | " % PREFIX +
+              "od -An -v -tu1 | sed -E 's/[0-9]+/&,/g' >$@",
+    )
+
 def if_cuda(items):
     return [] if REQUIRES_CUDA else items
 

@@ -1,16 +1,31 @@
+cc_library(
+    name = "arguments",
+    srcs = ["arguments.cc"],
+    hdrs = [
+        "arguments.h",
+        "version.h",
+    ],
+    linkstatic = True,
+    visibility = ["//test/cli:__pkg__"],
+    deps = [
+        "//:sluice",
+        "//comm:launch_variables",
+        "//tools/launch",
+    ],
+)
+
 cc_binary(
     name = "sluice",
     srcs = [
-        "arguments.cc",
-        "arguments.h",
         "main.cc",
         "rank.cc",
         "rank.h",
-        "version.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
+        ":arguments",
         "//:sluice",
+        "//comm:launch_variables",
         "//tools/launch",
         "@env//:glog",
     ],

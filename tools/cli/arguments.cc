@@ -1,12 +1,13 @@
 #include "tools/cli/arguments.h"
 
 #include <algorithm>
-#include <array>
 #include <string_view>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "comm/launch_variables.h"
 #include "core/mesh.h"
 #include "core/status.h"
 #include "job/files/scalars.h"
@@ -22,17 +23,51 @@ struct Verb {
   Command command;
   std::string_view operands;
   std::string_view help;
+  std::string_view examples;
+  std::string_view page;  // Of the manual.
 };
 
-constexpr std::array<Verb, 6> kVerbs = {{
-    {"run", Command::kRun, "JOB [flags]", "Trains and evaluates"},
+constexpr Verb kVerbs[] = {
+    {"run", Command::kRun, "JOB [flags]", "Trains and evaluates", R"(
+  sluice run job.yaml
+  sluice run job.yaml --out runs/small --set data.batch=32 --set steps=100
+  sluice run job.yaml --resume --nproc-per-node 4
+  sluice run job.yaml --nproc-per-node 8 --nnodes 2 --node-rank 0 --master-addr node0
+)",
+     "job_files.md"},
     {"infer", Command::kInfer, "MODEL [flags]",
-     "Runs an .onnx file, or a job file's model, on tensors or photographs"},
-    {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON"},
-    {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running"},
-    {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank"},
-    {"doctor", Command::kDoctor, "[flags]", "Shows devices and libraries, and tests collectives"},
-}};
+     "Runs an .onnx file, or a job file's model, on tensors or photographs", R"(
+  sluice infer net.onnx --input in.safetensors --output out.safetensors
+  sluice infer job.yaml --set model.weights=runs/job --input photos/
+)",
+     "inference.md"},
+    {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON", R"(
+  sluice bench job.yaml --set steps=20
+  sluice bench job.yaml --set steps=20 --profile
+  sluice bench job.yaml --infer --set data.batch=1
+)",
+     "performance.md"},
+    {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running", R"(
+  sluice plan job.yaml
+  sluice plan job.yaml --ranks 8 --set device=cuda --set parallel.auto=true
+  sluice plan job.yaml --set parallel.memory_limit=8GiB --json
+)",
+     "planner.md"},
+    {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank", R"(
+  sluice launch --nproc-per-node 2 -- ./train --epochs 3
+  sluice launch --nproc-per-node 8 --nnodes 2 --node-rank 1 --master-addr node0 -- ./train
+)",
+     "launcher.md"},
+    {"doctor", Command::kDoctor, "[flags]", "Shows devices and libraries, and tests collectives", R"(
+  sluice doctor
+  sluice doctor --device cpu --nproc-per-node 4 --calibrate
+)",
+     "planner.md"},
+    {"schema", Command::kSchema, "", "Prints the JSON Schema with which editors complete job files", R"(
+  sluice schema > job.schema.json
+)",
+     "job_files.md"},
+};
 
 // The errors of these follow the flag's name.
 template <typename Target, typename Value>
@@ -69,7 +104,6 @@ struct Flag {
 constexpr std::string_view kJobVerbs = "run, infer, bench, plan";
 constexpr std::string_view kRankVerbs = "run, bench, launch, doctor";
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxPort = 65535;
 constexpr int kMaxCount = 1 << 24;
 
 constexpr Flag kFlags[] = {
@@ -128,14 +162,60 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetNumber(a.launch.shutdown_timeout, value, 1, kMaxCount); }},
 };
 
+bool Takes(const Verb& verb, const Flag& flag) { return absl::StrContains(flag.verbs, verb.name); }
+
+std::string Synopsis(const Verb& verb) {
+  return absl::StrCat("sluice ", verb.name, verb.operands.empty() ? "" : " ", verb.operands);
+}
+
+std::string Overview() {
+  std::string text = "Sluice trains and runs neural networks, on one rank or many.\n\nUsage:\n";
+  for (const Verb& verb : kVerbs) absl::StrAppendFormat(&text, "  %-38s %s\n", Synopsis(verb), verb.help);
+  return text +
+         R"(  sluice help COMMAND                    Shows a command's flags and examples, as COMMAND --help does
+  sluice --version
+
+A JOB is a YAML or JSON file: see examples/ and docs/job_files.md.
+In a checkout, ./sluice install PREFIX installs the command, the library and the manual.
+
+Exit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running;
+128 + signal after a signal. SIGTERM or SIGUSR1 makes a run save first.)";
+}
+
+std::string Help(const Verb& verb) {
+  std::string text = absl::StrCat("Usage: ", Synopsis(verb), "\n\n", verb.help, ".\n");
+  for (const bool of_ranks : {false, true}) {
+    std::string rows;
+    for (const Flag& flag : kFlags) {
+      if (!Takes(verb, flag) || (flag.verbs == kRankVerbs) != of_ranks) continue;
+      absl::StrAppendFormat(&rows, "  %-21s %s\n", absl::StrCat(flag.name, " ", flag.value), flag.help);
+    }
+    if (!rows.empty()) absl::StrAppend(&text, of_ranks ? "\nFlags of the launcher:\n" : "\nFlags:\n", rows);
+  }
+  return absl::StrCat(text, "\nExamples:", verb.examples, "\nSee docs/", verb.page, ".");
+}
+
 template <typename Table>
-absl::Status Unknown(std::string_view what, Text word, const Table& table) {
+absl::Status Unknown(std::string_view what, Text word, const Table& table, std::string_view helper) {
   std::vector<std::string> names;
   names.reserve(std::size(table));
   for (const auto& row : table) names.emplace_back(row.name);
+  if (what == "command") names.insert(names.end(), {"help", "--version"});
   const std::optional<std::string> closest = ClosestName(word, names);
-  return Invalid("unknown ", what, " \"", word, "\"; ",
-                 closest ? absl::StrCat("did you mean \"", *closest, "\"?") : "see sluice --help");
+  return Invalid(
+      "unknown ", what, " \"", word, "\"; ",
+      closest ? absl::StrCat("did you mean \"", *closest, "\"?") : absl::StrCat("see ", helper, " --help"));
+}
+
+absl::StatusOr<const Verb*> FindVerb(Text word) {
+  if (word == "install") {
+    return Invalid(
+        "install needs a checkout of Sluice: there, run ./sluice install PREFIX. "
+        "An installed folder can be moved or copied as it is; see docs/install.md");
+  }
+  const Verb* verb = std::ranges::find(kVerbs, word, &Verb::name);
+  if (verb == std::end(kVerbs)) return Unknown("command", word, kVerbs, "sluice");
+  return verb;
 }
 
 bool AsksForHelp(Text word) { return word == "--help" || word == "-h"; }
@@ -147,8 +227,8 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
   const size_t equals = word.find('=');
   const std::string name = word.substr(0, equals);
   const Flag* flag = std::ranges::find(kFlags, absl::StrReplaceAll(name, {{"_", "-"}}), &Flag::name);
-  if (flag == std::end(kFlags)) return Unknown("flag", name, kFlags);
-  if (flag->verbs.find(verb.name) == std::string_view::npos) {
+  if (flag == std::end(kFlags)) return Unknown("flag", name, kFlags, absl::StrCat("sluice ", verb.name));
+  if (!Takes(verb, *flag)) {
     return Invalid(name, " is a flag of ", flag->verbs, ", not of ", verb.name);
   }
   std::string value;
@@ -167,14 +247,14 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
 }
 
 absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& operands, Arguments& arguments) {
-  if (verb.command == Command::kDoctor) {
+  if (verb.command == Command::kDoctor || verb.command == Command::kSchema) {
     if (operands.empty()) return absl::OkStatus();
-    return Invalid("doctor takes only flags, not \"", operands[0], "\"");
+    return Invalid(verb.name, " does not take \"", operands[0], "\"; usage: ", Synopsis(verb));
   }
   const bool launches = verb.command == Command::kLaunch;
   const std::string_view noun = launches ? "program" : verb.command == Command::kInfer ? "model" : "job file";
   if (operands.empty()) {
-    return Invalid("no ", noun, " given; usage: sluice ", verb.name, " ", verb.operands);
+    return Invalid("no ", noun, " given; usage: ", Synopsis(verb));
   }
   if (launches) return Set(arguments.program, operands);
   if (operands.size() == 1) return Set(arguments.job.path, operands[0]);
@@ -195,10 +275,18 @@ absl::Status CheckFlagsAgree(const Arguments& arguments) {
 }  // namespace
 
 absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) {
-  if (words.empty()) return Invalid("no command given\n\n", Usage());
-  if (AsksForHelp(words[0]) || words[0] == "help") return Arguments();
-  const auto* verb = std::ranges::find(kVerbs, words[0], &Verb::name);
-  if (verb == kVerbs.end()) return Unknown("command", words[0], kVerbs);
+  if (words.empty()) return Invalid("no command given\n\n", Overview());
+  if (words[0] == "--version") {
+    if (words.size() > 1) return Invalid("--version does not take \"", words[1], "\"");
+    return Arguments{.command = Command::kVersion};
+  }
+  if (AsksForHelp(words[0]) || words[0] == "help") {
+    if (words.size() == 1 || AsksForHelp(words[1]) || words[1] == "help")
+      return Arguments{.help = Overview()};
+    ASSIGN_OR_RETURN(const Verb* topic, FindVerb(words[1]));
+    return Arguments{.help = Help(*topic)};
+  }
+  ASSIGN_OR_RETURN(const Verb* verb, FindVerb(words[0]));
 
   Arguments arguments{.command = verb->command, .rank_words = {words[0]}};
   std::vector<std::string> operands;
@@ -211,7 +299,7 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
       flags_ended = true;
       ++next;
     } else if (AsksForHelp(words[next])) {
-      return Arguments();
+      return Arguments{.help = Help(*verb)};
     } else {
       RETURN_IF_ERROR(ParseFlag(*verb, words, next, arguments));
     }
@@ -221,23 +309,6 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
   arguments.rank_words.emplace_back("--");
   arguments.rank_words.insert(arguments.rank_words.end(), operands.begin(), operands.end());
   return arguments;
-}
-
-std::string Usage() {
-  std::string text = "Usage:\n";
-  for (const Verb& verb : kVerbs) {
-    absl::StrAppendFormat(&text, "  sluice %-31s %s\n", absl::StrCat(verb.name, " ", verb.operands),
-                          verb.help);
-  }
-  std::string_view heading;
-  for (const Flag& flag : kFlags) {
-    if (flag.verbs != heading) absl::StrAppend(&text, "\nFlags of ", heading = flag.verbs, ":\n");
-    absl::StrAppendFormat(&text, "  %-21s %s\n", absl::StrCat(flag.name, " ", flag.value), flag.help);
-  }
-  return text +
-         "\nExit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running;\n"
-         "128 + signal after a signal. SIGTERM or SIGUSR1 makes a run save first.\n"
-         "Job files are described in docs/job_files.md, and clusters in docs/launcher.md.";
 }
 
 }  // namespace sluice

@@ -13,9 +13,10 @@
 namespace sluice {
 
 struct Arguments {
-  enum class Command : uint8_t { kHelp, kRun, kInfer, kBench, kPlan, kLaunch, kDoctor };
+  enum class Command : uint8_t { kHelp, kVersion, kRun, kInfer, kBench, kPlan, kLaunch, kDoctor, kSchema };
 
   Command command = Command::kHelp;
+  std::string help;  // The text that was asked for.
   JobOptions job;
   RunOptions run;
   DoctorOptions doctor;
@@ -33,7 +34,5 @@ struct Arguments {
 
 // `words` come after the program's name.
 absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words);
-
-std::string Usage();
 
 }  // namespace sluice

@@ -2,17 +2,21 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <climits>
 #include <cstdio>
+#include <cstring>
 #include <new>
 #include <string>
 #include <vector>
 
 #include "core/status.h"
 #include "glog/logging.h"
+#include "job/files/json_schema.h"
 #include "job/train/commands.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/rank.h"
+#include "tools/cli/version.h"
 #include "tools/launch/launcher.h"
 
 namespace sluice {
@@ -36,13 +40,21 @@ absl::StatusOr<std::string> OwnPath() {
   return std::string(path.data(), length);
 }
 
+absl::Status PrintLine(const std::string& text) {
+  if (std::puts(text.c_str()) >= 0 && std::fflush(stdout) == 0) return absl::OkStatus();
+  return Failed("cannot write to stdout: ", std::strerror(errno));
+}
+
 absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
   ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(words));
   LaunchOptions launch = arguments.launch;
   switch (arguments.command) {
     case Command::kHelp:
-      std::puts(Usage().c_str());
-      return 0;
+      return Report(PrintLine(arguments.help));
+    case Command::kVersion:
+      return Report(PrintLine(absl::StrCat("sluice ", kVersion)));
+    case Command::kSchema:
+      return Report(PrintLine(JobJsonSchema()));
     case Command::kPlan:
       return Report(PlanJob(arguments.job, arguments.ranks, arguments.json));
     case Command::kLaunch:

@@ -13,9 +13,11 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "comm/launch_variables.h"
 #include "comm/peers.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
+#include "tools/cli/version.h"
 #include "tools/launch/exit_status.h"
 #include "tools/launch/launcher.h"
 
@@ -80,7 +82,7 @@ void SaveOnSignals() {
 }
 
 absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
-  if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, cluster);
+  if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, kVersion, cluster);
   if (arguments.profile) return ProfileJob(arguments.job, cluster);
   if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
   SaveOnSignals();  // No sooner: a rank that waits for others to join has nothing to save, and should just

@@ -19,6 +19,7 @@ cc_library(
         "//tools:__subpackages__",
     ],
     deps = [
+        "//comm:launch_variables",
         "//core:status",
         "//core:tensor",
         "@env//:absl",

@@ -14,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
+#include "comm/launch_variables.h"
 #include "core/mesh.h"
 #include "core/status.h"
 #include "tools/launch/master_socket.h"
@@ -25,7 +26,6 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 constexpr int kMaxRanksPerHost = 512;
-constexpr int kMaxPort = 65535;
 constexpr int kPortAcrossNodes = 29500;  // As torchrun's.
 // Tens of microseconds. By default OpenMP's threads spin for milliseconds after each parallel region, on
 // cores that loading and communication need.
@@ -120,11 +120,6 @@ absl::Status StartRanks(const LaunchOptions& options, const std::vector<std::str
 }
 
 }  // namespace
-
-std::string_view Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 bool IsLaunchedRank() {
   if (!Variable("RANK").empty() || !Variable("WORLD_SIZE").empty()) return true;

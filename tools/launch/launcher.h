@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,9 +22,6 @@ struct LaunchOptions {
 
   bool operator==(const LaunchOptions&) const = default;
 };
-
-// Empty if it is not set.
-std::string_view Variable(const char* name);
 
 // Whether a launcher (ours, torchrun, Slurm, MPI) has already made this process one rank of a job.
 bool IsLaunchedRank();

@@ -1,5 +1,6 @@
 #include "job/files/job_file.h"
 
+#include <cstdlib>
 #include <random>
 
 #include "absl/strings/str_cat.h"
@@ -70,6 +71,13 @@ TEST_F(JobFileTest, OtherSpellingsMeanTheSame) {
       Edited("0.001", "1e-3"),
       Edited("0.001", "'1E-3'"),
       Edited("0.001", ".001"),
+      Edited("0.001", "\"0.001\""),
+      Edited("0.001", "0.000_1e1"),
+      Edited("steps: 5", "\"steps\":\t'5'\t# caf\xe9"),
+      Edited("batch: 8", "batch: 8.0\n  shuffle: ON\n  drop_last: 'True'"),
+      absl::StrCat("$schema: job.schema.json\n", kJob),
+      std::string(kJob.substr(0, kJob.size() - 1)),
+      Edited("[4, 3]}", "[4, 3,],}"),
       Edited("cpu", "CPU"),
       Edited("cpu", "' Cpu '"),
       Edited("steps: 5", "steps: 5.0\nepochs: null"),
@@ -118,6 +126,33 @@ TEST_F(JobFileTest, RefusalsGiveThePlaceAndTheCause) {
       {Edited("device: cpu", "---\nseed: 1"), "10:1: a second YAML document"},
       {Edited("data:", "  freeze: [*.bias]\ndata:"),
        "3:12: not valid YAML: no anchor has this name; a pattern"},
+      {Edited("sgd", "SGD"), R"(7:3: unknown key "SGD" in optimizer; keys are in lower case)"},
+      {Edited("batch: 8", "batch: 8\n  drop-last: no"), R"(with _ between words: did you mean "drop_last"?)"},
+      {Edited("{lr: 0.001}", "\n    lr: 0,001"), R"(not "0,001"; write numbers without commas)"},
+      {Edited("0.001", "0,001"), R"(7:15: unknown key "001" in optimizer.sgd; a comma ends a value)"},
+      {Edited("[4, 3]", "[4, 1,024, 3]"),
+       "2:23: model.mlp.widths[2] must have no leading zero, but is 024; a comma"},
+      {Edited("steps: 5", "steps: 10.000"), "8:1: steps must be written as 10 or as 10000"},
+      {Edited("0.001", "1e\u22123"), "(it has a typographic dash"},
+      {Edited("cpu", "\u201ccpu\u201d"), "(it has a curly quote"},
+      {Edited("cpu", "cpu\u00a0"), "(it has a no-break space"},
+      {Edited("  batch", "\u00a0\u00a0batch"), "(it has a no-break space"},
+      {Edited("cpu", "cpu\xa0"), "(it has bytes that are not UTF-8"},
+      {Edited("device: ", "device\uff1a"), "a full-width character"},
+      {Edited("cpu", "\uff43\uff50\uff55"), "(it has a full-width character"},
+      {Utf16(Edited("\n", "\r"), false), "1:1: not valid YAML: in UTF-16, lines must end in LF or CRLF"},
+      {std::string(kJob) + std::string(4, '\0'), "not valid YAML: this is a zero byte"},
+      {Edited("steps", "\ufeffsteps"), "(it has an invisible character"},
+      {Edited("8", "8 // Over all ranks."), "(it has a comment that does not begin with #)"},
+      {"{\n/* A job. */\n\"model\": {\"a\": 1}}", "a comment begins with #, not /*"},
+      {Utf16(Edited("  batch", "\tbatch"), false), "5:1: not valid YAML: indent with spaces, not tabs"},
+      {Edited("  batch", "   batch"), "5:4: not valid YAML: this is not indented like the keys beside it"},
+      {Edited("train.st", R"("C:\Users\me")"),
+       "not valid YAML: in double quotes a backslash begins an escape"},
+      {Edited("train.st", "a-{0..3}.st"), "text that has brackets needs quotes"},
+      {"model:\n  mlp: {widths: [4, 3]}\n  weights: 'a.st\nseed: 1\n",
+       "3:12: not valid YAML: this quote is not closed"},
+      {"{\\rtf1\\ansi{\\fonttbl}\nmodel:\\\n}", "1:1: not valid YAML: this is rich text"},
       {"&a {model: *a}", "1:12: an alias cannot be inside its own anchor"},
       {"# nothing\n", "1:1: a job is a mapping"},
       {",", "1:1: not valid YAML"},
@@ -125,6 +160,33 @@ TEST_F(JobFileTest, RefusalsGiveThePlaceAndTheCause) {
   };
   for (const auto& [text, message] : cases) EXPECT_TRUE(Refuses(Read(text).status(), {"job.yaml:", message}));
   EXPECT_TRUE(Refuses(Read(std::string(2 << 20, ' ')).status(), {"job.yaml", "at most"}));
+}
+
+TEST_F(JobFileTest, AnErrorAboutAPathNamesItsLikelyCause) {
+  const auto blamed = [](std::string_view path, const std::vector<std::string>& overrides = {}) {
+    const absl::StatusOr<JobFile> file = Read(Edited("train.st", path), overrides);
+    const absl::Status missing = absl::InvalidArgumentError("no such file");
+    return std::string((file.ok() ? file->places.Blame("data.train", missing) : file.status()).message());
+  };
+  const std::pair<std::string_view, std::string_view> cases[] = {
+      {R"(data\train.st)", "a backslash"},        {R"("data\train.st")", "a control character"},
+      {"\u201ctrain.st\u201d", "a curly quote"},  {"train.st\u00a0", "a no-break space"},
+      {"caf\xe9.st", "bytes that are not UTF-8"}, {"$HOME/train.st", "a variable"},
+      {"s3://bucket/train.st", "a URL's form"},
+  };
+  for (const auto& [path, cause] : cases) EXPECT_TRUE(Mentions(blamed(path), {"file (the path has ", cause}));
+
+  const std::string plain = "job.yaml:4:3: data.train: no such file";
+  EXPECT_EQ(blamed("caf\u00e9.st"), plain);
+  EXPECT_EQ(blamed("$HOME/train.st", {"data.train.tensors.path=a"}), plain);
+  EXPECT_EQ(blamed(WriteBytes("Bob\u2019s.st", "")), plain);
+}
+
+TEST_F(JobFileTest, ATildeIsTheHomeFolder) {
+  const std::string home = std::getenv("HOME") == nullptr ? "" : std::getenv("HOME");
+  setenv("HOME", (here() + "/home").c_str(), /*replace=*/1);
+  EXPECT_EQ(Meaning(Edited("train.st", "~/train.st")), Meaning(Edited("train.st", "home/train.st")));
+  setenv("HOME", home.c_str(), /*replace=*/1);
 }
 
 TEST_F(JobFileTest, LinesAreCountedAlikeInEveryEncoding) {
