@@ -1,5 +1,11 @@
 exports_files(glob(["*.yaml"]))
 
+filegroup(
+    name = "jobs",
+    srcs = glob(["*.yaml"]),
+    visibility = ["//test:__subpackages__"],
+)
+
 cc_binary(
     name = "train_mlp",
     srcs = ["train_mlp.cc"],

@@ -14,12 +14,20 @@ cc_test(
     name = "files_test",
     size = "small",
     srcs = glob(["*_test.cc"]),
+    data = [
+        "//:README.md",
+        "//docs",
+        "//examples:jobs",
+    ],
     tags = ["asan"],
     deps = [
         ":scratch",
         "//job/data",
         "//job/files",
         "//job/files:job_file",
+        "//job/files:json_schema",
+        "//job/files:scalars",
         "@env//:gtest_main",
+        "@env//:json",
     ],
 )
