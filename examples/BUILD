@@ -26,5 +26,8 @@ cc_binary(
 cc_binary(
     name = "fit_wave",
     srcs = ["cmake/fit_wave.cc"],
-    deps = ["//:sluice"],
+    deps = [
+        "//:sluice",
+        "@env//:dlpack",
+    ],
 )

@@ -2,6 +2,8 @@
 //
 //   build/fit_wave
 //   sluice launch --nproc-per-node 2 -- build/fit_wave
+#include <dlpack/dlpack.h>
+
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -21,9 +23,16 @@ void Check(const absl::Status& status) {
   if (!status.ok()) throw absl::BadStatusOrAccess(status);
 }
 
+// An op of this program's own. Without `gradient`, that would be derived.
+const sluice::CustomOp kSoftsign{
+    .name = "softsign",
+    .forward = [](const std::vector<sluice::Value>& x) { return x[0] / (1 + Abs(x[0])); },
+    .gradient = [](const std::vector<sluice::Value>& /*x*/, sluice::Value y,
+                   sluice::Value dy) { return sluice::Gradients{dy * (1 - Abs(y)) * (1 - Abs(y))}; }};
+
 sluice::Value Net(const sluice::Scope& scope, sluice::Value x) {
   x = sluice::Tanh(sluice::nn::Linear(scope / "fc1", x, 32));
-  x = sluice::Tanh(sluice::nn::Linear(scope / "fc2", x, 32));
+  x = kSoftsign({sluice::nn::Linear(scope / "fc2", x, 32)});
   return sluice::nn::Linear(scope / "fc3", x, 1);
 }
 
@@ -67,8 +76,11 @@ double Predict(const sluice::Tensors& weights) {
   sluice::Predictor predictor = sluice::JobBuilder(model).Input("x", {-1, 1}).CompilePredictor().value();
   Check(predictor.SetWeights(weights));
 
-  const std::vector<float> x = {-0.9F, -0.5F, 0.1F, 0.7F};
-  const sluice::Tensor y = predictor.Run({{"x", sluice::Tensor::Of({4, 1}, x)}}).value().at("y");
+  // The inputs come as another library would hand them over, through DLPack.
+  std::vector<float> x = {-0.9F, -0.5F, 0.1F, 0.7F};
+  int64_t shape[] = {4, 1};
+  DLManagedTensor lent{{x.data(), {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape, nullptr, 0}, nullptr, nullptr};
+  const sluice::Tensor y = predictor.Run({{"x", sluice::FromDLPack(&lent).value()}}).value().at("y");
   double error = 0;
   for (int64_t row = 0; row < y.size(); ++row) {
     std::cout << "x " << x[row] << "  predicted " << y.At(row) << "  true " << Wave(x[row]) << "\n";
