@@ -159,11 +159,11 @@ absl::Status Executor::Submit(int plan, StepCallbacks callbacks) {
 
 absl::Status Executor::Wait() { return lanes_->Drain(); }
 
-absl::StatusOr<std::string> Executor::TraceEvents() {
+absl::StatusOr<const Trace*> Executor::AwaitTrace() {
   if (trace_ == nullptr) return Invalid("there is no trace: the job was compiled without tracing");
   RETURN_IF_ERROR(Wait());
   RETURN_IF_ERROR(device_.AttachThread());
-  return trace_->Events(peers_.rank());
+  return trace_.get();
 }
 
 }  // namespace sluice

@@ -52,8 +52,8 @@ class Executor {
 
   // For use after a Wait that succeeded.
   VariableStore& store() const { return *store_; }
-  // Waits, and gives this rank's events in Chrome's format, with commas between them.
-  absl::StatusOr<std::string> TraceEvents();
+  // Waits, and gives this rank's trace so far, for this thread to read before the next step.
+  absl::StatusOr<const Trace*> AwaitTrace();
 
  private:
   struct LoadedPlan;

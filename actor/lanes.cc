@@ -105,7 +105,7 @@ void Lanes::Stop() {
 }
 
 absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels) {
-  RunningCycle running;
+  RunningCycle running{.spec = &cycle};
   size_t event_count = kMaxRunningSteps;
   for (const plan::Actor& spec : cycle.actors()) {
     ASSIGN_OR_RETURN(Actor actor, Actor::Create(plan, spec, kernels));
@@ -240,8 +240,8 @@ absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {
   RETURN_IF_ERROR(status);
 
   Trace::Span* span = nullptr;
-  if (trace_ != nullptr && !member.actor.spec().instructions().empty()) {
-    ASSIGN_OR_RETURN(span, trace_->Begin(member.actor.spec(), step.firing, stream));
+  if (trace_ != nullptr) {
+    ASSIGN_OR_RETURN(span, trace_->Begin(*step.cycle->spec, actor, step.firing, stream));
   }
   RETURN_IF_ERROR(member.actor.Fire(step.firing, stream, communicator_, step.callbacks));
   RETURN_IF_ERROR(Trace::End(span, stream));

@@ -34,6 +34,7 @@ struct RunningCycle {
     std::vector<std::unique_ptr<Event>> events;
   };
 
+  const plan::Cycle* spec = nullptr;
   std::vector<Member> members;
   std::array<std::vector<int>, plan::Lane_ARRAYSIZE> by_lane;
   int64_t started = 0;

@@ -5,7 +5,9 @@
 #include <cstring>
 #include <mutex>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "actor/trace.h"
 #include "core/status.h"
 #include "job/checkpoint/restore.h"
 #include "job/cluster_state.h"
@@ -275,8 +277,15 @@ absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& fo
 }
 
 absl::StatusOr<std::string> Program::Trace() {
-  ASSIGN_OR_RETURN(const std::string events, impl_->executor().TraceEvents());
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, impl_->cluster().state().peers->AllGather(events));
+  Peers& peers = *impl_->cluster().state().peers;
+  ASSIGN_OR_RETURN(const auto* trace, impl_->executor().AwaitTrace());
+  ASSIGN_OR_RETURN(const std::vector<std::string> starts, peers.AllGather(absl::StrCat(trace->started_at())));
+  int64_t earliest = trace->started_at();
+  for (const std::string& text : starts) {
+    if (int64_t start = 0; absl::SimpleAtoi(text, &start)) earliest = std::min(earliest, start);
+  }
+  ASSIGN_OR_RETURN(const std::string events, trace->Events(peers.rank(), earliest));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, peers.AllGather(events));
   return absl::StrCat("{\"traceEvents\":[\n", absl::StrJoin(all, ",\n"), "\n]}\n");
 }
 

@@ -7,8 +7,10 @@
 #include <cstring>
 #include <thread>
 
+#include "actor/trace.h"
 #include "comm/peers.h"
 #include "core/status.h"
+#include "test/actor/trace_check.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {
@@ -137,6 +139,11 @@ class Runtime : public SmallGraph {
       RETURN_IF_ERROR(executor_->Submit(plan_, {load, consume, [this](const absl::Status&) { ++ended_; }}));
     }
     return executor_->Wait();
+  }
+
+  std::string TraceJson() {
+    const Trace& trace = *executor_->AwaitTrace().value();
+    return "{\"traceEvents\":[" + trace.Events(/*rank=*/0, trace.started_at()).value() + "]}";
   }
 
   Puppet::Script script_;
@@ -274,10 +281,40 @@ TEST_F(Runtime, RunsManyCollectivesThatWriteNothing) {
   trace_ = true;
   Start(SendsAndWaits(10'000), 60);
   for (int step = 0; step < 3; ++step) EXPECT_EQ(executor_->Submit(plan_, {}), absl::OkStatus());
-  const std::string events = executor_->TraceEvents().value();
+  const std::string events = TraceJson();
   EXPECT_EQ(other_calls_, 30'000);
   EXPECT_NE(events.find(R"("name":"send")"), std::string::npos);
   EXPECT_EQ(events.find(R"("name":"wait")"), std::string::npos);
+}
+
+// The puppet's clock stands still, so it contradicts the host's as much as any could.
+TEST_F(Runtime, ATraceHasAnArrowForEachSlotInEachStep) {
+  trace_ = true;
+  TrainChain(4, 256);
+  const Plan plan = Compile(2);
+  Start(plan, 60);
+  ASSERT_EQ(Submit(5), absl::OkStatus());
+  std::map<std::pair<int, int>, int> arrows;
+  for (const auto& [from, to] : CheckedArrows(TraceJson())) ++arrows[{from.actor, to.actor}];
+  std::map<std::pair<int, int>, int> slots;
+  for (const auto& [cycle, firings] : {std::pair(&plan.once(), 1), std::pair(&plan.step(), 5)}) {
+    for (int reader = 0; reader < cycle->actors_size(); ++reader) {
+      for (const int producer : cycle->actors(reader).producers()) slots[{producer, reader}] += firings;
+    }
+  }
+  EXPECT_EQ(arrows, slots);
+}
+
+TEST_F(Runtime, ArrowsPassThroughAnActorThatOnlyWaits) {
+  trace_ = true;
+  Plan plan = SendsAndWaits(1);
+  plan::Actor& consumer = *plan.mutable_step()->mutable_actors(2);
+  consumer.add_instructions()->set_kind(plan::Instruction::CONSUME);
+  consumer.clear_producers();
+  consumer.add_producers(1);
+  Start(std::move(plan), 60);
+  ASSERT_EQ(executor_->Submit(plan_, {}), absl::OkStatus());
+  EXPECT_EQ(JoinedTracks(CheckedArrows(TraceJson()), 0), std::set<std::string>{"collectives>consumer"});
 }
 
 TEST_F(Runtime, AStallInAnExchangeNamesThePeer) {

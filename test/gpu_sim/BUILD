@@ -107,6 +107,7 @@ cc_test(
     deps = [
         ":simulation",
         "//:sluice",
+        "//test/actor:trace_check",
         "//test/job/files:scratch",
         "//test/job/parallel:jobs",
         "//test/job/photos:pictures",

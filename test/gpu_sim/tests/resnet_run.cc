@@ -89,7 +89,11 @@ Outcome Train(const ResNetJob& job, Simulation* simulation) {
     turn.arrive_and_wait();
     if (status.ok()) status = RunSteps(job, simulation, rank, *program, outcome.losses[rank]);
     turn.arrive_and_wait();
-    if (status.ok() && job.traces) status = program->Trace().status();
+    if (status.ok() && job.traces) {
+      const absl::StatusOr<std::string> trace = program->Trace();
+      status = trace.status();
+      if (rank == 0) outcome.trace = trace.value_or("");
+    }
     if (!status.ok() || !job.reads_weights) return;
     const absl::StatusOr<Tensors> weights = program->Weights();
     status = weights.status();

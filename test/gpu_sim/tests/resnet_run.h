@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "job/builder.h"
@@ -31,6 +32,7 @@ struct Outcome {
   std::vector<absl::Status> statuses;       // By rank.
   std::vector<std::vector<double>> losses;  // By rank and step.
   Tensors weights;
+  std::string trace;
   Counts stepping;  // From the first step to the last.
 };
 

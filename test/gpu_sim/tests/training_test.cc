@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "test/actor/trace_check.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/gpu_sim/tests/resnet_run.h"
 
@@ -51,6 +52,20 @@ TEST(SimulatedTraining, BottlenecksWithSynchronisedBatchNormMatchTheCpu) {
 TEST(SimulatedTraining, AdamWWithAnIdleRankMatchesTheCpu) {
   ExpectSameAsCpu(
       {.batch = 2, .image_size = 32, .ranks = 3, .steps = 3, .optimizer = AdamW{}, .traces = true}, 2);
+}
+
+TEST(SimulatedTraining, ATraceFollowsSlotsAcrossStreams) {
+  Simulation simulation({.gpus = 2});
+  const Outcome outcome = Train({.batch = 4, .image_size = 12, .steps = 3, .traces = true}, &simulation);
+  ExpectSuccess(outcome);
+  ExpectNoFaults(simulation);
+  const std::vector<test::TracedArrow> arrows = test::CheckedArrows(outcome.trace);
+  for (const int rank : {0, 1}) {
+    const std::set<std::string> joined = test::JoinedTracks(arrows, rank);
+    for (const char* pair : {"loader>copy in", "copy in>compute", "compute>collectives",
+                             "collectives>compute", "copy out>consumer"})
+      EXPECT_TRUE(joined.contains(pair)) << "rank " << rank << ", " << pair;
+  }
 }
 
 TEST(SimulatedTraining, LearnsOnOneRank) {
