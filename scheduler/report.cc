@@ -91,6 +91,8 @@ std::string DescribeKernel(const Instruction& instruction) {
   return text;
 }
 
+}  // namespace
+
 std::string Describe(const Plan& plan, const Instruction& instruction) {
   std::string text =
       IsCollective(instruction) ? DescribeCollective(plan, instruction) : DescribeKernel(instruction);
@@ -98,7 +100,12 @@ std::string Describe(const Plan& plan, const Instruction& instruction) {
   return text;
 }
 
-}  // namespace
+double SecondsOf(const Plan& plan, const Instruction& instruction, const Rates& rates) {
+  if (IsCollective(instruction))
+    return TrafficOf(instruction.kind(), SpecOf(instruction), MeshOf(plan), rates).seconds;
+  if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction)) return 0;
+  return KernelSeconds(*FindOp(instruction.op()), SpecOf(instruction), rates);
+}
 
 PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
   PlanCost cost;
@@ -107,7 +114,7 @@ PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
     for (const Instruction& instruction : actor.instructions()) {
       if (IsCollective(instruction)) AddCollective(plan, instruction, rates, cost);
       if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction)) continue;
-      const double seconds = KernelSeconds(*FindOp(instruction.op()), SpecOf(instruction), rates);
+      const double seconds = SecondsOf(plan, instruction, rates);
       ++cost.kernels;
       cost.kernel_seconds += seconds;
       cost.tasks.back().seconds += seconds;

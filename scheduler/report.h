@@ -33,14 +33,19 @@ struct PlanCost {
   std::array<double, kMeshAxes> sent_bytes{};
 };
 PlanCost EstimateCost(const Plan& plan, const Rates& rates);
+// An instruction's part of its task's seconds.
+double SecondsOf(const Plan& plan, const plan::Instruction& instruction, const Rates& rates);
 
 struct StepTime {
   double seconds = 0;
   double bubble = 0;  // The fraction of it in which the busiest stage waits for the others.
+  std::vector<std::vector<double>> starts;  // Of each task of each stage.
 };
 // Plays the step through with one rank of each stage, in order. In simulation.cc.
 StepTime SimulateStep(std::span<const PlanCost> stages);
 
+// One line: the op, its operands, and where it comes from.
+std::string Describe(const Plan& plan, const plan::Instruction& instruction);
 // The actors and their instructions, a line each. Those beyond `max_lines` of a cycle are only counted.
 std::string ToString(const Plan& plan, int64_t max_lines = std::numeric_limits<int64_t>::max());
 

@@ -19,6 +19,7 @@ class Timeline {
   bool done() const { return finish_.size() == tasks_.size(); }
   const Task& next() const { return tasks_[finish_.size()]; }
   double end() const { return std::ranges::max(lane_free_); }
+  const std::vector<double>& starts() const { return starts_; }
 
   // When the next task could start, if its peers were there.
   double Ready() const {
@@ -30,12 +31,14 @@ class Timeline {
   void Run(double start) {
     const Task& task = next();
     lane_free_[plan::COMPUTE] += task.core_seconds;
+    starts_.push_back(start);
     finish_.push_back(lane_free_[task.lane] = start + task.seconds);
   }
 
  private:
   const std::vector<Task>& tasks_;
   std::array<double, plan::Lane_ARRAYSIZE> lane_free_{};
+  std::vector<double> starts_;
   std::vector<double> finish_;
 };
 
@@ -79,11 +82,10 @@ double SecondsAlone(const PlanCost& stage) {
 }
 
 // Plans that deadlock, which the checker refuses, get no further than that.
-double SecondsTogether(std::span<const PlanCost> stages) {
+std::vector<Timeline> RunTogether(std::span<const PlanCost> stages) {
   std::vector<Timeline> timelines(stages.begin(), stages.end());
   std::vector<bool> waiting(stages.size());
   Meetings meetings;
-  double end = 0;
   for (bool moved = true; std::exchange(moved, false);) {
     for (int64_t stage = 0; stage < std::ssize(stages); ++stage) {
       Timeline& timeline = timelines[stage];
@@ -97,10 +99,9 @@ double SecondsTogether(std::span<const PlanCost> stages) {
         if (!start) break;
         timeline.Run(*start);
       }
-      end = std::max(end, timeline.end());
     }
   }
-  return end;
+  return timelines;
 }
 
 }  // namespace
@@ -108,8 +109,14 @@ double SecondsTogether(std::span<const PlanCost> stages) {
 StepTime SimulateStep(std::span<const PlanCost> stages) {
   double busiest = 0;
   for (const PlanCost& stage : stages) busiest = std::max(busiest, SecondsAlone(stage));
-  const double seconds = std::max(busiest, SecondsTogether(stages));
-  return {seconds, seconds > 0 ? 1 - busiest / seconds : 0};
+  StepTime time{.seconds = busiest};
+  time.starts.reserve(stages.size());
+  for (const Timeline& timeline : RunTogether(stages)) {
+    time.seconds = std::max(time.seconds, timeline.end());
+    time.starts.push_back(timeline.starts());
+  }
+  if (time.seconds > 0) time.bubble = 1 - busiest / time.seconds;
+  return time;
 }
 
 }  // namespace sluice

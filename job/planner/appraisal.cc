@@ -2,6 +2,7 @@
 #include <atomic>
 #include <functional>
 #include <future>
+#include <utility>
 
 #include "core/status.h"
 #include "job/planner/search.h"
@@ -42,14 +43,15 @@ std::vector<int> RanksToCompile(const Strategy& strategy, bool thorough, int64_t
 }
 
 absl::StatusOr<CompiledRank> CompileOneRank(const Problem& problem, JobCompiler compiler,
-                                            const std::vector<Graph>& globals, bool listed) {
+                                            const std::vector<Graph>& globals, bool listed, bool kept) {
   CompiledRank rank;
   for (size_t i = 0; const StepKind kind : KindsToPrepare(problem.spec)) {
-    ASSIGN_OR_RETURN(const CompiledStep step, compiler.CompileRankStep(kind, globals[i]));
+    ASSIGN_OR_RETURN(CompiledStep step, compiler.CompileRankStep(kind, globals[i]));
     rank.conversations.push_back(ConversationOf(step.plan));
     if (i++ > 0) continue;
     rank.stage.cost = EstimateCost(step.plan, problem.rates);
     if (listed) rank.listing = ToString(step.plan, kListedLines);
+    if (kept) rank.stage.plan = std::move(step.plan);
   }
   RETURN_IF_ERROR(compiler.CompileInitialization().status());
   rank.stage.memory = compiler.memory();
@@ -91,7 +93,8 @@ const Appraisal::Stage& Appraisal::largest() const {
   return *std::ranges::max_element(stages, {}, [](const Stage& stage) { return stage.memory.total(); });
 }
 
-absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strategy, bool thorough) {
+absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strategy, bool thorough,
+                                   bool keep_plans) {
   JobSpec spec = problem.spec;
   if (!thorough) spec.dump_folder.clear();
   JobCompiler compiler(spec, problem.target, problem.rates, strategy, 0);
@@ -102,7 +105,8 @@ absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strat
   const std::vector<int> ranks = RanksToCompile(strategy, thorough, std::ssize(globals[0].nodes));
   std::vector<absl::StatusOr<CompiledRank>> compiled(ranks.size());
   ForEachInParallel(ranks.size(), [&](size_t i) {
-    compiled[i] = CompileOneRank(problem, compiler.ForRank(ranks[i]), globals, thorough && i == 0);
+    compiled[i] = CompileOneRank(problem, compiler.ForRank(ranks[i]), globals, thorough && i == 0,
+                                 keep_plans && std::cmp_less(i, strategy.pipeline));
   });
   for (const absl::StatusOr<CompiledRank>& rank : compiled) RETURN_IF_ERROR(rank.status());
   for (size_t kind = 0; kind < globals.size(); ++kind) {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <type_traits>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -15,6 +16,7 @@
 #include "job/backend.h"
 #include "job/cluster_state.h"
 #include "job/planner/calibration.h"
+#include "job/planner/detailed_plan.h"
 #include "job/planner/search.h"
 #include "job/recorder.h"
 #include "kernels/cpu/device.h"
@@ -22,6 +24,9 @@
 
 namespace sluice {
 namespace {
+
+// Where SummarizePlan leaves what a summary omits, during PlanInDetail.
+thread_local DetailedPlan* wanted_details = nullptr;
 
 struct Choice {
   Strategy strategy;
@@ -201,10 +206,12 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
   const KnownRates known = RatesFor(spec, *target, ranks);
   const Problem problem{spec, *target, known.rates, ranks};
   ASSIGN_OR_RETURN(const Choice choice, Choose(problem, known.notice));
-  ASSIGN_OR_RETURN(Appraisal appraisal, Appraise(problem, choice.strategy, /*thorough=*/true));
+  ASSIGN_OR_RETURN(Appraisal appraisal,
+                   Appraise(problem, choice.strategy, /*thorough=*/true, wanted_details != nullptr));
   if (!appraisal.fits()) return DoesNotFit(problem, appraisal);
 
-  const auto& [memory, fits, cost, layers] = appraisal.largest();
+  const MemoryNeed& memory = appraisal.largest().memory;
+  const PlanCost& cost = appraisal.largest().cost;
   PlanSummary summary{.device = target->properties().name,
                       .peak_bytes = memory.total(),
                       .variable_bytes = memory.variables,
@@ -223,7 +230,16 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
                       .listing = std::move(appraisal.listing)};
   summary.parallel.gradient_traffic = spec.parallel.gradient_traffic;
   for (const std::string& notice : choice.notices) absl::StrAppend(&summary.explanation, notice, "\n");
+  if (wanted_details != nullptr) *wanted_details = {.appraisal = std::move(appraisal), .rates = known.rates};
   return summary;
+}
+
+absl::StatusOr<DetailedPlan> PlanInDetail(absl::FunctionRef<absl::StatusOr<PlanSummary>()> plan) {
+  DetailedPlan details;
+  wanted_details = &details;
+  const absl::Cleanup forget = [] { wanted_details = nullptr; };
+  ASSIGN_OR_RETURN(details.summary, plan());
+  return details;
 }
 
 }  // namespace sluice

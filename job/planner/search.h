@@ -21,6 +21,7 @@ struct Appraisal {
     absl::Status fits;
     PlanCost cost;
     std::string layers;  // "h.0.ln_1 to h.3.mlp"
+    Plan plan;           // Of its main step, if plans were kept.
   };
 
   Strategy strategy;
@@ -35,7 +36,8 @@ struct Appraisal {
 
 // Compiles all the job's plans for a rank of each stage, and checks them against each other. A thorough
 // appraisal also checks them against ranks at the far ends of the data and tensor axes.
-absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strategy, bool thorough);
+absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strategy, bool thorough,
+                                   bool keep_plans = false);
 
 // ---- search.cc
 

@@ -14,6 +14,7 @@ engine_library(
         "//job/files:job_file",
         "//job/files:scalars",
         "//job/image",
+        "//job/observe",
         "//job/onnx",
         "//kernels/cpu",
         "@env//:glog",

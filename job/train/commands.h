@@ -53,6 +53,8 @@ absl::Status BenchInference(const JobOptions& options);
 
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json);
+// The same as a web page.
+absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks);
 
 struct DoctorOptions {
   DeviceKind device = DeviceKind::kAuto;

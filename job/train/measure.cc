@@ -1,9 +1,12 @@
 // `sluice bench` and `sluice plan`: a job's costs, measured or predicted. Neither writes a file.
+#include <cstdio>
 #include <utility>
 #include <vector>
 
 #include "core/mesh.h"
 #include "core/status.h"
+#include "job/observe/plan_page.h"
+#include "job/planner/detailed_plan.h"
 #include "job/planner/layouts.h"
 #include "job/train/commands.h"
 #include "job/train/job_setup.h"
@@ -147,6 +150,15 @@ absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool j
              : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
                             plan.explanation));
   return absl::OkStatus();
+}
+
+absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks) {
+  ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
+  const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
+  ASSIGN_OR_RETURN(const DetailedPlan plan, PlanInDetail([&] { return setup.Plan(rank_count); }));
+  Print(PlanPage(options.path, plan));
+  // Half a page on a full disk would still open.
+  return std::ferror(stdout) == 0 ? absl::OkStatus() : Failed("cannot write the page to the standard output");
 }
 
 }  // namespace sluice

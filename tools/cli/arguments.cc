@@ -51,6 +51,7 @@ constexpr Verb kVerbs[] = {
   sluice plan job.yaml
   sluice plan job.yaml --ranks 8 --set device=cuda --set parallel.auto=true
   sluice plan job.yaml --set parallel.memory_limit=8GiB --json
+  sluice plan job.yaml --html > plan.html
 )",
      "planner.md"},
     {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank", R"(
@@ -129,6 +130,8 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
     {"--json", "", "plan", "Prints the figures as one line of JSON",
      [](Arguments& a, Text) { return Set(a.json, true); }},
+    {"--html", "", "plan", "Prints a web page of the timeline, the memory and the actors",
+     [](Arguments& a, Text) { return Set(a.html, true); }},
     {"--calibrate", "", "doctor", "Measures the planner's costs, and saves them for later plans and runs",
      [](Arguments& a, Text) { return Set(a.doctor.calibrate, true); }},
     {"--device", "NAME", "doctor", "cpu or cuda (default: cuda if there is a GPU)",
@@ -264,6 +267,7 @@ absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& oper
 absl::Status CheckFlagsAgree(const Arguments& arguments) {
   if (arguments.command == Command::kInfer && arguments.input.empty())
     return Invalid("infer needs --input FILE");
+  if (arguments.html && arguments.json) return Invalid("--html and --json exclude each other");
   if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
   if (arguments.profile && (arguments.infer || arguments.data_only))
     return Invalid("--profile is for training steps, so it excludes --infer and --data-only");

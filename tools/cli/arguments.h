@@ -26,6 +26,7 @@ struct Arguments {
   std::string input;
   std::string output;
   bool json = false;
+  bool html = false;
   std::optional<int> ranks;  // --nproc-per-node, or plan's --ranks.
   LaunchOptions launch;      // Apart from that.
   std::vector<std::string> program;

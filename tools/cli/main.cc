@@ -56,6 +56,7 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kSchema:
       return Report(PrintLine(JobJsonSchema()));
     case Command::kPlan:
+      if (arguments.html) return Report(DrawPlan(arguments.job, arguments.ranks));
       return Report(PlanJob(arguments.job, arguments.ranks, arguments.json));
     case Command::kLaunch:
       launch.nproc_per_node = arguments.ranks.value_or(1);

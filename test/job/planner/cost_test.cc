@@ -65,6 +65,8 @@ TEST(Simulation, APipelineTakesTimeToFill) {
   const StepTime time = SimulateStep(Pipeline(4, 9));
   EXPECT_DOUBLE_EQ(time.seconds, 9 + 3);
   EXPECT_DOUBLE_EQ(time.bubble, 3.0 / 12);
+  EXPECT_EQ(time.starts.at(3).at(1), 3) << "the last stage's first micro-batch";
+  EXPECT_EQ(time.starts.at(3).back(), 11);
 }
 
 }  // namespace
