@@ -157,6 +157,7 @@ absl::StatusOr<bool> HasFinished(const RunContext& run) {
 }  // namespace
 
 absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster) {
+  TimeAccount time;
   RunFolder folder(flags.folder.value_or(RunFolder::DefaultFor(options.path)));
   const bool restarted = folder.IsOf(flags.restarted_by);
   const bool overwrite = flags.overwrite && !restarted;
@@ -165,7 +166,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
                    resume ? LoadToResume(options, folder, cluster) : JobSetup::Load(options, cluster));
   RETURN_IF_ERROR(OnLeader(cluster, [&] { return Claim(folder, setup.file(), resume, overwrite); }));
 
-  RunContext run{setup, cluster, folder};
+  RunContext run{setup, cluster, folder, time};
   const absl::StatusOr<Notes> notes = DescribeJob(setup);
   RETURN_IF_ERROR(cluster.Agree(notes.status()));
   run.notes = *notes;

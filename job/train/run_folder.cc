@@ -86,6 +86,7 @@ absl::Status RunFolder::CheckUnused() const {
     if (name == kMetrics && std::filesystem::file_size(PathOf(name), error) == 0) continue;
     if (Has(name)) return refuse(PathOf(name));
   }
+  if (const std::vector<std::string> events = EventFile::In(path_); !events.empty()) return refuse(events[0]);
   const std::vector<std::string> checkpoints = Checkpoints();
   return checkpoints.empty() ? absl::OkStatus() : refuse(checkpoints[0]);
 }
@@ -145,7 +146,14 @@ absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::
       RETURN_IF_ERROR(files.Remove(draft));
   }
   RETURN_IF_ERROR(files.CreateFolder(PathOf(kLogs)));
-  return Replace(job_path(), job_yaml);
+  RETURN_IF_ERROR(Replace(job_path(), job_yaml));
+  ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
+  return absl::OkStatus();
+}
+
+absl::Status RunFolder::Record(std::string_view row) {
+  RETURN_IF_ERROR(metrics_->Append(row));
+  return events_->Append(row);
 }
 
 void RunFolder::StartLog(int rank) const {

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
 #include "job/files/safetensors_file.h"
+#include "job/observe/event_file.h"
 #include "job/train/metrics_file.h"
 
 namespace sluice {
@@ -48,6 +49,8 @@ class RunFolder {
   // Sends this process's glog messages to logs/.
   void StartLog(int rank) const;
 
+  // After Start: adds a row to metrics.jsonl and to TensorBoard's events.
+  absl::Status Record(std::string_view row);
   // While the folder is locked.
   MetricsFile& metrics() { return *metrics_; }
   bool locked() const { return metrics_.has_value(); }
@@ -64,6 +67,7 @@ class RunFolder {
 
   std::string path_;
   std::optional<MetricsFile> metrics_;
+  std::optional<EventFile> events_;
   Metadata model_metadata_;
 };
 

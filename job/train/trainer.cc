@@ -99,6 +99,7 @@ class Trainer {
   absl::Status TrainAndSave() {
     for (const std::string& notice : setup_.DataNotices()) Say(notice);
     for (const std::string& notice : program_->notices()) Say(notice);
+    run_.time.Charge(TimeAccount::kSetUp);
     const Stopwatch clock;
     RETURN_IF_ERROR(RunSteps());
     RETURN_IF_ERROR(Settle());
@@ -112,8 +113,10 @@ class Trainer {
     RETURN_IF_ERROR(Save());
     RETURN_IF_ERROR(Settle());
     if (watch_.diverged()) return absl::OkStatus();
-    Say(absl::StrCat("interrupted after step ", step_, MentionCheckpoint(), "; continue with --resume"));
-    return SaveTrace();
+    RETURN_IF_ERROR(SaveTrace());
+    SumUp(absl::StrCat("interrupted after step ", step_, "; ", DescribeLoss(), MentionCheckpoint(),
+                       "; continue with --resume"));
+    return absl::OkStatus();
   }
 
   absl::Status RunSteps() {
@@ -146,18 +149,26 @@ class Trainer {
     // Before the last evaluation, whose failure must not cost the weights.
     RETURN_IF_ERROR(SaveModel());
     if (watch_.diverged()) return false;
-    std::string summary = step_ > run_.done ? absl::StrFormat("last loss %.4f", last_loss_)
-                          : step_ > 0       ? "no steps were left"
-                                            : "no loss yet";
+    std::string summary = step_ == run_.done && step_ > 0 ? "no steps were left" : DescribeLoss();
     if (setup_.eval()) {
       ASSIGN_OR_RETURN(const bool evaluated, Evaluate());
       if (!evaluated) return false;
       summary = evaluation_.Summary();
     }
     RETURN_IF_ERROR(SaveTrace());
-    Say(absl::StrCat("trained ", Plural(step_ - run_.done, "step"), " in ", FormatSeconds(seconds_), ": ",
-                     summary, skipped_.Summary()));
+    SumUp(absl::StrCat("trained ", Plural(step_ - run_.done, "step"), " in ", FormatSeconds(seconds_), ": ",
+                       summary, skipped_.Summary()));
     return true;
+  }
+
+  std::string DescribeLoss() const {
+    return step_ > run_.done ? absl::StrFormat("last loss %.4f", last_loss_) : "no loss yet";
+  }
+
+  // The results come last, where scripts look for them.
+  void SumUp(const std::string& results) {
+    Say(run_.time.Table());
+    Say(results);
   }
 
   // Starts to save a checkpoint, if there is anything new and sound to save.
@@ -174,7 +185,9 @@ class Trainer {
       saved_ = true;
     };
     saving_step_ = step_;
-    return program_->Save(run_.folder.checkpoints_path(), options);
+    RETURN_IF_ERROR(program_->Save(run_.folder.checkpoints_path(), options));
+    run_.time.Charge(TimeAccount::kSaving);
+    return absl::OkStatus();
   }
 
   // Waits for all steps, and learns what became of the last save.
@@ -183,6 +196,7 @@ class Trainer {
     if (!saving_step_) return absl::OkStatus();
     const int64_t step = *std::exchange(saving_step_, std::nullopt);
     ASSIGN_OR_RETURN(const bool saved, LeaderSays(run_.cluster, std::exchange(saved_, false)));
+    run_.time.Charge(TimeAccount::kSaving);
     if (saved) {
       checkpoint_step_ = step;
     } else {
@@ -197,16 +211,21 @@ class Trainer {
     ASSIGN_OR_RETURN(const Tensors weights, program_->Weights(/*only_rank=*/0));
     ASSIGN_OR_RETURN(const bool finite, LeaderSays(run_.cluster, step_ == 0 || AreSound(weights, setup_)));
     if (!finite) watch_.SeeBrokenWeights(step_);
-    return finite && leads_ ? run_.folder.SaveModel(setup_.model().AsSaved(weights)) : absl::OkStatus();
+    if (finite && leads_) RETURN_IF_ERROR(run_.folder.SaveModel(setup_.model().AsSaved(weights)));
+    run_.time.Charge(TimeAccount::kSaving);
+    return absl::OkStatus();
   }
 
   absl::Status SaveTrace() {
     if (!run_.trace) return absl::OkStatus();
     ASSIGN_OR_RETURN(const std::string json, program_->Trace());
-    return leads_ ? run_.folder.SaveTrace(json) : absl::OkStatus();
+    if (leads_) RETURN_IF_ERROR(run_.folder.SaveTrace(json));
+    run_.time.Charge(TimeAccount::kSaving);
+    return absl::OkStatus();
   }
 
   absl::Status RecordStep(int64_t step, int64_t rows, const DataWait& wait, const Tensors& outputs) {
+    run_.time.ChargeStep(rows, wait);
     const double milliseconds = step_clock_.LapMilliseconds();
     const double waiting_ms = wait.WithinLast(milliseconds);
     const float loss = outputs.at(kLoss).values<float>()[0];
@@ -225,7 +244,7 @@ class Trainer {
                        skipped_.See(setup_.train(), step - 1, outputs.at(kTargetsSeen)));
       row.Add("skipped", skipped);
     }
-    return run_.folder.metrics().Append(row.Add("step_ms", milliseconds).Finish());
+    return run_.folder.Record(row.Add("step_ms", milliseconds).Finish());
   }
 
   // False if it was cut short.
@@ -236,6 +255,7 @@ class Trainer {
       if (!interruption_.Begin()) return false;
       StepRequest request = data.Request(batch);
       request.consume = [this, &data, batch, rows = request.batch](const Tensors& outputs) -> absl::Status {
+        run_.time.Charge(TimeAccount::kEvaluation);
         evaluation_.Add(rows, outputs);
         if (!leads_ || !outputs.contains(kTargetsSeen)) return absl::OkStatus();
         ASSIGN_OR_RETURN(const int64_t skipped, skipped_.See(data, batch, outputs.at(kTargetsSeen)));
@@ -245,7 +265,8 @@ class Trainer {
       RETURN_IF_ERROR(program_->Submit(std::move(request)));
     }
     RETURN_IF_ERROR(program_->Wait());
-    if (leads_) RETURN_IF_ERROR(run_.folder.metrics().Append(evaluation_.Row(step_)));
+    if (saving_step_) run_.time.Charge(TimeAccount::kSaving);  // That waited for the checkpoint too.
+    if (leads_) RETURN_IF_ERROR(run_.folder.Record(evaluation_.Row(step_)));
     step_clock_ = {};
     return true;
   }

@@ -9,6 +9,7 @@
 #include "job/program.h"
 #include "job/train/job_setup.h"
 #include "job/train/run_folder.h"
+#include "job/train/time_account.h"
 
 namespace sluice {
 
@@ -16,6 +17,7 @@ struct RunContext {
   const JobSetup& setup;
   const Cluster& cluster;
   RunFolder& folder;  // Started, on rank 0.
+  TimeAccount& time;
   bool trace = false;
   Notes notes;  // For its checkpoints.
   // The steps that the program has behind it, and the checkpoint that they are from.

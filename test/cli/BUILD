@@ -24,6 +24,7 @@ cc_test(
     ] + glob(["saved_run/**"]),
     deps = [
         ":cli_fixture",
+        "//test/actor:trace_check",
         "//tools/cli:arguments",
         "@env//:gtest_main",
     ],

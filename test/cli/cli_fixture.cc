@@ -88,6 +88,14 @@ std::vector<double> Metric(const std::string& folder, const std::string& key) {
   return JsonValues(ReadBytes(folder + "/metrics.jsonl"), key);
 }
 
+Words FilesOfRun(const std::string& folder) {
+  Words names = ListFolder(folder);
+  for (std::string& name : names) {
+    if (name.starts_with("events.out.tfevents.")) name = "events.out.tfevents";
+  }
+  return names;
+}
+
 std::string LastLine(const std::string& output) {
   return output.substr(output.rfind('\n', output.size() - 2) + 1);
 }

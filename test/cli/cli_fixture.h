@@ -56,6 +56,8 @@ Tensors WeightsOf(const std::string& folder);
 // The values of `key` in those JSON lines that have it, with NaN for null. Every line must be JSON.
 std::vector<double> JsonValues(const std::string& lines, const std::string& key);
 std::vector<double> Metric(const std::string& folder, const std::string& key);
+// The names in a run's folder, with that of an event file cut before its time.
+Words FilesOfRun(const std::string& folder);
 std::string LastLine(const std::string& output);
 
 }  // namespace sluice

@@ -137,7 +137,7 @@ TEST_F(ResumeTest, ADamagedCheckpointAndATornRowAreLeftBehind) {
   EXPECT_TRUE(Mentions(Train("out", 1, Plus(job, {"--resume"})).output,
                        {"skipped out/checkpoints/step-6: ", "resuming from out/checkpoints/step-4"}));
   ExpectSameRun("out", "whole");
-  EXPECT_EQ(ListFolder("out"), ListFolder("whole"));
+  EXPECT_EQ(FilesOfRun("out"), FilesOfRun("whole"));
 }
 
 TEST_F(ResumeTest, WithoutACheckpointItStartsFromNothing) {
