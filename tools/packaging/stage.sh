@@ -60,7 +60,9 @@ stage_licences() {
     echo "$name $(conda_field "$record" version), as built by conda-forge: $(conda_field "$record" license)"
   done < <(
     cd "$env/lib" || exit
-    realpath --relative-to=.. "${bundled[@]}" | sed 's/.*/"&"/' | grep -lFf - "$env"/conda-meta/*.json
+    # shellcheck disable=SC2062  # The patterns come from the pipe.
+    realpath --relative-to=.. "${bundled[@]}" | sed 's/.*/"&"/' | grep -lF --file=- -- ../conda-meta/*.json |
+      xargs realpath
     ls "$env"/conda-meta/{dlpack,nlohmann_json}-*.json
   ) >"$folder/README"
   if [[ -e $1/lib/libsluice_cuda.so ]]; then
