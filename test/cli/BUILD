@@ -18,7 +18,7 @@ cc_test(
     size = "medium",
     srcs = glob(["*_test.cc"]),
     data = [
-        "//docs",
+        "//:manual",
         "//examples:resnet50.yaml",
         "//examples:train_mlp",
     ] + glob(["saved_run/**"]),

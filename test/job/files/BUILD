@@ -15,8 +15,7 @@ cc_test(
     size = "small",
     srcs = glob(["*_test.cc"]),
     data = [
-        "//:README.md",
-        "//docs",
+        "//:manual",
         "//examples:jobs",
     ],
     tags = ["asan"],
