@@ -54,7 +54,7 @@ absl::StatusOr<int> Least(Peers& peers, int own) {
 }  // namespace
 
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster) {
-  const Cluster::State& rank = cluster.state();
+  const Cluster::State& rank = StateOf(cluster);
   // Rounding depends on the vector code and on the number of threads, so on unlike hosts the copies of a
   // weight would drift apart. Every rank takes part, also one that has found a GPU or a bad setting.
   const std::vector<const cpu::VectorCode*> codes = cpu::SupportedVectorCode();

@@ -2,7 +2,7 @@
 
 #include "core/status.h"
 #include "job/job_spec.h"
-#include "job/planner/planner.h"
+#include "job/planner/detailed_plan.h"
 #include "job/program_impl.h"
 
 namespace sluice {
@@ -120,6 +120,9 @@ absl::StatusOr<Program> JobBuilder::Compile(const Cluster& cluster) const {
   return Program(std::move(impl));
 }
 
-absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const { return SummarizePlan(*spec_, ranks); }
+absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const {
+  ASSIGN_OR_RETURN(DetailedPlan plan, PlanInDetail(*spec_, ranks, /*keep_plans=*/false));
+  return std::move(plan.summary);
+}
 
 }  // namespace sluice

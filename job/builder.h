@@ -104,6 +104,7 @@ class JobBuilder {
   absl::StatusOr<PlanSummary> Plan(int ranks = 1) const;
 
  private:
+  friend class JobSetup;
   std::unique_ptr<JobSpec> spec_;
 };
 

@@ -29,10 +29,10 @@ class Cluster {
   // Waits for all ranks, and returns to each the error of the lowest rank that passed one.
   absl::Status Agree(const absl::Status& status) const;
 
-  struct State;
-  State& state() const { return *state_; }
+  struct State;  // The engine's own.
 
  private:
+  friend State& StateOf(const Cluster& cluster);
   explicit Cluster(std::shared_ptr<State> state);
 
   std::shared_ptr<State> state_;

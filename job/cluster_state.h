@@ -16,4 +16,6 @@ struct Cluster::State {
   bool in_process = false;
 };
 
+inline Cluster::State& StateOf(const Cluster& cluster) { return *cluster.state_; }
+
 }  // namespace sluice

@@ -208,7 +208,7 @@ class Inspector {
 absl::StatusOr<std::optional<std::string>> Compare(const Inspector& own, const Cluster& cluster) {
   std::string finding = own.harmed() ? "y" : "n";
   if (own.source()) absl::StrAppend(&finding, static_cast<int>(own.source()->kind), own.source()->text);
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, cluster.state().peers->AllGather(finding));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, StateOf(cluster).peers->AllGather(finding));
   if (std::ranges::none_of(all, [](const std::string& each) { return each.starts_with('y'); }))
     return std::nullopt;
   const auto best = std::ranges::min_element(

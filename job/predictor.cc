@@ -209,7 +209,7 @@ class Predictor::Impl {
     auto worker = std::make_unique<Worker>();
     Executor::Options options{.store = store_};
     options.timeout_seconds = spec_.timeout_seconds.value_or(options.timeout_seconds);
-    ASSIGN_OR_RETURN(worker->executor, Executor::Create(*backend_.device, *worker->alone.state().peers,
+    ASSIGN_OR_RETURN(worker->executor, Executor::Create(*backend_.device, *StateOf(worker->alone).peers,
                                                         /*communicator=*/nullptr, options));
     return worker;
   }

@@ -277,7 +277,7 @@ absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& fo
 }
 
 absl::StatusOr<std::string> Program::Trace() {
-  Peers& peers = *impl_->cluster().state().peers;
+  Peers& peers = *StateOf(impl_->cluster()).peers;
   ASSIGN_OR_RETURN(const auto* trace, impl_->executor().AwaitTrace());
   ASSIGN_OR_RETURN(const std::vector<std::string> starts, peers.AllGather(absl::StrCat(trace->started_at())));
   int64_t earliest = trace->started_at();

@@ -57,7 +57,7 @@ Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend, Decision dec
 absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSpec& spec,
                                                                      const Cluster& cluster) {
   RETURN_IF_ERROR(cluster.Agree(CheckSpec(spec)));
-  cluster.state().peers->SetTimeout(TimeoutOf(spec));
+  StateOf(cluster).peers->SetTimeout(TimeoutOf(spec));
   absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
   RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
   const Device& device = *backend->device;
@@ -122,7 +122,7 @@ absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
     facts.push_back(absl::StrCat("a model and optimizer with the hash ", absl::Hex(steps[i].graph_hash)));
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                   cluster_.state().peers->AllGather(absl::StrJoin(facts, "\n")));
+                   StateOf(cluster_).peers->AllGather(absl::StrJoin(facts, "\n")));
   const std::vector<std::string_view> first = absl::StrSplit(all[0], '\n');
   for (size_t rank = 1; rank < all.size(); ++rank) {
     const std::vector<std::string_view> other = absl::StrSplit(all[rank], '\n');
@@ -132,14 +132,14 @@ absl::Status Program::Impl::CheckRanksMatch(const std::vector<StepKind>& kinds,
   }
   for (const CompiledStep& step : steps) {
     ASSIGN_OR_RETURN(const std::vector<std::string> digests,
-                     cluster_.state().peers->AllGather(DigestOf(ConversationOf(step.plan))));
+                     StateOf(cluster_).peers->AllGather(DigestOf(ConversationOf(step.plan))));
     RETURN_IF_ERROR(CheckDigests(digests));
   }
   return absl::OkStatus();
 }
 
 absl::Status Program::Impl::StartExecutor() {
-  Peers& peers = *cluster_.state().peers;
+  Peers& peers = *StateOf(cluster_).peers;
   if (peers.size() > 1) {
     if (spec_.deterministic && IsCuda(device())) RETURN_IF_ERROR(PinNcclAlgorithm(cluster_));
     ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(peers, device()));

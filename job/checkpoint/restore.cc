@@ -174,7 +174,7 @@ absl::StatusOr<std::vector<std::string>> ListForAll(const Archive& archive, cons
       cluster.rank() == 0 ? archive.List() : std::vector<std::string>();
   RETURN_IF_ERROR(cluster.Agree(names.status()));
   ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                   cluster.state().peers->AllGather(absl::StrJoin(*names, "/")));
+                   StateOf(cluster).peers->AllGather(absl::StrJoin(*names, "/")));
   return std::vector<std::string>(absl::StrSplit(all[0], '/', absl::SkipEmpty()));
 }
 

@@ -139,7 +139,7 @@ class Saver::Writing {
     if (abandoned_) return cluster_.status();
     // A rank alone finishes its save even if a later step has failed.
     if (cluster_.size() == 1) return std::vector{message};
-    return cluster_.state().peers->AllGatherOn(Peers::Channel::kSaves, message);
+    return StateOf(cluster_).peers->AllGatherOn(Peers::Channel::kSaves, message);
   }
 
   absl::Status Write() {

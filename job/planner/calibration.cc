@@ -27,7 +27,7 @@ using Work = std::function<absl::Status()>;
 // Times work on one stream of each rank.
 class Bench {
  public:
-  Bench(Device& device, const Cluster& cluster) : device_(device), peers_(*cluster.state().peers) {}
+  Bench(Device& device, const Cluster& cluster) : device_(device), peers_(*StateOf(cluster).peers) {}
 
   absl::Status Open() {
     ASSIGN_OR_RETURN(stream_, device_.CreateStream());
@@ -214,7 +214,7 @@ absl::StatusOr<double> TimeLargeAllReduce(const Backend& backend, const Cluster&
   RETURN_IF_ERROR(bench.Open());
   ASSIGN_OR_RETURN(const Memory data, device.Allocate(count * SizeOf(DType::kF32), MemoryKind::kDevice));
   ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator,
-                   backend.create_communicator(*cluster.state().peers, device));
+                   backend.create_communicator(*StateOf(cluster).peers, device));
   absl::Cleanup abort = [&] { communicator->Abort(); };
   RETURN_IF_ERROR(communicator->Connect(mesh));
   bench.Watch(communicator.get());

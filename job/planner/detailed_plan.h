@@ -1,7 +1,6 @@
 // More of a plan than the public API shows.
 #pragma once
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "job/builder.h"
 #include "job/planner/search.h"
@@ -10,11 +9,11 @@ namespace sluice {
 
 struct DetailedPlan {
   PlanSummary summary;
-  Appraisal appraisal;  // With its plans.
+  Appraisal appraisal;
   Rates rates;
 };
 
-// `plan` calls JobBuilder::Plan, on this thread. In planner.cc.
-absl::StatusOr<DetailedPlan> PlanInDetail(absl::FunctionRef<absl::StatusOr<PlanSummary>()> plan);
+// With `keep_plans` the appraisal has its ranks' plans. In planner.cc.
+absl::StatusOr<DetailedPlan> PlanInDetail(const JobSpec& spec, int ranks, bool keep_plans);
 
 }  // namespace sluice

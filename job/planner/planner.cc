@@ -5,7 +5,6 @@
 #include <numeric>
 #include <type_traits>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -24,9 +23,6 @@
 
 namespace sluice {
 namespace {
-
-// Where SummarizePlan leaves what a summary omits, during PlanInDetail.
-thread_local DetailedPlan* wanted_details = nullptr;
 
 struct Choice {
   Strategy strategy;
@@ -165,8 +161,8 @@ absl::StatusOr<int64_t> LeastAvailable(const Parallel& keys, Peers& peers, int64
 
 absl::StatusOr<Decision> DecideAlone(const JobSpec& spec, const Target& target, const Cluster& cluster,
                                      int64_t available_bytes) {
-  KnownRates known = RatesFor(spec, target, cluster.state().local_size);
-  known.rates.ranks_per_host = RanksPerHost(*cluster.state().peers);
+  KnownRates known = RatesFor(spec, target, StateOf(cluster).local_size);
+  known.rates.ranks_per_host = RanksPerHost(*StateOf(cluster).peers);
   const Problem problem{spec, target, known.rates, cluster.size(), available_bytes};
   const bool rates_matter = cluster.size() > 1 || spec.parallel.automatic;
   ASSIGN_OR_RETURN(Choice choice, Choose(problem, rates_matter ? known.notice : ""));
@@ -182,7 +178,7 @@ absl::StatusOr<Decision> DecideAlone(const JobSpec& spec, const Target& target, 
 
 absl::StatusOr<Decision> Decide(const JobSpec& spec, const Target& target, const Cluster& cluster,
                                 int64_t available_bytes) {
-  Peers& peers = *cluster.state().peers;
+  Peers& peers = *StateOf(cluster).peers;
   ASSIGN_OR_RETURN(available_bytes, LeastAvailable(spec.parallel, peers, available_bytes));
   const absl::StatusOr<Decision> own =
       cluster.rank() == 0 ? DecideAlone(spec, target, cluster, available_bytes) : Decision();
@@ -198,7 +194,7 @@ absl::StatusOr<Decision> Decide(const JobSpec& spec, const Target& target, const
   return decision;
 }
 
-absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
+absl::StatusOr<DetailedPlan> PlanInDetail(const JobSpec& spec, int ranks, bool keep_plans) {
   if (ranks < 1 || ranks > kMaxRanks)
     return Invalid("the number of ranks is ", ranks, ", but must be from 1 to ", kMaxRanks);
   RETURN_IF_ERROR(CheckSpec(spec));
@@ -206,8 +202,7 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
   const KnownRates known = RatesFor(spec, *target, ranks);
   const Problem problem{spec, *target, known.rates, ranks};
   ASSIGN_OR_RETURN(const Choice choice, Choose(problem, known.notice));
-  ASSIGN_OR_RETURN(Appraisal appraisal,
-                   Appraise(problem, choice.strategy, /*thorough=*/true, wanted_details != nullptr));
+  ASSIGN_OR_RETURN(Appraisal appraisal, Appraise(problem, choice.strategy, /*thorough=*/true, keep_plans));
   if (!appraisal.fits()) return DoesNotFit(problem, appraisal);
 
   const MemoryNeed& memory = appraisal.largest().memory;
@@ -230,16 +225,7 @@ absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks) {
                       .listing = std::move(appraisal.listing)};
   summary.parallel.gradient_traffic = spec.parallel.gradient_traffic;
   for (const std::string& notice : choice.notices) absl::StrAppend(&summary.explanation, notice, "\n");
-  if (wanted_details != nullptr) *wanted_details = {.appraisal = std::move(appraisal), .rates = known.rates};
-  return summary;
-}
-
-absl::StatusOr<DetailedPlan> PlanInDetail(absl::FunctionRef<absl::StatusOr<PlanSummary>()> plan) {
-  DetailedPlan details;
-  wanted_details = &details;
-  const absl::Cleanup forget = [] { wanted_details = nullptr; };
-  ASSIGN_OR_RETURN(details.summary, plan());
-  return details;
+  return DetailedPlan{std::move(summary), std::move(appraisal), known.rates};
 }
 
 }  // namespace sluice

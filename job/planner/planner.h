@@ -23,6 +23,4 @@ struct Decision {
 absl::StatusOr<Decision> Decide(const JobSpec& spec, const Target& target, const Cluster& cluster,
                                 int64_t available_bytes);
 
-absl::StatusOr<PlanSummary> SummarizePlan(const JobSpec& spec, int ranks);
-
 }  // namespace sluice

@@ -39,7 +39,7 @@ Interruption::~Interruption() {
 }
 
 bool Interruption::IsWanted() const {
-  return closed_ || received_signal != 0 || cluster_.state().peers->IsCalled(Peers::Channel::kInterruption);
+  return closed_ || received_signal != 0 || StateOf(cluster_).peers->IsCalled(Peers::Channel::kInterruption);
 }
 
 bool Interruption::Begin() {
@@ -73,7 +73,7 @@ void Interruption::Talk() {
   const std::string own = absl::StrCat(begun_, " ", received_signal.exchange(0));
   lock.unlock();
   const absl::StatusOr<std::vector<std::string>> all =
-      cluster_.state().peers->AllGatherOn(Peers::Channel::kInterruption, own);
+      StateOf(cluster_).peers->AllGatherOn(Peers::Channel::kInterruption, own);
   lock.lock();
   status_ = all.status();
   limit_ = begun_;
@@ -88,7 +88,8 @@ void Interruption::Talk() {
 }
 
 absl::StatusOr<bool> LeaderSays(const Cluster& cluster, bool answer) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, cluster.state().peers->AllGather(answer ? "yes" : ""));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   StateOf(cluster).peers->AllGather(answer ? "yes" : ""));
   return !all[0].empty();
 }
 

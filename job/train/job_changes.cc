@@ -111,7 +111,7 @@ absl::Status CheckRanksHave(const Values& own, const Cluster& cluster) {
   std::vector<std::string> lines;
   for (const auto& [key, value] : own) lines.insert(lines.end(), {key, absl::Utf8SafeCEscape(value)});
   ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                   cluster.state().peers->AllGather(absl::StrJoin(lines, "\n")));
+                   StateOf(cluster).peers->AllGather(absl::StrJoin(lines, "\n")));
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     const std::vector<Difference> differences =

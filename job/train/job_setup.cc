@@ -11,6 +11,7 @@
 #include "job/cluster_state.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
+#include "job/planner/detailed_plan.h"
 #include "job/train/job_changes.h"
 
 namespace sluice {
@@ -98,7 +99,7 @@ absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
 
 absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster& cluster) {
   absl::StatusOr<JobSetup> setup = Open(options);
-  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData(cluster.state().local_size) : setup.status()));
+  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData(StateOf(cluster).local_size) : setup.status()));
   RETURN_IF_ERROR(CheckRanksAgree(*setup, cluster));
   return setup;
 }
@@ -257,8 +258,9 @@ absl::Status JobSetup::LoadWeights(Program& program, const Cluster& cluster) con
   return model_.LoadWeights(program, cluster);
 }
 
-absl::StatusOr<PlanSummary> JobSetup::Plan(int ranks) const {
-  absl::StatusOr<PlanSummary> plan = Builder(/*with_evaluation=*/true).Plan(ranks);
+absl::StatusOr<DetailedPlan> JobSetup::Plan(int ranks, bool keep_plans) const {
+  absl::StatusOr<DetailedPlan> plan =
+      PlanInDetail(*Builder(/*with_evaluation=*/true).spec_, ranks, keep_plans);
   if (!plan.ok()) return Locate(plan.status());
   return plan;
 }

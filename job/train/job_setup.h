@@ -15,6 +15,8 @@
 
 namespace sluice {
 
+struct DetailedPlan;
+
 // The model's outputs. Only the evaluation of a classifier has the last two.
 inline constexpr char kLoss[] = "loss";
 inline constexpr char kCount[] = "count";
@@ -48,7 +50,7 @@ class JobSetup {
   absl::StatusOr<Program> Compile(const JobBuilder& builder, const Cluster& cluster) const;
   // Gives the program the job's `model.weights`, if it names any.
   absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
-  absl::StatusOr<PlanSummary> Plan(int ranks) const;
+  absl::StatusOr<DetailedPlan> Plan(int ranks, bool keep_plans) const;
 
  private:
   JobSetup(JobOptions options, std::unique_ptr<const JobFile> file, JobModel model, Dataset train)

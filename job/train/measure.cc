@@ -145,7 +145,8 @@ absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster) {
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
-  ASSIGN_OR_RETURN(const PlanSummary plan, setup.Plan(rank_count));
+  ASSIGN_OR_RETURN(const DetailedPlan details, setup.Plan(rank_count, /*keep_plans=*/false));
+  const PlanSummary& plan = details.summary;
   Print(json ? ToJson(plan, rank_count)
              : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
                             plan.explanation));
@@ -155,7 +156,7 @@ absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool j
 absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
-  ASSIGN_OR_RETURN(const DetailedPlan plan, PlanInDetail([&] { return setup.Plan(rank_count); }));
+  ASSIGN_OR_RETURN(const DetailedPlan plan, setup.Plan(rank_count, /*keep_plans=*/true));
   Print(PlanPage(options.path, plan));
   // Half a page on a full disk would still open.
   return std::ferror(stdout) == 0 ? absl::OkStatus() : Failed("cannot write the page to the standard output");

@@ -82,7 +82,7 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
 absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folder, const Cluster& cluster) {
   const std::string own =
       cluster.rank() == 0 ? absl::StrJoin(KeysFromFirstWeights(options, folder), "\n") : "";
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, cluster.state().peers->AllGather(own));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, StateOf(cluster).peers->AllGather(own));
   for (const std::string_view key : absl::StrSplit(all[0], '\n', absl::SkipEmpty()))
     options.overrides.emplace_back(key);
   return JobSetup::Load(options, cluster);

@@ -93,7 +93,7 @@ absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
 // All ranks get the same error, so the first on each node tells it. Rank 1 does too if rank 0 may be the one
 // that died or is stuck.
 bool Tells(const Cluster& cluster, const absl::Status& status) {
-  if (cluster.state().local_rank == 0) return true;
+  if (StateOf(cluster).local_rank == 0) return true;
   if (cluster.rank() != 1 || absl::IsInvalidArgument(status)) return false;
   return absl::IsDeadlineExceeded(status) || absl::StrContains(status.message(), "to rank 0") ||
          absl::StrContains(status.message(), "from rank 0");

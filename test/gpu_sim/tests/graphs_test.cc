@@ -217,7 +217,7 @@ std::vector<absl::Status> CompileWithSwitches(const char* first, const char* sec
   std::vector<absl::Status> statuses(2);
   test::OnRanks(2, [&](const Cluster& cluster) {
     const auto change = [&] {
-      while (!cluster.state().peers->IsCalled(Peers::Channel::kMain)) std::this_thread::yield();
+      while (!StateOf(cluster).peers->IsCalled(Peers::Channel::kMain)) std::this_thread::yield();
       setenv(kSwitch, second, /*replace=*/1);
     };
     const Model model = [&](const Scope&, const Inputs& in) -> Outputs {
