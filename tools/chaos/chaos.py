@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -120,12 +121,13 @@ class Run:
 class Result:
     rows: list[dict[str, Any]]
     model: bytes
-    files: set[str]
+    files: list[str]
 
     @staticmethod
     def of(out: Path) -> "Result":
         rows = [json.loads(line) | {"step_ms": 0} for line in read(out / "metrics.jsonl").splitlines()]
-        return Result(rows, (out / "model.safetensors").read_bytes(), set(os.listdir(out)))
+        files = sorted(re.sub(r"tfevents\.\d+", "tfevents.TIME", name) for name in os.listdir(out))
+        return Result(rows, (out / "model.safetensors").read_bytes(), files)
 
 
 @dataclass

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "job/planner/detailed_plan.h"
 #include "job/train/image_settings.h"
 #include "test/job/photos/photo_job.h"
 #include "test/job/sources/tar_bytes.h"
@@ -145,7 +146,7 @@ TEST_F(PhotoJob, OnlyThePipelinesFirstStageGetsImages) {
 
 TEST_F(PhotoJob, ThePlanConvertsNoImages) {
   const auto kernels = [](const Overrides& overrides) {
-    return Must(Must(JobSetup::Open({"job.yaml", overrides})).Plan(1)).kernels;
+    return Must(Must(JobSetup::Open({"job.yaml", overrides})).Plan(1, /*keep_plans=*/false)).summary.kernels;
   };
   // Arrays come with their channels first, which costs one kernel.
   Must(SaveSafetensors("arrays.st",
@@ -158,7 +159,8 @@ TEST_F(PhotoJob, ThePlanConvertsNoImages) {
 TEST_F(PhotoJob, AGpuNormalisesInOneKernel) {
   for (const char* precision : {"precision=f32", "precision=bf16"}) {
     const JobOptions options{"job.yaml", {kResNet, "device=cuda", "data.augment=swin", precision}};
-    const std::string listing = Must(Must(JobSetup::Open(options)).Plan(1)).listing;
+    const std::string listing =
+        Must(Must(JobSetup::Open(options)).Plan(1, /*keep_plans=*/false)).summary.listing;
     // It reads the bytes where they lie, and is the only kernel to write images.
     EXPECT_EQ(Occurrences(listing, "elementwise(u8[4,3,8,8]{0,2,3,1}"), 1) << listing;
     EXPECT_EQ(Occurrences(listing, "[4,3,8,8]{0,2,3,1}) {"), 1) << listing;
