@@ -116,7 +116,7 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
     if (std::ranges::none_of(node.inputs, [&](ValueId input) { return varies[input]; })) continue;
     for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
   }
-  const absl::Status nothing_to_train =
+  absl::Status nothing_to_train =
       Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
               training.frozen.empty() ? "" : " that is not frozen");
   if (!varies[loss]) return nothing_to_train;

@@ -66,7 +66,8 @@ def run(blocks):
             stderr=subprocess.STDOUT,
         )
     if result.returncode != 0:
-        yield f"its commands end with status {result.returncode}:\n{result.stdout[-4000:].decode(errors='replace')}"
+        output = result.stdout[-4000:].decode(errors="replace")
+        yield f"its commands end with status {result.returncode}:\n{output}"
 
 
 def anchors(page):

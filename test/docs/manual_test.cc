@@ -80,8 +80,8 @@ TEST_F(Manual, LendsATensor) {
 }
 
 TEST_F(Manual, Predicts) {
-  const auto Net = [](const Scope& scope,
-                      const Inputs& in) -> Outputs {  // NOLINT(readability-identifier-naming)
+  // NOLINTNEXTLINE(readability-identifier-naming): the page's name for any model.
+  const auto Net = [](const Scope& scope, const Inputs& in) -> Outputs {
     return {{"logits", nn::Linear(scope / "fc", nn::GlobalAveragePool(in["image"]), 1)}};
   };
   Must(SaveSafetensors("model.safetensors", {{"fc.weight", Tensor(DType::kF32, {1, 3})},

@@ -132,6 +132,7 @@ cc_test(
 cc_test(
     name = "back_end_test",
     size = "medium",
+    timeout = "long",  # Under ASan.
     srcs = [
         "tests/back_end_test.cc",
         "tests/capture_test.cc",
