@@ -154,6 +154,8 @@ class Expander {
 }  // namespace
 
 absl::StatusOr<Names> ExpandBraces(std::string_view pattern) {
+  // The system would end a path there, and unlike names would open one file.
+  if (pattern.find('\0') != std::string_view::npos) return Invalid("a pattern may have no zero byte");
   Expander expander(pattern);
   RETURN_IF_ERROR(expander.FindGroups());
   return expander.Expand(0, pattern.size());

@@ -32,6 +32,10 @@ TEST(Braces, ExpandAsInAShell) {
   }
 }
 
+TEST(Braces, RefuseAZeroByte) {
+  EXPECT_TRUE(Refuses(ExpandBraces(std::string_view("a\0{1,2}", 7)).status(), {"no zero byte"}));
+}
+
 TEST(Braces, AreBounded) {
   EXPECT_EQ(ExpandBraces("{1..100000}").value().size(), 100000);
   for (const char* pattern :
