@@ -125,7 +125,10 @@ class UccCommunicator final : public HostCommunicator {
   absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
     // Ours is known to round to nearest. Cutting off the low bits would shrink every gradient.
     if (dtype == DType::kBF16) return HostCommunicator::AllReduce(stream, axis, data, count, dtype);
-    return FailJobUnlessOk(Use([&] { return Sum(axis, data, count, dtype); }));
+    return FailJobUnlessOk(Use([&]() -> absl::Status {
+      RETURN_IF_ERROR(Sum(axis, data, count, dtype));
+      return spans_hosts_ ? CallRoll(axis) : absl::OkStatus();
+    }));
   }
 
  private:
@@ -148,7 +151,8 @@ class UccCommunicator final : public HostCommunicator {
     }
     for (size_t axis = 0; axis < teams_.size(); ++axis) RETURN_IF_ERROR(Greet(axis));
     open_ = true;
-    if (SpansHosts(peers()))
+    spans_hosts_ = SpansHosts(peers());
+    if (spans_hosts_)
       idle_progress_ = std::jthread([this](const std::stop_token& stop) { ProgressWhileIdle(stop); });
     return absl::OkStatus();
   }
@@ -289,6 +293,14 @@ class UccCommunicator final : public HostCommunicator {
     return absl::OkStatus();
   }
 
+  // When a rank's death breaks a connection, UCC may call a sum done that is not. That rank cannot answer
+  // afterwards. Shared memory has no connections to break.
+  absl::Status CallRoll(size_t axis) {
+    roll_ = 1;
+    RETURN_IF_ERROR(Sum(axis, &roll_, 1, DType::kI32));
+    return Check("all-reduce", roll_ == mesh().size(axis) ? UCC_OK : UCC_ERR_NO_MESSAGE);
+  }
+
   // UCC's sends and receives are broadcasts within a set of two ranks.
   absl::Status PostMessage(size_t axis, const Message& message, uint16_t tag, ucc_coll_req_h& request) {
     const int sender = message.sent ? Coordinate(axis) : message.peer;
@@ -362,9 +374,11 @@ class UccCommunicator final : public HostCommunicator {
   std::vector<ucc_team_h> teams_;             // For each axis that has more than one rank.
   std::vector<std::vector<int64_t>> groups_;  // This rank's, by axis.
   bool open_ = false;
+  bool spans_hosts_ = false;
   std::vector<Flight> flights_;
   std::vector<int64_t> awaited_;  // The ranks at their other ends.
   std::array<char, 2> tokens_{};  // One to send, and one to receive into.
+  int32_t roll_ = 0;
 
   std::mutex mutex_;  // Held while UCC is in use, once it is open.
   bool cut_short_ = false;

@@ -180,7 +180,7 @@ TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
 
 TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
   // Several times each, since the survivors may be inside a piece or between two.
-  for (int round = 0; round < 9; ++round) {
+  for (int round = 0; round < 12; ++round) {
     const int victim = round % 3;
     const Ranks kind = round < 6 ? Ranks::kProcesses : Ranks::kNodes;
     const auto body = [&](std::unique_ptr<Peers>& peers) {
@@ -192,14 +192,14 @@ TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
       });
       absl::Status status;
       while (status.ok()) {
-        std::vector<float> values(500'000, 1);
+        std::vector<float> values(round < 9 ? 500'000 : 4, 1);
         status = Sum(*communicator, values);
-        EXPECT_TRUE(!status.ok() || std::ranges::count(values, 3) == std::ssize(values));
+        EXPECT_TRUE(!status.ok() || std::ranges::count(values, 3) == std::ssize(values)) << "round " << round;
         std::vector<float> whole(3 * values.size());
         const CutTensor tensor{values.data(), whole.data(), std::ssize(whole), sizeof(float)};
         UnusedStream stream;
         if (status.ok()) status = communicator->AllGather(stream, kDataAxis, {&tensor, 1});
-        EXPECT_TRUE(!status.ok() || std::ranges::count(whole, 3) == std::ssize(whole));
+        EXPECT_TRUE(!status.ok() || std::ranges::count(whole, 3) == std::ssize(whole)) << "round " << round;
       }
       EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
     };
