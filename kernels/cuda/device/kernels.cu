@@ -21,6 +21,13 @@ constexpr int kResidentBlocks = 0;
 template <typename Arguments>
   requires requires(Arguments arguments) { arguments.meeting; }
 constexpr int kResidentBlocks<Arguments> = 2;
+#if __CUDA_ARCH__ == 1000
+// For sm_100 it would spill a word or two of these to make room for one more block.
+template <>
+constexpr int kResidentBlocks<AttentionKeyGrad> = 1;
+template <Sampler kSampler>
+constexpr int kResidentBlocks<SampleGridGrad<kSampler>> = 2;
+#endif
 
 // Without __grid_constant__, each thread would copy tables in the arguments to its stack.
 template <typename Arguments, int kLanes>
