@@ -57,7 +57,7 @@ To StoredAs(Wide value) {
   }
 }
 
-void CheckShape(const Shape& shape) {
+void RequireValidShape(const Shape& shape) {
   int64_t bytes = sizeof(int64_t);
   for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
@@ -88,14 +88,14 @@ int64_t ElementCount(const Shape& shape) {
 std::string ToString(const Shape& shape) { return absl::StrCat("[", absl::StrJoin(shape, ","), "]"); }
 
 Tensor::Tensor(DType dtype, Shape shape) : dtype_(dtype), shape_(std::move(shape)) {
-  CheckShape(shape_);
+  RequireValidShape(shape_);
   // Words, for their alignment.
   data_ = std::make_shared<int64_t[]>(bytes() / sizeof(int64_t) + 1);
 }
 
 Tensor::Tensor(DType dtype, Shape shape, std::shared_ptr<void> data)
     : dtype_(dtype), shape_(std::move(shape)), data_(std::move(data)) {
-  CheckShape(shape_);
+  RequireValidShape(shape_);
 }
 
 Tensor Tensor::Copy(DType dtype, Shape shape, const void* values, size_t count) {

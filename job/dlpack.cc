@@ -25,7 +25,7 @@ constexpr std::array<TypeCode, 8> kTypeCodes{{{DType::kF32, kDLFloat},
                                               {DType::kU8, kDLUInt},
                                               {DType::kBool, kDLBool}}};
 
-absl::StatusOr<DType> TypeOf(DLDataType type) {
+absl::StatusOr<DType> DTypeOf(DLDataType type) {
   for (const auto& [dtype, code] : kTypeCodes) {
     if (type.code == code && type.bits == 8 * SizeOf(dtype) && type.lanes == 1) return dtype;
   }
@@ -66,7 +66,7 @@ absl::StatusOr<Tensor> View(const DLTensor& tensor, const std::shared_ptr<void>&
                    device == kDLCUDA ? " (CUDA)" : "",
                    ", but must be in memory that the host can read: the CPU's, pinned or managed");
   }
-  ASSIGN_OR_RETURN(const DType dtype, TypeOf(tensor.dtype));
+  ASSIGN_OR_RETURN(const DType dtype, DTypeOf(tensor.dtype));
   ASSIGN_OR_RETURN(const Shape shape, ShapeOf(tensor));
   if (ElementCount(shape) == 0) return Tensor(dtype, shape);
   if (tensor.data == nullptr) return Invalid("the DLPack tensor ", ToString(shape), " has no data");

@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-TensorType TypeOf(const Tensor& tensor) { return {tensor.dtype(), tensor.shape()}; }
+TensorType TypeOfTensor(const Tensor& tensor) { return {tensor.dtype(), tensor.shape()}; }
 
 template <typename Named>
 absl::Status CheckKnown(std::string_view what, const std::vector<Named>& known, const Tensors& tensors) {
@@ -19,7 +19,8 @@ absl::Status CheckKnown(std::string_view what, const std::vector<Named>& known, 
       return Invalid("a step has no ", what, " \"", name, "\"; it has: ", absl::StrJoin(known, ", ", print));
     }
     if (tensor.data() == nullptr && tensor.size() != 0)
-      return Invalid("the ", what, " \"", name, "\" is ", ToString(TypeOf(tensor)), ", but its data is null");
+      return Invalid("the ", what, " \"", name, "\" is ", ToString(TypeOfTensor(tensor)),
+                     ", but its data is null");
   }
   return absl::OkStatus();
 }
@@ -29,7 +30,7 @@ absl::Status CheckTensor(std::string_view what, const std::string& name, const T
                          const Tensors& tensors) {
   const auto found = tensors.find(name);
   if (found == tensors.end()) return Invalid("the ", what, " \"", name, "\" is missing");
-  const TensorType given = TypeOf(found->second);
+  const TensorType given = TypeOfTensor(found->second);
   const auto allows = [](int64_t size, int64_t actual) {
     return actual >= 0 && (size == kAnySize || size == actual);
   };

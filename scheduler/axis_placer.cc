@@ -10,7 +10,7 @@ namespace sluice {
 namespace {
 
 // In proportion to the bytes that a rank sends to change a tensor's placement.
-double Traffic(Placement from, Placement to, int64_t bytes) {
+double BytesMoved(Placement from, Placement to, int64_t bytes) {
   if (from == to) return 0;
   if (to.partial()) return std::numeric_limits<double>::infinity();
   // A slice sends nothing, but is a copy.
@@ -95,7 +95,7 @@ double AxisPlacer::TrafficOf(const Node& node, const Signature& signature) const
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     const Placement wanted = signature.inputs[i];
     const Placement given = placements_[node.inputs[i]].value_or(wanted.partial() ? Placement() : wanted);
-    traffic += Traffic(given, wanted, graph_.info(node.inputs[i]).type.bytes());
+    traffic += BytesMoved(given, wanted, graph_.info(node.inputs[i]).type.bytes());
   }
   return traffic;
 }

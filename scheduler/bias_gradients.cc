@@ -10,7 +10,7 @@ namespace sluice {
 namespace {
 
 // Whether the node's output holds its input's numbers, in row-major order as that does.
-bool Repeats(const Graph& graph, const Node& node) {
+bool PassesOn(const Graph& graph, const Node& node) {
   const bool widens =
       SourceOfCast(graph, node) != kNoValue && graph.type(node.outputs[0]).dtype == DType::kF32;
   return (widens || node.op == &ops::kReshape) && graph.type(node.inputs[0]).layout.row_major() &&
@@ -29,7 +29,7 @@ std::optional<int> FindRowSum(const Rewriter& rewriter, ValueId value, int64_t c
       if (!axes.empty() && axes.size() + 1 == shape.size() && axes.back() + 2 == std::ssize(shape) &&
           shape.back() == columns)
         return index;
-    } else if (Repeats(graph, reader)) {
+    } else if (PassesOn(graph, reader)) {
       if (const std::optional<int> sum = FindRowSum(rewriter, reader.outputs[0], columns)) return sum;
     }
   }
@@ -57,7 +57,7 @@ void AbsorbSums(Rewriter& rewriter, int index) {
   }
   for (const int64_t operand : {0, 1}) {
     ValueId source = product.inputs[operand];
-    while (rewriter.producer(source) >= 0 && Repeats(graph, rewriter.node(rewriter.producer(source))))
+    while (rewriter.producer(source) >= 0 && PassesOn(graph, rewriter.node(rewriter.producer(source))))
       source = rewriter.node(rewriter.producer(source)).inputs[0];
     const int64_t columns = result.shape[operand];
     const std::optional<int> sum = FindRowSum(rewriter, source, columns);
@@ -82,14 +82,14 @@ void AbsorbSums(Rewriter& rewriter, int index) {
   }
 }
 
-constexpr Pattern kPatterns[] = {{&ops::kMatMul, AbsorbSums}};
+constexpr Pattern kBiasPatterns[] = {{&ops::kMatMul, AbsorbSums}};
 
 }  // namespace
 
 void AbsorbBiasGradients(Graph& graph, const Target& target) {
   if (!target.properties().epilogues || !target.properties().library_epilogues) return;
   Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, kPatterns);
+  ApplyPatterns(rewriter, kBiasPatterns);
   rewriter.Finish();
 }
 

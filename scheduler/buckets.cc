@@ -26,7 +26,7 @@ constexpr int kUnknownRound = std::numeric_limits<int>::max();
 bool CanWait(const Node& node) {
   return node.origin.role == Role::kUpdate && node.origin.rate == Rate::kStep && node.op != &ops::kExchange;
 }
-bool IsCollective(const Node& node) { return node.op->kind == OpKind::kCollective; }
+bool IsCollectiveNode(const Node& node) { return node.op->kind == OpKind::kCollective; }
 
 class Bucketer {
  public:
@@ -67,7 +67,7 @@ class Bucketer {
     if (RoundNeededBy(index) >= released_) {
       round_of_[index] = kUnknownRound;
       held_.push_back(index);
-    } else if (IsCollective(node) && CanWait(node)) {
+    } else if (IsCollectiveNode(node) && CanWait(node)) {
       round_of_[index] = round_;
       Join(node);
     } else {

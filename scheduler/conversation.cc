@@ -106,9 +106,9 @@ struct Entry {
 };
 
 // For each channel, what has gone through each of its Ends.
-using Traffic = std::map<Channel, std::map<int, std::vector<Entry>>>;
+using Transcripts = std::map<Channel, std::map<int, std::vector<Entry>>>;
 
-void AddTraffic(const Conversation& rank, const std::vector<Turn>& turns, Traffic& traffic) {
+void AddTraffic(const Conversation& rank, const std::vector<Turn>& turns, Transcripts& traffic) {
   for (int index = 0; index < std::ssize(turns); ++index) {
     const Turn& turn = turns[index];
     if (turn.content >= 0) {
@@ -257,7 +257,7 @@ class Rehearsal {
   }
 
   std::map<int, Speaker> speakers_;  // By rank.
-  Traffic traffic_;
+  Transcripts traffic_;
   std::vector<Meeting> meetings_;
 };
 
@@ -281,7 +281,7 @@ absl::Status CheckConversations(std::span<const Conversation> ranks) {
 std::string DigestOf(const Conversation& conversation) {
   std::string digest;
   for (const Turns turns : {&Conversation::once, &Conversation::step}) {
-    Traffic traffic;
+    Transcripts traffic;
     AddTraffic(conversation, conversation.*turns, traffic);
     for (const auto& [channel, ends] : traffic) {
       for (const auto& [end, entries] : ends) {

@@ -9,7 +9,7 @@ namespace sluice {
 namespace {
 
 // Two groups are in memory at a time, and a micro-batch gathers most weights twice.
-constexpr int64_t kGroupsWanted = 24;
+constexpr int64_t kGatherGroupsWanted = 24;
 constexpr int64_t kMaxGroupBytes = int64_t{64} << 20;
 
 bool GathersWeight(const Node& node) {
@@ -33,7 +33,7 @@ std::vector<Group> FormGroups(const Graph& graph) {
   int64_t first_micro_batch = 0;
   for (const Node& node : graph.nodes)
     first_micro_batch += GathersWeight(node) && node.origin.micro_batch == 0 ? node.attrs.Int("bytes") : 0;
-  const int64_t capacity = std::min(first_micro_batch / kGroupsWanted, kMaxGroupBytes);
+  const int64_t capacity = std::min(first_micro_batch / kGatherGroupsWanted, kMaxGroupBytes);
 
   std::vector<Group> groups;
   std::vector<int> needs(graph.value_count(), -1);

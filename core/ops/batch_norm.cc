@@ -73,7 +73,7 @@ absl::StatusOr<Types> InferGradInput(const KernelSpec& spec) {
 }
 
 // The whole gradient of x, through the moments too, which is why those pass none back themselves.
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds BatchNormGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   ValueIds grads(node.inputs.size(), kNoValue);
   ValueId dz = request.output_grads[0];
@@ -116,7 +116,7 @@ Signature SplitChannels(const Operands& operands) {
 }
 
 // Samples may be split too. Then either the ranks share one group, or each holds some whole.
-Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
+Signatures BatchNormShardings(const KernelSpec& spec, const Parts& parts) {
   const Shape& rows = spec.attrs.Ints("rows");
   const int64_t samples = spec.inputs[0].shape[0];
   const bool shared = rows == NestedShares(samples, {parts.begin(), parts.end() - 1});
@@ -169,7 +169,7 @@ void LocalizeGradient(Attrs& attrs, const std::vector<Box>& inputs, const std::v
   KeepGroups(attrs, inputs[0], inputs[2]);
 }
 
-void Layouts(KernelSpec& spec, const Target& /*target*/) {
+void BatchNormLayouts(KernelSpec& spec, const Target& /*target*/) {
   const Layout samples = Layout::ChannelsLast(spec.inputs[0].shape.size());
   const auto set = [&](Types& types, const std::vector<Holds>& operands) {
     for (size_t i = 0; i < types.size(); ++i)
@@ -194,32 +194,32 @@ std::vector<InPlace> Over(const KernelSpec& spec, size_t output, std::initialize
 const OpDef kBatchMoments{.name = "batch_moments",
                           .precision = PrecisionClass::kAny,
                           .infer = InferMoments,
-                          .signatures = Shardings,
+                          .signatures = BatchNormShardings,
                           .cuts = Cuts::kNone,
                           .localize = LocalizeMoments,
-                          .layouts = Layouts};
+                          .layouts = BatchNormLayouts};
 const OpDef kBatchNorm{.name = "batch_norm",
                        .precision = PrecisionClass::kAny,
                        .infer = InferNorm,
-                       .gradient = Gradient,
-                       .signatures = Shardings,
+                       .gradient = BatchNormGradient,
+                       .signatures = BatchNormShardings,
                        .cuts = Cuts::kNone,
                        .localize = LocalizeNorm,
-                       .layouts = Layouts,
+                       .layouts = BatchNormLayouts,
                        .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); }};
 const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                .infer = InferGradSums,
-                               .signatures = Shardings,
+                               .signatures = BatchNormShardings,
                                .cuts = Cuts::kNone,
                                .localize = LocalizeGradient,
-                               .layouts = Layouts,
+                               .layouts = BatchNormLayouts,
                                .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); }};
 const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
                                 .infer = InferGradInput,
-                                .signatures = Shardings,
+                                .signatures = BatchNormShardings,
                                 .cuts = Cuts::kNone,
                                 .localize = LocalizeGradient,
-                                .layouts = Layouts,
+                                .layouts = BatchNormLayouts,
                                 .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {0, 1}); }};
 
 BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps,

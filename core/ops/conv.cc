@@ -14,9 +14,9 @@ Types Result(const KernelSpec& spec, const Shape& shape) {
   return {{spec.attrs.Has("f32_result") ? DType::kF32 : spec.inputs[0].dtype, shape}};
 }
 
-absl::StatusOr<Types> InferGradient(const KernelSpec& spec) { return Result(spec, spec.attrs.Ints("shape")); }
+absl::StatusOr<Types> InferConvGrad(const KernelSpec& spec) { return Result(spec, spec.attrs.Ints("shape")); }
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferConv(const KernelSpec& spec) {
   const TensorType weight = WeightOf(spec);
   RETURN_IF_ERROR(CheckFloats("Conv2d input", spec.inputs[0], 4));
   RETURN_IF_ERROR(CheckFloats("Conv2d weight", weight, 4));
@@ -42,7 +42,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return Result(spec, {x[0], w[0], size[0], size[1]});
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds ConvGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   const ValueId x = node.inputs[0];
   const ValueId w = node.inputs[1];
@@ -106,7 +106,7 @@ void WritesWeight(KernelSpec& spec, const Target& target) {
   spec.outputs[0].layout = target.properties().conv_weight_layout;
 }
 
-double Flops(const TensorType& y, const TensorType& w) {
+double ConvFlops(const TensorType& y, const TensorType& w) {
   return 2.0 * static_cast<double>(y.size()) * static_cast<double>(w.shape[1] * w.shape[2] * w.shape[3]);
 }
 
@@ -114,28 +114,28 @@ double Flops(const TensorType& y, const TensorType& w) {
 
 const OpDef kConv{.name = "conv",
                   .precision = PrecisionClass::kLow,
-                  .infer = Infer,
-                  .gradient = Gradient,
+                  .infer = InferConv,
+                  .gradient = ConvGradient,
                   .signatures = SplitImagesOrChannels<0>,
                   .layouts = ReadsWeight,
                   .in_place = OverResidual,
-                  .flops = [](const KernelSpec& spec) { return Flops(spec.outputs[0], WeightOf(spec)); }};
+                  .flops = [](const KernelSpec& spec) { return ConvFlops(spec.outputs[0], WeightOf(spec)); }};
 const OpDef kConvGradInput{
     .name = "conv_grad_input",
     .precision = PrecisionClass::kLow,
-    .infer = InferGradient,
+    .infer = InferConvGrad,
     .gradient = TransposedGradient,
     .signatures = SplitImagesOrChannels<1>,
     .layouts = ReadsWeight,
     .in_place = OverResidual,
-    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[0], WeightOf(spec)); }};
+    .flops = [](const KernelSpec& spec) { return ConvFlops(spec.inputs[0], WeightOf(spec)); }};
 const OpDef kConvGradWeight{
     .name = "conv_grad_weight",
     .precision = PrecisionClass::kLow,
-    .infer = InferGradient,
+    .infer = InferConvGrad,
     .signatures = WeightGradientShardings,
     .layouts = WritesWeight,
-    .flops = [](const KernelSpec& spec) { return Flops(spec.inputs[1], spec.outputs[0]); }};
+    .flops = [](const KernelSpec& spec) { return ConvFlops(spec.inputs[1], spec.outputs[0]); }};
 
 ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, const Shape& dilations,
              int64_t groups) {

@@ -13,7 +13,7 @@ using Limits = std::numeric_limits<float>;
 
 constexpr size_t kLabels = 1;
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferCrossEntropy(const KernelSpec& spec) {
   RETURN_IF_ERROR(CheckFloatType("the tensor of logits", spec.inputs[0]));
   Shape shape = spec.inputs[kLabels].shape;
   shape.push_back(spec.attrs.Int("parts"));
@@ -21,11 +21,11 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return Types{floats, floats, floats, {DType::kI64, shape}};
 }
 
-absl::StatusOr<Types> InferGrad(const KernelSpec& spec) {
+absl::StatusOr<Types> InferCrossEntropyGrad(const KernelSpec& spec) {
   return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds CrossEntropyGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   ValueIds operands{node.inputs[0], node.inputs[kLabels], node.outputs[0], node.outputs[1], node.outputs[3]};
   for (const size_t i : {0, 1, 2}) {
@@ -35,7 +35,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
   return {graph.Add(kClassSumsGrad, operands, node.attrs), kNoValue};
 }
 
-Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
+Signatures CrossEntropyShardings(const KernelSpec& spec, const Parts& parts) {
   const Shape& logits = spec.inputs[0].shape;
   const int64_t last = std::ssize(logits) - 1;
   Signatures signatures;
@@ -98,14 +98,14 @@ ClassSums Joined(Graph& graph, const ClassSums& parts) {
 
 const OpDef kClassSums{.name = "class_sums",
                        .precision = PrecisionClass::kAny,
-                       .infer = Infer,
-                       .gradient = Gradient,
-                       .signatures = Shardings,
+                       .infer = InferCrossEntropy,
+                       .gradient = CrossEntropyGradient,
+                       .signatures = CrossEntropyShardings,
                        .localize = Localize};
 const OpDef kClassSumsGrad{.name = "class_sums_grad",
                            .precision = PrecisionClass::kAny,
-                           .infer = InferGrad,
-                           .signatures = Shardings,
+                           .infer = InferCrossEntropyGrad,
+                           .signatures = CrossEntropyShardings,
                            .localize = LocalizeGrad,
                            .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}}; }};
 

@@ -7,7 +7,7 @@
 namespace sluice::ops {
 namespace {
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferElementwise(const KernelSpec& spec) {
   const Shape& shape = spec.attrs.Ints("shape");
   const Expr& expr = spec.attrs.expr();
   std::vector<DType> dtypes;
@@ -117,7 +117,7 @@ Scalar Differentiate(ExprBuilder& builder, const Expr& expr, const Scalars& inpu
   return result.value_or(inputs[input].Like(0));
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds ElementwiseGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   // The gradients come first, so that a formula such as relu_grad(dy, y) keeps its operands in order.
   ValueIds operands = request.output_grads;
@@ -163,7 +163,7 @@ bool IsLinear(const Expr& expr, const std::vector<Placement>& inputs) {
   return std::ranges::all_of(expr.results, [&](int result) { return partial[result]; });
 }
 
-Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
+Signatures ElementwiseShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const TensorType& output = spec.outputs[0];
   Signatures signatures;
   for (int64_t dim = 0; dim < output.rank(); ++dim) {
@@ -192,7 +192,7 @@ Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
 }
 
 // Follows the full-size inputs. Where they differ, row-major yields: it is only ever a default.
-void Layouts(KernelSpec& spec, const Target& /*target*/) {
+void ElementwiseLayouts(KernelSpec& spec, const Target& /*target*/) {
   const auto leader = std::ranges::find_if(spec.inputs, [&](const TensorType& input) {
     return input.shape == spec.outputs[0].shape && !input.layout.row_major();
   });
@@ -225,10 +225,10 @@ Shape BroadcastShape(const Graph& graph, const ValueIds& inputs) {
 
 const OpDef kElementwise{.name = "elementwise",
                          .precision = PrecisionClass::kAny,
-                         .infer = Infer,
-                         .gradient = Gradient,
-                         .signatures = Shardings,
-                         .layouts = Layouts,
+                         .infer = InferElementwise,
+                         .gradient = ElementwiseGradient,
+                         .signatures = ElementwiseShardings,
+                         .layouts = ElementwiseLayouts,
                          .in_place = AnyOverAny};
 
 bool BroadcastsTo(const Shape& from, const Shape& to) {

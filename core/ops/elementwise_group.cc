@@ -11,7 +11,7 @@ const TensorType& LeaderOf(std::span<const TensorType> inputs) {
   return leader == inputs.end() ? inputs[0] : *leader;
 }
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferElementwiseGroup(const KernelSpec& spec) {
   const int64_t members = spec.attrs.Int("members");
   if (members < 1 || spec.inputs.empty() || spec.inputs.size() % members != 0)
     return Invalid("a group cannot share ", spec.inputs.size(), " inputs among ", members, " members");
@@ -55,6 +55,7 @@ std::vector<InPlace> WithinMembers(const KernelSpec& spec) {
 }  // namespace
 
 // It is made after placement and layouts, so it needs no rules for them.
-const OpDef kElementwiseGroup{.name = "elementwise_group", .infer = Infer, .in_place = WithinMembers};
+const OpDef kElementwiseGroup{
+    .name = "elementwise_group", .infer = InferElementwiseGroup, .in_place = WithinMembers};
 
 }  // namespace sluice::ops

@@ -9,7 +9,7 @@ namespace {
 using Mode = GridSampleOptions::Mode;
 
 // Positions are computed in f32, and a channel's pixels are counted in 32 bits.
-constexpr int64_t kMaxSide = int64_t{1} << 24;
+constexpr int64_t kMaxSampledSide = int64_t{1} << 24;
 constexpr int64_t kMaxPixels = int64_t{1} << 30;
 
 absl::Status CheckOptions(const Attrs& attrs, const TensorType& x) {
@@ -24,7 +24,7 @@ absl::Status CheckOptions(const Attrs& attrs, const TensorType& x) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferGridSample(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
   const Shape& grid = spec.inputs[1].shape;
   RETURN_IF_ERROR(CheckFloatType("GridSample input", x));
@@ -41,7 +41,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   }
   int64_t pixels = 1;
   for (int64_t axis = 2; axis < x.rank(); ++axis) {
-    if (x.shape[axis] < 1 || x.shape[axis] > std::min(kMaxSide, kMaxPixels / pixels)) {
+    if (x.shape[axis] < 1 || x.shape[axis] > std::min(kMaxSampledSide, kMaxPixels / pixels)) {
       return Invalid("GridSample input ", ToString(x.shape),
                      " must have sides from 1 to 2^24, and at most 2^30 pixels in a channel");
     }
@@ -64,13 +64,13 @@ std::vector<T> ForGradients(const Attrs& attrs, const T& of_input, const T& of_g
   return chosen;
 }
 
-absl::StatusOr<Types> InferGrad(const KernelSpec& spec) {
+absl::StatusOr<Types> InferGridSampleGrad(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[1];
   const TensorType& grid = spec.inputs[2];
   return ForGradients<TensorType>(spec.attrs, {x.dtype, x.shape}, {grid.dtype, grid.shape});
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds GridSampleGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   const ValueId grid = node.inputs[1];
   const bool of_input = request.wanted[0];
@@ -89,7 +89,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }
 
 // By samples, by channels, or by the grid's first axis.
-Signatures Shardings(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
+Signatures GridSampleShardings(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
   return {{{kSplitBatch, kSplitBatch}, {kSplitBatch}},
           {{Placement::Split(1), kBroadcast}, {Placement::Split(1)}},
           {{kBroadcast, Placement::Split(1)}, {Placement::Split(2)}}};
@@ -99,7 +99,7 @@ Signatures Shardings(const KernelSpec& /*spec*/, const Parts& /*parts*/) {
 Signatures GradShardings(const KernelSpec& spec, const Parts& parts) {
   Signatures signatures;
   const auto of_gradient = [](Placement operand) { return operand.broadcast() ? kPartial : operand; };
-  for (const Signature& forward : Shardings(spec, parts)) {
+  for (const Signature& forward : GridSampleShardings(spec, parts)) {
     const Placement x = forward.inputs[0];
     const Placement grid = forward.inputs[1];
     const Signature signature{{forward.outputs[0], x, grid},
@@ -123,7 +123,7 @@ void AcceptLayouts(Types& inputs) {
   }
 }
 
-void Layouts(KernelSpec& spec, const Target& /*target*/) {
+void GridSampleLayouts(KernelSpec& spec, const Target& /*target*/) {
   AcceptLayouts(spec.inputs);
   spec.outputs[0].layout = spec.inputs[0].layout;
 }
@@ -146,10 +146,15 @@ absl::Status CheckAffine(const TensorType& theta, const Shape& size) {
 
 }  // namespace
 
-const OpDef kGridSample{
-    .name = "grid_sample", .infer = Infer, .gradient = Gradient, .signatures = Shardings, .layouts = Layouts};
-const OpDef kGridSampleGrad{
-    .name = "grid_sample_grad", .infer = InferGrad, .signatures = GradShardings, .layouts = GradLayouts};
+const OpDef kGridSample{.name = "grid_sample",
+                        .infer = InferGridSample,
+                        .gradient = GridSampleGradient,
+                        .signatures = GridSampleShardings,
+                        .layouts = GridSampleLayouts};
+const OpDef kGridSampleGrad{.name = "grid_sample_grad",
+                            .infer = InferGridSampleGrad,
+                            .signatures = GradShardings,
+                            .layouts = GradLayouts};
 
 ValueId GridSample(Graph& graph, ValueId x, ValueId grid, const GridSampleOptions& options) {
   return graph.Add(kGridSample, {x, grid},

@@ -42,7 +42,7 @@ absl::StatusOr<TensorType> InferMember(const KernelSpec& spec, int64_t member) {
   return TensorType{dtype, result};
 }
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferGroupedMatMul(const KernelSpec& spec) {
   Types results;
   for (int64_t member = 0; member < spec.attrs.Int("members"); ++member) {
     absl::StatusOr<TensorType> result = InferMember(spec, member);
@@ -79,7 +79,7 @@ class GradientGroup {
   ValueIds right_;
 };
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds GroupedMatMulGradient(Graph& graph, const GradientRequest& request) {
   const ValueIds& inputs = request.node.inputs;
   const size_t members = request.output_grads.size();
   GradientGroup of_a;
@@ -121,7 +121,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 }
 
 // All members are cut the same way.
-Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
+Signatures GroupedMatMulShardings(const KernelSpec& spec, const Parts& parts) {
   const size_t members = spec.outputs.size();
   KernelSpec first = MemberSpec(spec, 0);
   if (spec.attrs.Int("bias") != 0) first.inputs.push_back(spec.inputs[2 * members]);
@@ -135,7 +135,7 @@ Signatures Shardings(const KernelSpec& spec, const Parts& parts) {
   return signatures;
 }
 
-double Flops(const KernelSpec& spec) {
+double GroupedMatMulFlops(const KernelSpec& spec) {
   double flops = 0;
   for (int64_t member = 0; member < std::ssize(spec.outputs); ++member)
     flops += kMatMul.flops(MemberSpec(spec, member));
@@ -144,8 +144,11 @@ double Flops(const KernelSpec& spec) {
 
 }  // namespace
 
-const OpDef kGroupedMatMul{
-    .name = "grouped_matmul", .infer = Infer, .gradient = Gradient, .signatures = Shardings, .flops = Flops};
+const OpDef kGroupedMatMul{.name = "grouped_matmul",
+                           .infer = InferGroupedMatMul,
+                           .gradient = GroupedMatMulGradient,
+                           .signatures = GroupedMatMulShardings,
+                           .flops = GroupedMatMulFlops};
 
 ValueIds GroupedMatMul(Graph& graph, const ValueIds& a, const ValueIds& b, const ValueIds& bias,
                        bool transpose_a, bool transpose_b) {

@@ -37,7 +37,7 @@ absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
   const DType result_dtype = spec.attrs.Has("f32_result") ? DType::kF32 : dtype;
   for (size_t i = 0; i < spec.inputs.size(); ++i) {
@@ -71,7 +71,7 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return outputs;
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds MatMulGradient(Graph& graph, const GradientRequest& request) {
   CHECK(!HasEpilogue(request.node.attrs, request.node.inputs.size()) && !IsPacked(request.node.attrs))
       << "gradients are taken before products get epilogues and packed weights";
   const ValueId a = request.node.inputs[0];
@@ -91,7 +91,7 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
   return grads;
 }
 
-Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
+Signatures MatMulShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const ProductAxes axes(spec);
   const auto split = Placement::Split;
   Signatures signatures;
@@ -115,7 +115,7 @@ Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
 
 // A batch's matrices lie one after another, each by rows or by columns. Keeping the order that it has costs a
 // transposed operand no copy, and any other a copy of whole runs.
-void Layouts(KernelSpec& spec, const Target& /*target*/) {
+void MatMulLayouts(KernelSpec& spec, const Target& /*target*/) {
   for (TensorType& input : spec.inputs) {
     const int64_t last = input.rank() - 1;
     const std::vector<int64_t> given = input.layout.Order(input.shape.size());
@@ -126,7 +126,7 @@ void Layouts(KernelSpec& spec, const Target& /*target*/) {
   }
 }
 
-double Flops(const KernelSpec& spec) {
+double MatMulFlops(const KernelSpec& spec) {
   return 2.0 * static_cast<double>(spec.outputs[0].size()) *
          static_cast<double>(spec.inputs[0].shape[ProductAxes(spec).inner_of_a]);
 }
@@ -149,12 +149,12 @@ std::optional<Shape> CommonBatch(const Shape& a, const Shape& b) {
 
 const OpDef kMatMul{.name = "matmul",
                     .precision = PrecisionClass::kLow,
-                    .infer = Infer,
-                    .gradient = Gradient,
-                    .signatures = Shardings,
-                    .layouts = Layouts,
+                    .infer = InferMatMul,
+                    .gradient = MatMulGradient,
+                    .signatures = MatMulShardings,
+                    .layouts = MatMulLayouts,
                     .in_place = OverResidual,
-                    .flops = Flops};
+                    .flops = MatMulFlops};
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transpose_b) {
   return graph.Add(kMatMul, {a, b},

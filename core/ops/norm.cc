@@ -7,7 +7,7 @@
 namespace sluice::ops {
 namespace {
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferRowNorm(const KernelSpec& spec) {
   const std::string_view name = spec.attrs.Int("centered") != 0 ? "LayerNorm" : "RmsNorm";
   const TensorType& x = spec.inputs[0];
   RETURN_IF_ERROR(CheckFloatType(absl::StrCat(name, " input"), x));
@@ -24,18 +24,18 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return Types{{x.dtype, x.shape}};
 }
 
-absl::StatusOr<Types> InferGrad(const KernelSpec& spec) {
+absl::StatusOr<Types> InferRowNormGrad(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[1];
   const TensorType row{DType::kF32, {x.shape.back()}};
   return Types{{x.dtype, x.shape}, row, row};
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds RowNormGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   return graph.Add(kRowNormGrad, {request.output_grads[0], node.inputs[0], node.inputs[1]}, node.attrs, 3);
 }
 
-Signatures Shardings(const KernelSpec& spec, const Parts& /*parts*/) {
+Signatures RowNormShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim + 1 < spec.inputs[0].rank(); ++dim) {
     const Placement rows = Placement::Split(dim);
@@ -60,14 +60,14 @@ ValueId AddNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps
 
 const OpDef kRowNorm{.name = "row_norm",
                      .precision = PrecisionClass::kAny,
-                     .infer = Infer,
-                     .gradient = Gradient,
-                     .signatures = Shardings,
+                     .infer = InferRowNorm,
+                     .gradient = RowNormGradient,
+                     .signatures = RowNormShardings,
                      .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}}; }};
 const OpDef kRowNormGrad{.name = "row_norm_grad",
                          .precision = PrecisionClass::kAny,
-                         .infer = InferGrad,
-                         .signatures = Shardings,
+                         .infer = InferRowNormGrad,
+                         .signatures = RowNormShardings,
                          .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}, {0, 1}}; }};
 
 ValueId LayerNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps) {

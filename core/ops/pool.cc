@@ -6,7 +6,7 @@ namespace {
 // The choice of a position in the window is stored in a byte.
 constexpr int64_t kMaxWindowElements = 256;
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferMaxPool(const KernelSpec& spec) {
   RETURN_IF_ERROR(CheckFloats("MaxPool2d input", spec.inputs[0], 4));
   const Shape& x = spec.inputs[0].shape;
   const Shape& window = spec.attrs.Ints("window");
@@ -26,11 +26,11 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return Types{y, {DType::kU8, shape}};
 }
 
-absl::StatusOr<Types> InferGradient(const KernelSpec& spec) {
+absl::StatusOr<Types> InferMaxPoolGrad(const KernelSpec& spec) {
   return Types{{spec.inputs[0].dtype, spec.attrs.Ints("shape")}};
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds MaxPoolGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   return {graph.Add(kMaxPoolGrad, {request.output_grads[0], node.outputs[1]},
                     node.attrs.With("shape", graph.shape(node.inputs[0])))};
@@ -40,12 +40,12 @@ ValueIds Gradient(Graph& graph, const GradientRequest& request) {
 
 const OpDef kMaxPool{.name = "max_pool",
                      .precision = PrecisionClass::kAny,
-                     .infer = Infer,
-                     .gradient = Gradient,
+                     .infer = InferMaxPool,
+                     .gradient = MaxPoolGradient,
                      .signatures = SplitSamplesOrChannels,
                      .layouts = UseChannelsLast};
 const OpDef kMaxPoolGrad{.name = "max_pool_grad",
-                         .infer = InferGradient,
+                         .infer = InferMaxPoolGrad,
                          .signatures = SplitSamplesOrChannels,
                          .layouts = UseChannelsLast};
 

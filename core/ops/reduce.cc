@@ -5,7 +5,7 @@
 namespace sluice::ops {
 namespace {
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferReduce(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
   if (x.dtype != DType::kF32 && x.dtype != DType::kI64) {
     return Invalid(spec.op, " input is ", ToString(x), ", but must be f32 or i64; cast it first");
@@ -64,12 +64,12 @@ ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attr
 }  // namespace
 
 const OpDef kReduceSum{.name = "reduce_sum",
-                       .infer = Infer,
+                       .infer = InferReduce,
                        .gradient = SumGradient,
                        .signatures = SumShardings,
                        .layouts = KeepLayout};
 const OpDef kReduceMax{.name = "reduce_max",
-                       .infer = Infer,
+                       .infer = InferReduce,
                        .gradient = MaxGradient,
                        .signatures = KeptAxisShardings,
                        .layouts = KeepLayout};

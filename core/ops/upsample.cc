@@ -4,16 +4,16 @@ namespace sluice::ops {
 namespace {
 
 // Positions are computed in f32, as in PyTorch, and beyond this not all of them exist.
-constexpr int64_t kMaxSide = int64_t{1} << 24;
+constexpr int64_t kMaxUpsampledSide = int64_t{1} << 24;
 
-absl::StatusOr<Types> Infer(const KernelSpec& spec) {
+absl::StatusOr<Types> InferUpsample(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
   const Shape& x = spec.inputs[0].shape;
   RETURN_IF_ERROR(CheckFloatType("UpsampleNearest input", spec.inputs[0]));
   if (x.size() != 4) return Invalid("UpsampleNearest input ", ToString(x), " must have 4 axes");
   const Shape& y = spec.attrs.Ints("shape");
   for (const int64_t side : {x[2], x[3], y[2], y[3]}) {
-    if (side < 1 || side > kMaxSide) {
+    if (side < 1 || side > kMaxUpsampledSide) {
       return Invalid("UpsampleNearest of ", ToString(x), " to ", ToString(y),
                      ": heights and widths must be from 1 to 2^24");
     }
@@ -21,14 +21,14 @@ absl::StatusOr<Types> Infer(const KernelSpec& spec) {
   return Types{{dtype, y}};
 }
 
-ValueIds Gradient(Graph& graph, const GradientRequest& request) {
+ValueIds UpsampleGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   return {
       graph.Add(kUpsampleGrad, request.output_grads, node.attrs.With("shape", graph.shape(node.inputs[0])))};
 }
 
 // The kernels take either of the two usual layouts.
-void Layouts(KernelSpec& spec, const Target& /*target*/) {
+void UpsampleLayouts(KernelSpec& spec, const Target& /*target*/) {
   if (spec.inputs[0].layout != Layout::ChannelsLast(4)) spec.inputs[0].layout = Layout();
   spec.outputs[0].layout = spec.inputs[0].layout;
 }
@@ -37,12 +37,14 @@ void Layouts(KernelSpec& spec, const Target& /*target*/) {
 
 const OpDef kUpsample{.name = "upsample",
                       .precision = PrecisionClass::kAny,
-                      .infer = Infer,
-                      .gradient = Gradient,
+                      .infer = InferUpsample,
+                      .gradient = UpsampleGradient,
                       .signatures = SplitSamplesOrChannels,
-                      .layouts = Layouts};
-const OpDef kUpsampleGrad{
-    .name = "upsample_grad", .infer = Infer, .signatures = SplitSamplesOrChannels, .layouts = Layouts};
+                      .layouts = UpsampleLayouts};
+const OpDef kUpsampleGrad{.name = "upsample_grad",
+                          .infer = InferUpsample,
+                          .signatures = SplitSamplesOrChannels,
+                          .layouts = UpsampleLayouts};
 
 ValueId Upsample(Graph& graph, ValueId x, const Resampling& height, const Resampling& width) {
   Shape shape = graph.shape(x);

@@ -26,7 +26,7 @@ using Kind = YamlNode::Kind;
 constexpr size_t kMaxKeys = 256;
 // An alias counts as a copy of what it names, since a few bytes can name a tree of any size or depth.
 constexpr int64_t kMaxDepth = 32;
-constexpr int64_t kMaxValues = 1 << 16;
+constexpr int64_t kMaxYamlValues = 1 << 16;
 constexpr int64_t kMaxTextBytes = 1 << 22;
 
 struct Extent {
@@ -154,7 +154,7 @@ class TreeBuilder final : public YAML::EventHandler {
                                    unit));
     };
     limit(std::ssize(open_) + added.depth, kMaxDepth, "nested too deeply", "levels");
-    limit(values_ += added.values, kMaxValues, "too large", "keys and values");
+    limit(values_ += added.values, kMaxYamlValues, "too large", "keys and values");
     limit(text_bytes_ += added.text_bytes, kMaxTextBytes, "too large", "bytes of text");
   }
 
@@ -298,8 +298,9 @@ absl::Status SyntaxError(std::string text, const YAML::Exception& error) {
 
 absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
   // The parser holds all that is in brackets, at some hundred bytes a mark, before it reports any of it.
-  if (std::ranges::count_if(text, [](char mark) { return absl::StrContains("[]{},", mark); }) > kMaxValues) {
-    return Invalid("1:1: too large; there may be at most ", kMaxValues, " brackets and commas");
+  if (std::ranges::count_if(text, [](char mark) { return absl::StrContains("[]{},", mark); }) >
+      kMaxYamlValues) {
+    return Invalid("1:1: too large; there may be at most ", kMaxYamlValues, " brackets and commas");
   }
   // UTF-16, which the parser decodes, has zero bytes and must stay as it is.
   const bool wide = text.find('\0') != std::string::npos;

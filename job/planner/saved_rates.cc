@@ -18,7 +18,7 @@ namespace {
 
 constexpr int64_t kMaxFileBytes = 1 << 16;
 
-struct Entry {
+struct SavedRate {
   std::string_view name;
   double lowest;
   double highest;
@@ -28,7 +28,7 @@ struct Entry {
   double value() const { return real != nullptr ? *real : *whole; }
 };
 
-std::vector<Entry> EntriesOf(Rates& rates) {
+std::vector<SavedRate> EntriesOf(Rates& rates) {
   constexpr double kFastest = 1e21;
   return {{"flops_per_second", 1, kFastest, &rates.flops_per_second},
           {"half_flops_per_second", 1, kFastest, &rates.half_flops_per_second},
@@ -49,8 +49,8 @@ absl::StatusOr<std::string> PathOf(const std::string& device_key) {
 
 absl::Status ParseLine(std::string_view line, Rates& rates) {
   const std::pair<std::string_view, std::string_view> halves = absl::StrSplit(line, absl::MaxSplits(':', 1));
-  const std::vector<Entry> entries = EntriesOf(rates);
-  const auto entry = std::ranges::find(entries, absl::StripAsciiWhitespace(halves.first), &Entry::name);
+  const std::vector<SavedRate> entries = EntriesOf(rates);
+  const auto entry = std::ranges::find(entries, absl::StripAsciiWhitespace(halves.first), &SavedRate::name);
   if (entry == entries.end()) return Invalid("this line does not name a rate");
   double value = 0;
   if (!absl::SimpleAtod(halves.second, &value) || !(value >= entry->lowest && value <= entry->highest) ||
@@ -95,10 +95,10 @@ absl::StatusOr<std::string> SaveRates(const std::string& device_key, const std::
   ASSIGN_OR_RETURN(std::string path, PathOf(device_key));
   Rates known = rates;
   Rates usual = built_in;
-  const std::vector<Entry> defaults = EntriesOf(usual);
+  const std::vector<SavedRate> defaults = EntriesOf(usual);
   std::string text = absl::StrCat("# Measured by `sluice doctor --calibrate` on ", device,
                                   ".\n# A line that is commented out shows the built-in value.\n");
-  for (size_t i = 0; const Entry& entry : EntriesOf(known)) {
+  for (size_t i = 0; const SavedRate& entry : EntriesOf(known)) {
     absl::StrAppendFormat(&text, "%s%s: %g\n", entry.value() == defaults[i++].value() ? "# " : "", entry.name,
                           entry.value());
   }

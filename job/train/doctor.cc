@@ -20,7 +20,7 @@
 namespace sluice {
 namespace {
 
-constexpr std::chrono::seconds kPatience(120);
+constexpr std::chrono::seconds kCheckTimeout(120);
 
 void Say(const Cluster& cluster, std::string_view heading, std::string_view text) {
   if (cluster.rank() == 0) Print(absl::StrFormat("%-13s%s\n", heading, text));
@@ -154,9 +154,9 @@ absl::Status Doctor(const DoctorOptions& options, std::string_view version, cons
     if (const absl::Status status = Examine(options, cluster); !status.ok()) cluster.Fail(status);
     return cluster.Agree(absl::OkStatus());
   });
-  if (examination.wait_for(kPatience) == std::future_status::timeout) {
+  if (examination.wait_for(kCheckTimeout) == std::future_status::timeout) {
     cluster.Fail(absl::DeadlineExceededError(absl::StrCat(
-        "the tests have not ended after ", kPatience.count(), " s: a rank or a device is stuck")));
+        "the tests have not ended after ", kCheckTimeout.count(), " s: a rank or a device is stuck")));
   }
   RETURN_IF_ERROR(examination.get());
   Say(cluster, "result", "no problems found");

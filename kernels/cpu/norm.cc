@@ -51,9 +51,9 @@ class NormKernel final : public RowKernel {
   Scratch<float> spare_;
 };
 
-class GradientKernel final : public RowKernel {
+class RowNormGradKernel final : public RowKernel {
  public:
-  GradientKernel(const KernelSpec& spec, const Context& context)
+  RowNormGradKernel(const KernelSpec& spec, const Context& context)
       : RowKernel(spec, context),
         spare_(Reserve<float>(2 * norm().width, parts())),
         sums_(Reserve<float>(2 * norm().width, parts())),
@@ -106,7 +106,7 @@ std::unique_ptr<CpuKernel> MakeRowNorm(const KernelSpec& spec, const Context& co
   return std::make_unique<NormKernel>(spec, context);
 }
 std::unique_ptr<CpuKernel> MakeRowNormGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GradientKernel>(spec, context);
+  return std::make_unique<RowNormGradKernel>(spec, context);
 }
 
 }  // namespace sluice::cpu

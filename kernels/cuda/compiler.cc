@@ -12,9 +12,9 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr std::string_view kCacheKind = "kernels";
+constexpr std::string_view kCompiledKernels = "kernels";
 
-absl::Status Check(nvrtcResult result, std::string_view call) {
+absl::Status CheckNvrtc(nvrtcResult result, std::string_view call) {
   return result == NVRTC_SUCCESS ? absl::OkStatus() : Failed(call, ": ", nvrtcGetErrorString(result));
 }
 
@@ -30,8 +30,9 @@ std::string LogOf(nvrtcProgram program) {
 
 absl::StatusOr<std::string> Compile(const std::string& source, std::span<const char* const> options) {
   nvrtcProgram program = nullptr;
-  RETURN_IF_ERROR(Check(nvrtcCreateProgram(&program, source.c_str(), "elementwise.cu", 0, nullptr, nullptr),
-                        "nvrtcCreateProgram"));
+  RETURN_IF_ERROR(
+      CheckNvrtc(nvrtcCreateProgram(&program, source.c_str(), "elementwise.cu", 0, nullptr, nullptr),
+                 "nvrtcCreateProgram"));
   const Owned<nvrtcProgram, DestroyProgram> owner(program);
   if (const nvrtcResult result =
           nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
@@ -40,9 +41,9 @@ absl::StatusOr<std::string> Compile(const std::string& source, std::span<const c
                   nvrtcGetErrorString(result), "\n", LogOf(program));
   }
   size_t size = 0;
-  RETURN_IF_ERROR(Check(nvrtcGetCUBINSize(program, &size), "nvrtcGetCUBINSize"));
+  RETURN_IF_ERROR(CheckNvrtc(nvrtcGetCUBINSize(program, &size), "nvrtcGetCUBINSize"));
   std::string cubin(size, '\0');
-  RETURN_IF_ERROR(Check(nvrtcGetCUBIN(program, cubin.data()), "nvrtcGetCUBIN"));
+  RETURN_IF_ERROR(CheckNvrtc(nvrtcGetCUBIN(program, cubin.data()), "nvrtcGetCUBIN"));
   return cubin;
 }
 
@@ -55,12 +56,12 @@ absl::StatusOr<std::string> CubinOf(const std::string& source, int architecture)
 
   int major = 0;
   int minor = 0;
-  RETURN_IF_ERROR(Check(nvrtcVersion(&major, &minor), "nvrtcVersion"));
+  RETURN_IF_ERROR(CheckNvrtc(nvrtcVersion(&major, &minor), "nvrtcVersion"));
   const std::string key =
       absl::StrCat("NVRTC ", major, ".", minor, " ", absl::StrJoin(options, " "), "\n", source);
-  if (std::optional<std::string> cubin = disk_cache::Load(kCacheKind, key)) return *std::move(cubin);
+  if (std::optional<std::string> cubin = disk_cache::Load(kCompiledKernels, key)) return *std::move(cubin);
   ASSIGN_OR_RETURN(std::string cubin, Compile(source, options));
-  disk_cache::Store(kCacheKind, key, cubin);
+  disk_cache::Store(kCompiledKernels, key, cubin);
   return cubin;
 }
 

@@ -12,15 +12,15 @@ namespace {
 
 constexpr int kSuggestions = 8;
 
-absl::Status Check(cublasStatus_t status, std::string_view call) {
+absl::Status CheckCublas(cublasStatus_t status, std::string_view call) {
   return status == CUBLAS_STATUS_SUCCESS ? absl::OkStatus()
                                          : Failed(call, ": ", cublasLtGetStatusString(status));
 }
 
-absl::Status EnsureHandle(CudaStream& stream) {
+absl::Status EnsureCublasHandle(CudaStream& stream) {
   if (stream.cublas() != nullptr) return absl::OkStatus();
   cublasLtHandle_t handle = nullptr;
-  RETURN_IF_ERROR(Check(cublasLtCreate(&handle), "cublasLtCreate"));
+  RETURN_IF_ERROR(CheckCublas(cublasLtCreate(&handle), "cublasLtCreate"));
   stream.cublas().reset(handle, cublasLtDestroy);
   return absl::OkStatus();
 }
@@ -50,7 +50,7 @@ class Product {
     const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
     RETURN_IF_ERROR(
-        Check(cublasLtMatmulDescCreate(&operation, compute, CUDA_R_32F), "cublasLtMatmulDescCreate"));
+        CheckCublas(cublasLtMatmulDescCreate(&operation, compute, CUDA_R_32F), "cublasLtMatmulDescCreate"));
     operation_.reset(operation);
     const ProductSeries series = ProductsOf(PlainProduct(spec)).series[0];
     if (series.count > INT_MAX)
@@ -75,11 +75,12 @@ class Product {
     const std::vector<void*> operands(Epilogue::kResidual, &aligned);
     RETURN_IF_ERROR(Bind({operands, operands}));
     cublasLtMatmulPreference_t preference = nullptr;
-    RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate"));
+    RETURN_IF_ERROR(
+        CheckCublas(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate"));
     const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-      return Check(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value),
-                   "cublasLtMatmulPreferenceSetAttribute");
+      return CheckCublas(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value),
+                         "cublasLtMatmulPreferenceSetAttribute");
     };
     RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
     // The other ways to split a sum add its parts in the result's type.
@@ -89,10 +90,10 @@ class Product {
     }
     std::vector<cublasLtMatmulHeuristicResult_t> results(kSuggestions);
     int found = 0;
-    RETURN_IF_ERROR(
-        Check(cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), b_.get(), a_.get(), c_.get(), c_.get(),
-                                             preference, kSuggestions, results.data(), &found),
-              "cublasLtMatmulAlgoGetHeuristic"));
+    RETURN_IF_ERROR(CheckCublas(
+        cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), b_.get(), a_.get(), c_.get(), c_.get(),
+                                       preference, kSuggestions, results.data(), &found),
+        "cublasLtMatmulAlgoGetHeuristic"));
     results.resize(found);
     return results;
   }
@@ -104,10 +105,11 @@ class Product {
     const float beta = epilogue_.residual ? 1 : 0;
     void* result = args.outputs[0];
     const void* term = epilogue_.residual ? args.inputs[Epilogue::kResidual] : result;
-    return Check(cublasLtMatmul(stream.cublas().get(), operation_.get(), &alpha, args.inputs[1], b_.get(),
-                                args.inputs[0], a_.get(), &beta, term, c_.get(), result, c_.get(),
-                                &choice.algo, args.workspace, choice.workspaceSize, stream.get()),
-                 "cublasLtMatmul");
+    return CheckCublas(
+        cublasLtMatmul(stream.cublas().get(), operation_.get(), &alpha, args.inputs[1], b_.get(),
+                       args.inputs[0], a_.get(), &beta, term, c_.get(), result, c_.get(), &choice.algo,
+                       args.workspace, choice.workspaceSize, stream.get()),
+        "cublasLtMatmul");
   }
 
  private:
@@ -116,12 +118,13 @@ class Product {
   static absl::StatusOr<MatrixLayout> LayoutOf(const DenseMatrix& matrix, int32_t count, cudaDataType type) {
     const int64_t runs = matrix.by_columns ? matrix.columns : matrix.rows;
     cublasLtMatrixLayout_t layout = nullptr;
-    RETURN_IF_ERROR(Check(cublasLtMatrixLayoutCreate(&layout, type, matrix.pitch(), runs, matrix.pitch()),
-                          "cublasLtMatrixLayoutCreate"));
+    RETURN_IF_ERROR(
+        CheckCublas(cublasLtMatrixLayoutCreate(&layout, type, matrix.pitch(), runs, matrix.pitch()),
+                    "cublasLtMatrixLayoutCreate"));
     MatrixLayout owner(layout);
     const auto set = [&](cublasLtMatrixLayoutAttribute_t name, auto value) {
-      return Check(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof value),
-                   "cublasLtMatrixLayoutSetAttribute");
+      return CheckCublas(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof value),
+                         "cublasLtMatrixLayoutSetAttribute");
     };
     if (count > 1) {
       RETURN_IF_ERROR(set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count));
@@ -132,7 +135,7 @@ class Product {
 
   template <typename T>
   absl::Status Set(cublasLtMatmulDescAttributes_t name, T value) {
-    return Check(
+    return CheckCublas(
         cublasLtMatmulDescSetAttribute(operation_.get(), name, static_cast<const void*>(&value), sizeof(T)),
         "cublasLtMatmulDescSetAttribute");
   }
@@ -158,7 +161,7 @@ class Product {
 };
 
 absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparation) {
-  RETURN_IF_ERROR(EnsureHandle(preparation.stream));
+  RETURN_IF_ERROR(EnsureCublasHandle(preparation.stream));
   const auto product = std::make_shared<Product>(preparation.spec);
   RETURN_IF_ERROR(product->Describe(preparation.spec));
   ASSIGN_OR_RETURN(const auto suggestions,

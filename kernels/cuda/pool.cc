@@ -7,7 +7,7 @@
 namespace sluice::cuda {
 namespace {
 
-int LanesOf(const KernelSpec& spec) {
+int PoolLanes(const KernelSpec& spec) {
   // Wide kernels also count a padded image's rows and columns in 32 bits.
   if (std::ranges::max(spec.attrs.Ints("window")) > UINT16_MAX) return 1;
   return LanesFor(spec, spec.inputs[0].dtype, spec.inputs[0].shape[1]);
@@ -32,7 +32,7 @@ absl::Status LaunchPool(int lanes, const Arguments& kernel, const CudaStream& st
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
-  const int lanes = LanesOf(preparation.spec);
+  const int lanes = PoolLanes(preparation.spec);
   const PoolGeometry geometry = GeometryOf(preparation.spec, lanes);
   const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
   return [=](CudaStream& stream, const KernelArgs& args) {
@@ -47,7 +47,7 @@ absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation) {
-  const int lanes = LanesOf(preparation.spec);
+  const int lanes = PoolLanes(preparation.spec);
   const PoolGeometry geometry = GeometryOf(preparation.spec, lanes);
   const FloatFormat format = FormatOf(preparation.spec.inputs[0].dtype);
   return [=](CudaStream& stream, const KernelArgs& args) {

@@ -21,7 +21,7 @@ namespace {
 
 namespace file = onnx::file;
 using Limits = ScratchTest;
-using Parser = absl::Status (*)(const std::string& path);
+using FileReader = absl::Status (*)(const std::string& path);
 
 constexpr int64_t kMiB = 1 << 20;
 
@@ -41,7 +41,7 @@ std::string File(std::string_view bytes, int64_t size = 0, const std::string& na
 }
 
 // All allocations count, also those that are freed again, so this bounds the work too.
-testing::AssertionResult RefusesWithin(int64_t bytes, Parser parse, const std::string& path,
+testing::AssertionResult RefusesWithin(int64_t bytes, FileReader parse, const std::string& path,
                                        std::string_view words) {
   absl::Status status;
   const int64_t total = AllocationsOf([&] { status = parse(path); }).total;

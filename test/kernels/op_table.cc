@@ -18,7 +18,6 @@ using ops::Formula;
 using ops::Scalars;
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kLargeElements = 12000;
 
 class Table : CaseList {

@@ -12,8 +12,6 @@
 namespace sluice::test {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 double MaxOrNan(double a, double b) { return std::isnan(a) || std::isnan(b) ? std::nan("") : std::max(a, b); }
 
 double CastTo(DType dtype, double value) {

@@ -3,12 +3,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <string_view>
 #include <vector>
 
 #include "core/kernel_spec.h"
 
 namespace sluice::test {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A row-major tensor of any element type.
 struct Array {

@@ -98,7 +98,7 @@ absl::StatusOr<Layout> ReadLayout(std::string_view file) {
   return layout;
 }
 
-absl::StatusOr<Header> ReadHeader(std::string_view file) {
+absl::StatusOr<Header> ReadBmpHeader(std::string_view file) {
   ASSIGN_OR_RETURN(const Layout layout, ReadLayout(file));
   return Header{layout.width, layout.height};
 }
@@ -130,7 +130,7 @@ void UnpackRow(const Layout& layout, std::string_view row, int left, int width, 
   }
 }
 
-absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
+absl::StatusOr<Patch> DecodeBmp(const Request& request, PixelBuffer& buffer) {
   ASSIGN_OR_RETURN(const Layout layout, ReadLayout(request.file));
   // The last row may lack its padding.
   const size_t bytes = layout.stride() * (layout.height - 1) + (layout.width * layout.bits + 7) / 8;
@@ -145,10 +145,10 @@ absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
   return Patch{pixels, box.left, box.top};
 }
 
-bool Matches(std::string_view file) { return file.starts_with("BM"); }
+bool IsBmp(std::string_view file) { return file.starts_with("BM"); }
 
 }  // namespace
 
-const Format kBmp = {"BMP", Matches, ReadHeader, Decode};
+const Format kBmp = {"BMP", IsBmp, ReadBmpHeader, DecodeBmp};
 
 }  // namespace sluice::image

@@ -72,7 +72,7 @@ absl::Status ReadFrame(uint8_t marker, std::string_view segment, Header& header)
 
 // Walks to the end of the image, which a crop never reaches. Segments are stepped over whole, since a
 // thumbnail in one has markers of its own.
-absl::StatusOr<Header> ReadHeader(std::string_view file) {
+absl::StatusOr<Header> ReadJpegHeader(std::string_view file) {
   Header header;
   int frames = 0;
   int scans = 0;
@@ -155,7 +155,7 @@ void InksToRgb(const View& pixels) {
   }
 }
 
-absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
+absl::StatusOr<Patch> DecodeJpeg(const Request& request, PixelBuffer& buffer) {
   const int reduction = static_cast<int>(std::bit_floor<unsigned>(std::min(request.max_reduction, DCTSIZE)));
   Box box = Reduced(request.box, reduction);
   Decompressor jpeg;
@@ -179,10 +179,10 @@ absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
   return Patch{pixels, box.left, box.top, reduction};
 }
 
-bool Matches(std::string_view file) { return file.starts_with("\xFF\xD8\xFF"); }
+bool IsJpeg(std::string_view file) { return file.starts_with("\xFF\xD8\xFF"); }
 
 }  // namespace
 
-const Format kJpeg = {"JPEG", Matches, ReadHeader, Decode};
+const Format kJpeg = {"JPEG", IsJpeg, ReadJpegHeader, DecodeJpeg};
 
 }  // namespace sluice::image

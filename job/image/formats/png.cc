@@ -27,7 +27,7 @@ std::string_view FindChunk(std::string_view file, std::string_view type) {
   return {};
 }
 
-absl::StatusOr<Header> ReadHeader(std::string_view file) {
+absl::StatusOr<Header> ReadPngHeader(std::string_view file) {
   if (file.size() < kSignature.size() + kChunkFrame + kHeaderBytes) return CutShort(file);
   const std::string_view header = FindChunk(file, "IHDR");
   if (header.size() != kHeaderBytes) return Invalid("the file is damaged: it has no valid IHDR chunk");
@@ -80,7 +80,7 @@ int Start(Reader& reader) {
   return passes;
 }
 
-absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
+absl::StatusOr<Patch> DecodePng(const Request& request, PixelBuffer& buffer) {
   const Box& box = request.box;
   const int bottom = box.top + box.height;
   // Without its last chunk a file may still hold every row, which only reading them all can tell.
@@ -104,10 +104,10 @@ absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
   return Patch{pixels, 0, box.top};
 }
 
-bool Matches(std::string_view file) { return file.starts_with(kSignature); }
+bool IsPng(std::string_view file) { return file.starts_with(kSignature); }
 
 }  // namespace
 
-const Format kPng = {"PNG", Matches, ReadHeader, Decode};
+const Format kPng = {"PNG", IsPng, ReadPngHeader, DecodePng};
 
 }  // namespace sluice::image

@@ -21,7 +21,7 @@ absl::StatusOr<Container> OpenContainer(std::string_view file) {
   return container;
 }
 
-absl::StatusOr<Header> ReadHeader(std::string_view file) {
+absl::StatusOr<Header> ReadWebpHeader(std::string_view file) {
   ASSIGN_OR_RETURN(const Container container, OpenContainer(file));
   Header header{WebPDemuxGetI(container.get(), WEBP_FF_CANVAS_WIDTH),
                 WebPDemuxGetI(container.get(), WEBP_FF_CANVAS_HEIGHT)};
@@ -52,7 +52,7 @@ absl::Status DecodeFrame(const WebPData& frame, Box part, uint8_t* to, int64_t s
   return absl::OkStatus();
 }
 
-absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
+absl::StatusOr<Patch> DecodeWebp(const Request& request, PixelBuffer& buffer) {
   ASSIGN_OR_RETURN(const Container container, OpenContainer(request.file));
   WebPIterator frame;
   if (!WebPDemuxGetFrame(container.get(), 1, &frame)) return Invalid("the file is damaged: it has no frame");
@@ -78,12 +78,12 @@ absl::StatusOr<Patch> Decode(const Request& request, PixelBuffer& buffer) {
   return Patch{pixels, box.left, box.top};
 }
 
-bool Matches(std::string_view file) {
+bool IsWebp(std::string_view file) {
   return file.size() >= 12 && file.starts_with("RIFF") && file.substr(8, 4) == "WEBP";
 }
 
 }  // namespace
 
-const Format kWebp = {"WebP", Matches, ReadHeader, Decode};
+const Format kWebp = {"WebP", IsWebp, ReadWebpHeader, DecodeWebp};
 
 }  // namespace sluice::image

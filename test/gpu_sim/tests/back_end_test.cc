@@ -11,8 +11,6 @@
 namespace sluice::gpu_sim {
 namespace {
 
-const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
-
 TEST(SimulatedKernels, PassTheOpTable) {
   const Simulation simulation({.seed = 1});
   const auto device = Plugin().create_device(0).value();

@@ -12,8 +12,6 @@
 namespace sluice::gpu_sim {
 namespace {
 
-const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
-
 struct Gpu {
   // From one of three numbers in pinned memory to another.
   absl::Status Copy(Stream& on, int to, int from) const { return on.Copy(&at(to), &at(from), sizeof(int)); }

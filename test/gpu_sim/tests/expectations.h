@@ -4,9 +4,12 @@
 
 #include <algorithm>
 
+#include "job/cuda/loader.h"
 #include "test/gpu_sim/simulation.h"
 
 namespace sluice::gpu_sim {
+
+inline const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
 
 inline void ExpectNoFaults(const Simulation& simulation) {
   for (const Fault& fault : simulation.faults()) ADD_FAILURE() << fault.message;

@@ -13,8 +13,6 @@
 namespace sluice::gpu_sim {
 namespace {
 
-const CudaPlugin& Plugin() { return *LoadCudaPlugin().value(); }
-
 // Calls `body` on a thread for each rank, with that rank's GPU.
 void OnRanks(int ranks, const std::function<void(Peers&, Device&)>& body) {
   const std::vector<std::unique_ptr<Peers>> peers = InProcessPeers(ranks);

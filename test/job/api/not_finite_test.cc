@@ -15,7 +15,7 @@ Outputs MaskedRoot(const Scope& scope, const Inputs& in) {
 }
 constexpr int kRootLine = __LINE__ - 3;
 
-StepRequest Batch(float last_sample) {
+StepRequest BatchEndingIn(float last_sample) {
   return {.batch = 2, .load = [last_sample](int64_t first_row, const Tensors& rows) {
             const std::span<float> x = rows.at("x").values<float>();
             for (int64_t i = 0; i < std::ssize(x); ++i) x[i] = first_row + i / 2 == 1 ? last_sample : 1;
@@ -27,14 +27,14 @@ TEST(FindNotFinite, NamesTheOpThatDoesHarmAndChangesNothing) {
   const JobBuilder job = CpuJob(MaskedRoot).Input("x", {2, 2}).Minimize("loss", AdamW{.lr = 0.1});
   OnRanks(2, [&](const Cluster& cluster) {
     Program program = Must(job.Compile(cluster));
-    EXPECT_EQ(Must(program.FindNotFinite(Batch(2))), std::nullopt);
-    const std::string cause = Must(program.FindNotFinite(Batch(-2))).value();
+    EXPECT_EQ(Must(program.FindNotFinite(BatchEndingIn(2))), std::nullopt);
+    const std::string cause = Must(program.FindNotFinite(BatchEndingIn(-2))).value();
     EXPECT_NE(cause.find("not_finite_test.cc:" + std::to_string(kRootLine)), std::string::npos) << cause;
     EXPECT_TRUE(cause.ends_with("gave NaN on rank 1")) << cause;
 
     Program undisturbed = Must(job.Compile(cluster));
     for (Program* each : {&program, &undisturbed}) {
-      Must(each->Submit(Batch(2)));
+      Must(each->Submit(BatchEndingIn(2)));
       Must(each->Wait());
     }
     const Tensors weights = Must(program.Weights());
@@ -42,7 +42,8 @@ TEST(FindNotFinite, NamesTheOpThatDoesHarmAndChangesNothing) {
 
     weights.at("second.bias").values<float>()[0] = NAN;
     Must(program.SetWeights(weights));
-    EXPECT_TRUE(Must(program.FindNotFinite(Batch(2))).value().starts_with("second.bias, which the op "));
+    EXPECT_TRUE(
+        Must(program.FindNotFinite(BatchEndingIn(2))).value().starts_with("second.bias, which the op "));
   });
 }
 
@@ -59,8 +60,8 @@ TEST(FindNotFinite, AGradientThatMakesF16SkipTheUpdateIsHarm) {
   for (const int ranks : {1, 2}) {
     OnRanks(ranks, [&](const Cluster& cluster) {
       Program program = Must(job.Compile(cluster));
-      EXPECT_EQ(Must(program.FindNotFinite(Batch(2))), std::nullopt);
-      const std::string cause = Must(program.FindNotFinite(Batch(0))).value_or("none");
+      EXPECT_EQ(Must(program.FindNotFinite(BatchEndingIn(2))), std::nullopt);
+      const std::string cause = Must(program.FindNotFinite(BatchEndingIn(0))).value_or("none");
       EXPECT_NE(cause.find("not_finite_test.cc:" + std::to_string(kSteepLine)), std::string::npos) << cause;
     });
   }

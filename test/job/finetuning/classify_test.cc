@@ -9,7 +9,6 @@
 namespace sluice::test {
 namespace {
 
-constexpr char kHub[] = "model.weights=hub";
 constexpr char kPhoto[] = "photos/red/250.bmp";
 
 TEST_F(FineTuning, ATrainedModelNamesEachPhotographWithoutItsTrainingFolder) {

@@ -15,6 +15,7 @@ namespace sluice::test {
 using Overrides = std::vector<std::string>;
 
 inline constexpr char kVit[] = "model={vit: {layers: 1, heads: 2, width: 8, patch: 4, image_size: 8}}";
+inline constexpr char kHub[] = "model.weights=hub";
 inline constexpr char kTrained[] = "model.weights=out";
 
 // 12x10 pixels.

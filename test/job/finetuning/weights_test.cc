@@ -11,7 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kHub[] = "model.weights=hub";
 constexpr char kTimmConfig[] = R"({"pretrained_cfg": {"input_size": [3, 8, 8], "interpolation": "bicubic",
     "crop_pct": 0.75, "mean": [0.25, 0.5, 0.75], "std": [0.1, 0.2, 0.3]}})";
 

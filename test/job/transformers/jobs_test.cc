@@ -8,7 +8,8 @@ namespace {
 
 using Overrides = std::vector<std::string>;
 
-constexpr char kVit[] = "model={vit: {layers: 1, heads: 2, width: 8, patch: 2, image_size: 4, classes: 3}}";
+constexpr char kVitJob[] =
+    "model={vit: {layers: 1, heads: 2, width: 8, patch: 2, image_size: 4, classes: 3}}";
 constexpr char kTensors[] = "data.train={tensors: {path: ids.st}}";
 
 // Its context equals its vocabulary, so the shapes alone do not tell where the classes are.
@@ -82,12 +83,12 @@ TEST_F(TransformerJob, Gpt2SavesUnderTheNamesThatItsWeightsCameWith) {
 }
 
 TEST_F(TransformerJob, SyntheticDataSuitsEitherModel) {
-  for (const std::string model : {"model.gpt2.vocab=7", kVit}) {
+  for (const std::string model : {"model.gpt2.vocab=7", kVitJob}) {
     const Overrides overrides{model, "data.train={synthetic: {}}"};
     EXPECT_FALSE(Near(Must(Train(overrides)), Must(Train({model, overrides[1], "steps=0"})), 1e-3));
     Must(BenchInference({"job.yaml", overrides}));
   }
-  EXPECT_EQ(Must(Infer(Noise("x", {5, 3, 4, 4}), {kVit})).at("output").shape(), (Shape{5, 3}));
+  EXPECT_EQ(Must(Infer(Noise("x", {5, 3, 4, 4}), {kVitJob})).at("output").shape(), (Shape{5, 3}));
   EXPECT_TRUE(Refused(Train({"model={resnet: {}}", "data.train={synthetic: {}}"}).status(),
                       {"missing key \"data.train.synthetic.shape\""}));
 }
@@ -98,7 +99,7 @@ TEST_F(TransformerJob, RefusesDataThatDoesNotSuitTheModel) {
   EXPECT_TRUE(Refused(Train({"data.train.tokens.length=5"}).status(), {"job.yaml:2:", "`context` is 4"}));
   EXPECT_TRUE(Refused(Train({"data.train.tokens.format=uint16"}).status(), {"13 bytes"}));
   EXPECT_TRUE(Refused(Train({"class_axis=1"}).status(), {"class_axis", "GPT-2"}));
-  EXPECT_TRUE(Refused(Train({kVit}).status(), {"data.train.tokens", "model.vit takes f32"}));
+  EXPECT_TRUE(Refused(Train({kVitJob}).status(), {"data.train.tokens", "model.vit takes f32"}));
   WriteIds({0, 0, 0, 0, 0, -1, 0, 0}, {0, 0, 0, 0, 0, -100, 0, 0});
   EXPECT_TRUE(Refused(Train({kTensors}).status(), {"ids.st", "sample 1 has the token -1"}));
   EXPECT_TRUE(Refused(Infer(Tensor(DType::kF32, {1, 2})).status(), {"f32[1,2]", "i64"}));

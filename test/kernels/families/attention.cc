@@ -118,7 +118,7 @@ struct Variant {
   bool repeatable = false;
 };
 
-class Cases : CaseList {
+class AttentionCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     const Layout joined({0, 2, 1, 3});
@@ -219,7 +219,7 @@ class Cases : CaseList {
 
 Family AttentionFamily() {
   return {{{&ops::kAttention, Attention}, {&ops::kAttentionGrad, AttentionGrad}},
-          [] { return Cases().Build(); }};
+          [] { return AttentionCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

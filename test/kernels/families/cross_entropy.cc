@@ -74,7 +74,7 @@ Arrays ClassSumsGrad(const Attrs& attrs, const Arrays& inputs) {
   return {dlogits};
 }
 
-class Cases : CaseList {
+class CrossEntropyCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     AddBoth("whole", Logits({6, 10}), 1);
@@ -133,7 +133,7 @@ class Cases : CaseList {
 
 Family CrossEntropyFamily() {
   return {{{&ops::kClassSums, ClassSums}, {&ops::kClassSumsGrad, ClassSumsGrad}},
-          [] { return Cases().Build(); }};
+          [] { return CrossEntropyCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

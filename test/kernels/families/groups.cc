@@ -27,7 +27,7 @@ Arrays Group(const Attrs& attrs, const Arrays& inputs) {
   return outputs;
 }
 
-class Cases : CaseList {
+class GroupCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     // With ragged ends, nothing, and more than a GPU's block takes.
@@ -82,7 +82,7 @@ class Cases : CaseList {
 }  // namespace
 
 Family GroupFamily() {
-  return {{{&ops::kElementwiseGroup, Group}}, [] { return Cases().Build(); }};
+  return {{{&ops::kElementwiseGroup, Group}}, [] { return GroupCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

@@ -88,7 +88,7 @@ Arrays Concat(const Attrs& attrs, const Arrays& inputs) {
   })};
 }
 
-class Cases : CaseList {
+class IndexingCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     AddGathers();
@@ -203,7 +203,7 @@ class Cases : CaseList {
 Family IndexingFamily() {
   return {
       {{&ops::kGather, Gather}, {&ops::kScatter, Scatter}, {&ops::kCumSum, CumSum}, {&ops::kConcat, Concat}},
-      [] { return Cases().Build(); }};
+      [] { return IndexingCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

@@ -6,7 +6,7 @@
 namespace sluice::test {
 namespace {
 
-class Cases : CaseList {
+class InferenceCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     const std::pair<const char*, ConvSizes> table[] = {
@@ -25,7 +25,7 @@ class Cases : CaseList {
 }  // namespace
 
 Family InferenceFamily() {
-  return {{}, [] { return Cases().Build(); }};
+  return {{}, [] { return InferenceCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

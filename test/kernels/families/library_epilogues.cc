@@ -4,7 +4,7 @@
 namespace sluice::test {
 namespace {
 
-class Cases : CaseList {
+class EpilogueCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     for (const DType dtype : {DType::kF32, DType::kBF16}) {
@@ -72,6 +72,6 @@ class Cases : CaseList {
 
 }  // namespace
 
-std::vector<OpCase> LibraryEpilogueCases() { return Cases().Build(); }
+std::vector<OpCase> LibraryEpilogueCases() { return EpilogueCaseList().Build(); }
 
 }  // namespace sluice::test

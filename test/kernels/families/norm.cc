@@ -9,14 +9,15 @@ namespace sluice::test {
 namespace {
 
 using enum DType;
-using Row = std::span<const double>;
+using RowView = std::span<const double>;
 
 // Calls `visit` with each row's first element, its xhat, and what its deviations were divided by.
-void ForEachRow(const Attrs& attrs, const Array& x, const std::function<void(size_t, Row, double)>& visit) {
+void ForEachRow(const Attrs& attrs, const Array& x,
+                const std::function<void(size_t, RowView, double)>& visit) {
   const auto width = static_cast<size_t>(x.shape.back());
   const auto n = static_cast<double>(width);
   for (size_t first = 0; first < x.values.size(); first += width) {
-    const Row row = Row(x.values).subspan(first, width);
+    const RowView row = RowView(x.values).subspan(first, width);
     double sum = 0;
     for (const double value : row) sum += value;
     const double mean = attrs.Int("centered") != 0 ? sum / n : 0;
@@ -31,7 +32,7 @@ void ForEachRow(const Attrs& attrs, const Array& x, const std::function<void(siz
 
 Arrays Norm(const Attrs& attrs, const Arrays& inputs) {
   Array y = inputs[0];
-  ForEachRow(attrs, inputs[0], [&](size_t first, Row xhat, double /*deviation*/) {
+  ForEachRow(attrs, inputs[0], [&](size_t first, RowView xhat, double /*deviation*/) {
     for (size_t i = 0; i < xhat.size(); ++i)
       y.values[first + i] = xhat[i] * inputs[1].values[i] + inputs[2].values[i];
   });
@@ -43,8 +44,8 @@ Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
   Array dx = inputs[1];
   Array dgamma(kF32, inputs[2].shape);
   Array dbeta = dgamma;
-  ForEachRow(attrs, inputs[1], [&](size_t first, Row xhat, double deviation) {
-    const Row dy = Row(inputs[0].values).subspan(first, xhat.size());
+  ForEachRow(attrs, inputs[1], [&](size_t first, RowView xhat, double deviation) {
+    const RowView dy = RowView(inputs[0].values).subspan(first, xhat.size());
     double through_mean = 0;
     double through_variance = 0;
     for (size_t i = 0; i < xhat.size(); ++i) {
@@ -61,7 +62,7 @@ Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
   return {dx, dgamma, dbeta};
 }
 
-class Cases : CaseList {
+class NormCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     for (const int64_t centered : {0, 1}) {
@@ -103,7 +104,7 @@ class Cases : CaseList {
 }  // namespace
 
 Family NormFamily() {
-  return {{{&ops::kRowNorm, Norm}, {&ops::kRowNormGrad, NormGrad}}, [] { return Cases().Build(); }};
+  return {{{&ops::kRowNorm, Norm}, {&ops::kRowNormGrad, NormGrad}}, [] { return NormCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

@@ -11,7 +11,7 @@ Array Rounded(Array array, DType dtype) {
   return array;
 }
 
-class Cases : CaseList {
+class PrecisionCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     for (const OpCase& product : Products()) {
@@ -100,7 +100,7 @@ class Cases : CaseList {
 }  // namespace
 
 Family PrecisionFamily() {
-  return {{}, [] { return Cases().Build(); }};
+  return {{}, [] { return PrecisionCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

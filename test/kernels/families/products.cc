@@ -69,7 +69,7 @@ struct Sizes {
 // Two bits: for a, and for b.
 Attrs Transposes(int64_t flags) { return {{"transpose_a", flags / 2}, {"transpose_b", flags % 2}}; }
 
-class Cases : CaseList {
+class ProductCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     AddMatMuls();
@@ -170,7 +170,8 @@ class Cases : CaseList {
 }  // namespace
 
 Family ProductFamily() {
-  return {{{&ops::kMatMul, MatMul}, {&ops::kGroupedMatMul, GroupedMatMul}}, [] { return Cases().Build(); }};
+  return {{{&ops::kMatMul, MatMul}, {&ops::kGroupedMatMul, GroupedMatMul}},
+          [] { return ProductCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

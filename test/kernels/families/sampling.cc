@@ -203,7 +203,7 @@ struct Sampling {
   bool smooth = true;
 };
 
-class Cases : CaseList {
+class SamplingCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
     AddUpsampling();
@@ -361,7 +361,7 @@ Family SamplingFamily() {
            {&ops::kUpsampleGrad, UpsampleGrad},
            {&ops::kGridSample, GridSample},
            {&ops::kGridSampleGrad, GridSampleGrad}},
-          [] { return Cases().Build(); }};
+          [] { return SamplingCaseList().Build(); }};
 }
 
 }  // namespace sluice::test
