@@ -1,15 +1,33 @@
 load("//tools/bazel:rules.bzl", "engine_library")
 
+MANIFEST = [
+    "checkpoint/manifest.cc",
+    "checkpoint/region.cc",
+]
+
+engine_library(
+    name = "manifest",
+    srcs = MANIFEST,
+    hdrs = ["checkpoint/manifest.h"],
+    deps = [
+        "//core:tensor",
+        "//job/files",
+    ],
+)
+
 # The C++ API.
 engine_library(
     name = "api",
-    srcs = glob([
-        "*.cc",
-        "checkpoint/*.cc",
-        "models/*.cc",
-        "nn/*.cc",
-        "planner/*.cc",
-    ]),
+    srcs = glob(
+        [
+            "*.cc",
+            "checkpoint/*.cc",
+            "models/*.cc",
+            "nn/*.cc",
+            "planner/*.cc",
+        ],
+        exclude = MANIFEST,
+    ),
     hdrs = glob(
         [
             "*.h",
@@ -18,7 +36,10 @@ engine_library(
             "nn/*.h",
             "planner/*.h",
         ],
-        exclude = ["sluice.h"],
+        exclude = [
+            "checkpoint/manifest.h",
+            "sluice.h",
+        ],
     ),
     implementation_deps = ["@env//:dlpack"],
     visibility = [
@@ -26,6 +47,7 @@ engine_library(
         "//test:__subpackages__",
     ],
     deps = [
+        ":manifest",
         "//actor",
         "//comm",
         "//core",

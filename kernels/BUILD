@@ -6,6 +6,7 @@ engine_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = [
+        "//job/image:__pkg__",
         "//kernels:__subpackages__",
         "//test:__subpackages__",
     ],

@@ -13,18 +13,26 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from compile_commands import ROOT, compile_flags
+from compile_commands import ROOT, compile_flags, parts_of
 
 TOOLS = Path(sys.executable).parent
 INCLUDE = re.compile(r'^\s*#\s*include "([^"]+)"', re.MULTILINE)
+PLACE_IN_JOINED = re.compile(r"^(.+\.joined\.cc):(\d+)", re.MULTILINE)
 GENERATED = Path("bazel-out/k8-opt/bin")
 GTEST = "external/env/gtest_include"
+
+
+def place_in_source(place: re.Match[str]) -> str:
+    parts, line = parts_of(place[1]), int(place[2])
+    start = max(start for start in parts if start < line)
+    return f"{parts[start]}:{line - start}"
 
 
 def run(tool: str, *arguments: str) -> bool:
     result = subprocess.run([TOOLS / tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if result.returncode != 0:
-        print(f"{result.stdout.decode(errors='replace')}{tool} failed", flush=True)
+        report = PLACE_IN_JOINED.sub(place_in_source, result.stdout.decode(errors="replace"))
+        print(f"{report}{tool} failed", flush=True)
     return result.returncode == 0
 
 
@@ -43,6 +51,7 @@ def direct_includes(file: Path) -> list[Path]:
     return [path for name in names for path in (Path(name), GENERATED / name) if path.is_file()]
 
 
+@functools.cache
 def with_project_headers(source: str) -> set[Path]:
     found = set()
     pending = [Path(source)]
@@ -53,11 +62,16 @@ def with_project_headers(source: str) -> set[Path]:
     return found
 
 
+def settings_of(unit: str) -> list[Path]:
+    """The nearest first. A joined file lies outside the folder of its parts, where clang-tidy would look."""
+    folders = Path(next(iter(parts_of(unit).values()))).parents
+    return [folder / ".clang-tidy" for folder in folders if (folder / ".clang-tidy").exists()]
+
+
 def pass_marker(source: str, flags: list[str], cache: Path) -> Path:
     """Libraries' headers need no hashing, as the flags name their pinned environment."""
     digest = hashlib.sha256(repr((TOOLS, source, flags)).encode())
-    configs = [folder / ".clang-tidy" for folder in Path(source).parents]
-    for file in sorted(with_project_headers(source)) + [config for config in configs if config.exists()]:
+    for file in sorted(with_project_headers(source)) + settings_of(source):
         digest.update(file.read_bytes())
     return cache / digest.hexdigest()
 
@@ -88,7 +102,8 @@ def tidy(flags: dict[str, list[str]], cache: Path) -> bool:
         def check(source: str) -> bool:
             pch = precompiled.get(precompile_flags(flags[source]))
             extra = ["-include-pch", pch] if pch else []
-            passed = run("clang-tidy", "--quiet", source, "--", *flags[source], *extra)
+            settings = f"--config-file={settings_of(source)[0]}"
+            passed = run("clang-tidy", "--quiet", settings, source, "--", *flags[source], *extra)
             if passed:
                 markers[source].touch()
             return passed
@@ -100,14 +115,16 @@ def package_of(file: str) -> str:
     return "/".join(next(folder for folder in Path(file).parents if (folder / "BUILD").exists()).parts)
 
 
-def tidy_all(files: list[str], cache: Path) -> bool:
-    """A header is checked as part of a source file that includes it, preferably its own."""
+def tidy_all(files: list[str], cache: Path, apart: bool) -> bool:
+    """A header is checked as part of a source file that includes it."""
     flags = compile_flags(" + ".join(sorted({f"//{package_of(file)}:all" for file in files})))
-    sources = {file for file in files if file in flags}
-    unbuilt = [file for file in matching(files, "*.cc") if file not in flags]
+    if apart:
+        flags = {source: flags[unit] for unit in flags for source in parts_of(unit).values()}
+    units = {source: unit for unit in flags for source in parts_of(unit).values()}
+    sources = {units[file] for file in files if file in units}
+    unbuilt = [file for file in matching(files, "*.cc") if file not in units]
     for header in matching(files, "*.h"):
-        candidates = [*sources, header.removesuffix(".h") + ".cc", *flags]
-        users = (file for file in candidates if file in flags and Path(header) in with_project_headers(file))
+        users = (unit for unit in [*sources, *flags] if Path(header) in with_project_headers(unit))
         if user := next(users, None):
             sources.add(user)
         else:
@@ -136,6 +153,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/lint", description=__doc__)
     parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--fix", action="store_true", help="reformat instead of objecting to the format")
+    parser.add_argument("--apart", action="store_true", help="check each C++ file alone, which takes longer")
     parser.add_argument("paths", nargs="*", type=Path, default=[ROOT], help="files or folders")
     options = parser.parse_args()
     files = select(project_files(), options.paths)
@@ -158,7 +176,7 @@ def main() -> int:
     ]
     results = [run(*command, *chosen) for command, chosen in checks if chosen]
     if cpp:
-        results.append(tidy_all(cpp, options.cache))
+        results.append(tidy_all(cpp, options.cache, options.apart))
     print(f"lint: {'clean' if all(results) else 'FAILED'}")
     return 0 if all(results) else 1
 

@@ -12,12 +12,13 @@ engine_library(
         "decoder.h",
         "image.h",
     ],
-    deps = [
-        "//core:tensor",
+    implementation_deps = [
+        "@env//:gif",
         "@env//:jpeg",
         "@env//:png",
         "@env//:webp",
     ],
+    deps = ["//core:tensor"],
 )
 
 # Without fused multiply-adds, so that both give the same bits.
@@ -34,6 +35,7 @@ engine_library(
             "-ffp-contract=off",
             "-DSLUICE_ISA=" + isa,
         ],
+        precompiled = False,
         visibility = ["//visibility:private"],
     )
     for isa, flags in [
@@ -49,11 +51,12 @@ engine_library(
     name = "image",
     srcs = glob(["transforms/*.cc"]),
     hdrs = ["recipe.h"] + glob(["transforms/*.h"]),
+    implementation_deps = ["//kernels/cpu"],
     deps = [
         ":decoder",
         ":loops_avx2",
         ":loops_baseline",
         "//core:tensor",
-        "//kernels/cpu",
+        "//kernels:shared",
     ],
 )

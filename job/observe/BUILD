@@ -6,10 +6,21 @@ proto_cc_library(
 )
 
 # What shows the inside of a run or a plan to other programs: TensorBoard, and a browser.
+PUBLIC = [
+    "event_file.h",
+    "plan_page.h",
+]
+
 engine_library(
     name = "observe",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = PUBLIC,
+    ),
+    hdrs = PUBLIC,
     visibility = ["//job:__subpackages__"],
     deps = [
         ":event_proto",

@@ -1,9 +1,32 @@
 load("//tools/bazel:rules.bzl", "engine_library")
 
+PUBLIC = [
+    "commands.h",
+    "data_wait.h",
+    "dataset.h",
+    "image_settings.h",
+    "job_setup.h",
+    "model/class_names.h",
+    "model/job_model.h",
+    "model/pretrained.h",
+    "report.h",
+    "sources/photo_loader.h",
+    "sources/photo_source.h",
+    "sources/pixel_input.h",
+    "sources/sample_source.h",
+    "timing.h",
+]
+
 engine_library(
     name = "train",
-    srcs = glob(["**/*.cc"]),
-    hdrs = glob(["**/*.h"]),
+    srcs = glob(
+        [
+            "**/*.cc",
+            "**/*.h",
+        ],
+        exclude = PUBLIC,
+    ),
+    hdrs = PUBLIC,
     visibility = ["//job:__pkg__"],
     deps = [
         "//core:tensor",

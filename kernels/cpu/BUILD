@@ -15,19 +15,22 @@ engine_library(
         "host.h",
         "isa.h",
     ],
-    copts = ["-fopenmp"],
-    linkopts = ["-fopenmp"],
-    visibility = [
-        "//job:__subpackages__",
-        "//test:__subpackages__",
-    ],
-    deps = [
+    implementation_deps = [
         "//core",
         "//kernels:shared",
         "//kernels/cpu/vector:avx2",
         "//kernels/cpu/vector:avx512",
         "//kernels/cpu/vector:baseline",
-        "//kernels/cpu/vector:loops",
         "@env//:onednn",
+    ],
+    linkopts = ["-fopenmp"],
+    openmp = True,
+    visibility = [
+        "//job:__subpackages__",
+        "//test:__subpackages__",
+    ],
+    deps = [
+        "//core:backend",
+        "//kernels/cpu/vector:loops",
     ],
 )

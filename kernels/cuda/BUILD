@@ -48,22 +48,23 @@ cuda_library(
     deps = [":device_sources"],
 )
 
+IN_THE_ENGINE = [
+    "switches.*",
+    "target.*",
+    "tiling.*",
+]
+
 # Whoever links this chooses what stands behind it: `:kernels` and NVIDIA's libraries, or the simulated GPU.
 engine_library(
     name = "device",
     srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = [
-            "device.h",
-            "switches.*",
-            "target.*",
-            "tiling.*",
-        ],
+        ["*.cc"],
+        exclude = IN_THE_ENGINE,
     ),
-    hdrs = ["device.h"],
+    hdrs = glob(
+        ["*.h"],
+        exclude = IN_THE_ENGINE,
+    ),
     deps = [
         ":device_sources",
         ":op_headers",

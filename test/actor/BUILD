@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "trace_check",
-    testonly = True,
     srcs = ["trace_check.cc"],
     hdrs = ["trace_check.h"],
     visibility = ["//test:__subpackages__"],
@@ -10,7 +11,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "actor_test",
     size = "small",
     srcs = ["executor_test.cc"],

@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "cli_fixture",
-    testonly = True,
     srcs = ["cli_fixture.cc"],
     hdrs = ["cli_fixture.h"],
     data = ["//tools/cli:sluice"],
@@ -13,7 +14,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "cli_test",
     size = "medium",
     srcs = glob(["*_test.cc"]),

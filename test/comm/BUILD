@@ -1,15 +1,15 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "child_process",
-    testonly = True,
     srcs = ["child_process.cc"],
     hdrs = ["child_process.h"],
     visibility = ["//test:__subpackages__"],
     deps = ["@env//:gtest"],
 )
 
-cc_library(
+test_library(
     name = "mesh_cases",
-    testonly = True,
     srcs = ["mesh_cases.cc"],
     hdrs = ["mesh_cases.h"],
     visibility = ["//test:__subpackages__"],
@@ -19,7 +19,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "comm_test",
     size = "medium",
     srcs = [

@@ -1,4 +1,6 @@
-cc_test(
+load("//tools/bazel:rules.bzl", "engine_test")
+
+engine_test(
     name = "manual_test",
     srcs = ["manual_test.cc"],
     data = ["//test/job/onnx:exports/recipe.onnx"],

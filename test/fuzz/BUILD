@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "engine_test")
+
 # What --config=asan links into every program, for the parsers' calls that only fuzz_test listens to.
 cc_library(
     name = "no_coverage",
@@ -7,7 +9,7 @@ cc_library(
 )
 
 # Also the program that tools/fuzz runs.
-cc_test(
+engine_test(
     name = "fuzz_test",
     srcs = glob(
         [

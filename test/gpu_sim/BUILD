@@ -1,5 +1,5 @@
 load("@env//:paths.bzl", "PREFIX")
-load("//tools/bazel:rules.bzl", "engine_library", "headers_only")
+load("//tools/bazel:rules.bzl", "engine_library", "engine_test", "headers_only")
 
 package(default_testonly = True)
 
@@ -55,8 +55,10 @@ engine_library(
         ],
     ),
     hdrs = [
+        "cpu_functions.h",
         "cuda_shim.h",
         "forwarding.h",
+        "function.h",
         "grid.h",
         "simulation.h",
     ],
@@ -73,6 +75,7 @@ engine_library(
         "-Wl,--export-dynamic-symbol=gpu_sim_*",
     ],
     local_defines = ['SLUICE_HOST_COMPILER=\\"%s/bin/x86_64-conda-linux-gnu-g++\\"' % PREFIX],
+    precompiled = False,
     visibility = ["//test:__subpackages__"],
     deps = [
         ":driver",
@@ -86,7 +89,7 @@ engine_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "training_test",
     size = "medium",
     srcs = [
@@ -117,7 +120,7 @@ cc_test(
     ],
 )
 
-cc_test(
+engine_test(
     name = "loader_test",
     size = "small",
     srcs = ["tests/loader_test.cc"],
@@ -129,7 +132,7 @@ cc_test(
     ],
 )
 
-cc_test(
+engine_test(
     name = "back_end_test",
     size = "medium",
     timeout = "long",  # Under ASan.

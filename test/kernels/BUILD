@@ -1,4 +1,4 @@
-load("//tools/bazel:rules.bzl", "headers_only", "if_cuda")
+load("//tools/bazel:rules.bzl", "engine_test", "headers_only", "if_cuda", "test_library")
 
 headers_only(
     name = "engine_headers",
@@ -9,9 +9,8 @@ headers_only(
 )
 
 # The table, its reference and its runner. A test links either //core or //:sluice beside it.
-cc_library(
+test_library(
     name = "op_table",
-    testonly = True,
     srcs = [
         "family.h",
         "op_table.cc",
@@ -23,6 +22,7 @@ cc_library(
         "reference.h",
         "run_case.h",
     ],
+    optimized = True,
     visibility = ["//test:__subpackages__"],
     deps = [
         ":engine_headers",
@@ -30,7 +30,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "kernels_test",
     timeout = "long",  # Under ASan.
     srcs = [
@@ -50,7 +50,7 @@ cc_test(
     ],
 )
 
-cc_test(
+engine_test(
     name = "cuda_test",
     srcs = ["cuda_test.cc"],
     data = if_cuda(["//job/cuda:libsluice_cuda.so"]),
@@ -61,7 +61,7 @@ cc_test(
     ],
 )
 
-cc_test(
+engine_test(
     name = "machine_code_test",
     srcs = ["machine_code_test.cc"],
     # do not sort: the linker drops a shared library that nothing before it needs.

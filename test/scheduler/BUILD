@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "engine_test")
+
 cc_library(
     name = "small_graph",
     testonly = True,
@@ -9,7 +11,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "scheduler_test",
     size = "small",
     srcs = glob(["*_test.cc"]),

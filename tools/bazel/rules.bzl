@@ -2,30 +2,45 @@
 
 load("@cuda//:paths.bzl", "CUDA_HOME", "REQUIRES_CUDA")
 load("@env//:paths.bzl", "PREFIX")
-load(":precompiled.bzl", "precompiled_headers")
+load(":joined.bzl", "join_sources")
+load(":precompiled.bzl", "flags_of", "precompiled_label")
+load(":sanitizers.bzl", "by_sanitizer", "coverage_flags")
 
-def engine_library(name, srcs = [], copts = [], implementation_deps = [], **kwargs):
-    """A part of libsluice.so: all of it is linked in, used or not."""
+def _library(name, kind, srcs = [], copts = [], implementation_deps = [], joined = True, precompiled = True, **kwargs):
+    def headers(sanitizer):
+        return [precompiled_label(kind, sanitizer)] if srcs and precompiled else []
 
-    # Precompiled headers suit one set of flags, and cost as much to make as they save on three files.
-    precompiled = None
-    if srcs and not copts:
-        precompiled = Label(":precompiled")
-    elif len([src for src in srcs if src.endswith(".cc")]) > 3:
-        precompiled = native.package_relative_label(name + "_precompiled")
-        precompiled_headers(name = precompiled.name, copts = copts)
-    if precompiled:
-        copts = copts + ["-include", "%s/%s.inc" % (precompiled.package, precompiled.name)]
-        implementation_deps = implementation_deps + [precompiled]
+    def flags(sanitizer):
+        forced = ["-include%s/%s.inc" % (label.package, label.name) for label in headers(sanitizer)]
+        return flags_of(kind, sanitizer) + coverage_flags(name, sanitizer) + forced
+
+    # Bazel would make the headers among `srcs` an input of every dependant, which each change would then rebuild.
+    if [src for src in srcs if src.endswith(".h")]:
+        native.cc_library(name = name + "_private", textual_hdrs = [src for src in srcs if src.endswith(".h")])
+        implementation_deps = implementation_deps + [name + "_private"]
+        srcs = [src for src in srcs if not src.endswith(".h")]
     native.cc_library(
         name = name,
-        srcs = srcs,
-        copts = copts,
-        implementation_deps = implementation_deps,
+        srcs = join_sources(name, srcs) if joined else srcs,
+        copts = copts + by_sanitizer(name, flags),
+        implementation_deps = implementation_deps + by_sanitizer(name, headers),
         alwayslink = True,
         linkstatic = True,
         **kwargs
     )
+
+def engine_library(name, openmp = False, **kwargs):
+    """A part of libsluice.so, or of the command: all of it is linked in, used or not."""
+    _library(name, "openmp" if openmp else "engine", **kwargs)
+
+def test_library(name, optimized = False, **kwargs):
+    """Code for tests. Optimizing it would take longer than running it, unless it does much arithmetic."""
+    _library(name, "engine" if optimized else "test", testonly = True, **kwargs)
+
+def engine_test(name, srcs, deps, **kwargs):
+    """A cc_test whose sources are a test_library."""
+    test_library(name = name + "_cases", srcs = srcs, deps = deps)
+    native.cc_test(name = name, deps = [name + "_cases"], **kwargs)
 
 def _headers_impl(ctx):
     contexts = [d[CcInfo].compilation_context for d in ctx.attr.deps]
@@ -84,7 +99,7 @@ def proto_cc_library(name, srcs, deps = [], **kwargs):
         cmd = "$(location @env//:protoc) -I. -I%s/include --cpp_out=$(GENDIR) %s" %
               (PREFIX, " ".join(["$(location %s)" % s for s in srcs])),
     )
-    engine_library(name = name, srcs = ccs, hdrs = hdrs, deps = deps + ["@env//:protobuf"], **kwargs)
+    engine_library(name = name, srcs = ccs, hdrs = hdrs, joined = False, deps = deps + ["@env//:protobuf"], **kwargs)
 
 def proto_with_comments(name, src, out):
     """Writes the bytes of a FileDescriptorSet, to #include in an array. Generated code drops the comments that it has."""
@@ -100,6 +115,8 @@ def proto_with_comments(name, src, out):
 def if_cuda(items):
     return [] if REQUIRES_CUDA else items
 
+_ARCHITECTURES = [80, 90]
+
 def _nvcc_impl(ctx):
     cc = cc_common.merge_compilation_contexts(
         compilation_contexts = [d[CcInfo].compilation_context for d in ctx.attr.deps],
@@ -110,7 +127,10 @@ def _nvcc_impl(ctx):
         args = ctx.actions.args()
         args.add_all(["-ccbin", PREFIX + "/bin/x86_64-conda-linux-gnu-g++", "-std=c++20", "-O3", "-DNDEBUG"])
         args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-I.", "-I" + ctx.bin_dir.path])
-        args.add_all(["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"])
+        args.add_all(["-gencode=arch=compute_%d,code=sm_%d" % (number, number) for number in _ARCHITECTURES])
+
+        # For cards that come later, and for compute-sanitizer's reports.
+        args.add_all(["-gencode=arch=compute_90,code=compute_90", "-lineinfo"])
 
         # Registers that spill, or an array on a thread's stack, cost a kernel its speed.
         args.add("-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")

@@ -1,11 +1,12 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_library")
+
+engine_library(
     name = "arguments",
     srcs = ["arguments.cc"],
     hdrs = [
         "arguments.h",
         "version.h",
     ],
-    linkstatic = True,
     visibility = ["//test/cli:__pkg__"],
     deps = [
         "//:sluice",

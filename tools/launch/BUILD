@@ -1,4 +1,6 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_library")
+
+engine_library(
     name = "launch",
     srcs = glob(
         [

@@ -16,6 +16,7 @@ def vector_code(name, lanes, flags, **kwargs):
             "-fwrapv",  # Integer tensors wrap.
         ],
         local_defines = ["SLUICE_ISA=" + name, "SLUICE_LANES=%d" % lanes],
+        precompiled = False,
         deps = [":loops"],
         **kwargs
     )

@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "support",
-    testonly = True,
     srcs = ["support.cc"],
     hdrs = ["support.h"],
     visibility = ["//test:__subpackages__"],
@@ -10,7 +11,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "api_test",
     size = "large",  # Under a sanitizer, the random models take minutes.
     srcs = glob(["*_test.cc"]),

@@ -1,4 +1,6 @@
-cc_test(
+load("//tools/bazel:rules.bzl", "engine_test")
+
+engine_test(
     name = "checkpoint_test",
     srcs = glob([
         "*.cc",

@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "samples",
-    testonly = True,
     srcs = ["samples.cc"],
     hdrs = ["samples.h"],
     data = ["expected.safetensors"],
@@ -8,7 +9,7 @@ cc_library(
     deps = ["//job/files"],
 )
 
-cc_test(
+engine_test(
     name = "decoding_test",
     size = "small",
     srcs = ["decoding_test.cc"],

@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "scratch",
-    testonly = True,
     srcs = ["scratch.cc"],
     hdrs = ["scratch.h"],
     visibility = ["//test:__subpackages__"],
@@ -10,7 +11,7 @@ cc_library(
     ],
 )
 
-cc_test(
+engine_test(
     name = "files_test",
     size = "small",
     srcs = glob(["*_test.cc"]),

@@ -1,4 +1,6 @@
-cc_test(
+load("//tools/bazel:rules.bzl", "engine_test")
+
+engine_test(
     name = "folding_test",
     srcs = glob(["*_test.cc"]),
     data = ["expected.safetensors"],

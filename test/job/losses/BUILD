@@ -1,4 +1,6 @@
-cc_test(
+load("//tools/bazel:rules.bzl", "engine_test")
+
+engine_test(
     name = "losses_test",
     srcs = ["losses_test.cc"],
     tags = ["asan"],

@@ -1,11 +1,11 @@
-load("//tools/bazel:rules.bzl", "if_cuda")
+load("//tools/bazel:rules.bzl", "engine_test", "if_cuda")
 
 exports_files([
     "exports/operators.onnx",
     "exports/recipe.onnx",
 ])
 
-cc_test(
+engine_test(
     name = "onnx_test",
     srcs = glob([
         "*.cc",

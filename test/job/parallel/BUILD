@@ -1,6 +1,7 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "test_library")
+
+test_library(
     name = "jobs",
-    testonly = True,
     srcs = ["jobs.cc"],
     hdrs = ["jobs.h"],
     data = ["//test/job/onnx:exports/recipe.onnx"],
@@ -8,15 +9,13 @@ cc_library(
     deps = ["//test/job/api:support"],
 )
 
-cc_library(
+test_library(
     name = "cases",
-    testonly = True,
     srcs = glob(["*_test.cc"]),
     deps = [
         ":jobs",
         "@env//:gtest_main",
     ],
-    alwayslink = True,
 )
 
 # These reach every kind of collective. All cases would take minutes under a sanitizer.

@@ -1,13 +1,14 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "pictures",
-    testonly = True,
     srcs = ["pictures.cc"],
     hdrs = ["pictures.h"],
     visibility = ["//test:__subpackages__"],
     deps = ["//test/job/files:scratch"],
 )
 
-cc_test(
+engine_test(
     name = "photos_test",
     srcs = ["photo_job.h"] + glob(["*_test.cc"]),
     data = ["expected.safetensors"],

@@ -1,4 +1,6 @@
-cc_test(
+load("//tools/bazel:rules.bzl", "engine_test")
+
+engine_test(
     name = "products_test",
     srcs = ["products_test.cc"],
     tags = ["asan"],

@@ -1,6 +1,6 @@
-load("//tools/bazel:rules.bzl", "if_cuda")
+load("//tools/bazel:rules.bzl", "engine_test", "if_cuda")
 
-cc_test(
+engine_test(
     name = "pytorch_test",
     srcs = ["pytorch_test.cc"],
     data = ["expected.safetensors"] + if_cuda(["//job/cuda:libsluice_cuda.so"]),

@@ -1,13 +1,14 @@
-cc_library(
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
     name = "tar_bytes",
-    testonly = True,
     srcs = ["tar_bytes.cc"],
     hdrs = ["tar_bytes.h"],
     visibility = ["//test:__subpackages__"],
     deps = ["@env//:absl"],
 )
 
-cc_test(
+engine_test(
     name = "sources_test",
     size = "small",
     srcs = ["contents.h"] + glob(["*_test.cc"]),

@@ -1,3 +1,5 @@
+load("//tools/bazel:rules.bzl", "engine_test")
+
 cc_library(
     name = "variables",
     testonly = True,
@@ -5,7 +7,7 @@ cc_library(
     visibility = ["//test:__subpackages__"],
 )
 
-cc_test(
+engine_test(
     name = "launcher_test",
     size = "medium",
     srcs = [
