@@ -106,8 +106,19 @@ absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan) {
   auto loaded = std::make_unique<LoadedPlan>(std::move(plan));
   const Plan& own = loaded->resident->plan;
   // Kernels first: preparing one may take scratch memory for a moment.
-  ASSIGN_OR_RETURN(loaded->once, lanes_->Load(own, own.once(), *kernels_));
-  ASSIGN_OR_RETURN(loaded->step, lanes_->Load(own, own.step(), *kernels_));
+  const auto load = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(loaded->once, lanes_->Load(own, own.once(), *kernels_));
+    ASSIGN_OR_RETURN(loaded->step, lanes_->Load(own, own.step(), *kernels_));
+    return absl::OkStatus();
+  };
+  absl::Status status = load();
+  if (absl::IsResourceExhausted(status) && arena_.bytes > 0) {
+    // The earlier plans' arena holds nothing now, and can make room.
+    const int64_t bytes = std::exchange(arena_, {}).bytes;
+    status = load();
+    RETURN_IF_ERROR(Grow(arena_, bytes, MemoryKind::kDevice));
+  }
+  RETURN_IF_ERROR(status);
   RETURN_IF_ERROR(Grow(arena_, own.arena_bytes(), MemoryKind::kDevice));
   RETURN_IF_ERROR(Grow(host_, own.host_bytes(), MemoryKind::kHost));
   Bind(*loaded);

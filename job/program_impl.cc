@@ -1,5 +1,7 @@
 #include "job/program_impl.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 #include "absl/strings/match.h"
@@ -26,6 +28,14 @@ bool IsCuda(const Device& device) { return device.target().properties().name == 
 
 double TimeoutOf(const JobSpec& spec) {
   return spec.timeout_seconds.value_or(Executor::Options().timeout_seconds);
+}
+
+// What NCCL is expected to take once a layout is chosen: buffers for each mesh axis that has several ranks.
+int64_t BytesForCommunicators(const Device& device, int ranks) {
+  constexpr int64_t kBytesForEach = int64_t{512} << 20;
+  constexpr int kMostAxes = 3;  // Data, tensor and pipeline.
+  const int axes = std::min(static_cast<int>(std::bit_width(static_cast<unsigned>(ranks))) - 1, kMostAxes);
+  return IsCuda(device) ? axes * kBytesForEach : 0;
 }
 
 // NCCL would choose among algorithms that add in different orders, one of them inside the switch. It takes a
@@ -61,7 +71,9 @@ absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSp
   absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
   RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
   const Device& device = *backend->device;
-  ASSIGN_OR_RETURN(Decision decision, Decide(spec, device.target(), cluster, device.AvailableBytes()));
+  const int64_t expected_bytes =
+      std::max<int64_t>(device.AvailableBytes() - BytesForCommunicators(device, cluster.size()), 0);
+  ASSIGN_OR_RETURN(Decision decision, Decide(spec, device.target(), cluster, expected_bytes));
   std::unique_ptr<Impl> impl(new Impl(spec, cluster, *std::move(backend), std::move(decision)));
   RETURN_IF_ERROR(impl->Prepare(KindsToPrepare(spec)));
   return impl;
@@ -85,7 +97,13 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
   };
   RETURN_IF_ERROR(cluster_.Agree(compile()));
   RETURN_IF_ERROR(CheckRanksMatch(kinds, steps));
-  RETURN_IF_ERROR(cluster_.Agree(executor_ == nullptr ? StartExecutor() : executor_->Wait()));
+  const auto connect = [&]() -> absl::Status {
+    RETURN_IF_ERROR(StartExecutor());
+    // Only now is it known what the communicator takes.
+    available_bytes_ = device().AvailableBytes();
+    return compiler.CheckMemory(available_bytes_);
+  };
+  RETURN_IF_ERROR(cluster_.Agree(executor_ == nullptr ? connect() : executor_->Wait()));
 
   const auto load = [&]() -> absl::Status {
     std::map<StepKind, Prepared> added;

@@ -53,7 +53,7 @@ class Program::Impl {
   JobSpec spec_;
   Cluster cluster_;
   Backend backend_;
-  int64_t available_bytes_;  // Before this program took any.
+  int64_t available_bytes_;  // For all plans together.
   Decision decision_;
   JobCompiler compiler_;
   std::map<StepKind, Prepared> prepared_;
