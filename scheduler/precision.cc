@@ -198,6 +198,8 @@ std::string PrecisionNotice(Precision precision, const Target& target) {
   if (precision == Precision::kF16 && !has.native_f16) return slow("f16");
   if (precision == Precision::kTf32 && !has.tf32)
     return absl::StrCat("precision tf32 computes in f32 here: a ", has.name, " has no tf32 instructions");
+  if (precision == Precision::kF32 && has.tf32)
+    return "precision f32 uses no tensor cores; set `precision: bf16`, or `tf32`, to use them";
   return "";
 }
 
