@@ -7,3 +7,9 @@ filegroup(
     ] + glob(["setup/*"]),
     visibility = ["//test/tools/setup:__pkg__"],
 )
+
+filegroup(
+    name = "machine_check_scripts",
+    srcs = glob(["machine_check/*.py"]),
+    visibility = ["//test/gpu_sim:__pkg__"],
+)

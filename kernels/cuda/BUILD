@@ -9,11 +9,13 @@ package(default_visibility = [
 engine_library(
     name = "target",
     srcs = [
+        "conv_sizes.cc",
         "switches.cc",
         "target.cc",
         "tiling.cc",
     ],
     hdrs = [
+        "conv_sizes.h",
         "device/geometry.h",
         "switches.h",
         "target.h",
@@ -49,6 +51,7 @@ cuda_library(
 )
 
 IN_THE_ENGINE = [
+    "conv_sizes.*",
     "switches.*",
     "target.*",
     "tiling.*",

@@ -51,7 +51,7 @@ absl::StatusOr<std::string> Compile(const std::string& source, std::span<const c
 
 absl::StatusOr<std::string> CubinOf(const std::string& source, int architecture) {
   const std::string target = absl::StrCat("--gpu-architecture=sm_", architecture);
-  const char* const options[] = {target.c_str(), "--std=c++17"};
+  const char* const options[] = {target.c_str(), "--std=c++17", "--generate-line-info"};
   if (!Enabled(Optimization::kKernelCache)) return Compile(source, options);
 
   int major = 0;

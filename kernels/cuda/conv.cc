@@ -1,6 +1,8 @@
 // Convolutions through cuDNN's graph API. Sums are in f32, and f32 operands are rounded only with "tf32".
 #include <array>
 
+#include "kernels/cuda/conv_forms.h"
+#include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/cudnn_operations.h"
 #include "kernels/cuda/epilogue.h"
 #include "kernels/cuda/ops.h"
@@ -89,6 +91,8 @@ absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation
 
 absl::StatusOr<Launcher> FindEngine(const Preparation& preparation, const Direction& direction) {
   ASSIGN_OR_RETURN(std::vector<Candidate> engines, EnginesFor(preparation, direction));
+  if (const std::optional<Candidate> product = ProductOfPatches(preparation))
+    engines.insert(engines.begin(), *product);
   absl::StatusOr<Launcher> launcher = Fastest(preparation, CudnnName(), std::move(engines), std::nullopt);
   if (IsFinal(launcher.status())) return launcher;
   return Annotate(absl::StrCat("cuDNN has no deterministic ", NameOf(preparation.spec.inputs[0].dtype),
@@ -104,11 +108,7 @@ absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation, const 
   result.dtype = narrow.inputs[0].dtype;
   const int64_t kept = RoundUp(result.bytes(), kBufferAlignment);
   ASSIGN_OR_RETURN(const Launcher convolve, FindEngine(preparation.For(narrow, kept), direction));
-  ExprBuilder builder;
-  const Expr cast = builder.Finish({Cast(builder.Input(0, result.dtype), DType::kF32)});
-  const KernelSpec widening{
-      .attrs = {{"expr", cast}}, .inputs = {result}, .outputs = preparation.spec.outputs};
-  ASSIGN_OR_RETURN(const Launcher widen, PrepareElementwise(preparation.For(widening)));
+  ASSIGN_OR_RETURN(const Launcher widen, PrepareSum(preparation, {result}, preparation.spec.outputs[0]));
   return [=](CudaStream& stream, const KernelArgs& args) {
     void* const rounded[] = {args.workspace};
     RETURN_IF_ERROR(convolve(stream, {args.inputs, rounded, static_cast<char*>(args.workspace) + kept}));
@@ -116,28 +116,32 @@ absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation, const 
   };
 }
 
-absl::StatusOr<Launcher> Prepare(const Preparation& preparation, const Direction& direction) {
+template <const Direction& kDirection>
+absl::StatusOr<Launcher> Prepare(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
+  if (SamplesInPart(spec) < spec.inputs[0].shape[0]) return PrepareInParts(preparation, Prepare<kDirection>);
+  if (!Epilogue(spec).empty()) {
+    return FusedOrNot(
+        preparation, CudnnName(), [&] { return EnginesFor(preparation, kDirection); },
+        Unfused(preparation, Prepare<kDirection>));
+  }
   if (HasEmptyInput(spec)) return ZeroOutput(spec);
   return (spec.inputs[0].dtype == spec.outputs[0].dtype ? FindEngine : ConvolveAndWiden)(preparation,
-                                                                                         direction);
+                                                                                         kDirection);
 }
 
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation) {
-  if (Epilogue(preparation.spec).empty()) return Prepare(preparation, kForward);
-  std::vector<Candidate> fused;
-  if (!HasEmptyInput(preparation.spec)) fused = EnginesFor(preparation, kForward).value_or(fused);
-  return Fastest(preparation, CudnnName(), std::move(fused), Unfused(preparation, PrepareConv));
+  return Prepare<kForward>(preparation);
 }
 
 absl::StatusOr<Launcher> PrepareConvGradInput(const Preparation& preparation) {
-  return Prepare(preparation, kBackwardData);
+  return Prepare<kBackwardData>(preparation);
 }
 
 absl::StatusOr<Launcher> PrepareConvGradWeight(const Preparation& preparation) {
-  return Prepare(preparation, kBackwardFilter);
+  return Prepare<kBackwardFilter>(preparation);
 }
 
 }  // namespace sluice::cuda

@@ -1,7 +1,10 @@
 #include "kernels/cuda/cudnn_operations.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
+
+#include "kernels/cuda/choice_log.h"
 
 namespace sluice::cuda {
 namespace {
@@ -56,19 +59,47 @@ absl::StatusOr<std::vector<Descriptor>> Suggestions(const Descriptor& graph, cud
   return heuristics.GetChildren(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count);
 }
 
-// Whether the engine is as exact as the spec asks, and does not say that its bits vary.
-absl::StatusOr<bool> IsExact(const Descriptor& engine, const KernelSpec& spec) {
-  // For f32, tensor cores mean TF32.
+struct Engine {
+  std::string name;  // With all its settings.
+  std::vector<cudnnBackendNumericalNote_t> notes;
+
+  bool Has(cudnnBackendNumericalNote_t note) const { return std::ranges::count(notes, note) > 0; }
+};
+
+absl::StatusOr<Engine> EngineOf(const Descriptor& configuration) {
+  ASSIGN_OR_RETURN(const auto engines, configuration.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE,
+                                                                 CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1));
+  if (engines.empty()) return Failed("cuDNN suggests a configuration with no engine");
+  ASSIGN_OR_RETURN(const auto number,
+                   engines[0].Get<int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1));
+  Engine engine{absl::StrCat("engine ", number.at(0))};
+  ASSIGN_OR_RETURN(engine.notes, engines[0].Get<cudnnBackendNumericalNote_t>(
+                                     CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+                                     CUDNN_NUMERICAL_NOTE_TYPE_COUNT));
+  ASSIGN_OR_RETURN(const auto knobs,
+                   configuration.GetChildren(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+                                             CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, CUDNN_KNOB_TYPE_COUNTS));
+  std::map<cudnnBackendKnobType_t, int64_t> settings;
+  for (const Descriptor& knob : knobs) {
+    ASSIGN_OR_RETURN(const auto type, knob.Get<cudnnBackendKnobType_t>(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE,
+                                                                       CUDNN_TYPE_KNOB_TYPE, 1));
+    ASSIGN_OR_RETURN(const auto value,
+                     knob.Get<int64_t>(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, CUDNN_TYPE_INT64, 1));
+    settings[type.at(0)] = value.at(0);
+  }
+  for (const auto& [type, value] : settings) absl::StrAppend(&engine.name, " k", type, "=", value);
+  if (engine.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) engine.name += " on tensor cores";
+  return engine;
+}
+
+// Empty if the engine is as exact as the spec asks, and does not say that its bits vary.
+std::string_view ObjectionTo(const Engine& engine, const KernelSpec& spec) {
   const bool true_f32 = spec.inputs[0].dtype == DType::kF32 && !spec.attrs.Has("tf32");
-  ASSIGN_OR_RETURN(const auto notes, engine.Get<cudnnBackendNumericalNote_t>(
-                                         CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
-                                         CUDNN_NUMERICAL_NOTE_TYPE_COUNT));
-  return std::ranges::none_of(notes, [&](cudnnBackendNumericalNote_t note) {
-    return (true_f32 && note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE) ||
-           note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
-           note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
-           note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
-  });
+  if (true_f32 && engine.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) return "it rounds f32 to TF32";
+  if (engine.Has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS)) return "it narrows its inputs";
+  if (engine.Has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)) return "it adds in less than f32";
+  if (engine.Has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) return "it is not deterministic";
+  return "";
 }
 
 // What all of a graph's engines share.
@@ -112,21 +143,13 @@ absl::StatusOr<Launcher> BuildPlan(const Preparation& preparation, const Descrip
   ASSIGN_OR_RETURN(const auto workspace,
                    plan.Get<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1));
   const int64_t needed = operands.scratch_bytes + workspace.at(0);
-  if (needed > preparation.workspace_bytes) return Failed("it needs ", FormatBytes(needed));
+  if (needed > preparation.workspace_bytes) {
+    return Failed("it needs ", FormatBytes(needed), " of workspace, and has ",
+                  FormatBytes(preparation.workspace_bytes));
+  }
   return [plan, operands](CudaStream& stream, const KernelArgs& args) {
     return Execute(plan, operands, stream, args);
   };
-}
-
-// Nothing if the engine is not exact enough.
-absl::StatusOr<std::optional<int64_t>> EngineNumber(const Descriptor& configuration, const KernelSpec& spec) {
-  ASSIGN_OR_RETURN(const auto engines, configuration.GetChildren(CUDNN_ATTR_ENGINECFG_ENGINE,
-                                                                 CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1));
-  if (engines.empty()) return Failed("cuDNN suggests a configuration with no engine");
-  ASSIGN_OR_RETURN(const bool exact, IsExact(engines[0], spec));
-  ASSIGN_OR_RETURN(const auto number,
-                   engines[0].Get<int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1));
-  return exact ? std::optional(number.at(0)) : std::nullopt;
 }
 
 }  // namespace
@@ -255,17 +278,20 @@ absl::StatusOr<std::vector<Candidate>> OperationGraph::Engines() const {
     const absl::StatusOr<std::vector<Descriptor>> configurations = Suggestions(graph, mode);
     first_refusal.Update(configurations.status());
     for (const Descriptor& configuration : configurations.value_or(std::vector<Descriptor>())) {
-      ASSIGN_OR_RETURN(const std::optional<int64_t> engine, EngineNumber(configuration, preparation_.spec));
-      if (!engine) continue;
-      candidates.push_back(
-          {absl::StrCat("suggestion ", candidates.size(), ", engine ", *engine),
-           [preparation = preparation_, configuration, operands = Operands{bindings_, scratch_bytes_}] {
-             return BuildPlan(preparation, configuration, operands);
-           }});
+      ASSIGN_OR_RETURN(const Engine engine, EngineOf(configuration));
+      if (const std::string_view objection = ObjectionTo(engine, preparation_.spec); !objection.empty()) {
+        LogChoice(preparation_.spec, absl::StrCat("refuses ", engine.name, ": ", objection));
+        continue;
+      }
+      candidates.push_back({engine.name, [preparation = preparation_, configuration,
+                                          operands = Operands{bindings_, scratch_bytes_}] {
+                              return BuildPlan(preparation, configuration, operands);
+                            }});
     }
   }
-  if (candidates.empty()) RETURN_IF_ERROR(first_refusal);
-  return candidates;
+  if (!candidates.empty()) return candidates;
+  return first_refusal.ok() ? Failed("cuDNN suggests no engine that is exact and deterministic")
+                            : first_refusal;
 }
 
 }  // namespace sluice::cuda

@@ -69,7 +69,7 @@ class OperationGraph {
   Descriptor Part(Descriptor descriptor);
   void Add(const Descriptor& operation) { operations_.push_back(Part(operation)); }
 
-  // In the heuristics' order, those that are as exact as the op asks.
+  // In the heuristics' order, those that are as exact as the op asks. At least one.
   absl::StatusOr<std::vector<Candidate>> Engines() const;
 
  private:

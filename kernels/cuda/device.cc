@@ -3,18 +3,26 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/cuda/choice_log.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/target.h"
 
 namespace sluice::cuda {
 namespace {
 
-// Our kernels are compiled for this one and later.
+// Our kernels have machine code for sm_80, sm_90, sm_100 and sm_120, each of which serves its whole family.
+// For another, the driver compiles them as they are loaded.
 constexpr int kOldestArchitecture = 80;
+
+// Not offered to plans. The libraries' code and handles, graphs and NCCL's buffers for exchanges all come
+// only as a plan is loaded, and the driver rounds each allocation up.
+int64_t ReserveOf(size_t total_bytes) {
+  return (int64_t{512} << 20) + static_cast<int64_t>(total_bytes / 100);
+}
 
 struct OpEntry {
   std::string_view name;
-  absl::StatusOr<Launcher> (*prepare)(const Preparation&);
+  Preparer prepare;
 };
 
 constexpr OpEntry kOps[] = {
@@ -76,7 +84,8 @@ class CudaDevice final : public Device {
   int64_t AvailableBytes() const override {
     size_t free = 0;
     size_t total = 0;
-    return Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo").ok() ? static_cast<int64_t>(free) : 0;
+    if (!Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo").ok()) return 0;
+    return std::max<int64_t>(static_cast<int64_t>(free) - ReserveOf(total), 0);
   }
 
   absl::Status AttachThread() override { return Check(cudaSetDevice(ordinal_), "cudaSetDevice"); }
@@ -116,6 +125,7 @@ class CudaDevice final : public Device {
 };
 
 absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int ordinal) {
+  RETURN_IF_ERROR(CheckChoiceLog());
   int count = 0;
   RETURN_IF_ERROR(Check(cudaGetDeviceCount(&count), "CUDA does not start"));
   if (ordinal < 0 || ordinal >= count)

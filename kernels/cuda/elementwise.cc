@@ -115,6 +115,16 @@ absl::StatusOr<Launcher> PrepareElementwise(const Preparation& preparation) {
   };
 }
 
+absl::StatusOr<Launcher> PrepareSum(const Preparation& preparation, const std::vector<TensorType>& terms,
+                                    const TensorType& sum) {
+  ExprBuilder builder;
+  const auto term = [&](int number) { return Cast(builder.Input(number, terms[number].dtype), DType::kF32); };
+  Scalar total = term(0);
+  for (int number = 1; number < std::ssize(terms); ++number) total = total + term(number);
+  return PrepareElementwise(
+      preparation.For({"elementwise", {{"expr", builder.Finish({Cast(total, sum.dtype)})}}, terms, {sum}}));
+}
+
 absl::StatusOr<Launcher> PrepareElementwiseGroup(const Preparation& preparation) {
   const GroupSource source = PrintElementwiseGroup(preparation.spec, Enabled(Optimization::kWideAccess));
   ASSIGN_OR_RETURN(cudaKernel_t kernel, LoadedKernel(source.text, preparation.architecture));

@@ -10,7 +10,8 @@
 
 namespace sluice::cuda {
 
-inline constexpr const char* kElementwiseName = "elementwise";
+// Like the names of our other kernels it has "sluice", by which a sanitizer or profiler can pick them out.
+inline constexpr const char* kElementwiseName = "sluice_elementwise";
 
 struct ElementwiseSource {
   std::string text;

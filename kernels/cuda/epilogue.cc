@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/ops/build.h"
+#include "kernels/cuda/choice_log.h"
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
@@ -60,8 +61,8 @@ KernelSpec PlainProduct(const KernelSpec& spec) {
   return plain;
 }
 
-Candidate Unfused(const Preparation& preparation, absl::StatusOr<Launcher> (*prepare)(const Preparation&)) {
-  const auto prepare_both = [preparation, prepare]() -> absl::StatusOr<Launcher> {
+Preparing Unfused(const Preparation& preparation, Preparer prepare) {
+  return [preparation, prepare]() -> absl::StatusOr<Launcher> {
     ASSIGN_OR_RETURN(const Launcher multiply, prepare(preparation.For(PlainProduct(preparation.spec))));
     ASSIGN_OR_RETURN(const Launcher finish, PrepareElementwise(preparation.For(Finish(preparation.spec))));
     return [multiply, finish](CudaStream& stream, const KernelArgs& args) {
@@ -71,7 +72,19 @@ Candidate Unfused(const Preparation& preparation, absl::StatusOr<Launcher> (*pre
       return finish(stream, {std::span(terms).first(args.inputs.size() - 1), args.outputs});
     };
   };
-  return {"unfused", prepare_both};
+}
+
+absl::StatusOr<Launcher> FusedOrNot(const Preparation& preparation, std::string_view library,
+                                    absl::FunctionRef<absl::StatusOr<std::vector<Candidate>>()> fused,
+                                    Preparing unfused) {
+  absl::StatusOr<std::vector<Candidate>> found = Failed("an operand is empty");
+  if (!HasEmptyInput(preparation.spec)) found = fused();
+  if (!found.ok())
+    LogChoice(preparation.spec, absl::StrCat("refuses the epilogue: ", found.status().message()));
+  std::vector<Candidate> candidates = found.value_or(std::vector<Candidate>());
+  for (Candidate& candidate : candidates) candidate.name += ", with the epilogue";
+  return Fastest(preparation, library, std::move(candidates),
+                 Candidate{"the plain product, unfused", std::move(unfused)});
 }
 
 }  // namespace sluice::cuda

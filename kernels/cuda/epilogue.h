@@ -23,6 +23,11 @@ struct Epilogue {
 KernelSpec PlainProduct(const KernelSpec& spec);
 
 // The product alone, by `prepare`, and then one elementwise kernel over its result.
-Candidate Unfused(const Preparation& preparation, absl::StatusOr<Launcher> (*prepare)(const Preparation&));
+Preparing Unfused(const Preparation& preparation, Preparer prepare);
+
+// The fastest of the library's kernels that have the epilogue, if `fused` finds any, and of `unfused`.
+absl::StatusOr<Launcher> FusedOrNot(const Preparation& preparation, std::string_view library,
+                                    absl::FunctionRef<absl::StatusOr<std::vector<Candidate>>()> fused,
+                                    Preparing unfused);
 
 }  // namespace sluice::cuda

@@ -6,6 +6,7 @@
 
 #include <limits>
 
+#include "kernels/cuda/choice_log.h"
 #include "kernels/cuda/cudnn_operations.h"
 #include "kernels/cuda/target.h"
 
@@ -17,15 +18,29 @@ using Tensor = OperationGraph::Tensor;
 
 bool IsGradient(const KernelSpec& spec) { return spec.op == "attention_grad"; }
 
-bool IsWithinLimits(const Preparation& preparation) {
+// Empty if there is none.
+std::string_view ObjectionToCudnn(const Preparation& preparation) {
   constexpr int kHopper = 90;
+  constexpr int64_t kTile = 128;
   const KernelSpec& spec = preparation.spec;
-  if (!MayFuseAttention(spec) || cudnnGetVersion() < 91002) return false;
-  if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper) return false;
-  if (!IsGradient(spec)) return true;
-  // Older versions need a mask for a ragged last tile, and newer GPUs a certain engine to repeat their bits.
-  return (cudnnGetVersion() > 91500 || spec.inputs[1].shape[2] % 128 == 0) &&
-         (!spec.attrs.Has("repeatable") || preparation.architecture <= kHopper);
+  if (const std::string_view objection = ObjectionToFusing(spec); !objection.empty()) return objection;
+  if (cudnnGetVersion() < 91002) return "cuDNN is older than 9.10.2";
+  if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper)
+    return "cuDNN takes a head size above 128 only on sm_90";
+  if (!IsGradient(spec)) return "";
+  const int64_t queries = spec.inputs[0].shape[2];
+  const int64_t keys = spec.inputs[1].shape[2];
+  if (cudnnGetVersion() <= 91500 && keys % kTile != 0)
+    return "up to 9.15.0, cuDNN needs a mask for a ragged tile";
+  // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
+  // row's scores are low. A causal mask hides those zeros only from the queries before them.
+  const bool sees_past_keys = spec.attrs.Int("causal") == 0 || queries > keys;
+  if (preparation.architecture == kHopper && keys % kTile == kTile / 2 && sees_past_keys)
+    return "on sm_90, cuDNN's gradient may be NaN if the keys end in half a tile";
+  if (queries == 1) return "cuDNN's gradient may be NaN for one query";
+  if (spec.attrs.Has("repeatable") && preparation.architecture > kHopper)
+    return "after sm_90, cuDNN's gradient may not repeat its bits";
+  return "";
 }
 
 // One f32 for each query.
@@ -104,13 +119,17 @@ void DescribeGradient(OperationGraph& graph, const KernelSpec& spec) {
 }  // namespace
 
 absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
-  if (!IsWithinLimits(preparation)) return Launcher();
+  if (const std::string_view objection = ObjectionToCudnn(preparation); !objection.empty()) {
+    LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", objection));
+    return Launcher();
+  }
   OperationGraph graph(preparation);
   (IsGradient(preparation.spec) ? DescribeGradient : DescribeAttention)(graph, preparation.spec);
   const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
   // Not timed: each of these engines is compiled as its plan is built.
   absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
   if (IsFinal(launcher.status())) return launcher;
+  LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", launcher.status().message()));
   // The command shows no lower severity.
   LOG(ERROR) << "cuDNN does not run " << preparation.spec.op << " of " << ToString(preparation.spec.inputs[0])
              << ", so a slower kernel does: " << launcher.status().message();

@@ -63,32 +63,6 @@ absl::Status LoadOwnKernels() {
   return absl::OkStatus();
 }
 
-absl::Status TryOut(const Preparation& preparation, const Launcher& launcher) {
-  const KernelSpec& spec = preparation.spec;
-  // The inputs share one stretch of zeros. The workspace and the outputs follow.
-  int64_t input_bytes = 0;
-  for (const TensorType& input : spec.inputs) input_bytes = std::max(input_bytes, input.bytes());
-  std::vector<int64_t> offsets = {RoundUp(input_bytes, kBufferAlignment)};
-  const auto reserve = [&](int64_t bytes) {
-    offsets.push_back(offsets.back() + RoundUp(bytes, kBufferAlignment));
-  };
-  reserve(preparation.workspace_bytes);
-  for (const TensorType& output : spec.outputs) reserve(output.bytes());
-
-  void* memory = nullptr;
-  RETURN_IF_ERROR(Check(cudaMalloc(&memory, offsets.back()),
-                        absl::StrCat("allocating ", FormatBytes(offsets.back()), " for a trial run")));
-  const Owned<char*, cudaFree> scratch(static_cast<char*>(memory));
-  const std::vector<void*> inputs(spec.inputs.size(), memory);
-  std::vector<void*> outputs(spec.outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = scratch.get() + offsets[i + 1];
-
-  RETURN_IF_ERROR(preparation.stream.Zero(memory, input_bytes));
-  absl::Status status = launcher(preparation.stream, {inputs, outputs, scratch.get() + offsets[0]});
-  status.Update(preparation.stream.Synchronize());
-  return status;
-}
-
 bool HasEmptyInput(const KernelSpec& spec) {
   return std::ranges::any_of(spec.inputs, [](const TensorType& input) { return input.size() == 0; });
 }

@@ -27,6 +27,8 @@ struct Preparation {
   }
 };
 
+using Preparer = absl::StatusOr<Launcher> (*)(const Preparation&);
+
 // Queues a __global__ function or cudaKernel_t whose one parameter is a copy of `*arguments`.
 absl::Status LaunchFunction(const void* function, const void* arguments, int64_t blocks,
                             const CudaStream& stream);
@@ -65,11 +67,9 @@ constexpr int64_t BlocksFor(int64_t items, int each = 1) {
 absl::StatusOr<unsigned*> ArrivalCounts(const Preparation& preparation);
 
 // CUDA loads a kernel's code at its first use, and that waits for all that is running: behind a collective
-// it may wait for ever. These get it over with.
+// it may wait for ever. These get it over with, as a trial run does for a library's kernel.
 absl::Status LoadFunction(const void* function);
 absl::Status LoadOwnKernels();
-// For a library's kernels, which only a launch loads. Runs on scratch memory, and waits.
-absl::Status TryOut(const Preparation& preparation, const Launcher& launcher);
 
 // For a product with no terms.
 bool HasEmptyInput(const KernelSpec& spec);

@@ -35,7 +35,6 @@ cublasLtEpilogue_t EpilogueOf(const KernelSpec& spec) {
   const Epilogue epilogue(spec);
   if (epilogue.keeps_sum) return epilogue.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   if (epilogue.gelu) return epilogue.bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-  if (epilogue.relu) return epilogue.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
   return epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
@@ -160,7 +159,36 @@ class Product {
   bool narrow_result_ = false;
 };
 
+// All that sets one algorithm apart from another.
+absl::StatusOr<std::string> SettingsOf(const cublasLtMatmulAlgo_t& algorithm) {
+  struct Setting {
+    const char* name;
+    cublasLtMatmulAlgoConfigAttributes_t attribute;
+    size_t bytes = sizeof(uint32_t);
+  };
+  constexpr Setting kSettings[] = {{"algorithm ", CUBLASLT_ALGO_CONFIG_ID},
+                                   {", tile ", CUBLASLT_ALGO_CONFIG_TILE_ID},
+                                   {", stages ", CUBLASLT_ALGO_CONFIG_STAGES_ID},
+                                   {", splits ", CUBLASLT_ALGO_CONFIG_SPLITK_NUM},
+                                   {", reduction ", CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME},
+                                   {", swizzle ", CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING},
+                                   {", option ", CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION},
+                                   {", inner shape ", CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, sizeof(uint16_t)},
+                                   {", cluster ", CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, sizeof(uint16_t)}};
+  std::string text;
+  for (const Setting& setting : kSettings) {
+    uint32_t value = 0;
+    size_t written = 0;
+    RETURN_IF_ERROR(CheckCublas(
+        cublasLtMatmulAlgoConfigGetAttribute(&algorithm, setting.attribute, &value, setting.bytes, &written),
+        "cublasLtMatmulAlgoConfigGetAttribute"));
+    absl::StrAppend(&text, setting.name, value);
+  }
+  return text;
+}
+
 absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparation) {
+  if (Epilogue(preparation.spec).relu) return Failed("cuBLASLt's ReLU may turn a NaN into 0");
   RETURN_IF_ERROR(EnsureCublasHandle(preparation.stream));
   const auto product = std::make_shared<Product>(preparation.spec);
   RETURN_IF_ERROR(product->Describe(preparation.spec));
@@ -172,8 +200,8 @@ absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparat
     const auto launch = [product, choice](CudaStream& stream, const KernelArgs& args) {
       return product->Launch(choice, stream, args);
     };
-    candidates.push_back(
-        {absl::StrCat("suggestion ", candidates.size()), [launch] { return Launcher(launch); }});
+    ASSIGN_OR_RETURN(std::string name, SettingsOf(choice.algo));
+    candidates.push_back({std::move(name), [launch] { return Launcher(launch); }});
   }
   if (candidates.empty()) return Failed("cuBLASLt has no algorithm for this product");
   return candidates;
@@ -211,16 +239,15 @@ absl::StatusOr<Launcher> MultiplyAndSum(const Preparation& preparation) {
 absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const std::string library = absl::StrCat("cuBLASLt ", cublasLtGetVersion());
-  if (EpilogueOf(spec) == CUBLASLT_EPILOGUE_DEFAULT) {
+  const bool sums = spec.attrs.Has("sums");
+  if (Epilogue(spec).empty() && !sums) {
     if (HasEmptyInput(spec)) return ZeroOutput(spec);
     ASSIGN_OR_RETURN(std::vector<Candidate> algorithms, AlgorithmsFor(preparation));
     return Fastest(preparation, library, std::move(algorithms), std::nullopt);
   }
-  std::vector<Candidate> fused;
-  if (!HasEmptyInput(spec)) fused = AlgorithmsFor(preparation).value_or(fused);
-  return Fastest(preparation, library, std::move(fused),
-                 spec.attrs.Has("sums") ? Candidate{"unfused", [&] { return MultiplyAndSum(preparation); }}
-                                        : Unfused(preparation, PrepareMatMul));
+  return FusedOrNot(
+      preparation, library, [&] { return AlgorithmsFor(preparation); },
+      sums ? Preparing([&] { return MultiplyAndSum(preparation); }) : Unfused(preparation, PrepareMatMul));
 }
 
 }  // namespace sluice::cuda

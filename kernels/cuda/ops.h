@@ -7,6 +7,9 @@ namespace sluice::cuda {
 
 absl::StatusOr<Launcher> PrepareElementwise(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareElementwiseGroup(const Preparation& preparation);
+// For a part of another kernel: adds up floats of one shape in f32. One term is a change of type or layout.
+absl::StatusOr<Launcher> PrepareSum(const Preparation& preparation, const std::vector<TensorType>& terms,
+                                    const TensorType& sum);
 
 absl::StatusOr<Launcher> PrepareReduceSum(const Preparation& preparation);
 absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 
@@ -34,7 +35,7 @@ int64_t AttentionWorkspace(const KernelSpec& spec) {
   constexpr int64_t kTile = 128;
   const bool gradient = spec.op == "attention_grad";
   const int64_t sums = gradient ? spec.inputs[4].bytes() : 0;
-  if (!cuda::MayFuseAttention(spec)) return sums;
+  if (!cuda::ObjectionToFusing(spec).empty()) return sums;
   if (!gradient) return kDescriptorBytes;
   const Shape& q = spec.inputs[0].shape;
   const int64_t rows = q[0] * q[1] * RoundUp(q[2], kTile);
@@ -44,8 +45,17 @@ int64_t AttentionWorkspace(const KernelSpec& spec) {
   return kDescriptorBytes + sums + (scores <= kMostForScores ? scores : 0);
 }
 
-// Most f32 engines first copy all of their operands into another layout.
-int64_t ConvWorkspace(const KernelSpec& spec) { return OperandBytes(spec) + ProductWorkspace(spec); }
+// Engines may first copy all of their operands: in f32 into another layout, and on tensor cores to pad them.
+int64_t ConvWorkspace(const KernelSpec& spec) {
+  const int64_t batch = spec.inputs[0].shape[0];
+  if (const int64_t samples = cuda::SamplesInPart(spec); samples < batch)
+    return CeilDiv(batch, samples) * cuda::KeptForPart(spec) +
+           ConvWorkspace(cuda::PartOfBatch(spec, samples));
+  int64_t bytes = ProductWorkspace(spec);
+  for (const TensorType* operand : {&spec.inputs[0], &spec.inputs[1], &spec.outputs[0]})
+    bytes += cuda::PaddedSize(spec, *operand) * SizeOf(operand->dtype);
+  return bytes;
+}
 
 // Enough for single elements and for wide packs, so that a plan does not depend on which its kernels take.
 int64_t ForEitherWidth(const KernelSpec& spec, int64_t (*bytes)(const KernelSpec&, int lanes)) {
@@ -133,13 +143,17 @@ class CudaTarget final : public Target {
 
 }  // namespace
 
-bool cuda::MayFuseAttention(const KernelSpec& spec) {
+std::string_view cuda::ObjectionToFusing(const KernelSpec& spec) {
   const TensorType& q = spec.inputs[0];
-  // Kernels of this kind may take a row's maximum before they scale it. PyTorch, too, keeps one key from
-  // them.
-  return Enabled(Optimization::kFusedAttention) && q.dtype != DType::kF32 &&
-         spec.attrs.Float("dropout") == 0 && spec.attrs.Float("scale") > 0 && q.size() > 0 &&
-         q.shape[3] % 8 == 0 && q.shape[3] <= 256 && spec.inputs[1].shape[2] > 1;
+  if (!Enabled(Optimization::kFusedAttention)) return "fused_attention is turned off";
+  if (q.dtype == DType::kF32) return "cuDNN's attention needs 16 bits";
+  if (spec.attrs.Float("dropout") != 0) return "it has dropout";
+  // Kernels of this kind may take a row's maximum before they scale it.
+  if (!(spec.attrs.Float("scale") > 0)) return "the scale is not positive";
+  if (q.shape[3] % 8 != 0 || q.shape[3] > 256) return "the head size is not a multiple of 8 up to 256";
+  // PyTorch, too, keeps one key from them.
+  if (q.size() == 0 || spec.inputs[1].shape[2] < 2) return "it has no query, or fewer than two keys";
+  return "";
 }
 
 std::unique_ptr<Target> CreateCudaTarget() { return std::make_unique<CudaTarget>(); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "core/target.h"
 
@@ -11,8 +12,8 @@ std::unique_ptr<Target> CreateCudaTarget();
 
 namespace cuda {
 
-// Whether cuDNN is asked to run this attention or its gradient, and has the workspace for it.
-bool MayFuseAttention(const KernelSpec& spec);
+// Why no GPU's cuDNN is asked to run this attention or its gradient. If empty, it has the workspace for it.
+std::string_view ObjectionToFusing(const KernelSpec& spec);
 
 }  // namespace cuda
 }  // namespace sluice

@@ -1,5 +1,5 @@
 load("@env//:paths.bzl", "PREFIX")
-load("//tools/bazel:rules.bzl", "engine_library", "engine_test", "headers_only")
+load("//tools/bazel:rules.bzl", "engine_library", "engine_test", "headers_only", "test_library")
 
 package(default_testonly = True)
 
@@ -26,6 +26,13 @@ headers_only(
     deps = ["//job/cuda:loader"],
 )
 
+cc_library(
+    name = "forwarding",
+    hdrs = ["forwarding.h"],
+    visibility = ["//test/kernels:__pkg__"],
+    deps = [":engine_headers"],
+)
+
 # These calls come to the simulation first, since the real cuDNN and NVRTC do part of the work.
 WRAPPED = [
     "cudnnBackendCreateDescriptor",
@@ -50,6 +57,7 @@ engine_library(
             "**/*.h",
         ],
         exclude = [
+            "forwarding.h",
             "tests/**",
             "libraries/driver*",
         ],
@@ -57,7 +65,6 @@ engine_library(
     hdrs = [
         "cpu_functions.h",
         "cuda_shim.h",
-        "forwarding.h",
         "function.h",
         "grid.h",
         "simulation.h",
@@ -80,6 +87,7 @@ engine_library(
     deps = [
         ":driver",
         ":engine_headers",
+        ":forwarding",
         "//comm/nccl:communicator",
         "//kernels/cuda:device",
         "//kernels/cuda:device_sources",
@@ -98,6 +106,8 @@ engine_test(
         "tests/graphs_test.cc",
         "tests/groups_test.cc",
         "tests/library_jobs_test.cc",
+        "tests/main_job_test.cc",
+        "tests/memory_test.cc",
         "tests/parallel_test.cc",
         "tests/photos_test.cc",
         "tests/planted_faults_test.cc",
@@ -107,6 +117,7 @@ engine_test(
         "tests/resnet_run.h",
         "tests/training_test.cc",
     ],
+    data = ["//examples:fashion_mnist.yaml"],
     deps = [
         ":simulation",
         "//:sluice",
@@ -154,8 +165,34 @@ engine_test(
         "//job/cuda:loader",
         "//kernels/cuda:target",
         "//test/comm:mesh_cases",
+        "//test/kernels:library_cases",
         "//test/kernels:op_table",
         "//test/tools/launch:variables",
         "@env//:gtest_main",
     ],
+)
+
+test_library(
+    name = "faulty_gpu",
+    srcs = ["tests/faulty_gpu.cc"],
+    deps = [":simulation"],
+)
+
+cc_binary(
+    name = "faulty_op_table",
+    deps = [
+        ":faulty_gpu",
+        "//test/kernels:gpu_cases",
+    ],
+)
+
+sh_test(
+    name = "cases_test",
+    size = "medium",
+    srcs = ["tests/cases_test.py"],
+    data = [
+        ":faulty_op_table",
+        "//tools:machine_check_scripts",
+    ],
+    env = {"PYTHONDONTWRITEBYTECODE": "1"},
 )

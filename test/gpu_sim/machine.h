@@ -72,6 +72,9 @@ class Machine {
   int CurrentGpu(std::string_view call);
   void ExpectGpu(int gpu, std::string_view call);
 
+  void Wreck() { wrecked_ = true; }
+  bool wrecked() const { return wrecked_; }
+
   // ---- Calls that may wait for running kernels
 
   void SetWarm(bool warm) { warm_ = warm; }
@@ -156,6 +159,7 @@ class Machine {
   std::set<std::pair<const void*, int>> loaded_;
   std::map<const Timeline*, Capture> captures_;
   bool warm_ = false;
+  bool wrecked_ = false;
   std::vector<Fault> faults_;
   Counts counts_;
   std::set<const void*> launched_;

@@ -16,6 +16,8 @@ Simulation::~Simulation() { SetDriver(0, 0); }
 
 void Simulation::SetWarm(bool warm) { Call()->SetWarm(warm); }
 
+void Simulation::Wreck() { Call()->Wreck(); }
+
 void Simulation::HostAccess(const void* address, int64_t bytes, bool writes) {
   Call()->HostAccess({address, bytes, writes});
 }

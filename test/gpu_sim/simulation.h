@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/communicator.h"
@@ -43,6 +44,7 @@ struct Counts {
 
 struct Options {
   int gpus = 1;
+  int architecture = 90;  // What the GPUs say of themselves. cuDNN takes them for H100s all the same.
   // With 0, no work runs until the host can do nothing but wait for it. Other seeds run some of it early.
   uint64_t seed = 0;
   // cuDNN and cuBLASLt suggest nothing for attention or an epilogue.
@@ -51,6 +53,10 @@ struct Options {
   bool arithmetic = true;
   // Instantiating a graph fails, as on a full GPU.
   bool refuses_graphs = false;
+  // Gives the factor by which other work stretches a time that is read from two events.
+  std::function<double()> slowdown;
+  // Sees the operands that a library's kernel reads, as it runs in a trial. Needs `arithmetic`.
+  std::function<void(const std::vector<std::string_view>& inputs)> watch_trial;
   // Put round what the plug-in makes, to plant faults.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
   std::function<std::unique_ptr<Communicator>(std::unique_ptr<Communicator>, int rank)> wrap_communicator;
@@ -68,6 +74,9 @@ class Simulation {
   void SetWarm(bool warm);
   // Tells of the host's own use of pinned memory, which no library sees.
   void HostAccess(const void* address, int64_t bytes, bool writes);
+
+  // As after an illegal address, every later synchronisation fails.
+  void Wreck();
 
   // The first few of each kind.
   std::vector<Fault> faults() const;

@@ -50,15 +50,30 @@ engine_test(
     ],
 )
 
-engine_test(
-    name = "cuda_test",
+test_library(
+    name = "library_cases",
+    srcs = ["library_cases.cc"],
+    hdrs = ["library_cases.h"],
+    visibility = ["//test/gpu_sim:__pkg__"],
+    deps = [":op_table"],
+)
+
+test_library(
+    name = "gpu_cases",
     srcs = ["cuda_test.cc"],
-    data = if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    visibility = ["//test/gpu_sim:__pkg__"],
     deps = [
-        ":op_table",
+        ":library_cases",
         "//:sluice",
+        "//test/gpu_sim:forwarding",
         "@env//:gtest_main",
     ],
+)
+
+cc_test(
+    name = "cuda_test",
+    data = if_cuda(["//job/cuda:libsluice_cuda.so"]),
+    deps = [":gpu_cases"],
 )
 
 engine_test(

@@ -1,4 +1,5 @@
-// What nvcc and NVRTC make of the kernels for an H100. tools/machine_code runs it with the disassemblers.
+// What nvcc and NVRTC make of the kernels, mostly for an H100. tools/machine_code runs it with the
+// disassemblers.
 #include <cxxabi.h>
 #include <gtest/gtest.h>
 
@@ -15,12 +16,15 @@
 #include "absl/strings/str_split.h"
 #include "core/ops/build.h"
 #include "kernels/cuda/compiler.h"
+#include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/elementwise_source.h"
 
 namespace sluice::cuda {
 namespace {
 
 using enum DType;
+
+constexpr int kArchitectures[] = {80, 90, 100, 120};
 
 // A kernel's opcodes, such as "STG.E.128".
 struct Code {
@@ -55,8 +59,9 @@ std::string ShortName(const std::string& symbol) {
   return name.substr(0, name.rfind(">("));
 }
 
-std::map<std::string, Code> Disassemble(const std::string& file) {
-  const std::string listing = OutputOf(absl::StrCat("cuobjdump --dump-sass -arch sm_90 '", file, "'"));
+std::map<std::string, Code> Disassemble(const std::string& file, int architecture = 90) {
+  const std::string listing =
+      OutputOf(absl::StrCat("cuobjdump --dump-sass -arch sm_", architecture, " '", file, "'"));
   std::map<std::string, Code> kernels;
   Code* code = nullptr;
   for (const std::string_view line : absl::StrSplit(listing, '\n')) {
@@ -91,10 +96,10 @@ class MachineCode : public testing::Test {
     return Reported(name, kKernels.at(name));
   }
 
-  static Code Generated(std::string_view name, const std::string& source) {
+  static Code Generated(std::string_view name, const std::string& source, int architecture = 90) {
     const std::string path = testing::TempDir() + "generated.cubin";
-    std::ofstream(path, std::ios::binary) << CubinOf(source, 90).value();
-    return Reported(name, Disassemble(path).at(kElementwiseName));
+    std::ofstream(path, std::ios::binary) << CubinOf(source, architecture).value();
+    return Reported(name, Disassemble(path, architecture).at(kElementwiseName));
   }
 };
 
@@ -107,6 +112,23 @@ Expr ExprOver(const std::vector<TensorType>& inputs, const ops::Formula& formula
 
 // The division of integers is a routine that starts from a reciprocal.
 void ExpectNoDivision(const Code& code) { EXPECT_EQ(code.Count("MUFU.RCP") + code.Count("CALL"), 0); }
+
+// So no GPU of these families compiles them as a job starts.
+TEST_F(MachineCode, EveryKernelIsThereForEachArchitecture) {
+#define SLUICE_ENTRY(Arguments, lanes) EntryOf<Arguments, lanes>(),
+  const std::vector<const void*> entries{SLUICE_CUDA_KERNELS(SLUICE_ENTRY)};
+#undef SLUICE_ENTRY
+  for (const int architecture : kArchitectures) {
+    const std::string listing =
+        OutputOf(absl::StrCat("cuobjdump --dump-resource-usage -arch sm_", architecture, " '",
+                              std::filesystem::canonical("/proc/self/exe").string(), "'"));
+    // "Function name:", and then "REG:32 STACK:0 ...".
+    const std::vector<std::string_view> words = absl::StrSplit(listing, ' ');
+    const auto is_ours = [](std::string_view word) { return word.starts_with("_ZN6sluice4cuda5Entry"); };
+    EXPECT_EQ(std::ranges::count_if(words, is_ours), std::ssize(entries)) << architecture;
+    EXPECT_EQ(std::ranges::count(words, "STACK:0"), std::ranges::count(words, "Function")) << architecture;
+  }
+}
 
 // Neither has a loop, so a thread runs at most all of its instructions. The general kernel's thread stores
 // one pack, and the other's four.
@@ -162,11 +184,14 @@ TEST_F(MachineCode, SquaredReluIsOneWideLoadAndOneWideStore) {
     const TensorType x{dtype, {256, 4096}};
     const Expr expr = ExprOver(
         {x}, [](ExprBuilder&, const ops::Scalars& in) { return ops::Scalars{ops::SquaredRelu(in[0])}; });
-    const Code code = Generated(absl::StrCat("squared ReLU, ", NameOf(dtype)),
-                                PrintElementwise({"elementwise", {{"expr", expr}}, {x}, {x}}, true).text);
-    EXPECT_EQ(code.WideLoads(), 1);
-    EXPECT_EQ(code.WideStores(), 1);
-    EXPECT_EQ(code.Count("LDG.") + code.Count("STG."), 2);
+    const std::string source = PrintElementwise({"elementwise", {{"expr", expr}}, {x}, {x}}, true).text;
+    for (const int architecture : kArchitectures) {
+      const Code code = Generated(absl::StrCat("squared ReLU, ", NameOf(dtype), ", sm_", architecture),
+                                  source, architecture);
+      EXPECT_EQ(code.WideLoads(), 1);
+      EXPECT_EQ(code.WideStores(), 1);
+      EXPECT_EQ(code.Count("LDG.") + code.Count("STG."), 2);
+    }
   }
 }
 

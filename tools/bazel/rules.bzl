@@ -115,7 +115,7 @@ def proto_with_comments(name, src, out):
 def if_cuda(items):
     return [] if REQUIRES_CUDA else items
 
-_ARCHITECTURES = [80, 90]
+_ARCHITECTURES = [80, 90, 100, 120]
 
 def _nvcc_impl(ctx):
     cc = cc_common.merge_compilation_contexts(

@@ -79,7 +79,8 @@ struct Product {
     if (operation.Has(CUBLASLT_EPILOGUE_BIAS)) sum += Floats{operation.bias, d.format}.Read(row);
     if (operation.Has(CUBLASLT_EPILOGUE_GELU_AUX))
       Floats{operation.aux, d.format}.Write(row + column * operation.aux_leading, sum);
-    if (operation.Has(CUBLASLT_EPILOGUE_RELU)) return std::max(sum, 0.0);
+    // Nothing promises that a NaN survives.
+    if (operation.Has(CUBLASLT_EPILOGUE_RELU)) return std::fmax(sum, 0.0);
     return operation.Has(CUBLASLT_EPILOGUE_GELU) ? Gelu(sum) : sum;
   }
 
@@ -261,6 +262,19 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
     results[place].algo.data[0] = results[place].workspaceSize;
     results[place].algo.data[1] = place;
   }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// An algorithm's number is its place, and its other settings are 0.
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algorithm,
+                                                    cublasLtMatmulAlgoConfigAttributes_t name, void* value,
+                                                    size_t bytes, size_t* written) {
+  const bool narrow =
+      name == CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID || name == CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID;
+  *written = narrow ? sizeof(uint16_t) : sizeof(uint32_t);
+  if (bytes != *written) return CUBLAS_STATUS_INVALID_VALUE;
+  const uint64_t setting = name == CUBLASLT_ALGO_CONFIG_ID ? algorithm->data[1] : 0;
+  std::memcpy(value, &setting, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -33,6 +33,13 @@ inline void SubmitLibraryWork(Machine& machine, cudaStream_t stream, Work work, 
     counts.library_microseconds += MicrosecondsOf(algorithm);
   }
   if (trial || !machine.options().arithmetic) work.compute = nullptr;
+  if (trial && machine.options().watch_trial) {
+    std::vector<std::string_view> inputs;
+    for (const Access& access : work.accesses) {
+      if (!access.writes) inputs.emplace_back(static_cast<const char*>(access.address), access.bytes);
+    }
+    work.compute = std::bind_front(machine.options().watch_trial, inputs);
+  }
   machine.Submit(TimelineOf(stream), std::move(work));
 }
 

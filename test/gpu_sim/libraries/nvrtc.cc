@@ -1,12 +1,14 @@
-// Wraps the real NVRTC, which needs no GPU. Each program is compiled for sm_80 and sm_90 with spills as
-// errors, and its source is then passed on in place of the cubin.
+// Wraps the real NVRTC, which needs no GPU. Each program is compiled with spills as errors, and one for sm_90
+// also for sm_80. Its source is then passed on in place of the cubin.
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -50,11 +52,7 @@ class PrivateCache {
 };
 const PrivateCache kPrivateCache;
 
-nvrtcResult CompileStrictly(nvrtcProgram program, const char* architecture,
-                            std::vector<const char*> options) {
-  for (const char*& option : options) {
-    if (absl::StartsWith(option, "--gpu-architecture=")) option = architecture;
-  }
+nvrtcResult CompileStrictly(nvrtcProgram program, std::vector<const char*> options) {
   // A cached result would skip the check.
   options.insert(options.end(), {"--no-cache", "--ptxas-options=-Werror", "--ptxas-options=-warn-spills"});
   // For huge angles, CUDA's sine and cosine keep a few words on the stack.
@@ -77,11 +75,12 @@ nvrtcResult __wrap_nvrtcCreateProgram(nvrtcProgram* program, const char* text, c
 
 nvrtcResult __wrap_nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
   if (kSanitized) return NVRTC_SUCCESS;
-  for (const char* architecture : {"--gpu-architecture=sm_80", "--gpu-architecture=sm_90"}) {
-    const nvrtcResult result = CompileStrictly(program, architecture, {options, options + count});
-    if (result != NVRTC_SUCCESS) return result;
-  }
-  return NVRTC_SUCCESS;
+  std::vector<const char*> given(options, options + count);
+  const nvrtcResult result = CompileStrictly(program, given);
+  const auto hopper = std::ranges::find(given, std::string_view("--gpu-architecture=sm_90"));
+  if (result != NVRTC_SUCCESS || hopper == given.end()) return result;
+  *hopper = "--gpu-architecture=sm_80";
+  return CompileStrictly(program, given);
 }
 
 nvrtcResult __wrap_nvrtcGetCUBINSize(nvrtcProgram /*program*/, size_t* size) {

@@ -45,7 +45,9 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
   *properties = {};
   std::snprintf(properties->name, sizeof properties->name, "simulated H100");
-  properties->major = 9;
+  const int architecture = Call()->options().architecture;
+  properties->major = architecture / 10;
+  properties->minor = architecture % 10;
   return cudaSuccess;
 }
 
@@ -119,7 +121,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   machine->Stall(TimelineOf(stream)->gpu(), "cudaStreamSynchronize");
   machine->Synchronize(TimelineOf(stream));
   TimelineOf(stream)->TakeTrialMicroseconds();
-  return cudaSuccess;
+  return machine->wrecked() ? cudaErrorIllegalAddress : cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -172,5 +174,6 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   }
   *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
   if (end->trial_microseconds > 0) *milliseconds = static_cast<float>(end->trial_microseconds) / 1000;
+  if (machine->options().slowdown) *milliseconds *= static_cast<float>(machine->options().slowdown());
   return cudaSuccess;
 }

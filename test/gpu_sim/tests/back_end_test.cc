@@ -67,6 +67,21 @@ TEST(SimulatedKernels, TakeMoreThanFourBillionElements) {
 }
 
 #ifndef __SANITIZE_ADDRESS__
+TEST(SimulatedKernels, AreGeneratedForBlackwellWithoutSpills) {
+  for (const int architecture : {100, 120}) {
+    const Simulation simulation({.architecture = architecture, .arithmetic = false});
+    const auto device = Plugin().create_device(0).value();
+    const auto stream = device->CreateStream().value();
+    for (const test::OpCase& entry : test::OpTable()) {
+      if (!entry.op->name.starts_with("elementwise")) continue;
+      const KernelSpec spec = test::SpecOf(entry, device->target()).value();
+      if (spec.outputs[0].size() == 0) continue;
+      EXPECT_EQ(device->Prepare(spec, *stream).status(), absl::OkStatus())
+          << entry << ", sm_" << architecture;
+    }
+  }
+}
+
 TEST(SimulatedKernels, MayNotUseLocalMemory) {
   for (const bool on_stack : {false, true}) {
     const std::string source =

@@ -1,12 +1,17 @@
 // How the back end uses cuDNN and cuBLASLt: tuning, epilogues and fused attention.
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "absl/strings/match.h"
+#include "core/half.h"
+#include "core/ops/ops.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"
+#include "test/kernels/library_cases.h"
 #include "test/kernels/run_case.h"
 #include "test/tools/launch/variables.h"
 
@@ -15,6 +20,10 @@ namespace {
 
 namespace fs = std::filesystem;
 using test::OpCase;
+using testing::Contains;
+using testing::ContainsRegex;
+using testing::ElementsAre;
+using testing::HasSubstr;
 
 // One simulated GPU, with a stream.
 class Bench {
@@ -76,10 +85,22 @@ class Libraries : public testing::Test {
     UseCache(name);
   }
 
+  // What the log has said since the last call, from the given word on, in the lines that have it.
+  std::vector<std::string> TakeLog(const std::string& word = "") const {
+    std::vector<std::string> lines;
+    std::ifstream file(folder_ / "log");
+    for (std::string line; std::getline(file, line);) {
+      if (const size_t at = line.find(word); at != std::string::npos) lines.push_back(line.substr(at));
+    }
+    fs::remove(folder_ / "log");
+    return lines;
+  }
+
  private:
   // The process remembers each folder's choices, so no two tests may share one.
   fs::path folder_ =
       fs::path(testing::TempDir()) / testing::UnitTest::GetInstance()->current_test_info()->name();
+  ScopedVariables log_{Variables{{"SLUICE_CUDA_LOG", folder_ / "log"}}};
   std::optional<ScopedVariables> cache_;
 };
 
@@ -116,6 +137,70 @@ TEST_F(Libraries, TheFastestIsTakenAndTimedOnlyOnce) {
   }
 }
 
+TEST_F(Libraries, CandidatesAreTimedOnDistinctRandomOperands) {
+  std::vector<std::string> last;
+  Bench bench({.watch_trial = [&](const std::vector<std::string_view>& inputs) {
+    last.assign(inputs.begin(), inputs.end());
+  }});
+  KernelSpec spec = Product();
+  spec.inputs[0].shape[0] = spec.outputs[0].shape[0] = 200;
+  bench.Launch(spec);
+  ASSERT_EQ(last.size(), 2);
+  EXPECT_NE(last[0].substr(0, 64), last[1].substr(0, 64));
+  for (const std::string& input : last) {
+    std::vector<BFloat> values(input.size() / sizeof(BFloat));
+    std::memcpy(values.data(), input.data(), input.size());
+    std::set<float> distinct;
+    for (const BFloat value : values) distinct.insert(Widen(value));
+    EXPECT_GT(distinct.size(), 500);
+    EXPECT_TRUE(
+        std::ranges::all_of(values, [](BFloat x) { return Widen(x) != 0 && std::abs(Widen(x)) <= 1; }));
+  }
+}
+
+TEST_F(Libraries, NoOneDisturbedSampleChangesTheChoice) {
+  constexpr int kReadings = 3 * 4;  // Samples and algorithms.
+  for (int disturbed = 0; disturbed < kReadings; ++disturbed) {
+    UseCache(std::to_string(disturbed));
+    int reading = 0;
+    Bench bench({.arithmetic = false, .slowdown = [&] { return reading++ == disturbed ? 10 : 1; }});
+    EXPECT_EQ(bench.Launch(Product()).library_microseconds, kFastestMicroseconds) << disturbed;
+    EXPECT_EQ(reading, kReadings);
+  }
+}
+
+TEST_F(Libraries, AChoiceMadeOnABusyGpuServesOnlyThisProcess) {
+  double factor = 1;
+  Bench bench({.arithmetic = false, .slowdown = [&] { return factor *= 1.5; }});
+  EXPECT_EQ(bench.Launch(Product()).library_microseconds, kFirstMicroseconds);
+  EXPECT_EQ(bench.Launch(Product()).trials, 1);
+  EXPECT_FALSE(fs::exists(Cache("first") / "cuda-choices"));
+}
+
+// In f32, cuDNN's two heuristics both suggest its generic engine.
+TEST_F(Libraries, EachKernelIsTimedOnceAndTheLogTellsOfAll) {
+  KernelSpec spec = Convolution();
+  spec.op = "conv_grad_weight";
+  std::swap(spec.inputs[1], spec.outputs[0]);
+  for (TensorType* type : {&spec.inputs[0], &spec.inputs[1], &spec.outputs[0]}) type->dtype = DType::kF32;
+  Bench({.arithmetic = false}).Launch(spec);
+  const std::vector<std::string> log = TakeLog(ToString(spec));
+  std::vector<std::string> tried;
+  std::ranges::copy_if(log, std::back_inserter(tried),
+                       [](const std::string& line) { return absl::StrContains(line, ": tries "); });
+  EXPECT_EQ(std::set(tried.begin(), tried.end()).size(), tried.size());
+  EXPECT_THAT(log, Contains(ContainsRegex(": refuses engine .* on tensor cores: it rounds f32 to TF32$")));
+  EXPECT_THAT(log, Contains(ContainsRegex(": times engine .* us$")));
+  EXPECT_THAT(log.back(), ContainsRegex(": takes engine .*: the fastest$"));
+}
+
+TEST_F(Libraries, ALogThatCannotBeWrittenIsRefused) {
+  const ScopedVariables log(Variables{{"SLUICE_CUDA_LOG", Cache("no/such/folder")}});
+  const Simulation simulation;
+  EXPECT_THAT(LoadCudaPlugin().value()->create_device(0).status().message(),
+              ContainsRegex("SLUICE_CUDA_LOG is .*no/such/folder.*No such file"));
+}
+
 TEST_F(Libraries, AChoiceIsKeptInMemoryIfTheCacheCannotBeWritten) {
   std::ofstream(Cache("first")) << "not a folder";
   Bench bench({.arithmetic = false});
@@ -136,7 +221,7 @@ TEST_F(Libraries, ADamagedChoiceIsMadeAgain) {
 
 TEST_F(Libraries, AChoiceThatTheLibraryNoLongerOffersIsMadeAgain) {
   KernelSpec spec = Product();
-  spec.attrs.Set("relu", 1);
+  spec.attrs.Set("gelu", 1);
   EXPECT_EQ(Bench({.arithmetic = false}).Launch(spec).epilogues, 1);
   EXPECT_EQ(Bench({.refuses_fusion = true, .arithmetic = false}).Launch(spec).epilogues, 0);
 }
@@ -165,9 +250,91 @@ TEST_F(Libraries, EpiloguesAreRightFusedOrNot) {
     Bench bench({.refuses_fusion = refuses});
     for (const OpCase& entry : test::LibraryEpilogueCases()) {
       bench.Check(entry);
-      EXPECT_EQ(bench.Launch(entry).epilogues, refuses || absl::StrContains(entry.name, "unfused") ? 0 : 1)
+      const bool fused = !refuses && !absl::StrContains(entry.name, "unfused") &&
+                         (entry.op != &ops::kMatMul || !entry.attrs.Has("relu"));
+      EXPECT_EQ(bench.Launch(entry).epilogues, fused ? 1 : 0) << entry;
+      const std::vector<std::string> log = TakeLog();
+      EXPECT_THAT(log.back(), ContainsRegex(fused ? "takes .*, with the epilogue" : "takes .*, unfused"))
           << entry;
+      EXPECT_EQ(testing::Value(log, Contains(HasSubstr("refuses the epilogue: "))), !fused) << entry;
     }
+  }
+}
+
+TEST_F(Libraries, ANanSurvivesAReluEpilogue) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});  // cuDNN compiles each candidate.
+  Bench bench;
+  ASSERT_EQ(test::NanEpilogueCases().size(), 7);
+  for (const OpCase& entry : test::NanEpilogueCases()) bench.Check(entry);
+  EXPECT_THAT(TakeLog("refuses"), Contains("refuses the epilogue: cuBLASLt's ReLU may turn a NaN into 0"));
+}
+
+TEST_F(Libraries, ABatchInPartsIsRight) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
+  Bench bench;
+  for (const OpCase& entry : test::PartedConvCases()) {
+    bench.Check(entry);
+    EXPECT_EQ(bench.Launch(entry).convolutions, 3) << entry;
+  }
+}
+
+TEST_F(Libraries, PatchesAreMultipliedAsAMatrix) {
+  Bench bench;
+  for (const OpCase& entry : test::PatchConvCases()) {
+    bench.Check(entry);
+    const Counts counts = bench.Launch(entry);
+    EXPECT_EQ(counts.convolutions, 0) << entry;
+    EXPECT_EQ(counts.tensor_core_products, 1) << entry;
+  }
+}
+
+// The real cuDNN says which engines there are, and what workspace they need.
+TEST_F(Libraries, OddChannelsAndHugeBatchesStayOnTensorCores) {
+  struct Sizes {
+    Shape x;
+    int64_t channels;
+    int64_t window;
+    int64_t stride;
+    int64_t launches = 1;
+    int64_t groups = 1;
+  };
+  const Sizes all[] = {{{256, 3, 224, 224}, 768, 16, 16},  // ViT-B/16
+                       {{64, 3, 224, 224}, 768, 32, 32},   // ViT-B/32
+                       {{256, 3, 224, 224}, 64, 14, 14},      {{512, 1, 224, 224}, 16, 7, 4},
+                       {{128, 8, 224, 224}, 3, 3, 1},         {{668, 64, 224, 224}, 64, 1, 1},
+                       {{669, 64, 224, 224}, 64, 1, 1, 2},    {{5400, 3, 224, 224}, 8, 3, 2, 2},
+                       {{256, 12, 224, 224}, 24, 3, 1, 1, 4}, {{256, 128, 56, 56}, 128, 3, 1, 1, 32}};
+  Bench bench({.arithmetic = false});
+  for (const Sizes& sizes : all) {
+    const auto images = [](const Shape& shape, DType dtype = DType::kBF16) {
+      return TensorType{dtype, shape, Layout::ChannelsLast(4)};
+    };
+    const int64_t side = (sizes.x[2] - sizes.window) / sizes.stride + 1;
+    const TensorType x = images(sizes.x);
+    const TensorType w = images({sizes.channels, sizes.x[1] / sizes.groups, sizes.window, sizes.window});
+    const TensorType y = images({sizes.x[0], sizes.channels, side, side});
+    const Attrs attrs = Convolution()
+                            .attrs.With("strides", Shape(2, sizes.stride))
+                            .With("pads", Shape{0, 0})
+                            .With("groups", sizes.groups);
+    for (const KernelSpec& spec :
+         {KernelSpec{"conv", attrs, {x, w}, {y}}, KernelSpec{"conv_grad_input", attrs, {y, w}, {x}},
+          KernelSpec{"conv_grad_weight", attrs, {x, y}, {images(w.shape, DType::kF32)}}}) {
+      EXPECT_EQ(bench.Launch(spec).tensor_core_products, sizes.launches)
+          << ToString(spec) << testing::PrintToString(TakeLog("refuses"));
+      TakeLog();
+    }
+  }
+}
+
+TEST_F(Libraries, OurGradientServesWhereCudnnsWouldBeNan) {
+  Bench bench;
+  for (const OpCase& entry : test::LowScoreCases()) {
+    const bool declined = absl::StrContains(entry.name, "declined");
+    EXPECT_EQ(bench.Check(entry).fused_attentions == 0, declined) << entry;
+    EXPECT_THAT(TakeLog("takes "),
+                ElementsAre(ContainsRegex(declined ? "^takes our kernel: .* may be NaN" : "^takes engine")))
+        << entry;
   }
 }
 

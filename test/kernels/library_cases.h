@@ -1,0 +1,23 @@
+// Cases for what only the CUDA back end does round its libraries.
+#pragma once
+
+#include <vector>
+
+#include "test/kernels/op_table.h"
+
+namespace sluice::test {
+
+// Gradients of attention with every score below -88.7, where exp(0 - log sum) overflows. The names of those
+// that cuDNN is known to get wrong have "declined".
+std::vector<OpCase> LowScoreCases();
+// ReLU epilogues, with a NaN in the first input.
+std::vector<OpCase> NanEpilogueCases();
+// Convolutions whose batch goes in three parts.
+std::vector<OpCase> PartedConvCases();
+// Convolutions and weight gradients that are products of patches.
+std::vector<OpCase> PatchConvCases();
+
+// All of them, and LibraryEpilogueCases.
+std::vector<OpCase> LibraryCases();
+
+}  // namespace sluice::test
