@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from cases import run_cases
 from machine import CUDA_SWITCHES, ROOT, Check, Machine, NotApplicableError, expect, sets, without
 
 SMALL_JOB = [
@@ -17,12 +18,6 @@ SMALL_JOB = [
     *sets("model.resnet.depth=18", "model.resnet.blocks=[1, 1]", "data.train.synthetic.shape=[3, 64, 64]"),
 ]
 PACKAGES = "torch, torchvision, timm, transformers, onnx, safetensors, PIL"
-
-
-def run_tests(machine: Machine, *command: object, **variables: str) -> None:
-    output = machine.run(*command, "--gtest_brief=1", status=0, **variables)
-    # A GPU test skips itself when it finds no GPU, which here must not pass.
-    expect(re.search(r"\[  PASSED  \] [1-9]", output) and "SKIPPED" not in output, "tests were skipped")
 
 
 def need_gpu(machine: Machine) -> None:
@@ -43,23 +38,24 @@ def versions(machine: Machine) -> None:
 
 def gpu_op_table(machine: Machine, off: tuple[str, ...] = ()) -> None:
     if machine.on_gpu:
-        run_tests(machine, "bin/cuda_test", **without(*off)[1])
+        run_cases(machine, "bin/cuda_test", f"*{machine.cases}*", without(*off)[1])
     else:
         machine.run("bin/cuda_test")  # It must at least start.
         need_gpu(machine)
 
 
 def cpu_op_table(machine: Machine) -> None:
-    run_tests(machine, "bin/kernels_test", *["--gtest_filter=CpuDeviceTest.*"] * machine.quick)
+    usual = "CpuDeviceTest.*" if machine.quick else "*"
+    run_cases(machine, "bin/kernels_test", f"*{machine.cases}*" if machine.cases else usual)
 
 
 def recorded_training(machine: Machine) -> None:
     settings = ["Cuda1", "Cuda2"][: machine.gpus] if machine.on_gpu else ["Cpu1"]
-    run_tests(machine, "bin/pytorch_test", "--gtest_filter=" + ":".join(f"*/{name}" for name in settings))
+    run_cases(machine, "bin/pytorch_test", ":".join(f"*/{name}" for name in settings), patience=200)
 
 
 def onnx_operators(machine: Machine) -> None:
-    run_tests(machine, "bin/onnx_test", f"--gtest_filter=OnnxExports.*/{machine.device.capitalize()}")
+    run_cases(machine, "bin/onnx_test", f"OnnxExports.*/{machine.device.capitalize()}", patience=200)
 
 
 def resnet50(machine: Machine) -> None:
@@ -77,8 +73,12 @@ def sanitize(machine: Machine, tool: str) -> None:
         raise NotApplicableError("compute-sanitizer is not installed")
     # cuDNN and cuBLASLt probe with calls that fail by design; our own calls' errors fail the test itself.
     options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    options += ["--kernel-name=kns=sluice", "--show-backtrace=device"]
+    # Or else a small overrun could land in the next allocation.
+    options += ["--padding=256"] * (tool == "memcheck")
     # Timing every engine under a sanitizer would take all the time.
-    run_tests(machine, sanitizer, *options, "bin/cuda_test", **without("tuning")[1])
+    variables = without("tuning")[1] | {"SLUICE_TEST_SEPARATE_OPERANDS": "1"}
+    run_cases(machine, "bin/cuda_test", f"*{machine.cases}*", variables, [sanitizer, *options], patience=120)
 
 
 def children_of(parent: int) -> list[int]:
@@ -116,19 +116,21 @@ def too_many_ranks(machine: Machine) -> None:
     expect("GPU" in output, "the message does not name the cause")
 
 
+OP_TABLE = Check("The op table on the GPU, against a reference in f64", gpu_op_table, seconds=400)
+VERSIONS = Check("The machine and its libraries", versions)
 OPS = [
-    Check("The op table on the GPU, against a reference in f64", gpu_op_table, seconds=400),
-    Check("The machine and its libraries", versions),
+    OP_TABLE,
+    VERSIONS,
     Check("ResNet-50, or if quick ResNet-18, against this machine's PyTorch", resnet50, seconds=240),
     Check("The op table with every switch off", partial(gpu_op_table, off=CUDA_SWITCHES), seconds=400),
     Check("Each ONNX operator and exporter, against ONNX Runtime and PyTorch", onnx_operators, seconds=240),
     Check("Training against PyTorch's recorded results", recorded_training, seconds=240),
     Check("The op table on this machine's CPU", cpu_op_table, seconds=240),
 ]
-SANITIZERS = [
+MEMCHECK, RACECHECK = (
     Check(f"The op table under compute-sanitizer's {tool}", partial(sanitize, tool=tool), seconds=470)
     for tool in ("memcheck", "racecheck")
-]
+)
 FAULTS = [
     Check("A killed rank stops the job within 10 s", killed_rank),
     Check("More ranks than GPUs are refused", too_many_ranks),

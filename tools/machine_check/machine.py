@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,11 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 ROOT = Path(__file__).resolve().parents[2]
 # Of Sluice's kernels and of torch.compile's, so that a check leaves nothing outside the archive's folder.
 CACHE = ROOT / "cache"
 MAX_LOGGED_CHARACTERS = 12_000
+MAX_NAME_CHARACTERS = 240
+OUTPUT, CHOICES = "output.txt", "choices.txt"
 POLL_SECONDS = 0.1
 
 # What can be turned off: by SLUICE_CUDA_DISABLE, and by --disable-pass.
@@ -57,30 +61,59 @@ def count_gpus() -> int:
     return int(subprocess.run(query, capture_output=True, text=True, check=False).stdout or 0)
 
 
+class Process(subprocess.Popen[bytes]):
+    """The leader of a group of its own. Its output can be read while it runs."""
+
+    def __init__(self, words: list[str], environment: dict[str, str], output: IO[bytes]) -> None:
+        super().__init__(
+            words,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.output = output.fileno()
+
+    def printed_bytes(self) -> int:
+        return os.fstat(self.output).st_size
+
+    def printed(self) -> str:
+        return os.pread(self.output, self.printed_bytes(), 0).decode(errors="replace")
+
+
 @dataclass
 class Machine:
-    """Each check has a copy, with a deadline, a log and figures of its own."""
+    """Each check has a copy, with a deadline, a log, figures and a folder of its own."""
 
     device: str
     quick: bool
     gpus: int
     environment: dict[str, str]
+    folder: Path  # For whole outputs, and the choices among the libraries' kernels.
+    cases: str = ""  # The op table's are those with this in their names.
     stopping: threading.Event = field(default_factory=threading.Event)
     deadline: float = 0
     log: list[str] = field(default_factory=list)
     figures: list[str] = field(default_factory=list)
 
     @staticmethod
-    def find(device: str, quick: bool) -> "Machine":
+    def find(device: str, quick: bool, folder: Path, cases: str) -> "Machine":
         path = [*map(str, nvidia_folders()), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
         environment = os.environ | {"LD_LIBRARY_PATH": ":".join(path), "PYTHONUNBUFFERED": "1"}
         environment |= {"XDG_CACHE_HOME": str(CACHE)}
         for name in ("SLUICE_CACHE", "SLUICE_CUDA_DISABLE"):
             environment.pop(name, None)
-        return Machine(device, quick, count_gpus(), environment)
+        return Machine(device, quick, count_gpus(), environment, folder, cases)
 
-    def until(self, deadline: float) -> "Machine":
-        return replace(self, deadline=deadline, log=[], figures=[])
+    def for_check(self, title: str, deadline: float) -> "Machine":
+        folder = self.folder / re.sub(r"\W+", "-", title).strip("-")[:MAX_NAME_CHARACTERS]
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (OUTPUT, CHOICES):
+            (folder / name).unlink(missing_ok=True)
+        environment = self.environment | {"SLUICE_CUDA_LOG": str(folder.absolute() / CHOICES)}
+        return replace(self, deadline=deadline, environment=environment, folder=folder, log=[], figures=[])
 
     @property
     def on_gpu(self) -> bool:
@@ -95,41 +128,36 @@ class Machine:
         self.figures.append(figure)
         print(f"  {figure}", flush=True)
 
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline or self.stopping.is_set()
+
     def check_time(self) -> None:
-        if time.monotonic() > self.deadline or self.stopping.is_set():
+        if self.is_late():
             raise TimeoutError("out of time")
 
     @contextlib.contextmanager
-    def start(self, *command: object, **variables: str) -> Iterator["subprocess.Popen[str]"]:
+    def start(self, *command: object, **variables: str) -> Iterator[Process]:
         """Whatever the command started is ended afterwards, and its output logged."""
         self.check_time()
         words = list(map(str, command))
-        with tempfile.TemporaryFile("w+", errors="replace") as output:
-            process = subprocess.Popen(
-                words,
-                cwd=ROOT,
-                env={**self.environment, **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                text=True,
-                start_new_session=True,
-            )
+        with tempfile.TemporaryFile() as output:
+            process = Process(words, self.environment | variables, output)
             try:
                 yield process
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-                output.seek(0)
-                text = output.read()
+                text = process.printed()
                 half = MAX_LOGGED_CHARACTERS // 2
                 self.log.append(" ".join(["$", *map("=".join, variables.items()), *words]))
+                with (self.folder / OUTPUT).open("a") as whole:
+                    print(self.log[-1], text, sep="\n", file=whole)
                 self.log.append(text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}")
                 # A process inside a stuck driver call does not die at once.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(2)
 
-    def wait(self, process: "subprocess.Popen[str]", status: int = 0) -> None:
+    def wait(self, process: Process, status: int = 0) -> None:
         """Raises unless it ends in time with this status."""
         while process.poll() is None:
             self.check_time()
@@ -140,10 +168,11 @@ class Machine:
         """Returns the output."""
         with self.start(*command, **variables) as process:
             self.wait(process, status)
+            output = process.printed()
         for warning in (NO_GRAPH, NO_FUSED_ATTENTION):
-            if lines := [line for line in self.log[-1].splitlines() if warning in line]:
+            if lines := [line for line in output.splitlines() if warning in line]:
                 self.say(f"Fell back: {lines[0]}")
-        return self.log[-1]
+        return output
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 PyTorch is imported only when a check needs it, so that a missing package fails just those checks.
 """
 
+import json
+import sys
 import tempfile
 import threading
 from dataclasses import dataclass, replace
@@ -161,6 +163,43 @@ def served(run: Run) -> Check:
     return Check(f"Inference: {run}", check)
 
 
+def full_size(model: str) -> Check:
+    """The small models get other kernels from the libraries than these do."""
+
+    def check(machine: Machine) -> None:
+        with PYTORCH_LOCK:
+            import references
+
+        with tempfile.TemporaryDirectory() as name:
+            folder, script = Path(name), "tools/machine_check/full_size.py"
+            machine.run(
+                sys.executable,
+                script,
+                model,
+                folder,
+                "--device",
+                machine.device,
+                *["--quick"] * machine.quick,
+            )
+            settings = sets(f"device={machine.device}", "precision=bf16", references.optimizer_setting(False))
+            machine.run("./sluice", "run", folder / "job.json", *settings, "--out", folder / "out")
+            losses = json.loads((folder / "losses.json").read_text())
+            losses["Sluice"] = references.Outcome.of_run(folder / "out").losses
+        for source, values in losses.items():
+            machine.say(f"{model}, {source}: {' '.join(f'{loss:.4f}' for loss in values)}")
+
+        def error_of(found: list[float]) -> dict[str, float]:
+            return references.loss_error(zip(found, losses["truth"], strict=True))
+
+        accept(machine, error_of(losses["Sluice"]), error_of(losses["autocast"]))
+        untrained = error_of(losses["truth"][:1] * len(losses["truth"]))
+        expect(not references.judge(untrained, error_of(losses["autocast"]))[0], "no training would pass too")
+
+    return Check(
+        f"{model} in bf16, at full size unless quick: the losses against PyTorch's", check, seconds=300
+    )
+
+
 def spread(subject: str, ranks: int, precision: str = "f32", groups: int = 1, **parallel: object) -> Run:
     settings = tuple(f"parallel.{key}={str(value).lower()}" for key, value in parallel.items())
     return Run(subject, precision, ranks, settings, adamw="shard" in parallel, groups=groups)
@@ -169,10 +208,21 @@ def spread(subject: str, ranks: int, precision: str = "f32", groups: int = 1, **
 EVERYTHING = (*CUDA_SWITCHES, *PASSES)
 DROPOUT, SWIN = "model.gpt2.dropout=0.1", ("data.augment=swin", "data.shuffle=true", "label_smoothing=0.1")
 
+FULL_SIZE = [full_size("ResNet-50"), full_size("GPT-2 124M")]
+MOST_TELLING = [
+    *(like_pytorch(Run(name, "bf16", evaluates=True)) for name in (RESNET, GPT2)),
+    *FULL_SIZE,
+    like_pytorch(spread(RESNET, 2, "bf16", groups=2)),
+    like_pytorch(spread(GPT2, 2, "bf16", tensor=2)),
+    like_pytorch(Run(VIT, "bf16")),
+    like_pytorch(Run(RESNET)),
+]
+
 ONE_RANK = [
     *(like_pytorch(Run(name, kind, evaluates=True)) for kind in ("f32", "bf16") for name in (RESNET, GPT2)),
     # If only the lines above fail, an optimisation is at fault.
     *(like_pytorch(Run(name, "bf16", off=EVERYTHING)) for name in (RESNET, GPT2)),
+    *FULL_SIZE,
     repeats(Run(RESNET, "bf16")),
     repeats(Run(GPT2, "bf16", adamw=True).plus(DROPOUT)),
     repeats(Run(GPT2, "bf16")),  # Only without dropout is the attention cuDNN's.

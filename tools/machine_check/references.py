@@ -1,4 +1,4 @@
-"""What PyTorch gives for a subject, on the CPU, and how far Sluice may be from that.
+"""What PyTorch gives for a subject, on the device where that lies, and how far Sluice may be from that.
 
 The truth is f64. In a lower precision, Sluice may be a few times as far from it as PyTorch's autocast is.
 """
@@ -6,12 +6,13 @@ The truth is f64. In a lower precision, Sluice may be a few times as far from it
 import copy
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from subjects import BATCH, EVALUATED, STEPS, Subject
+from subjects import STEPS, Subject
 from torch import nn
 from torch.nn import functional
 
@@ -66,8 +67,9 @@ def copy_of(subject: Subject, low: torch.dtype | None) -> nn.Module:
 
 def forward(subject: Subject, model: nn.Module, rows: slice, low: torch.dtype | None) -> torch.Tensor:
     inputs = subject.inputs[rows]
-    with torch.autocast("cpu", low or torch.bfloat16, enabled=low is not None):
-        return subject.logits(model, inputs.double() if inputs.is_floating_point() and not low else inputs)
+    with torch.autocast(inputs.device.type, low or torch.bfloat16, enabled=low is not None):
+        result = model(inputs.double() if inputs.is_floating_point() and not low else inputs)
+    return getattr(result, "logits", result)
 
 
 def loss_of(subject: Subject, model: nn.Module, rows: slice, low: torch.dtype | None) -> torch.Tensor:
@@ -82,15 +84,15 @@ def train(subject: Subject, adamw: bool, groups: int, low: torch.dtype | None = 
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, **ADAMW) if adamw else torch.optim.SGD(weights, **SGD)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, 1))
-    losses = []
+    losses, batch = [], subject.batch
     for step in range(STEPS):
         optimizer.zero_grad()
         losses.append(0.0)
         before, afters = [buffer.clone() for buffer in model.buffers()], []
-        for first in range(step * BATCH, (step + 1) * BATCH, BATCH // groups):
+        for first in range(step * batch, (step + 1) * batch, batch // groups):
             for buffer, value in zip(model.buffers(), before, strict=True):
                 buffer.copy_(value)
-            loss = loss_of(subject, model, slice(first, first + BATCH // groups), low) / groups
+            loss = loss_of(subject, model, slice(first, first + batch // groups), low) / groups
             (loss * F16_SCALE).backward()
             losses[-1] += loss.item()
             afters.append([buffer.clone() for buffer in model.buffers()])
@@ -103,8 +105,13 @@ def train(subject: Subject, adamw: bool, groups: int, low: torch.dtype | None = 
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        evaluation = loss_of(subject, model.eval(), slice(EVALUATED), low).item()
+        evaluation = loss_of(subject, model.eval(), subject.evaluated, low).item()
     return Outcome(losses, evaluation, model.state_dict())
+
+
+def loss_error(pairs: Iterable[tuple[float, float]]) -> dict[str, float]:
+    """The worst, which is NaN if any is."""
+    return {"a loss": float(torch.tensor([ours - theirs for ours, theirs in pairs]).abs().max())}
 
 
 def training_errors(subject: Subject, found: Outcome, truth: Outcome) -> dict[str, float]:
@@ -128,7 +135,7 @@ def training_errors(subject: Subject, found: Outcome, truth: Outcome) -> dict[st
         return wrong / (theirs - before).norm().clamp(min=1e-30)
 
     return {
-        "a loss": float(torch.tensor([ours - theirs for ours, theirs in losses]).abs().max()),
+        **loss_error(losses),
         # Batch norm's statistics move so far that they would hide the others.
         "all parameters": float(error_of(*dict(subject.model.named_parameters()))),
         "one tensor": float(torch.stack([error_of(name) for name in start]).max()),

@@ -27,6 +27,7 @@ BANDWIDTH_SHARE = 0.8
 
 SMALL_BATCHES = (1, 16, 4, 2, 8)  # The ends first.
 LARGE_BATCH = 256
+PROFILED_STEPS = 10
 GPT2_BATCH, GPT2_LENGTH = 16, 1024
 MODES = {"eager": "eager", "channels_last": "eager, channels-last", "compile": "torch.compile"}
 
@@ -71,6 +72,14 @@ def gpt2(quick: bool) -> Work:
     return Work(name, tuple(job), tuple(script), GPT2_BATCH, "bf16", steps=5 if quick else 30)
 
 
+def vit(quick: bool) -> Work:
+    sizes = {"layers": 1, "heads": 2, "width": 16, "image_size": 32} if quick else {}
+    side = sizes.get("image_size", 224)
+    keys = sets(f"model={json.dumps({'vit': sizes})}", f"data.train.synthetic.shape=[3, {side}, {side}]")
+    name, batch = ("A tiny ViT", 4) if quick else ("ViT-B/16", LARGE_BATCH)
+    return Work(name, ("examples/resnet50.yaml", *keys), (), batch, "bf16", steps=5 if quick else 30)
+
+
 def reports_in(output: str) -> list[Report]:
     reports = [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
     expect(reports, "it printed no figures")
@@ -78,9 +87,10 @@ def reports_in(output: str) -> list[Report]:
 
 
 def time_sluice(
-    machine: Machine, work: Work, off: tuple[str, ...] = (), more: tuple[str, ...] = ()
+    machine: Machine, work: Work, off: tuple[str, ...] = (), more: tuple[str, ...] = (), profile: bool = False
 ) -> Report:
     flags, variables = without(*off)
+    flags += ["--profile"] * profile
     flags += sets(f"device={machine.device}", f"precision={work.precision}", f"steps={work.steps}", *more)
     flags += [*sets(f"data.batch={work.batch * work.ranks}"), f"--nproc-per-node={work.ranks}"]
     return reports_in(machine.run("./sluice", "bench", *work.job, *flags, status=0, **variables))[-1]
@@ -107,6 +117,13 @@ def judge(machine: Machine, found: float, wanted: float, text: str) -> None:
     machine.say(f"{MET if found >= wanted else MISSED}{' in rehearsal' * machine.quick}: {text}")
 
 
+def profile_step(machine: Machine, work: Work) -> None:
+    step_ms = time_sluice(machine, replace(work, steps=min(work.steps, PROFILED_STEPS)), profile=True)[
+        "step_ms"
+    ]
+    machine.say(f"{work}: {step_ms:.3f} ms. Each kernel's share is in the report, from bench --profile")
+
+
 def beats(work: Work, wanted: float, *modes: str) -> Check:
     """The fastest of PyTorch's modes, by so many times."""
 
@@ -121,6 +138,8 @@ def beats(work: Work, wanted: float, *modes: str) -> Check:
         ratio = theirs[fastest] / ours
         text = f"{work}: {ratio:.2f}x {MODES[fastest]} ({ours:.3f} and {theirs[fastest]:.3f} ms)"
         judge(machine, ratio, wanted, f"{text}; the target is {wanted}x")
+        if ratio < wanted:
+            profile_step(machine, work)
 
     return Check(f"{work}, beside {'; '.join(MODES[mode] for mode in modes)}", check, seconds=240)
 
@@ -170,6 +189,15 @@ def each_off(machine: Machine, work: Work) -> None:
         step = f"{report['step_ms']:.3f} ms, {report['step_ms'] / baseline:.2f}x the first"
         machine.say(f"{title}: {step}; compiled in {report['compile_ms'] / 1e3:.1f} s")
     expect(not failed, f"these did not run: {'; '.join(failed)}")
+
+
+def profiles(quick: bool) -> list[Check]:
+    tokens = gpt2(quick)
+    dropping = replace(
+        tokens, model=f"{tokens.model} with dropout", job=(*tokens.job, *sets("model.gpt2.dropout=0.1"))
+    )
+    works = [resnet(LARGE_BATCH, "bf16", quick), tokens, vit(quick), dropping]
+    return [Check(f"{work}, profiled", partial(profile_step, work=work), seconds=100) for work in works]
 
 
 def large(quick: bool) -> list[Check]:

@@ -6,7 +6,6 @@ import json
 import shutil
 import tempfile
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +22,6 @@ from torchvision.models.resnet import Bottleneck
 STEPS = 8  # Enough for the later ones to be replayed as graphs.
 BATCH = 16
 SAMPLES = STEPS * BATCH
-EVALUATED = BATCH + 5  # The last batch is short.
 CLASSES = 8
 SIDE = 32
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -37,8 +35,13 @@ class Subject:
     inputs: torch.Tensor
     targets: torch.Tensor
     folder: Path  # Holds job.json, eval.safetensors, and the input of `sluice infer`.
-    infer_input: str
-    logits: Callable[[nn.Module, torch.Tensor], torch.Tensor]
+    batch: int = BATCH
+    infer_input: str = "input.safetensors"
+
+    @property
+    def evaluated(self) -> slice:
+        """The last batch is short."""
+        return slice(self.batch + self.batch // 3)
 
 
 def resnet(folder: Path) -> tuple[nn.Module, Keys]:
@@ -70,14 +73,18 @@ def resnet(folder: Path) -> tuple[nn.Module, Keys]:
     return model, {"resnet": {"depth": 50, "blocks": [2, 1], "width": 16, "classes": CLASSES}}
 
 
-def gpt2(folder: Path) -> tuple[nn.Module, Keys]:
-    """Its heads have the 64 columns of GPT-2 124M's, and its vocabulary is odd too."""
-    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 128, "n_positions": 32, "vocab_size": 211}
+def gpt2_of(layers: int, heads: int, width: int, context: int, vocab: int) -> tuple[nn.Module, Keys]:
+    sizes = {"n_layer": layers, "n_head": heads, "n_embd": width, "n_positions": context, "vocab_size": vocab}
     config = transformers.GPT2Config(
         **sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0, use_cache=False
     )
     keys = dict(zip(("layers", "heads", "width", "context", "vocab"), sizes.values(), strict=True))
     return transformers.GPT2LMHeadModel(config), {"gpt2": keys}
+
+
+def gpt2(folder: Path) -> tuple[nn.Module, Keys]:
+    """Its heads have the 64 columns of GPT-2 124M's, and its vocabulary is odd too."""
+    return gpt2_of(layers=2, heads=2, width=128, context=32, vocab=211)
 
 
 def vit(folder: Path) -> tuple[nn.Module, Keys]:
@@ -140,33 +147,37 @@ def write_photos(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.stack([image for image, _ in photos]), torch.tensor(photos.targets)
 
 
+def write_job(
+    folder: Path, model: nn.Module, keys: Keys, inputs: torch.Tensor, targets: torch.Tensor, data: Keys
+) -> None:
+    """job.json, with its weights and its data. `data` has the keys that differ from the usual."""
+    save_file({key: value.clone() for key, value in model.state_dict().items()}, folder / "start.safetensors")
+    save_file({"input": inputs.clone(), "target": targets.clone()}, folder / "train.safetensors")
+    data = {"train": {"tensors": {"path": "train.safetensors"}}, "batch": BATCH, "shuffle": False} | data
+    job = {"model": keys | {"weights": "start.safetensors"}, "data": data, "steps": STEPS, "timeout": 100}
+    (folder / "job.json").write_text(json.dumps(job | {"optimizer": {"sgd": {}}}))
+
+
 @functools.cache
 def make_subject(name: str) -> Subject:
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     torch.manual_seed(0)
     model, keys = MODELS[name](folder)
-    save_file({key: value.clone() for key, value in model.state_dict().items()}, folder / "start.safetensors")
-
-    data: Keys = {"train": {"tensors": {"path": "train.safetensors"}}, "batch": BATCH, "shuffle": False}
-    infer_input = "input.safetensors"
+    data: Keys = {}
+    infer_input = Subject.infer_input
     if name == "GPT-2":
         inputs, targets = torch.randint(model.config.vocab_size, (2, SAMPLES, model.config.n_positions))
     elif name == "ViT on photographs":
         infer_input = "photos"
         inputs, targets = write_photos(folder / infer_input)
-        data |= {"train": {"image_folder": {"path": infer_input}}, "image": {"size": SIDE, "resize": SIDE}}
+        data = {"train": {"image_folder": {"path": infer_input}}, "image": {"size": SIDE, "resize": SIDE}}
     else:
         targets = torch.randint(CLASSES, (SAMPLES,))
         inputs = images_of(targets)
-    for file, rows in (("train", SAMPLES), ("eval", EVALUATED)):
-        tensors = {"input": inputs[:rows].clone(), "target": targets[:rows].clone()}
-        save_file(tensors, folder / f"{file}.safetensors")
+    write_job(folder, model, keys, inputs, targets, data)
+    subject = Subject(model, inputs, targets, folder, infer_input=infer_input)
+    rows = subject.evaluated
+    save_file({"input": inputs[rows].clone(), "target": targets[rows].clone()}, folder / "eval.safetensors")
     save_file({"input": inputs.clone()}, folder / "input.safetensors")
-    job = {"model": keys | {"weights": "start.safetensors"}, "data": data, "steps": STEPS, "timeout": 100}
-    (folder / "job.json").write_text(json.dumps(job | {"optimizer": {"sgd": {}}}))
-
-    def logits(trained: nn.Module, batch: torch.Tensor) -> torch.Tensor:
-        return trained(batch).logits if name == "GPT-2" else trained(batch)
-
-    return Subject(model, inputs, targets, folder, infer_input, logits)
+    return subject
