@@ -37,6 +37,9 @@ struct StepCallbacks {
   std::function<void(const absl::Status&)> done;
   // Called in place of each instruction, on its lane's thread. It must call `perform`, once.
   std::function<absl::Status(const Operation&, absl::FunctionRef<absl::Status()> perform)> inspect;
+  // No other actor fires for the step until `load` is done. If that returns Cancelled, the step and those
+  // behind it are dropped and the job goes on. It must then do so on all ranks.
+  bool may_withdraw = false;
 };
 
 // Where a plan's spaces are.

@@ -160,11 +160,9 @@ absl::Status Executor::Submit(int plan, StepCallbacks callbacks) {
   LoadedPlan& loaded = *plans_.at(plan);
   if (const absl::Status status = loaded.wants_capture ? Capture(plan) : absl::OkStatus(); !status.ok())
     lanes_->Fail(status);  // Start returns it, and tells the callbacks.
-  if (!loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident)) {
-    // A failure here comes back from the next Start as well, which tells the callbacks.
-    lanes_->Start(loaded.once, {}).IgnoreError();
-  }
-  store_->NoteStep(*loaded.resident);
+  const bool stale = !loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident);
+  // An error here comes back from the next Start as well, which tells the callbacks.
+  if (!stale || lanes_->Start(loaded.once, {}).ok()) store_->NoteStep(*loaded.resident);
   return lanes_->Start(loaded.step, std::move(callbacks));
 }
 

@@ -131,13 +131,16 @@ absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cy
 absl::Status Lanes::Start(RunningCycle& cycle, StepCallbacks callbacks) {
   std::unique_lock lock(mutex_);
   const bool same_cycle = !running_.empty() && running_.back()->cycle == &cycle;
-  if (const absl::Status status = AwaitRoom(lock, same_cycle ? kMaxRunningSteps - 1 : 0); !status.ok()) {
+  absl::Status status = AwaitRoom(lock, same_cycle ? kMaxRunningSteps - 1 : 0);
+  status.Update(withdrawal_);
+  if (!status.ok()) {
     if (callbacks.done) callbacks.done(status);
     return status;
   }
   if (running_.empty()) last_progress_ = Clock::now();
   const std::shared_ptr<Step>& step =
       running_.emplace_back(std::make_shared<Step>(&cycle, cycle.started++, std::move(callbacks)));
+  step->held = step->callbacks.may_withdraw;
   for (size_t id = 0; id < lanes_.size(); ++id) {
     if (!cycle.by_lane[id].empty()) lanes_[id].steps.push_back(step);
   }
@@ -147,7 +150,8 @@ absl::Status Lanes::Start(RunningCycle& cycle, StepCallbacks callbacks) {
 
 absl::Status Lanes::Drain() {
   std::unique_lock lock(mutex_);
-  return AwaitRoom(lock, 0);
+  RETURN_IF_ERROR(AwaitRoom(lock, 0));
+  return std::exchange(withdrawal_, absl::OkStatus());
 }
 
 absl::Status Lanes::AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps) {
@@ -187,12 +191,13 @@ void Lanes::RunLane(plan::Lane id) {
   Lane& lane = lanes_[id];
   std::unique_lock lock(mutex_);
   while (true) {
-    Await(lock, lane.waiter, [&] { return stopping_ || !lane.steps.empty(); });
+    Await(lock, lane.waiter, [&] {
+      return stopping_ || (!lane.steps.empty() && (id == plan::LOADER || !lane.steps.front()->held));
+    });
     if (stopping_) return;
     const std::shared_ptr<Step> step = lane.steps.front();
-    for (const int actor : step->cycle->by_lane[id]) {
-      if (!FireWhenReady(lock, lane, *step, actor)) return;
-    }
+    const auto fire = [&](int actor) { return FireWhenReady(lock, lane, *step, actor); };
+    if (!std::ranges::all_of(step->cycle->by_lane[id], fire)) continue;
     lane.actor = -1;
     lane.steps.pop_front();
     // The consumer waits for all other actors, so its firing ends the step.
@@ -203,7 +208,7 @@ void Lanes::RunLane(plan::Lane id) {
   }
 }
 
-bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor) {
+bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, Step& step, int actor) {
   lane.actor = actor;
   Await(lock, lane.waiter, [&] {
     bool ready = true;
@@ -216,13 +221,33 @@ bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const 
   if (stopping_) return false;
   lane.firing = true;
   lock.unlock();
-  if (const absl::Status status = Fire(lane, step, actor); !status.ok()) Fail(status);
+  const absl::Status status = Fire(lane, step, actor);
+  const bool withdraws = step.held && absl::IsCancelled(status);
+  if (!status.ok() && !withdraws) Fail(status);
   lock.lock();
   lane.firing = false;
-  ++step.cycle->members[actor].fired;
+  if (withdraws) {
+    Withdraw(step, status);
+  } else {
+    ++step.cycle->members[actor].fired;
+    if (step.held) step.held = false;  // Other lanes read it without the lock, once it is false.
+  }
   last_progress_ = Clock::now();
   Signal();
-  return !stopping_;
+  return !stopping_ && !withdraws;
+}
+
+void Lanes::Withdraw(const Step& step, const absl::Status& status) {
+  if (stopping_) return;
+  const auto dropped = [&](const std::shared_ptr<Step>& other) { return other->firing >= step.firing; };
+  for (const std::shared_ptr<Step>& other : running_) {
+    if (dropped(other) && other->callbacks.done) other->callbacks.done(status);
+  }
+  std::erase_if(running_, dropped);
+  for (Lane& lane : lanes_) std::erase_if(lane.steps, dropped);
+  lanes_[plan::LOADER].actor = -1;
+  step.cycle->started = step.firing;
+  withdrawal_ = status;
 }
 
 absl::Status Lanes::Fire(Lane& lane, const Step& step, int actor) {

@@ -56,7 +56,8 @@ class Lanes {
   // Lets each of the cycle's actors fire once more. Blocks while the host is two steps ahead; and, since
   // cycles share the arena, while steps of another one run.
   absl::Status Start(RunningCycle& cycle, StepCallbacks callbacks);
-  // Waits for all steps. Once this or Start has returned an error, no callback is running or will run.
+  // Waits for all steps. Once this or Start has returned a failure, no callback is running or will run. After
+  // a step is withdrawn, Start returns Cancelled until this has.
   absl::Status Drain();
   // Stops all actors on all ranks. From any thread.
   void Fail(const absl::Status& status);
@@ -68,6 +69,7 @@ class Lanes {
     RunningCycle* cycle = nullptr;
     int64_t firing = 0;
     StepCallbacks callbacks;
+    bool held = false;  // Only its loader may fire.
   };
   // A thread that waits for a condition, and is woken only when it holds.
   struct Waiter {
@@ -94,8 +96,9 @@ class Lanes {
   // These need `mutex_`.
   void Await(std::unique_lock<std::mutex>& lock, Waiter& waiter, absl::FunctionRef<bool()> condition);
   void Signal();
-  // False once the lanes are stopping.
-  bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, const Step& step, int actor);
+  // False once the lanes are stopping, or the step is withdrawn.
+  bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, Step& step, int actor);
+  void Withdraw(const Step& step, const absl::Status& status);
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps);
   // Each part begins with "; ".
   std::string DescribeWaits() const;
@@ -108,6 +111,7 @@ class Lanes {
 
   std::mutex mutex_;
   absl::Status failure_;
+  absl::Status withdrawal_;
   bool stopping_ = false;  // After a failure, or at the end.
   std::chrono::steady_clock::time_point last_progress_;
   std::deque<std::shared_ptr<Step>> running_;

@@ -2,6 +2,8 @@
 # A small residual network on Fashion-MNIST, data-parallel on two ranks.
 #
 #   ./sluice run examples/fashion_mnist.yaml
+#
+# It saves as it goes. After any interruption, add --resume.
 model:
   resnet: {depth: 18, blocks: [1, 1, 1], width: 16, channels: 1, stem: small, classes: 10}
 data:

@@ -209,6 +209,7 @@ absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
   const CompileOptions options = ForOneRun(OptionsFor("initialize"));
   ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
   ASSIGN_OR_RETURN(initialization.plan, Lower(std::move(graph), options));
+  ASSIGN_OR_RETURN(memory_.saving, BytesForSaving());
   return initialization;
 }
 
@@ -279,11 +280,13 @@ std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
 absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {
   const auto within = [&](std::optional<int64_t> limit, std::string_view what) {
     if (!limit || memory_.total() <= *limit) return absl::OkStatus();
-    return Invalid("the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
-                   FormatBytes(memory_.variables), " for weights and optimizer state, ",
-                   FormatBytes(memory_.total() - memory_.variables), " for activations and workspace), but ",
-                   what, " ", FormatBytes(*limit),
-                   memory_.variables > *limit ? "; use a smaller model" : "; use a smaller batch");
+    return Invalid(
+        "the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
+        FormatBytes(memory_.variables), " for weights and optimizer state, ",
+        FormatBytes(memory_.constants + memory_.arena), " for activations and workspace",
+        memory_.saving > 0 ? absl::StrCat(", ", FormatBytes(memory_.saving), " for saving") : "", "), but ",
+        what, " ", FormatBytes(*limit),
+        memory_.variables + memory_.saving > *limit ? "; use a smaller model" : "; use a smaller batch");
   };
   RETURN_IF_ERROR(within(spec_->memory_limit, "the memory limit is"));
   return within(available, "a rank's free memory is");

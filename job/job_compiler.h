@@ -51,7 +51,9 @@ struct MemoryNeed {
   int64_t arena = 0;
   int64_t gathered = 0;  // Part of the arena.
 
-  int64_t total() const { return variables + constants + arena; }
+  int64_t saving = 0;  // For the tensors that are on their way to a file.
+
+  int64_t total() const { return variables + constants + arena + saving; }
 };
 
 // These check what can be told without calling the model.
@@ -95,6 +97,7 @@ class JobCompiler {
   Tensors OwnParts(Tensors whole) const;
 
   const Strategy& strategy() const { return strategy_; }
+  int rank() const { return rank_; }
 
   // Leaves the plans so far out of the memory that is needed.
   void ForgetPlans();
@@ -105,7 +108,17 @@ class JobCompiler {
   // Against the job's limit and, if given, the device's `available` bytes.
   absl::Status CheckMemory(std::optional<int64_t> available) const;
 
+  // ---- job_saving.cc
+
+  // The weights that are spread over the ranks, a few at a time, so that none needs room for them all.
+  std::vector<std::vector<std::string>> RoundsOfGathering() const;
+  // The device memory for a copy of this rank's share of a checkpoint, which lets steps run while that is
+  // written. Nothing if it does not fit beside the plans.
+  std::optional<int64_t> RoomForCopy(std::optional<int64_t> available) const;
+
  private:
+  // The least memory with which the job's saves can be made.
+  absl::StatusOr<int64_t> BytesForSaving() const;
   CompileOptions OptionsFor(const std::string& plan_name) const;
   CompileOptions OptionsFor(StepKind kind) const;
   absl::StatusOr<Graph> Place(Graph graph, const CompileOptions& options);

@@ -50,6 +50,9 @@ struct JobSpec {
   DeviceKind device = DeviceKind::kAuto;
   std::optional<int> threads;
   std::optional<int64_t> memory_limit;
+  // What the plan leaves room for.
+  bool saves_weights = false;
+  bool saves_checkpoints = false;
   std::optional<double> timeout_seconds;
   bool deterministic = false;
   bool trace = false;

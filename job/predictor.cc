@@ -22,12 +22,6 @@ void CopyElements(void* to, const void* from, int64_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 
-Tensor Clone(const Tensor& tensor) {
-  Tensor copy(tensor.dtype(), tensor.shape());
-  CopyElements(copy.data(), tensor.data(), tensor.bytes());
-  return copy;
-}
-
 // A plan, and the inputs that it is for.
 struct Variant {
   bool Fits(const Tensors& given) const {
@@ -172,6 +166,8 @@ class Predictor::Impl {
     Tensors given_weights;
     if (early_weights_) {
       ASSIGN_OR_RETURN(given_weights, MatchWeights(compiler.WeightTypes(), *early_weights_));
+      for (auto& [name, tensor] : given_weights)
+        tensor = tensor.Cast(compiler.variables().at(name).type.dtype);
     }
     compiler_ = compiler;  // Even if the rest fails, the store may have these variables in these layouts.
     step.inputs.resize(spec_.inputs.size());  // Without the one that keys random numbers.

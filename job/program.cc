@@ -147,6 +147,18 @@ absl::Status Program::Impl::Submit(StepRequest request, StepCallbacks callbacks)
       return absl::OkStatus();
     };
   }
+  if (callbacks.load && request.withdrawn) {
+    callbacks.may_withdraw = true;
+    // Nothing else uses the main channel while steps run.
+    callbacks.load = [this, load = std::move(callbacks.load),
+                      withdrawn = std::move(request.withdrawn)](std::span<void* const> buffers) {
+      absl::Status status = load(buffers);
+      if (cluster().size() > 1) status = cluster().Agree(status);
+      if (status.ok() || !cluster().status().ok()) return status;
+      withdrawn(status);
+      return absl::CancelledError(status.message());
+    };
+  }
   if (request.consume) {
     callbacks.consume = [step, consume = std::move(request.consume)](std::span<void* const> buffers) {
       return consume(Borrow(step->outputs, buffers, std::nullopt));
@@ -233,12 +245,28 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
   const int reader = only_rank.value_or(cluster.rank());
   if (reader < 0 || reader >= cluster.size())
     return Invalid("the weights are asked for on rank ", reader, ", but ranks are 0 to ", cluster.size() - 1);
-  RETURN_IF_ERROR(impl_->executor().Wait());
-  absl::StatusOr<Tensors> weights =
-      ReadWeights(impl_->executor(), impl_->compiler(), reader == cluster.rank());
-  // The other ranks may be waiting for this one's parts.
-  if (!weights.ok()) cluster.Fail(weights.status());
+  Tensors weights;
+  const WeightVisitor keep = [&](const std::string& name, const Tensor& weight) {
+    weights[name] = Clone(weight);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(VisitWeights(reader == cluster.rank() ? keep : nullptr));
   return weights;
+}
+
+absl::Status Program::VisitWeights(const WeightVisitor& visit) {
+  RETURN_IF_ERROR(impl_->executor().Wait());
+  absl::Status status = ReadWeights(impl_->executor(), impl_->compiler(), visit);
+  // The other ranks may be waiting for this one's parts.
+  if (!status.ok()) impl_->cluster().Fail(status);
+  return status;
+}
+
+Tensors Program::WeightShapes() const {
+  Tensors shapes;
+  for (const auto& [name, type] : impl_->compiler().WeightTypes())
+    shapes.emplace(name, Tensor(type.dtype, type.shape, nullptr));
+  return shapes;
 }
 
 absl::Status Program::SetWeights(const Tensors& weights) {
@@ -267,7 +295,11 @@ absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& fo
   ASSIGN_OR_RETURN(std::optional<checkpoint::Loaded> loaded,
                    checkpoint::LoadNewest(folder, impl_->compiler(), cluster));
   if (!loaded) return std::nullopt;
-  if (absl::Status written = WriteAll(impl_->executor().store(), loaded->parts); !written.ok()) {
+  const auto write = [&](const std::string& name, const Tensor& part) {
+    return impl_->executor().store().Write(name, part);
+  };
+  if (absl::Status written = cluster.Agree(checkpoint::ReadParts(*loaded, impl_->compiler(), write));
+      !written.ok()) {
     cluster.Fail(written);  // The state is now half of each.
     return written;
   }

@@ -17,7 +17,8 @@ namespace sluice {
 enum class Mode : uint8_t { kTrain, kEvaluate };
 
 // The outputs of one step, which may still be running. Each is whole, and the same on every rank. A
-// training step also has "lr", the learning rate that it used, and in f16 "loss_scale".
+// training step also has "lr", the learning rate that it used, and in f16 "loss_scale" and
+// "optimizer/updates", the number of steps so far that were not skipped.
 class Results {
  public:
   // Both wait for the step.
@@ -45,6 +46,10 @@ struct StepRequest {
   std::function<absl::Status(const Tensors& outputs)> consume;
   // Leaves out of `load`'s tensors those that this rank does not read. A pipeline stage may read none.
   bool only_read_inputs = false;
+  // With this, an error from `load` on any rank leaves the job as it was before the step. The step and those
+  // queued behind it are dropped, this gets the error on every rank, and Submit returns Cancelled until Wait
+  // has. The price is a control message from each rank before the step.
+  std::function<void(const absl::Status& cause)> withdrawn;
 };
 
 // What the caller wants kept with a checkpoint, such as where its data has got to.
@@ -58,6 +63,9 @@ struct SaveOptions {
   // State that is not finite is never saved, and stops the job. With this the job goes on, and only the lack
   // of a call to `saved` tells.
   bool drop_if_not_finite = false;
+  // Runs on rank 0, on another thread, before each change to the folder's checkpoints. An error fails the
+  // save. It must own what it uses, since a thread that is stuck in the file system is left behind.
+  std::function<absl::Status()> check_folder;
 };
 
 struct Checkpoint {
@@ -97,6 +105,11 @@ class Program {
   // Parameters and statistics, under PyTorch's names and layouts.
   // They are whole, however the ranks keep them. With `only_rank`, the other ranks get none.
   absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt);
+  // The same one at a time, so that no rank needs room for them all. Every rank calls it, and those that pass
+  // a `visit` get the weights. A tensor is valid during its call only. An error stops the job.
+  absl::Status VisitWeights(const std::function<absl::Status(const std::string& name, const Tensor&)>& visit);
+  // The names and types that those give, in tensors without data.
+  Tensors WeightShapes() const;
   // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the
   // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. GPT-2's names may lack
   // "transformer.", and its masks and its tied "lm_head.weight" may be there. Any other missing, extra or
@@ -104,8 +117,8 @@ class Program {
   absl::Status SetWeights(const Tensors& weights);
 
   // Starts to save all state, as it is after the steps so far, as `folder`/step-N; later steps run meanwhile.
-  // All ranks must see the folder. A save that fails stops the job, and leaves the earlier checkpoints as
-  // they were.
+  // If a copy of the state does not fit the memory limit, it returns only when the save is done. All ranks
+  // must see the folder. A save that fails stops the job, and leaves the earlier checkpoints as they were.
   absl::Status Save(const std::string& folder, const SaveOptions& options = {});
   // Continues from the newest whole checkpoint in `folder`, whatever layout saved it. Gives nothing if the
   // folder has none, and an error if it has only damaged ones or if they do not fit this job; then nothing

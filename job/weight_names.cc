@@ -101,7 +101,6 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given)
   list("not in the model", extra);
   list("of another shape or type", misshapen);
   if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
-  for (auto& [name, tensor] : matched) tensor = tensor.Cast(wanted.at(name).dtype);
   return matched;
 }
 

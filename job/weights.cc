@@ -6,30 +6,11 @@
 #include "core/status.h"
 
 namespace sluice {
-namespace {
 
-// The weights that are spread over the ranks, a few at a time, so that none needs room for them all.
-std::vector<std::vector<std::string>> RoundsOfGathering(const JobCompiler& compiler) {
-  constexpr int64_t kRoundBytes = int64_t{16} << 20;
-  std::vector<std::vector<std::string>> rounds;
-  int64_t bytes = 0;
-  for (const auto& [name, type] : compiler.WeightTypes()) {
-    if (compiler.IsWholeOnAllRanks(name)) continue;
-    bytes += type.bytes();
-    if (rounds.empty() || bytes > kRoundBytes) {
-      rounds.emplace_back();
-      bytes = type.bytes();
-    }
-    rounds.back().push_back(name);
-  }
-  return rounds;
-}
-
-}  // namespace
-
-absl::Status WriteAll(VariableStore& store, const Tensors& tensors) {
-  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(store.Write(name, tensor));
-  return absl::OkStatus();
+Tensor Clone(const Tensor& tensor) {
+  Tensor copy(tensor.dtype(), tensor.shape());
+  if (copy.size() > 0) std::memcpy(copy.data(), tensor.data(), tensor.bytes());
+  return copy;
 }
 
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
@@ -41,36 +22,43 @@ absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
 }
 
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given) {
-  ASSIGN_OR_RETURN(Tensors matched, MatchWeights(compiler.WeightTypes(), given));
-  return WriteAll(store, compiler.OwnParts(std::move(matched)));
+  const std::map<std::string, TensorType> types = compiler.WeightTypes();
+  ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given));
+  for (const auto& weight : matched) {
+    for (const auto& [name, part] : compiler.OwnParts({weight}))
+      RETURN_IF_ERROR(store.Write(name, part.Cast(types.at(name).dtype)));
+  }
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Tensors> ReadWeights(Executor& executor, const JobCompiler& compiler, bool keep) {
+absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const WeightVisitor& visit) {
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
-  Tensors weights;
-  for (const std::vector<std::string>& names : RoundsOfGathering(compiler)) {
+  // Before the gathering, which may leave the arena larger.
+  for (const auto& [name, type] : types) {
+    if (!visit || !compiler.IsWholeOnAllRanks(name)) continue;
+    ASSIGN_OR_RETURN(const Tensor weight, executor.store().Read(name));
+    RETURN_IF_ERROR(visit(name, weight));
+  }
+  for (const std::vector<std::string>& names : compiler.RoundsOfGathering()) {
     const auto consume = [&](std::span<void* const> buffers) {
-      for (size_t i = 0; keep && i < names.size(); ++i) {
+      for (size_t i = 0; visit && i < names.size(); ++i) {
         const TensorType& type = types.at(names[i]);
-        const Tensor& weight = weights[names[i]] = Tensor(type.dtype, type.shape);
-        if (weight.size() > 0) std::memcpy(weight.data(), buffers[i], weight.bytes());
+        RETURN_IF_ERROR(
+            visit(names[i], Tensor(type.dtype, type.shape, {std::shared_ptr<void>(), buffers[i]})));
       }
       return absl::OkStatus();
     };
     ASSIGN_OR_RETURN(Plan plan, compiler.CompileGather(names));
     RETURN_IF_ERROR(RunOnce(executor, std::move(plan), {.consume = consume}));
   }
-  for (const auto& [name, type] : types) {
-    if (!keep || weights.contains(name)) continue;
-    ASSIGN_OR_RETURN(weights[name], executor.store().Read(name));
-  }
-  return weights;
+  return absl::OkStatus();
 }
 
 absl::Status Initialize(Executor& executor, Initialization initialization) {
   if (!initialization.plan.variables().empty())
     RETURN_IF_ERROR(RunOnce(executor, std::move(initialization.plan), {}));
-  return WriteAll(executor.store(), initialization.values);
+  for (const auto& [name, part] : initialization.values) RETURN_IF_ERROR(executor.store().Write(name, part));
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

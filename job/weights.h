@@ -1,6 +1,7 @@
 // Moves a model's weights in and out: the first ones, those from outside, and the trained ones.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -12,18 +13,20 @@
 
 namespace sluice {
 
-// A tensor for each of `wanted`, of its type and shape, by the rules of Program::SetWeights.
+// A tensor for each of `wanted`, of its shape, by the rules of Program::SetWeights. None is converted yet.
 absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given);
+
+// With elements of its own.
+Tensor Clone(const Tensor& tensor);
 
 // Adds a plan, runs one step of it, and removes it.
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks);
-// Writes this rank's parts of some variables, while no step runs.
-absl::Status WriteAll(VariableStore& store, const Tensors& tensors);
 
 // These need the store to themselves. The tensors are whole, whatever parts of them this rank keeps.
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given);
-// All ranks call it together. Those that do not `keep` the weights only help the others to get them.
-absl::StatusOr<Tensors> ReadWeights(Executor& executor, const JobCompiler& compiler, bool keep);
+// All ranks call it together. Those without a `visit` only help the others to get the weights.
+using WeightVisitor = std::function<absl::Status(const std::string& name, const Tensor& weight)>;
+absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const WeightVisitor& visit);
 absl::Status Initialize(Executor& executor, Initialization initialization);
 
 }  // namespace sluice

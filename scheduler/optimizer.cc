@@ -247,6 +247,7 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
       Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph) : kNoValue);
   if (scaled) {
     Count(graph, updates, verdict.finite);
+    graph.outputs.push_back({graph.variables[updates].name, graph.variables[updates].updated});
     AdaptLossScale(graph, verdict.finite);
   }
   for (const ParameterGradient& gradient : gradients) AddUpdate(graph, rule, gradient, verdict);

@@ -21,8 +21,6 @@ constexpr std::string_view kDraft = ".tmp";
 // On a whole one that makes way for another of its step, since a rename cannot replace a folder.
 constexpr std::string_view kAside = ".old";
 
-std::string ManifestPath(const std::string& path) { return path + "/manifest.txt"; }
-
 struct Entry {
   std::string name;
   int64_t step = 0;
@@ -70,6 +68,8 @@ bool LooksWhole(const std::string& path) {
 }
 
 }  // namespace
+
+std::string ManifestPath(const std::string& path) { return path + "/manifest.txt"; }
 
 std::string FilePath(const std::string& path, int64_t file) {
   return absl::StrCat(path, "/rank-", file, ".safetensors");
@@ -120,7 +120,8 @@ absl::Status CheckContent(const std::string& path, int64_t file, const Manifest:
   return absl::OkStatus();
 }
 
-Archive::Archive(std::string folder, FileSystem& files) : folder_(std::move(folder)), files_(files) {}
+Archive::Archive(std::string folder, FileSystem& files, std::shared_ptr<Kept> kept)
+    : folder_(std::move(folder)), files_(files), kept_(std::move(kept)) {}
 
 std::string Archive::PathOf(const std::string& name) const { return fs::path(folder_) / name; }
 std::string Archive::PathOf(int64_t step) const { return PathOf(absl::StrCat(kPrefix, step)); }
@@ -135,7 +136,22 @@ absl::StatusOr<std::vector<std::string>> Archive::List() const {
   return names;
 }
 
+// Others may remove or damage a checkpoint at any time. So a folder of a few is scanned at each save, and one
+// of many as often as that same work allows.
+bool Archive::Scans(int64_t step) const {
+  constexpr size_t kScannedForEachSave = 8;
+  return (kept_->saves_since_scan + 1) * kScannedForEachSave >= kept_->steps.size() ||
+         step <= kept_->steps.back();
+}
+
+absl::Status Archive::Discard(const std::string& path, int64_t step) const {
+  // Renamed first, so that no half of it is ever listed.
+  RETURN_IF_ERROR(files_.Rename(path, DraftOf(step)));
+  return files_.Remove(DraftOf(step));
+}
+
 absl::Status Archive::Begin(int64_t step) const {
+  if (!Scans(step)) return files_.CreateFolder(DraftOf(step));
   ASSIGN_OR_RETURN(const std::vector<Entry> entries, EntriesOf(folder_));
   for (const Entry& entry : entries) {
     if (entry.suffix != kDraft) continue;
@@ -159,22 +175,24 @@ absl::Status Archive::Publish(int64_t step) const {
 }
 
 absl::Status Archive::Prune(int64_t step, int keep, const std::set<std::string>& damaged) const {
-  ASSIGN_OR_RETURN(const std::vector<Entry> entries, EntriesOf(folder_));
+  std::deque<int64_t>& kept = kept_->steps;
   absl::Status status;
-  int kept = 1;
-  int64_t oldest_kept = step;
+  if (!Scans(step)) {
+    ++kept_->saves_since_scan;
+    for (kept.push_back(step); std::ssize(kept) > keep; kept.pop_front())
+      status.Update(Discard(PathOf(kept.front()), kept.front()));
+    return status;
+  }
+  *kept_ = {.steps = {step}};
+  ASSIGN_OR_RETURN(const std::vector<Entry> entries, EntriesOf(folder_));
   for (const Entry& entry : entries) {
     const std::string path = PathOf(entry.name);
     if (entry.suffix == kDraft || entry.step > step || path == PathOf(step)) continue;
-    if (kept < keep && entry.step < oldest_kept) {
-      if (damaged.contains(path) || !LooksWhole(path)) continue;
-      ++kept;
-      oldest_kept = entry.step;
-      continue;
+    if (std::ssize(kept) >= keep || entry.step >= kept.front()) {
+      status.Update(Discard(path, entry.step));
+    } else if (!damaged.contains(path) && LooksWhole(path)) {
+      kept.push_front(entry.step);
     }
-    // Renamed first, so that no half of it is ever listed.
-    const absl::Status hidden = files_.Rename(path, DraftOf(entry.step));
-    status.Update(hidden.ok() ? files_.Remove(DraftOf(entry.step)) : hidden);
   }
   return status;
 }

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -14,6 +16,7 @@
 namespace sluice::checkpoint {
 
 // These take the path of one checkpoint.
+std::string ManifestPath(const std::string& path);
 std::string FilePath(const std::string& path, int64_t file);
 // The error is Unimplemented for one that is as it was written, but that this release cannot read.
 absl::StatusOr<Manifest> ReadManifest(const std::string& path);
@@ -25,7 +28,15 @@ absl::Status CheckContent(const std::string& path, int64_t file, const Manifest:
 // One rank changes it, from one thread.
 class Archive {
  public:
-  explicit Archive(std::string folder, FileSystem& files = FileSystem::Local());
+  // What one save leaves for the next, so that a save's work does not grow with the checkpoints that are
+  // kept.
+  struct Kept {
+    std::deque<int64_t> steps;  // Of the whole ones, rising.
+    size_t saves_since_scan = 0;
+  };
+
+  explicit Archive(std::string folder, FileSystem& files = FileSystem::Local(),
+                   std::shared_ptr<Kept> kept = std::make_shared<Kept>());
 
   std::string PathOf(int64_t step) const;
   std::string DraftOf(int64_t step) const;
@@ -42,8 +53,13 @@ class Archive {
   absl::Status Prune(int64_t step, int keep, const std::set<std::string>& damaged) const;
 
  private:
+  // Whether the save of `step` looks at the whole folder again.
+  bool Scans(int64_t step) const;
+  absl::Status Discard(const std::string& path, int64_t step) const;
+
   std::string folder_;
   FileSystem& files_;
+  std::shared_ptr<Kept> kept_;
 };
 
 }  // namespace sluice::checkpoint

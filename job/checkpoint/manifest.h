@@ -63,10 +63,13 @@ inline constexpr int64_t kFormatVersion = 1;
 // Ranks read a manifest from its file, so it need not fit a control message.
 inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
+// Before the names of all variables that are no weights.
+inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
 // The variable that counts the training steps.
 inline constexpr char kStepVariable[] = "optimizer/step";
-// The variable that only f16 training has.
+// Variables that only f16 training has. The second is an output of its steps too.
 inline constexpr char kLossScale[] = "optimizer/loss_scale";
+inline constexpr char kUpdates[] = "optimizer/updates";
 
 std::string FormatManifest(const Manifest& manifest);
 // Adds the last line, which is the checksum of the others.

@@ -9,22 +9,17 @@
 #include "core/status.h"
 #include "job/checkpoint/archive.h"
 #include "job/cluster_state.h"
-#include "job/files/safetensors_file.h"
 
 namespace sluice::checkpoint {
 namespace {
-
-constexpr std::string_view kOptimizerPrefix = "optimizer/";
 
 // State that comes and goes with dropout and with f16, neither of which makes it another job.
 struct OptionalState {
   std::string_view name;
   bool counts_steps;  // Then it would have reached the step by now. The others start afresh.
 };
-constexpr OptionalState kOptionalState[] = {{"optimizer/draws", true},
-                                            {"optimizer/updates", true},
-                                            {kLossScale, false},
-                                            {"optimizer/good_steps", false}};
+constexpr OptionalState kOptionalState[] = {
+    {"optimizer/draws", true}, {kUpdates, true}, {kLossScale, false}, {"optimizer/good_steps", false}};
 
 const OptionalState* FindOptional(std::string_view name) {
   const OptionalState* found = std::ranges::find(kOptionalState, name, &OptionalState::name);
@@ -101,64 +96,13 @@ std::vector<std::string> NoticesFor(const std::string& path, const Manifest& man
                         "count as updates")};
 }
 
-// A stored part that shares elements with one of this rank's.
-struct Needed {
-  const std::string& name;
-  const Region& stored;
-  const Region& own;
-  const Tensor& part;  // Of the region `own`.
-};
-
-absl::Status ReadFromFile(const std::string& path, std::span<const Needed> needed) {
-  ASSIGN_OR_RETURN(const SafetensorsFile file, SafetensorsFile::Open(path));
-  for (const auto& [name, stored, own, part] : needed) {
-    const auto found = file.entries.find(name);
-    if (found == file.entries.end() || found->second.dtype != part.dtype() ||
-        found->second.shape != ShapeOf(stored)) {
-      return Invalid(path, " lacks the part of ", name, " that the manifest gives it");
-    }
-    const SafetensorsFile::Entry& entry = found->second;
-    if (stored == own) {
-      RETURN_IF_ERROR(file.file->Read(entry.offset, entry.bytes, part.data()));
-      continue;
-    }
-    // Whole rows, since shorter reads would cost more than they save.
-    Region rows = stored;
-    for (const Overlap& each : OverlapsOf(stored[0], own[0])) {
-      rows[0] = {each.indices};
-      const Tensor read(entry.dtype, ShapeOf(rows));
-      RETURN_IF_ERROR(file.file->Read(entry.offset + each.from * (entry.bytes / entry.shape[0]), read.bytes(),
-                                      read.data()));
-      CopyOverlap(rows, read, own, part);
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Tensors> ReadParts(const std::string& path, const Manifest& manifest,
-                                  const JobCompiler& compiler, int rank) {
-  Tensors parts;
+std::map<std::string, Region> OwnRegions(const Manifest& manifest, const JobCompiler& compiler) {
   std::map<std::string, Region> regions;
-  // By file, so that one is open at a time: there may be thousands.
-  std::map<int64_t, std::vector<Needed>> needed;
-  const auto overlap = [](const Indices& a, const Indices& b) { return !OverlapsOf(a, b).empty(); };
   for (const auto& [name, variable] : compiler.variables()) {
-    std::optional<Region> region = compiler.RegionOf(name, rank);
-    if (!region) continue;
-    if (const auto saved = manifest.variables.find(name); saved != manifest.variables.end()) {
-      const Region& own = regions[name] = *std::move(region);
-      const Tensor& part = parts[name] = Tensor(variable.type.dtype, ShapeOf(own));
-      for (const auto& [file, stored] : saved->second.parts) {
-        if (std::ranges::equal(stored, own, overlap)) needed[file].push_back({name, stored, own, part});
-      }
-    } else if (FindOptional(name)->counts_steps) {
-      parts[name] = Tensor::Of<int64_t>({}, {manifest.step});
-    } else {
-      parts[name] = Tensor::Of<double>({}, {variable.initializer.offset}).Cast(variable.type.dtype);
-    }
+    std::optional<Region> region = compiler.RegionOf(name, compiler.rank());
+    if (region && manifest.variables.contains(name)) regions[name] = *std::move(region);
   }
-  for (const auto& [file, each] : needed) RETURN_IF_ERROR(ReadFromFile(FilePath(path, file), each));
-  return parts;
+  return regions;
 }
 
 absl::Status CheckOwnFiles(const std::string& path, const Manifest& manifest, const Cluster& cluster) {
@@ -197,11 +141,11 @@ absl::StatusOr<std::optional<Loaded>> LoadNewest(const std::string& folder, cons
       whole = cluster.Agree(CheckOwnFiles(path, *manifest, cluster));
     }
     if (whole.ok()) {
-      absl::StatusOr<Tensors> parts = ReadParts(path, *manifest, compiler, cluster.rank());
+      absl::StatusOr<Reader> reader = Reader::Open(path, *manifest, OwnRegions(*manifest, compiler));
       // Its checksums hold, so a failure here is no damage either.
-      RETURN_IF_ERROR(cluster.Agree(parts.status()));
+      RETURN_IF_ERROR(cluster.Agree(reader.status()));
       loaded.checkpoint = {path, manifest->step, manifest->notes, std::move(loaded.checkpoint.skipped)};
-      loaded.parts = *std::move(parts);
+      loaded.reader = *std::move(reader);
       loaded.notices = NoticesFor(path, *manifest, compiler);
       return loaded;
     }
@@ -210,6 +154,23 @@ absl::StatusOr<std::optional<Loaded>> LoadNewest(const std::string& folder, cons
     loaded.checkpoint.skipped.push_back(absl::StrCat(path, ": ", whole.message()));
   }
   return Invalid(folder, " has no whole checkpoint; ", absl::StrJoin(loaded.checkpoint.skipped, "; "));
+}
+
+absl::Status ReadParts(Loaded& loaded, const JobCompiler& compiler,
+                       const std::function<absl::Status(const std::string& name, const Tensor& part)>& take) {
+  for (const auto& [name, variable] : compiler.variables()) {
+    if (!compiler.RegionOf(name, compiler.rank())) continue;
+    Tensor part;
+    if (loaded.reader.Has(name)) {
+      ASSIGN_OR_RETURN(part, loaded.reader.Read(name));
+    } else if (FindOptional(name)->counts_steps) {
+      part = Tensor::Of<int64_t>({}, {loaded.checkpoint.step});
+    } else {
+      part = Tensor::Of<double>({}, {variable.initializer.offset}).Cast(variable.type.dtype);
+    }
+    RETURN_IF_ERROR(take(name, part));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace sluice::checkpoint

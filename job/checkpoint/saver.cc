@@ -35,7 +35,6 @@ std::atomic<FileSystem*> test_files = nullptr;
 // Which rank writes which part.
 struct Saver::Shares {
   struct Own {
-    std::string name;
     TensorType type;  // As the device keeps it.
     Initializer initializer;
     int64_t offset = 0;  // In the buffer.
@@ -56,15 +55,15 @@ struct Saver::Shares {
         if (own_rank == 0) listed.parts.push_back({rank, region});
         loads[rank] += ElementCount(ShapeOf(region)) * SizeOf(variable.type.dtype);
         if (rank != own_rank) continue;
-        own.push_back({name, store.StoredType(name), variable.initializer, bytes});
-        CHECK(own.back().type.shape == ShapeOf(region)) << name;
-        bytes += RoundUp(own.back().type.bytes(), kBufferAlignment);
+        const Own& part = own[name] = {store.StoredType(name), variable.initializer, bytes};
+        CHECK(part.type.shape == ShapeOf(region)) << name;
+        bytes += RoundUp(part.type.bytes(), kBufferAlignment);
       }
     }
   }
 
   std::map<std::string, Manifest::Variable> variables;  // With their parts on rank 0 only.
-  std::vector<Own> own;
+  std::map<std::string, Own> own;
   int64_t bytes = 0;
 };
 
@@ -72,15 +71,17 @@ struct Saver::Shares {
 // system is left behind.
 class Saver::Writing {
  public:
-  Writing(const Saver& saver, const std::string& folder, SaveOptions options, int64_t step, FileSystem& files)
+  Writing(const Saver& saver, VariableStore& store, SaveOptions options, int64_t step, FileSystem& files)
       : cluster_(saver.cluster_),
+        device_(saver.device_),
+        store_(store),
         shares_(saver.shares_),
         buffer_(static_cast<char*>(saver.buffer_.get())),
         damaged_(saver.damaged_),
         options_(std::move(options)),
         step_(step),
         files_(files),
-        archive_(folder, files) {}
+        archive_(saver.folder_, files, saver.kept_) {}
 
   std::string path() const { return archive_.PathOf(step_); }
   // For rank 0, once the thread has ended.
@@ -143,13 +144,15 @@ class Saver::Writing {
   }
 
   absl::Status Write() {
-    const absl::StatusOr<Tensors> tensors = PlainTensors();
-    if (!options_.drop_if_not_finite) RETURN_IF_ERROR(tensors.status());
+    ASSIGN_OR_RETURN(const std::string own_objection, CheckTensors());
+    if (!own_objection.empty() && !options_.drop_if_not_finite) return Failed(own_objection);
     Enter("making the folder");
-    if (cluster_.rank() == 0) RETURN_IF_ERROR(archive_.Begin(step_));
+    if (cluster_.rank() == 0) {
+      RETURN_IF_ERROR(CheckFolder());
+      RETURN_IF_ERROR(archive_.Begin(step_));
+    }
     Enter("waiting for all ranks to call Save");
-    ASSIGN_OR_RETURN(const std::vector<std::string> objections,
-                     Meet(std::string(tensors.status().message())));
+    ASSIGN_OR_RETURN(const std::vector<std::string> objections, Meet(own_objection));
     for (const std::string& objection : objections) {
       if (objection.empty()) continue;
       if (cluster_.rank() == 0) {
@@ -159,7 +162,7 @@ class Saver::Writing {
       return absl::OkStatus();
     }
     Enter("writing its file");
-    ASSIGN_OR_RETURN(const std::string written, WriteFile(*tensors));
+    ASSIGN_OR_RETURN(const std::string written, WriteFile());
     awaits_writers_ = true;
     ASSIGN_OR_RETURN(const std::vector<std::string> all, Meet(written));
     if (cluster_.rank() == 0) {
@@ -169,35 +172,51 @@ class Saver::Writing {
     return Meet("").status();
   }
 
-  // Makes the parts row-major where they lie. Fails only for one that is not finite.
-  absl::StatusOr<Tensors> PlainTensors() {
-    Tensors tensors;
-    for (const auto& [name, type, initializer, offset] : shares_->own) {
+  absl::Status CheckFolder() {
+    if (abandoned_) return cluster_.status();
+    return options_.check_folder ? options_.check_folder() : absl::OkStatus();
+  }
+
+  // Row-major, once CheckTensors has passed it.
+  absl::StatusOr<Tensor> Part(const std::string& name) {
+    const Shares::Own& own = shares_->own.at(name);
+    if (buffer_ != nullptr)
+      return Tensor(own.type.dtype, own.type.shape, {std::shared_ptr<void>(), buffer_ + own.offset});
+    const std::lock_guard lock(mutex_);
+    if (abandoned_) return cluster_.status();
+    RETURN_IF_ERROR(device_.AttachThread());
+    return store_.Read(name);
+  }
+
+  // Makes the copies row-major where they lie. Gives a sentence if a part is not finite.
+  absl::StatusOr<std::string> CheckTensors() {
+    for (const auto& [name, own] : shares_->own) {
       Enter("checking its tensors");
-      const Tensor tensor(type.dtype, type.shape, {std::shared_ptr<void>(), buffer_ + offset});
-      if (HasDiverged(tensor, initializer))
-        return Failed(name, " has values that are not finite; the earlier checkpoints are kept");
-      if (!type.SameOrderAs(Layout())) {
-        const std::string stored(buffer_ + offset, type.bytes());
-        Relayout(type, stored.data(), Layout(), tensor.data());
+      ASSIGN_OR_RETURN(const Tensor tensor, Part(name));
+      if (HasDiverged(tensor, own.initializer))
+        return name + " has values that are not finite; the earlier checkpoints are kept";
+      if (buffer_ != nullptr && !own.type.SameOrderAs(Layout())) {
+        const std::string stored(buffer_ + own.offset, own.type.bytes());
+        Relayout(own.type, stored.data(), Layout(), tensor.data());
       }
-      tensors.emplace(name, tensor);
     }
-    return tensors;
+    return "";
   }
 
   // Gives the file's size and checksum, or "" if this rank has nothing to write.
-  absl::StatusOr<std::string> WriteFile(const Tensors& tensors) {
-    if (tensors.empty()) return "";
-    std::string header;
-    ASSIGN_OR_RETURN(const std::vector<std::string_view> pieces, EncodeSafetensors(tensors, header));
+  absl::StatusOr<std::string> WriteFile() {
+    if (shares_->own.empty()) return "";
+    Tensors shapes;
+    for (const auto& [name, own] : shares_->own)
+      shapes.emplace(name, Tensor(own.type.dtype, own.type.shape, {}));
+    ASSIGN_OR_RETURN(const SafetensorsLayout layout, SafetensorsLayout::Of(shapes));
     // A network file system may not have shown rank 0's folder here yet.
     RETURN_IF_ERROR(files_.CreateFolder(archive_.DraftOf(step_)));
     ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file,
                      files_.CreateFile(FilePath(archive_.DraftOf(step_), cluster_.rank())));
     size_t bytes = 0;
     absl::crc32c_t crc{0};
-    for (const std::string_view piece : pieces) {
+    const auto append = [&](std::string_view piece) {
       for (size_t done = 0; done < piece.size(); done += kChunkBytes) {
         const std::string_view chunk = piece.substr(done, kChunkBytes);
         crc = absl::ExtendCrc32c(crc, chunk);
@@ -205,6 +224,12 @@ class Saver::Writing {
         progressed_ = true;
       }
       bytes += piece.size();
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(append(layout.start));
+    for (const std::string& name : layout.order) {
+      ASSIGN_OR_RETURN(const Tensor part, Part(name));
+      RETURN_IF_ERROR(append({static_cast<const char*>(part.data()), static_cast<size_t>(part.bytes())}));
     }
     Enter("syncing its file");
     RETURN_IF_ERROR(file->Sync());
@@ -223,7 +248,7 @@ class Saver::Writing {
     const std::string draft = archive_.DraftOf(step_);
     RETURN_IF_ERROR(WriteManifest(draft, manifest, files_));
     RETURN_IF_ERROR(Annotate("all ranks must share the folder", CheckSizes(draft, manifest)));
-    if (abandoned_) return cluster_.status();
+    RETURN_IF_ERROR(CheckFolder());
     RETURN_IF_ERROR(archive_.Publish(step_));
     published_ = true;
     {
@@ -233,6 +258,7 @@ class Saver::Writing {
       if (options_.saved) options_.saved(path());
     }
     Enter("removing older checkpoints");
+    RETURN_IF_ERROR(CheckFolder());
     // One too many is no reason to stop training.
     const absl::Status pruned = archive_.Prune(step_, options_.keep, damaged_);
     LOG_IF(WARNING, !pruned.ok()) << pruned.message();
@@ -240,8 +266,11 @@ class Saver::Writing {
   }
 
   const Cluster cluster_;
+  // These two only until the thread is left behind.
+  Device& device_;
+  VariableStore& store_;
   const std::shared_ptr<const Shares> shares_;
-  char* const buffer_;
+  char* const buffer_;  // Null if the tensors come from the store.
   const std::set<std::string> damaged_;
   const SaveOptions options_;
   const int64_t step_;
@@ -259,7 +288,10 @@ class Saver::Writing {
 };
 
 Saver::Saver(Cluster cluster, Device& device, double timeout_seconds)
-    : cluster_(std::move(cluster)), device_(device), timeout_seconds_(timeout_seconds) {}
+    : cluster_(std::move(cluster)),
+      device_(device),
+      timeout_seconds_(timeout_seconds),
+      available_bytes_(device.AvailableBytes()) {}
 
 Saver::~Saver() {
   const bool known = !failure_.ok();
@@ -274,22 +306,31 @@ absl::Status Saver::Start(VariableStore& store, const JobCompiler& compiler, con
                           const SaveOptions& options) {
   RETURN_IF_ERROR(device_.AttachThread());
   // A new plan may have added variables.
-  if (buffer_ == nullptr || shares_->variables.size() != compiler.variables().size()) {
+  if (shares_ == nullptr || shares_->variables.size() != compiler.variables().size()) {
     shares_ = std::make_shared<Shares>(store, compiler, cluster_.rank());
     buffer_.reset();
-    ASSIGN_OR_RETURN(buffer_, device_.Allocate(shares_->bytes, MemoryKind::kHost));
   }
-  std::vector<std::pair<std::string, void*>> copies;
-  copies.reserve(shares_->own.size());
-  for (const Shares::Own& own : shares_->own)
-    copies.emplace_back(own.name, static_cast<char*>(buffer_.get()) + own.offset);
-  RETURN_IF_ERROR(store.CopyOut(copies));
+  if (!compiler.RoomForCopy(available_bytes_)) {
+    buffer_.reset();
+  } else {
+    if (buffer_ == nullptr) {
+      ASSIGN_OR_RETURN(buffer_, device_.Allocate(shares_->bytes, MemoryKind::kHost));
+    }
+    std::vector<std::pair<std::string, void*>> copies;
+    copies.reserve(shares_->own.size());
+    for (const auto& [name, own] : shares_->own)
+      copies.emplace_back(name, static_cast<char*>(buffer_.get()) + own.offset);
+    RETURN_IF_ERROR(store.CopyOut(copies));
+  }
   ASSIGN_OR_RETURN(const Tensor step, store.Read(kStepVariable));
 
+  if (std::exchange(folder_, folder) != folder) kept_ = std::make_shared<Archive::Kept>();
   FileSystem* files = test_files;
-  writing_ = std::make_shared<Writing>(*this, folder, options, step.values<int64_t>()[0],
+  writing_ = std::make_shared<Writing>(*this, store, options, step.values<int64_t>()[0],
                                        files != nullptr ? *files : FileSystem::Local());
   writer_ = std::thread(&Writing::Run, writing_);
+  // The next Wait tells how it went, as it does for a save in the background.
+  if (buffer_ == nullptr && !shares_->own.empty()) Wait().IgnoreError();
   return absl::OkStatus();
 }
 

@@ -5,6 +5,7 @@ engine_library(
     srcs = [
         "batches.cc",
         "braces.cc",
+        "changes.cc",
         "column.cc",
         "idx.cc",
         "image_folder.cc",
@@ -19,6 +20,7 @@ engine_library(
     hdrs = [
         "batches.h",
         "braces.h",
+        "changes.h",
         "column.h",
         "image_set.h",
         "thread_team.h",

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
@@ -28,6 +29,8 @@ class Column {
   virtual absl::Status Load() { return absl::OkStatus(); }
   // Checks that the elements are from 0 and below `vocabulary`. A long file may leave part of that to Read.
   virtual absl::Status CheckTokens(int64_t vocabulary);
+  // After Load: all its bytes, if it holds them in memory.
+  virtual std::string_view held() const { return {}; }
   // Writes these samples into `rows`, converted to its type.
   absl::Status Read(std::span<const int64_t> samples, const Tensor& rows) const;
 

@@ -133,6 +133,10 @@ class IdxColumn final : public Column {
     return absl::OkStatus();
   }
 
+  std::string_view held() const override {
+    return {reinterpret_cast<const char*>(data_.data()), data_.size()};
+  }
+
  private:
   absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
     std::memcpy(destination, data_.data() + offset, bytes);

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "core/status.h"
+#include "job/data/changes.h"
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"
 #include "job/files/file_system.h"
@@ -159,6 +160,9 @@ class ImageFolder final : public ImageSet {
                    ignored_.Aside());
   }
 
+  // After the last search, and before any read.
+  void StartLedger() { ledger_.Resize(size()); }
+
   int64_t size() const override { return names_.size(); }
   int64_t Label(int64_t sample) const override { return FolderOf(sample).label; }
   const std::vector<std::string>& classes() const override { return classes_; }
@@ -168,8 +172,9 @@ class ImageFolder final : public ImageSet {
   }
 
   absl::Status Read(int64_t sample, std::string& file) const override {
-    ASSIGN_OR_RETURN(file, ReadFile(Name(sample), kMaxImageFileBytes));
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> input, InputFile::Open(Name(sample)));
+    ASSIGN_OR_RETURN(file, input->ReadAll(kMaxImageFileBytes));
+    return ledger_.Accepts(sample, file, *input) ? absl::OkStatus() : ChangedInUse(input->path());
   }
 
   uint64_t Fingerprint() const override {
@@ -199,6 +204,7 @@ class ImageFolder final : public ImageSet {
   Ignored ignored_;
   std::vector<Folder> folders_;
   NameList names_;
+  SampleLedger ledger_;
 };
 
 absl::Status UnknownClass(const std::string& path, const std::vector<std::string>& classes) {
@@ -224,6 +230,7 @@ absl::StatusOr<std::unique_ptr<ImageSet>> OpenImageFolder(const std::string& pat
     if (known == labels.end()) return UnknownClass(Join(path, name), classes);
     RETURN_IF_ERROR(set->Search(name, known->second, {root.id}));
   }
+  set->StartLedger();
   return set;
 }
 

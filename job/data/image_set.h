@@ -23,7 +23,7 @@ class ImageSet {
   virtual const std::vector<std::string>& classes() const = 0;
   // For messages: "photos/cat/1.jpg" or "shard-07.tar: 0012.jpg".
   virtual std::string Name(int64_t sample) const = 0;
-  // Replaces `file` with the sample's bytes.
+  // Replaces `file` with the sample's bytes. Refuses those that have changed since the set was opened.
   virtual absl::Status Read(int64_t sample, std::string& file) const = 0;
   // Of the names below the root and the labels, in order: it stays the same if the data is moved.
   virtual uint64_t Fingerprint() const = 0;

@@ -12,6 +12,7 @@
 #include "absl/strings/numbers.h"
 #include "core/status.h"
 #include "job/data/braces.h"
+#include "job/data/changes.h"
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"
 #include "job/data/tar_reader.h"
@@ -178,11 +179,13 @@ absl::Status IndexShards(std::vector<Shard>& shards) {
 
 class WebDataset final : public ImageSet {
  public:
-  explicit WebDataset(std::vector<Shard> shards) : shards_(std::move(shards)) {
+  WebDataset(std::vector<Shard> shards, SampleLedger ledger)
+      : shards_(std::move(shards)), ledger_(std::move(ledger)) {
     for (Shard& shard : shards_) {
       shard.first = size_;
       size_ += std::ssize(shard.samples);
     }
+    ledger_.Resize(size_);
   }
 
   int64_t size() const override { return size_; }
@@ -203,13 +206,11 @@ class WebDataset final : public ImageSet {
   absl::Status Read(int64_t sample, std::string& file) const override {
     const Shard& shard = ShardOf(sample);
     ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> tar, InputFile::Open(shard.path));
-    if (tar->size() != shard.bytes) {
-      return Invalid(shard.path, " changed while in use: it had ", shard.bytes, " bytes, and now has ",
-                     tar->size());
-    }
+    if (tar->size() != shard.bytes) return ChangedInUse(shard.path);
     const Sample& place = shard.samples[sample - shard.first];
     file.resize(place.size);
-    return tar->Read(place.offset, place.size, file.data());
+    RETURN_IF_ERROR(tar->Read(place.offset, place.size, file.data()));
+    return ledger_.Accepts(sample, file, *tar) ? absl::OkStatus() : ChangedInUse(shard.path);
   }
 
   uint64_t Fingerprint() const override {
@@ -235,6 +236,7 @@ class WebDataset final : public ImageSet {
   }
 
   std::vector<Shard> shards_;
+  SampleLedger ledger_;
   int64_t size_ = 0;
   std::vector<std::string> no_classes_;
 };
@@ -272,8 +274,9 @@ absl::StatusOr<std::vector<Shard>> NameShards(const std::string& pattern) {
 
 absl::StatusOr<std::unique_ptr<ImageSet>> OpenWebDataset(const std::string& pattern) {
   ASSIGN_OR_RETURN(std::vector<Shard> shards, NameShards(pattern));
+  SampleLedger ledger;
   RETURN_IF_ERROR(IndexShards(shards));
-  auto set = std::make_unique<WebDataset>(std::move(shards));
+  auto set = std::make_unique<WebDataset>(std::move(shards), std::move(ledger));
   if (set->size() > 0) return set;
   const std::string ignored = set->DescribeIgnored();
   return Invalid(pattern,

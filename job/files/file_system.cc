@@ -1,6 +1,7 @@
 #include "job/files/file_system.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -37,6 +38,11 @@ class LocalFile final : public OutputFile {
       if (written > 0) bytes.remove_prefix(written);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Seek(int64_t offset) override {
+    return lseek(descriptor_, offset, SEEK_SET) >= 0 ? absl::OkStatus()
+                                                     : Outcome("write", path_, LastError());
   }
 
   absl::Status Sync() override {
@@ -80,12 +86,12 @@ class LocalFileSystem final : public FileSystem {
   }
 };
 
-absl::Status WriteAndSync(FileSystem& files, const std::string& path,
-                          std::span<const std::string_view> pieces) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, files.CreateFile(path));
-  for (const std::string_view piece : pieces) RETURN_IF_ERROR(file->Append(piece));
-  return file->Sync();
+FileStamp StampOf(const struct stat& about) {
+  const auto nanoseconds = [](const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+  return {about.st_size, nanoseconds(about.st_mtim), nanoseconds(about.st_ctim)};
 }
+
+std::atomic<const ReservedForOutput*> reserved = nullptr;
 
 }  // namespace
 
@@ -94,19 +100,50 @@ FileSystem& FileSystem::Local() {
   return *files;
 }
 
-absl::Status ReplaceFile(const std::string& path, std::span<const std::string_view> pieces,
-                         FileSystem& files) {
+Replacement::Replacement(std::string path, FileSystem& files) : path_(std::move(path)), files_(files) {
   // Each writer has its own draft, since several ranks may save the same file at once.
   static std::atomic<int64_t> drafts = 0;
-  const std::string draft = absl::StrCat(path, ".", getpid(), "-", drafts++, ".tmp");
-  absl::Status status = files.Remove(draft);  // A killed process may have had our id.
-  if (status.ok()) status = WriteAndSync(files, draft, pieces);
-  if (status.ok()) status = files.Rename(draft, path);
-  if (!status.ok()) files.Remove(draft).IgnoreError();
-  return Annotate(absl::StrCat("saving ", path), status);
+  draft_ = absl::StrCat(path_, ".", getpid(), "-", drafts++, ".tmp");
+}
+
+absl::StatusOr<std::unique_ptr<Replacement>> Replacement::Begin(const std::string& path, FileSystem& files) {
+  std::error_code error;
+  if (std::filesystem::is_other(path, error)) return Invalid(path, " is a pipe or device, not a file");
+  std::unique_ptr<Replacement> replacement(new Replacement(path, files));
+  // A killed process may have had our id.
+  RETURN_IF_ERROR(replacement->Blame(files.Remove(replacement->draft_)));
+  absl::StatusOr<std::unique_ptr<OutputFile>> file = files.CreateFile(replacement->draft_);
+  RETURN_IF_ERROR(replacement->Blame(file.status()));
+  replacement->file_ = *std::move(file);
+  return replacement;
+}
+
+Replacement::~Replacement() {
+  file_.reset();
+  if (!committed_) files_.Remove(draft_).IgnoreError();
+}
+
+absl::Status Replacement::Commit() {
+  RETURN_IF_ERROR(Blame(file_->Sync()));
+  file_.reset();
+  RETURN_IF_ERROR(Blame(files_.Rename(draft_, path_)));
+  committed_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Replacement::Blame(const absl::Status& status) const {
+  return status.ok() ? status : Annotate("saving " + path_, status);
+}
+
+absl::Status ReplaceFile(const std::string& path, std::span<const std::string_view> pieces,
+                         FileSystem& files) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Replacement> file, Replacement::Begin(path, files));
+  for (const std::string_view piece : pieces) RETURN_IF_ERROR(file->Append(piece));
+  return file->Commit();
 }
 
 absl::StatusOr<std::unique_ptr<InputFile>> InputFile::Open(const std::string& path) {
+  if (const ReservedForOutput* output = reserved) RETURN_IF_ERROR(output->CheckIsNot(path));
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return CannotRead(path);
@@ -116,7 +153,7 @@ absl::StatusOr<std::unique_ptr<InputFile>> InputFile::Open(const std::string& pa
   if (!S_ISREG(about.st_mode)) {
     return Invalid(path, " is a ", S_ISDIR(about.st_mode) ? "folder" : "pipe or device", ", not a file");
   }
-  file->size_ = about.st_size;
+  file->stamp_ = StampOf(about);
   return file;
 }
 
@@ -133,14 +170,42 @@ absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* destination) c
   return absl::OkStatus();
 }
 
+absl::StatusOr<FileStamp> InputFile::Stamp() const {
+  struct stat about{};
+  if (fstat(descriptor_, &about) != 0) return CannotRead(path_);
+  return StampOf(about);
+}
+
+absl::StatusOr<std::shared_ptr<void>> InputFile::Map() const {
+  void* const bytes = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, descriptor_, 0);
+  if (bytes == MAP_FAILED) return CannotRead(path_);
+  return std::shared_ptr<void>(bytes, [size = size()](void* start) { munmap(start, size); });
+}
+
+ReservedForOutput::ReservedForOutput(const std::string& path, std::string name)
+    : path_(path), name_(std::move(name)) {
+  reserved = this;
+}
+
+ReservedForOutput::~ReservedForOutput() { reserved = nullptr; }
+
+absl::Status ReservedForOutput::CheckIsNot(const std::string& input) const {
+  std::error_code error;
+  if (!std::filesystem::equivalent(path_, input, error)) return absl::OkStatus();
+  return Invalid(name_, " would replace ", input, ", which is one of the inputs; choose another file");
+}
+
+absl::StatusOr<std::string> InputFile::ReadAll(int64_t limit) const {
+  if (size() > limit)
+    return Invalid(path_, " has ", size(), " bytes; this kind of file may have at most ", limit);
+  std::string text(size(), '\0');
+  RETURN_IF_ERROR(Read(0, size(), text.data()));
+  return text;
+}
+
 absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t limit) {
   ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
-  if (file->size() > limit) {
-    return Invalid(path, " has ", file->size(), " bytes; this kind of file may have at most ", limit);
-  }
-  std::string text(file->size(), '\0');
-  RETURN_IF_ERROR(file->Read(0, file->size(), text.data()));
-  return text;
+  return file->ReadAll(limit);
 }
 
 std::string PathBeside(const std::string& file, const std::string& path) {

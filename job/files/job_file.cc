@@ -253,6 +253,16 @@ void AddValues(const Section& section, const std::string& key, std::map<std::str
   }
 }
 
+void AddPaths(const Section& section, const std::string& key, std::map<std::string, std::string>& paths) {
+  const google::protobuf::Reflection& reflection = *section.GetReflection();
+  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
+    if (ValueCount(section, *field) == 0) continue;
+    const std::string child = JoinKey(key, field->name());
+    if (RuleOf(*field).path()) paths[child] = reflection.GetString(section, field);
+    if (field->message_type() != nullptr) AddPaths(reflection.GetMessage(section, field), child, paths);
+  }
+}
+
 absl::Status ReadYaml(const std::string& path, const std::string& text, JobFile& file) {
   const absl::StatusOr<YamlNode::Pointer> tree = ParseYaml(text);
   if (!tree.ok()) return Invalid(path, ":", tree.status().message());
@@ -330,6 +340,12 @@ std::map<std::string, std::string> ValuesByKey(const config::Job& job) {
   std::map<std::string, std::string> values;
   AddValues(job, "", values);
   return values;
+}
+
+std::map<std::string, std::string> PathsByKey(const config::Job& job) {
+  std::map<std::string, std::string> paths;
+  AddPaths(job, "", paths);
+  return paths;
 }
 
 std::string ToYaml(const config::Job& job) {

@@ -63,5 +63,7 @@ std::string ToYaml(const config::Job& job);
 // The same by dotted key, but without paths. A section that makes a choice has it as its value, as in
 // {"optimizer", "sgd"}.
 std::map<std::string, std::string> ValuesByKey(const config::Job& job);
+// The paths that ValuesByKey leaves out.
+std::map<std::string, std::string> PathsByKey(const config::Job& job);
 
 }  // namespace sluice

@@ -196,25 +196,32 @@ absl::StatusOr<std::vector<SafetensorsFile>> OpenShards(const std::string& path)
   return files;
 }
 
-absl::StatusOr<std::vector<std::string_view>> Encode(const Tensors& tensors, const Metadata& metadata,
-                                                     std::string& start) {
+absl::Status Save(const std::string& path, const Tensors& tensors, const Metadata& metadata,
+                  FileSystem& files) {
+  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Begin(path, tensors, metadata, files));
+  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(writer.Write(name, tensor));
+  return writer.Commit();
+}
+
+}  // namespace
+
+absl::StatusOr<SafetensorsLayout> SafetensorsLayout::Of(const Tensors& tensors, const Metadata& metadata) {
   if (tensors.contains(kMetadata)) return Invalid("no tensor may be named ", kMetadata);
+  SafetensorsLayout layout;
+  for (const auto& [name, tensor] : tensors) layout.order.push_back(name);
   // Widest types first, so that each tensor is aligned for readers that map the file.
-  std::vector<const Tensors::value_type*> order;
-  for (const auto& named : tensors) order.push_back(&named);
-  std::ranges::stable_sort(order, std::greater(), [](auto* named) { return SizeOf(named->second.dtype()); });
+  std::ranges::stable_sort(layout.order, std::greater(),
+                           [&](const std::string& name) { return SizeOf(tensors.at(name).dtype()); });
 
   Json header;
   header[kMetadata] = metadata;
   header[kMetadata]["format"] = "pt";
-  std::vector<std::string_view> pieces(1);
   int64_t offset = 0;
-  for (const auto* named : order) {
-    const auto& [name, tensor] = *named;
+  for (const std::string& name : layout.order) {
+    const Tensor& tensor = tensors.at(name);
     header[name] = {{"dtype", StoredName(tensor.dtype())},
                     {"shape", tensor.shape()},
                     {"data_offsets", {offset, offset + tensor.bytes()}}};
-    pieces.emplace_back(static_cast<const char*>(tensor.data()), tensor.bytes());
     offset += tensor.bytes();
   }
   std::string text;
@@ -227,19 +234,30 @@ absl::StatusOr<std::vector<std::string_view>> Encode(const Tensors& tensors, con
   text.resize(length, ' ');
   // What could not be read back is not saved.
   RETURN_IF_ERROR(CheckExtent("the header", text));
-  start = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
-  pieces[0] = start;
-  return pieces;
+  layout.start = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  return layout;
 }
 
-absl::Status Save(const std::string& path, const Tensors& tensors, const Metadata& metadata,
-                  FileSystem& files) {
-  std::string start;
-  const absl::StatusOr<std::vector<std::string_view>> pieces = Encode(tensors, metadata, start);
-  return pieces.ok() ? ReplaceFile(path, *pieces, files) : Annotate(path, pieces.status());
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Begin(const std::string& path, const Tensors& tensors,
+                                                           const Metadata& metadata, FileSystem& files) {
+  const absl::StatusOr<SafetensorsLayout> layout = SafetensorsLayout::Of(tensors, metadata);
+  RETURN_IF_ERROR(Annotate(path, layout.status()));
+  SafetensorsWriter writer;
+  for (int64_t offset = std::ssize(layout->start); const std::string& name : layout->order) {
+    writer.offsets_[name] = offset;
+    offset += tensors.at(name).bytes();
+  }
+  ASSIGN_OR_RETURN(writer.file_, Replacement::Begin(path, files));
+  RETURN_IF_ERROR(writer.file_->Append(layout->start));
+  return writer;
 }
 
-}  // namespace
+absl::Status SafetensorsWriter::Write(const std::string& name, const Tensor& rows, int64_t first_row) {
+  if (rows.size() == 0) return absl::OkStatus();
+  const int64_t before = first_row == 0 ? 0 : first_row * (rows.bytes() / rows.shape()[0]);
+  RETURN_IF_ERROR(file_->Seek(offsets_.at(name) + before));
+  return file_->Append({static_cast<const char*>(rows.data()), static_cast<size_t>(rows.bytes())});
+}
 
 absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
   SafetensorsFile stored;
@@ -252,6 +270,26 @@ absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry) const {
   Tensor tensor(entry.dtype, entry.shape);
   RETURN_IF_ERROR(file->Read(entry.offset, entry.bytes, tensor.data()));
   return tensor;
+}
+
+absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry, int64_t first_row, int64_t rows) const {
+  const int64_t row_bytes = entry.bytes / std::max<int64_t>(entry.shape[0], 1);
+  Entry part{entry.dtype, entry.shape, entry.offset + first_row * row_bytes, rows * row_bytes};
+  part.shape[0] = rows;
+  return Read(part);
+}
+
+absl::StatusOr<Tensors> SafetensorsFile::Map() const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> bytes, file->Map());
+  Tensors tensors;
+  for (const auto& [name, entry] : entries) {
+    // The format allows a tensor that is not aligned, and a Tensor does not.
+    ASSIGN_OR_RETURN(tensors[name], entry.offset % SizeOf(entry.dtype) != 0
+                                        ? Read(entry)
+                                        : Tensor(entry.dtype, entry.shape,
+                                                 {bytes, static_cast<char*>(bytes.get()) + entry.offset}));
+  }
+  return tensors;
 }
 
 absl::StatusOr<std::vector<SafetensorsFile>> OpenSafetensors(const std::string& path) {
@@ -270,10 +308,6 @@ absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
     }
   }
   return tensors;
-}
-
-absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start) {
-  return Encode(tensors, {}, start);
 }
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {

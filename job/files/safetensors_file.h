@@ -20,8 +20,31 @@ inline constexpr DType kStoredTypes[] = {DType::kF32, DType::kF64, DType::kF16, 
 // What a header says beside its tensors. It must be UTF-8.
 using Metadata = std::map<std::string, std::string>;
 
-// A file's bytes, as views of `start`, which this fills, and of the tensors.
-absl::StatusOr<std::vector<std::string_view>> EncodeSafetensors(const Tensors& tensors, std::string& start);
+// Where a file has what. Only the types and shapes of the tensors count, so they need no data.
+struct SafetensorsLayout {
+  static absl::StatusOr<SafetensorsLayout> Of(const Tensors& tensors, const Metadata& metadata = {});
+
+  std::string start;               // All before the first tensor.
+  std::vector<std::string> order;  // Of the tensors that follow.
+};
+
+// Writes a file piece by piece, in any order. It replaces the one at its path whole or not at all.
+class SafetensorsWriter {
+ public:
+  // As for the layout, `tensors` need no data.
+  static absl::StatusOr<SafetensorsWriter> Begin(const std::string& path, const Tensors& tensors,
+                                                 const Metadata& metadata = {},
+                                                 FileSystem& files = FileSystem::Local());
+
+  // A tensor, or its rows from `first_row` on. Each must be written before the commit.
+  absl::Status Write(const std::string& name, const Tensor& rows, int64_t first_row = 0);
+  absl::Status Commit() { return file_->Commit(); }
+
+ private:
+  std::unique_ptr<Replacement> file_;
+  std::map<std::string, int64_t> offsets_;
+};
+
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files);
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, const Metadata& metadata);
 
@@ -38,6 +61,10 @@ struct SafetensorsFile {
   static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
 
   absl::StatusOr<Tensor> Read(const Entry& entry) const;
+  // Some rows of a tensor that has an axis 0.
+  absl::StatusOr<Tensor> Read(const Entry& entry, int64_t first_row, int64_t rows) const;
+  // All tensors, as InputFile::Map gives bytes.
+  absl::StatusOr<Tensors> Map() const;
 
   std::unique_ptr<InputFile> file;
   std::map<std::string, Entry> entries;

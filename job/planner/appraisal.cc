@@ -43,7 +43,8 @@ std::vector<int> RanksToCompile(const Strategy& strategy, bool thorough, int64_t
 }
 
 absl::StatusOr<CompiledRank> CompileOneRank(const Problem& problem, JobCompiler compiler,
-                                            const std::vector<Graph>& globals, bool listed, bool kept) {
+                                            const std::vector<Graph>& globals, bool listed, bool kept,
+                                            bool thorough) {
   CompiledRank rank;
   for (size_t i = 0; const StepKind kind : KindsToPrepare(problem.spec)) {
     ASSIGN_OR_RETURN(CompiledStep step, compiler.CompileRankStep(kind, globals[i]));
@@ -56,6 +57,9 @@ absl::StatusOr<CompiledRank> CompileOneRank(const Problem& problem, JobCompiler 
   RETURN_IF_ERROR(compiler.CompileInitialization().status());
   rank.stage.memory = compiler.memory();
   rank.stage.fits = compiler.CheckMemory(problem.available_bytes);
+  // A search compares what layouts need, and a job can do without this.
+  if (thorough && problem.spec.saves_checkpoints)
+    rank.stage.memory.saving += compiler.RoomForCopy(problem.available_bytes).value_or(0);
   return rank;
 }
 
@@ -106,7 +110,7 @@ absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strat
   std::vector<absl::StatusOr<CompiledRank>> compiled(ranks.size());
   ForEachInParallel(ranks.size(), [&](size_t i) {
     compiled[i] = CompileOneRank(problem, compiler.ForRank(ranks[i]), globals, thorough && i == 0,
-                                 keep_plans && std::cmp_less(i, strategy.pipeline));
+                                 keep_plans && std::cmp_less(i, strategy.pipeline), thorough);
   });
   for (const absl::StatusOr<CompiledRank>& rank : compiled) RETURN_IF_ERROR(rank.status());
   for (size_t kind = 0; kind < globals.size(); ++kind) {

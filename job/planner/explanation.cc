@@ -31,7 +31,8 @@ void AddMemory(std::string& text, const MemoryNeed& memory) {
                                                         {"optimizer state", memory.optimizer},
                                                         {"constants", memory.constants},
                                                         {"arena", memory.arena},
-                                                        {"  gathered copies", memory.gathered}};
+                                                        {"  gathered copies", memory.gathered},
+                                                        {"saving", memory.saving}};
   for (const auto& [name, bytes] : kinds)
     AddLine(text, "", absl::StrFormat("  %-18s%10s", name, FormatBytes(bytes)));
 }

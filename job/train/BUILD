@@ -10,6 +10,8 @@ PUBLIC = [
     "model/job_model.h",
     "model/pretrained.h",
     "report.h",
+    "row_pieces.h",
+    "save_clock.h",
     "sources/photo_loader.h",
     "sources/photo_source.h",
     "sources/pixel_input.h",

@@ -32,6 +32,10 @@ class Dataset {
   const PhotoSource* photos() const { return photos_; }
   // One batch that is drawn on the device and stays there.
   bool synthetic() const { return source_ == nullptr; }
+  // Whether a step's rows come from files, which may turn out to be bad.
+  bool reads_files() const { return !synthetic() && !SourceKeys(*file_, mode_).has_idx(); }
+  // After Load: values that change with the samples, by the last part of a key.
+  Notes identity() const { return synthetic() ? Notes() : source_->identity(); }
   const Batches& batches() const { return batches_; }
   // As the model gets them.
   Shape InputShape(int64_t rows) const;

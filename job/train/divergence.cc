@@ -6,6 +6,7 @@
 
 #include "core/graph.h"
 #include "core/status.h"
+#include "job/checkpoint/manifest.h"
 #include "job/checkpoint/soundness.h"
 
 namespace sluice {
@@ -14,28 +15,33 @@ namespace {
 constexpr int64_t kPatience = 10;
 // f16 skips such steps unharmed, and 30 halvings take its loss scale from the first value to the least.
 constexpr int64_t kScaledPatience = 40;
-constexpr double kLeastLossScale = 0x1p-14;
 
 }  // namespace
 
 void DivergenceWatch::See(int64_t step, const Tensors& outputs) {
   if (diverged()) return;
   const bool finite = std::isfinite(outputs.at(kLoss).At(0));
-  if (!outputs.contains("loss_scale")) {
+  if (!outputs.contains(checkpoint::kUpdates)) {
     bad_steps_ = finite ? 0 : bad_steps_ + 1;
     suspect_ = finite ? 0 : step - bad_steps_ + 1;
     if (bad_steps_ == kPatience)
       symptom_ = absl::StrCat("the loss has not been finite since step ", suspect_);
     return;
   }
-  // A skipped step shows in the next one's scale, until that can fall no further. From there on any step may
-  // have been skipped.
-  const double before = std::exchange(loss_scale_, outputs.at("loss_scale").At(0));
-  const bool skipping = loss_scale_ < before || loss_scale_ <= kLeastLossScale;
-  bad_steps_ = !finite || skipping ? bad_steps_ + 1 : 0;
-  if (bad_steps_ < kScaledPatience) return;
-  symptom_ = absl::StrCat("f16 has skipped the ", bad_steps_, " steps up to step ", step,
-                          ", or run them at its least loss scale");
+  const int64_t before = updates_.value_or(0);
+  updates_ = outputs.at(checkpoint::kUpdates).values<int64_t>()[0];
+  bad_steps_ = !finite || updates_ == before ? bad_steps_ + 1 : 0;
+  if (bad_steps_ >= kScaledPatience)
+    SeeSkipping(step, absl::StrCat("f16 has skipped the ", bad_steps_, " steps up to step ", step));
+}
+
+void DivergenceWatch::SeeEnd(int64_t step) {
+  if (!diverged() && updates_ == 0)
+    SeeSkipping(step, absl::StrCat("f16 has skipped all ", step, " steps, so nothing was trained"));
+}
+
+void DivergenceWatch::SeeSkipping(int64_t step, std::string symptom) {
+  symptom_ = std::move(symptom);
   suspect_ = step;
   weights_are_spoilt_ = false;
 }

@@ -15,9 +15,13 @@ namespace sluice {
 class DivergenceWatch {
  public:
   void See(int64_t step, const Tensors& outputs);
+  // For the last step, once it is seen.
+  void SeeEnd(int64_t step);
   // For weights that are not finite after this step.
   void SeeBrokenWeights(int64_t step);
 
+  // In f16, once a step is seen: how many since the run's first were not skipped.
+  std::optional<int64_t> updates() const { return updates_; }
   // Once true, always true.
   bool diverged() const { return !symptom_.empty(); }
   const std::string& symptom() const { return symptom_; }
@@ -27,8 +31,10 @@ class DivergenceWatch {
   bool weights_are_spoilt() const { return weights_are_spoilt_; }
 
  private:
+  void SeeSkipping(int64_t step, std::string symptom);
+
   int64_t bad_steps_ = 0;  // In a row.
-  double loss_scale_ = 0;
+  std::optional<int64_t> updates_;
   std::string symptom_;
   int64_t suspect_ = 0;
   bool weights_are_spoilt_ = true;

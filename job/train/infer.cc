@@ -1,9 +1,13 @@
 // `sluice infer` and `sluice bench --infer`: a job's model behind a Predictor.
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <random>
 
 #include "core/status.h"
+#include "job/checkpoint/soundness.h"
+#include "job/data/changes.h"
+#include "job/data/image_set.h"
 #include "job/files/safetensors.h"
 #include "job/files/safetensors_file.h"
 #include "job/train/classify.h"
@@ -11,6 +15,7 @@
 #include "job/train/dataset.h"
 #include "job/train/model/job_model.h"
 #include "job/train/report.h"
+#include "job/train/row_pieces.h"
 #include "job/train/run_folder.h"
 #include "job/train/timing.h"
 
@@ -24,12 +29,18 @@ std::vector<OnnxModel::Port> InputsOf(const JobModel& model) {
                       : std::vector<OnnxModel::Port>{{.name = kInput, .dtype = model.input_type()}};
 }
 
+Model ForwardOf(const JobModel& model) {
+  return [model](const Scope& scope, const Inputs& given) {
+    if (!model.onnx()) return Outputs{{kOutput, model(scope, given[kInput])}};
+    std::map<std::string, Value> inputs;
+    for (const OnnxModel::Port& port : model.onnx()->inputs()) inputs[port.name] = given[port.name];
+    return (*model.onnx())(scope, inputs);
+  };
+}
+
 // For inputs like `inputs`.
 absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& options, const Tensors& inputs) {
-  const auto forward = [model](const Scope& scope, const Inputs& given) {
-    return Outputs{{kOutput, model(scope, given[kInput])}};
-  };
-  JobBuilder builder = model.onnx() ? model.onnx()->Job() : JobBuilder(forward);
+  JobBuilder builder = model.onnx() ? model.onnx()->Job() : JobBuilder(ForwardOf(model));
   for (const OnnxModel::Port& port : InputsOf(model)) {
     if (!port.shape) builder.Input(port.name, inputs.at(port.name).shape(), port.dtype);
   }
@@ -39,41 +50,108 @@ absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& optio
   return predictor;
 }
 
-// The model's inputs from a file, with floats, and a built-in model's ids, in the width that it takes.
-absl::StatusOr<Tensors> ReadInputs(const JobModel& model, const std::string& path) {
-  ASSIGN_OR_RETURN(const Tensors stored, LoadSafetensors(path));
-  Tensors inputs;
-  for (const OnnxModel::Port& port : InputsOf(model)) {
-    const auto found = stored.find(port.name);
-    if (found == stored.end())
-      return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ",
-                     ListNames(stored));
-    const Tensor& tensor = found->second;
-    const bool converts =
-        IsFloat(tensor.dtype()) == IsFloat(port.dtype) && (IsFloat(port.dtype) || !model.onnx());
-    inputs[port.name] = converts ? tensor.Cast(port.dtype) : tensor;
-  }
-  for (const auto& [name, tensor] : stored) {
-    if (!inputs.contains(name))
+// The model's inputs in a file, with floats, and a built-in model's ids, in the width that it takes.
+class StoredInputs {
+ public:
+  static absl::StatusOr<StoredInputs> Open(const JobModel& model, const std::string& path) {
+    StoredInputs stored;
+    ASSIGN_OR_RETURN(stored.files_, OpenSafetensors(path));
+    std::map<std::string, const SafetensorsFile*> unused;
+    for (const SafetensorsFile& file : stored.files_) {
+      for (const auto& [name, entry] : file.entries) unused[name] = &file;
+    }
+    const std::string held = ListNames(unused);
+    for (const OnnxModel::Port& port : InputsOf(model)) {
+      if (!unused.contains(port.name))
+        return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ", held);
+      const SafetensorsFile* file = stored.file_of_[port.name] = unused.extract(port.name).mapped();
+      const SafetensorsFile::Entry& entry = file->entries.at(port.name);
+      const bool converts =
+          IsFloat(entry.dtype) == IsFloat(port.dtype) && (IsFloat(port.dtype) || !model.onnx());
+      stored.specs_.push_back({port.name, entry.shape, converts ? port.dtype : entry.dtype});
+    }
+    for (const auto& [name, file] : unused)
       Notice(absl::StrCat(path, ": \"", name, "\" is no input of the model, and is not used"));
+    return stored;
   }
-  return inputs;
+
+  const std::vector<InputSpec>& specs() const { return specs_; }
+
+  // The piece that begins at this row.
+  absl::StatusOr<Tensors> Read(const RowPieces& pieces, int64_t first_row) const {
+    Tensors inputs;
+    for (const InputSpec& input : specs_) {
+      const SafetensorsFile& file = *file_of_.at(input.name);
+      const SafetensorsFile::Entry& entry = file.entries.at(input.name);
+      ASSIGN_OR_RETURN(const Tensor tensor, pieces.cut.contains(input.name)
+                                                ? file.Read(entry, first_row, pieces.rows)
+                                                : file.Read(entry));
+      ASSIGN_OR_RETURN(const FileStamp now, file.file->Stamp());
+      if (now.modified != file.file->stamp().modified) return ChangedInUse(file.file->path());
+      inputs[input.name] = tensor.Cast(input.dtype);
+    }
+    return inputs;
+  }
+
+ private:
+  std::vector<SafetensorsFile> files_;
+  std::map<std::string, const SafetensorsFile*> file_of_;
+  std::vector<InputSpec> specs_;
+};
+
+absl::Status InferTensors(const JobFile& file, const JobModel& model, const JobOptions& options,
+                          const std::string& input_path, const std::string& output_path) {
+  ASSIGN_OR_RETURN(const StoredInputs stored, StoredInputs::Open(model, input_path));
+  JobSpec spec{.model = ForwardOf(model), .inputs = stored.specs()};
+  if (file.job.parallel().has_memory_limit()) spec.memory_limit = file.job.parallel().memory_limit();
+  const RowPieces pieces = RowPieces::Of(spec).value_or(RowPieces());
+  ASSIGN_OR_RETURN(Tensors inputs, stored.Read(pieces, 0));
+  ASSIGN_OR_RETURN(const Predictor predictor, Compile(model, options, inputs));
+  ASSIGN_OR_RETURN(const Tensors outputs, predictor.Run(inputs));
+
+  Tensors shapes;
+  for (const auto& [name, tensor] : outputs) {
+    Shape shape = tensor.shape();
+    if (!pieces.cut.empty()) shape[0] = pieces.all_rows;
+    shapes.emplace(name, Tensor(tensor.dtype(), shape, nullptr));
+  }
+  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Begin(output_path, shapes));
+  for (int64_t first_row = 0;;) {
+    for (const auto& [name, tensor] : outputs) RETURN_IF_ERROR(writer.Write(name, tensor, first_row));
+    if (first_row + pieces.rows == pieces.all_rows) break;
+    // The last piece overlaps the one before, so that one plan serves.
+    first_row = std::min(first_row + pieces.rows, pieces.all_rows - pieces.rows);
+    ASSIGN_OR_RETURN(inputs, stored.Read(pieces, first_row));
+    RETURN_IF_ERROR(Annotate(absl::StrCat("in the batch that begins at row ", first_row, " of ", input_path),
+                             predictor.Run(inputs, outputs)));
+  }
+  RETURN_IF_ERROR(writer.Commit());
+  for (const auto& [name, tensor] : shapes)
+    Print(absl::StrCat(name, ": ", NameOf(tensor.dtype()), ToString(tensor.shape()), "\n"));
+  return absl::OkStatus();
 }
 
-// Before the model runs, which may take long.
-absl::Status CheckOutputPath(const std::filesystem::path& path) {
+// The file to replace, at the end of any links. Before the model runs, which may take long.
+absl::StatusOr<std::string> OutputFileFor(const std::filesystem::path& path) {
   std::error_code error;
-  if (is_directory(path, error))
-    return Invalid("--output ", path.string(), " is a folder, but must be a file");
-  if (!path.has_parent_path() || is_directory(path.parent_path(), error)) return absl::OkStatus();
-  return Invalid("--output ", path.string(), ": there is no folder ", path.parent_path().string());
+  if (is_directory(path, error) || is_other(path, error)) {
+    return Invalid("--output ", path.string(), " is a ",
+                   is_directory(path, error) ? "folder" : "pipe or device", ", but must be a file");
+  }
+  if (path.has_parent_path() && !is_directory(path.parent_path(), error))
+    return Invalid("--output ", path.string(), ": there is no folder ", path.parent_path().string());
+  if (!is_symlink(path, error)) return path.string();
+  const std::filesystem::path target = canonical(path, error);
+  if (error) return Invalid("--output ", path.string(), ": cannot follow the link: ", error.message());
+  return target.string();
 }
 
 // A training job names the weights that it starts from, if any, and its user will want those that it made.
 absl::Status CheckWeightsAreTrained(const JobFile& file, const JobModel& model, const JobOptions& options) {
   RunFolder run(std::filesystem::path(options.path).parent_path());
   if (run.job_path() != options.path || !run.HasRun()) run = RunFolder(RunFolder::DefaultFor(options.path));
-  const std::string advice = absl::StrCat("; for a run's result, add --set model.weights=", run.model_path());
+  const std::string advice = absl::StrCat("; for a run's result, add --set model.weights=",
+                                          run.HasRun() && !run.HasModel() ? run.path() : run.model_path());
   if (const std::optional<int64_t> stored = model.OtherHeadSize()) {
     return file.places.Blame(
         "model.weights",
@@ -120,22 +198,23 @@ absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
 }  // namespace
 
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,
-                      const std::string& output_path) {
-  if (!output_path.empty()) RETURN_IF_ERROR(CheckOutputPath(output_path));
+                      const std::string& given_output_path) {
+  ASSIGN_OR_RETURN(const std::string output_path, OutputFileFor(given_output_path));
+  const ReservedForOutput output(output_path, "--output");
   ASSIGN_OR_RETURN(JobFile file, JobFile::Read(options.path, options.overrides, JobFile::Use::kInference));
+  // The job's data is not read here, and is no less the user's.
+  for (const auto& [key, path] : PathsByKey(file.job))
+    RETURN_IF_ERROR(file.places.Blame(key, output.CheckIsNot(path)));
   ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file, JobFile::Use::kInference));
   ASSIGN_OR_RETURN(const bool images, HoldsImages(input_path));
   if (!images && output_path.empty())
     return Invalid("infer needs --output FILE, since ", input_path, " holds tensors");
   RETURN_IF_ERROR(CheckWeightsAreTrained(file, model, options));
-  if (images) return InferImages(file, model, options, input_path, output_path);
-  ASSIGN_OR_RETURN(const Tensors inputs, ReadInputs(model, input_path));
-  ASSIGN_OR_RETURN(const Predictor predictor, Compile(model, options, inputs));
-  ASSIGN_OR_RETURN(const Tensors outputs, predictor.Run(inputs));
-  RETURN_IF_ERROR(SaveSafetensors(output_path, outputs));
-  for (const auto& [name, tensor] : outputs)
-    Print(absl::StrCat(name, ": ", NameOf(tensor.dtype()), ToString(tensor.shape()), "\n"));
-  return absl::OkStatus();
+  if (!images) return InferTensors(file, model, options, input_path, output_path);
+  // Skipping an image that cannot be opened would get round the reservation.
+  for (const std::string& image : ListImages(input_path).value_or(std::vector<std::string>()))
+    RETURN_IF_ERROR(output.CheckIsNot(image));
+  return InferImages(file, model, options, input_path, output_path);
 }
 
 absl::Status BenchInference(const JobOptions& options) {
@@ -156,6 +235,12 @@ absl::Status BenchInference(const JobOptions& options) {
   ASSIGN_OR_RETURN(const Predictor predictor, Compile(model, options, inputs));
   ASSIGN_OR_RETURN(const Tensors outputs, predictor.Run(inputs));
   const double compile_ms = clock.LapMilliseconds();
+  for (const auto& [name, tensor] : outputs) {
+    // An infinity may be a mask's.
+    if (checkpoint::HasDiverged(tensor, Initializer::Constant(-INFINITY)))
+      return NotWorthTiming(absl::StrCat("the output \"", name, "\" holds NaN"));
+  }
+  clock = {};
   Print(absl::StrCat("timing ", Plural(steps, "prediction"), " on ", predictor.device(), "\n"));
   std::vector<double> laps;
   for (int64_t step = 0; step - kWarmUpSteps < steps; ++step) {

@@ -39,25 +39,36 @@ Interruption::~Interruption() {
 }
 
 bool Interruption::IsWanted() const {
-  return closed_ || received_signal != 0 || StateOf(cluster_).peers->IsCalled(Peers::Channel::kInterruption);
+  return wants_stop_ || wants_pause_ || received_signal != 0 ||
+         StateOf(cluster_).peers->IsCalled(Peers::Channel::kInterruption);
 }
 
-bool Interruption::Begin() {
+Interruption::Verdict Interruption::Begin() {
   if (received_signal != 0) Request();
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !closed_ || limit_; });
-  if (begun_ == limit_) return false;
+  changed_.wait(lock, [&] { return limit_ || !(wants_stop_ || wants_pause_ || meeting_); });
+  if (!pauses_.empty() && pauses_.front() == begun_) {
+    pauses_.pop_front();
+    return Verdict::kPause;
+  }
+  if (begun_ == limit_) return Verdict::kStop;
   ++begun_;
-  return true;
+  return Verdict::kGo;
+}
+
+void Interruption::RequestPause() {
+  const std::lock_guard lock(mutex_);
+  wants_pause_ = true;
+  changed_.notify_all();
 }
 
 void Interruption::Request() {
   const std::lock_guard lock(mutex_);
-  closed_ = true;
+  wants_stop_ = true;
   changed_.notify_all();
 }
 
-// The ranks talk exactly once, if only at the end, so that none is left waiting for an answer.
+// The ranks always meet to stop, if only at the end, so that none is left waiting for an answer.
 absl::Status Interruption::Finish(bool work_is_left) {
   Request();
   thread_.join();
@@ -68,23 +79,40 @@ absl::Status Interruption::Finish(bool work_is_left) {
 void Interruption::Talk() {
   pthread_setname_np(pthread_self(), "interruption");
   std::unique_lock lock(mutex_);
-  while (!IsWanted()) changed_.wait_for(lock, kPollInterval);
-  closed_ = true;
-  const std::string own = absl::StrCat(begun_, " ", received_signal.exchange(0));
+  while (!limit_) {
+    while (!IsWanted()) changed_.wait_for(lock, kPollInterval);
+    Meet(lock);
+    changed_.notify_all();
+  }
+}
+
+void Interruption::Meet(std::unique_lock<std::mutex>& lock) {
+  meeting_ = true;
+  wants_pause_ = false;
+  const int own_signal = received_signal.exchange(0);
+  const std::string own = absl::StrCat(begun_, " ", own_signal, " ", wants_stop_ || own_signal != 0 ? 1 : 0);
   lock.unlock();
   const absl::StatusOr<std::vector<std::string>> all =
       StateOf(cluster_).peers->AllGatherOn(Peers::Channel::kInterruption, own);
   lock.lock();
+  meeting_ = false;
   status_ = all.status();
-  limit_ = begun_;
+  int64_t most = begun_;
+  bool stops = !all.ok();
   for (const std::string& message : all.value_or(std::vector<std::string>())) {
     int64_t begun = 0;
     int signal = 0;
-    std::istringstream(message) >> begun >> signal;
-    limit_ = std::max(*limit_, begun);
+    bool wants_stop = false;
+    std::istringstream(message) >> begun >> signal >> wants_stop;
+    most = std::max(most, begun);
     signal_ = std::max(signal_, signal);
+    stops = stops || wants_stop;
   }
-  changed_.notify_all();
+  if (stops) {
+    limit_ = most;
+  } else {
+    pauses_.push_back(most);
+  }
 }
 
 absl::StatusOr<bool> LeaderSays(const Cluster& cluster, bool answer) {

@@ -1,8 +1,9 @@
-// How all ranks of a run stop at the same point, when any one of them is told to.
+// How all ranks of a run stop or pause at the same point, when any one of them is told to.
 #pragma once
 
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -12,17 +13,23 @@
 
 namespace sluice {
 
-// A gate in front of each step, of training or of evaluation. To stop, the ranks close their gates, tell each
-// other how many steps they have begun, and all go on to the greatest number. A thread does the talking,
-// since the caller may be blocked in a step that needs a rank which waits at its gate.
+// A gate in front of each step, of training or of evaluation. To stop or pause, the ranks close their gates,
+// tell each other how many steps they have begun, and all go on to the greatest number. A thread does the
+// talking, since the caller may be blocked in a step that needs a rank which waits at its gate.
 class Interruption {
  public:
   // Every rank makes one.
   explicit Interruption(Cluster cluster);
   ~Interruption();
 
-  // Whether the next step may begin. Once false, always false.
-  bool Begin();
+  enum class Verdict : uint8_t {
+    kGo,     // The next step may begin.
+    kPause,  // Every rank hears this before the same step, and then asks again.
+    kStop,   // For good.
+  };
+  Verdict Begin();
+  // Soon makes all ranks pause, once.
+  void RequestPause();
   // Stops the ranks as InterruptRun does, but with no signal. From any thread.
   void Request();
   // After the last step. `work_is_left` decides whether a signal counts for InterruptingSignal.
@@ -30,13 +37,17 @@ class Interruption {
 
  private:
   void Talk();
+  void Meet(std::unique_lock<std::mutex>& lock);
   bool IsWanted() const;
 
   Cluster cluster_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool closed_ = false;
+  bool wants_stop_ = false;
+  bool wants_pause_ = false;
+  bool meeting_ = false;
   int64_t begun_ = 0;
+  std::deque<int64_t> pauses_;  // After so many steps.
   std::optional<int64_t> limit_;
   int signal_ = 0;
   absl::Status status_;

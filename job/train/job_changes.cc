@@ -1,6 +1,7 @@
 #include "job/train/job_changes.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <span>
 #include <string_view>
@@ -27,6 +28,8 @@ constexpr std::string_view kOfOneHost[] = {"data.threads",          "device",  "
 // A resumed run may change these, with a notice. "optimizer" itself, the choice of one, is not among them.
 constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
                                                "data.image.skip_unreadable",
+                                               "data.train.contents",
+                                               "data.train.modified",
                                                "data.train.values",
                                                "epochs",
                                                "label_smoothing",
@@ -80,7 +83,7 @@ Values ValuesWithDefaults(config::Job job) {
   return ValuesByKey(job);
 }
 
-// A few rows are enough to tell one data set from another of its size.
+// All that the checkpoints of the first release say of the samples' values.
 std::string HashOfFirstRows(const Dataset& data) {
   constexpr int64_t kRows = 4;
   if (data.synthetic() || data.batches().per_epoch() == 0) return "none";
@@ -98,8 +101,8 @@ Values DataValues(const JobSetup& setup) {
   const auto add = [&](const std::string& key, const Dataset& data) {
     values[key + ".samples"] = absl::StrCat(data.batches().samples);
     values[key + ".shape"] = ToString(data.InputShape(data.batches().samples));
-    const Notes contents =
-        data.photos() != nullptr ? data.photos()->identity() : Notes{{"values", HashOfFirstRows(data)}};
+    Notes contents = data.identity();
+    if (data.photos() == nullptr) contents["values"] = HashOfFirstRows(data);
     for (const auto& [name, value] : contents) values[absl::StrCat(key, ".", name)] = value;
   };
   add("data.train", setup.train());
@@ -128,7 +131,17 @@ absl::Status CheckRanksHave(const Values& own, const Cluster& cluster) {
 
 absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRanksHave(ValuesWithDefaults(setup.file().job), cluster));
-  return CheckRanksHave(DataValues(setup), cluster);
+  Values values = DataValues(setup);
+  // A run that is still going has another newest checkpoint from one moment to the next.
+  if (const Pretrained* weights = setup.model().pretrained(); weights != nullptr && weights->stands_in)
+    values["model.weights"] = std::filesystem::path(weights->path).filename();
+  // Each host may have its own copy.
+  std::erase_if(values, [](const auto& value) { return value.first.ends_with(kModified); });
+  // A hash says least about what differs, so it comes last.
+  Values telling = values;
+  std::erase_if(telling, [](const auto& value) { return value.first.ends_with(kContents); });
+  RETURN_IF_ERROR(CheckRanksHave(telling, cluster));
+  return CheckRanksHave(values, cluster);
 }
 
 Notes DescribeKeys(const config::Job& job) {
@@ -170,6 +183,20 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, con
     }
   }
   return notices;
+}
+
+absl::Status CheckSameSamples(const JobSetup& setup, const Notes& now, const Notes& earlier,
+                              const std::string& path) {
+  for (const auto& [key, then, value] : Differences(earlier, now)) {
+    if (!earlier.contains(key) || !now.contains(key) ||
+        (key != absl::StrCat("data.train.", kContents) && key != absl::StrCat("data.train.", kModified))) {
+      continue;
+    }
+    return setup.file().places.Blame(
+        "data.train", Invalid("the samples have changed since ", path,
+                              " was saved; to go on with them as they are now, start the run with --resume"));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -24,5 +24,8 @@ Notes DescribeKeys(const config::Job& job);
 // compared, so a release may add, drop or rename one.
 absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& now,
                                                       const Notes& earlier, const std::string& path);
+// Refuses other values in the training samples, which ChangesSince lets pass.
+absl::Status CheckSameSamples(const JobSetup& setup, const Notes& now, const Notes& earlier,
+                              const std::string& path);
 
 }  // namespace sluice

@@ -9,6 +9,7 @@
 #include "core/status.h"
 #include "core/tensor_type.h"
 #include "job/cluster_state.h"
+#include "job/job_spec.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
 #include "job/planner/detailed_plan.h"
@@ -181,7 +182,10 @@ std::vector<std::string> JobSetup::DataNotices() const {
 
 void JobSetup::DeclareInputs(JobBuilder& builder, bool with_evaluation) const {
   const Batches& batches = train_.batches();
-  const int64_t rows = std::min(batches.batch, batches.samples);
+  int64_t rows = std::min(batches.batch, batches.samples);
+  // Micro-batches must divide the job's batch, and need not divide a set that is smaller than that.
+  if (const int parts = file_->job.parallel().micro_batches(); rows % parts != 0)
+    rows = batches.batch % parts == 0 ? RoundUp(rows, parts) : batches.batch;
   if (train_.synthetic()) {
     const auto draw = [&](const char* name, const Shape& shape, DType dtype, int64_t ids) {
       builder.SyntheticInput(
@@ -214,6 +218,8 @@ JobBuilder JobSetup::Builder(bool with_evaluation) const {
       .SyncBatchNorm(job.parallel().sync_batch_norm());
   for (const std::string& pattern : model_.FreezePatterns()) builder.Freeze(pattern);
   if (job.optimizer().has_clip_norm()) builder.ClipGradients(job.optimizer().clip_norm());
+  builder.spec_->saves_weights = true;
+  builder.spec_->saves_checkpoints = saves_checkpoints();
   return builder;
 }
 

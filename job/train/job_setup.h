@@ -39,6 +39,7 @@ class JobSetup {
   const std::optional<Dataset>& eval() const { return eval_; }
   // The length of the run. A job that is only planned need not give one, and then has one epoch.
   int64_t steps() const;
+  bool saves_checkpoints() const { return file_->job.checkpoint().keep() > 0; }
   // Apart from the evaluation at the end.
   bool EvaluatesAfter(int64_t step) const;
   // What the user should know about the data.

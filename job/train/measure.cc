@@ -1,5 +1,5 @@
 // `sluice bench` and `sluice plan`: a job's costs, measured or predicted. Neither writes a file.
-#include <cstdio>
+#include <cmath>
 #include <utility>
 #include <vector>
 
@@ -9,6 +9,7 @@
 #include "job/planner/detailed_plan.h"
 #include "job/planner/layouts.h"
 #include "job/train/commands.h"
+#include "job/train/divergence.h"
 #include "job/train/job_setup.h"
 #include "job/train/profile.h"
 #include "job/train/report.h"
@@ -25,6 +26,7 @@ SkippedImages AccountOfSkipping(const JobSetup& setup) {
 absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Cluster& cluster) {
   std::vector<double> laps;
   SkippedImages skipped = AccountOfSkipping(setup);
+  DivergenceWatch watch;
   Stopwatch clock;
   ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
   RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
@@ -38,6 +40,10 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Clus
     StepRequest request = setup.train().Request(step);
     request.consume = [&, step](const Tensors& outputs) {
       laps.push_back(clock.LapMilliseconds());
+      if (const double loss = outputs.at(kLoss).At(0); !std::isfinite(loss))
+        return NotWorthTiming(absl::StrCat("the loss is ", loss, " at step ", step + 1));
+      watch.See(step + 1, outputs);
+      if (watch.diverged()) return NotWorthTiming(watch.symptom());
       if (cluster.rank() != 0 || !outputs.contains(kTargetsSeen)) return absl::OkStatus();
       return skipped.See(setup.train(), step, outputs.at(kTargetsSeen)).status();
     };
@@ -83,7 +89,9 @@ absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster
   return Timing{.step_ms = clock.LapMilliseconds() / static_cast<double>(setup.steps())};
 }
 
-std::string ToJson(const PlanSummary& plan, int64_t ranks) {
+std::string ToJson(const DetailedPlan& details, int64_t ranks) {
+  const PlanSummary& plan = details.summary;
+  const MemoryNeed& memory = details.appraisal.largest().memory;
   const Parallel& layout = plan.parallel;
   return JsonLine()
       .Add("device", plan.device)
@@ -97,9 +105,10 @@ std::string ToJson(const PlanSummary& plan, int64_t ranks) {
       .Add("peak_bytes", plan.peak_bytes)
       .Add("variable_bytes", plan.variable_bytes)
       .Add("optimizer_bytes", plan.optimizer_bytes)
-      .Add("constant_bytes", plan.peak_bytes - plan.variable_bytes - plan.arena_bytes)
+      .Add("constant_bytes", memory.constants)
       .Add("arena_bytes", plan.arena_bytes)
       .Add("gathered_bytes", plan.gathered_bytes)
+      .Add("saving_bytes", memory.saving)
       .Add("actors", plan.actors)
       .Add("kernels", plan.kernels)
       .Add("collectives", plan.collectives)
@@ -147,7 +156,7 @@ absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool j
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
   ASSIGN_OR_RETURN(const DetailedPlan details, setup.Plan(rank_count, /*keep_plans=*/false));
   const PlanSummary& plan = details.summary;
-  Print(json ? ToJson(plan, rank_count)
+  Print(json ? ToJson(details, rank_count)
              : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
                             plan.explanation));
   return absl::OkStatus();
@@ -158,8 +167,7 @@ absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks) {
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
   ASSIGN_OR_RETURN(const DetailedPlan plan, setup.Plan(rank_count, /*keep_plans=*/true));
   Print(PlanPage(options.path, plan));
-  // Half a page on a full disk would still open.
-  return std::ferror(stdout) == 0 ? absl::OkStatus() : Failed("cannot write the page to the standard output");
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -1,6 +1,7 @@
 #include "job/train/metrics_file.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -90,6 +91,18 @@ absl::Status MetricsFile::Append(std::string_view line) {
 absl::Status MetricsFile::Sync() {
   // EINVAL: this kind of file system has nothing to sync.
   return fdatasync(fileno(file_.get())) == 0 || errno == EINVAL ? absl::OkStatus() : Cannot("sync");
+}
+
+std::function<absl::Status()> MetricsFile::Ownership() const {
+  struct stat own{};
+  fstat(fileno(file_.get()), &own);
+  return [path = path_, own] {
+    struct stat now{};
+    if (stat(path.c_str(), &now) == 0 && now.st_dev == own.st_dev && now.st_ino == own.st_ino)
+      return absl::OkStatus();
+    // Invalid, since a restart must not follow.
+    return Invalid(path, " was removed or replaced, so its folder is no longer this run's to write in");
+  };
 }
 
 absl::Status MetricsFile::Cannot(std::string_view action) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -23,6 +24,8 @@ class MetricsFile {
 
   absl::Status Append(std::string_view line);
   absl::Status Sync();
+  // Gives a check that its path still leads to this file. It may outlive this, and any thread may call it.
+  std::function<absl::Status()> Ownership() const;
 
  private:
   struct Closer {

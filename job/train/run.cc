@@ -1,5 +1,7 @@
 // `sluice run` up to its first step: whose folder it is, and where to start from.
+#include <algorithm>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -15,6 +17,7 @@
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
 #include "job/train/report.h"
+#include "job/train/saved_model.h"
 #include "job/train/trainer.h"
 
 namespace sluice {
@@ -33,7 +36,19 @@ void Say(const Cluster& cluster, const std::string& line) {
   if (cluster.rank() == 0) Print(line + "\n");
 }
 
-absl::Status Claim(RunFolder& folder, const JobFile& file, bool resume, bool overwrite) {
+// Those of all ranks, since a restart may have lost rank 0's node, and with it that node's launcher.
+absl::StatusOr<std::set<std::string>> GatherLaunches(const Cluster& cluster,
+                                                     const std::vector<std::string>& own) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   StateOf(cluster).peers->AllGather(absl::StrJoin(own, "\n")));
+  std::set<std::string> launches;
+  for (const std::string& names : all) launches.merge(std::set<std::string>(absl::StrSplit(names, '\n')));
+  launches.erase("");
+  return launches;
+}
+
+absl::Status Claim(RunFolder& folder, const std::string& job_path, const JobFile& file, bool resume,
+                   bool overwrite) {
   if (resume && overwrite) return Invalid("--resume and --overwrite exclude each other");
   if (!overwrite && !(resume && folder.HasRun())) {
     RETURN_IF_ERROR(folder.CheckUnused());
@@ -42,8 +57,11 @@ absl::Status Claim(RunFolder& folder, const JobFile& file, bool resume, bool ove
     return folder.CheckUnused();
   }
   RETURN_IF_ERROR(folder.LockIfUsed());
-  RETURN_IF_ERROR(file.places.Blame("model.onnx.path", folder.CheckSurvives(file.job.model().onnx().path())));
-  return file.places.Blame("model.weights", folder.CheckSurvives(file.job.model().weights()));
+  // A resumed run leaves the job.yaml that it was given as it is.
+  if (overwrite || !folder.IsJob(job_path)) RETURN_IF_ERROR(folder.CheckSurvives(job_path));
+  for (const auto& [key, path] : PathsByKey(file.job))
+    RETURN_IF_ERROR(file.places.Blame(key, folder.CheckSurvives(path)));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<JobFile> LastJob(const RunFolder& folder) {
@@ -90,9 +108,9 @@ absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folde
 
 // Lets the saved model name its classes and prepare its images, and says if its first weights saw other
 // crops.
-absl::Status DescribeModel(const RunContext& run) {
+absl::Status DescribeModel(RunContext& run) {
   const JobModel& model = run.setup.model();
-  Metadata metadata;
+  Metadata& metadata = run.model_metadata;
   if (!model.class_names().empty()) RecordClassNames(model.class_names(), metadata);
   if (HasPhotos(run.setup.file().job.data().train())) {
     ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(run.setup.file(), model, Mode::kEvaluate));
@@ -100,15 +118,17 @@ absl::Status DescribeModel(const RunContext& run) {
     const std::string notice = model.DescribeOtherEvaluation(recipe);
     if (!notice.empty() && run.checkpoint.empty()) Say(run.cluster, "note: " + notice);
   }
-  run.folder.set_model_metadata(std::move(metadata));
+  AddToNotes(metadata, run.notes);
   return absl::OkStatus();
 }
 
-// Leaves `run.checkpoint` empty if there is none.
-absl::Status Restore(RunContext& run, Program& program) {
+// Leaves `run.checkpoint` empty if there is none. Only a user who `asked` for it goes on with changed
+// samples.
+absl::Status Restore(RunContext& run, Program& program, bool asked) {
   const JobSetup& setup = run.setup;
   const absl::StatusOr<std::optional<Checkpoint>> restored = program.Restore(run.folder.checkpoints_path());
   if (!restored.ok()) {
+    RETURN_IF_ERROR(run.folder.CheckShared(run.cluster));
     // The key that was changed says more than the tensors that no longer fit.
     if (run.folder.HasJob()) RETURN_IF_ERROR(ChangesSinceLastStart(run).status());
     return restored.status();
@@ -118,6 +138,7 @@ absl::Status Restore(RunContext& run, Program& program) {
   for (const std::string& skipped : checkpoint.skipped) Say(run.cluster, "warning: skipped " + skipped);
   ASSIGN_OR_RETURN(const std::vector<std::string> changes,
                    ChangesSince(setup, run.notes, checkpoint.notes, checkpoint.path));
+  if (!asked) RETURN_IF_ERROR(CheckSameSamples(setup, run.notes, checkpoint.notes, checkpoint.path));
   if (checkpoint.step > setup.steps()) {
     return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs",
                                      Invalid("the job ends at step ", setup.steps(), ", but ",
@@ -159,12 +180,20 @@ absl::StatusOr<bool> HasFinished(const RunContext& run) {
 absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster) {
   TimeAccount time;
   RunFolder folder(flags.folder.value_or(RunFolder::DefaultFor(options.path)));
-  const bool restarted = folder.IsOf(flags.restarted_by);
+  ASSIGN_OR_RETURN(std::set<std::string> launches, GatherLaunches(cluster, flags.launches));
+  ASSIGN_OR_RETURN(const std::set<std::string> restarters, GatherLaunches(cluster, flags.restarted_by));
+  const std::vector<std::string> earlier =
+      cluster.rank() == 0 ? folder.Launches() : std::vector<std::string>();
+  const bool restarted =
+      std::ranges::any_of(earlier, [&](const std::string& launch) { return restarters.contains(launch); });
+  // A node that is missing now may come back.
+  if (restarted) launches.insert(earlier.begin(), earlier.end());
   const bool overwrite = flags.overwrite && !restarted;
   ASSIGN_OR_RETURN(const bool resume, LeaderSays(cluster, flags.resume || restarted));
   ASSIGN_OR_RETURN(const JobSetup setup,
                    resume ? LoadToResume(options, folder, cluster) : JobSetup::Load(options, cluster));
-  RETURN_IF_ERROR(OnLeader(cluster, [&] { return Claim(folder, setup.file(), resume, overwrite); }));
+  RETURN_IF_ERROR(
+      OnLeader(cluster, [&] { return Claim(folder, options.path, setup.file(), resume, overwrite); }));
 
   RunContext run{setup, cluster, folder, time};
   const absl::StatusOr<Notes> notes = DescribeJob(setup);
@@ -173,7 +202,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   ASSIGN_OR_RETURN(run.trace, LeaderSays(cluster, flags.trace));
   ASSIGN_OR_RETURN(Program program,
                    setup.Compile(setup.Builder(/*with_evaluation=*/true).Trace(run.trace), cluster));
-  if (resume) RETURN_IF_ERROR(cluster.Agree(Restore(run, program)));
+  if (resume) RETURN_IF_ERROR(cluster.Agree(Restore(run, program, /*asked=*/!restarted)));
   if (resume && run.checkpoint.empty()) {
     ASSIGN_OR_RETURN(const bool finished, HasFinished(run));
     Say(cluster,
@@ -186,14 +215,19 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   RETURN_IF_ERROR(DescribeModel(run));
 
   // Only now, so that a job that is refused leaves nothing.
+  if (setup.saves_checkpoints()) RETURN_IF_ERROR(folder.CheckShared(cluster));
   config::Job filled = setup.file().job;
   filled.mutable_launch()->set_nproc_per_node(cluster.size());
   RETURN_IF_ERROR(OnLeader(cluster, [&] {
     if (overwrite) RETURN_IF_ERROR(folder.Clear());
     const bool evaluates_again =
         setup.EvaluatesAfter(run.done) || (setup.eval() && run.done == setup.steps());
-    return folder.Start(ToYaml(filled), flags.launches, run.done,
-                        /*keep_evaluation=*/run.done > 0 && !evaluates_again);
+    return folder.Start(
+        {.job_yaml = folder.IsJob(options.path) ? std::nullopt : std::optional(ToYaml(filled)),
+         .launches = {launches.begin(), launches.end()},
+         .done = run.done,
+         .keep_evaluation = run.done > 0 && !evaluates_again,
+         .trains = run.done < setup.steps()});
   }));
   folder.StartLog(cluster.rank());
   const std::string intent = absl::StrCat("training ", options.path, " for ", Plural(setup.steps(), "step"),

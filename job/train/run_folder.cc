@@ -6,12 +6,15 @@
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <random>
 #include <system_error>
+#include <thread>
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/checkpoint/archive.h"
+#include "job/cluster_state.h"
 #include "job/files/file_system.h"
 
 namespace sluice {
@@ -19,9 +22,11 @@ namespace {
 
 constexpr std::string_view kMetrics = "metrics.jsonl";
 constexpr std::string_view kModel = "model.safetensors";
+// Where the model of a finished run goes when that is extended.
+constexpr std::string_view kPreviousModel = "previous_model.safetensors";
 constexpr std::string_view kJob = "job.yaml";
 constexpr std::string_view kTrace = "trace.json";
-constexpr std::string_view kResults[] = {kMetrics, kModel, kJob, kTrace};
+constexpr std::string_view kResults[] = {kMetrics, kModel, kPreviousModel, kJob, kTrace};
 constexpr std::string_view kCheckpoints = "checkpoints";
 constexpr std::string_view kLaunches = "launch.txt";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
@@ -35,6 +40,20 @@ std::vector<std::string> Matching(const std::string& folder, const std::string& 
     if (fnmatch(pattern.c_str(), entry->path().filename().c_str(), 0) == 0) paths.push_back(entry->path());
   }
   return paths;
+}
+
+// A network file system remembers for a while that a name was missing, unless its folder is opened anew.
+bool Appears(const std::filesystem::path& file) {
+  constexpr double kPatienceSeconds = 3;
+  std::error_code error;
+  for (const Stopwatch waiting; !exists(file, error);) {
+    if (waiting.seconds() > kPatienceSeconds) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    std::filesystem::path folder;
+    for (const std::filesystem::path& name : absolute(file, error).parent_path())
+      const std::filesystem::directory_iterator opened(folder /= name, error);
+  }
+  return true;
 }
 
 absl::Status Replace(const std::string& path, std::string_view text) { return ReplaceFile(path, {&text, 1}); }
@@ -67,12 +86,50 @@ bool RunFolder::HasRun() const { return Has(kMetrics) || HasCheckpoint(); }
 bool RunFolder::HasJob() const { return Has(kJob); }
 bool RunFolder::HasModel() const { return Has(kModel); }
 
-bool RunFolder::IsOf(const std::vector<std::string>& launches) const {
+bool RunFolder::IsJob(const std::string& file) const {
+  std::error_code error;
+  return std::filesystem::equivalent(job_path(), file, error);
+}
+
+std::vector<std::string> RunFolder::Launches() const {
+  std::vector<std::string> launches;
   std::ifstream names(PathOf(kLaunches));
   for (std::string name; std::getline(names, name);) {
-    if (std::ranges::count(launches, name) > 0) return true;
+    if (!name.empty()) launches.push_back(name);
   }
-  return false;
+  return launches;
+}
+
+absl::Status RunFolder::CheckShared(const Cluster& cluster) const {
+  if (cluster.size() == 1) return absl::OkStatus();
+  std::string probe;
+  std::vector<std::filesystem::path> made;  // From the innermost.
+  std::error_code error;
+  absl::Status status;
+  if (cluster.rank() == 0) {
+    // The checkpoints' own folder may be a link to another disk.
+    probe = absl::StrCat(Has(kCheckpoints) ? kCheckpoints : ".", "/.probe-", std::random_device()());
+    for (std::filesystem::path folder = path_; !folder.empty() && !exists(folder, error) && !error;
+         folder = folder.parent_path()) {
+      made.push_back(folder);
+    }
+    status = FileSystem::Local().CreateFolder(PathOf(probe));
+  }
+  status = cluster.Agree(status.ok() ? status : Invalid(status.message()));
+  const absl::StatusOr<std::vector<std::string>> probes = StateOf(cluster).peers->AllGather(probe);
+  status.Update(probes.status());
+  if (status.ok()) {
+    status = cluster.Agree(
+        Appears(PathOf(probes->front()))
+            ? absl::OkStatus()
+            : Invalid("rank ", cluster.rank(), " does not see rank 0's folder at ", path_,
+                      ", but all ranks must share the folder to save checkpoints; give --out a folder that "
+                      "every node has mounted, or set checkpoint.keep to 0"));
+  }
+  if (cluster.rank() == 0) std::filesystem::remove(PathOf(probe), error);
+  // Each goes only if it is empty.
+  for (size_t i = 0; !status.ok() && i < made.size(); ++i) std::filesystem::remove(made[i], error);
+  return status;
 }
 
 absl::Status RunFolder::CheckUnused() const {
@@ -93,19 +150,23 @@ absl::Status RunFolder::CheckUnused() const {
 
 absl::Status RunFolder::CheckSurvives(const std::string& file) const {
   std::error_code error;
-  if (std::filesystem::is_directory(file, error)) return CheckSurvives(std::filesystem::path(file) / kModel);
+  const bool is_folder = std::filesystem::is_directory(file, error);
+  if (is_folder) RETURN_IF_ERROR(CheckSurvives(std::filesystem::path(file) / kModel));
+  const bool gives_checkpoint = is_folder && HasCheckpoint() &&
+                                (std::filesystem::equivalent(path_, file, error) ||
+                                 std::filesystem::equivalent(checkpoints_path(), file, error));
   const bool is_result = std::ranges::any_of(kResults, [&](std::string_view name) {
     return std::filesystem::equivalent(PathOf(name), file, error);
   });
   const bool in_checkpoint = std::ranges::any_of(Checkpoints(), [&](const std::string& checkpoint) {
     return std::filesystem::equivalent(checkpoint, std::filesystem::path(file).parent_path(), error);
   });
-  if (!is_result && !in_checkpoint) return absl::OkStatus();
+  if (!is_result && !in_checkpoint && !gives_checkpoint) return absl::OkStatus();
   return Invalid("the run would delete its own input, ", file, "; choose another folder with --out");
 }
 
 absl::Status RunFolder::Lock(bool must_be_new) {
-  if (locked()) return absl::OkStatus();
+  if (locked()) return metrics_->Ownership()();
   ASSIGN_OR_RETURN(metrics_, MetricsFile::Open(PathOf(kMetrics), must_be_new));
   return absl::OkStatus();
 }
@@ -119,7 +180,8 @@ absl::Status RunFolder::Clear() {
   FileSystem& files = FileSystem::Local();
   RETURN_IF_ERROR(files.CreateFolder(path_));
   RETURN_IF_ERROR(Lock(/*must_be_new=*/false));
-  for (const std::string_view name : {kModel, kTrace}) RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  for (const std::string_view name : {kModel, kPreviousModel, kTrace})
+    RETURN_IF_ERROR(files.Remove(PathOf(name)));
   std::error_code error;
   if (!std::filesystem::is_directory(checkpoints_path(), error)) return absl::OkStatus();
   // As for the save of a step after all others: the drafts go, and then every checkpoint before it.
@@ -130,8 +192,8 @@ absl::Status RunFolder::Clear() {
   return archive.Prune(kLastStep, /*keep=*/1, /*damaged=*/{});
 }
 
-absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::string>& launches,
-                              int64_t done, bool keep_evaluation) {
+absl::Status RunFolder::Start(const Beginning& beginning) {
+  const auto& [job_yaml, launches, done, keep_evaluation, trains] = beginning;
   FileSystem& files = FileSystem::Local();
   RETURN_IF_ERROR(files.CreateFolder(path_));
   // Only one of two runs that race for a new folder can create the file.
@@ -139,6 +201,7 @@ absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::
   // Before any file that makes the folder count as used, or a restart would be turned away from its own run.
   if (!launches.empty() || Has(kLaunches))
     RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
+  if (trains && HasModel()) RETURN_IF_ERROR(files.Rename(model_path(), PathOf(kPreviousModel)));
   RETURN_IF_ERROR(metrics_->KeepUpTo(done, keep_evaluation));
   // The drafts that ReplaceFile leaves when it is killed.
   for (const std::string_view name : {kModel, kJob, kTrace, kLaunches}) {
@@ -146,12 +209,17 @@ absl::Status RunFolder::Start(std::string_view job_yaml, const std::vector<std::
       RETURN_IF_ERROR(files.Remove(draft));
   }
   RETURN_IF_ERROR(files.CreateFolder(PathOf(kLogs)));
-  RETURN_IF_ERROR(Replace(job_path(), job_yaml));
+  if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));
   ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
   return absl::OkStatus();
 }
 
 absl::Status RunFolder::Record(std::string_view row) {
+  constexpr double kSecondsBetweenChecks = 1;
+  if (since_check_.seconds() > kSecondsBetweenChecks) {
+    since_check_ = {};
+    RETURN_IF_ERROR(metrics_->Ownership()());
+  }
   RETURN_IF_ERROR(metrics_->Append(row));
   return events_->Append(row);
 }
@@ -163,10 +231,9 @@ void RunFolder::StartLog(int rank) const {
   google::SetLogDestination(google::GLOG_INFO, absl::StrCat(PathOf(kLogs), "/", name, ".log.").c_str());
 }
 
-absl::Status RunFolder::SaveModel(const Tensors& weights) const {
-  return SaveSafetensors(model_path(), weights, model_metadata_);
+absl::Status RunFolder::SaveTrace(std::string_view json) const {
+  RETURN_IF_ERROR(metrics_->Ownership()());
+  return Replace(PathOf(kTrace), json);
 }
-
-absl::Status RunFolder::SaveTrace(std::string_view json) const { return Replace(PathOf(kTrace), json); }
 
 }  // namespace sluice

@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/tensor.h"
-#include "job/files/safetensors_file.h"
+#include "job/cluster.h"
 #include "job/observe/event_file.h"
 #include "job/train/metrics_file.h"
+#include "job/train/report.h"
 
 namespace sluice {
 
-// Only rank 0 calls anything but StartLog and the paths.
+// Only rank 0 calls anything but CheckShared, StartLog and the paths.
 class RunFolder {
  public:
   explicit RunFolder(std::string path) : path_(std::move(path)) {}
@@ -32,20 +32,28 @@ class RunFolder {
   bool HasJob() const;
   bool HasModel() const;
   bool HasCheckpoint() const { return !Checkpoints().empty(); }
-  // Whether that run belongs to one of these launches.
-  bool IsOf(const std::vector<std::string>& launches) const;
+  // Those that the run belongs to.
+  std::vector<std::string> Launches() const;
+  bool IsJob(const std::string& file) const;
+  // Every rank calls it, and gets the same error, which leaves nothing behind.
+  absl::Status CheckShared(const Cluster& cluster) const;
   // Refuses a folder that holds any of a run's files.
   absl::Status CheckUnused() const;
-  // Refuses a file that a run would delete or replace, or a folder whose model.safetensors is one.
+  // Refuses a file that a run would delete or replace, or a folder whose weights are such files.
   absl::Status CheckSurvives(const std::string& file) const;
   // Keeps other runs out, if one has been here. Otherwise Start does, so that a refused job leaves nothing.
   absl::Status LockIfUsed();
 
   // Deletes an earlier run's files, and no others.
   absl::Status Clear();
-  // Makes the folder that of a run which has `done` steps behind it.
-  absl::Status Start(std::string_view job_yaml, const std::vector<std::string>& launches, int64_t done,
-                     bool keep_evaluation);
+  struct Beginning {
+    std::optional<std::string> job_yaml;  // Without it, the one that is there stays.
+    std::vector<std::string> launches;
+    int64_t done = 0;  // The steps behind the run.
+    bool keep_evaluation = false;
+    bool trains = false;  // Then a model that is there is no longer the run's.
+  };
+  absl::Status Start(const Beginning& beginning);
   // Sends this process's glog messages to logs/.
   void StartLog(int rank) const;
 
@@ -54,9 +62,6 @@ class RunFolder {
   // While the folder is locked.
   MetricsFile& metrics() { return *metrics_; }
   bool locked() const { return metrics_.has_value(); }
-  // What the saved model says about itself.
-  void set_model_metadata(Metadata metadata) { model_metadata_ = std::move(metadata); }
-  absl::Status SaveModel(const Tensors& weights) const;
   absl::Status SaveTrace(std::string_view json) const;
 
  private:
@@ -68,7 +73,7 @@ class RunFolder {
   std::string path_;
   std::optional<MetricsFile> metrics_;
   std::optional<EventFile> events_;
-  Metadata model_metadata_;
+  Stopwatch since_check_;  // That the folder is still this run's.
 };
 
 }  // namespace sluice

@@ -34,6 +34,10 @@ double WarmMedian(const std::vector<double>& laps) {
 
 absl::Status NothingToTime() { return Invalid("must be at least 1 for there to be anything to time"); }
 
+absl::Status NotWorthTiming(std::string_view symptom) {
+  return absl::OutOfRangeError(absl::StrCat(symptom, ", so the times would not be those of a working job"));
+}
+
 void PrintTiming(const Timing& timing, double samples_per_step) {
   Print(JsonLine()
             .Add("step_ms", static_cast<float>(timing.step_ms))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,6 +22,8 @@ double WarmMedian(const std::vector<double>& laps);
 
 // The error for a job of no steps.
 absl::Status NothingToTime();
+// The error for numbers that are not finite, with which kernels may run at another speed.
+absl::Status NotWorthTiming(std::string_view symptom);
 
 // The line of JSON that ends the output.
 void PrintTiming(const Timing& timing, double samples_per_step);

@@ -1,6 +1,7 @@
 #include "job/train/trainer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -10,8 +11,11 @@
 #include "glog/logging.h"
 #include "job/train/data_wait.h"
 #include "job/train/divergence.h"
+#include "job/train/evaluation.h"
 #include "job/train/interruption.h"
 #include "job/train/report.h"
+#include "job/train/save_clock.h"
+#include "job/train/saved_model.h"
 #include "job/train/skipped_images.h"
 
 namespace sluice {
@@ -19,43 +23,6 @@ namespace {
 
 // To find where a NaN began, the steps since the last checkpoint are run again if that takes no longer.
 constexpr double kReplaySeconds = 60;
-
-// Sums over batches, so that the result does not depend on how the samples were cut.
-class Evaluation {
- public:
-  void Add(int64_t rows, const Tensors& outputs) {
-    const bool classifies = outputs.contains(kCorrect);
-    const double count = classifies ? outputs.at(kCount).At(0) : static_cast<double>(rows);
-    count_ += count;
-    loss_ += outputs.at(kLoss).At(0) * count;
-    if (classifies) correct_ = correct_.value_or(0) + outputs.at(kCorrect).At(0);
-  }
-
-  void AddSkipped(int64_t samples) { skipped_ = skipped_.value_or(0) + samples; }
-
-  std::string Row(int64_t step) const {
-    JsonLine row;
-    row.Add("step", step).Add("eval_loss", loss_ / count_);
-    if (correct_) row.Add("accuracy", *correct_ / count_);
-    row.Add("count", static_cast<int64_t>(count_));
-    if (skipped_) row.Add("skipped", *skipped_);
-    return row.Finish();
-  }
-
-  std::string Summary() const {
-    if (count_ == 0) return "every evaluation target is ignored";
-    std::string loss = absl::StrFormat("evaluation loss %.4f", loss_ / count_);
-    if (!correct_) return loss;
-    return absl::StrFormat("accuracy %.2f%% (%.0f of %.0f), %s", 100 * *correct_ / count_, *correct_, count_,
-                           loss);
-  }
-
- private:
-  double count_ = 0;
-  double loss_ = 0;
-  std::optional<double> correct_;
-  std::optional<int64_t> skipped_;
-};
 
 std::string RemedyForWaiting(const Dataset& data) {
   if (data.photos() == nullptr) return "";
@@ -72,6 +39,7 @@ class Trainer {
         setup_(run.setup),
         leads_(run.cluster.rank() == 0),
         step_(run.done),
+        finished_step_(run.done),
         checkpoint_step_(run.done),
         newest_checkpoint_(run.checkpoint),
         progress_(run.done, setup_.steps(), RemedyForWaiting(setup_.train())),
@@ -80,7 +48,9 @@ class Trainer {
         program_(std::move(program)) {}
 
   absl::Status Run() {
-    if (const absl::Status status = TrainAndSave(); !status.ok()) {
+    absl::Status status = TrainAndSave();
+    if (absl::IsCancelled(status)) status = SaveAfterBadData();
+    if (!status.ok()) {
       run_.cluster.Fail(status);
       program_.reset();
       return {status.code(), absl::StrCat(status.message(), MentionCheckpoint())};
@@ -100,10 +70,10 @@ class Trainer {
     for (const std::string& notice : setup_.DataNotices()) Say(notice);
     for (const std::string& notice : program_->notices()) Say(notice);
     run_.time.Charge(TimeAccount::kSetUp);
-    const Stopwatch clock;
+    clock_ = {};
     RETURN_IF_ERROR(RunSteps());
     RETURN_IF_ERROR(Settle());
-    seconds_ = clock.seconds();
+    seconds_ = clock_.seconds();
     bool finished = false;
     if (step_ == setup_.steps()) {
       ASSIGN_OR_RETURN(finished, Conclude());
@@ -115,8 +85,46 @@ class Trainer {
     if (watch_.diverged()) return absl::OkStatus();
     RETURN_IF_ERROR(SaveTrace());
     SumUp(absl::StrCat("interrupted after step ", step_, "; ", DescribeLoss(), MentionCheckpoint(),
-                       "; continue with --resume"));
+                       setup_.saves_checkpoints() ? "; continue with --resume"
+                                                  : "; nothing was saved, since checkpoint.keep is 0"));
     return absl::OkStatus();
+  }
+
+  // No rank has run the step that met the data, and all know it. Returns what was wrong.
+  absl::Status SaveAfterBadData() {
+    if (const absl::Status status = program_->Wait(); !absl::IsCancelled(status)) RETURN_IF_ERROR(status);
+    step_ = finished_step_;
+    RETURN_IF_ERROR(Save());
+    RETURN_IF_ERROR(Settle());
+    // The failure that follows would end a rank that has not got this far.
+    return run_.cluster.Agree(bad_data_);
+  }
+
+  StepRequest RequestOf(const Dataset& data, int64_t step) {
+    StepRequest request = data.Request(step);
+    if (setup_.saves_checkpoints() && data.reads_files())
+      request.withdrawn = [this](const absl::Status& cause) { bad_data_ = cause; };
+    return request;
+  }
+
+  // Whether the next step may begin. Saves first, if rank 0's clock says so.
+  absl::StatusOr<bool> PassGate() {
+    const bool by_clock = setup_.saves_checkpoints() && !setup_.file().job.checkpoint().has_every();
+    if (leads_ && by_clock && clock_.seconds() >= next_save_seconds_) {
+      next_save_seconds_ = HUGE_VAL;  // Until this one is done.
+      interruption_.RequestPause();
+    }
+    Interruption::Verdict verdict{};
+    while ((verdict = interruption_.Begin()) == Interruption::Verdict::kPause) {
+      RETURN_IF_ERROR(Save());
+      if (!saving_step_) PlanNextSave(/*save_seconds=*/0);
+    }
+    return verdict == Interruption::Verdict::kGo;
+  }
+
+  void PlanNextSave(double save_seconds) {
+    const double now = clock_.seconds();
+    next_save_seconds_ = now + SecondsBetweenSaves(now, save_seconds);
   }
 
   absl::Status RunSteps() {
@@ -128,10 +136,12 @@ class Trainer {
         ASSIGN_OR_RETURN(const bool evaluated, Evaluate());
         if (evaluated) Say(absl::StrCat("after step ", step_, ": ", evaluation_.Summary()));
       }
-      if (!interruption_.Begin()) break;
-      StepRequest request = setup_.train().Request(step_++);
+      ASSIGN_OR_RETURN(const bool goes_on, PassGate());
+      if (!goes_on) break;
+      StepRequest request = RequestOf(setup_.train(), step_++);
       request.consume = [this, step = step_, rows = request.batch,
                          wait = DataWait(request)](const Tensors& outputs) {
+        finished_step_ = step;
         watch_.See(step, outputs);
         if (watch_.diverged()) interruption_.Request();
         return leads_ ? RecordStep(step, rows, wait, outputs) : absl::OkStatus();
@@ -143,11 +153,12 @@ class Trainer {
 
   // What follows the last step. False if that was cut short.
   absl::StatusOr<bool> Conclude() {
+    watch_.SeeEnd(step_);
     // A run with an earlier checkpoint would otherwise seem not to have finished.
-    if (setup_.file().job.has_checkpoint() || run_.done > 0) RETURN_IF_ERROR(Save());
+    RETURN_IF_ERROR(Save(/*even_if_off=*/run_.done > 0));
     RETURN_IF_ERROR(Settle());
     // Before the last evaluation, whose failure must not cost the weights.
-    RETURN_IF_ERROR(SaveModel());
+    RETURN_IF_ERROR(WriteModel());
     if (watch_.diverged()) return false;
     std::string summary = step_ == run_.done && step_ > 0 ? "no steps were left" : DescribeLoss();
     if (setup_.eval()) {
@@ -157,8 +168,13 @@ class Trainer {
     }
     RETURN_IF_ERROR(SaveTrace());
     SumUp(absl::StrCat("trained ", Plural(step_ - run_.done, "step"), " in ", FormatSeconds(seconds_), ": ",
-                       summary, skipped_.Summary()));
+                       summary, skipped_.Summary(), DescribeSkippedSteps()));
     return true;
+  }
+
+  std::string DescribeSkippedSteps() const {
+    const int64_t skipped = step_ - watch_.updates().value_or(step_);
+    return skipped > 0 ? absl::StrCat("; f16 skipped ", skipped, " of the run's ", step_, " steps") : "";
   }
 
   std::string DescribeLoss() const {
@@ -172,17 +188,20 @@ class Trainer {
   }
 
   // Starts to save a checkpoint, if there is anything new and sound to save.
-  absl::Status Save() {
+  absl::Status Save(bool even_if_off = false) {
+    if (!setup_.saves_checkpoints() && !even_if_off) return absl::OkStatus();
     RETURN_IF_ERROR(Settle());
     if (step_ == checkpoint_step_ || watch_.diverged()) return absl::OkStatus();
     // No checkpoint may survive a power cut that its rows do not.
     if (leads_) RETURN_IF_ERROR(run_.folder.metrics().Sync());
-    SaveOptions options{.keep = setup_.file().job.checkpoint().keep(), .notes = run_.notes};
+    SaveOptions options{.keep = std::max(setup_.file().job.checkpoint().keep(), 1), .notes = run_.notes};
+    if (leads_) options.check_folder = run_.folder.metrics().Ownership();
     options.drop_if_not_finite = true;
-    options.saved = [this](const std::string& path) {
+    options.saved = [this, saving = Stopwatch()](const std::string& path) {
       LOG(INFO) << "saved " << path;
       newest_checkpoint_ = path;
       saved_ = true;
+      PlanNextSave(saving.seconds());
     };
     saving_step_ = step_;
     RETURN_IF_ERROR(program_->Save(run_.folder.checkpoints_path(), options));
@@ -206,12 +225,10 @@ class Trainer {
     return absl::OkStatus();
   }
 
-  absl::Status SaveModel() {
+  absl::Status WriteModel() {
     if (watch_.diverged()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const Tensors weights, program_->Weights(/*only_rank=*/0));
-    ASSIGN_OR_RETURN(const bool finite, LeaderSays(run_.cluster, step_ == 0 || AreSound(weights, setup_)));
-    if (!finite) watch_.SeeBrokenWeights(step_);
-    if (finite && leads_) RETURN_IF_ERROR(run_.folder.SaveModel(setup_.model().AsSaved(weights)));
+    ASSIGN_OR_RETURN(const bool sound, SaveModel(run_, *program_, /*must_be_sound=*/step_ > 0));
+    if (!sound) watch_.SeeBrokenWeights(step_);
     run_.time.Charge(TimeAccount::kSaving);
     return absl::OkStatus();
   }
@@ -252,20 +269,25 @@ class Trainer {
     const Dataset& data = *setup_.eval();
     evaluation_ = {};
     for (int64_t batch = 0; batch < data.batches().per_epoch(); ++batch) {
-      if (!interruption_.Begin()) return false;
-      StepRequest request = data.Request(batch);
+      ASSIGN_OR_RETURN(const bool goes_on, PassGate());
+      if (!goes_on) return false;
+      StepRequest request = RequestOf(data, batch);
       request.consume = [this, &data, batch, rows = request.batch](const Tensors& outputs) -> absl::Status {
         run_.time.Charge(TimeAccount::kEvaluation);
         evaluation_.Add(rows, outputs);
         if (!leads_ || !outputs.contains(kTargetsSeen)) return absl::OkStatus();
-        ASSIGN_OR_RETURN(const int64_t skipped, skipped_.See(data, batch, outputs.at(kTargetsSeen)));
-        evaluation_.AddSkipped(skipped);
+        const absl::StatusOr<int64_t> skipped = skipped_.See(data, batch, outputs.at(kTargetsSeen));
+        evaluation_.AddSkipped(skipped.value_or(0));
+        nothing_readable_.Update(skipped.status());
         return absl::OkStatus();
       };
       RETURN_IF_ERROR(program_->Submit(std::move(request)));
     }
     RETURN_IF_ERROR(program_->Wait());
     if (saving_step_) run_.time.Charge(TimeAccount::kSaving);  // That waited for the checkpoint too.
+    bad_data_ = run_.cluster.Agree(nothing_readable_);
+    RETURN_IF_ERROR(run_.cluster.status());
+    if (!bad_data_.ok()) return absl::CancelledError();
     if (leads_) RETURN_IF_ERROR(run_.folder.Record(evaluation_.Row(step_)));
     step_clock_ = {};
     return true;
@@ -309,7 +331,12 @@ class Trainer {
   const JobSetup& setup_;
   bool leads_;
   int64_t step_;  // The last that was begun.
+  int64_t finished_step_;
   int64_t checkpoint_step_;
+  Stopwatch clock_;
+  std::atomic<double> next_save_seconds_ = SecondsBetweenSaves(0, 0);  // By that clock, on rank 0.
+  absl::Status bad_data_;
+  absl::Status nothing_readable_;  // In an evaluation, on rank 0.
   std::optional<int64_t> saving_step_;
   bool saved_ = false;
   std::string newest_checkpoint_;

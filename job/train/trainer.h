@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "job/cluster.h"
+#include "job/files/safetensors_file.h"
 #include "job/program.h"
 #include "job/train/job_setup.h"
 #include "job/train/run_folder.h"
@@ -20,12 +21,13 @@ struct RunContext {
   TimeAccount& time;
   bool trace = false;
   Notes notes;  // For its checkpoints.
+  Metadata model_metadata;
   // The steps that the program has behind it, and the checkpoint that they are from.
   int64_t done = 0;
   std::string checkpoint;
 };
 
-// Every rank calls it. Ends when the job does, or diverges, or is interrupted.
+// Every rank calls it. Ends when the job does, or diverges, or meets bad data, or is interrupted.
 absl::Status Train(const RunContext& run, Program program);
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <random>
+#include <regex>
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
@@ -12,6 +13,13 @@
 #include "test/comm/child_process.h"
 
 namespace sluice {
+namespace {
+
+std::string RowsWithoutTimes(const std::string& folder) {
+  return std::regex_replace(ReadBytes(folder + "/metrics.jsonl"), std::regex(R"("step_ms": [^}]*)"), "");
+}
+
+}  // namespace
 
 void CliTest::SetUp() {
   ScratchTest::SetUp();
@@ -46,6 +54,16 @@ Words RunWords(const std::string& out, int ranks, const Words& overrides) {
   for (const std::string& change : overrides)
     words.push_back(change.starts_with("--") ? change : "--set=" + change);
   return words;
+}
+
+Words Plus(Words words, const Words& more) {
+  words.insert(words.end(), more.begin(), more.end());
+  return words;
+}
+
+void ExpectSameRun(const std::string& folder, const std::string& undisturbed) {
+  EXPECT_EQ(RowsWithoutTimes(folder), RowsWithoutTimes(undisturbed));
+  EXPECT_TRUE(ReadBytes(folder + "/model.safetensors") == ReadBytes(undisturbed + "/model.safetensors"));
 }
 
 std::array<pid_t, 2> TwoRanksOf(pid_t launcher) {

@@ -46,6 +46,9 @@ steps: 3
 
 // To run job.yaml into the folder `out`. Each override is KEY=VALUE, or a flag.
 Words RunWords(const std::string& out, int ranks, const Words& overrides = {});
+Words Plus(Words words, const Words& more);
+// Their rows, times apart, and their models must have the same bits.
+void ExpectSameRun(const std::string& folder, const std::string& undisturbed);
 std::array<pid_t, 2> TwoRanksOf(pid_t launcher);
 
 // Four random features and one of three classes for each sample.

@@ -27,8 +27,8 @@ TEST_F(CommandsTest, ARunLeavesItsFilesAndItsJobRunsAgain) {
                                   "--node_rank=0", "--master-addr", "127.0.0.1", "--set=seed=7"});
   ASSERT_EQ(outcome.status, 0) << outcome.output;
   EXPECT_TRUE(Mentions(outcome.output, {"2 ranks", "\nstep 3/3  loss ", "samples/s", " left\n"}));
-  EXPECT_EQ(FilesOfRun("runs/job"), (Words{"events.out.tfevents", "job.yaml", "logs", "metrics.jsonl",
-                                           "model.safetensors", "trace.json"}));
+  EXPECT_EQ(FilesOfRun("runs/job"), (Words{"checkpoints", "events.out.tfevents", "job.yaml", "logs",
+                                           "metrics.jsonl", "model.safetensors", "trace.json"}));
   EXPECT_TRUE(Mentions(ReadBytes("runs/job/logs/rank0.INFO"), {"trained 3 steps"}));
   EXPECT_TRUE(Mentions(ReadBytes("runs/job/logs/rank1.INFO"), {"rank 1"}));
   EXPECT_TRUE(Mentions(ReadBytes("runs/job/trace.json"), {"traceEvents", "load", "compute"}));

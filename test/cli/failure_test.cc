@@ -58,7 +58,7 @@ TEST_F(FailureTest, ASignalToAnyProcessSavesOneStep) {
   constexpr int kLauncher = -1;
   int64_t step = 0;
   for (const auto& [target, signal] : {std::pair(kLauncher, SIGTERM), std::pair(kLauncher, SIGUSR1),
-                                       std::pair(0, SIGUSR1), std::pair(1, SIGTERM)}) {
+                                       std::pair(0, SIGHUP), std::pair(1, SIGINT)}) {
     ChildProcess run(Command(RunWords("out", 2, {"--resume", "steps=1e9", "checkpoint.keep=1"})));
     ASSERT_TRUE(run.AwaitOutput(absl::StrCat("step ", step + 1, "/"))) << run.output();
     kill(target == kLauncher ? run.pid() : TwoRanksOf(run.pid()).at(target), signal);
@@ -149,22 +149,45 @@ TEST_F(FailureTest, F16MaySkipStepsButNotAllOfThem) {
       Mentions(Diverge(1, {"precision=f16", "data.batch=800"}), {"f16 has skipped", "the op ", "gave inf"}));
 }
 
-TEST_F(FailureTest, F16StopsWhenItResumesAtTheLeastScale) {
-  // The ReLU hides the -inf from the loss, but not from the first weight's gradient.
-  Save("train.st", {{"input", Tensor::Of<float>({1, 1}, {-1e6})}, {"target", Tensor(DType::kI64, {1})}});
-  Words job = {"model.mlp.widths=[1, 1, 3]", "data.batch=1", "precision=f16", "checkpoint.keep=1", "steps=0"};
-  Train("start", 1, job);
-  const Tensors weights = WeightsOf("start");
-  weights.at("0.weight").values<float>()[0] = 1;
-  Save("positive.st", weights);
-  job.insert(job.end(), {"model.weights=positive.st", "steps=35"});
-  Train("out", 1, job);
-  EXPECT_TRUE(std::isfinite(Metric("out", "loss").back()));
+// With one sample, the output's gradient is 2 * (output - target) times the scale, and f16 ends at 65504. So
+// a target of 5e8 overflows at each of the 30 scales from 2^16 to 2^-13, and not at the least, 2^-14.
+TEST_F(FailureTest, F16CountsItsSkippedStepsAndFailsWithoutAnUpdate) {
+  const auto run = [&](float target, const Words& more) {
+    Save("train.st",
+         {{"input", Tensor::Of<float>({1, 1}, {1})}, {"target", Tensor::Of<float>({1, 1}, {target})}});
+    return Sluice(RunWords("out", 1,
+                           Plus({"model.mlp.widths=[1, 1]", "loss=mse", "data.batch=1", "precision=f16",
+                                 "optimizer={sgd: {lr: 1e-12}}", "checkpoint.every=20"},
+                                more)));
+  };
+  const Outcome never = run(5e8, {"steps=30"});
+  EXPECT_EQ(never.status, 1);
+  EXPECT_TRUE(Mentions(never.output, {"f16 has skipped all 30 steps"}));
+  EXPECT_FALSE(std::filesystem::exists("out/model.safetensors"));
+
+  const Outcome healthy = run(5e8, {"steps=100", "--resume"});
+  EXPECT_EQ(healthy.status, 0) << healthy.output;
+  EXPECT_TRUE(Mentions(healthy.output, {"trained 80 steps", "f16 skipped 30 of the run's 100 steps"}));
   EXPECT_NEAR(Metric("out", "loss_scale").back(), 0x1p-14, 1e-9);
-  job.insert(job.end(), {"--resume", "steps=100"});
-  const Outcome outcome = Sluice(RunWords("out", 1, job));
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_TRUE(Mentions(outcome.output, {"training diverged", "least loss scale"}));
+
+  const Outcome stuck = run(5e9, {"steps=200", "--resume"});
+  EXPECT_EQ(stuck.status, 1);
+  EXPECT_TRUE(Mentions(stuck.output, {"training diverged: f16 has skipped the 40 steps up to step 14"}));
+}
+
+TEST_F(FailureTest, BenchTimesNoNan) {
+  const auto expect_failure = [&](const Words& flags, std::string_view cause) {
+    const Outcome outcome = Sluice(Plus({"bench", "job.yaml"}, flags));
+    EXPECT_EQ(outcome.status, 1);
+    EXPECT_TRUE(Mentions(outcome.output, {cause}));
+    EXPECT_FALSE(Mentions(outcome.output, {"step_ms"}));
+  };
+  expect_failure({"--set=optimizer.sgd.lr=1e30", "--nproc-per-node=2"}, "the loss is ");
+  Train("start", 1, {"steps=0"});
+  const Tensors weights = WeightsOf("start");
+  weights.at("2.bias").values<float>()[0] = NAN;
+  Save("nan.st", weights);
+  expect_failure({"--infer", "--set=model.weights=nan.st"}, "holds NaN");
 }
 
 TEST_F(FailureTest, AWeightOfMinusInfinityMakesNoModel) {
@@ -177,7 +200,7 @@ TEST_F(FailureTest, AWeightOfMinusInfinityMakesNoModel) {
 }
 
 TEST_F(FailureTest, AStoppedRankIsNamedWithTheCollective) {
-  ChildProcess run(Command(RunWords("out", 2, {"steps=1e9", "timeout=2"})));
+  ChildProcess run(Command(RunWords("out", 2, {"steps=1e9", "timeout=2", "data.train.synthetic={}"})));
   ASSERT_TRUE(run.AwaitOutput("step 1/")) << run.output();
   const pid_t leader = TwoRanksOf(run.pid())[0];
   ASSERT_GT(leader, 0);
@@ -192,6 +215,9 @@ TEST_F(FailureTest, AStoppedRankIsNamedWithTheCollective) {
 TEST_F(FailureTest, RanksWithDifferentJobsRefuseButPathsMayDiffer) {
   WriteSamples("more.st", 22);
   WriteSamples("copy.st", 21);
+  const Tensors late = LoadSafetensors("copy.st").value();
+  late.at("input").values<float>().back() += 1;
+  Save("late.st", late);
   const auto with_second_rank = [&](const std::string& change) {
     return Sluice({"launch", "--nproc-per-node=2", "--", "/bin/sh", "-c",
                    R"([ "$RANK" = 0 ] && set -- seed=0; exec "$0" run job.yaml --set "$1")",
@@ -200,6 +226,7 @@ TEST_F(FailureTest, RanksWithDifferentJobsRefuseButPathsMayDiffer) {
   const std::pair<std::string, std::string_view> cases[] = {
       {"model.mlp.widths=[4, 6, 3]", "model.mlp.widths is [4, 5, 3] on rank 0 and [4, 6, 3] on rank 1"},
       {"optimizer.sgd.lr=0.2", "optimizer.sgd.lr is 0.1 on rank 0 and 0.2 on rank 1"},
+      {"data.train.tensors.path=late.st", "data.train.contents is hash "},
       {"data.train.tensors.path=more.st", "data.train.samples is 21 on rank 0 and 22 on rank 1"}};
   for (const auto& [change, cause] : cases) {
     const Outcome outcome = with_second_rank(change);

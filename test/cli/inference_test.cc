@@ -1,5 +1,8 @@
 // `sluice infer` and `sluice bench --infer` with job files. test/job/onnx covers the importer.
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <filesystem>
 
 #include "job/files/safetensors.h"
 #include "test/cli/cli_fixture.h"
@@ -66,6 +69,42 @@ TEST_F(InferenceTest, RefusesWrongInputsAndWritesNothing) {
     EXPECT_TRUE(Mentions(outcome.output, {message}));
   }
   EXPECT_FALSE(LoadSafetensors("out.st").ok());
+}
+
+TEST_F(InferenceTest, TheOutputReplacesNoInputPipeOrDevice) {
+  Save("in.st", {{"input", Tensor::Of<float>({1, 2}, {5, 1})}});
+  std::filesystem::create_symlink("weights.st", "link.st");
+  ASSERT_EQ(mkfifo("pipe", 0600), 0);
+  const auto infer = [&](const std::string& output) {
+    return Sluice({"infer", "model.yaml", "--input=in.st", "--set=data.train.tensors.path=train.st",
+                   "--output", output});
+  };
+  for (const char* path : {"weights.st", "./in.st", "link.st", "model.yaml", "train.st"}) {
+    const std::string before = ReadBytes(path);
+    EXPECT_TRUE(Mentions(infer(path).output, {"--output would replace "})) << path;
+    EXPECT_EQ(ReadBytes(path), before);
+  }
+  EXPECT_TRUE(Mentions(infer("pipe").output, {"is a pipe or device"}));
+  EXPECT_TRUE(Refuses(SaveSafetensors("pipe", {}), {"is a pipe or device"}));
+  EXPECT_TRUE(std::filesystem::is_fifo("pipe"));
+
+  std::filesystem::create_symlink(WriteBytes("out.st", "old"), "latest.st");
+  ASSERT_EQ(infer("latest.st").status, 0);
+  EXPECT_EQ(Output(), std::vector<float>{12.5});
+}
+
+TEST_F(InferenceTest, AFileLargerThanTheMemoryLimitIsServedInPieces) {
+  constexpr int64_t kRows = 100'003;
+  const Tensor input(DType::kF32, {kRows, 2});
+  std::vector<float> expected(kRows);
+  for (int64_t row = 0; row < kRows; ++row) {
+    input.values<float>()[2 * row] = static_cast<float>(row);
+    expected[row] = static_cast<float>(row) * 3 + 0.5F;
+  }
+  WriteBytes("small.yaml", ReadBytes("model.yaml") + "parallel: {memory_limit: 100KiB}\n");
+  const Outcome outcome = Infer({{"input", input}}, "small.yaml");
+  ASSERT_EQ(outcome.status, 0) << outcome.output;
+  EXPECT_TRUE(Output() == expected);
 }
 
 TEST_F(InferenceTest, SaysWhenTheModelIsUntrained) {

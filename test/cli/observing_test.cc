@@ -250,7 +250,7 @@ TEST_F(ObservingTest, APageThatCannotBeWrittenIsAnError) {
     return Command({"plan", "job.yaml", "--html"})();
   });
   EXPECT_EQ(plan.Wait(), 1);
-  EXPECT_TRUE(Mentions(plan.output(), {"cannot write the page"}));
+  EXPECT_TRUE(Mentions(plan.output(), {"cannot write to stdout"}));
 }
 
 }  // namespace

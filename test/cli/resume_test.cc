@@ -13,20 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Words Plus(Words words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-  return words;
-}
-
-std::string RowsWithoutTimes(const std::string& folder) {
-  return std::regex_replace(ReadBytes(folder + "/metrics.jsonl"), std::regex(R"("step_ms": [^}]*)"), "");
-}
-
-void ExpectSameRun(const std::string& folder, const std::string& undisturbed) {
-  EXPECT_EQ(RowsWithoutTimes(folder), RowsWithoutTimes(undisturbed));
-  EXPECT_TRUE(ReadBytes(folder + "/model.safetensors") == ReadBytes(undisturbed + "/model.safetensors"));
-}
-
 // A Protobuf field of under 128 bytes.
 std::string Field(int number, const std::string& bytes) {
   return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
@@ -151,19 +137,19 @@ TEST_F(ResumeTest, WithoutACheckpointItStartsFromNothing) {
 }
 
 TEST_F(ResumeTest, AFinishedRunComesToNoHarm) {
-  for (const Words& saves : {Words{"checkpoint.every=2"}, Words{}}) {
+  for (const Words& saves : {Words{}, Words{"checkpoint.keep=0"}}) {
     const Words job = Plus(saves, {"data.eval.tensors.path=train.st"});
     Train("out", 1, Plus(job, {"--overwrite"}));
     const std::string results = ReadBytes("out/metrics.jsonl") + ReadBytes("out/model.safetensors");
     EXPECT_TRUE(Mentions(Train("out", 1, Plus(job, {"--resume"})).output,
-                         {saves.empty() ? "has finished already" : "trained 0 steps"}));
+                         {saves.empty() ? "trained 0 steps" : "has finished already"}));
     EXPECT_EQ(ReadBytes("out/metrics.jsonl") + ReadBytes("out/model.safetensors"), results);
   }
   EXPECT_TRUE(RefusesResume({"steps=5"}, {"steps has changed from 3 to 5", "left no checkpoint"}));
 }
 
 TEST_F(ResumeTest, AModelWithoutACheckpointIsNeverReplaced) {
-  Train("out", 1, {"epochs=1"});
+  Train("out", 1, {"epochs=1", "checkpoint.keep=0"});
   WriteSamples("more.st", 40);
   EXPECT_TRUE(RefusesResume({"epochs=1", "data.train.tensors.path=more.st"}, {"at step 5", "no checkpoint"}));
   EXPECT_TRUE(RefusesResume({"epochs=1", "data.eval.tensors.path=more.st"}, {"evaluation", "no checkpoint"}));

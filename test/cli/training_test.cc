@@ -171,7 +171,9 @@ TEST_F(TrainingTest, AShortRunThatDivergesLeavesValidJsonAndNoModel) {
   EXPECT_TRUE(std::isnan(Metric("out", "loss").at(3)));
   EXPECT_TRUE(
       Mentions(outcome.output, {"warning: the loss is inf at step 2", "; in step 2, the op ", "gave inf"}));
-  EXPECT_EQ(FilesOfRun("out"), (Words{"events.out.tfevents", "job.yaml", "logs", "metrics.jsonl"}));
+  EXPECT_EQ(FilesOfRun("out"),
+            (Words{"checkpoints", "events.out.tfevents", "job.yaml", "logs", "metrics.jsonl"}));
+  EXPECT_EQ(ListFolder("out/checkpoints"), Words());
 }
 
 TEST_F(TrainingTest, SyntheticDataIsOneBatchThatTheModelLearns) {

@@ -182,7 +182,7 @@ A JOB is a YAML or JSON file: see examples/ and docs/job_files.md.
 In a checkout, ./sluice install PREFIX installs the command, the library and the manual.
 
 Exit status: 0 done; 2 the job, a file or the arguments are wrong; 1 failed while running;
-128 + signal after a signal. SIGTERM or SIGUSR1 makes a run save first.)";
+128 + signal after a signal. A run saves first on SIGHUP, SIGINT, SIGTERM and SIGUSR1.)";
 }
 
 std::string Help(const Verb& verb) {

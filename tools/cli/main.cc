@@ -2,10 +2,8 @@
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <climits>
 #include <cstdio>
-#include <cstring>
 #include <new>
 #include <string>
 #include <vector>
@@ -41,8 +39,8 @@ absl::StatusOr<std::string> OwnPath() {
 }
 
 absl::Status PrintLine(const std::string& text) {
-  if (std::puts(text.c_str()) >= 0 && std::fflush(stdout) == 0) return absl::OkStatus();
-  return Failed("cannot write to stdout: ", std::strerror(errno));
+  std::puts(text.c_str());
+  return CheckPrinted(absl::OkStatus());
 }
 
 absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
@@ -56,15 +54,15 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kSchema:
       return Report(PrintLine(JobJsonSchema()));
     case Command::kPlan:
-      if (arguments.html) return Report(DrawPlan(arguments.job, arguments.ranks));
-      return Report(PlanJob(arguments.job, arguments.ranks, arguments.json));
+      if (arguments.html) return Report(CheckPrinted(DrawPlan(arguments.job, arguments.ranks)));
+      return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, arguments.json)));
     case Command::kLaunch:
       launch.nproc_per_node = arguments.ranks.value_or(1);
       return IsLaunchedRank() ? BecomeProgram(arguments) : Launch(launch, arguments.program);
     case Command::kInfer:
-      return Report(InferJob(arguments.job, arguments.input, arguments.output));
+      return Report(CheckPrinted(InferJob(arguments.job, arguments.input, arguments.output)));
     case Command::kBench:
-      if (arguments.infer) return Report(BenchInference(arguments.job));
+      if (arguments.infer) return Report(CheckPrinted(BenchInference(arguments.job)));
       break;
     case Command::kRun:
     case Command::kDoctor:

@@ -78,7 +78,10 @@ void SaveOnSignals() {
   struct sigaction action{};
   action.sa_handler = InterruptRun;
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
+  struct sigaction hangup{};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // Under nohup it stays ignored.
 }
 
 absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
@@ -106,12 +109,18 @@ int Report(const absl::Status& status) {
   return ExitStatus(status);
 }
 
+absl::Status CheckPrinted(const absl::Status& status) {
+  if (!status.ok() || (std::fflush(stdout) == 0 && std::ferror(stdout) == 0)) return status;
+  return Failed("cannot write to stdout");
+}
+
 absl::StatusOr<int> RunRank(const Arguments& arguments) {
   std::signal(SIGPIPE, SIG_IGN);  // Losing the progress lines is no reason to lose the run.
   RETURN_IF_ERROR(ApplyLaunchFlags(arguments));
   const Cluster cluster = Cluster::FromEnvironment();
   RETURN_IF_ERROR(cluster.status());
-  const absl::Status status = Work(arguments, cluster);
+  absl::Status status = Work(arguments, cluster);
+  if (arguments.command != Command::kRun) status = CheckPrinted(status);
   if (status.ok()) return InterruptingSignal() == 0 ? 0 : kExitSignalBase + InterruptingSignal();
   if (Tells(cluster, status)) Report(status);
   const bool diverged = absl::IsOutOfRange(status);

@@ -9,15 +9,17 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
-#include "job/files/safetensors.h"
 #include "job/models/models.h"
 #include "job/models/transformers.h"
 #include "job/ops.h"
 #include "job/recorder.h"
+#include "job/train/classify.h"
 #include "job/train/data_keys.h"
 #include "job/train/interruption.h"
 #include "job/train/model/pretrained_names.h"
 #include "job/train/report.h"
+#include "job/train/saved_model.h"
+#include "job/weights.h"
 
 namespace sluice {
 namespace {
@@ -247,7 +249,7 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
 // Under the model's own names.
 absl::StatusOr<Tensors> JobModel::ReadWeights() const {
   RETURN_IF_ERROR(pretrained_.status());
-  ASSIGN_OR_RETURN(Tensors weights, LoadSafetensors(pretrained_->path));
+  ASSIGN_OR_RETURN(Tensors weights, MapWeights(pretrained_->path));
   if (onnx_) return WithoutBuffers(onnx_->buffers(), std::move(weights));
   const config::Model& model = file_->job.model();
   if (model.has_gpt2()) naming_ = Gpt2NamingOf(weights);
@@ -261,6 +263,9 @@ absl::Status JobModel::GiveWeights(const Cluster& cluster,
   if (!file_->job.model().has_weights()) return absl::OkStatus();
   absl::StatusOr<Tensors> weights = ReadWeights();
   absl::Status status = cluster.Agree(weights.status());
+  if (status.ok() && cluster.rank() == 0 && pretrained_->stands_in)
+    Notice(
+        absl::StrCat("the newest weights in model.weights are those of the checkpoint ", pretrained_->path));
   if (status.ok()) status = cluster.Agree(Annotate(pretrained_->path, set(*std::move(weights))));
   return file_->places.Blame("model.weights", status);
 }
@@ -272,7 +277,11 @@ absl::Status JobModel::LoadWeights(Program& program, const Cluster& cluster) con
     // To gather the fresh head takes every rank, whatever each one's file holds.
     ASSIGN_OR_RETURN(const bool replaces, LeaderSays(cluster, other.has_value()));
     if (replaces) {
-      ASSIGN_OR_RETURN(const Tensors fresh, program.Weights());
+      Tensors fresh;
+      RETURN_IF_ERROR(program.VisitWeights([&](const std::string& name, const Tensor& weight) {
+        if (name.starts_with(HeadOf(model) + ".")) fresh[name] = Clone(weight);
+        return absl::OkStatus();
+      }));
       ReplaceHead(HeadOf(model), fresh, weights);
     }
     return program.SetWeights(weights);

@@ -74,7 +74,7 @@ class JobModel {
   // Which of an imported model's tensors are trained is our guess, so the user gets to see it.
   std::string DescribeTraining() const;
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
-  // `model.weights`.
+  // `model.weights`. It may be given any part of the weights.
   Tensors AsSaved(Tensors weights) const;
   // Which of a model's forms those names have, so that a resumed run needs no `model.weights`.
   const std::string& naming() const { return naming_; }

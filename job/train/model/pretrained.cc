@@ -7,6 +7,7 @@
 #include "core/status.h"
 #include "job/files/schema.h"
 #include "job/train/model/class_names.h"
+#include "job/train/saved_model.h"
 #include "nlohmann/json.hpp"
 
 namespace sluice {
@@ -179,6 +180,14 @@ absl::StatusOr<std::string> FindWeights(const std::string& path) {
 
 absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model) {
   Pretrained weights;
+  ASSIGN_OR_RETURN(const std::optional<CheckpointWeights> saved, CheckpointWeights::Find(model.weights()));
+  if (saved) {
+    weights.path = saved->path;
+    weights.shapes = saved->shapes;
+    weights.stands_in = saved->path != model.weights();
+    RETURN_IF_ERROR(Annotate(saved->path, ReadMetadata(saved->metadata, weights)));
+    return weights;
+  }
   ASSIGN_OR_RETURN(weights.path, FindWeights(model.weights()));
   ASSIGN_OR_RETURN(const std::vector<SafetensorsFile> files, OpenSafetensors(weights.path));
   // To name a folder's file must not lose its mean and deviation.

@@ -23,7 +23,8 @@ struct Pretrained {
   // A notice with the keys to set, if the weights were evaluated on other crops than `recipe` makes; or "".
   std::string DescribeOtherEvaluation(const image::Recipe& recipe) const;
 
-  std::string path;  // For LoadSafetensors.
+  std::string path;        // For MapWeights.
+  bool stands_in = false;  // It is a checkpoint, for a folder whose run has not finished.
   std::map<std::string, Shape> shapes;
   std::vector<std::string> class_names;
   // How their images were prepared for evaluation, as far as that is known.

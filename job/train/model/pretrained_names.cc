@@ -181,7 +181,8 @@ Tensors WithGpt2Names(const Tensors& weights, const std::string& naming) {
   Tensors named;
   for (const auto& [name, tensor] : weights)
     named.emplace(bare ? absl::StripPrefix(name, kGpt2Body) : name, tensor);
-  if (naming != kBare) named[kGpt2Head] = weights.at(absl::StrCat(kGpt2Body, "wte.weight"));
+  const auto table = weights.find(absl::StrCat(kGpt2Body, "wte.weight"));
+  if (naming != kBare && table != weights.end()) named[kGpt2Head] = table->second;
   return named;
 }
 

@@ -2,7 +2,9 @@
 #include <optional>
 #include <utility>
 
+#include "absl/crc/crc32c.h"
 #include "core/status.h"
+#include "job/data/changes.h"
 #include "job/data/column.h"
 #include "job/nn/losses.h"
 #include "job/train/sources/idx_transform.h"
@@ -34,6 +36,7 @@ class ArraySource final : public SampleSource {
 
   absl::Status Load(const Needs& needs) override {
     const KeyPlaces& places = file().places;
+    if (watched_) RETURN_IF_ERROR(places.Blame(inputs().key, watched_->Load()));
     RETURN_IF_ERROR(places.Blame(inputs().key, input_column_->Load()));
     RETURN_IF_ERROR(places.Blame(targets().key, target_column_->Load()));
     if (keys_.has_tokens()) {
@@ -48,6 +51,23 @@ class ArraySource final : public SampleSource {
   }
 
   absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const override {
+    absl::Status status = ReadRows(samples, epoch, rows);
+    // Afterwards, so that it covers these rows. A change also explains any error in them.
+    if (watched_) RETURN_IF_ERROR(file().places.Blame(inputs().key, watched_->CheckUnchanged()));
+    return status;
+  }
+
+  Notes identity() const override {
+    const auto digest = watched_ ? watched_->digest()
+                                 : static_cast<uint32_t>(absl::ExtendCrc32c(
+                                       absl::ComputeCrc32c(input_column_->held()), target_column_->held()));
+    Notes notes{{kContents, absl::StrCat("hash ", absl::Hex(digest))}};
+    if (watched_ && !watched_->digest_is_whole()) notes[kModified] = absl::StrCat(watched_->modified());
+    return notes;
+  }
+
+ private:
+  absl::Status ReadRows(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const {
     if (rows.contains(kInput)) {
       const Tensor& input = rows.at(kInput);
       const Tensor read = transform_ ? Tensor(DType::kF32, input.shape()) : input;
@@ -58,7 +78,6 @@ class ArraySource final : public SampleSource {
     return file().places.Blame(targets().key, target_column_->Read(samples, rows.at(kTarget)));
   }
 
- private:
   absl::StatusOr<int64_t> SequenceLength(const JobModel& model) const {
     const auto refuse = [&](const auto&... parts) {
       return file().places.Blame(SourceKey(mode(), "tokens"), Invalid(parts...));
@@ -98,6 +117,8 @@ class ArraySource final : public SampleSource {
             open(targets, "tensors.path", path, OpenTensorColumn(path, targets ? kTarget : kInput)));
     }
     Describe(parts[0], parts[1]);
+    if (keys_.has_idx()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(watched_, file().places.Blame(inputs().key, WatchedFile::Open(inputs().path)));
     return absl::OkStatus();
   }
 
@@ -105,6 +126,7 @@ class ArraySource final : public SampleSource {
   std::unique_ptr<Column> input_column_;
   std::unique_ptr<Column> target_column_;
   std::optional<IdxTransform> transform_;
+  mutable std::optional<WatchedFile> watched_;  // The file of both columns, unless they are held in memory.
 };
 
 }  // namespace

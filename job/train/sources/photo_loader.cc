@@ -5,6 +5,7 @@
 
 #include "core/status.h"
 #include "job/data/batches.h"
+#include "job/data/changes.h"
 #include "job/nn/losses.h"
 #include "job/train/model/job_model.h"
 #include "job/train/sources/pixel_input.h"
@@ -39,6 +40,10 @@ void FillWithMean(const image::Recipe& recipe, Destination to) {
   }
 }
 
+bool IsUnreadable(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) && !IsChangedInUse(status);
+}
+
 void WriteEdges(const image::Box& box, int64_t row, const Tensors& rows) {
   const int edges[] = {box.left, box.top, box.left + box.width, box.top + box.height};
   for (size_t i = 0; i < std::size(edges); ++i) {
@@ -66,6 +71,20 @@ class PhotoLoader::Worker {
     }
     if (!erased.ok()) return Annotate(images_.Name(sample), erased.status());
     return erased;
+  }
+
+  // Batch norm sees every row, so the row of an unreadable image gets another of the set, drawn at random.
+  absl::StatusOr<image::Box> PrepareStandIn(int64_t sample, int64_t epoch, Destination to) {
+    constexpr int kTries = 8;
+    const bool wanted = to.pixels != nullptr || to.values != nullptr;
+    uint64_t draw = AugmentationKey(options_.seed, epoch, sample);
+    for (int tries = 0; wanted && tries < kTries; ++tries) {
+      draw = AugmentationKey(draw, epoch, sample);
+      absl::StatusOr<image::Box> erased = Prepare(static_cast<int64_t>(draw % images_.size()), epoch, to);
+      if (!IsUnreadable(erased.status())) return erased;
+    }
+    FillWithMean(options_.recipe, to);
+    return image::Box();
   }
 
  private:
@@ -103,12 +122,13 @@ absl::Status PhotoLoader::Read(std::span<const int64_t> samples, int64_t epoch, 
     const int64_t offset = row * options_.recipe.size.pixels() * kChannels;
     const Destination to{pixels == nullptr ? nullptr : pixels + offset,
                          values == nullptr ? nullptr : values + offset};
-    const absl::StatusOr<image::Box> erased = workers_[member]->Prepare(samples[row], epoch, to);
+    absl::StatusOr<image::Box> erased = workers_[member]->Prepare(samples[row], epoch, to);
+    if (options_.skip_unreadable && IsUnreadable(erased.status())) {
+      if (targets != nullptr) targets[row] = kIgnoredTarget;
+      erased = workers_[member]->PrepareStandIn(samples[row], epoch, to);
+    }
     WriteEdges(erased.value_or(image::Box()), row, rows);
-    if (!options_.skip_unreadable || !absl::IsInvalidArgument(erased.status())) return erased.status();
-    FillWithMean(options_.recipe, to);
-    if (targets != nullptr) targets[row] = kIgnoredTarget;
-    return absl::OkStatus();
+    return erased.status();
   });
 }
 

@@ -20,7 +20,7 @@ class PhotoLoader {
     image::Recipe recipe;
     uint64_t seed = 0;
     int threads = 1;
-    // An image that cannot be read gets the mean colour and an ignored target, and is no error.
+    // An image that cannot be read is no error. It gets an ignored target, and another image's pixels.
     bool skip_unreadable = false;
   };
 

@@ -4,10 +4,13 @@
 #include <utility>
 #include <vector>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_join.h"
 #include "core/hash.h"
 #include "core/status.h"
 #include "job/cuda/loader.h"
+#include "job/data/batches.h"
+#include "job/data/changes.h"
 #include "job/train/image_settings.h"
 #include "kernels/cpu/device.h"
 
@@ -37,7 +40,21 @@ absl::StatusOr<std::unique_ptr<ImageSet>> OpenImages(const JobFile& file, Mode m
   return OpenImageFolder(keys.image_folder().path(), classes);
 }
 
-// A few files are enough to tell other pictures under the same names.
+// Of all files of a small set. Of a large one, of as many as a start can afford, from all over it.
+uint32_t DigestOf(const ImageSet& images) {
+  constexpr int64_t kMostFiles = 1 << 14;
+  const Batches order{.samples = images.size(), .batch = images.size(), .shuffle_seed = 0};
+  absl::crc32c_t crc{0};
+  std::string file;
+  for (int64_t bytes = 0; const int64_t sample : order.Samples(0, 0, std::min(kMostFiles, images.size()))) {
+    if (bytes >= kMostDigestedBytes) break;
+    if (!images.Read(sample, file).ok()) file.clear();
+    crc = absl::ExtendCrc32c(crc, file);
+    bytes += std::ssize(file);
+  }
+  return static_cast<uint32_t>(crc);
+}
+
 uint64_t HashOfFirstFiles(const ImageSet& images) {
   constexpr int64_t kFiles = 4;
   uint64_t hash = StableHash("");
@@ -54,7 +71,8 @@ Notes IdentityOf(const ImageSet& images, const image::Recipe& recipe) {
           {"images", absl::StrCat(images.size(), " files with the hash ", absl::Hex(images.Fingerprint()))},
           {"normalisation",
            absl::StrCat("mean ", absl::StrJoin(recipe.mean, " "), ", std ", absl::StrJoin(recipe.std, " "))},
-          {"values", absl::StrCat("hash ", absl::Hex(HashOfFirstFiles(images)))}};
+          {"values", absl::StrCat("hash ", absl::Hex(HashOfFirstFiles(images)))},
+          {kContents, absl::StrCat("hash ", absl::Hex(DigestOf(images)))}};
 }
 
 }  // namespace

@@ -20,14 +20,13 @@ class PhotoSource final : public SampleSource {
   int64_t samples() const override { return images_->size(); }
   absl::Status Load(const Needs& needs) override;
   absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const override;
+  Notes identity() const override { return identity_; }
 
   const ImageSet& images() const { return *images_; }
   PixelInput pixel_input() const;
 
-  // These two are for after Load.
+  // After Load.
   const PhotoLoader& loader() const { return *loader_; }
-  // Values that change with the images, their classes or the recipe, by the last part of a key.
-  const Notes& identity() const { return identity_; }
 
  private:
   PhotoSource(const JobFile& file, Mode mode, const image::Recipe& recipe)

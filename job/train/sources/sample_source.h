@@ -14,6 +14,10 @@
 
 namespace sluice {
 
+// In an identity: a digest of the samples' bytes; and, where that leaves some out, their file's time.
+inline constexpr char kContents[] = "contents";
+inline constexpr char kModified[] = "modified";
+
 class SampleSource {
  public:
   // The inputs, or the targets.
@@ -39,6 +43,9 @@ class SampleSource {
   virtual absl::Status Load(const Needs& needs) = 0;
   // Fills those of a step's inputs that `rows` has. For one thread at a time.
   virtual absl::Status Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const = 0;
+
+  // After Load: values that change with the samples, by the last part of a key.
+  virtual Notes identity() const = 0;
 
   absl::Status Blame(const Part& part, const absl::Status& status) const;
 

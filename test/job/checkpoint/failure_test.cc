@@ -1,4 +1,5 @@
 // Whatever goes wrong with a save or its files, a whole checkpoint is left, and is found.
+#include <sys/inotify.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -55,6 +56,7 @@ class HookedFiles final : public FileSystem {
       RETURN_IF_ERROR(hook("write", path));
       return real->Append(bytes);
     }
+    absl::Status Seek(int64_t offset) override { return real->Seek(offset); }
     absl::Status Sync() override { return hook("sync", path); }
 
     const Hook& hook;
@@ -307,6 +309,35 @@ TEST_F(Saving, StepsAreOrderedByNumber) {
   for (const int step : {90, 900, 1000}) SaveAt(step, 2);
   EXPECT_EQ(ListFolder("saved"), (Names{"step-1000", "step-900"}));
   EXPECT_EQ(Restore().step, 1000);
+}
+
+TEST_F(Saving, TheWorkOfASaveDoesNotGrowWithTheCheckpointsThatAreKept) {
+  const HookedFiles files(
+      [](std::string_view, const std::string&) { return absl::OkStatus(); });  // No syncs.
+  for (int step = 1; step <= 100; ++step) SaveAt(step, 110);
+  // Closes are watched too, since the kernel merges equal events that follow each other.
+  const int watcher = inotify_init1(IN_NONBLOCK);
+  ASSERT_GE(inotify_add_watch(watcher, "saved/step-100/manifest.txt", IN_OPEN | IN_CLOSE), 0);
+  for (int step = 101; step <= 140; ++step) SaveAt(step, 110);
+  std::vector<inotify_event> events(200);
+  const int64_t reads =
+      read(watcher, events.data(), events.size() * sizeof(inotify_event)) / 2 / int{sizeof(inotify_event)};
+  close(watcher);
+  EXPECT_GE(reads, 1);
+  EXPECT_LE(reads, 4) << "in 40 saves";
+  EXPECT_EQ(ListFolder("saved").size(), 110);
+  EXPECT_FALSE(fs::exists("saved/step-30"));
+}
+
+TEST_F(Saving, AFolderThatIsLostDuringASaveKeepsItsCheckpoints) {
+  SaveAt(1, 1);
+  Steps(program_, example_, 1, 2);
+  Must(program_.Save("saved", {.keep = 1, .check_folder = [] {
+                                 return fs::exists("saved/step-2.tmp") ? Failed("not ours")
+                                                                       : absl::OkStatus();
+                               }}));
+  EXPECT_TRUE(Mentions(program_.Wait().message(), {"saved/step-2", "not ours"}));
+  EXPECT_EQ(ListFolder("saved"), Names{"step-1"});
 }
 
 TEST_F(Saving, DamagedAndNewerCheckpointsDoNotCountAsKept) {

@@ -154,6 +154,7 @@ class FlakyFiles final : public FileSystem {
       RETURN_IF_ERROR(files.Call("append"));
       return real->Append(bytes);
     }
+    absl::Status Seek(int64_t offset) override { return real->Seek(offset); }
     absl::Status Sync() override { return files.Call("sync"); }
 
     FlakyFiles& files;

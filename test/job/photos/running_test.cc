@@ -88,6 +88,49 @@ TEST_F(PhotoJob, ABadImageStopsEveryRankWithItsPath) {
   EXPECT_TRUE(Refused(Train({"data.shuffle=false", "data.batch=12", "data.threads=8"}), {"photos/b/2.bmp"}));
 }
 
+TEST_F(PhotoJob, ABadImageCostsNoStepOnAnyLayout) {
+  const std::string good = ReadBytes("photos/c/3.bmp");
+  for (const char* layout : {"parallel={}", "parallel={shard: parameters}", "parallel={pipeline: 2}"}) {
+    const Overrides job{kResNet, "model.resnet.blocks=[1, 1]", "data.shuffle=false", "data.augment=crop_flip",
+                        layout};
+    const Tensors expected = Trained(job, 2);
+    WriteBytes("photos/c/3.bmp", "");
+    EXPECT_TRUE(Refused(Train(job, 2), {"photos/c/3.bmp", "newest checkpoint: out/checkpoints/step-2"}));
+    WriteBytes("photos/c/3.bmp", good);
+    EXPECT_TRUE(Near(Trained(job, 2, /*resume=*/true), expected, 0)) << layout;
+    EXPECT_TRUE(Mentions(printed(), {"data.train.contents has changed", "trained 4 steps"}));
+  }
+}
+
+TEST_F(PhotoJob, BadEvaluationImagesCostNoStep) {
+  WritePhotos("val", {"a"}, 1);
+  WriteBytes("val/a/0.bmp", "");
+  for (const char* skips : {"data.image.skip_unreadable=false", kSkip}) {
+    EXPECT_TRUE(Refused(Train({"data.eval={image_folder: {path: val}}", "eval_every=4", skips}, 2),
+                        {"val", "newest checkpoint: out/checkpoints/step-4"}));
+  }
+}
+
+TEST_F(PhotoJob, AnImageThatChangesDuringARunIsNamedAndNeverSkipped) {
+  const JobSetup setup = Load({kSkip, "data.batch=12"});
+  const std::string bytes = ReadBytes("photos/c/3.bmp");
+  WriteBytes("photos/c/3.bmp", bytes);
+  Batch(setup.train(), 0);
+  WriteBytes("photos/c/3.bmp", ReadBytes("photos/a/0.bmp"));
+  EXPECT_TRUE(Refused(setup.train().Read(1, 0, setup.train().NewRows(12)), {"photos/c/3.bmp changed while"}));
+}
+
+// With all images alike, batch norm must find the statistics that it finds without the bad one.
+TEST_F(PhotoJob, ASkippedImageLeavesBatchNormsStatisticsAlone) {
+  for (const auto& file : std::filesystem::recursive_directory_iterator("photos")) {
+    if (file.is_regular_file()) WriteBytes(file.path(), NoisyBmp(0));
+  }
+  const Overrides job{kResNet, kSkip, "optimizer.sgd.lr=0"};
+  const Tensors expected = Trained(job);
+  WriteBytes("photos/b/2.bmp", "");
+  EXPECT_TRUE(Near(Trained(job), expected, 1e-6));
+}
+
 TEST(ThreadTeam, GivesTheFirstItemsErrorAlthoughItCameLast) {
   const std::unique_ptr<ThreadTeam> team = Must(ThreadTeam::Start(2));
   std::latch second_began(1);

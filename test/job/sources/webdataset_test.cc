@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "test/job/files/scratch.h"
 #include "test/job/sources/contents.h"
@@ -176,6 +177,15 @@ TEST_F(WebDataset, TakesMoreShardsThanDescriptors) {
 
 TEST_F(WebDataset, NoticesAShardThatChanges) {
   const auto set = Shard(TarSample("a", 1, "A"));
+  const auto unread = OpenWebDataset("s.tar");
+  ASSERT_FALSE(Mentions(Contents(set)[0], {"changed"}));
+  const std::string bytes = ReadBytes("s.tar");
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // For the file system's coarse clock.
+  WriteBytes("s.tar", TarSample("a", 1, "B") + bytes.substr(TarSample("a", 1, "B").size()));
+  for (const auto* each : {&set, &unread})
+    EXPECT_TRUE(Mentions(Contents(*each)[0], {"s.tar changed while in use"}));
+  WriteBytes("s.tar", bytes);
+  EXPECT_FALSE(Mentions(Contents(set)[0], {"changed"}));
   fs::resize_file("s.tar", 1 << 14);
   EXPECT_TRUE(Mentions(Contents(set)[0], {"s.tar changed while in use"}));
 }

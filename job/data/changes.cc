@@ -1,0 +1,83 @@
+#include "job/data/changes.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/cord.h"
+#include "core/status.h"
+
+namespace sluice {
+namespace {
+
+constexpr std::string_view kChangedInUse = "sluice/changed-in-use";
+
+}  // namespace
+
+bool IsChangedInUse(const absl::Status& status) { return status.GetPayload(kChangedInUse).has_value(); }
+
+absl::Status ChangedInUse(const std::string& name) {
+  absl::Status status = Invalid(name, " changed while in use; a run's data must stay as it is");
+  status.SetPayload(kChangedInUse, absl::Cord());
+  return status;
+}
+
+absl::StatusOr<WatchedFile> WatchedFile::Open(const std::string& path) {
+  WatchedFile watched;
+  ASSIGN_OR_RETURN(watched.file_, InputFile::Open(path));
+  watched.stamp_ = watched.file_->stamp();
+  return watched;
+}
+
+absl::Status WatchedFile::Load() {
+  ASSIGN_OR_RETURN(digest_, Digest());
+  // The header was read earlier, and may no longer be that of these bytes.
+  ASSIGN_OR_RETURN(const FileStamp now, file_->Stamp());
+  return now.modified == stamp_.modified ? absl::OkStatus() : ChangedInUse(file_->path());
+}
+
+absl::StatusOr<uint32_t> WatchedFile::Digest() const {
+  constexpr int64_t kPieceBytes = int64_t{1} << 20;
+  const int64_t pieces = (stamp_.size + kPieceBytes - 1) / kPieceBytes;
+  const int64_t taken = std::min(pieces, kMostDigestedBytes / kPieceBytes);
+  absl::crc32c_t crc{0};
+  std::string piece;
+  for (int64_t i = 0; i < taken; ++i) {
+    const int64_t offset = i * (pieces - 1) / std::max<int64_t>(taken - 1, 1) * kPieceBytes;
+    piece.resize(std::min(kPieceBytes, stamp_.size - offset));
+    RETURN_IF_ERROR(file_->Read(offset, std::ssize(piece), piece.data()));
+    crc = absl::ExtendCrc32c(crc, piece);
+  }
+  return static_cast<uint32_t>(crc);
+}
+
+absl::Status WatchedFile::CheckUnchanged() {
+  ASSIGN_OR_RETURN(const FileStamp now, file_->Stamp());
+  if (now == stamp_) return absl::OkStatus();
+  // A touch, a new mode or a new name is harmless, as far as the digest can show that.
+  if (now.size != stamp_.size || (now.modified != stamp_.modified && !digest_is_whole()))
+    return ChangedInUse(file_->path());
+  // A write stamps the file before its bytes arrive, and the next ones may leave the same stamp.
+  for (const int seconds : {0, 1}) {
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+    const absl::StatusOr<uint32_t> digest = Digest();
+    if (!digest.ok() || *digest != digest_) return ChangedInUse(file_->path());
+  }
+  stamp_ = now;
+  return absl::OkStatus();
+}
+
+SampleLedger::SampleLedger()
+    : opened_(std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count()) {}
+
+bool SampleLedger::Accepts(int64_t sample, std::string_view bytes, const InputFile& file) const {
+  const uint32_t checksum = std::max<uint32_t>(static_cast<uint32_t>(absl::ComputeCrc32c(bytes)), 1);
+  if (const uint32_t known = checksums_[sample]; known != 0) return known == checksum;
+  const absl::StatusOr<FileStamp> stamp = file.Stamp();
+  if (!stamp.ok() || stamp->changed > opened_) return false;
+  checksums_[sample] = checksum;
+  return true;
+}
+
+}  // namespace sluice
