@@ -3,6 +3,7 @@
 #include "scheduler/precision.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <ranges>
 
@@ -12,6 +13,10 @@
 namespace sluice {
 namespace {
 
+bool ReadsAny(const Node& node, const std::vector<bool>& values) {
+  return std::ranges::any_of(node.inputs, [&](ValueId input) { return values[input]; });
+}
+
 // For each value, whether it depends on the batch or on a random draw, and not on weights alone.
 std::vector<bool> FindActivations(const Graph& graph) {
   std::vector<bool> active(graph.value_count());
@@ -19,10 +24,57 @@ std::vector<bool> FindActivations(const Graph& graph) {
   for (const Variable& variable : graph.variables)
     active[variable.value] = variable.kind == Variable::Kind::kOptimizer;
   for (const Node& node : graph.nodes) {
-    const bool any = std::ranges::any_of(node.inputs, [&](ValueId input) { return active[input]; });
+    const bool any = ReadsAny(node, active);
     for (const ValueId output : node.outputs) active[output] = any || node.origin.synthetic;
   }
   return active;
+}
+
+bool CastsToFloat(const Node& node, std::initializer_list<DType> from) {
+  if (!node.attrs.Has("expr")) return false;
+  const std::vector<Instr>& code = node.attrs.expr().code;
+  return std::ranges::any_of(code, [&](const Instr& instr) {
+    return instr.op == ScalarOp::kCast && IsFloat(instr.dtype) &&
+           std::ranges::count(from, code[instr.args[0]].dtype) > 0;
+  });
+}
+
+// Such as the positions that an exporter has computed. bf16 holds the integers up to 256.
+bool HoldsLargeIntegers(const Tensor& tensor) {
+  if (tensor.dtype() != DType::kF32 || tensor.size() < 2) return false;
+  const std::span<const float> values = tensor.values<float>();
+  return std::ranges::all_of(values, [](float value) { return value == std::floor(value); }) &&
+         std::ranges::any_of(values, [](float value) { return std::isfinite(value) && value > 256; });
+}
+
+// For each value, whether it is floats made from integers, such as positions and counts, with no other
+// activation and no product on the way. Their neighbours must stay apart, which in 16 bits they do not.
+// Pixels and masks do fit, until a mask is summed.
+std::vector<bool> FindFromIntegers(const Graph& graph, const std::vector<bool>& active) {
+  std::vector<bool> from_integers(graph.value_count());
+  std::vector<bool> masks(graph.value_count());
+  for (const GraphConstant& constant : graph.constants)
+    from_integers[constant.value] = HoldsLargeIntegers(constant.tensor);
+  const auto is_other = [&](ValueId value) {
+    const DType dtype = graph.type(value).dtype;
+    return active[value] && (IsFloat(dtype) || dtype == DType::kU8) && !from_integers[value] && !masks[value];
+  };
+  for (const Node& node : graph.nodes) {
+    if (node.op->precision == PrecisionClass::kLow) continue;
+    const bool computes = node.attrs.Has("expr") || node.op->precision == PrecisionClass::kFull;
+    if (computes && std::ranges::any_of(node.inputs, is_other)) continue;
+    const bool sums = computes && !node.attrs.Has("expr");
+    const bool integers = ReadsAny(node, from_integers) || CastsToFloat(node, {DType::kI64, DType::kI32}) ||
+                          (sums && ReadsAny(node, masks));
+    const bool mask = std::ranges::none_of(node.inputs, is_other) &&
+                      (ReadsAny(node, masks) || CastsToFloat(node, {DType::kBool}));
+    for (const ValueId output : node.outputs) {
+      if (!IsFloat(graph.type(output).dtype)) continue;
+      from_integers[output] = integers;
+      masks[output] = mask;
+    }
+  }
+  return from_integers;
 }
 
 // For each value, whether it is a result or some op will read it as f32, directly or through views.
@@ -51,6 +103,7 @@ class Lowering {
       : graph_(graph),
         half_(half),
         active_(FindActivations(graph)),
+        from_integers_(FindFromIntegers(graph, active_)),
         wanted_wide_(FindWantedWide(graph)),
         lowered_(graph.value_count()) {}
 
@@ -91,7 +144,8 @@ class Lowering {
 
   void LowerOperands(Node& node) {
     // A product of weights alone stays f32, so that its gradient is summed over the samples in f32.
-    const bool narrows = node.op->precision == PrecisionClass::kLow && active_[node.outputs[0]];
+    const bool narrows = node.op->precision == PrecisionClass::kLow && active_[node.outputs[0]] &&
+                         !ReadsAny(node, from_integers_);
     if (narrows || node.op->precision == PrecisionClass::kAny) {
       KernelSpec spec = graph_.SpecOf(node);
       spec.outputs.clear();
@@ -110,7 +164,7 @@ class Lowering {
 
   // Such as a bias. Any other f32 operand, such as a residual stream, makes the result f32.
   bool IsWeightVector(ValueId value) const {
-    return !active_[value] &&
+    return !active_[value] && !from_integers_[value] &&
            std::ranges::count_if(graph_.shape(value), [](int64_t n) { return n != 1; }) < 2;
   }
 
@@ -123,7 +177,7 @@ class Lowering {
 
   // Expressions are computed in f32 whatever their types, so this chooses only how results are stored.
   void LowerExpression(Node& node) {
-    if (std::ranges::none_of(node.inputs, [&](ValueId input) { return lowered_[input]; })) {
+    if (!ReadsAny(node, lowered_)) {
       // Where the model itself has widened a value, a product can have the original.
       const ValueId source = SourceOfCast(graph_, node);
       if (source != kNoValue && graph_.type(source).dtype == half_ && IsWide(node.outputs[0]))
@@ -161,8 +215,9 @@ class Lowering {
 
   Graph& graph_;
   DType half_;
-  // These three are for the values that the model made.
+  // These four are for the values that the model made.
   std::vector<bool> active_;
+  std::vector<bool> from_integers_;
   std::vector<bool> wanted_wide_;
   std::vector<bool> lowered_;
   std::map<ValueId, ValueId> casts_;  // From f32 values to 16-bit ones, and from lowered values to f32.
@@ -182,8 +237,10 @@ void LowerPrecision(Graph& graph, const CompileOptions& options) {
   if (options.precision == Precision::kBf16 || options.precision == Precision::kF16) {
     Lowering(graph, options.precision == Precision::kF16 ? DType::kF16 : DType::kBF16).Run();
   } else if (options.precision == Precision::kTf32 && options.target->properties().tf32) {
+    const std::vector<bool> from_integers = FindFromIntegers(graph, FindActivations(graph));
     for (Node& node : graph.nodes) {
-      if (node.op->precision == PrecisionClass::kLow) node.attrs.Set("tf32", 1);
+      if (node.op->precision == PrecisionClass::kLow && !ReadsAny(node, from_integers))
+        node.attrs.Set("tf32", 1);
     }
   }
 }

@@ -56,6 +56,26 @@ TEST_F(PrecisionPass, LeavesAProductOfWeightsAlone) {
   EXPECT_EQ(Lower({merged, y}), (std::vector{kF32, kBF16}));
 }
 
+TEST_F(PrecisionPass, KeepsWhatComesFromIntegersInF32) {
+  const auto floats = [&](const std::string& name, DType dtype) {
+    return ops::Convert(graph_, graph_.AddInput(name, {dtype, {6, 4}}), kF32);
+  };
+  const ValueId angles = Product(Map(kNeg, {floats("positions", kI64)}));
+  const ValueId counts = Product(ops::CumSum(graph_, floats("padding", kBool), 1));
+  const ValueId stored = graph_.AddConstant(Tensor::Of<float>({4, 1}, {0, 1, 256, 257}));
+  const ValueId expectation = ops::MatMul(graph_, Product(Input({6, 4})), stored);
+  const ValueId ramp = ops::Convert(graph_, ops::Iota(graph_, {4}, 0), kF32);
+  const ValueId biased = Map(kAdd, {Product(Input({6, 4})), ramp});
+  const ValueId next = Product(angles);
+  const ValueId pixels = Product(Map(kMul, {floats("pixels", kU8), ramp}));
+  const ValueId masked = Product(floats("mask", kBool));
+  for (const ValueId value : {counts, expectation, Product(biased), next, pixels, masked}) Output(value);
+  EXPECT_EQ(Lower({angles, counts, expectation, biased}), (std::vector{kF32, kF32, kF32, kF32}));
+  EXPECT_EQ(graph_.type(next).dtype, kBF16);
+  EXPECT_EQ(graph_.type(pixels).dtype, kBF16);
+  EXPECT_EQ(graph_.type(masked).dtype, kBF16);
+}
+
 TEST_F(PrecisionPass, CastsEachValueOnceWhereItsReaderIs) {
   const ValueId x = Input({4, 4});
   graph_.origin = {.scope = "layer", .stage = 3};
