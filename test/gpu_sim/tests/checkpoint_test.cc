@@ -1,4 +1,5 @@
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 
 #include "test/gpu_sim/tests/expectations.h"
@@ -39,6 +40,37 @@ TEST_F(SimulatedCheckpoints, ADeterministicJobResumesBitForBit) {
     EXPECT_TRUE(test::Near(Must(program.Weights()), expected, 0));
   });
   EXPECT_STREQ(std::getenv("NCCL_ALGO"), "Ring");
+  ExpectNoFaults(simulation);
+}
+
+TEST_F(SimulatedCheckpoints, AStepThatOneRankCannotLoadLeavesNoTrace) {
+  std::filesystem::current_path(start());
+  test::Example example =
+      test::Gpt2Example({.layers = 1, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
+  example.job.Device(DeviceKind::kCuda).Deterministic().Parallelize({.shard = Shard::kParameters});
+  const Simulation simulation({.gpus = 2, .seed = 3});
+  const auto train = [&](bool disturbed) {
+    Tensors weights;
+    test::OnRanks(2, [&](const Cluster& cluster) {
+      Program program = Must(example.job.Compile(cluster));
+      Must(program.Step(example.inputs));
+      if (disturbed) {
+        absl::Status cause;
+        const auto load = [&](int64_t /*first_row*/, const Tensors& rows) {
+          for (const auto& [name, tensor] : rows) std::memset(tensor.data(), 0, tensor.bytes());
+          return cluster.rank() == 1 ? absl::NotFoundError("no such sample") : absl::OkStatus();
+        };
+        Must(program.Submit(
+            {.batch = 6, .load = load, .withdrawn = [&](const absl::Status& why) { cause = why; }}));
+        EXPECT_TRUE(absl::IsCancelled(program.Wait()));
+        EXPECT_EQ(cause, absl::NotFoundError("no such sample"));
+      }
+      Must(program.Step(example.inputs));
+      if (Tensors own = Must(program.Weights(0)); cluster.rank() == 0) weights = std::move(own);
+    });
+    return weights;
+  };
+  EXPECT_TRUE(test::Near(train(true), train(false), 0));
   ExpectNoFaults(simulation);
 }
 
