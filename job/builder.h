@@ -67,8 +67,8 @@ class JobBuilder {
                        const Schedule& schedule = ConstantSchedule{});
   // Scales all gradients together so that their 2-norm is at most this.
   JobBuilder& ClipGradients(double max_norm);
-  // Parameters whose names match this shell pattern are not trained; at least one must match. As in
-  // PyTorch, batch norm's running statistics go on following the data.
+  // Parameters whose names match this shell pattern are not trained; at least one must match. A batch
+  // norm whose parameters are all frozen runs on its running statistics, and leaves them unchanged.
   JobBuilder& Freeze(const std::string& pattern);
   // Batch norm takes its statistics over all ranks' samples of a micro-batch.
   JobBuilder& SyncBatchNorm(bool enabled = true);

@@ -1,5 +1,7 @@
 #include "job/recorder.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <atomic>
 #include <ranges>
@@ -59,6 +61,7 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::str
   serial_ = next_serial++;
   seed_ = spec.seed;
   location_ = spec.location;
+  frozen_ = spec.training.frozen;
   for (const InputSpec& input : spec.inputs) DeclareInput(input, shapes.at(input.name));
   graph_.origin = {};
 
@@ -68,7 +71,35 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::str
     graph_.outputs.push_back({name, Id(value)});
   }
   RETURN_IF_ERROR(graph_.status());
+  if (training_) RETURN_IF_ERROR(CheckFrozenMatch());
   return std::move(graph_);
+}
+
+bool Recorder::MatchFrozen(const std::string& full_name) {
+  bool matches = false;
+  for (const std::string& pattern : frozen_) {
+    if (fnmatch(pattern.c_str(), full_name.c_str(), 0) != 0) continue;
+    matched_frozen_.insert(pattern);
+    matches = true;
+  }
+  return matches;
+}
+
+bool Recorder::Freezes(std::string_view name) { return MatchFrozen(FullName(name)); }
+
+absl::Status Recorder::CheckFrozenMatch() {
+  std::string example;
+  for (const Variable& variable : graph_.variables) {
+    if (variable.kind != Variable::Kind::kParameter) continue;
+    MatchFrozen(variable.name);
+    if (example.empty()) example = absl::StrCat(" such as \"", variable.name, "\",");
+  }
+  for (const std::string& pattern : frozen_) {
+    if (matched_frozen_.contains(pattern)) continue;
+    return Invalid("the freeze pattern \"", pattern, "\" matches no parameter; it must match whole names,",
+                   example, " with * for any text");
+  }
+  return absl::OkStatus();
 }
 
 void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {

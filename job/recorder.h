@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -57,6 +58,9 @@ class Recorder {
   Value FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
                      const Initializer& initializer);
   void Assign(std::string_view name, Value value);
+  // Whether a pattern of Freeze matches `name`, within the current scope. That pattern then need not match a
+  // parameter, so ask only about a tensor that freezing keeps unchanged.
+  bool Freezes(std::string_view name);
   // If `targets` is an input, or a view of one, makes each step check it.
   void RequireClasses(Value targets, int64_t classes);
   // Likewise for indices into an axis of `size`, which with `from_end` may be negative.
@@ -79,6 +83,8 @@ class Recorder {
  private:
   Recorder();
   absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
+  bool MatchFrozen(const std::string& full_name);
+  absl::Status CheckFrozenMatch();
   void DeclareInput(const InputSpec& input, const Shape& shape);
   // The input that `id` is, or is a view or a wider copy of, or null.
   GraphInput* InputBehind(ValueId id);
@@ -92,6 +98,8 @@ class Recorder {
   Parts batch_norm_groups_;
   int tensor_parts_ = 1;
   uint64_t seed_ = 0;
+  std::vector<std::string> frozen_;  // Shell patterns.
+  std::set<std::string> matched_frozen_;
   Example* example_ = nullptr;
   std::unique_ptr<Evaluator> evaluator_;
   ValueId step_ = kNoValue;           // What keys random numbers, once some are drawn.

@@ -37,16 +37,8 @@ absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vec
   }
   if (parameters.empty()) return Invalid("the model has no parameter to train");
   for (const std::string& pattern : frozen) {
-    bool matched = false;
     for (const Variable* parameter : parameters) {
-      if (fnmatch(pattern.c_str(), parameter->name.c_str(), 0) != 0) continue;
-      matched = true;
-      trained[parameter->value] = false;
-    }
-    if (!matched) {
-      return Invalid("the freeze pattern \"", pattern,
-                     "\" matches no parameter; it must match whole names, such as \"",
-                     parameters.front()->name, "\", with * for any text");
+      if (fnmatch(pattern.c_str(), parameter->name.c_str(), 0) == 0) trained[parameter->value] = false;
     }
   }
   return trained;

@@ -57,9 +57,10 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path
 
 // A file of token ids, cut into sequences of `length` that do not overlap; the `targets` are one token
 // further on. Without the `width` of a token in bytes, the file's header, name and content must tell it. As
-// above, rows are read when they are needed.
+// above, rows are read when they are needed. A model that `has_tokenizer` is not guessed to take bytes.
 absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path, std::optional<int64_t> width,
-                                                        int64_t length, bool targets);
+                                                        int64_t length, bool targets,
+                                                        bool has_tokenizer = false);
 
 // Checks that each label is a class or `ignored`.
 absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored);

@@ -37,6 +37,7 @@ constexpr std::pair<std::string_view, std::string_view> kOtherFiles[] = {
 struct Encoding {
   int64_t start = 0;
   int64_t width = 0;  // Of a token, in bytes.
+  bool guessed_text = false;
 };
 
 std::string_view WidthName(int64_t width) { return width == 1 ? "bytes" : width == 2 ? "uint16" : "uint32"; }
@@ -110,12 +111,19 @@ absl::StatusOr<Encoding> FindEncoding(const InputFile& file, std::optional<int64
     return Invalid(file.path(), " has an llm.c header for ", WidthName(kind.width), ", but `format` is ",
                    WidthName(*width));
   }
-  if (!width) {
+  const bool guessed = !width;
+  if (guessed) {
     ASSIGN_OR_RETURN(width, GuessWidth(file.path(), head));
   }
-  if (file.size() % *width == 0) return Encoding{0, *width};
+  if (file.size() % *width == 0) return Encoding{0, *width, guessed && *width == 1};
   return Invalid(file.path(), " is cut short: its ", file.size(), " bytes are no whole number of ",
                  WidthName(*width), " tokens");
+}
+
+absl::Status NotBytes(const std::string& path, std::string_view what_it_has) {
+  return Invalid(
+      path, " is text, whose tokens would be its bytes, but the model has ", what_it_has,
+      "; give the ids that its tokenizer makes of the text, or set `format: bytes` if it does take bytes");
 }
 
 template <typename Stored>
@@ -140,6 +148,9 @@ class TokenColumn final : public Column {
   absl::Status CheckTokens(int64_t vocabulary) override {
     constexpr int64_t kCheckedAhead = 1 << 24;
     constexpr int64_t kAtOnce = 1 << 14;
+    constexpr int64_t kByteValues = 256;
+    if (encoding_.guessed_text && vocabulary > kByteValues)
+      return NotBytes(file_->path(), absl::StrCat(vocabulary, " tokens, not ", kByteValues));
     vocabulary_ = vocabulary;
     std::vector<int64_t> tokens;
     for (int64_t first = 0; first < std::min(count_, kCheckedAhead); first += kAtOnce) {
@@ -181,9 +192,10 @@ class TokenColumn final : public Column {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path, std::optional<int64_t> width,
-                                                        int64_t length, bool targets) {
+                                                        int64_t length, bool targets, bool has_tokenizer) {
   ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
   ASSIGN_OR_RETURN(const Encoding encoding, FindEncoding(*file, width));
+  if (encoding.guessed_text && has_tokenizer) return NotBytes(path, "a vocabulary of its own");
   const int64_t count = (file->size() - encoding.start) / encoding.width;
   if (count <= length) {
     return Invalid(path, " has ", count, " tokens, but one sequence of ", length, " and its targets take ",

@@ -35,8 +35,12 @@ absl::Status CheckOptions(std::string_view model, const Options& options,
   }
   if (!(options.dropout >= 0 && options.dropout < 1))
     return Invalid(model, "'s `dropout` is ", options.dropout, ", but must be from 0 and below 1");
+  if (!(options.norm_eps >= 0))
+    return Invalid(model, "'s `norm_eps` is ", options.norm_eps, ", but must be 0 or more");
   return absl::OkStatus();
 }
+
+Value Norm(const Scope& scope, Value x, double eps) { return nn::LayerNorm(scope, x, {.eps = eps}); }
 
 Value Product(const Scope& scope, Value x, Value weight, bool outputs_first) {
   Recorder& recorder = Recorder::At(scope);
@@ -93,13 +97,13 @@ Value Block(const Scope& scope, Value x, const Gpt2Options& options) {
   // All the branches together start about as large as one would.
   const double branch_scale = 1 / std::sqrt(2 * static_cast<double>(options.layers));
   const Scope attn = scope / "attn";
-  Value y = Conv1D(attn / "c_attn", nn::LayerNorm(scope / "ln_1", x), 3 * options.width);
+  Value y = Conv1D(attn / "c_attn", Norm(scope / "ln_1", x, options.norm_eps), 3 * options.width);
   y = SelfAttention(attn, y, options.heads, {.causal = true, .dropout = options.dropout});
   y = Conv1D(attn / "c_proj", y, options.width, branch_scale);
   x = nn::Dropout(attn / "resid_dropout", y, options.dropout) + x;
 
   const Scope mlp = scope / "mlp";
-  y = Conv1D(mlp / "c_fc", nn::LayerNorm(scope / "ln_2", x), 4 * options.width);
+  y = Conv1D(mlp / "c_fc", Norm(scope / "ln_2", x, options.norm_eps), 4 * options.width);
   y = Conv1D(mlp / "c_proj", nn::Gelu(y, nn::GeluForm::kTanh), options.width, branch_scale);
   return nn::Dropout(mlp / "dropout", y, options.dropout) + x;
 }
@@ -145,8 +149,6 @@ Value Linear(const Scope& scope, Value x, int64_t features) {
                  nn::Linear(scope, x, features, {.bias = false, .weight_initializer = FirstWeights()}));
 }
 
-Value Norm(const Scope& scope, Value x) { return nn::LayerNorm(scope, x, {.eps = 1e-6}); }
-
 // The class token and the patches, each with its position: [N, 1 + patches, width].
 Value EmbedPatches(const Scope& scope, Value images, const VitOptions& options) {
   const int64_t batch = images.dim(0);
@@ -165,12 +167,13 @@ Value EmbedPatches(const Scope& scope, Value images, const VitOptions& options) 
 
 Value Block(const Scope& scope, Value x, const VitOptions& options) {
   const Scope attn = scope / "attn";
-  Value y = Linear(attn / "qkv", Norm(scope / "norm1", x), 3 * options.width);
+  Value y = Linear(attn / "qkv", Norm(scope / "norm1", x, options.norm_eps), 3 * options.width);
   y = SelfAttention(attn, y, options.heads, {.dropout = options.dropout});
   x = nn::Dropout(attn / "proj_drop", Linear(attn / "proj", y, options.width), options.dropout) + x;
 
   const Scope mlp = scope / "mlp";
-  y = Linear(mlp / "fc1", Norm(scope / "norm2", x), static_cast<int64_t>(HiddenWidth(options)));
+  y = Linear(mlp / "fc1", Norm(scope / "norm2", x, options.norm_eps),
+             static_cast<int64_t>(HiddenWidth(options)));
   y = Linear(mlp / "fc2", nn::Dropout(mlp / "drop1", nn::Gelu(y), options.dropout), options.width);
   return nn::Dropout(mlp / "drop2", y, options.dropout) + x;
 }
@@ -189,7 +192,7 @@ Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options) {
   if (tokens.dim(1) < options.context) positions = Slice(positions, 0, 0, tokens.dim(1));
   x = nn::Dropout(body / "drop", x + positions, options.dropout);
   for (int64_t layer = 0; layer < options.layers; ++layer) x = Block(body / "h" / layer, x, options);
-  x = nn::LayerNorm(body / "ln_f", x);
+  x = Norm(body / "ln_f", x, options.norm_eps);
   const Value table = (body / "wte").Parameter("weight", {options.vocab, options.width}, FirstWeights());
   return Product(scope / "lm_head", x, table, /*outputs_first=*/true);
 }
@@ -203,7 +206,7 @@ Value Vit(const Scope& scope, Value images, const VitOptions& options) {
   for (int64_t layer = 0; layer < options.layers; ++layer) x = Block(scope / "blocks" / layer, x, options);
   // The head reads only the class token, so the others need no norm.
   x = Reshape(Slice(x, 1, 0, 1), {images.dim(0), options.width});
-  return Linear(scope / "head", Norm(scope / "norm", x), options.classes);
+  return Linear(scope / "head", Norm(scope / "norm", x, options.norm_eps), options.classes);
 }
 
 }  // namespace sluice::models

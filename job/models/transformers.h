@@ -16,6 +16,7 @@ struct Gpt2Options {
   int64_t vocab = 50257;
   // Of the embeddings, of the attention weights, and of what each block adds.
   double dropout = 0;
+  double norm_eps = 1e-5;
 };
 // Logits [N,T,vocab] for the token that follows each of the integer `tokens` [N,T]. Names, layouts and
 // initialisation are those of Hugging Face's GPT2LMHeadModel. The head is "transformer.wte.weight" itself.
@@ -34,6 +35,7 @@ struct VitOptions {
   double mlp_ratio = 4;
   // timm's pos_drop_rate, attn_drop_rate and proj_drop_rate.
   double dropout = 0;
+  double norm_eps = 1e-6;
 };
 // Logits [N,classes] from the class token. Names and initialisation are those of timm's VisionTransformer.
 Value Vit(const Scope& scope, Value images, const VitOptions& options = {});

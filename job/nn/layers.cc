@@ -120,7 +120,7 @@ Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
   const ValueId variance = recorder.Id(scope.Statistic("running_var", channels, Initializer::Constant(1)));
   const ValueId batches = recorder.Id(scope.Statistic("num_batches_tracked", {}, zero, DType::kI64));
 
-  if (!scope.training())
+  if (!scope.training() || (recorder.Freezes("weight") && recorder.Freezes("bias")))
     return recorder.Wrap(ops::Normalize(graph, input, gamma, beta, mean, variance, options.eps));
   const ops::BatchNormResult result =
       ops::BatchNorm(graph, input, gamma, beta, options.eps, recorder.batch_norm_groups());

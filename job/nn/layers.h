@@ -54,7 +54,7 @@ struct BatchNormOptions {
   double initial_scale = 1;
 };
 // Over axis 1 of [N,C,...]. In training each rank's share of the batch is normalised by its own statistics,
-// unless the job asks for SyncBatchNorm.
+// unless the job asks for SyncBatchNorm. With its weight and bias frozen, it runs as in evaluation.
 Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options = {});
 
 // In training, zeroes each element with the probability `rate`, and scales up the others. The draws depend on

@@ -113,6 +113,13 @@ absl::Status Call::RequireChannels() const {
   return rank(0) >= 2 ? absl::OkStatus() : Invalid("the input ", ToString(shape(0)), " must be [N,C,...]");
 }
 
+bool Call::IsFrozen(size_t i) const {
+  const Origin own = std::exchange(graph().origin, state_.origin);
+  const bool frozen = recorder().Freezes(node_.inputs[i]);
+  graph().origin = own;
+  return frozen;
+}
+
 void Call::AssignStatistic(size_t i, ValueId value) const {
   const Origin own = std::exchange(graph().origin, state_.origin);
   recorder().Assign(node_.inputs[i], recorder().Wrap(value));

@@ -79,7 +79,10 @@ class Call {
   // That the first input is [N,C,...].
   absl::Status RequireChannels() const;
 
+  bool IsParameter(size_t i) const { return state_.network.parameters.contains(node_.inputs[i]); }
   bool IsStatistic(size_t i) const { return state_.network.statistics.contains(node_.inputs[i]); }
+  // Whether the job freezes the initialiser that is input i.
+  bool IsFrozen(size_t i) const;
   void AssignStatistic(size_t i, ValueId value) const;
 
   bool IsSequence(ValueId value) const { return state_.sequences.contains(value); }

@@ -1,6 +1,7 @@
 // Adds a Network to the graph that is being recorded, node by node.
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <ranges>
 
@@ -15,18 +16,24 @@ namespace {
 
 class Importer {
  public:
-  Importer(const Network& network, Recorder& recorder)
-      : network_(network), graph_(recorder.graph()), state_{network, recorder, graph_.origin} {}
+  Importer(const Network& network, Recorder& recorder, const ImportOptions& options)
+      : network_(network),
+        options_(options),
+        graph_(recorder.graph()),
+        state_{network, recorder, graph_.origin} {}
 
   absl::StatusOr<Outputs> Run(const std::map<std::string, Value>& inputs) {
     RETURN_IF_ERROR(graph_.status());
     graph_.origin.location = network_.file_name;
+    if (state_.recorder.training()) RETURN_IF_ERROR(CheckTraining());
     RETURN_IF_ERROR(BindInputs(inputs));
     for (const FileNode& node : network_.nodes) RETURN_IF_ERROR(AddNode(node));
     Outputs outputs;
     for (const OnnxModel::Port& port : network_.outputs) {
       graph_.origin = state_.origin;
-      const ValueId value = Read(port.name);
+      RETURN_IF_ERROR(CheckNotDouble(port.name));
+      const bool logarithm = options_.logits && port.meaning == OnnxModel::Meaning::kProbabilities;
+      ASSIGN_OR_RETURN(const ValueId value, logarithm ? LogarithmOf(port.name) : Read(port.name));
       if (state_.sequences.contains(value)) return Invalid("the output \"", port.name, "\" is a sequence");
       outputs[port.name] = state_.recorder.Wrap(ToFloat(value, port.dtype));
     }
@@ -34,6 +41,62 @@ class Importer {
   }
 
  private:
+  absl::Status CheckTraining() {
+    std::set<std::string> frozen;
+    for (const auto& [name, tensor] : network_.initializers) {
+      if (!network_.statistics.contains(name) && state_.recorder.Freezes(name)) frozen.insert(name);
+    }
+    return options_.check_training ? CheckTrainable(network_, frozen) : absl::OkStatus();
+  }
+
+  absl::StatusOr<ValueId> LogarithmOf(const std::string& probabilities) {
+    std::vector<FileNode> chain = SoftmaxBehind(network_, probabilities);
+    if (chain.empty()) {
+      return ops::Map(graph_, {ToFloat(Read(probabilities), DType::kF32)}, [](const Scalars& p) {
+        return Apply(ScalarOp::kLog,
+                     Apply(ScalarOp::kMax, p[0], p[0].Like(std::numeric_limits<float>::min())));
+      });
+    }
+    // From the softmax's own input, a probability that rounds to 0 still has its logarithm and its gradient.
+    chain[0].type = "LogSoftmax";
+    chain[0].op = FindOperator(chain[0].type);
+    scopes_.emplace_back();
+    for (const FileNode& node : chain) RETURN_IF_ERROR(AddNode(node));
+    const ValueId logarithms = Read(probabilities);
+    scopes_.pop_back();
+    graph_.origin = state_.origin;
+    return logarithms;
+  }
+
+  absl::Status CheckNotDouble(const std::string& name) const {
+    if (!doubles_.contains(name)) return absl::OkStatus();
+    return Invalid(
+        "\"", name,
+        "\" is a double, but no float wider than f32 is computed here, which would give other results; "
+        "export the model in float32");
+  }
+
+  // A double is held as f32, which is right only on its way to a narrower float. PyTorch takes the root of
+  // attention's scale on that way.
+  absl::Status CheckTypes(const FileNode& node, const ValueIds& inputs) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i] == kNoValue || state_.sequences.contains(inputs[i])) continue;
+      RETURN_IF_ERROR(CheckElementType(*node.op, i, graph_.type(inputs[i]).dtype));
+      if (!doubles_.contains(node.inputs[i]) || IsOneOf(node, {"Shape", "Size"})) continue;
+      if (node.type == "Sqrt" || (Rearranges(node) && node.type != "Cast")) {
+        doubles_.insert(node.outputs[0]);
+      } else if (i > 0 || !CastsToFloat(node, inputs)) {
+        return CheckNotDouble(node.inputs[i]);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  bool CastsToFloat(const FileNode& node, const ValueIds& inputs) const {
+    if (node.type == "CastLike") return IsFloat(graph_.type(inputs[1]).dtype);
+    return node.type == "Cast" && IsFloat(*StoredType(std::get<int64_t>(node.attributes.at("to"))));
+  }
+
   // Changes one float type into another, and leaves all else.
   ValueId ToFloat(ValueId value, DType dtype) {
     const DType from = graph_.type(value).dtype;
@@ -122,6 +185,7 @@ class Importer {
     RETURN_IF_ERROR(graph_.status());
     absl::StrAppend(&graph_.origin.scope, graph_.origin.scope.empty() ? "" : ".", node.name);
     graph_.origin.location = absl::StrCat(node.type, " in ", network_.file_name);
+    RETURN_IF_ERROR(CheckTypes(node, inputs));
 
     if (node.op->lower == nullptr) {
       const Call call(state_, node, inputs, state_.recorder.training());
@@ -159,26 +223,32 @@ class Importer {
     for (const FileNode& node : subgraph.nodes) RETURN_IF_ERROR(AddNode(node));
     graph_.origin = state_.origin;
     ValueIds outputs;
-    for (const std::string& name : subgraph.outputs) outputs.push_back(Read(name));
+    for (const std::string& name : subgraph.outputs) {
+      RETURN_IF_ERROR(CheckNotDouble(name));
+      outputs.push_back(Read(name));
+    }
     scopes_.pop_back();
     graph_.origin = caller;
     return outputs;
   }
 
   const Network& network_;
+  ImportOptions options_;
   Graph& graph_;
   ImportState state_;
   std::vector<std::map<std::string, ValueId>> scopes_{1};  // The graph's names, then each open subgraph's.
   int64_t unrolled_ = 0;
+  std::set<std::string> doubles_ = network_.doubles;
   std::map<ValueId, ValueId> wide_weights_;  // The f32 variables behind weights of the file's own type.
   std::optional<FixedBatch> fixed_batch_;
 };
 
 }  // namespace
 
-Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs) {
+Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs,
+               const ImportOptions& options) {
   Recorder& recorder = Recorder::At(scope);
-  absl::StatusOr<Outputs> outputs = Importer(network, recorder).Run(inputs);
+  absl::StatusOr<Outputs> outputs = Importer(network, recorder, options).Run(inputs);
   if (outputs.ok()) return *std::move(outputs);
   recorder.graph().Fail(outputs.status());
   // Model code has no error handling, so it must find every output.

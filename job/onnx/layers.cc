@@ -226,6 +226,12 @@ Lowered GroupNorm(Call& call) {
   return ValueIds{ChannelAffine(call, y, per_channel(call.input(1)), per_channel(call.input(2)))};
 }
 
+// By its parameters, or if it has none, by its running statistics.
+bool IsFrozenNorm(const Call& call) {
+  if (!call.IsParameter(1) && !call.IsParameter(2)) return call.IsFrozen(3) && call.IsFrozen(4);
+  return (!call.IsParameter(1) || call.IsFrozen(1)) && (!call.IsParameter(2) || call.IsFrozen(2));
+}
+
 Lowered BatchNorm(Call& call) {
   Graph& graph = call.graph();
   if (call.rank(0) == 0) return Invalid("the input is a scalar, but must be [N,C,...]");
@@ -240,7 +246,8 @@ Lowered BatchNorm(Call& call) {
   ValueId y = kNoValue;
   ValueIds running{call.input(3), call.input(4)};
   ValueIds batch = running;
-  if (!UsesBatchStatistics(call.node(), call.opset()) || (stored && !call.training())) {
+  const bool evaluates = stored && (IsFrozenNorm(call) || !call.training());
+  if (evaluates || !UsesBatchStatistics(call.node(), call.opset())) {
     y = ops::Normalize(graph, x, scale, bias, running[0], running[1], epsilon);
   } else {
     if (stored) {

@@ -1,5 +1,7 @@
 #include "job/onnx/model.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 #include "job/onnx/network.h"
 
@@ -9,7 +11,6 @@ struct OnnxModel::Content {
   onnx::Network network;
   std::vector<std::string> parameters;
   std::vector<std::string> statistics;
-  std::vector<std::string> training_warnings;
 };
 
 absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path,
@@ -20,7 +21,7 @@ absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path,
   RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained)));
   content->parameters.assign(network.parameters.begin(), network.parameters.end());
   content->statistics.assign(network.statistics.begin(), network.statistics.end());
-  content->training_warnings = onnx::TrainingWarnings(network);
+  onnx::FindMeanings(network);
   return OnnxModel(std::move(content));
 }
 
@@ -29,10 +30,26 @@ const std::vector<OnnxModel::Port>& OnnxModel::outputs() const { return content_
 const std::vector<std::string>& OnnxModel::parameters() const { return content_->parameters; }
 const std::vector<std::string>& OnnxModel::statistics() const { return content_->statistics; }
 const Tensors& OnnxModel::buffers() const { return content_->network.buffers; }
-const std::vector<std::string>& OnnxModel::training_warnings() const { return content_->training_warnings; }
+const std::vector<std::string>& OnnxModel::training_warnings() const { return content_->network.warnings; }
+
+int64_t OnnxModel::fixed_batch_norms() const {
+  return std::ranges::count_if(content_->network.nodes, [&](const onnx::FileNode& node) {
+    return node.type == "BatchNormalization" && !onnx::UsesBatchStatistics(node, content_->network.opset);
+  });
+}
 
 Outputs OnnxModel::operator()(const Scope& scope, const std::map<std::string, Value>& inputs) const {
-  return onnx::Import(content_->network, scope, inputs);
+  return onnx::Import(content_->network, scope, inputs, {.check_training = check_training_});
+}
+
+Outputs OnnxModel::Logits(const Scope& scope, const std::map<std::string, Value>& inputs) const {
+  return onnx::Import(content_->network, scope, inputs, {.logits = true, .check_training = check_training_});
+}
+
+OnnxModel OnnxModel::WithoutTrainingChecks() const {
+  OnnxModel model = *this;
+  model.check_training_ = false;
+  return model;
 }
 
 JobBuilder OnnxModel::Job() const {

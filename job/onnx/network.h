@@ -22,6 +22,21 @@ struct Subgraph;
 using Attribute = std::variant<std::monostate, int64_t, double, std::string, Shape, Tensor,
                                std::shared_ptr<const Subgraph>>;
 
+// The call in PyTorch that a node comes from, as the newer exporter records it.
+struct NodeSource {
+  std::string module;
+  std::set<std::string> arguments;
+};
+
+// What that exporter records of the model's tensors.
+struct ExportRecord {
+  std::map<std::string, bool> is_parameter;  // For the initialisers that are such a tensor as it stands.
+  std::map<std::string, std::vector<std::string>> folded_from;  // For those that its optimiser computed.
+  std::map<std::string, std::string> arguments;  // Every parameter, with its name in a NodeSource.
+
+  bool empty() const { return is_parameter.empty() && arguments.empty(); }
+};
+
 struct FileNode {
   std::string name;
   std::string type;  // With its domain in front, unless that is the standard one.
@@ -31,6 +46,7 @@ struct FileNode {
   std::vector<std::string> outputs;
   std::map<std::string, Attribute, std::less<>> attributes;
   std::set<std::string> captured;  // What its subgraphs read from outside.
+  NodeSource source;
 };
 
 // The body of a Loop, or a branch of an If.
@@ -48,14 +64,23 @@ struct Network {
   std::vector<OnnxModel::Port> outputs;
   std::map<std::string, Tensor> initializers;
   std::vector<FileNode> nodes;  // Each after those that make its inputs.
+  ExportRecord record;
+  std::set<std::string> doubles;  // The inputs, stored tensors and casts that are f64 there, and f32 here.
 
   // The initialisers that are variables. The rest are constants.
   std::set<std::string> parameters;
   std::set<std::string> statistics;
   Tensors buffers;  // The constants whose names no exporter made up.
+
+  // What stands in the way of training, unless it is frozen.
+  std::set<std::string> undeclared;  // Initialisers that could be parameters or buffers.
+  std::set<std::string> folded;      // Initialisers that the exporter computed from what may be parameters.
+  std::set<std::string> lost;        // PyTorch's parameters that the exporter merged or removed.
+
+  std::vector<std::string> warnings;  // For someone who trains it.
 };
 
-// All but what ChooseWeights decides.
+// All but what ChooseWeights and FindMeanings decide.
 absl::StatusOr<Network> ReadNetwork(const std::string& path);
 
 // For a number of the format's DataType. f64 stays f64.
@@ -67,10 +92,21 @@ absl::Status SortNodes(Network& network);
 
 // Decides which initialisers are parameters, statistics and buffers.
 absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained);
+// Refuses to train what may not be the model that was exported. `frozen` has names of initialisers.
+absl::Status CheckTrainable(const Network& network, const std::set<std::string>& frozen);
 // Whether a BatchNormalization node is in training mode.
 bool UsesBatchStatistics(const FileNode& node, int64_t opset);
-std::vector<std::string> TrainingWarnings(const Network& network);
 
-Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs);
+// Gives each output its meaning.
+void FindMeanings(Network& network);
+// The Softmax that makes `name`, and the nodes that rearrange its result on the way. Empty if none does.
+std::vector<FileNode> SoftmaxBehind(const Network& network, const std::string& name);
+
+struct ImportOptions {
+  bool logits = false;  // Outputs that are probabilities give their logarithms.
+  bool check_training = true;
+};
+Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs,
+               const ImportOptions& options);
 
 }  // namespace sluice::onnx

@@ -86,6 +86,15 @@ const Operator* FindOperator(std::string_view name) {
   return found == kTable->end() ? nullptr : &found->second;
 }
 
+bool IsOneOf(const FileNode& node, std::initializer_list<std::string_view> types) {
+  return std::ranges::count(types, node.type) > 0;
+}
+
+bool Rearranges(const FileNode& node) {
+  return IsOneOf(node, {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose",
+                        "Unsqueeze"});
+}
+
 absl::Status CheckNode(const FileNode& node) {
   const Operator& op = *node.op;
   RETURN_IF_ERROR(CheckInputs(node));

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 #include <vector>
 
@@ -53,6 +54,12 @@ inline constexpr bool kWidens = true;
 const Operator* FindOperator(std::string_view name);
 // Whether the node has the inputs, outputs and attributes that its operator takes.
 absl::Status CheckNode(const FileNode& node);
+// Whether the specification allows this type for that input. Each operator has a place in element_types.cc.
+absl::Status CheckElementType(const Operator& op, size_t input, DType dtype);
+
+// Whether its result has the elements of its first input, each once or more, perhaps in another type.
+bool Rearranges(const FileNode& node);
+bool IsOneOf(const FileNode& node, std::initializer_list<std::string_view> types);
 
 std::vector<Operator> ElementwiseOperators();
 std::vector<Operator> ShapeOperators();

@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kFirstOpset = 13;
 constexpr int64_t kLastOpset = 25;
 
+bool IsDouble(int64_t code) { return StoredType(code).value_or(DType::kF32) == DType::kF64; }
+
 bool IsStandard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
 absl::StatusOr<int64_t> ReadOpset(const file::Model& model) {
@@ -52,7 +54,7 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, TensorRea
 // Goes on after a fault, so that one message names all that stands in the way.
 class NodeReader {
  public:
-  explicit NodeReader(TensorReader& tensors) : tensors_(tensors) {}
+  NodeReader(TensorReader& tensors, std::set<std::string>& doubles) : tensors_(tensors), doubles_(doubles) {}
 
   void Read(const file::Graph& graph, std::vector<FileNode>& nodes) {
     for (const file::Node& stored : graph.node()) {
@@ -84,7 +86,10 @@ class NodeReader {
   absl::Status ReadNode(const file::Node& stored, FileNode& node) {
     node.inputs.assign(stored.input().begin(), stored.input().end());
     node.outputs.assign(stored.output().begin(), stored.output().end());
+    node.source = ReadNodeSource(stored);
     for (const file::Attribute& attribute : stored.attribute()) {
+      if (IsDouble(attribute.t().data_type()) || (attribute.name() == "to" && IsDouble(attribute.i())))
+        doubles_.insert(node.outputs.begin(), node.outputs.end());
       ASSIGN_OR_RETURN(node.attributes[attribute.name()], attribute.has_g()
                                                               ? ReadSubgraph(attribute.g(), node.captured)
                                                               : ReadAttribute(attribute, tensors_));
@@ -102,6 +107,7 @@ class NodeReader {
     for (const file::Tensor& tensor : stored.initializer()) {
       FileNode& node = subgraph->nodes.emplace_back(tensor.name(), "Constant", FindOperator("Constant"));
       node.outputs = {tensor.name()};
+      if (IsDouble(tensor.data_type())) doubles_.insert(tensor.name());
       ASSIGN_OR_RETURN(node.attributes["value"], tensors_.Read(tensor));
     }
     Read(stored, subgraph->nodes);
@@ -122,6 +128,7 @@ class NodeReader {
   }
 
   TensorReader& tensors_;
+  std::set<std::string>& doubles_;
   std::map<std::string, std::vector<std::string>> unsupported_;
   std::vector<std::string> faults_;
 };
@@ -149,6 +156,7 @@ absl::Status ReadInitializer(file::Tensor& stored, TensorReader& tensors, Networ
   RETURN_IF_ERROR(CheckName(stored.name()));
   if (network.initializers.contains(stored.name())) return Invalid("it is defined twice");
   ASSIGN_OR_RETURN(network.initializers[stored.name()], tensors.Read(stored));
+  if (IsDouble(stored.data_type())) network.doubles.insert(stored.name());
   // So that the weights are never all in memory twice.
   std::string().swap(*stored.mutable_raw_data());
   return absl::OkStatus();
@@ -161,7 +169,8 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   RETURN_IF_ERROR(InlineFunctions(model));
   file::Graph& graph = *model.mutable_graph();
   TensorReader tensors(path);
-  NodeReader reader(tensors);
+  network.record = ReadExportRecord(graph);
+  NodeReader reader(tensors, network.doubles);
   reader.Read(graph, network.nodes);
   RETURN_IF_ERROR(reader.status());
   if (graph.sparse_initializer_size() > 0) return Invalid("sparse initialisers are not supported");
@@ -173,6 +182,7 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   for (const file::Port& port : graph.input()) {
     if (!network.initializers.contains(port.name()))
       RETURN_IF_ERROR(about("input", port.name(), ReadPort(port, network.inputs)));
+    if (IsDouble(port.type().tensor_type().elem_type())) network.doubles.insert(port.name());
   }
   for (const file::Port& port : graph.output())
     RETURN_IF_ERROR(about("output", port.name(), ReadPort(port, network.outputs)));

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
+#include "job/onnx/network.h"
 #include "job/onnx/onnx.pb.h"
 
 namespace sluice::onnx {
@@ -49,5 +50,9 @@ class TensorReader {
 
 // Replaces each call of one of the model's own functions by that function's nodes.
 absl::Status InlineFunctions(file::Model& model);
+
+// Both are empty unless PyTorch's newer exporter wrote the file.
+ExportRecord ReadExportRecord(const file::Graph& graph);
+NodeSource ReadNodeSource(const file::Node& node);
 
 }  // namespace sluice::onnx

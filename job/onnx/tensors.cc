@@ -114,7 +114,7 @@ absl::StatusOr<Tensor> TensorReader::ReadExternal(const file::Tensor& stored, DT
   std::string location;
   int64_t offset = 0;
   int64_t length = bytes;
-  for (const file::Tensor::Entry& entry : stored.external_data()) {
+  for (const file::Entry& entry : stored.external_data()) {
     if (entry.key() == "location") location = entry.value();
     int64_t* number = entry.key() == "offset" ? &offset : entry.key() == "length" ? &length : nullptr;
     if (number != nullptr && (!absl::SimpleAtoi(entry.value(), number) || *number < 0))

@@ -1,13 +1,14 @@
-// Which initialisers are weights. A file does not say: exporters store constants beside the parameters.
+// Which initialisers are weights. Exporters store constants beside the parameters, and few say which is
+// which.
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "core/status.h"
+#include "job/onnx/exporters.h"
+#include "job/onnx/layer_weights.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
 
@@ -15,12 +16,6 @@ namespace sluice::onnx {
 namespace {
 
 using Names = std::set<std::string>;
-
-// Such as "onnx::Conv_497", "val_12" and "815".
-bool IsGenerated(std::string_view name) {
-  return name.starts_with("onnx::") || name.starts_with("val_") || name.starts_with("_v_") ||
-         std::ranges::all_of(name, absl::ascii_isdigit);
-}
 
 template <typename Predicate>
 bool All(const Tensor& tensor, Predicate predicate) {
@@ -43,30 +38,18 @@ bool IsMask(const Tensor& tensor, bool layer_weight) {
          All(tensor, [](float value) { return value == 0 || value == 1; });
 }
 
-// PyTorch's older exporter keeps one of several parameters that happen to be equal, as fresh ones are, and
-// makes the others with Identity nodes. They must train apart.
-void SeparateEqualWeights(Network& network) {
-  std::erase_if(network.nodes, [&](const FileNode& node) {
-    if (node.type != "Identity" || !node.name.starts_with("Identity_") || node.outputs[0].empty())
-      return false;
-    const auto source = network.initializers.find(node.inputs[0]);
-    if (source == network.initializers.end() ||
-        std::ranges::count(network.outputs, node.outputs[0], &OnnxModel::Port::name) > 0) {
-      return false;
-    }
-    network.initializers[node.outputs[0]] = source->second;
-    return true;
-  });
+// No parameter starts with an infinity, or with only zeros and such numbers.
+bool HidesScores(const Tensor& tensor) {
+  return !All(tensor, [](float value) { return !std::isinf(value); }) ||
+         (IsMask(tensor, /*layer_weight=*/false) && !IsUniform(tensor) &&
+          All(tensor, [](float value) { return value <= 0; }));
 }
-
-// A layer's weight may reach it through these.
-constexpr std::string_view kRearranging[] = {"Cast", "Expand",    "Identity", "Reshape",
-                                             "Tile", "Transpose", "Unsqueeze"};
 
 // What the model does with each name, directly or through other nodes.
 struct Uses {
   Names evaluated;
   Names differentiated;
+  Names bounds;  // Initialisers such as an exponent, which a gradient reaches if they are trained.
   Names layer_weights;
   Names statistics;
   Names instance_norm;
@@ -80,7 +63,7 @@ void FindUses(const Network& network, const std::vector<FileNode>& nodes, Uses& 
     };
     const bool evaluated = gives(uses.evaluated);
     const bool differentiated = gives(uses.differentiated);
-    const bool passes_weight = gives(uses.layer_weights) && std::ranges::count(kRearranging, node.type) > 0;
+    const bool passes_weight = gives(uses.layer_weights) && Rearranges(node);
     for (const auto& [name, attribute] : node.attributes) {
       const auto* subgraph = std::get_if<std::shared_ptr<const Subgraph>>(&attribute);
       if (subgraph == nullptr) continue;
@@ -101,12 +84,14 @@ void FindUses(const Network& network, const std::vector<FileNode>& nodes, Uses& 
       if (differentiated &&
           (use == Use::kData || use == Use::kWeight || use == Use::kSequence || computed_bound))
         uses.differentiated.insert(name);
+      if (differentiated && use == Use::kBound) uses.bounds.insert(name);
     }
   }
 }
 
-bool IsParameter(const std::string& name, const Tensor& tensor, const Uses& uses) {
-  if (!uses.differentiated.contains(name) || tensor.shape().empty() || tensor.size() == 0) return false;
+// Whether it is kept as a variable, even if frozen. Checkpoints hold the variables, so this must not change.
+bool LooksLikeParameter(const std::string& name, const Tensor& tensor, const Uses& uses) {
+  if (!uses.differentiated.contains(name) || tensor.shape().empty()) return false;
   const bool layer_weight = uses.layer_weights.contains(name);
   if (IsGenerated(name)) {
     if (tensor.size() == 1 && !layer_weight) return false;
@@ -116,31 +101,95 @@ bool IsParameter(const std::string& name, const Tensor& tensor, const Uses& uses
   return !IsMask(tensor, layer_weight);
 }
 
-std::string SomeOf(const std::vector<std::string>& names) {
-  return absl::StrCat("\"", names[0], "\"",
-                      names.size() > 1 ? absl::StrCat(" and ", names.size() - 1, " more") : "");
+// Judges the float initialisers that a gradient can reach, and that the user has not declared.
+class Judge {
+ public:
+  Judge(Network& network, const Uses& uses) : network_(network), uses_(uses) {
+    for (const FileNode& node : network.nodes) {
+      newer_exporter_ |= network.from_pytorch && node.name.starts_with("node_");
+      for (const std::string& name : node.inputs) ++readers_[name];
+    }
+  }
+
+  // Notes any doubt in the network.
+  bool IsParameter(const std::string& name, const Tensor& tensor) {
+    return network_.record.empty() ? ByUse(name, tensor) : ByRecord(name);
+  }
+
+ private:
+  bool ByRecord(const std::string& name) {
+    const ExportRecord& record = network_.record;
+    if (record.is_parameter.contains(name)) return record.is_parameter.at(name);
+    const auto sources = record.folded_from.find(name);
+    if (sources != record.folded_from.end() && std::ranges::any_of(sources->second, [&](const auto& source) {
+          return record.arguments.contains(source);
+        })) {
+      network_.folded.insert(name);
+    }
+    // Only the list of parameters shows that what has no kind is not made from one.
+    if (record.arguments.empty() && network_.initializers.at(name).size() > 1)
+      network_.undeclared.insert(name);
+    return false;
+  }
+
+  bool ByUse(const std::string& name, const Tensor& tensor) {
+    const bool looks = LooksLikeParameter(name, tensor, uses_);
+    if (!looks && HidesScores(tensor)) return false;
+    if (network_.from_pytorch && IsGenerated(name)) {
+      // The older exporter makes an initialiser only from the model's tensors, and the newer from literals
+      // too.
+      if (looks || !newer_exporter_) network_.folded.insert(name);
+    } else if (looks ? !layer_weights_.contains(name) : !IsGenerated(name)) {
+      network_.undeclared.insert(name);
+    } else if (looks && newer_exporter_ && readers_[name] > 1) {
+      network_.lost.insert(name);
+    }
+    return looks;
+  }
+
+  Network& network_;
+  const Uses& uses_;
+  Names layer_weights_ = FindLayerWeights(network_);
+  std::map<std::string, int> readers_;
+  bool newer_exporter_ = false;
+};
+
+bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
 }  // namespace
 
 absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained) {
-  if (network.from_pytorch) SeparateEqualWeights(network);
+  // Whoever writes "*" has not seen what an exporter made, and does not vouch for that.
+  const auto vouched_for = [&](const std::string& name) {
+    return std::ranges::any_of(also_trained, [&](const std::string& pattern) {
+      return !pattern.starts_with('*') && Matches(pattern, name);
+    });
+  };
+  if (network.from_pytorch) RestoreWeights(network, vouched_for);
   Uses uses;
   for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
   FindUses(network, network.nodes, uses);
+  network.lost = FindLostParameters(network);
+  Judge judge(network, uses);
   Names unmatched(also_trained.begin(), also_trained.end());
-  const auto is_named = [&](const std::string& name) {
-    const auto matches = [&](const std::string& pattern) {
-      return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-    };
-    std::erase_if(unmatched, matches);
-    return std::ranges::any_of(also_trained, matches);
-  };
   for (const auto& [name, tensor] : network.initializers) {
     const bool may_change = IsFloat(tensor.dtype()) && !uses.evaluated.contains(name);
     if (may_change && uses.statistics.contains(name)) {
       network.statistics.insert(name);
-    } else if (may_change && (is_named(name) || IsParameter(name, tensor, uses))) {
+      continue;
+    }
+    const bool reached = uses.differentiated.contains(name) || uses.bounds.contains(name);
+    bool trained = may_change && reached && tensor.size() > 0 && judge.IsParameter(name, tensor);
+    const auto matches = [&](const std::string& pattern) { return Matches(pattern, name); };
+    if (may_change && std::ranges::any_of(also_trained, matches)) {
+      trained = true;
+      std::erase_if(unmatched, matches);
+      network.undeclared.erase(name);
+      if (vouched_for(name)) network.folded.erase(name);
+    }
+    if (trained) {
       network.parameters.insert(name);
     } else if (!IsGenerated(name)) {
       network.buffers[name] = tensor;
@@ -156,63 +205,6 @@ bool UsesBatchStatistics(const FileNode& node, int64_t opset) {
   if (opset < 14) return node.outputs.size() > 1;
   const auto mode = node.attributes.find("training_mode");
   return mode != node.attributes.end() && std::get<int64_t>(mode->second) != 0;
-}
-
-std::vector<std::string> TrainingWarnings(const Network& network) {
-  std::vector<std::string> frozen_norms;
-  std::vector<std::string> idle_dropouts;
-  std::map<std::string, int> readers;
-  bool shows_training = false;
-  bool newer_exporter = false;
-  for (const FileNode& node : network.nodes) {
-    for (const std::string& name : node.inputs) ++readers[name];
-    newer_exporter |= node.name.starts_with("node_");
-    const bool third_input = node.inputs.size() > 2 && !node.inputs[2].empty();
-    if (node.type == "BatchNormalization") {
-      shows_training |= UsesBatchStatistics(node, network.opset);
-      if (!UsesBatchStatistics(node, network.opset)) frozen_norms.push_back(node.name);
-    } else if (node.type == "Dropout") {
-      const auto mode = third_input ? network.initializers.find(node.inputs[2]) : network.initializers.end();
-      const bool idle = !third_input || (mode != network.initializers.end() &&
-                                         All(mode->second, [](float value) { return value == 0; }));
-      shows_training |= !idle;
-      if (idle) idle_dropouts.push_back(node.name);
-    }
-  }
-  std::vector<std::string> renamed;
-  std::vector<std::string> merged;
-  std::vector<std::string> scalars;
-  for (const auto& [name, tensor] : network.initializers) {
-    const bool trained = network.parameters.contains(name);
-    if (trained && IsGenerated(name)) renamed.push_back(name);
-    if (trained && network.from_pytorch && newer_exporter && readers[name] > 1 && IsUniform(tensor))
-      merged.push_back(name);
-    if (!trained && network.from_pytorch && IsFloat(tensor.dtype()) && tensor.shape().empty() &&
-        !IsGenerated(name))
-      scalars.push_back(name);
-  }
-
-  constexpr std::string_view kRecipe =
-      "; export with dynamo=False, do_constant_folding=False, training=torch.onnx.TrainingMode.TRAINING";
-  std::vector<std::string> warnings;
-  const auto warn = [&](const std::vector<std::string>& names, std::string_view before,
-                        std::string_view after, std::string_view advice) {
-    if (!names.empty()) warnings.push_back(absl::StrCat(before, SomeOf(names), after, advice));
-  };
-  warn(frozen_norms, "the batch norm ", " will keep the stored running statistics", kRecipe);
-  warn(idle_dropouts, "the dropout ", " will drop nothing", kRecipe);
-  warn(renamed, "the parameter ", " lost PyTorch's name, so results will not load back", kRecipe);
-  warn(merged, "the parameter ", " may stand for several equal ones, which will train as one", kRecipe);
-  // Nothing marks the place of a dropout or a batch norm that is gone, so this goes by the export's other
-  // signs.
-  if (network.from_pytorch && !shows_training && (!warnings.empty() || newer_exporter)) {
-    warnings.push_back(
-        absl::StrCat("the model was exported for inference, so any batch norm or dropout that it "
-                     "had is frozen or folded away",
-                     kRecipe));
-  }
-  warn(scalars, "the scalar ", " will not be trained", "; if it is a parameter, name it in model.onnx.train");
-  return warnings;
 }
 
 }  // namespace sluice::onnx

@@ -54,18 +54,39 @@ absl::Status Prepare(image::Preparer& preparer, const std::string& path, std::sp
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> DescribeTop(std::span<const float> logits,
+using Meaning = OnnxModel::Meaning;
+
+// What the model gives for one image, which has this shape. It is a classifier's only if this is not
+// kUnknown.
+Meaning MeaningOf(const JobFile& file, const JobModel& model, DType dtype, const Shape& shape) {
+  // Some models end in a pooling, which leaves [classes,1,1].
+  const bool row = IsFloat(dtype) && !shape.empty() && shape[0] == ElementCount(shape);
+  if (!row || shape[0] == 0 || file.job.loss() != config::Job::CROSS_ENTROPY) return Meaning::kUnknown;
+  if (model.pretrained() != nullptr && !model.pretrained()->has_one_class) return Meaning::kUnknown;
+  const Meaning own = model.onnx() ? model.onnx()->outputs()[0].meaning : Meaning::kLogits;
+  // A sigmoid may as well bound a box or a score.
+  const bool named = !model.class_names().empty();
+  if (own == Meaning::kSigmoids) return named ? own : Meaning::kUnknown;
+  if (shape[0] == 1) return Meaning::kUnknown;
+  return own == Meaning::kUnknown && (named || file.job.data().has_train()) ? Meaning::kLogits : own;
+}
+
+absl::StatusOr<std::string> DescribeTop(std::span<const float> outputs, Meaning meaning,
                                         const std::vector<std::string>& names) {
-  const double most = std::ranges::max(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - most);
+  std::vector<double> probabilities(outputs.begin(), outputs.end());
+  const double most = std::ranges::max(outputs);
+  if (meaning == Meaning::kLogits) {
+    for (double& value : probabilities) value = std::exp(value - most);
+  }
+  const double total = std::reduce(probabilities.begin(), probabilities.end());
   if (!std::isfinite(total)) return Failed("the model's outputs are not finite");
-  std::vector<size_t> order(logits.size());
+  std::vector<size_t> order(outputs.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return logits[i]; });
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return outputs[i]; });
   std::string text;
   for (const size_t i : std::span(order).first(std::min(kShownClasses, std::ssize(order)))) {
-    absl::StrAppendFormat(&text, "  %.4f  %s\n", std::exp(logits[i] - most) / total,
+    absl::StrAppendFormat(&text, "  %.4f  %s\n",
+                          probabilities[i] / (meaning == Meaning::kSigmoids ? 1 : total),
                           i < names.size() ? names[i] : absl::StrCat(i));
   }
   return text;
@@ -75,17 +96,38 @@ absl::StatusOr<Tensor> Predict(const JobFile& file, const JobModel& model, const
                                const Tensor& batch) {
   ASSIGN_OR_RETURN(const Tensors outputs,
                    predictor.Run({{model.input_name(), batch.Cast(model.input_type())}}));
-  const Tensor& logits = outputs.begin()->second;
-  const Shape& shape = logits.shape();
-  // Some models end in a pooling, which leaves [N,classes,1,1].
-  if (shape.size() < 2 || shape[0] != batch.shape()[0] || shape[1] == 0 ||
-      logits.size() != shape[0] * shape[1] || !IsFloat(logits.dtype())) {
-    return file.places.Blame(model.key(), Invalid("the model gives ", NameOf(logits.dtype()), ToString(shape),
-                                                  " for ", Plural(batch.shape()[0], "image"),
-                                                  ", but a classifier gives floats [N,classes]"));
+  const Tensor& output = outputs.begin()->second;
+  if (!output.shape().empty() && output.shape()[0] == batch.shape()[0]) return output;
+  return file.places.Blame(model.key(), Invalid("the model gives ", ToString(output.shape()), " for ",
+                                                Plural(batch.shape()[0], "image"),
+                                                ", but its output must have the images on axis 0"));
+}
+
+// Prints the first rows of `output`, which are those of the images at `paths`.
+absl::Status Show(const JobFile& file, const JobModel& model, const Tensor& output,
+                  const std::vector<std::string>& paths, bool is_kept) {
+  const Shape shape(output.shape().begin() + 1, output.shape().end());
+  const Meaning meaning = MeaningOf(file, model, output.dtype(), shape);
+  if (meaning == Meaning::kUnknown) {
+    if (!is_kept) {
+      return Invalid(
+          "the model gives ", NameOf(output.dtype()), ToString(shape),
+          " for an image, and nothing shows that to be a classifier's output; save it with --output "
+          "FILE, or if it is one, name its classes with model.class_names");
+    }
+    for (const std::string& path : paths) Print(Printable(path) + "\n");
+    return absl::OkStatus();
   }
-  RETURN_IF_ERROR(model.CheckClassesFit(shape[1]));
-  return logits.Cast(DType::kF32);
+  const int64_t classes = shape[0];
+  RETURN_IF_ERROR(model.CheckClassesFit(classes));
+  const Tensor floats = output.Cast(DType::kF32);
+  for (size_t row = 0; row < paths.size(); ++row) {
+    const absl::StatusOr<std::string> top =
+        DescribeTop(floats.values<float>().subspan(row * classes, classes), meaning, model.class_names());
+    RETURN_IF_ERROR(Annotate(paths[row], top.status()));
+    Print(absl::StrCat(Printable(paths[row]), "\n", *top));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -122,7 +164,8 @@ absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, cons
 
   image::Preparer preparer(recipe);
   const int64_t sample = batch.size() / rows;
-  std::vector<float> kept;
+  Tensor output;
+  std::string kept;
   int64_t count = 0;
   for (auto next = paths.begin(); next != paths.end();) {
     // The rows of a short batch that are left over keep their old pixels, so that one plan serves.
@@ -137,18 +180,19 @@ absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, cons
         Notice(absl::StrCat("skipped ", status.message()));
       }
     }
-    ASSIGN_OR_RETURN(const Tensor logits, Predict(file, model, predictor, batch));
-    const int64_t classes = logits.shape()[1];
-    for (size_t row = 0; row < shown.size(); ++row, ++count) {
-      const std::span<const float> own = logits.values<float>().subspan(row * classes, classes);
-      const absl::StatusOr<std::string> top = DescribeTop(own, model.class_names());
-      RETURN_IF_ERROR(Annotate(shown[row], top.status()));
-      Print(absl::StrCat(Printable(shown[row]), "\n", *top));
-      if (keep) kept.insert(kept.end(), own.begin(), own.end());
-    }
+    ASSIGN_OR_RETURN(output, Predict(file, model, predictor, batch));
+    RETURN_IF_ERROR(Show(file, model, output, shown, keep));
+    if (keep) kept.append(static_cast<const char*>(output.data()), output.bytes() / rows * shown.size());
+    count += std::ssize(shown);
   }
   if (count == 0) return Invalid(path, ": no image could be read");
-  return Tensor::Of({count, std::ssize(kept) / count}, kept);
+  Shape shape = output.shape();
+  shape[0] = keep ? count : 0;
+  // A pooling may have left [N,classes,1,1].
+  if (shape.size() > 2 && output.size() == rows * shape[1]) shape.resize(2);
+  const Tensor all(output.dtype(), shape);
+  std::ranges::copy(kept, static_cast<char*>(all.data()));
+  return IsFloat(all.dtype()) ? all.Cast(DType::kF32) : all;
 }
 
 }  // namespace sluice

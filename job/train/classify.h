@@ -15,7 +15,8 @@ namespace sluice {
 absl::StatusOr<bool> HoldsImages(const std::string& path);
 
 // Prints the likeliest classes of an image, or of each image in a folder, in the order of their paths. With
-// `keep`, returns their logits. `compile` is called once, with a batch.
+// `keep`, returns the model's outputs, and then takes a model that is no classifier too. `compile` is called
+// once, with a batch.
 absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, const std::string& path,
                                 bool keep,
                                 const std::function<absl::StatusOr<Predictor>(const Tensors&)>& compile);

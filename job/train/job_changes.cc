@@ -38,8 +38,9 @@ constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
                                                "parallel.sync_batch_norm",
                                                "precision",
                                                "steps"};
-constexpr std::string_view kHarmless[] = {"checkpoint.", "data.eval", "deterministic", "eval_every",
-                                          "parallel."};
+// The hash of an imported graph shows whether its declarations still name the same parameters.
+constexpr std::string_view kHarmless[] = {"checkpoint.", "data.eval",        "deterministic",
+                                          "eval_every",  "model.onnx.train", "parallel."};
 
 bool IsAmong(Keys keys, std::string_view key) {
   return std::ranges::any_of(keys, [&](std::string_view start) { return key.starts_with(start); });
@@ -173,7 +174,8 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, con
   std::vector<std::string> notices;
   for (const auto& [key, then, value] : Differences(earlier, now)) {
     if (!earlier.contains(key) || !now.contains(key)) continue;
-    if (IsAmong(kChangeResults, key)) {
+    // An imported model's buffers are declared by freezing them.
+    if (IsAmong(kChangeResults, key) || (key == "model.freeze" && job.model().has_onnx())) {
       notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", value));
       if (follows_length && (key == "steps" || key == "epochs"))
         notices.back() += ", and the cosine schedule's length with it; set its total_steps to keep that";

@@ -16,6 +16,7 @@
 #include "job/train/image_settings.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
+#include "job/train/model/architecture.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
 #include "job/train/trainer.h"
@@ -83,7 +84,7 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
   if (!now.ok() || !before.ok()) return {};
   const config::Model& model = now->job.model();
   if (!model.has_weights() && !before->job.model().has_weights()) return {};
-  std::vector<std::string> keys;
+  std::vector<std::string> keys = OpenArchitectureKeys(model);
   if (HasPhotos(now->job.data().train()) && now->job.data().image().mean().empty())
     keys.emplace_back("data.image.mean");
   if (HasPhotos(now->job.data().train()) && now->job.data().image().std().empty())
@@ -111,6 +112,7 @@ absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folde
 absl::Status DescribeModel(RunContext& run) {
   const JobModel& model = run.setup.model();
   Metadata& metadata = run.model_metadata;
+  RecordArchitecture(run.setup.file().job.model(), metadata);
   if (!model.class_names().empty()) RecordClassNames(model.class_names(), metadata);
   if (HasPhotos(run.setup.file().job.data().train())) {
     ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(run.setup.file(), model, Mode::kEvaluate));

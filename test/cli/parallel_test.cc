@@ -12,7 +12,10 @@ TEST_F(ParallelTest, AllKindsTogetherMatchOneRank) {
   WriteBytes("text.txt", text);
   WriteBytes("job.yaml", R"(
 model: {gpt2: {layers: 3, heads: 3, width: 12, context: 7, vocab: 257, dropout: 0.1}}
-data: {train: {tokens: {path: text.txt}}, eval: {tokens: {path: text.txt}}, batch: 6}
+data:
+  train: {tokens: {path: text.txt, format: bytes}}
+  eval: {tokens: {path: text.txt, format: bytes}}
+  batch: 6
 optimizer: {sgd: {lr: 0.2, momentum: 0.9}, clip_norm: 1}
 steps: 3
 )");

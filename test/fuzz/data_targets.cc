@@ -102,8 +102,8 @@ absl::Status ParseTokens(const std::string& bytes) {
                           targets->values<float>().first(inputs.size() - 1))) {
     return Failed("its targets are not its inputs, one further on");
   }
-  constexpr int64_t kVocabulary = 50257;
-  return checked->CheckTokens(kVocabulary);
+  // Text suits only the first.
+  return checked->CheckTokens(256).ok() ? absl::OkStatus() : checked->CheckTokens(50257);
 }
 
 std::string WithLlmcHeader(int32_t magic, int32_t version, int32_t count, std::string_view tokens) {

@@ -98,7 +98,7 @@ file::Model WithSubgraphs(file::Model model) {
 file::Model WithExternalData(file::Model model, std::string& data) {
   file::Tensor& tensor = *model.mutable_graph()->mutable_initializer(0);
   const auto describe = [&](const char* key, const std::string& value) {
-    file::Tensor::Entry& entry = *tensor.add_external_data();
+    file::Entry& entry = *tensor.add_external_data();
     entry.set_key(key);
     entry.set_value(value);
   };

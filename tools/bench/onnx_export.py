@@ -4,10 +4,22 @@ import argparse
 import json
 from pathlib import Path
 
+import onnx
 import torch
 from pytorch_models import build
 
-TRAINING_FORM = {"do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING}
+TRAINING_FORM = {"do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE}
+
+
+def model_keys(model: torch.nn.Module, path: Path) -> dict[str, object]:
+    """The file does not say which of its tensors are parameters, so the job does."""
+    nodes = onnx.load(path).graph.node
+    statistics = {name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[3:]}
+    used = {name for node in nodes for name in node.input} - statistics
+    return {
+        "onnx": {"path": path.name, "train": [name for name, _ in model.named_parameters() if name in used]},
+        "freeze": [name for name, _ in model.named_buffers() if name in used],
+    }
 
 
 def main() -> None:
@@ -30,9 +42,10 @@ def main() -> None:
         dynamic_axes={"input": {0: "batch"}, "output": {0: "batch"}},
         **(TRAINING_FORM if args.train else {}),
     )
+    keys = model_keys(model, path) if args.train else {"onnx": {"path": path.name}}
     # Last, so that a job stands for a finished export.
     args.job.write_text(
-        f"model: {{onnx: {{path: {json.dumps(path.name)}}}}}\n"
+        f"model: {json.dumps(keys)}\n"
         f"data: {{train: {{synthetic: {{shape: {list(sample)}}}}}, batch: 8}}\n"
         "optimizer: {sgd: {lr: 1e-3, momentum: 0.9}}\n"
         "steps: 10\n"

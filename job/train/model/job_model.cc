@@ -45,7 +45,8 @@ models::VitOptions VitOf(const config::Vit& vit) {
           .channels = vit.channels(),
           .classes = vit.classes(),
           .mlp_ratio = vit.mlp_ratio(),
-          .dropout = vit.dropout()};
+          .dropout = vit.dropout(),
+          .norm_eps = vit.norm_eps()};
 }
 
 models::Gpt2Options Gpt2Of(const config::Gpt2& gpt2) {
@@ -54,11 +55,9 @@ models::Gpt2Options Gpt2Of(const config::Gpt2& gpt2) {
           .width = gpt2.width(),
           .context = gpt2.context(),
           .vocab = gpt2.vocab(),
-          .dropout = gpt2.dropout()};
+          .dropout = gpt2.dropout(),
+          .norm_eps = gpt2.norm_eps()};
 }
-
-// A naming, beside those of GPT-2. Checkpoints hold this word.
-constexpr char kTransformers[] = "transformers";
 
 absl::Status CheckOne(std::string_view what, const std::vector<OnnxModel::Port>& ports) {
   if (ports.size() == 1) return absl::OkStatus();
@@ -118,9 +117,13 @@ absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use) {
     const absl::StatusOr<OnnxModel> onnx =
         OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()});
     ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
+    const bool has_length = file.job.length_case() != config::Job::LENGTH_NOT_SET;
+    if (has_length && file.job.steps() == 0 && file.job.epochs() == 0)
+      model.onnx_ = onnx->WithoutTrainingChecks();
   }
   if (file.job.model().has_weights()) {
     model.pretrained_ = Pretrained::Open(file.job.model());
+    if (model.pretrained_.ok()) *file.job.mutable_model() = model.pretrained_->model;
     if (use == JobFile::Use::kInference)
       RETURN_IF_ERROR(file.places.Blame("model.weights", model.pretrained_.status()));
   }
@@ -196,7 +199,12 @@ absl::Status JobModel::CheckTakesSamples() const {
 }
 
 Value JobModel::operator()(const Scope& scope, Value input) const {
-  if (onnx_) return Cast((*onnx_)(scope, {{input_name(), input}})[onnx_->outputs()[0].name], DType::kF32);
+  if (onnx_) {
+    const std::map<std::string, Value> inputs{{input_name(), input}};
+    Outputs outputs = file_->job.loss() == config::Job::CROSS_ENTROPY ? onnx_->Logits(scope, inputs)
+                                                                      : (*onnx_)(scope, inputs);
+    return Cast(outputs[onnx_->outputs()[0].name], DType::kF32);
+  }
   const config::Model& model = file_->job.model();
   if (model.has_resnet()) return models::ResNet(scope, input, ResNetOf(model.resnet()));
   if (model.has_vit()) return models::Vit(scope, input, VitOf(model.vit()));
@@ -221,7 +229,11 @@ absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
     return Sample{{outputs}};
   }
   if (model.has_resnet()) return Sample{{model.resnet().classes()}};
-  ASSIGN_OR_RETURN(const Graph graph, Record(batch));
+  absl::StatusOr<Graph> recorded = Record(batch);
+  // Weights that were refused have not filled in the keys that the job leaves to them.
+  if (!recorded.ok() && model.has_weights())
+    RETURN_IF_ERROR(file_->places.Blame("model.weights", pretrained_.status()));
+  ASSIGN_OR_RETURN(const Graph graph, std::move(recorded));
   const Shape shape = graph.shape(graph.outputs[0].value);
   if (shape.size() == 2) RETURN_IF_ERROR(CheckClassesFit(shape[1]));
   if (!shape.empty() && shape[0] == batch[0])
@@ -253,9 +265,9 @@ absl::StatusOr<Tensors> JobModel::ReadWeights() const {
   if (onnx_) return WithoutBuffers(onnx_->buffers(), std::move(weights));
   const config::Model& model = file_->job.model();
   if (model.has_gpt2()) naming_ = Gpt2NamingOf(weights);
-  if (!HasHead(model) || std::ranges::none_of(std::views::keys(weights), IsTransformersName)) return weights;
-  naming_ = kTransformers;
-  return FromTransformers(weights, model.has_vit());
+  if (!HasHead(model)) return weights;
+  naming_ = TransformersNamingOf(weights);
+  return naming_.empty() ? weights : FromTransformers(weights, model.has_vit(), naming_);
 }
 
 absl::Status JobModel::GiveWeights(const Cluster& cluster,
@@ -306,12 +318,6 @@ std::string JobModel::FullPattern(const std::string& pattern) const {
 std::vector<std::string> JobModel::FreezePatterns() const {
   std::vector<std::string> patterns;
   for (const std::string& pattern : file_->job.model().freeze()) patterns.push_back(FullPattern(pattern));
-  if (!onnx_) return patterns;
-  std::erase_if(patterns, [&](const std::string& pattern) {
-    const auto matches = [&](const std::string& name) { return Matches(pattern, name); };
-    return std::ranges::none_of(onnx_->parameters(), matches) &&
-           std::ranges::any_of(std::views::keys(onnx_->buffers()), matches);
-  });
   return patterns;
 }
 
@@ -332,6 +338,9 @@ std::string JobModel::DescribeTraining() const {
     absl::StrAppend(&text, "keeps ", fixed.size(),
                     " fixed, as frozen or as constants (see model.onnx.train): ", absl::StrJoin(fixed, " "),
                     "\n");
+  if (const int64_t norms = onnx_->fixed_batch_norms(); norms > 0)
+    absl::StrAppend(&text, "keeps the running statistics of ", Plural(norms, "batch norm"),
+                    ", as exported in eval()\n");
   for (const std::string& warning : onnx_->training_warnings())
     absl::StrAppend(&text, "warning: ", warning, "\n");
   return text;
@@ -339,7 +348,7 @@ std::string JobModel::DescribeTraining() const {
 
 Tensors JobModel::AsSaved(Tensors weights) const {
   if (file_->job.model().has_gpt2()) return WithGpt2Names(weights, naming_);
-  if (naming_ == kTransformers) return ToTransformers(weights, file_->job.model().has_vit());
+  if (!naming_.empty()) return ToTransformers(weights, file_->job.model().has_vit(), naming_);
   if (onnx_) weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
   return weights;
 }

@@ -26,7 +26,7 @@ inline constexpr char kTarget[] = "target";
 class JobModel {
  public:
   // `file` must outlive the model. It gets the keys that it leaves to the training folder and the weights:
-  // the number of classes, and the mean and deviation of photographs.
+  // the number of classes, a transformer's heads and epsilon, and the mean and deviation of photographs.
   static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining);
 
   const std::optional<OnnxModel>& onnx() const { return onnx_; }
@@ -50,7 +50,7 @@ class JobModel {
   DType input_type() const;
   // The shape of one sample, if the model is made for one.
   std::optional<Shape> UsualSample() const;
-  // In f32.
+  // In f32, and as the job's loss takes it: for cross-entropy, probabilities become their logarithms.
   Value operator()(const Scope& scope, Value input) const;
   // The model alone, in evaluation, for a batch of this shape.
   absl::StatusOr<Graph> Record(const Shape& batch) const;
@@ -69,9 +69,8 @@ class JobModel {
   absl::Status LoadWeights(Predictor& predictor) const;
   // A pattern of `model.freeze` in the model's own names; GPT-2's may be written as its files have them.
   std::string FullPattern(const std::string& pattern) const;
-  // The patterns of `model.freeze`, without those that name only tensors which are never trained anyway.
   std::vector<std::string> FreezePatterns() const;
-  // Which of an imported model's tensors are trained is our guess, so the user gets to see it.
+  // Which of an imported model's tensors are trained.
   std::string DescribeTraining() const;
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`. It may be given any part of the weights.

@@ -1,14 +1,16 @@
 #include "job/train/model/pretrained.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 #include "job/files/schema.h"
+#include "job/train/model/architecture.h"
 #include "job/train/model/class_names.h"
+#include "job/train/model/json_member.h"
 #include "job/train/saved_model.h"
-#include "nlohmann/json.hpp"
 
 namespace sluice {
 namespace {
@@ -26,13 +28,6 @@ constexpr char kPreprocessing[] = "preprocessing";
 bool Exists(const fs::path& path) {
   std::error_code error;
   return exists(symlink_status(path, error));
-}
-
-// Null if it is missing, or if `json` is no object.
-const Json& Member(const Json& json, std::string_view key) {
-  static const Json null;
-  const auto found = json.find(key);
-  return found == json.end() ? null : *found;
 }
 
 Json Parse(const std::string& text) { return Json::parse(text, nullptr, /*allow_exceptions=*/false); }
@@ -101,6 +96,10 @@ absl::Status ReadImageProcessor(const Json& config, Pretrained& weights) {
   config::Image& image = weights.image;
   const Json zero = 0;
   const Json one = 1;
+  const Json& factor = Member(config, "rescale_factor");
+  if (Member(config, "do_rescale") == false ||
+      (factor.is_number() && std::abs(factor.get<double>() * 255 - 1) > 1e-4))
+    return Invalid("do_rescale and rescale_factor must divide the pixels by 255, as Sluice's loader does");
   const bool normalises = Member(config, "do_normalize") != false;
   RETURN_IF_ERROR(SetKey(image, "mean", normalises ? Member(config, "image_mean") : zero));
   RETURN_IF_ERROR(SetKey(image, "std", normalises ? Member(config, "image_std") : one));
@@ -114,31 +113,23 @@ absl::Status ReadImageProcessor(const Json& config, Pretrained& weights) {
   return SetKey(image, "resize", SideOf(Member(config, "size")));
 }
 
-absl::Status CheckArchitecture(const Json& config, const config::Model& model) {
-  std::vector<std::pair<std::string, Json>> wanted;
-  const Json& type = Member(config, "model_type");
-  if (type == "resnet" && model.has_resnet()) {
-    wanted = {
-        {"hidden_act", "relu"}, {"downsample_in_first_stage", false}, {"downsample_in_bottleneck", false}};
-  } else if (type == "vit" && model.has_vit()) {
-    wanted = {{"hidden_act", "gelu"}, {"num_attention_heads", model.vit().heads()}};
-  } else if (type == "gpt2" && model.has_gpt2()) {
-    wanted = {{"n_head", model.gpt2().heads()}};
-  }
-  for (const auto& [key, value] : wanted) {
-    if (const Json& given = Member(config, key); !given.is_null() && !given.is_structured() && given != value)
-      return Invalid(key, " is ", given.dump(), ", but the job's model has ", value.dump());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ReadFolder(const fs::path& folder, const config::Model& model, Pretrained& weights) {
+absl::Status ReadFolder(const fs::path& folder, Pretrained& weights) {
   const std::string config_path = folder / "config.json";
   ASSIGN_OR_RETURN(const Json config, ReadConfig(config_path));
-  RETURN_IF_ERROR(Annotate(config_path, CheckArchitecture(config, model)));
+  RETURN_IF_ERROR(Annotate(config_path, FollowConfig(config, weights.model)));
+  constexpr int kByteValues = 256;
+  const Json& vocabulary = Member(config, "vocab_size");
+  weights.has_tokenizer = (vocabulary.is_number() && vocabulary != kByteValues) ||
+                          Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
+  const Json& problem = Member(config, "problem_type");
+  weights.has_one_class = problem != "regression" && problem != "multi_label_classification";
   weights.class_names = NamesIn(Member(config, config.contains("id2label") ? "id2label" : "label_names"));
-  if (config.contains("pretrained_cfg"))
-    return Annotate(config_path, ReadTimm(config["pretrained_cfg"], weights.image));
+  // timm's older folders have these keys at the top.
+  if (config.contains("pretrained_cfg") || config.contains("architecture")) {
+    return Annotate(
+        config_path,
+        ReadTimm(config.contains("pretrained_cfg") ? config["pretrained_cfg"] : config, weights.image));
+  }
   const std::string processor_path = folder / "preprocessor_config.json";
   ASSIGN_OR_RETURN(const Json processor, ReadConfig(processor_path));
   return Annotate(processor_path, ReadImageProcessor(processor, weights));
@@ -149,6 +140,7 @@ const char* NameOf(image::Filter filter) {
 }
 
 absl::Status ReadMetadata(const Metadata& metadata, Pretrained& weights) {
+  RETURN_IF_ERROR(FollowMetadata(metadata, weights.model));
   if (metadata.contains(kClassNames)) weights.class_names = NamesIn(Parse(metadata.at(kClassNames)));
   if (!metadata.contains(kPreprocessing)) return absl::OkStatus();
   const Json keys = Parse(metadata.at(kPreprocessing));
@@ -179,7 +171,7 @@ absl::StatusOr<std::string> FindWeights(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model) {
-  Pretrained weights;
+  Pretrained weights{.model = model};
   ASSIGN_OR_RETURN(const std::optional<CheckpointWeights> saved, CheckpointWeights::Find(model.weights()));
   if (saved) {
     weights.path = saved->path;
@@ -193,7 +185,7 @@ absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model) {
   // To name a folder's file must not lose its mean and deviation.
   const fs::path path = weights.path;
   if (std::ranges::count(kWeightFiles, path.filename().string()) > 0)
-    RETURN_IF_ERROR(ReadFolder(path.parent_path(), model, weights));
+    RETURN_IF_ERROR(ReadFolder(path.parent_path(), weights));
   for (const SafetensorsFile& file : files) {
     for (const auto& [name, entry] : file.entries) weights.shapes[name] = entry.shape;
     RETURN_IF_ERROR(Annotate(file.file->path(), ReadMetadata(file.metadata, weights)));

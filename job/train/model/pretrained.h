@@ -23,10 +23,13 @@ struct Pretrained {
   // A notice with the keys to set, if the weights were evaluated on other crops than `recipe` makes; or "".
   std::string DescribeOtherEvaluation(const image::Recipe& recipe) const;
 
+  config::Model model;     // The job's, with the keys that it leaves to the weights.
   std::string path;        // For MapWeights.
   bool stands_in = false;  // It is a checkpoint, for a folder whose run has not finished.
   std::map<std::string, Shape> shapes;
   std::vector<std::string> class_names;
+  bool has_tokenizer = false;  // Their folder has one, or a vocabulary that is not the 256 bytes.
+  bool has_one_class = true;   // For each sample, unless config.json names another problem.
   // How their images were prepared for evaluation, as far as that is known.
   config::Image image;
   bool stretches = false;  // The whole image, to a square, which no key of `image` can say.

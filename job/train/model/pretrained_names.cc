@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <ranges>
 #include <set>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -48,12 +48,32 @@ constexpr Rule kVit[] = {
     {"head.", "classifier."},
 };
 
+// transformers 5 has these in a state_dict, though it saves the above.
+constexpr Rule kVitInMemory[] = {
+    {"blocks.#.norm1.", "vit.layers.#.layernorm_before."},
+    {"blocks.#.attn.qkv.", "vit.layers.#.attention.q_proj."},
+    {"blocks.#.attn.qkv.", "vit.layers.#.attention.k_proj."},
+    {"blocks.#.attn.qkv.", "vit.layers.#.attention.v_proj."},
+    {"blocks.#.attn.proj.", "vit.layers.#.attention.o_proj."},
+    {"blocks.#.norm2.", "vit.layers.#.layernorm_after."},
+    {"blocks.#.mlp.", "vit.layers.#.mlp."},
+};
+
 constexpr char kGpt2Head[] = "lm_head.weight";
 // Checkpoints hold these words.
 constexpr char kBare[] = "bare";
 constexpr char kBareWithHead[] = "bare with head";
+constexpr char kAsSaved[] = "transformers";
+constexpr char kInMemory[] = "transformers in memory";
 
-std::span<const Rule> RulesOf(bool is_vit) { return is_vit ? std::span<const Rule>(kVit) : kResNet; }
+std::vector<Rule> RulesOf(bool is_vit, const std::string& naming) {
+  if (!is_vit) return {std::begin(kResNet), std::end(kResNet)};
+  std::vector<Rule> rules(std::begin(kVit), std::end(kVit));
+  if (naming != kInMemory) return rules;
+  std::erase_if(rules, [](const Rule& rule) { return rule.ours.starts_with("blocks."); });
+  rules.insert(rules.end(), std::begin(kVitInMemory), std::end(kVitInMemory));
+  return rules;
+}
 
 bool IsNumber(char letter) { return letter == '#' || letter == '$'; }
 
@@ -77,8 +97,8 @@ std::optional<std::string> Rewrite(std::string_view name, std::string_view from,
   return rewritten.append(name);
 }
 
-std::optional<std::string> OurName(const std::string& theirs, bool is_vit) {
-  for (const Rule& rule : RulesOf(is_vit)) {
+std::optional<std::string> OurName(const std::string& theirs, bool is_vit, const std::string& naming) {
+  for (const Rule& rule : RulesOf(is_vit, naming)) {
     if (std::optional<std::string> ours = Rewrite(theirs, rule.theirs, rule.ours, 1)) return ours;
   }
   return std::nullopt;
@@ -127,16 +147,23 @@ bool IsTransformersName(const std::string& name) {
   return plain.starts_with("resnet.embedder.") || plain.starts_with("vit.embeddings.");
 }
 
-std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit) {
+std::string TransformersNamingOf(const Tensors& loaded) {
+  const auto names = std::views::keys(loaded);
+  if (std::ranges::none_of(names, IsTransformersName)) return "";
+  const auto in_memory = [](const std::string& name) { return Unwrapped(name).starts_with("vit.layers."); };
+  return std::ranges::any_of(names, in_memory) ? kInMemory : kAsSaved;
+}
+
+std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit, const std::string& naming) {
   std::vector<std::string> names;
-  for (const Rule& rule : RulesOf(is_vit)) {
+  for (const Rule& rule : RulesOf(is_vit, naming)) {
     if (const std::optional<std::string> theirs = Rewrite(ours, rule.ours, rule.theirs, -1))
       names.push_back(*theirs);
   }
   return names;
 }
 
-absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit) {
+absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit, const std::string& naming) {
   Tensors theirs;
   for (const auto& [name, tensor] : weights) {
     if (!theirs.emplace(Unwrapped(name), tensor).second)
@@ -146,8 +173,9 @@ absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit) {
   std::set<std::string> used;
   for (const auto& [name, tensor] : theirs) {
     if (used.contains(name)) continue;
-    const std::optional<std::string> own = OurName(name, is_vit);
-    const std::vector<std::string> parts = own ? TransformersNames(*own, is_vit) : std::vector<std::string>();
+    const std::optional<std::string> own = OurName(name, is_vit, naming);
+    const std::vector<std::string> parts =
+        own ? TransformersNames(*own, is_vit, naming) : std::vector<std::string>();
     if (std::ranges::count(parts, name) == 0 || theirs.contains(*own)) {
       ours[name] = tensor;
       continue;
@@ -158,10 +186,10 @@ absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit) {
   return ours;
 }
 
-Tensors ToTransformers(const Tensors& weights, bool is_vit) {
+Tensors ToTransformers(const Tensors& weights, bool is_vit, const std::string& naming) {
   Tensors theirs;
   for (const auto& [name, tensor] : weights) {
-    const std::vector<std::string> parts = TransformersNames(name, is_vit);
+    const std::vector<std::string> parts = TransformersNames(name, is_vit, naming);
     if (parts.empty()) theirs[name] = tensor;
     for (int64_t i = 0; i < std::ssize(parts); ++i) theirs[parts[i]] = PartOf(tensor, i, std::ssize(parts));
   }

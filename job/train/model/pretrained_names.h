@@ -13,15 +13,18 @@ namespace sluice {
 // Without what DistributedDataParallel and torch.compile put before it.
 std::string Unwrapped(const std::string& name);
 
-// These four are for a ResNet or a ViT, whose names here are timm's.
+// These five are for a ResNet or a ViT, whose names here are timm's.
 bool IsTransformersName(const std::string& name);
+// A word for the form that these names have, which is empty if they are not transformers'.
+std::string TransformersNamingOf(const Tensors& loaded);
 // Those of the parts that make up one of our weights.
-std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit);
+std::vector<std::string> TransformersNames(const std::string& ours, bool is_vit,
+                                           const std::string& naming = "");
 
 // Joins the queries, keys and values. A tensor that has no place in our models keeps its name, for the
 // message that lists such.
-absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit);
-Tensors ToTransformers(const Tensors& weights, bool is_vit);
+absl::StatusOr<Tensors> FromTransformers(const Tensors& weights, bool is_vit, const std::string& naming);
+Tensors ToTransformers(const Tensors& weights, bool is_vit, const std::string& naming);
 
 // GPT2LMHeadModel has its weights below this, and a second name for the embedding. GPT2Model, which the
 // published files hold, has neither.

@@ -108,8 +108,11 @@ class ArraySource final : public SampleSource {
       std::optional<int64_t> width;
       if (keys_.tokens().format() != config::Source::Tokens::AUTO) width = keys_.tokens().format();
       const std::string& path = keys_.tokens().path();
-      for (const bool targets : {false, true})
-        RETURN_IF_ERROR(open(targets, "tokens.path", path, OpenTokenColumn(path, width, length, targets)));
+      const bool has_tokenizer = model.pretrained() != nullptr && model.pretrained()->has_tokenizer;
+      for (const bool targets : {false, true}) {
+        RETURN_IF_ERROR(
+            open(targets, "tokens.path", path, OpenTokenColumn(path, width, length, targets, has_tokenizer)));
+      }
     } else {
       const std::string& path = keys_.tensors().path();
       for (const bool targets : {false, true})

@@ -6,6 +6,7 @@ engine_test(
         "*.cc",
         "*.h",
     ]),
+    data = glob(["folders/*/*"]),
     tags = ["asan"],
     deps = [
         "//test/job/api:support",

@@ -21,8 +21,8 @@ import numpy as np
 import onnx
 from safetensors.numpy import load_file, save_file
 
-TYPES = {"float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool"}
-UNSUPPORTED = re.compile(r"unsupported operators|is not supported|its opset is|Attention node")
+TYPES = {"float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"}
+UNSUPPORTED = re.compile(r"unsupported operators|is not supported|its opset is|is a double|Attention node")
 
 
 def read_tensors(ports, folder, prefix):
@@ -56,7 +56,7 @@ def difference(actual, expected):
         return f"gives {sorted(actual)}, not {sorted(expected)}"
     for name, want in expected.items():
         got = actual[name]
-        if got.shape != want.shape or got.dtype != (np.float32 if want.dtype == np.float64 else want.dtype):
+        if got.shape != want.shape or got.dtype != want.dtype:
             return f"{name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
         if "float" not in want.dtype.name:
             same = np.array_equal(got, want)

@@ -26,7 +26,7 @@ CLASSES = 10
 STEPS = 3
 BATCH = 6
 SGD = {"lr": 0.002, "momentum": 0.9}
-RECIPE = {"dynamo": False, "do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING}
+RECIPE = {"dynamo": False, "do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE}
 
 
 def vision(name, **options):
@@ -152,7 +152,7 @@ def check_outputs(args, name, variant, scratch):
 
 def record_training(model, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    export(model, folder / "model.onnx", **RECIPE)
+    export(model.train(), folder / "model.onnx", **RECIPE)
     # Tracing in training mode has moved the running statistics, in the model and in the file alike.
     start = {key: value.clone() for key, value in model.state_dict().items()}
     data = {"input": samples(model, STEPS * BATCH), "target": torch.randint(CLASSES, (STEPS * BATCH,))}
@@ -172,8 +172,10 @@ def check_training(args, name, ranks, scratch):
     folder = args.folder.resolve() / f"{name}.train"
     if not (folder / "expected.pt").exists():
         record_training(build(name), folder)
+    model = build(name)
+    trained = [key for key, _ in model.named_parameters() if not key.endswith((".weight", ".bias"))]
     job = {
-        "model": {"onnx": {"path": str(folder / "model.onnx")}},
+        "model": {"onnx": {"path": str(folder / "model.onnx"), "train": trained}},
         "data": {
             "train": {"tensors": {"path": str(folder / "data.safetensors")}},
             "batch": BATCH,
@@ -190,7 +192,7 @@ def check_training(args, name, ranks, scratch):
     weights = load_file(scratch / "out/model.safetensors")
 
     start, end, losses = torch.load(folder / "expected.pt")
-    build(name).load_state_dict(weights, strict=True)
+    model.load_state_dict(weights, strict=True)
     loss_error = max(abs(row["loss"] - loss) for row, loss in zip(rows, losses, strict=True))
     # Rounding to f32 is no error, even where it is much of a tiny update.
     errors = {

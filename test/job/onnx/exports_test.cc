@@ -4,14 +4,12 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "core/status.h"
 #include "job/cuda/loader.h"
 #include "test/job/onnx/model_file.h"
 
 namespace sluice::test {
 namespace {
-
-using testing::Contains;
-using testing::HasSubstr;
 
 std::string PathOf(std::string_view name) { return absl::StrCat("test/job/onnx/exports/", name); }
 OnnxModel Export(const std::string& name) { return Must(OnnxModel::Load(PathOf(name + ".onnx"))); }
@@ -47,7 +45,7 @@ TEST_P(OnnxExports, EachServesAnotherBatchSizeLikePyTorch) {
 
 void Train(DeviceKind device, const Cluster& cluster) {
   const Tensors expected = FromPyTorch();
-  const OnnxModel model = Export("recipe");
+  const OnnxModel model = Must(OnnxModel::Load(PathOf("recipe.onnx"), {"token"}));
   JobBuilder job = CpuJob([&](const Scope& scope, const Inputs& in) -> Outputs {
     return {{"loss", CrossEntropy(model(scope, {{"x", in["x"]}}).at("y"), in["y"])}};
   });
@@ -91,19 +89,97 @@ TEST(OnnxRecipe, KeepsTheMaskAsABuffer) {
   EXPECT_THAT(model.buffers(), testing::ElementsAre(testing::Key("mask")));
 }
 
-TEST(OnnxRecipe, IsAdvisedForTheOtherExports) {
-  EXPECT_THAT(Export("recipe").training_warnings(), testing::IsEmpty());
-  for (const std::string name : {"folded", "dynamo"}) {
-    const OnnxModel model = Export(name);
-    EXPECT_THAT(model.training_warnings(), Contains(HasSubstr("folded away"))) << name;
-    EXPECT_THAT(model.training_warnings(), Contains(HasSubstr("lost PyTorch's name"))) << name;
-    EXPECT_THAT(model.training_warnings(), Contains(HasSubstr("do_constant_folding=False"))) << name;
+TEST(OnnxRecipe, IsNotNeededToKeepEqualParametersApartInTheOlderExporter) {
+  EXPECT_THAT(Export("folded").parameters(), testing::IsSupersetOf({"layer.weight", "twin.weight"}));
+}
+
+using Patterns = std::vector<std::string>;
+
+// What PyTorch had after one step, and that step's x and y.
+Tensors AfterOneStep(const std::string& name) {
+  Tensors state;
+  for (const auto& [key, tensor] : Must(LoadSafetensors(PathOf("trained.safetensors")))) {
+    if (key.starts_with(name + "/")) state[key.substr(name.size() + 1)] = tensor;
+  }
+  return state;
+}
+
+// The model's whole state after one step at a rate of 1.
+absl::StatusOr<Tensors> TrainOnce(const std::string& name, const Tensors& data, const Patterns& trained = {},
+                                  const Patterns& frozen = {}) {
+  const OnnxModel model = Must(OnnxModel::Load(PathOf(name + ".onnx"), trained));
+  JobBuilder job = CpuJob([&](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", CrossEntropy(model(scope, {{"x", in["x"]}}).at("y"), in["y"])}};
+  });
+  const Tensors batch{{"x", data.at("x")}, {"y", data.at("y")}};
+  for (const auto& [input, tensor] : batch) job.Input(input, tensor.shape(), tensor.dtype());
+  for (const std::string& pattern : frozen) job.Freeze(pattern);
+  ASSIGN_OR_RETURN(Program program, job.Minimize("loss", Sgd{.lr = 1}).Compile());
+  Must(program.Step(batch));
+  Tensors state = Must(program.Weights());
+  state.insert(model.buffers().begin(), model.buffers().end());
+  return state;
+}
+
+// A file has one name for a tied weight, and no count of batches.
+testing::AssertionResult TrainsLikePyTorch(const std::string& name, const std::string& absent,
+                                           const Patterns& trained = {}, const Patterns& frozen = {}) {
+  Tensors expected = AfterOneStep(name);
+  const Tensors state = Must(TrainOnce(name, expected, trained, frozen));
+  for (const std::string& key : Patterns{"x", "y", absent}) expected.erase(key);
+  return Near(state, expected, 1e-4);
+}
+
+TEST(OnnxWeights, FollowTheNewerExportersRecord) {
+  EXPECT_TRUE(TrainsLikePyTorch("newer_tied", "embed.weight"));
+  EXPECT_TRUE(TrainsLikePyTorch("unoptimised", "embed.weight"));
+}
+
+TEST(OnnxWeights, ThatAnOlderExportLeavesOpenMustBeDeclared) {
+  const Tensors words = AfterOneStep("older");
+  EXPECT_TRUE(Refused(TrainOnce("older", words).status(),
+                      {R"(freeze: ["scale", "shift"])", R"(train: ["scale", "shift"])"}));
+  EXPECT_TRUE(Refused(TrainOnce("older", words, {"scale"}).status(), {R"(freeze: ["shift"])"}));
+  EXPECT_TRUE(Refused(TrainOnce("older", words, {}, {"shift"}).status(), {R"(train: ["scale"])"}));
+  EXPECT_TRUE(TrainsLikePyTorch("older", "", {"scale"}, {"shift"}));
+}
+
+TEST(OnnxWeights, OfNormsTrainButThoseOfAFrozenBatchNormDoNot) {
+  EXPECT_TRUE(Refused(TrainOnce("recipe_norms", AfterOneStep("recipe_norms")).status(),
+                      {R"(freeze: ["1.bias", "1.running_mean", "1.running_var", "1.weight"])"}));
+  EXPECT_TRUE(TrainsLikePyTorch("recipe_norms", "4.num_batches_tracked", {}, {"1.*"}));
+}
+
+TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRecipe) {
+  const Tensors words = AfterOneStep("older");
+  const Tensors images = AfterOneStep("recipe_norms");
+  const Tensors mixed{{"x", FromPyTorch().at("x0")}, {"y", FromPyTorch().at("y0")}};
+  for (const auto& [name, data, culprit] : {std::tuple("older_tied", &words, "onnx::MatMul_"),
+                                            {"older_norms", &images, "onnx::"},
+                                            {"newer_equal", &words, "norms.0.bias"},
+                                            {"newer_scale_1", &words, "\"scale\""},
+                                            {"newer_norms", &images, "3.bias"},
+                                            {"folded", &mixed, "onnx::"},
+                                            {"dynamo", &mixed, "layer.bias"}}) {
+    for (const Patterns& trained : {Patterns(), Patterns{"*"}}) {
+      EXPECT_TRUE(Refused(TrainOnce(name, *data, trained).status(),
+                          {culprit, "do_constant_folding=False", "TrainingMode.PRESERVE"}))
+          << name;
+    }
   }
 }
 
-TEST(OnnxRecipe, IsNotNeededToKeepEqualParametersApartInTheOlderExporter) {
-  EXPECT_THAT(Export("folded").parameters(), testing::IsSupersetOf({"layer.weight", "twin.weight"}));
-  EXPECT_THAT(Export("dynamo").training_warnings(), Contains(HasSubstr("train as one")));
+TEST(OnnxWeights, ThatAnExporterChangedTrainAsTheyAreWhenNamed) {
+  const Tensors state = Must(TrainOnce("older_tied", AfterOneStep("older"), {"onnx::*", "scale"}, {"shift"}));
+  EXPECT_EQ(std::ranges::count_if(state, [](const auto& entry) { return entry.first.starts_with("onnx::"); }),
+            3);
+}
+
+TEST(OnnxRecipe, DrawsNoWarning) {
+  EXPECT_THAT(Export("recipe").training_warnings(), testing::IsEmpty());
+  EXPECT_THAT(Export("recipe_norms").training_warnings(), testing::IsEmpty());
+  EXPECT_EQ(Export("recipe_norms").fixed_batch_norms(), 1);
+  EXPECT_THAT(Export("older").training_warnings(), testing::ElementsAre(testing::HasSubstr("dropout")));
 }
 
 }  // namespace

@@ -4,6 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
 
@@ -19,12 +22,17 @@ Tensor Floats(const Shape& shape, const std::vector<float>& values) { return Ten
 Tensor List(const Shape& values) { return Tensor::Of({std::ssize(values)}, values); }
 
 // Minimises the sum of y.
-Program Trainer(const OnnxModel& model, const Shape& shape, const Cluster& cluster = {}) {
+JobBuilder SumJob(const OnnxModel& model, const Shape& shape) {
   const auto forward = [model](const Scope& scope, const Inputs& in) -> Outputs {
     const Value y = model(scope / "net", {{"x", in["x"]}}).at("y");
     return {{"y", y}, {"loss", Sum(y)}};
   };
-  return Must(CpuJob(forward).Input("x", shape).Minimize("loss", Sgd{.lr = 1}).Compile(cluster));
+  return CpuJob(forward).Input("x", shape).Minimize("loss", Sgd{.lr = 1});
+}
+
+// For a file with the parameter "w".
+Program Trainer(const ModelFile& file, const Shape& shape) {
+  return Must(SumJob(Must(file.Load({"w"})), shape).Compile());
 }
 
 TEST_F(OnnxImport, BindsAnInputThatDecidesAShape) {
@@ -112,14 +120,79 @@ TEST_F(OnnxImport, ChoosesNearestPixelsByScaleAndNotBySize) {
 
 TEST_F(OnnxImport, ComputesInTheFilesFloatTypes) {
   // 2049 and 257 are the first whole numbers that the narrow types lack.
-  for (const auto& [dtype, big, result] :
-       {std::tuple(DType::kF16, 2048.0F, 2048), {DType::kBF16, 256.0F, 256}, {DType::kF64, 2048.0F, 2049}}) {
+  for (const auto& [dtype, big] : {std::pair(DType::kF16, 2048.0F), {DType::kBF16, 256.0F}}) {
     ModelFile file = ModelFile().Input("x", {1, 2}, dtype).Store("w", Floats({2, 1}, {1, 1}).Cast(dtype));
-    const DType computed = Must(file.Node("MatMul", {"x", "w"}).Load()).inputs()[0].dtype;
-    EXPECT_EQ(computed, dtype == DType::kF64 ? DType::kF32 : dtype);
-    EXPECT_EQ(Must(file.Run({{"x", Floats({1, 2}, {big, 1}).Cast(computed)}})).At(0), result)
-        << NameOf(dtype);
+    EXPECT_EQ(Must(file.Node("MatMul", {"x", "w"}).Load()).inputs()[0].dtype, dtype);
+    EXPECT_EQ(Must(file.Run({{"x", Floats({1, 2}, {big, 1}).Cast(dtype)}})).At(0), big) << NameOf(dtype);
   }
+}
+
+TEST_F(OnnxImport, TakesDoublesOnlyOnTheirWayToAFloat) {
+  const ModelFile::Attributes to_float{{"to", 1}};
+  const ModelFile given =
+      ModelFile().Input("x", {3}, DType::kF64).Store("k", Tensor::Of<double>({}, {1.7e9}));
+  const Tensors inputs{{"x", Floats({3}, {1, 25, 64})}};
+  EXPECT_EQ(
+      ValuesOf(
+          Must(ModelFile(given).Node("Sqrt", {"x"}, {"a"}).Node("Cast", {"a"}, {"y"}, to_float).Run(inputs))),
+      (Values{1, 5, 8}));
+  for (const ModelFile& file :
+       {ModelFile(given)
+            .Node("Add", {"k", "x"}, {"a"})
+            .Node("Sub", {"a", "k"}, {"b"})
+            .Node("Cast", {"b"}, {"y"}, to_float),
+        ModelFile()
+            .Input("x", {3})
+            .Node("Cast", {"x"}, {"a"}, {{"to", 11}})
+            .Node("Sub", {"a", "a"}, {"b"})
+            .Node("Cast", {"b"}, {"y"}, to_float),
+        ModelFile(given).Node("Cast", {"k"}, {"y"}, {{"to", 7}}), ModelFile(given).Node("Identity", {"x"})}) {
+    EXPECT_TRUE(Refused(file.Run(inputs).status(), {"is a double", "float32"}));
+  }
+}
+
+// The table is what make_expected.py took from onnx's schemas.
+TEST_F(OnnxImport, RunsNoOperatorOnATypeOutsideItsSpecification) {
+  const std::string folder = start() + "/test/job/onnx/exports/";
+  onnx::file::Model examples;
+  ASSERT_TRUE(examples.ParseFromString(ReadBytes(folder + "operators.onnx")));
+  const std::string table = ReadBytes(folder + "types.txt");
+  int refused = 0;
+  for (const std::string_view line : absl::StrSplit(table, '\n', absl::SkipEmpty())) {
+    const std::vector<std::string> words = absl::StrSplit(line, ' ');
+    onnx::file::Node node = *std::ranges::find(examples.graph().node(), words[0], &onnx::file::Node::op_type);
+    for (int i = 0; i < node.input_size(); ++i) node.set_input(i, absl::StrCat("in", i));
+    node.set_output(0, "y");
+    const auto allows = [&](int i, DType dtype) {
+      return absl::StrContains(words[std::min<size_t>(i + 1, words.size() - 1)], NameOf(dtype));
+    };
+    constexpr DType kTypes[] = {DType::kF32, DType::kI64, DType::kI32, DType::kU8, DType::kBool};
+    for (int varied = 0; varied < node.input_size(); ++varied) {
+      for (const DType dtype : kTypes) {
+        ModelFile file(23);
+        *file.graph().add_node() = node;
+        for (int i = 0; i < node.input_size(); ++i) {
+          const DType usual = *std::ranges::find_if(kTypes, [&](DType each) { return allows(i, each); });
+          file.Store(node.input(i), Tensor(i == varied ? dtype : usual, {1}));
+        }
+        const absl::Status status = Must(file.Load()).Job().Device(DeviceKind::kCpu).Plan().status();
+        const bool by_type = absl::StrContains(status.message(), "but ONNX defines");
+        EXPECT_NE(by_type, allows(varied, dtype)) << line << ": input " << varied << " as " << NameOf(dtype);
+        refused += by_type ? 1 : 0;
+      }
+    }
+  }
+  EXPECT_GT(refused, 300);
+}
+
+TEST_F(OnnxImport, CountsBoolsOnlyOnceTheyAreCast) {
+  ModelFile file = ModelFile().Input("ids", {6}, DType::kI64).Store("zero", Tensor(DType::kI64, {}));
+  file.Node("Greater", {"ids", "zero"}, {"real"});
+  const Tensors inputs{{"ids", List({0, 0, 5, 6, 7, 8})}};
+  EXPECT_TRUE(Refused(ModelFile(file).Node("CumSum", {"real", "zero"}).Run(inputs).status(),
+                      {"to_y", "input 0 is bool", "CumSum"}));
+  file.Node("Cast", {"real"}, {"ones"}, {{"to", 7}}).Node("CumSum", {"ones", "zero"});
+  EXPECT_EQ(ValuesOf(Must(file.Run(inputs))), (Values{0, 0, 1, 2, 3, 4}));
 }
 
 TEST_F(OnnxImport, ReadsGroupNormsWeightsByOpset) {
@@ -151,7 +224,10 @@ TEST_F(OnnxImport, TrainsWeightsButNotConstants) {
   file.Store("scales", Floats({2}, {1, 2})).Node("Abs", {"scales"}, {"f"}).Node("Resize", {"e", "", "f"});
   const OnnxModel model = Must(file.Load());
   EXPECT_THAT(model.parameters(), ElementsAre("eye", "one/bias", "zeros"));
-  const Tensors weights = Must(Trainer(model, {2, 2}).Weights());
+  JobBuilder job = SumJob(model, {2, 2});
+  EXPECT_TRUE(
+      Refused(job.Plan().status(), {R"(freeze: ["exponents", "lower", "one/bias", "scalar", "zeros"])"}));
+  const Tensors weights = Must(Must(job.Freeze("net.[^e]*").Freeze("net.exponents").Compile()).Weights());
   EXPECT_EQ(weights.size(), 3);
   EXPECT_EQ(ValuesOf(weights.at("net.eye")), (Values{1, 0, 0, 1}));
   EXPECT_THAT(Must(OnnxModel::Load("model/m.onnx", {"scal*", "lower"})).parameters(),
@@ -200,9 +276,9 @@ TEST_F(OnnxImport, BatchNormFollowsTheDataOnlyInTrainingMode) {
   for (const int training : {0, 1}) {
     const OnnxModel model = Must(file(training).Load());
     EXPECT_THAT(model.statistics(), ElementsAre("mean", "var"));
-    EXPECT_EQ(model.training_warnings().size(), 1 - training);
+    EXPECT_EQ(model.fixed_batch_norms(), 1 - training);
     EXPECT_EQ(ValuesOf(Must(Predict(model, batch)).at("y")), (Values{3, 7}));
-    Program program = Trainer(model, {2, 1});
+    Program program = Trainer(file(training), {2, 1});
     EXPECT_EQ(ValuesOf(Must(Must(program.Step(batch)).Get("y"))), training ? (Values{0, 2}) : (Values{3, 7}));
     const Tensors weights = Must(program.Weights());
     EXPECT_EQ(weights.at("net.mean").At(0), training ? 0.75 + 0.25 * 5 : 1);
@@ -210,14 +286,32 @@ TEST_F(OnnxImport, BatchNormFollowsTheDataOnlyInTrainingMode) {
   }
 }
 
+TEST_F(OnnxImport, AFrozenBatchNormRunsOnItsRunningStatistics) {
+  const auto step = [](bool affine, const std::string& frozen) {
+    ModelFile file = ModelFile().Input("x", {-1, 1}).Store("head", Floats({1, 1}, {1}));
+    for (const std::string name : {"bn.w", "bn.b", "bn.mean", "bn.var"}) file.Store(name, Floats({1}, {1}));
+    file.Node("Constant", {}, {"one"}, {{"value_ints", Shape{1}}}).Node("Cast", {"one"}, {"1"}, {{"to", 1}});
+    file.Node("BatchNormalization", {"x", affine ? "bn.w" : "1", affine ? "bn.b" : "1", "bn.mean", "bn.var"},
+              {"a"}, {{"training_mode", 1}, {"momentum", 0.75F}, {"epsilon", 0.0F}});
+    Program program =
+        Must(SumJob(Must(file.Node("MatMul", {"a", "head"}).Load()), {2, 1}).Freeze(frozen).Compile());
+    Values values = ValuesOf(Must(Must(program.Step({{"x", Floats({2, 1}, {3, 7})}})).Get("y")));
+    values.push_back(Must(program.Weights()).at("net.bn.mean").At(0));
+    return values;
+  };
+  EXPECT_EQ(step(true, "net.bn.[wb]"), (Values{3, 7, 1}));
+  EXPECT_EQ(step(false, "net.bn.*"), (Values{3, 7, 1}));
+  EXPECT_EQ(step(true, "net.bn.w"), (Values{0, 2, 2}));
+}
+
 TEST_F(OnnxImport, DropsOutOnlyWhileTrainingAndAlikeOnAnyRanks) {
   ModelFile file = ModelFile().Input("x", {-1, 500}).Store("ratio", Floats({}, {0.75}));
   file.Store("on", Floats({}, {1}).Cast(DType::kBool)).Store("w", Tensor(DType::kF32, {500}));
   const OnnxModel model =
-      Must(file.Node("Dropout", {"x", "ratio", "on"}, {"a"}).Node("Add", {"a", "w"}).Load());
+      Must(file.Node("Dropout", {"x", "ratio", "on"}, {"a"}).Node("Add", {"a", "w"}).Load({"w"}));
   const Tensors batch{{"x", Floats({4, 500}, std::vector<float>(2000, 1))}};
   const auto step = [&](Program& program) { return ValuesOf(Must(Must(program.Step(batch)).Get("y"))); };
-  Program program = Trainer(model, {4, 500});
+  Program program = Must(SumJob(model, {4, 500}).Compile());
   EXPECT_THAT(ValuesOf(Must(Must(program.Evaluate(batch)).Get("y"))), testing::Each(1));
   const Values first = step(program);
   EXPECT_THAT(first, testing::Each(testing::AnyOf(0, 4)));
@@ -227,7 +321,7 @@ TEST_F(OnnxImport, DropsOutOnlyWhileTrainingAndAlikeOnAnyRanks) {
   EXPECT_THAT(second, testing::Each(testing::AnyOf(0, 4)));
   EXPECT_NE(second, first);
   OnRanks(2, [&](const Cluster& cluster) {
-    Program shared = Trainer(model, {4, 500}, cluster);
+    Program shared = Must(SumJob(model, {4, 500}).Compile(cluster));
     EXPECT_EQ(step(shared), first);
   });
 }
@@ -256,7 +350,7 @@ TEST_F(OnnxImport, GradientsStayFiniteAtExtremes) {
   for (const std::string type :
        {"Sigmoid", "Softmax", "LogSoftmax", "Gelu", "Softplus", "Mish", "Elu", "Swish"}) {
     ModelFile file = ModelFile(24).Input("x", {1, 4}).Store("w", Floats({4}, {-1e4, 0, 200, 1e4}));
-    Program program = Trainer(Must(file.Node("Add", {"x", "w"}, {"a"}).Node(type, {"a"}).Load()), {1, 4});
+    Program program = Trainer(file.Node("Add", {"x", "w"}, {"a"}).Node(type, {"a"}), {1, 4});
     Must(program.Step({{"x", Tensor(DType::kF32, {1, 4})}}));
     for (const double value : ValuesOf(Must(program.Weights()).at("net.w")))
       EXPECT_TRUE(std::isfinite(value)) << type;

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <functional>
 
 #include "job/train/commands.h"
 #include "test/job/files/scratch.h"
@@ -19,7 +20,7 @@ class OnnxJob : public ScratchTest {
     file.Store("bias", Tensor(DType::kF32, {2, 1})).Store("temperature", Tensor::Of<float>({}, {1}));
     Must(file.Node("Add", {"x", "bias"}, {"a"}).Node("Mul", {"a", "temperature"}).Load());
     WriteBytes("job.yaml", R"(
-model: {onnx: {path: model/m.onnx}}
+model: {onnx: {path: model/m.onnx, train: [bias]}, freeze: [temperature]}
 data: {train: {tensors: {path: data.st}}, batch: 1}
 optimizer: {sgd: {lr: 1}}
 steps: 1
@@ -60,17 +61,19 @@ TEST_F(OnnxJob, FindsTheClassesByTheTargetsShape) {
 // The loss is the mean of y^2, with y = 2 everywhere.
 TEST_F(OnnxJob, WeightsLoadOverTheFileAndConstantsTrainWhenNamed) {
   WriteData(1, {1, 2, 1}, DType::kF32);
-  const auto train = [](float temperature, const std::string& change) {
+  const auto train = [](float temperature, const std::string& frozen, const std::string& trained) {
     Must(SaveSafetensors("start.st", {{"bias", Tensor::Of<float>({2, 1}, {2, 2})},
                                       {"temperature", Tensor::Of<float>({}, {temperature})},
                                       {"bn.num_batches_tracked", Tensor(DType::kI64, {})}}));
-    return Train({"loss=mse", "model.weights=start.st", change});
+    return Train(
+        {"loss=mse", "model.weights=start.st", "model.freeze=" + frozen, "model.onnx.train=" + trained});
   };
-  const Tensors usual = Must(train(1, "model.freeze=[temperature]"));
+  const Tensors usual = Must(train(1, "[temperature]", "[bias]"));
   EXPECT_EQ(ValuesOf(usual.at("bias")), (std::vector<double>{0, 0}));
   EXPECT_EQ(usual.at("temperature").At(0), 1);
-  EXPECT_EQ(Must(train(1, "model.onnx.train=[temp*]")).at("temperature").At(0), 1 - 8);
-  EXPECT_TRUE(Refused(train(3, "seed=0").status(), {"model.weights", "temperature differs"}));
+  EXPECT_EQ(Must(train(1, "[]", "[bias, temp*]")).at("temperature").At(0), 1 - 8);
+  EXPECT_TRUE(
+      Refused(train(3, "[temperature]", "[bias]").status(), {"model.weights", "temperature differs"}));
 }
 
 // The masked class has the probability 0, so nothing moves.
@@ -78,8 +81,72 @@ TEST_F(OnnxJob, AWeightThatBeganWithAnInfinityIsSavedWithIt) {
   ModelFile file = ModelFile().Input("x", {-1, 2, -1});
   Must(file.Store("mask", Tensor::Of<float>({2, 1}, {0, -INFINITY})).Node("Add", {"x", "mask"}).Load());
   WriteData(3, {1, 3});
-  EXPECT_EQ(ValuesOf(Must(Train({"model.onnx.train=[mask]"})).at("mask")),
+  EXPECT_EQ(ValuesOf(Must(Train({"model.onnx.train=[mask]", "model.freeze=[]"})).at("mask")),
             (std::vector<double>{0, -INFINITY}));
+}
+
+TEST_F(OnnxJob, TheLinesThatARefusalGivesCanBePasted) {
+  const std::string name = R"(a[0]*"\'é)";
+  Must(ModelFile()
+           .Input("x", {-1, 2, -1})
+           .Store(name, Tensor(DType::kF32, {2, 1}))
+           .Node("Add", {"x", name})
+           .Load());
+  WriteData(3, {1, 3});
+  const std::vector<std::string> undeclared{"model={onnx: {path: model/m.onnx}}"};
+  const std::string refusal(Train(undeclared).status().message());
+  const std::string patterns = refusal.substr(refusal.rfind("train: ") + 7);
+  EXPECT_NEAR(Must(Train({undeclared[0], "model.onnx.train=" + patterns})).at(name).At(0), 0.5, 1e-6);
+  // To evaluate, it need not be known.
+  EXPECT_EQ(Must(Train({undeclared[0], "steps=0"})).at(name).At(0), 0);
+}
+
+// The gradient of -log p by the logits is p less 1 at the target, which is class 0.
+TEST_F(OnnxJob, CrossEntropyOfProbabilitiesIsTheirNegativeLogarithm) {
+  WriteData(3, {1, 3});
+  const auto step = [](float odds, const std::function<void(ModelFile&)>& end) {
+    ModelFile file = ModelFile().Input("x", {-1, 2, -1}).Store("temperature", Tensor::Of<float>({}, {2}));
+    file.Store("bias", Tensor::Of<float>({2, 1}, {0, odds})).Node("Add", {"x", "bias"}, {"a"});
+    end(file.Node("Softmax", {"a"}, {"p"}, {{"axis", 1}}));
+    Must(file.Load());
+    return Must(Train()).at("bias").At(0);
+  };
+  const auto softmax = [](ModelFile& file) { file.Node("Identity", {"p"}); };
+  const auto log_softmax = [](ModelFile& file) { file.Node("LogSoftmax", {"a"}, {"y"}, {{"axis", 1}}); };
+  const auto ensemble = [](ModelFile& file) {
+    file.Node("Add", {"p", "p"}, {"q"}).Node("Div", {"q", "temperature"});
+  };
+  EXPECT_NEAR(step(std::log(3.0F), softmax), 0.75, 1e-6);
+  EXPECT_NEAR(step(std::log(3.0F), log_softmax), 0.75, 1e-6);
+  EXPECT_NEAR(step(std::log(3.0F), ensemble), 0.75, 1e-6);
+  EXPECT_NEAR(step(500, softmax), 1, 1e-6) << "though p rounds to 0";
+  EXPECT_TRUE(Mentions(ReadBytes("out/metrics.jsonl"), {"\"loss\": 500,"}));
+}
+
+// The logits of any image are log(1) and log(3).
+TEST_F(OnnxJob, InferPrintsProbabilitiesAndOnlyThoseOfAClassifier) {
+  using namespace std::string_literals;
+  WriteBytes("a.bmp",
+             "BM:\0\0\0\0\0\0\0"
+             "6\0\0\0(\0\0\0\1\0\0\0\1\0\0\0\1\0\x18\0"s +
+                 std::string(28, '\0'));
+  const auto infer = [](const std::string& last, const std::vector<std::string>& keys = {},
+                        const std::string& output = "") {
+    ModelFile file = ModelFile().Input("x", {-1, 3, 1, 1}).Store("w", Tensor(DType::kF32, {3, 2}));
+    file.Store("b", Tensor::Of<float>({2}, {0, std::log(3.0F)})).Node("Flatten", {"x"}, {"a"});
+    Must(file.Node("Gemm", {"a", "w", "b"}, {"logits"}).Node(last, {"logits"}).Load());
+    testing::internal::CaptureStdout();
+    const absl::Status status = InferJob({"model/m.onnx", keys}, "a.bmp", output);
+    return testing::internal::GetCapturedStdout() + std::string(status.message());
+  };
+  for (const std::string last : {"Identity", "Softmax", "LogSoftmax"})
+    EXPECT_EQ(infer(last), "a.bmp\n  0.7500  1\n  0.2500  0\n") << last;
+  EXPECT_EQ(infer("Sigmoid", {"model.class_names=" + WriteBytes("names.txt", "cat\ndog")}),
+            "a.bmp\n  0.7500  dog\n  0.5000  cat\n");
+  for (const std::string& printed : {infer("Sigmoid"), infer("Tanh"), infer("Identity", {"loss=mse"})})
+    EXPECT_TRUE(printed.starts_with("the model gives f32[2]") && Mentions(printed, {"--output"})) << printed;
+  EXPECT_EQ(infer("Tanh", {}, "out.st"), "a.bmp\n");
+  EXPECT_TRUE(Near(Must(LoadSafetensors("out.st")), {{"y", Tensor::Of<float>({1, 2}, {0, 0.8F})}}, 1e-6));
 }
 
 }  // namespace

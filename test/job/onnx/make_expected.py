@@ -4,6 +4,7 @@ with ONNX Runtime's.
     tools/pytorch --onnx test/job/onnx/make_expected.py
 """
 
+import collections
 import pathlib
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnxruntime
 import safetensors.numpy
 import safetensors.torch
 import torch
+import torchvision
 from onnx import helper, numpy_helper
 from torch import nn
 from torch.nn import functional
@@ -19,6 +21,7 @@ from torch.nn import functional
 FOLDER = pathlib.Path(__file__).parent / "exports"
 STEPS = 3
 BATCH = 7
+RECIPE = {"do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE}
 
 
 class Mixed(nn.Module):
@@ -71,9 +74,7 @@ def write_exports():
 
     # The first export moves the running statistics, so that they matter.
     dynamic = {"dynamo": False, "dynamic_axes": {"x": {0: "batch"}}}
-    export(
-        model, "recipe", 2, do_constant_folding=False, training=torch.onnx.TrainingMode.TRAINING, **dynamic
-    )
+    export(model, "recipe", 2, **RECIPE, **dynamic)
     start = {name: value.clone() for name, value in model.eval().state_dict().items()}
     expected["served"] = model(expected["x0"]).detach()
     export(model, "folded", 2, opset_version=13, **dynamic)
@@ -91,6 +92,97 @@ def write_exports():
         if name != "mask" and value.is_floating_point():
             expected[f"update/{name}"] = value - start[name]
     safetensors.torch.save_file(expected, FOLDER / "pytorch.safetensors")
+
+
+class Words(nn.Module):
+    """Has a buffer, a scalar parameter, and linear layers whose weights both exporters transpose."""
+
+    def __init__(self, tied=False, equal_norms=False, scale=1.5):
+        super().__init__()
+        self.embed = nn.Embedding(6, 4)
+        self.norms = nn.ModuleList([nn.LayerNorm(4), nn.LayerNorm(4)])
+        self.mlp = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4, bias=False))
+        self.head = nn.Linear(4, 6, bias=False)
+        self.scale = nn.Parameter(torch.tensor(scale))
+        self.register_buffer("shift", torch.randn(4))
+        if tied:
+            self.head.weight = self.embed.weight
+        if not equal_norms:
+            for parameter in self.norms.parameters():
+                nn.init.normal_(parameter)
+
+    def forward(self, x):
+        return self.head(self.norms[1](self.mlp(self.norms[0](self.embed(x) + self.shift)))) * self.scale
+
+
+class SpelledOutRmsNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def norms():
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 2, 1), torchvision.ops.FrozenBatchNorm2d(2), nn.Tanh(), nn.Conv2d(2, 2, 1)),
+        *(nn.BatchNorm2d(2), nn.GroupNorm(1, 2), nn.Flatten(), SpelledOutRmsNorm(), nn.Linear(8, 6)),
+    )
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5, 1.5)
+    model[4].eval()
+    return model
+
+
+def write_weights():
+    """Exports that show which tensors train, each with PyTorch's state after one step at a rate of 1."""
+    torch.manual_seed(0)
+    words = torch.randint(6, (2, 3)), torch.randint(6, (2, 3))
+    images = torch.randn(2, 2, 2, 2), torch.randint(6, (2,))
+    older, newer = {"dynamo": False}, {"dynamo": True, "external_data": False}
+    expected = {}
+    for name, model, (x, y), options in [
+        ("older", Words(), words, older),
+        ("older_tied", Words(tied=True), words, older),
+        ("older_norms", norms(), images, older),
+        ("recipe_norms", norms(), images, older | RECIPE),
+        ("newer_tied", Words(tied=True), words, newer),
+        ("newer_equal", Words(equal_norms=True), words, newer),
+        ("newer_scale_1", Words(scale=1.0), words, newer),
+        ("newer_norms", norms(), images, newer),
+        ("unoptimised", Words(tied=True, equal_norms=True, scale=1.0), words, newer | {"optimize": False}),
+    ]:
+        path = FOLDER / f"{name}.onnx"
+        torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], verbose=False, **options)
+        stored = onnx.load(path)
+        for node in stored.graph.node:
+            kept = [entry for entry in node.metadata_props if entry.key.endswith(("fx_node", "name_scopes"))]
+            node.ClearField("metadata_props")  # The others have source paths.
+            node.metadata_props.extend(kept)
+        onnx.save(stored, path)
+        if name in ("older", "recipe_norms", "newer_tied", "unoptimised"):
+            functional.cross_entropy(model(x).flatten(0, -2), y.flatten()).backward()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+            state = {"x": x, "y": y} | model.state_dict()
+            expected |= {f"{name}/{key}": value.clone() for key, value in state.items()}
+    safetensors.torch.save_file(expected, FOLDER / "trained.safetensors")
+
+
+def write_types():
+    """A line for each operator, with the element types that any opset allows for each of its inputs."""
+    names = {"f32": "float", "i64": "int64", "i32": "int32", "u8": "uint8", "bool": "bool"}
+    lines = []
+    for op in sorted({node.op_type for node in onnx.load(FOLDER / "operators.onnx").graph.node}):
+        allowed = collections.defaultdict(set)
+        for schema in onnx.defs.get_all_schemas_with_history():
+            if schema.name == op:
+                for i, port in enumerate(onnx.defs.get_schema(op, max(schema.since_version, 13)).inputs):
+                    allowed[i] |= set(port.types)
+        columns = (",".join(n for n in names if f"tensor({names[n]})" in allowed[i]) for i in sorted(allowed))
+        lines.append(" ".join([op, *columns]) + "\n")
+    (FOLDER / "types.txt").write_text("".join(lines))
 
 
 def floats(*values):
@@ -234,4 +326,6 @@ def write_operators():
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write_operators()
+    write_types()
     write_exports()
+    write_weights()

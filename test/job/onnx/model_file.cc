@@ -65,8 +65,8 @@ ModelFile& ModelFile::Node(const std::string& type, const Names& inputs, const N
   return *this;
 }
 
-absl::StatusOr<OnnxModel> ModelFile::Load() const {
-  return OnnxModel::Load(WriteBytes("model/m.onnx", model_.SerializeAsString()));
+absl::StatusOr<OnnxModel> ModelFile::Load(const Names& also_trained) const {
+  return OnnxModel::Load(WriteBytes("model/m.onnx", model_.SerializeAsString()), also_trained);
 }
 
 absl::StatusOr<Tensor> ModelFile::Run(const Tensors& inputs) const {

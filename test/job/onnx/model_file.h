@@ -31,7 +31,7 @@ class ModelFile {
   onnx::file::Graph& graph() { return *model_.mutable_graph(); }
 
   // Through model/m.onnx in the current folder.
-  absl::StatusOr<OnnxModel> Load() const;
+  absl::StatusOr<OnnxModel> Load(const Names& also_trained = {}) const;
   absl::StatusOr<Tensor> Run(const Tensors& inputs) const;
 
  private:

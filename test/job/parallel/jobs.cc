@@ -48,7 +48,7 @@ Example VitExample() {
 }
 
 Example OnnxExample() {
-  const OnnxModel model = Must(OnnxModel::Load("test/job/onnx/exports/recipe.onnx"));
+  const OnnxModel model = Must(OnnxModel::Load("test/job/onnx/exports/recipe.onnx", {"token"}));
   Example example =
       Classifier([model](const Scope& scope,
                          Value x) { return nn::Dropout(scope, model(scope, {{"x", x}}).at("y"), 0.2); },

@@ -133,6 +133,8 @@ def train(
     start = {name: value.clone() for name, value in weights_of(model).items()}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not name.startswith(frozen))
+    for name, module in model.named_modules():
+        module.training = not name.startswith(frozen)
     optimizer = make_optimizer(model.parameters())
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 

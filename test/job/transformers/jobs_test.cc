@@ -93,6 +93,16 @@ TEST_F(TransformerJob, SyntheticDataSuitsEitherModel) {
                       {"missing key \"data.train.synthetic.shape\""}));
 }
 
+TEST_F(TransformerJob, TextIsTakenAsBytesOnlyByAVocabularyOfBytesOrOnRequest) {
+  Must(Train({"model.gpt2.vocab=256"}));
+  EXPECT_TRUE(Refused(Train({"model.gpt2.vocab=257"}).status(), {"ids.txt", "257 tokens", "format: bytes"}));
+  Must(Train({"model.gpt2.vocab=257", "data.train.tokens.format=bytes"}));
+  EXPECT_TRUE(Refused(
+      Train({"model.gpt2.vocab=257", "data.train.tokens.format=bytes", "data.eval={tokens: {path: ids.txt}}"})
+          .status(),
+      {"data.eval", "257 tokens"}));
+}
+
 TEST_F(TransformerJob, RefusesDataThatDoesNotSuitTheModel) {
   EXPECT_TRUE(
       Refused(Train({"model.gpt2.vocab=3"}).status(), {"job.yaml:3:", "ids.txt", "token 2 ", "is 3"}));

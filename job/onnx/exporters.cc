@@ -1,0 +1,234 @@
+#include "job/onnx/exporters.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "core/tensor_type.h"
+#include "job/onnx/operators.h"
+
+namespace sluice::onnx {
+namespace {
+
+using NodeList = std::vector<const FileNode*>;
+using NodesByName = std::map<std::string, NodeList>;
+
+// What stands before the last `separator`, or nothing.
+std::string Parent(const std::string& name, char separator) {
+  const size_t end = name.rfind(separator);
+  return end == std::string::npos ? "" : name.substr(0, end);
+}
+
+// Once for each operand.
+NodesByName FindReaders(const Network& network) {
+  NodesByName readers;
+  for (const FileNode& node : network.nodes) {
+    for (const std::string& name : node.inputs) readers[name].push_back(&node);
+    for (const std::string& name : node.captured) readers[name].push_back(&node);
+  }
+  return readers;
+}
+
+// Whether the call that a node comes from was given that parameter.
+bool WasGiven(const ExportRecord& record, const FileNode& node, const std::string& parameter) {
+  const auto argument = record.arguments.find(parameter);
+  return argument != record.arguments.end() && node.source.arguments.contains(argument->second);
+}
+
+// The older exporter keeps one of several parameters that happen to be equal, as fresh ones are, and makes
+// the others with Identity nodes. They must train apart.
+void SeparateEqualWeights(Network& network) {
+  std::erase_if(network.nodes, [&](const FileNode& node) {
+    if (node.type != "Identity" || !node.name.starts_with("Identity_") || node.outputs[0].empty())
+      return false;
+    const auto source = network.initializers.find(node.inputs[0]);
+    if (source == network.initializers.end() ||
+        std::ranges::count(network.outputs, node.outputs[0], &OnnxModel::Port::name) > 0) {
+      return false;
+    }
+    network.initializers[node.outputs[0]] = source->second;
+    if (network.doubles.contains(source->first)) network.doubles.insert(node.outputs[0]);
+    return true;
+  });
+}
+
+Tensor Transposed(const Tensor& matrix) {
+  const Shape shape{matrix.shape()[1], matrix.shape()[0]};
+  Tensor transposed(matrix.dtype(), shape);
+  Relayout({matrix.dtype(), shape, Layout({1, 0})}, matrix.data(), Layout(), transposed.data());
+  return transposed;
+}
+
+// Both exporters store the weight of a linear layer transposed, under a new name, if its input is no matrix.
+class LinearWeights {
+ public:
+  explicit LinearWeights(const Network& network) : network_(network), readers_(FindReaders(network)) {
+    for (const FileNode& node : network.nodes) modules_[Parent(node.name, '/')].push_back(&node);
+  }
+
+  // PyTorch's name for the weight whose transpose this initialiser is, or "".
+  std::string NameOf(const std::string& name) const {
+    const auto readers = readers_.find(name);
+    const auto multiplies = [&](const FileNode* node) {
+      return node->type == "MatMul" && node->inputs[1] == name;
+    };
+    if (readers == readers_.end() || !std::ranges::all_of(readers->second, multiplies)) return "";
+    if (!network_.record.empty()) return Recorded(name, readers->second);
+    return name.starts_with("onnx::MatMul_") && readers->second.size() == 1 ? OfModule(*readers->second[0])
+                                                                            : "";
+  }
+
+ private:
+  // A call that was given the weight itself, and multiplies by something made from it alone, is a linear one.
+  std::string Recorded(const std::string& name, const NodeList& readers) const {
+    const auto sources = network_.record.folded_from.find(name);
+    if (sources == network_.record.folded_from.end() || sources->second.size() != 1) return "";
+    const std::string& weight = sources->second[0];
+    const auto given = [&](const FileNode* node) { return WasGiven(network_.record, *node, weight); };
+    return std::ranges::all_of(readers, given) ? weight : "";
+  }
+
+  // The older exporter names a node after its modules. A linear one only multiplies, and perhaps adds its
+  // bias.
+  std::string OfModule(const FileNode& product) const {
+    const std::string path = Parent(product.name, '/');
+    const NodeList& nodes = modules_.at(path);
+    if (nodes.size() == 2 && nodes[1]->type == "Add" && nodes[1]->inputs[0].ends_with(".bias"))
+      return Parent(nodes[1]->inputs[0], '.') + ".weight";
+    if (path.empty() || nodes.size() > 1) return "";
+    // A numbered module repeats its parent's name: "/mlp/mlp.0/fc".
+    std::vector<std::string> parts;
+    for (const std::string_view part : absl::StrSplit(path, '/', absl::SkipEmpty())) {
+      if (!parts.empty() && part.starts_with(parts.back() + ".")) parts.pop_back();
+      parts.emplace_back(part);
+    }
+    return absl::StrJoin(parts, ".") + ".weight";
+  }
+
+  const Network& network_;
+  NodesByName readers_;
+  NodesByName modules_;
+};
+
+std::pair<Shape, std::string_view> ShapeAndBytes(const Tensor& tensor) {
+  return {tensor.shape(), {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())}};
+}
+
+struct Original {
+  std::string name;
+  Tensor values;
+};
+
+// Without a record, nothing says whether equal weights were one that the exporter has split.
+void DropEqualOnes(const Network& network, std::map<std::string, Original>& originals) {
+  std::map<std::pair<Shape, std::string_view>, int> copies;
+  for (const auto& [name, tensor] : network.initializers)
+    ++copies[ShapeAndBytes(originals.contains(name) ? originals.at(name).values : tensor)];
+  std::vector<std::string> equal;
+  for (const auto& [name, original] : originals) {
+    if (copies.at(ShapeAndBytes(original.values)) > 1) equal.push_back(name);
+  }
+  for (const std::string& name : equal) originals.erase(name);
+}
+
+// Returns whether there were any.
+bool RestoreLinearWeights(Network& network, const std::function<bool(const std::string&)>& kept) {
+  const LinearWeights linear(network);
+  std::map<std::string, Original> originals;
+  for (const auto& [name, tensor] : network.initializers) {
+    if (tensor.shape().size() != 2 || tensor.size() == 0 || kept(name)) continue;
+    if (std::string own = linear.NameOf(name); !own.empty()) originals[name] = {own, Transposed(tensor)};
+  }
+  if (network.record.empty()) DropEqualOnes(network, originals);
+
+  std::vector<FileNode> transposes;
+  for (const auto& [name, original] : originals) {
+    // A tied weight is there already.
+    const auto [stored, is_new] = network.initializers.emplace(original.name, original.values);
+    if (!is_new && ShapeAndBytes(stored->second) != ShapeAndBytes(original.values)) continue;
+    network.initializers.erase(name);
+    FileNode& node = transposes.emplace_back(name, "Transpose", FindOperator("Transpose"));
+    node.inputs = {original.name};
+    node.outputs = {name};
+    if (network.record.empty()) continue;
+    network.record.is_parameter[original.name] = true;
+    node.source.arguments = {network.record.arguments.at(original.name)};
+  }
+  // Each goes just before its first reader, where its weight is first needed.
+  std::map<std::string, FileNode*> pending;
+  for (FileNode& node : transposes) pending[node.name] = &node;
+  for (FileNode& node : std::exchange(network.nodes, {})) {
+    if (node.type == "MatMul") {
+      if (const auto first = pending.extract(node.inputs[1])) network.nodes.push_back(*first.mapped());
+    }
+    network.nodes.push_back(std::move(node));
+  }
+  return !transposes.empty();
+}
+
+bool ShowsTraining(const Network& network) {
+  return std::ranges::any_of(network.nodes, [&](const FileNode& node) {
+    return node.type == "Dropout" ||
+           (node.type == "BatchNormalization" && UsesBatchStatistics(node, network.opset));
+  });
+}
+
+// The optimiser leaves no Constant node, and stores what it computes as initialisers that have no kind.
+bool IsUnoptimised(const Network& network) {
+  return std::ranges::count(network.nodes, "Constant", &FileNode::type) > 0 &&
+         std::ranges::all_of(network.initializers, [&](const auto& entry) {
+           return network.record.is_parameter.contains(entry.first);
+         });
+}
+
+}  // namespace
+
+bool IsGenerated(std::string_view name) {
+  return name.starts_with("onnx::") || name.starts_with("val_") || name.starts_with("_v_") ||
+         std::ranges::all_of(name, absl::ascii_isdigit);
+}
+
+void RestoreWeights(Network& network, const std::function<bool(const std::string&)>& kept) {
+  SeparateEqualWeights(network);
+  if (RestoreLinearWeights(network, kept) && network.record.empty() && !ShowsTraining(network)) {
+    network.warnings.emplace_back(
+        "the model seems to be exported with the defaults, which leave no trace of any dropout that it had");
+  }
+}
+
+std::set<std::string> FindLostParameters(const Network& network) {
+  const ExportRecord& record = network.record;
+  if (IsUnoptimised(network)) return {};  // Then it lacks only what the model does not use.
+  // The names under which modules were given parameters. A tied weight is given under more than one.
+  std::set<std::string> arguments;
+  std::set<std::string> second_names;
+  for (const FileNode& node : network.nodes) {
+    arguments.insert(node.source.arguments.begin(), node.source.arguments.end());
+    for (const std::string& name : node.inputs) {
+      if (WasGiven(record, node, name))
+        second_names.insert(node.source.module + "." + name.substr(name.rfind('.') + 1));
+    }
+  }
+  std::set<std::string> lost;
+  NodesByName readers = FindReaders(network);
+  for (const auto& [name, argument] : record.arguments) {
+    if (!record.is_parameter.contains(name) || !network.initializers.contains(name)) {
+      if (arguments.contains(argument) || !second_names.contains(name)) lost.insert(name);
+      continue;
+    }
+    // The optimiser keeps one of several equal tensors, constants among them, up to this size.
+    constexpr int64_t kMaxMerged = 1024;
+    const auto given = [&](const FileNode* node) { return WasGiven(record, *node, name); };
+    if (network.initializers.at(name).size() <= kMaxMerged && readers[name].size() > 1 &&
+        !std::ranges::all_of(readers[name], given)) {
+      lost.insert(name);
+    }
+  }
+  return lost;
+}
+
+}  // namespace sluice::onnx

@@ -1,0 +1,51 @@
+"""Writes folders/: tiny models as timm and transformers save them, with an input and their own logits for it.
+
+tools/pytorch --onnx test/job/finetuning/make_expected.py
+"""
+
+import pathlib
+
+import timm
+import torch
+import transformers
+from safetensors.torch import save_file
+
+FOLDER = pathlib.Path(__file__).parent / "folders"
+
+
+@torch.no_grad()
+def scrambled(model):
+    for parameter in model.parameters():
+        parameter.normal_(0, 0.5)
+    return model.eval()
+
+
+def main():
+    torch.manual_seed(0)
+    images, ids = torch.randn(2, 3, 4, 4), torch.randint(5, (2, 4))
+
+    sizes = {"img_size": 4, "patch_size": 2, "embed_dim": 12, "depth": 1, "mlp_ratio": 1, "num_classes": 3}
+    model = scrambled(timm.create_model("vit_tiny_patch16_224", **sizes))
+    timm.models.save_for_hf(model, FOLDER / "timm", model_args=sizes, safe_serialization=True)
+    save_file({"input": images, "output": model(images)}, FOLDER / "timm/example.safetensors")
+
+    config = transformers.ViTConfig(
+        **{"image_size": 4, "patch_size": 2, "hidden_size": 12, "num_hidden_layers": 1, "num_labels": 3},
+        **{"intermediate_size": 12, "num_attention_heads": 2, "layer_norm_eps": 0.1},
+    )
+    model = scrambled(transformers.ViTForImageClassification(config))
+    config.save_pretrained(FOLDER / "vit")
+    save_file(model.state_dict(), FOLDER / "vit/model.safetensors")  # Under the names that it has in memory.
+    save_file({"input": images, "output": model(images).logits}, FOLDER / "vit/example.safetensors")
+
+    config = transformers.GPT2Config(
+        vocab_size=5, n_positions=4, n_embd=8, n_layer=1, n_head=2, layer_norm_epsilon=0.1
+    )
+    model = scrambled(transformers.GPT2LMHeadModel(config))
+    model.save_pretrained(FOLDER / "gpt2")
+    (FOLDER / "gpt2/generation_config.json").unlink()
+    save_file({"input": ids, "output": model(ids).logits}, FOLDER / "gpt2/example.safetensors")
+
+
+if __name__ == "__main__":
+    main()
