@@ -11,6 +11,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 
 #include "core/status.h"
 #include "tools/launch/exit_status.h"
@@ -51,7 +53,14 @@ std::string SignalName(int signal) {
   return absl::StrCat("signal ", signal);
 }
 
-bool AsksForSave(int signal) { return signal == SIGTERM || signal == SIGUSR1; }
+bool AsksForSave(int signal) {
+  return signal == SIGTERM || signal == SIGUSR1 || signal == SIGINT || signal == SIGHUP;
+}
+
+std::set<pid_t> Children() {
+  std::ifstream list("/proc/thread-self/children");
+  return {std::istream_iterator<pid_t>(list), {}};
+}
 
 // A rank that fails makes the others exit with 1, and sometimes sooner than itself.
 bool MoreTelling(int exit_status, int than) {
@@ -61,7 +70,8 @@ bool MoreTelling(int exit_status, int than) {
 }  // namespace
 
 RankProcesses::RankProcesses(std::chrono::seconds shutdown_timeout, bool usr1_stops)
-    : shutdown_timeout_(shutdown_timeout), usr1_stops_(usr1_stops) {
+    : shutdown_timeout_(shutdown_timeout), usr1_stops_(usr1_stops), known_children_(Children()) {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
   sigemptyset(&passed_on_);
   sigemptyset(&awaited_);
   for (const int signal : kStopSignals) sigaddset(&awaited_, signal);
@@ -72,6 +82,8 @@ RankProcesses::RankProcesses(std::chrono::seconds shutdown_timeout, bool usr1_st
   // Were it ignored, the ranks' exit statuses would be lost.
   const struct sigaction default_action{};
   sigaction(SIGCHLD, &default_action, &original_child_action_);
+  // Ctrl-C also ends a `tee`, and the ranks would die with the launcher at its next message.
+  original_pipe_handler_ = std::signal(SIGPIPE, SIG_IGN);
   sigaddset(&awaited_, SIGCHLD);
   sigprocmask(SIG_BLOCK, &awaited_, &original_mask_);
 }
@@ -81,6 +93,8 @@ RankProcesses::~RankProcesses() {
   for (const Rank& rank : ranks_) {
     if (rank.running) waitpid(rank.pid, nullptr, 0);
   }
+  prctl(PR_SET_CHILD_SUBREAPER, 0);
+  std::signal(SIGPIPE, original_pipe_handler_);
   sigaction(SIGCHLD, &original_child_action_, nullptr);
   sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
 }
@@ -100,6 +114,7 @@ absl::Status RankProcesses::Start(int rank, const std::vector<std::string>& comm
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) _exit(kExitFailed);
     std::signal(SIGINT, SIG_DFL);  // A script's background commands start with it ignored.
+    std::signal(SIGPIPE, original_pipe_handler_);
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
     if (fd >= 0) fcntl(fd, F_SETFD, 0);
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), /*replace=*/1);
@@ -113,6 +128,7 @@ absl::Status RankProcesses::Start(int rank, const std::vector<std::string>& comm
   close(exec_error[0]);
   if (pid < 0) return Failed("cannot start rank ", rank, ": ", std::strerror(error));
   ranks_.push_back({rank, pid});
+  known_children_.insert(pid);
   return started ? absl::OkStatus() : Invalid("cannot run \"", command[0], "\": ", std::strerror(error));
 }
 
@@ -165,13 +181,24 @@ void RankProcesses::OnSignal(const siginfo_t& info) {
     interruption_ = signal;
     interrupted_at_ = Clock::now();
   }
-  if (Clock::now() - interrupted_at_ > kEchoOfSignal) {
+  // A terminal that closes may send several, and may do so during a save.
+  if (signal != SIGHUP && Clock::now() - interrupted_at_ > kEchoOfSignal) {
     next_signal_ = SIGKILL;
     EscalateWithin({});
   } else if (AsksForSave(signal)) {
     AwaitSave();
   } else {
     EscalateWithin(kGraceBeforeTerm);
+  }
+}
+
+// A script that is told to stop often dies alone, and leaves the trainer that it started to this process.
+void RankProcesses::AdoptOrphans(int number) {
+  for (const pid_t orphan : Children()) {
+    if (!known_children_.insert(orphan).second || waitpid(orphan, nullptr, WNOHANG) != 0) continue;
+    ranks_.push_back({number, orphan});
+    adopted_ = true;
+    if (interruption_ != 0) kill(orphan, interruption_);
   }
 }
 
@@ -182,7 +209,12 @@ void RankProcesses::Reap() {
     rank.suspended = WIFSTOPPED(wait_status);
     rank.running = rank.suspended || WIFCONTINUED(wait_status);
     if (rank.suspended && WSTOPSIG(wait_status) == SIGSTOP) Report(rank, "was suspended by SIGSTOP");
-    if (!rank.running) OnExit(rank, wait_status);
+    if (rank.running) continue;
+    if (interruption_ != 0) AdoptOrphans(rank.number);
+    // Whether the save worked is then for the orphans to say.
+    if (adopted_ && WIFSIGNALED(wait_status) && WTERMSIG(wait_status) == interruption_) continue;
+    OnExit(rank, wait_status);
+    if (outcome_.exit_status != 0) AdoptOrphans(rank.number);
   }
   // Those will not hear of the failure, however long they are given.
   const auto awake = [](const Rank& rank) { return rank.running && !rank.suspended; };

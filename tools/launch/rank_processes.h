@@ -4,8 +4,10 @@
 
 #include <chrono>
 #include <csignal>
+#include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +52,7 @@ class RankProcesses {
 
   void SignalAll(int signal);
   void OnSignal(const siginfo_t& info);
+  void AdoptOrphans(int number);
   void Reap();
   void OnExit(const Rank& rank, int wait_status);
   void EscalateWithin(Clock::duration grace);
@@ -61,8 +64,10 @@ class RankProcesses {
   sigset_t awaited_{};
   sigset_t original_mask_{};
   struct sigaction original_child_action_{};
+  sighandler_t original_pipe_handler_ = SIG_DFL;
   sigset_t passed_on_{};  // A rank that dies of one of these is no news.
-  std::vector<Rank> ranks_;
+  std::list<Rank> ranks_;           // Orphans join it while it is walked.
+  std::set<pid_t> known_children_;  // The ranks, and any from before, such as a shell's `>(tee)`.
 
   Outcome outcome_ = {0, false};  // Of the most telling end so far.
   const Rank* telling_rank_ = nullptr;
@@ -72,6 +77,7 @@ class RankProcesses {
   std::optional<Clock::time_point> escalate_at_;
   int next_signal_ = SIGTERM;
   bool escalated_ = false;
+  bool adopted_ = false;
 };
 
 }  // namespace sluice

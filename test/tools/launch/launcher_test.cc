@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -142,7 +144,7 @@ TEST(Launch, StopsRanksThatDoNotNoticeAFailureEvenIfTheyIgnoreTerm) {
 }
 
 TEST(Launch, PassesSignalsOn) {
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM, SIGUSR1}) {
     Launcher launcher({.nproc_per_node = 2},
                       Shell(absl::StrCat("trap 'echo got $RANK; exit 0' ", signal,
                                          "; echo ready $RANK; while :; do sleep 0.02; done")));
@@ -154,25 +156,32 @@ TEST(Launch, PassesSignalsOn) {
   }
 }
 
-// A rank that runs `handler` on SIGTERM or SIGUSR1.
+// A rank that runs `handler` on the signals that ask for a save.
 std::vector<std::string> Trapping(const std::string& handler) {
   return Shell(
-      absl::StrCat("trap '", handler, "' TERM USR1; echo ready $RANK; while :; do sleep 0.02; done"));
+      absl::StrCat("trap '", handler, "' HUP INT TERM USR1; echo ready $RANK; while :; do sleep 0.02; done"));
 }
 
 TEST(Launch, ASaveGetsItsTimeAndThenADeadline) {
   // Rank 0 takes longer than ranks are given after a failure, and rank 1 ends at once.
-  Launcher patient({.nproc_per_node = 2, .max_restarts = 1},
-                   Trapping("[ $RANK = 0 ] && sleep 3.3 && echo saved; exit 143"));
+  constexpr std::array kSignals = {SIGTERM, SIGINT, SIGHUP};
+  std::deque<Launcher> patient;
+  for (const int signal : kSignals) {
+    Launcher& launcher = patient.emplace_back(
+        LaunchOptions{.nproc_per_node = 2, .max_restarts = 1},
+        Trapping(absl::StrCat("[ $RANK = 0 ] && sleep 3.3 && echo saved; exit ", 128 + signal)));
+    ASSERT_TRUE(launcher.AwaitOutput("ready 0") && launcher.AwaitOutput("ready 1"));
+    kill(launcher.pid(), signal);
+  }
   Launcher hurried({.shutdown_timeout = 1, .usr1_stops = true}, Trapping(""));
   Launcher failing({}, Trapping("exit 1"));
-  ASSERT_TRUE(patient.AwaitOutput("ready 0") && patient.AwaitOutput("ready 1"));
   ASSERT_TRUE(hurried.AwaitOutput("ready") && failing.AwaitOutput("ready"));
-  kill(patient.pid(), SIGTERM);
   kill(hurried.pid(), SIGUSR1);
   kill(failing.pid(), SIGTERM);
-  EXPECT_EQ(patient.Wait(), 128 + SIGTERM);
-  EXPECT_TRUE(patient.output().ends_with("saved\n")) << patient.output();
+  for (size_t i = 0; i < kSignals.size(); ++i) {
+    EXPECT_EQ(patient[i].Wait(), 128 + kSignals[i]);
+    EXPECT_TRUE(patient[i].output().ends_with("saved\n")) << patient[i].output();
+  }
   EXPECT_EQ(hurried.Wait(), 128 + SIGUSR1);
   EXPECT_PRINTED(hurried, "did not end within 1 s (--shutdown-timeout)");
   EXPECT_EQ(failing.Wait(), 1);
@@ -186,8 +195,36 @@ TEST(Launch, ASecondSignalEndsTheRanksUnlessItIsTheFirstsEcho) {
     ASSERT_TRUE(launcher.AwaitOutput(answer));
   }
   usleep(600'000);
+  // Closing the terminal is no impatience either.
+  kill(launcher.pid(), SIGHUP);
+  ASSERT_TRUE(launcher.AwaitOutput("got 3"));
   kill(launcher.pid(), SIGINT);
   EXPECT_EQ(launcher.Wait(), 128 + SIGTERM);
+}
+
+TEST(Launch, OutlivesThePipeForItsMessages) {
+  ChildProcess launcher([] {
+    std::array<int, 2> ends{};
+    EXPECT_EQ(pipe(ends.data()), 0);
+    dup2(ends[1], STDERR_FILENO);
+    close(ends[0]);
+    return Launch({.max_restarts = 1}, Shell("[ $SLUICE_RESTART = 1 ] || kill -9 $$; kill -PIPE $$")).value();
+  });
+  // The second attempt ran, and a rank's own SIGPIPE is as it was.
+  EXPECT_EQ(launcher.Wait(), 128 + SIGPIPE);
+}
+
+TEST(Launch, ATrainerThatAScriptLeavesBehindGetsTheSignalAndIsWaitedFor) {
+  for (const int status : {128 + SIGTERM, 1}) {
+    std::vector<std::string> script = Shell("\"$0\" \"$@\"; echo not reached");
+    for (const std::string& word : Trapping(absl::StrCat("echo saved; exit ", status)))
+      script.push_back(word);
+    Launcher launcher({}, script);
+    ASSERT_TRUE(launcher.AwaitOutput("ready"));
+    kill(launcher.pid(), SIGTERM);
+    EXPECT_EQ(launcher.Wait(), status);
+    EXPECT_EQ(launcher.output(), "ready 0\nsaved\n");
+  }
 }
 
 TEST(Launch, ASuspendedRankIsWokenToSaveOrKilledAfterAFailure) {
