@@ -24,7 +24,7 @@ class Trace;
 class Executor {
  public:
   struct Options {
-    double timeout_seconds = 600;  // Without any actor firing.
+    double timeout_seconds = kDefaultTimeoutSeconds;  // Without any actor firing.
     bool trace = false;
     std::shared_ptr<VariableStore> store;  // To share with other executors. By default, a new one.
   };

@@ -1,6 +1,7 @@
 #include "comm/address.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -9,15 +10,18 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <future>
+#include <fstream>
+#include <memory>
 #include <thread>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
-
-using Addresses = absl::StatusOr<std::vector<Address>>;
 
 sockaddr* Generic(Address& address) { return reinterpret_cast<sockaddr*>(&address.storage); }
 
@@ -38,15 +42,6 @@ Descriptor NewSocket(const Address& address) {
   Descriptor made(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (made.valid()) SetOption(made, SOL_SOCKET, SO_REUSEADDR, 1);
   return made;
-}
-
-int LocalPort(int fd) {
-  Address address;
-  if (getsockname(fd, Generic(address), &address.length) != 0) return -1;
-  const int family = address.storage.ss_family;
-  in_port_t bytes = 0;
-  std::memcpy(&bytes, PortBytes(address), sizeof bytes);
-  return family == AF_INET || family == AF_INET6 ? ntohs(bytes) : -1;
 }
 
 Addresses LookUp(const std::string& host, int flags) {
@@ -70,49 +65,54 @@ Addresses ParseNumeric(const std::string& host) {
   return LookUp(bracketed ? host.substr(1, host.size() - 2) : host, AI_NUMERICHOST);
 }
 
-bool IsLoopback(const Address& address) {
-  std::array<char, NI_MAXHOST> text{};
-  getnameinfo(reinterpret_cast<const sockaddr*>(&address.storage), address.length, text.data(), text.size(),
-              nullptr, 0, NI_NUMERICHOST);
-  const std::string_view name = text.data();
-  return name.starts_with("127.") || name == "::1";
+absl::StatusOr<Descriptor> ListenOn(Address address, int port) {
+  Descriptor listener = NewSocket(address);
+  if (listener.valid() && address.storage.ss_family == AF_INET6)
+    SetOption(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  SetPort(address, port);
+  if (listener.valid() && bind(listener.get(), Generic(address), address.length) == 0 &&
+      listen(listener.get(), SOMAXCONN) == 0) {
+    return listener;
+  }
+  const bool elsewhere = errno == EADDRNOTAVAIL || errno == EAFNOSUPPORT;
+  return absl::Status(elsewhere ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
+                      std::strerror(errno));
+}
+
+// As /proc/net/tcp writes it.
+std::string KernelsSpelling(const sockaddr_in& end) {
+  return absl::StrFormat("%08X:%04X", end.sin_addr.s_addr, ntohs(end.sin_port));
 }
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (valid()) close(fd_);
+std::string Address::Numeric() const {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(reinterpret_cast<const sockaddr*>(&storage), length, text.data(), text.size(), nullptr, 0,
+              NI_NUMERICHOST);
+  // A socket that takes both families shows IPv4's addresses with this in front.
+  return std::string(absl::StripPrefix(text.data(), "::ffff:"));
 }
 
-Addresses Resolve(const std::string& host, Deadline deadline) {
-  if (Addresses numeric = ParseNumeric(host); numeric.ok()) return numeric;
-  // The resolver takes no deadline, so it may have to be left behind.
-  std::packaged_task<Addresses()> look_up([host] { return LookUp(host, 0); });
+std::future<Addresses> StartResolving(const std::string& host) {
+  const Addresses numeric = ParseNumeric(host);
+  std::packaged_task<Addresses()> look_up([=] { return numeric.ok() ? numeric : LookUp(host, 0); });
   std::future<Addresses> answer = look_up.get_future();
-  std::thread resolver(std::move(look_up));
-  if (answer.wait_until(deadline) != std::future_status::ready) {
-    resolver.detach();
-    return Failed("no name server answered");
+  if (numeric.ok()) {
+    look_up();
+  } else {
+    std::thread(std::move(look_up)).detach();
   }
-  resolver.join();
-  return answer.get();
+  return answer;
 }
 
 absl::StatusOr<Descriptor> Listen(const std::string& host, int port) {
-  const Addresses numeric = ParseNumeric(host);
-  const bool loopback = numeric.ok() && IsLoopback(numeric->front());
-  Address address = loopback ? numeric->front() : ParseNumeric("::")->front();
-  Descriptor listener = NewSocket(address);
-  if (!loopback && listener.valid()) {
-    SetOption(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  } else if (!loopback) {
-    address = ParseNumeric("0.0.0.0")->front();
-    listener = NewSocket(address);
-  }
-  SetPort(address, port);
-  if (!listener.valid() || bind(listener.get(), Generic(address), address.length) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
-    return Invalid(std::strerror(errno));
+  absl::StatusOr<Descriptor> listener;
+  for (const std::string& choice : {host, std::string("::"), std::string("0.0.0.0")}) {
+    const Addresses numeric = ParseNumeric(choice);
+    if (!numeric.ok()) continue;
+    listener = ListenOn(numeric->front(), port);
+    if (!absl::IsNotFound(listener.status()) || IsLoopback(numeric->front().Numeric())) break;
   }
   return listener;
 }
@@ -137,6 +137,58 @@ Descriptor StartConnecting(Address address, int port) {
   const bool started = connect(client.get(), Generic(address), address.length) == 0 || errno == EINPROGRESS;
   // While nobody listens, the kernel may give the client that very port, and connect it to itself.
   return started && LocalPort(client.get()) != port ? std::move(client) : Descriptor();
+}
+
+std::string LocalAddress(const Descriptor& socket) {
+  Address address;
+  getsockname(socket.get(), Generic(address), &address.length);
+  return address.Numeric();
+}
+
+int LocalPort(int fd) {
+  Address address;
+  if (getsockname(fd, Generic(address), &address.length) != 0) return -1;
+  const int family = address.storage.ss_family;
+  in_port_t bytes = 0;
+  std::memcpy(&bytes, PortBytes(address), sizeof bytes);
+  return family == AF_INET || family == AF_INET6 ? ntohs(bytes) : -1;
+}
+
+bool IsLoopback(const std::string& numeric) { return numeric.starts_with("127.") || numeric == "::1"; }
+
+absl::StatusOr<std::string> InterfaceOf(const std::string& numeric) {
+  if (IsLoopback(numeric)) return "lo";
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return Failed("cannot list the network interfaces: ", std::strerror(errno));
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(first, freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    Address address;
+    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&address.storage, entry->ifa_addr, address.length);
+    // A further address may have a label, as in "eth0:1".
+    if (address.Numeric() == numeric) return std::string(entry->ifa_name, std::strcspn(entry->ifa_name, ":"));
+  }
+  return Failed("no network interface has the address ", numeric);
+}
+
+std::optional<uid_t> UserAtOtherEnd(const Descriptor& socket) {
+  sockaddr_in near{};
+  sockaddr_in far{};
+  socklen_t length = sizeof near;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&near), &length);
+  getpeername(socket.get(), reinterpret_cast<sockaddr*>(&far), &length);
+  constexpr size_t kUserColumn = 7;
+  const std::string established = absl::StrCat(" ", KernelsSpelling(far), " ", KernelsSpelling(near), " 01 ");
+  std::ifstream sockets("/proc/net/tcp");
+  for (std::string line; std::getline(sockets, line);) {
+    if (line.find(established) == std::string::npos) continue;
+    const std::vector<std::string_view> columns = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    if (uid_t user = 0; columns.size() > kUserColumn && absl::SimpleAtoi(columns[kUserColumn], &user))
+      return user;
+  }
+  return std::nullopt;
 }
 
 }  // namespace sluice

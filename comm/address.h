@@ -2,46 +2,36 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <sys/types.h>
 
 #include <chrono>
+#include <future>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "comm/descriptor.h"
 
 namespace sluice {
 
 using Deadline = std::chrono::steady_clock::time_point;
 
-// Owns a file descriptor.
-class Descriptor {
- public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return fd_; }
-  bool valid() const { return fd_ >= 0; }
-
- private:
-  int fd_;
-};
-
 struct Address {
   sockaddr_storage storage{};
   socklen_t length = sizeof storage;
+
+  // Without the port.
+  std::string Numeric() const;
 };
 
-// Of a name or a numeric address; at least one.
-absl::StatusOr<std::vector<Address>> Resolve(const std::string& host, Deadline deadline);
+// Of a name or a numeric address; at least one. A name's are looked up on another thread, which is not waited
+// for when the future is dropped.
+using Addresses = absl::StatusOr<std::vector<Address>>;
+std::future<Addresses> StartResolving(const std::string& host);
 
-// On `host` if that is loopback by its very spelling, and otherwise on every address of this machine, where a
-// name may mean another address than it does elsewhere. An error holds only the system's reason.
+// On `host` if that is a numeric address of this machine, and otherwise on all of them: a name may mean
+// another address here than it does elsewhere. An error holds only the system's reason.
 absl::StatusOr<Descriptor> Listen(const std::string& host, int port);
 // Not valid unless `fd` is bound to the port. The original stays open, so that the port is still ours when
 // the ranks meet a second time.
@@ -50,5 +40,14 @@ Descriptor ShareListener(int fd, int port);
 Descriptor Accept(const Descriptor& listener);
 // If the connection fails, this is not valid or its first read fails.
 Descriptor StartConnecting(Address address, int port);
+
+// Where a socket is bound.
+std::string LocalAddress(const Descriptor& socket);
+int LocalPort(int fd);
+bool IsLoopback(const std::string& numeric);
+// The name of the network interface that has this address.
+absl::StatusOr<std::string> InterfaceOf(const std::string& numeric);
+// Of a connection over IPv4's loopback, once that end has been accepted. The kernel's list may miss it.
+std::optional<uid_t> UserAtOtherEnd(const Descriptor& socket);
 
 }  // namespace sluice

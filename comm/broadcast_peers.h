@@ -25,6 +25,7 @@ class BroadcastPeers : public Peers {
   bool IsCalled(Channel channel) const final;
   bool HasLeft(int rank) const final { return inboxes_[rank].closed; }
   void SetTimeout(double seconds) override { timeout_seconds_ = seconds; }
+  double timeout_seconds() const final { return timeout_seconds_; }
   void Fail(const absl::Status& status) final;
   absl::Status status() const final;
 
@@ -48,7 +49,7 @@ class BroadcastPeers : public Peers {
   std::vector<Inbox> inboxes_;  // By sender.
   absl::Status failure_;
   std::atomic<bool> failed_ = false;
-  std::atomic<double> timeout_seconds_ = 120;
+  std::atomic<double> timeout_seconds_ = kDefaultTimeoutSeconds;
 };
 
 }  // namespace sluice

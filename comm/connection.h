@@ -21,6 +21,7 @@ class Connection {
   explicit Connection(Descriptor socket) : socket_(std::move(socket)) {}
 
   bool open() const { return socket_.valid(); }
+  const Descriptor& socket() const { return socket_; }
   // What to wait for before calling Flush and Receive again.
   pollfd interest() const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "comm/peer_watch.h"
 #include "core/half.h"
@@ -12,6 +13,8 @@ namespace {
 
 // Small tensors travel together, so that they cost one wait between them.
 constexpr size_t kPiecesInRound = 32;
+// About what can be sent in the time of one more wait.
+constexpr int64_t kBytesWorthAWait = 32 << 10;
 
 using Adder = void (*)(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes);
 
@@ -22,8 +25,18 @@ struct AddRounding {
 template <typename T, typename Plus = std::plus<T>>
 void AddAs(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes) {
   const auto* first = reinterpret_cast<const T*>(a);
+  const auto* second = reinterpret_cast<const T*>(b);
+  auto* result = reinterpret_cast<T*>(sum);
   const int64_t count = bytes / int64_t{sizeof(T)};
-  std::transform(first, first + count, reinterpret_cast<const T*>(b), reinterpret_cast<T*>(sum), Plus());
+  // The compiler makes vector code of a loop only if its length is fixed and its arrays cannot overlap.
+  constexpr int64_t kLanes = 16 / sizeof(T);
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes) {
+    std::array<T, kLanes> block;
+    for (int64_t i = 0; i < kLanes; ++i) block[i] = Plus()(first[done + i], second[done + i]);
+    std::memcpy(result + done, block.data(), sizeof block);
+  }
+  std::transform(first + done, first + count, second + done, result + done, Plus());
 }
 
 // Unsigned types wrap round without undefined behaviour, to the same bits.
@@ -133,19 +146,32 @@ absl::Status HostCommunicator::AllGather(Stream& /*stream*/, size_t axis,
   });
 }
 
-absl::Status HostCommunicator::ReduceScatter(Stream& /*stream*/, size_t axis,
-                                             std::span<const CutTensor> tensors, DType dtype) {
+absl::Status HostCommunicator::AddTerms(size_t axis, DType dtype, std::byte* sum, const std::byte* own,
+                                        int64_t place, int64_t bytes) {
   const absl::StatusOr<Adder> add = AdderOf(dtype);
   RETURN_IF_ERROR(FailJobUnlessOk(add.status()));
   const int parts = mesh_.size(axis);
   const int self = Coordinate(axis);
-  const auto room = [&](const Piece& piece, int rank) { return &terms_[rank * kPieceBytes + piece.place]; };
+  const auto term = [&](int rank) { return rank == self ? own : Room(rank, place); };
+  const std::byte* so_far = term(0);
+  for (int rank = 1; rank < parts; ++rank) {
+    std::byte* next = rank + 1 == parts ? sum : Room(self, place);
+    (*add)(next, so_far, term(rank), bytes);
+    so_far = next;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostCommunicator::ReduceScatter(Stream& /*stream*/, size_t axis,
+                                             std::span<const CutTensor> tensors, DType dtype) {
+  const int parts = mesh_.size(axis);
+  const int self = Coordinate(axis);
   return ForEachRound(axis, tensors, [&](std::span<const Piece> pieces) -> absl::Status {
     for (const Piece& piece : pieces) {
       for (int step = 1; step < parts; ++step) {
         const int peer = (self + step) % parts;
         const Range theirs = piece.Of(parts, peer);
-        Add({peer, room(piece, peer), piece.Of(parts, self).size, false});
+        Add({peer, Room(peer, piece.place), piece.Of(parts, self).size, false});
         Add({peer, piece.Input(theirs.begin), theirs.size, true});
       }
     }
@@ -153,14 +179,8 @@ absl::Status HostCommunicator::ReduceScatter(Stream& /*stream*/, size_t axis,
     for (const Piece& piece : pieces) {
       const Range own = piece.Of(parts, self);
       if (own.size == 0) continue;
-      const auto term = [&](int rank) { return rank == self ? piece.Input(own.begin) : room(piece, rank); };
-      // Only the last addition writes the output, which in an all-reduce is also this rank's term.
-      const std::byte* so_far = term(0);
-      for (int rank = 1; rank < parts; ++rank) {
-        std::byte* sum = rank + 1 == parts ? piece.Output(piece.stretch.begin) : room(piece, self);
-        (*add)(sum, so_far, term(rank), own.size);
-        so_far = sum;
-      }
+      RETURN_IF_ERROR(AddTerms(axis, dtype, piece.Output(piece.stretch.begin), piece.Input(own.begin),
+                               piece.place, own.size));
     }
     return absl::OkStatus();
   });
@@ -168,11 +188,32 @@ absl::Status HostCommunicator::ReduceScatter(Stream& /*stream*/, size_t axis,
 
 absl::Status HostCommunicator::AllReduce(Stream& stream, size_t axis, void* data, int64_t count,
                                          DType dtype) {
-  CutTensor tensor{data, nullptr, count, SizeOf(dtype)};
-  tensor.output = static_cast<std::byte*>(data) + tensor.Part(mesh_.size(axis), Coordinate(axis)).begin;
-  RETURN_IF_ERROR(ReduceScatter(stream, axis, {&tensor, 1}, dtype));
-  tensor.input = std::exchange(tensor.output, data);
-  return AllGather(stream, axis, {&tensor, 1});
+  const int parts = mesh_.size(axis);
+  const int self = Coordinate(axis);
+  const int64_t size = SizeOf(dtype);
+  // If each rank sends all of its term, there is one wait and not two. Two ranks send no more that way.
+  const bool direct = count * size * (parts - 2) <= kBytesWorthAWait;
+  // A round at a time, so that a sum is still in cache when it is gathered.
+  const int64_t in_round = (direct ? 1 : parts) * kPieceBytes / size;
+  for (int64_t done = 0; done < count; done += in_round) {
+    std::byte* first = static_cast<std::byte*>(data) + done * size;
+    CutTensor tensor{first, nullptr, std::min(in_round, count - done), size};
+    if (direct) {
+      for (int step = 1; step < parts; ++step) {
+        const int peer = (self + step) % parts;
+        Add({peer, Room(peer, 0), tensor.blocks * size, false});
+        Add({peer, first, tensor.blocks * size, true});
+      }
+      RETURN_IF_ERROR(Flush(axis));
+      RETURN_IF_ERROR(AddTerms(axis, dtype, first, first, 0, tensor.blocks * size));
+    } else {
+      tensor.output = first + tensor.Part(parts, self).begin;
+      RETURN_IF_ERROR(ReduceScatter(stream, axis, {&tensor, 1}, dtype));
+      tensor.input = std::exchange(tensor.output, first);
+      RETURN_IF_ERROR(AllGather(stream, axis, {&tensor, 1}));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status HostCommunicator::Exchange(Stream& /*stream*/, size_t axis, std::span<const Message> messages) {

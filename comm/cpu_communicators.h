@@ -18,11 +18,12 @@ absl::StatusOr<std::unique_ptr<Communicator>> CreateUccCommunicator(Peers& peers
 absl::StatusOr<std::unique_ptr<Communicator>> CreateInProcessCommunicator(Peers& peers);
 
 // Builds collectives from sends and receives. Every rank talks to all others at once, as each hop round a
-// ring could find the next rank asleep. Sums are in rank order.
+// ring could find the next rank asleep. Sums are in rank order, so their bits depend on nothing but the
+// terms.
 class HostCommunicator : public Communicator {
  public:
   absl::Status Connect(const Mesh& mesh) final;
-  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override;
+  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) final;
   absl::Status AllGather(Stream& stream, size_t axis, std::span<const CutTensor> tensors) final;
   absl::Status ReduceScatter(Stream& stream, size_t axis, std::span<const CutTensor> tensors,
                              DType dtype) final;
@@ -48,11 +49,16 @@ class HostCommunicator : public Communicator {
   Peers& peers() const { return peers_; }
   const Mesh& mesh() const { return mesh_; }
   int Coordinate(size_t axis) const { return mesh_.Coordinate(peers_.rank(), axis); }
-  absl::Status FailJobUnlessOk(const absl::Status& status) const;
 
  private:
   struct Piece;
 
+  absl::Status FailJobUnlessOk(const absl::Status& status) const;
+  // Where a round's term from that rank arrives.
+  std::byte* Room(int rank, int64_t place) { return &terms_[rank * kPieceBytes + place]; }
+  // Of this rank's term and those at `place` in the others' rooms. `sum` may be `own`.
+  absl::Status AddTerms(size_t axis, DType dtype, std::byte* sum, const std::byte* own, int64_t place,
+                        int64_t bytes);
   template <typename Visitor>
   absl::Status ForEachRound(size_t axis, std::span<const CutTensor> tensors, Visitor visit);
   void Add(const Message& message);

@@ -27,6 +27,22 @@ std::vector<std::string_view> Lines(std::string_view text, int count) {
 
 bool ParseCount(std::string_view text, int& count) { return absl::SimpleAtoi(text, &count) && count >= 0; }
 
+// Four cores to a letter.
+std::string EncodeCores(const CoreSet& cores) {
+  std::string text(cores.size() / 4, 'a');
+  for (size_t core = 0; core < cores.size(); ++core) {
+    if (cores[core]) text[core / 4] = static_cast<char>(text[core / 4] + (1 << core % 4));
+  }
+  return text;
+}
+
+bool ParseCores(std::string_view text, CoreSet& cores) {
+  if (text.size() != cores.size() / 4) return false;
+  for (size_t core = 0; core < cores.size(); ++core)
+    cores[core] = ((text[core / 4] - 'a') >> core % 4 & 1) != 0;
+  return true;
+}
+
 }  // namespace
 
 std::string Encode(const Frame& frame) {
@@ -74,14 +90,15 @@ Frame FailureFrame(int rank, const absl::Status& status) {
 
 std::string Encode(const Hello& hello) {
   return absl::StrCat(hello.rank, "\n", hello.size, "\n", hello.attempt, "\n", hello.nonce, "\n", hello.host,
-                      "\n", hello.node);
+                      "\n", hello.node, "\n", EncodeCores(hello.cores));
 }
 
 std::optional<Hello> ParseHello(std::string_view payload) {
-  const std::vector<std::string_view> lines = Lines(payload, 6);
+  const std::vector<std::string_view> lines = Lines(payload, 7);
   Hello hello;
   if (lines.empty() || !ParseCount(lines[0], hello.rank) || !ParseCount(lines[1], hello.size) ||
-      !ParseCount(lines[2], hello.attempt) || hello.rank >= hello.size) {
+      !ParseCount(lines[2], hello.attempt) || hello.rank >= hello.size ||
+      !ParseCores(lines[6], hello.cores)) {
     return std::nullopt;
   }
   hello.nonce = lines[3];
@@ -91,13 +108,16 @@ std::optional<Hello> ParseHello(std::string_view payload) {
 }
 
 std::string Encode(const Roster& roster) {
-  return absl::StrCat(absl::StrJoin(roster.nodes, "\n"), "\n", roster.first_host);
+  return absl::StrCat(absl::StrJoin(roster.nodes, "\n"), "\n", roster.ranks_sharing_cores, "\n",
+                      roster.first_address, "\n", roster.first_host);
 }
 
 std::optional<Roster> ParseRoster(std::string_view payload, int ranks) {
-  const std::vector<std::string_view> lines = Lines(payload, ranks + 1);
+  const std::vector<std::string_view> lines = Lines(payload, ranks + 3);
   if (lines.empty()) return std::nullopt;
-  Roster roster{std::string(lines.back()), std::vector<int>(ranks)};
+  Roster roster{std::string(lines.back()), std::vector<int>(ranks), std::string(lines[ranks + 1])};
+  if (!ParseCount(lines[ranks], roster.ranks_sharing_cores) || roster.ranks_sharing_cores < 1)
+    return std::nullopt;
   for (int rank = 0; rank < ranks; ++rank) {
     if (!ParseCount(lines[rank], roster.nodes[rank])) return std::nullopt;
   }

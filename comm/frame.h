@@ -1,6 +1,7 @@
 // Control messages as bytes. The parsers take anything, and touch no socket.
 #pragma once
 
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -53,6 +54,8 @@ std::string PackStatus(const absl::Status& status);
 absl::Status UnpackStatus(std::string_view bytes);
 Frame FailureFrame(int rank, const absl::Status& status);
 
+using CoreSet = std::bitset<1024>;  // As many as a cpu_set_t holds.
+
 // What a rank says of itself as it joins. On the wire, a line for each.
 struct Hello {
   int rank = 0;
@@ -61,15 +64,18 @@ struct Hello {
   std::string nonce;
   std::string host;
   std::string node;
+  CoreSet cores;  // That it may run on.
 };
 
 std::string Encode(const Hello& hello);
 std::optional<Hello> ParseHello(std::string_view payload);
 
-// Where the ranks are.
+// Where the ranks are, as told to one of them.
 struct Roster {
-  std::string first_host;  // Rank 0's.
-  std::vector<int> nodes;  // By rank.
+  std::string first_host;       // Rank 0's.
+  std::vector<int> nodes;       // By rank.
+  std::string first_address;    // At which the other hosts have reached rank 0.
+  int ranks_sharing_cores = 1;  // With this one, itself included.
 };
 
 std::string Encode(const Roster& roster);

@@ -1,5 +1,6 @@
 // Reads what our launcher, torchrun, mpirun and srun tell a process about its job.
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <string>
@@ -53,14 +54,23 @@ absl::Status RequireBeside(const char* name, const char* other) {
   return Invalid(other, " is ", Variable(other), ", so ", name, " must be set too");
 }
 
-// The innermost one, since mpirun and torchrun may themselves run under Slurm.
+// Under `srun --pty bash` the other tasks have ended at once. An interactive shell gives each command a
+// process group of its own, where a script that is the task does not.
+bool IsInSlurmShell() {
+  const std::string_view task = Variable("SLURM_TASK_PID");
+  return IsSet("SLURM_PTY_PORT") && Variable(kSlurm.rank) == "0" && task != absl::StrCat(getpid()) &&
+         task != absl::StrCat(getpgrp());
+}
+
+// A single task of Slurm's or MPI's is no rank. The innermost launcher counts, since mpirun and torchrun may
+// themselves run under Slurm.
 const Variables* FindLauncher() {
   if (IsSet(kTorchrun.rank) || IsSet(kTorchrun.size)) return &kTorchrun;
   // `srun --mpi=pmi2` sets half of MPICH's variables.
   const bool pmi_of_slurm = !IsSet(kMpich.local_size) && Variable(kMpich.size) == Variable(kSlurm.size);
   for (const Variables* names : {&kOpenMpi, &kMpich, &kSlurm}) {
     if (!IsSet(names->size) || (names == &kMpich && pmi_of_slurm)) continue;
-    return Variable(names->size) == "1" ? nullptr : names;
+    return Variable(names->size) == "1" || (names == &kSlurm && IsInSlurmShell()) ? nullptr : names;
   }
   return nullptr;
 }
@@ -165,7 +175,8 @@ absl::Status ReadRendezvous(const Variables& names, RankEnvironment& environment
   ASSIGN_OR_RETURN(environment.master_addr, MasterAddress(names, environment.spans_hosts()));
   ASSIGN_OR_RETURN(environment.master_port, MasterPort(names, job));
   environment.master_port_is_taken = &names == &kTorchrun && IsSet("TORCHELASTIC_RUN_ID");
-  environment.token = IsSet("SLUICE_JOB_TOKEN") ? Variable("SLUICE_JOB_TOKEN") : job;
+  environment.token_is_public = !IsSet("SLUICE_JOB_TOKEN");
+  environment.token = environment.token_is_public ? job : Variable("SLUICE_JOB_TOKEN");
   if (&names == &kTorchrun) environment.node = Variable("GROUP_RANK");
   if (&names == &kSlurm) environment.node = Variable("SLURM_NODEID");
   // The other launchers end an attempt on all nodes before they begin the next.
@@ -183,6 +194,13 @@ absl::Status ReadRendezvous(const Variables& names, RankEnvironment& environment
 }
 
 }  // namespace
+
+bool IsLaunchedRank() { return FindLauncher() != nullptr; }
+
+bool IsSlurmTaskOfWholeNode() {
+  return FindLauncher() == &kSlurm &&
+         Variable(kSlurm.local_size) == absl::StrCat("1(x", Variable(kSlurm.size), ")");
+}
 
 absl::StatusOr<RankEnvironment> ReadRankEnvironment() {
   RankEnvironment environment;

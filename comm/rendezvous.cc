@@ -2,14 +2,14 @@
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
-#include <sys/resource.h>
+#include <sched.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <mutex>
-#include <thread>
+#include <set>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/strip.h"
@@ -22,7 +22,7 @@ namespace {
 using Clock = Deadline::clock;
 using std::chrono::milliseconds;
 
-constexpr std::string_view kProtocol = "sluice 2\n";
+constexpr std::string_view kProtocol = "sluice 3\n";
 constexpr size_t kProofBytes = 32;
 constexpr size_t kMaxNameBytes = 255;
 
@@ -36,6 +36,8 @@ constexpr int kMaxAcceptsAtOnce = 16;
 constexpr auto kHandshakeTime = std::chrono::seconds(5);
 constexpr auto kShortestPause = milliseconds(10);
 constexpr auto kLongestPause = milliseconds(500);
+// For a look at the system's tables, beside the sockets.
+constexpr int kSpareDescriptors = 2;
 
 std::string NewNonce() {
   std::string bytes(16, '\0');
@@ -73,12 +75,24 @@ std::string OneLine(const std::string& name) {
   return name.substr(0, std::min(name.find('\n'), kMaxNameBytes));
 }
 
-// The usual soft limit would keep a large job's last ranks out.
-void AllowDescriptors(rlim_t count) {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count) return;
-  limit.rlim_cur = std::min(count, limit.rlim_max);
-  setrlimit(RLIMIT_NOFILE, &limit);
+CoreSet AllowedCores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return ~CoreSet();
+  CoreSet cores;
+  for (size_t core = 0; core < cores.size(); ++core) cores[core] = CPU_ISSET(core, &allowed);
+  return cores;
+}
+
+// Where the token is no secret, only this keeps the host's other users out. None if it cannot be told now.
+std::optional<bool> IsOwnUser(const RankEnvironment& environment, const Connection& connection) {
+  if (!environment.token_is_public || environment.spans_hosts()) return true;
+  const std::optional<uid_t> user = UserAtOtherEnd(connection.socket());
+  return user ? std::optional(*user == geteuid()) : std::nullopt;
+}
+
+absl::Status RequireSockets(const RankEnvironment& environment, size_t count) {
+  return Annotate(absl::StrCat("rank ", environment.rank, " cannot meet the other ranks"),
+                  RequireFreeDescriptors(static_cast<int>(count) + kSpareDescriptors));
 }
 
 std::string MeetingHost(const RankEnvironment& environment) {
@@ -98,6 +112,7 @@ class Call {
   Call(const Address& address, int port, Deadline first_try)
       : address_(address), port_(port), next_try_(first_try) {}
 
+  const Address& address() const { return address_; }
   State state() const { return state_; }
   Connection& connection() { return connection_; }
 
@@ -120,10 +135,14 @@ class Call {
       state_ = proved ? State::kWelcomed : State::kRefused;
       if (proved) return;
     } else if (frame->type == Frame::Type::kChallenge && absl::ConsumePrefix(&payload, kProtocol)) {
-      const std::string text = Encode(hello);
-      connection_.Send({Frame::Type::kHello, hello.rank, CallerProof(environment, payload, text) + text});
-      state_ = State::kIntroduced;
-      return;
+      const std::optional<bool> own = IsOwnUser(environment, connection_);
+      if (own == true) {
+        const std::string text = Encode(hello);
+        connection_.Send({Frame::Type::kHello, hello.rank, CallerProof(environment, payload, text) + text});
+        state_ = State::kIntroduced;
+        return;
+      }
+      if (own == false) state_ = State::kRefused;
     }
     connection_ = Connection();
   }
@@ -137,15 +156,51 @@ class Call {
   State state_ = State::kDialling;
 };
 
-// A scheduler may publish the name only once rank 0's host is up.
-absl::StatusOr<std::vector<Address>> AwaitName(const std::string& host, Deadline deadline) {
-  while (true) {
-    absl::StatusOr<std::vector<Address>> addresses = Resolve(host, deadline);
-    if (addresses.ok()) return addresses;
-    std::this_thread::sleep_until(std::min(deadline, Clock::now() + kLongestPause));
-    if (Clock::now() >= deadline) return addresses;
+// Calls all of a host's addresses and ports at once, so that none that stays silent holds up the others. It
+// keeps looking the name up: a scheduler may publish it late, and a restarted pod's at first with its old
+// address.
+class Dialler {
+ public:
+  Dialler(std::string host, std::vector<int> ports) : host_(std::move(host)), ports_(std::move(ports)) {}
+
+  std::vector<Call>& calls() { return calls_; }
+  // Why there are no calls.
+  const absl::Status& name_error() const { return name_error_; }
+
+  absl::Status FollowName(const RankEnvironment& environment) {
+    if (!answer_.valid() && Clock::now() >= next_look_up_) answer_ = StartResolving(host_);
+    if (!answer_.valid() || answer_.wait_for(milliseconds(0)) != std::future_status::ready)
+      return absl::OkStatus();
+    const Addresses addresses = answer_.get();
+    next_look_up_ = Clock::now() + kLongestPause;
+    if (!addresses.ok()) {
+      name_error_ = addresses.status();
+      return absl::OkStatus();
+    }
+    std::set<std::string> uncalled;
+    for (const Address& address : *addresses) uncalled.insert(address.Numeric());
+    std::erase_if(calls_, [&](const Call& call) {
+      return call.state() != Call::State::kIntroduced && !uncalled.contains(call.address().Numeric());
+    });
+    for (const Call& call : calls_) uncalled.erase(call.address().Numeric());
+    RETURN_IF_ERROR(RequireSockets(environment, uncalled.size() * ports_.size()));
+    for (const int port : ports_) {
+      for (const Address& address : *addresses) {
+        if (uncalled.contains(address.Numeric()))
+          calls_.emplace_back(address, port, Clock::now() + std::ssize(calls_) * kShortestPause);
+      }
+    }
+    return absl::OkStatus();
   }
-}
+
+ private:
+  std::string host_;
+  std::vector<int> ports_;
+  std::future<Addresses> answer_;
+  Deadline next_look_up_;
+  absl::Status name_error_ = Failed("no name server answered");
+  std::vector<Call> calls_;
+};
 
 }  // namespace
 
@@ -166,8 +221,8 @@ Hello HelloOf(const RankEnvironment& environment) {
   stat("/proc/self/ns/net", &network);
   const std::string node =
       environment.node.empty() ? absl::StrCat(network.st_ino, "@", host.data()) : environment.node;
-  return {environment.rank, environment.size,     environment.attempt,
-          NewNonce(),       OneLine(host.data()), OneLine(node)};
+  return {environment.rank,     environment.size, environment.attempt, NewNonce(),
+          OneLine(host.data()), OneLine(node),    AllowedCores()};
 }
 
 std::string WithinJoinTimeout(const RankEnvironment& environment) {
@@ -178,25 +233,16 @@ std::string WithinJoinTimeout(const RankEnvironment& environment) {
 absl::StatusOr<Connection> CallRankZero(const RankEnvironment& environment) {
   const Deadline deadline = Clock::now() + environment.join_timeout;
   const std::string host = MeetingHost(environment);
-  const absl::StatusOr<std::vector<Address>> addresses = AwaitName(host, deadline);
-  if (!addresses.ok()) {
-    return Invalid("MASTER_ADDR is \"", host, "\", which got no address ", WithinJoinTimeout(environment),
-                   ": ", addresses.status().message());
-  }
-  // All at once, so that no address or port that stays silent holds up the others.
   const std::vector<int> ports = MeetingPorts(environment);
-  std::vector<Call> calls;
-  for (const int port : ports) {
-    for (const Address& address : *addresses)
-      calls.emplace_back(address, port, Clock::now() + std::ssize(calls) * kShortestPause);
-  }
+  Dialler dialler(host, ports);
   const Hello hello = HelloOf(environment);
   constexpr std::string_view kForeign =
-      " belongs to another job: its SLUICE_JOB_TOKEN or MASTER_PORT differs";
+      " belongs to another job: its SLUICE_JOB_TOKEN, MASTER_PORT or user differs";
   std::string refusal;
   while (Clock::now() < deadline) {
+    RETURN_IF_ERROR(dialler.FollowName(environment));
     std::vector<pollfd> interests;
-    for (Call& call : calls) {
+    for (Call& call : dialler.calls()) {
       call.Progress(environment, hello);
       if (call.state() == Call::State::kWelcomed) return std::move(call.connection());
       if (call.state() == Call::State::kRefused) {
@@ -207,12 +253,16 @@ absl::StatusOr<Connection> CallRankZero(const RankEnvironment& environment) {
     }
     WaitFor(interests, std::min(deadline, Clock::now() + kShortestPause));
   }
+  if (dialler.calls().empty()) {
+    return Invalid("MASTER_ADDR is \"", host, "\", which got no address ", WithinJoinTimeout(environment),
+                   ": ", dialler.name_error().message());
+  }
   return Failed("rank ", environment.rank, " could not join: rank 0 did not answer on ", DescribePorts(ports),
                 " at ", host, " ", WithinJoinTimeout(environment), refusal);
 }
 
 absl::StatusOr<Reception> Reception::Open(const RankEnvironment& environment) {
-  AllowDescriptors(2 * environment.size + kMaxStrangers + 512);
+  RETURN_IF_ERROR(RequireSockets(environment, environment.size));
   if (Descriptor shared = ShareListener(environment.listen_fd, environment.master_port); shared.valid())
     return Reception(environment, std::move(shared));
   const std::vector<int> ports = MeetingPorts(environment);
@@ -243,7 +293,8 @@ std::vector<Reception::Guest> Reception::Progress() {
     const std::string_view text = std::string_view(frame->payload).substr(kProofBytes);
     if (!SameProof(proof, CallerProof(environment_, nonce, text))) {
       caller.Send({Frame::Type::kRefusal, 0});
-    } else if (std::optional<Hello> hello = ParseHello(text)) {
+    } else if (std::optional<Hello> hello = ParseHello(text);
+               hello && IsOwnUser(environment_, caller) == true) {
       guests.push_back({std::move(caller), *std::move(hello)});
     }
   }
@@ -258,6 +309,14 @@ std::vector<Reception::Guest> Reception::Progress() {
     stranger.connection.Send({Frame::Type::kChallenge, 0, absl::StrCat(kProtocol, stranger.nonce)});
   }
   return guests;
+}
+
+void Reception::ListenOnlyAt(const std::string& address) {
+  if (LocalAddress(listener_) == address) return;
+  const int port = LocalPort(listener_.get());
+  listener_ = Descriptor();
+  // The job can do without: those who call from now on are only told why they cannot join.
+  listener_ = Listen(address, port).value_or(Descriptor());
 }
 
 void Reception::Welcome(Guest& guest) const {

@@ -34,6 +34,8 @@ class Reception {
   // Does a bounded amount of what can be done without waiting.
   std::vector<Guest> Progress();
   void Welcome(Guest& guest) const;
+  // Once it is known at which of this host's addresses the ranks call.
+  void ListenOnlyAt(const std::string& address);
 
  private:
   struct Stranger {

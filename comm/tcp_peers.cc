@@ -6,6 +6,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <map>
 #include <thread>
 
 #include "absl/strings/str_join.h"
@@ -46,10 +47,12 @@ class TcpPeers final : public BroadcastPeers {
 
   absl::Status Join() {
     if (!wake_.valid()) return Failed("cannot create an eventfd: ", std::strerror(errno));
+    std::string own_address = "127.0.0.1";
     if (rank() == 0) {
       ASSIGN_OR_RETURN(reception_, Reception::Open(environment_));
     } else {
       ASSIGN_OR_RETURN(links_[0].connection, CallRankZero(environment_));
+      own_address = LocalAddress(links_[0].connection.socket());
     }
     // Rank 0 gives up first, as it knows who is missing.
     const Deadline deadline = After(environment_.join_timeout + (rank() == 0 ? Seconds(0) : kLongestTick));
@@ -58,11 +61,18 @@ class TcpPeers final : public BroadcastPeers {
       if (Clock::now() >= deadline) return FailJob(*this, NotAllJoined());
       WaitFor(Interests(), deadline);
     }
+    // A rank on rank 0's host may have come by loopback, which tells it nothing.
+    absl::StatusOr<std::string> interface =
+        InterfaceOf(IsLoopback(own_address) ? roster_.first_address : own_address);
+    if (!interface.ok()) return FailJob(*this, interface.status());
+    interface_ = *std::move(interface);
     thread_ = std::thread([this] { Serve(); });
     return absl::OkStatus();
   }
 
-  int NodeOf(int rank) const override { return nodes_[rank]; }
+  int NodeOf(int rank) const override { return roster_.nodes[rank]; }
+  std::string NetworkInterface() const override { return interface_; }
+  int RanksSharingCores() const override { return roster_.ranks_sharing_cores; }
 
   void SetTimeout(double seconds) override {
     const std::lock_guard lock(mutex_);
@@ -82,7 +92,7 @@ class TcpPeers final : public BroadcastPeers {
     bool open() const { return connection.open(); }
   };
 
-  bool started() const { return !nodes_.empty(); }
+  bool started() const { return !roster_.nodes.empty(); }
   int OpenLinks() const { return static_cast<int>(std::ranges::count_if(links_, &Link::open)); }
   std::string Describe(int rank) const {
     return absl::StrCat("rank ", rank, " on ", links_[rank].hello.host);
@@ -240,12 +250,24 @@ class TcpPeers final : public BroadcastPeers {
   }
 
   void Start() {
+    roster_.first_host = links_[0].hello.host;
     std::map<std::string, int> numbers;
+    std::map<int, std::vector<const CoreSet*>> cores_by_node;
     for (const Link& link : links_) {
       const std::string node = environment_.spans_hosts() ? link.hello.node : "";
-      nodes_.push_back(numbers.try_emplace(node, numbers.size()).first->second);
+      roster_.nodes.push_back(numbers.try_emplace(node, numbers.size()).first->second);
+      cores_by_node[roster_.nodes.back()].push_back(&link.hello.cores);
+      if (link.open() && (roster_.first_address.empty() || IsLoopback(roster_.first_address)))
+        roster_.first_address = LocalAddress(link.connection.socket());
     }
-    SendToOthers({Frame::Type::kStart, 0, Encode(Roster{links_[0].hello.host, nodes_})});
+    reception_->ListenOnlyAt(roster_.first_address);
+    // This rank's own count comes last, and stays.
+    for (int other = size() - 1; other >= 0; --other) {
+      const auto overlaps = [&](const CoreSet* cores) { return (*cores & links_[other].hello.cores).any(); };
+      roster_.ranks_sharing_cores =
+          static_cast<int>(std::ranges::count_if(cores_by_node[NodeOf(other)], overlaps));
+      links_[other].connection.Send({Frame::Type::kStart, 0, Encode(roster_)});
+    }
   }
 
   void ReadLink(int other) {
@@ -267,8 +289,8 @@ class TcpPeers final : public BroadcastPeers {
       case Frame::Type::kStart: {
         std::optional<Roster> roster = ParseRoster(frame.payload, size());
         if (rank() == 0 || started() || !roster) return false;
-        links_[0].hello.host = std::move(roster->first_host);
-        nodes_ = std::move(roster->nodes);
+        roster_ = *std::move(roster);
+        links_[0].hello.host = roster_.first_host;
         return true;
       }
       case Frame::Type::kPing:
@@ -289,7 +311,8 @@ class TcpPeers final : public BroadcastPeers {
 
   const RankEnvironment environment_;
   const Descriptor wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  std::vector<int> nodes_;  // By rank, once all have joined.
+  Roster roster_;  // Once all have joined.
+  std::string interface_;
   std::thread thread_;
 
   std::mutex mutex_;         // Guards the rest, once the thread runs.

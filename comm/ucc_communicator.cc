@@ -1,3 +1,5 @@
+// Sends and receives over UCC. Its own sums are not used: a collective that has an executor, as all those do,
+// reports the status of stopping that executor in place of its own, and so passes off a wrong sum as done.
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -13,9 +15,9 @@
 #include <string>
 #include <thread>
 
-#include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
 #include "comm/cpu_communicators.h"
+#include "comm/descriptor.h"
 #include "comm/peer_watch.h"
 #include "comm/peers.h"
 #include "comm/ucc_library.h"
@@ -32,26 +34,10 @@ constexpr auto kCleanUpTimeout = std::chrono::seconds(2);
 constexpr Seconds kConnectTimeout{60};
 constexpr Seconds kVerdictTime{1};
 constexpr auto kIdleProgressInterval = std::chrono::milliseconds(2);
+constexpr int kUcxDescriptors = 16;
 constexpr uint16_t kDataTag = 1;
 constexpr uint16_t kTokenTag = 2;
 constexpr std::string_view kTransfer = "send or receive";
-
-absl::StatusOr<ucc_datatype_t> UccType(DType dtype) {
-  switch (dtype) {
-    case DType::kF32:
-      return UCC_DT_FLOAT32;
-    case DType::kF64:
-      return UCC_DT_FLOAT64;
-    case DType::kI64:
-      return UCC_DT_INT64;
-    case DType::kI32:
-      return UCC_DT_INT32;
-    case DType::kU8:
-      return UCC_DT_UINT8;
-    default:
-      return Failed("a collective cannot sum ", NameOf(dtype));
-  }
-}
 
 // UCX takes processes for neighbours if they share these, as containers with networks of their own may.
 std::string KernelAndIpcNamespace() {
@@ -97,7 +83,8 @@ ucc_status_t GatherOverPeers(void* mine, void* all, size_t bytes, void* context,
 
 class UccCommunicator final : public HostCommunicator {
  public:
-  UccCommunicator(const UccLibrary& ucc, Peers& peers) : HostCommunicator(peers), ucc_(ucc) {}
+  UccCommunicator(const UccLibrary& ucc, Peers& peers)
+      : HostCommunicator(peers), ucc_(ucc), spans_hosts_(SpansHosts(peers)) {}
 
   // UCC's clean-up waits for ever for a collective that was cut short, and for a dead peer to drain its
   // queue. So after a failure all is abandoned: never progressed again, it touches no buffer. A peer may also
@@ -122,15 +109,6 @@ class UccCommunicator final : public HostCommunicator {
     }
   }
 
-  absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) override {
-    // Ours is known to round to nearest. Cutting off the low bits would shrink every gradient.
-    if (dtype == DType::kBF16) return HostCommunicator::AllReduce(stream, axis, data, count, dtype);
-    return FailJobUnlessOk(Use([&]() -> absl::Status {
-      RETURN_IF_ERROR(Sum(axis, data, count, dtype));
-      return spans_hosts_ ? CallRoll(axis) : absl::OkStatus();
-    }));
-  }
-
  private:
   // A message on its way. UCC sends at once, and a rank that is busy with another collective would have to
   // store all that arrives; so a long message waits for a token from its receiver.
@@ -151,7 +129,6 @@ class UccCommunicator final : public HostCommunicator {
     }
     for (size_t axis = 0; axis < teams_.size(); ++axis) RETURN_IF_ERROR(Greet(axis));
     open_ = true;
-    spans_hosts_ = SpansHosts(peers());
     if (spans_hosts_)
       idle_progress_ = std::jthread([this](const std::stop_token& stop) { ProgressWhileIdle(stop); });
     return absl::OkStatus();
@@ -166,13 +143,6 @@ class UccCommunicator final : public HostCommunicator {
       const std::unique_lock lock(mutex_, std::try_to_lock);
       if (lock.owns_lock() && !cut_short_) ucc_.ucc_context_progress(context_);
     }
-  }
-
-  absl::Status Use(absl::FunctionRef<absl::Status()> collective) {
-    const std::lock_guard lock(mutex_);
-    absl::Status status = collective();
-    cut_short_ = cut_short_ || !status.ok();
-    return status;
   }
 
   // The first message connects two ranks. If it cannot, UCC reports success all the same.
@@ -191,8 +161,8 @@ class UccCommunicator final : public HostCommunicator {
 
   absl::Status Check(std::string_view action, ucc_status_t result) const {
     if (result == UCC_OK) return absl::OkStatus();
-    // A socket may show a rank's death before Peers does, which can name the rank.
-    for (RunningTime waited; SpansHosts(peers()) && waited.Read() < kVerdictTime;) {
+    // A socket or a vanished segment may show a rank's death before Peers does, which can name the rank.
+    for (RunningTime waited; waited.Read() < kVerdictTime;) {
       RETURN_IF_ERROR(peers().status());
       std::this_thread::sleep_for(kLongestSleep);
     }
@@ -243,7 +213,7 @@ class UccCommunicator final : public HostCommunicator {
     const ucc_context_params_t params = {};
     const ucc_status_t created = ucc_.ucc_context_create(library_, &params, config, &context_);
     ucc_.ucc_context_config_release(config);
-    return Check(SpansHosts(peers()) ? "set up the network" : "set up shared memory", created);
+    return Check(spans_hosts_ ? "set up the network" : "set up shared memory", created);
   }
 
   absl::Status CreateTeam(size_t axis) {
@@ -266,41 +236,6 @@ class UccCommunicator final : public HostCommunicator {
     return Await("connect the ranks", groups_[axis], [&] { return ucc_.ucc_team_create_test(team); });
   }
 
-  absl::Status Post(std::string_view action, size_t axis, ucc_coll_args_t args, ucc_coll_req_h& request) {
-    RETURN_IF_ERROR(peers().status());
-    RETURN_IF_ERROR(Check(action, ucc_.ucc_collective_init(&args, &request, teams_[axis])));
-    return Check(action, ucc_.ucc_collective_post(request));
-  }
-
-  absl::Status Sum(size_t axis, void* data, int64_t count, DType dtype) {
-    ASSIGN_OR_RETURN(const ucc_datatype_t type, UccType(dtype));
-    ucc_coll_args_t args = {};
-    args.mask = UCC_COLL_ARGS_FIELD_FLAGS;
-    args.flags = UCC_COLL_ARGS_FLAG_IN_PLACE;
-    args.coll_type = UCC_COLL_TYPE_ALLREDUCE;
-    args.op = UCC_OP_SUM;
-    const int64_t piece = kPieceBytes / SizeOf(dtype);
-    for (int64_t first = 0; first < count; first += piece) {
-      args.src.info = args.dst.info = {.buffer = static_cast<std::byte*>(data) + first * SizeOf(dtype),
-                                       .count = static_cast<ucc_count_t>(std::min(piece, count - first)),
-                                       .datatype = type,
-                                       .mem_type = UCC_MEMORY_TYPE_HOST};
-      ucc_coll_req_h request = nullptr;
-      RETURN_IF_ERROR(Post("all-reduce", axis, args, request));
-      RETURN_IF_ERROR(Await("all-reduce", groups_[axis], [&] { return ucc_collective_test(request); }));
-      RETURN_IF_ERROR(Check("all-reduce", ucc_.ucc_collective_finalize(request)));
-    }
-    return absl::OkStatus();
-  }
-
-  // When a rank's death breaks a connection, UCC may call a sum done that is not. That rank cannot answer
-  // afterwards. Shared memory has no connections to break.
-  absl::Status CallRoll(size_t axis) {
-    roll_ = 1;
-    RETURN_IF_ERROR(Sum(axis, &roll_, 1, DType::kI32));
-    return Check("all-reduce", roll_ == mesh().size(axis) ? UCC_OK : UCC_ERR_NO_MESSAGE);
-  }
-
   // UCC's sends and receives are broadcasts within a set of two ranks.
   absl::Status PostMessage(size_t axis, const Message& message, uint16_t tag, ucc_coll_req_h& request) {
     const int sender = message.sent ? Coordinate(axis) : message.peer;
@@ -315,7 +250,9 @@ class UccCommunicator final : public HostCommunicator {
                      .count = static_cast<ucc_count_t>(message.bytes),
                      .datatype = UCC_DT_UINT8,
                      .mem_type = UCC_MEMORY_TYPE_HOST};
-    return Post(kTransfer, axis, args, request);
+    RETURN_IF_ERROR(peers().status());
+    RETURN_IF_ERROR(Check(kTransfer, ucc_.ucc_collective_init(&args, &request, teams_[axis])));
+    return Check(kTransfer, ucc_.ucc_collective_post(request));
   }
 
   // Posts the token or the next piece, if any is left.
@@ -333,7 +270,10 @@ class UccCommunicator final : public HostCommunicator {
   }
 
   absl::Status Transfer(size_t axis, std::span<const Message> messages) override {
-    return Use([&] { return Fly(axis, messages); });
+    const std::lock_guard lock(mutex_);
+    absl::Status status = Fly(axis, messages);
+    cut_short_ = cut_short_ || !status.ok();
+    return status;
   }
 
   // Each message goes at its own pace, since one peer may not come until another has been served.
@@ -369,16 +309,15 @@ class UccCommunicator final : public HostCommunicator {
   }
 
   const UccLibrary& ucc_;
+  const bool spans_hosts_;
   ucc_lib_h library_ = nullptr;
   ucc_context_h context_ = nullptr;
   std::vector<ucc_team_h> teams_;             // For each axis that has more than one rank.
   std::vector<std::vector<int64_t>> groups_;  // This rank's, by axis.
   bool open_ = false;
-  bool spans_hosts_ = false;
   std::vector<Flight> flights_;
   std::vector<int64_t> awaited_;  // The ranks at their other ends.
   std::array<char, 2> tokens_{};  // One to send, and one to receive into.
-  int32_t roll_ = 0;
 
   std::mutex mutex_;  // Held while UCC is in use, once it is open.
   bool cut_short_ = false;
@@ -389,7 +328,12 @@ class UccCommunicator final : public HostCommunicator {
 
 absl::StatusOr<std::unique_ptr<Communicator>> CreateUccCommunicator(Peers& peers) {
   ASSIGN_OR_RETURN(const Transports transports, ChooseTransports(peers));
-  const absl::StatusOr<UccLibrary>& ucc = LoadUcc(transports);
+  // UCX does not say when it lacks them. Over TCP, two ranks may both call each other.
+  const int descriptors = kUcxDescriptors + (transports == Transports::kSharedMemory ? 0 : 2 * peers.size());
+  if (const absl::Status room = RequireFreeDescriptors(descriptors); !room.ok())
+    return FailJob(peers, Annotate(absl::StrCat("rank ", peers.rank(), " cannot start UCC"), room));
+  const std::string interface = peers.NetworkInterface();
+  const absl::StatusOr<UccLibrary>& ucc = LoadUcc(transports, interface);
   if (!ucc.ok()) return FailJob(peers, ucc.status());
   return std::make_unique<UccCommunicator>(*ucc, peers);
 }

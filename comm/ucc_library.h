@@ -5,6 +5,7 @@
 #include <ucc/api/ucc.h>
 
 #include <cstdint>
+#include <string>
 
 #include "absl/status/statusor.h"
 
@@ -38,6 +39,7 @@ struct UccLibrary {
 enum class Transports : uint8_t { kSharedMemory, kNetwork, kBoth };
 
 // The first call sets UCC's and UCX's variables in this process's environment; later ones change nothing.
-const absl::StatusOr<UccLibrary>& LoadUcc(Transports transports);
+// Unless the user has chosen others, TCP uses only that network interface.
+const absl::StatusOr<UccLibrary>& LoadUcc(Transports transports, const std::string& interface);
 
 }  // namespace sluice

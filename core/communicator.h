@@ -15,6 +15,8 @@
 
 namespace sluice {
 
+inline constexpr double kDefaultTimeoutSeconds = 600;
+
 // This rank's link to the others, and the one place where the job's first failure is kept.
 // Destroying it says goodbye; a rank that vanishes without that fails the job.
 class Peers {
@@ -25,6 +27,10 @@ class Peers {
   virtual int size() const = 0;
   // Nodes are numbered in the order of their first ranks.
   virtual int NodeOf(int /*rank*/) const { return 0; }
+  // The network interface by which this rank reaches the others, and the only one to listen on.
+  virtual std::string NetworkInterface() const { return "lo"; }
+  // How many ranks of this node, this one included, may run on any of this rank's cores.
+  virtual int RanksSharingCores() const { return size(); }
   // Whether that rank has said goodbye. Cheap enough to poll, from any thread.
   virtual bool HasLeft(int /*rank*/) const { return false; }
 
@@ -41,7 +47,8 @@ class Peers {
   // Whether another rank is waiting in AllGatherOn for this one.
   virtual bool IsCalled(Channel channel) const = 0;
   // From now on, a rank that is not heard from for this long fails the job.
-  virtual void SetTimeout(double /*seconds*/) {}
+  virtual void SetTimeout(double seconds) = 0;
+  virtual double timeout_seconds() const = 0;
 
   // Stops the job: every rank's status() soon has this code and message. The first failure wins.
   virtual void Fail(const absl::Status& status) = 0;

@@ -4,7 +4,7 @@
 #   sbatch examples/train.sbatch examples/resnet50.yaml --out /shared/runs/resnet50
 #
 # Add what your site needs, such as --partition and --gpus-per-node, here or before the script's name.
-# One task is one rank, so there should be as many on a node as it has GPUs, and each must see them all.
+# One task is one rank, so there should be as many on a node as it has GPUs.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --time=4:00:00

@@ -18,8 +18,8 @@ struct Backend {
   absl::StatusOr<std::unique_ptr<Communicator>> (*create_communicator)(Peers&, Device&) = nullptr;
 };
 
-// All ranks call it together. On several hosts, CPU ranks take the narrowest vector code and the fewest
-// threads that any of them would have.
+// All ranks call it together. Each GPU rank gets a GPU of its own. CPU ranks take the narrowest vector code
+// and the fewest threads that any of them would have.
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster);
 
 // The Target that `ranks` ranks on this host would have. Needs no device.

@@ -1,11 +1,15 @@
 #include "job/cluster.h"
 
+#include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "comm/frame.h"
 #include "comm/peers.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
+#include "kernels/cpu/device.h"
+#include "kernels/cpu/host.h"
 
 namespace sluice {
 namespace {
@@ -59,6 +63,14 @@ absl::Status Cluster::Agree(const absl::Status& status) const {
   ASSIGN_OR_RETURN(const std::vector<std::string> all, state_->peers->AllGather(PackStatus(status)));
   for (const std::string& message : all) RETURN_IF_ERROR(UnpackStatus(message));
   return absl::OkStatus();
+}
+
+int RanksSharingCores(const Cluster& cluster) {
+  const Cluster::State& rank = StateOf(cluster);
+  // Wherever they run, a node's ranks share its quota.
+  const std::optional<double> quota = cpu::CpuQuota();
+  const int by_quota = quota ? static_cast<int>(std::ceil(rank.local_size * AvailableCores() / *quota)) : 1;
+  return std::max(rank.peers->RanksSharingCores(), std::min(by_quota, rank.local_size));
 }
 
 }  // namespace sluice

@@ -18,4 +18,7 @@ struct Cluster::State {
 
 inline Cluster::State& StateOf(const Cluster& cluster) { return *cluster.state_; }
 
+// By how many to divide AvailableCores. A launcher may have bound each rank to cores of its own already.
+int RanksSharingCores(const Cluster& cluster);
+
 }  // namespace sluice

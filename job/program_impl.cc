@@ -66,8 +66,9 @@ Program::Impl::Impl(JobSpec spec, Cluster cluster, Backend backend, Decision dec
 
 absl::StatusOr<std::unique_ptr<Program::Impl>> Program::Impl::Create(const JobSpec& spec,
                                                                      const Cluster& cluster) {
-  RETURN_IF_ERROR(cluster.Agree(CheckSpec(spec)));
-  StateOf(cluster).peers->SetTimeout(TimeoutOf(spec));
+  const absl::Status checked = CheckSpec(spec);
+  if (checked.ok()) StateOf(cluster).peers->SetTimeout(TimeoutOf(spec));
+  RETURN_IF_ERROR(cluster.Agree(checked));
   absl::StatusOr<Backend> backend = OpenBackend(spec, cluster);
   RETURN_IF_ERROR(cluster.Agree(backend.ok() ? backend->device->AttachThread() : backend.status()));
   const Device& device = *backend->device;

@@ -17,9 +17,7 @@
 namespace sluice {
 namespace {
 
-// NCCL may wait for ever on a peer that it cannot reach, though our own link to that peer is sound.
-constexpr std::chrono::seconds kCallDeadline{300};
-constexpr std::chrono::seconds kShutdownDeadline{10};
+constexpr Seconds kShutdownDeadline{10};
 constexpr std::chrono::microseconds kSpin{50};
 constexpr std::chrono::microseconds kNap{100};
 
@@ -50,13 +48,16 @@ absl::StatusOr<ncclDataType_t> NcclTypeOf(DType dtype) {
 }
 
 // NCCL reads these once, and only from the environment.
-void Configure(int rank) {
+void Configure(const Peers& peers) {
   // A connection that is made at its first use allocates in the middle of a step.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
+  // It would listen on a real interface even for one node. Without the "=", a name is a prefix.
+  const std::string interface = peers.NetworkInterface();
+  setenv("NCCL_SOCKET_IFNAME", (interface == "lo" ? interface : "=" + interface).c_str(), /*replace=*/0);
 
   if (!RanksMayShareGpus()) return;
   // NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
-  setenv("NCCL_HOSTID", absl::StrCat("sluice-rank-", rank).c_str(), 1);
+  setenv("NCCL_HOSTID", absl::StrCat("sluice-rank-", peers.rank()).c_str(), 1);
   setenv("NCCL_NET", "Socket", 1);
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   setenv("NCCL_P2P_DISABLE", "1", 1);
@@ -104,7 +105,7 @@ class NcclCommunicator final : public Communicator {
       // Ranks that are threads of one process all wait here, so none reads the environment while it changes.
       RETURN_IF_ERROR(peers_.AllGather("").status());
       static std::once_flag configured;
-      std::call_once(configured, Configure, peers_.rank());
+      std::call_once(configured, Configure, peers_);
       for (size_t axis = 0; axis < comms_.size(); ++axis) {
         if (mesh.size(axis) == 1) continue;
         RETURN_IF_ERROR(AddLatestCalls(axis));
@@ -288,26 +289,28 @@ class NcclCommunicator final : public Communicator {
     return idle;
   }
 
+  // NCCL may wait for ever on a peer that it cannot reach, though our own link to that peer is sound.
   absl::Status Await(absl::FunctionRef<absl::StatusOr<bool>()> ready, std::string_view call,
-                     std::chrono::seconds deadline) {
+                     Seconds longest = Seconds::max()) {
+    const Seconds deadline = std::min(longest, Seconds(peers_.timeout_seconds()));
     for (RunningTime time;;) {
       ASSIGN_OR_RETURN(const bool finished, ready());
       if (finished) return absl::OkStatus();
       RETURN_IF_ERROR(peers_.status());
       const Seconds waited = time.Read();
       if (waited > deadline) {
-        return Failed("NCCL did not finish ", call, " in ", deadline.count(),
-                      " s; NCCL_DEBUG=INFO shows what it waits for");
+        return absl::DeadlineExceededError(
+            absl::StrCat("rank ", peers_.rank(), ": NCCL did not finish ", call, " in ", deadline.count(),
+                         " s (timeout); NCCL_DEBUG=INFO shows what it waits for"));
       }
       if (waited > kSpin) std::this_thread::sleep_for(kNap);
     }
   }
 
   // Until a call is complete its kernel may not be on the stream, so no event may be recorded behind it.
-  absl::Status Complete(ncclResult_t result, std::string_view call,
-                        std::chrono::seconds deadline = kCallDeadline) {
+  absl::Status Complete(ncclResult_t result, std::string_view call, Seconds longest = Seconds::max()) {
     RETURN_IF_ERROR(Check(result, call));
-    return Await([&] { return Idle(call); }, call, deadline);
+    return Await([&] { return Idle(call); }, call, longest);
   }
 
   absl::Status SetUp(absl::FunctionRef<absl::Status()> work) {
@@ -338,7 +341,7 @@ class NcclCommunicator final : public Communicator {
       RETURN_IF_ERROR(Poll());
       return done_->Done();
     };
-    return Await(finished, "a first collective", kCallDeadline);
+    return Await(finished, "a first collective");
   }
 
   // Loads the kernel for each call and type, and shows that the ranks reach each other.

@@ -7,13 +7,14 @@
 #include <cstdlib>
 #include <string>
 
+#include "absl/strings/escaping.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
 
 constexpr const char* kPluginFile = "libsluice_cuda.so";
-constexpr const char* kEntryPoint = "SluiceCudaPluginV3";
+constexpr const char* kEntryPoint = "SluiceCudaPluginV4";
 
 // CUresult's values, from cuda.h.
 constexpr int kDriverSuccess = 0;
@@ -25,9 +26,11 @@ Function* Symbol(void* library, const char* name) {
   return reinterpret_cast<Function*>(dlsym(library, name));
 }
 
+// Never closed: the driver starts threads.
+void* OpenDriver() { return dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL); }
+
 absl::StatusOr<int> AskDriver() {
-  // Never closed: the driver starts threads.
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* driver = OpenDriver();
   if (driver == nullptr) {
     const std::string reason = dlerror();
     if (access("/dev/nvidiactl", F_OK) != 0) return 0;
@@ -69,7 +72,7 @@ absl::StatusOr<std::string> FindPlugin() {
 }
 
 absl::StatusOr<const CudaPlugin*> OpenPlugin() {
-  using EntryPoint = decltype(SluiceCudaPluginV3);
+  using EntryPoint = decltype(SluiceCudaPluginV4);
   // A program may have linked the plug-in.
   if (auto* linked = Symbol<EntryPoint>(RTLD_DEFAULT, kEntryPoint)) return linked();
   ASSIGN_OR_RETURN(const std::string path, FindPlugin());
@@ -83,6 +86,23 @@ absl::StatusOr<const CudaPlugin*> OpenPlugin() {
 }  // namespace
 
 int VisibleGpus() { return AskDriver().value_or(1); }
+
+absl::StatusOr<std::vector<std::string>> VisibleGpuIds() {
+  ASSIGN_OR_RETURN(const int gpus, AskDriver());
+  std::vector<std::string> ids;
+  for (int ordinal = 0; ordinal < gpus; ++ordinal) {
+    auto* get_device = Symbol<int(int*, int)>(OpenDriver(), "cuDeviceGet");
+    auto* get_uuid = Symbol<int(char*, int)>(OpenDriver(), "cuDeviceGetUuid_v2");
+    int device = 0;
+    std::string uuid(16, '\0');
+    if (get_device == nullptr || get_uuid == nullptr || get_device(&device, ordinal) != kDriverSuccess ||
+        get_uuid(uuid.data(), device) != kDriverSuccess) {
+      return Failed("the NVIDIA driver gives no UUID for GPU ", ordinal);
+    }
+    ids.push_back(absl::BytesToHexString(uuid));
+  }
+  return ids;
+}
 
 absl::StatusOr<const CudaPlugin*> LoadCudaPlugin() {
   ASSIGN_OR_RETURN(const int gpus, AskDriver());

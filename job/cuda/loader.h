@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/communicator.h"
@@ -19,6 +21,9 @@ struct CudaPlugin {
 // the job goes on to LoadCudaPlugin, which says what is wrong, and not to the CPU.
 int VisibleGpus();
 
+// Their UUIDs in hexadecimal, by ordinal. Unlike ordinals, these mean the same in every process.
+absl::StatusOr<std::vector<std::string>> VisibleGpuIds();
+
 // Loads libsluice_cuda.so from beside libsluice.so, for the life of the process. Fails unless there is a
 // working driver and a GPU.
 absl::StatusOr<const CudaPlugin*> LoadCudaPlugin();
@@ -26,4 +31,4 @@ absl::StatusOr<const CudaPlugin*> LoadCudaPlugin();
 }  // namespace sluice
 
 // The plug-in's one entry point. Its number changes whenever an interface in core/ does.
-extern "C" const sluice::CudaPlugin* SluiceCudaPluginV3();
+extern "C" const sluice::CudaPlugin* SluiceCudaPluginV4();

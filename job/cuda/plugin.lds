@@ -1,4 +1,4 @@
 {
-  global: SluiceCudaPluginV3;
+  global: SluiceCudaPluginV4;
   local: *;
 };

@@ -161,7 +161,7 @@ absl::StatusOr<int64_t> LeastAvailable(const Parallel& keys, Peers& peers, int64
 
 absl::StatusOr<Decision> DecideAlone(const JobSpec& spec, const Target& target, const Cluster& cluster,
                                      int64_t available_bytes) {
-  KnownRates known = RatesFor(spec, target, StateOf(cluster).local_size);
+  KnownRates known = RatesFor(spec, target, RanksSharingCores(cluster));
   known.rates.ranks_per_host = RanksPerHost(*StateOf(cluster).peers);
   const Problem problem{spec, target, known.rates, cluster.size(), available_bytes};
   const bool rates_matter = cluster.size() > 1 || spec.parallel.automatic;

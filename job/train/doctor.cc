@@ -84,7 +84,7 @@ absl::Status ShowDevices(const Device& device, const Cluster& cluster) {
 absl::Status Calibrate(const JobSpec& spec, Device& device, const Cluster& cluster,
                        const std::optional<Rates::Link>& link) {
   const Rates& built_in = device.target().properties().rates;
-  const std::string key = DeviceKey(spec, device.target(), StateOf(cluster).local_size);
+  const std::string key = DeviceKey(spec, device.target(), RanksSharingCores(cluster));
   Rates rates = LoadRates(key, built_in).rates;
   rates.within_host = link.value_or(rates.within_host);
   RETURN_IF_ERROR(MeasureKernels(device, cluster, rates));
@@ -119,7 +119,7 @@ absl::Status Examine(const DoctorOptions& options, const Cluster& cluster) {
                  cluster.size(), link->bytes_per_second / 1e9, link->seconds * 1e6)
            : "not tested, since there is one rank");
 
-  const std::string key = DeviceKey(spec, target, StateOf(cluster).local_size);
+  const std::string key = DeviceKey(spec, target, RanksSharingCores(cluster));
   if (!options.calibrate) {
     const std::string notice = LoadRates(key, target.properties().rates).notice;
     Say(cluster, "calibration",

@@ -100,7 +100,7 @@ absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
 
 absl::StatusOr<JobSetup> JobSetup::Load(const JobOptions& options, const Cluster& cluster) {
   absl::StatusOr<JobSetup> setup = Open(options);
-  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData(StateOf(cluster).local_size) : setup.status()));
+  RETURN_IF_ERROR(cluster.Agree(setup.ok() ? setup->LoadData(RanksSharingCores(cluster)) : setup.status()));
   RETURN_IF_ERROR(CheckRanksAgree(*setup, cluster));
   return setup;
 }

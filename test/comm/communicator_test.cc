@@ -1,10 +1,16 @@
+#include <sys/resource.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cmath>
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
+#include <limits>
 #include <optional>
 #include <random>
 #include <thread>
@@ -75,23 +81,29 @@ TEST_P(CommunicatorTest, WorksAlongEachAxisFromAnotherThread) {
   }
 }
 
-TEST_P(CommunicatorTest, EveryRankGetsTheSameBits) {
-  for (const int size : {3, 4, 5, 8}) {
-    RunRanks(GetParam(), size, [size](std::unique_ptr<Peers>& peers) {
-      const std::unique_ptr<Communicator> communicator = Create(*peers);
-      for (const int count : {100, 5000, 140'000}) {
-        std::vector<float> values = Terms(peers->rank(), count);
-        ASSERT_EQ(Sum(*communicator, values), absl::OkStatus());
-        const std::string bits(reinterpret_cast<const char*>(values.data()), count * sizeof(float));
-        EXPECT_EQ(std::ranges::count(peers->AllGather(bits).value(), bits), size) << count;
-        if (peers->rank() != 0) continue;
-
-        std::vector<double> error(values.begin(), values.end());
-        for (int rank = 0; rank < size; ++rank) {
-          std::ranges::transform(error, Terms(rank, count), error.begin(), std::minus());
+TEST_P(CommunicatorTest, EveryRankGetsTheBitsOfASumInRankOrderWhateverUccIsTold) {
+  constexpr int kMostTerms = 140'000;
+  std::vector<std::vector<float>> terms;
+  std::vector<float> expected(kMostTerms);
+  for (const int size : {2, 3, 4, 5, 8}) {
+    while (std::ssize(terms) < size) {
+      terms.push_back(Terms(static_cast<int>(terms.size()), kMostTerms));
+      for (int i = 0; i < kMostTerms; ++i) expected[i] += terms.back()[i];
+    }
+    RunRanks(GetParam(), size, [&](std::unique_ptr<Peers>& peers) {
+      if (GetParam() != Ranks::kThreads) {
+        for (const char* name : {"UCC_TL_UCP_KN_RADIX", "UCC_TL_UCP_ALLREDUCE_KN_RADIX",
+                                 "UCC_TL_UCP_ALLREDUCE_SRA_KN_RADIX", "UCC_TL_UCP_BCAST_KN_RADIX"}) {
+          setenv(name, "4", /*replace=*/1);
         }
-        EXPECT_LT(std::ranges::max(error), 1e-6);
-        EXPECT_GT(std::ranges::min(error), -1e-6);
+        setenv("UCC_TL_UCP_TUNE", "allreduce:@dbt#bcast:@dbt", /*replace=*/1);
+      }
+      const std::unique_ptr<Communicator> communicator = Create(*peers);
+      for (const int count : {0, 101, 5000, kMostTerms}) {
+        std::vector<float> values(terms[peers->rank()].begin(), terms[peers->rank()].begin() + count);
+        ASSERT_EQ(Sum(*communicator, values), absl::OkStatus());
+        EXPECT_TRUE(std::equal(values.begin(), values.end(), expected.begin()))
+            << count << " terms on " << size << " ranks";
       }
     });
   }
@@ -173,38 +185,148 @@ TEST_P(CommunicatorTest, RefusesATypeThatItCannotSum) {
 TEST(InProcessCommunicator, NamesCollectivesThatDoNotMatch) {
   RunRanks(Ranks::kThreads, 2, [](std::unique_ptr<Peers>& peers) {
     std::vector<float> values(3 + peers->rank());
-    EXPECT_PRED3(IsError, Sum(*Connect(Ranks::kThreads, *peers), values), kInternal,
-                 "rank 0 sent 4 bytes to rank 1, which expected 8");
+    const CutTensor tensor{values.data(), values.data(), std::ssize(values), sizeof(float)};
+    UnusedStream stream;
+    EXPECT_PRED3(
+        IsError,
+        Connect(Ranks::kThreads, *peers)->ReduceScatter(stream, kDataAxis, {&tensor, 1}, DType::kF32),
+        kInternal, "rank 0 sent 4 bytes to rank 1, which expected 8");
   });
 }
 
-TEST(UccCommunicator, ARankKilledInMidTransferGivesAnErrorAndNeverAWrongSum) {
-  // Several times each, since the survivors may be inside a piece or between two.
-  for (int round = 0; round < 12; ++round) {
-    const int victim = round % 3;
-    const Ranks kind = round < 6 ? Ranks::kProcesses : Ranks::kNodes;
-    const auto body = [&](std::unique_ptr<Peers>& peers) {
-      const std::unique_ptr<Communicator> communicator = Connect(Ranks::kProcesses, *peers);
-      ASSERT_EQ(peers->AllGather("all have one").status(), absl::OkStatus());
-      const std::jthread killer([&] {
-        std::this_thread::sleep_for(std::chrono::milliseconds(100));
-        if (peers->rank() == victim) kill(getpid(), SIGKILL);
-      });
-      absl::Status status;
-      while (status.ok()) {
-        std::vector<float> values(round < 9 ? 500'000 : 4, 1);
-        status = Sum(*communicator, values);
-        EXPECT_TRUE(!status.ok() || std::ranges::count(values, 3) == std::ssize(values)) << "round " << round;
-        std::vector<float> whole(3 * values.size());
-        const CutTensor tensor{values.data(), whole.data(), std::ssize(whole), sizeof(float)};
-        UnusedStream stream;
-        if (status.ok()) status = communicator->AllGather(stream, kDataAxis, {&tensor, 1});
-        EXPECT_TRUE(!status.ok() || std::ranges::count(whole, 3) == std::ssize(whole)) << "round " << round;
-      }
-      EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
-    };
-    RunRanks(kind, 3, body, victim);
+enum class Collective : uint8_t { kAllReduce, kAllGather, kReduceScatter, kExchange };
+
+// Among three ranks, each of which gives `count` ones to each. Fails the test if it succeeds with a wrong
+// result.
+absl::Status RunAndCheck(Collective collective, Communicator& communicator, int rank, int64_t count) {
+  UnusedStream stream;
+  std::vector<float> ones(3 * count, 1);
+  std::vector<float> result(collective == Collective::kAllGather ? 3 * count : count,
+                            collective == Collective::kAllReduce ? 1 : 0);
+  const CutTensor tensor{ones.data(), result.data(), 3 * count, sizeof(float)};
+  const std::array<Message, 2> ring = {
+      {{(rank + 1) % 3, ones.data(), 4 * count, true}, {(rank + 2) % 3, result.data(), 4 * count, false}}};
+  const auto run = [&] {
+    if (collective == Collective::kAllReduce) return Sum(communicator, result);
+    if (collective == Collective::kAllGather) return communicator.AllGather(stream, kDataAxis, {&tensor, 1});
+    if (collective == Collective::kExchange) return communicator.Exchange(stream, kDataAxis, ring);
+    return communicator.ReduceScatter(stream, kDataAxis, {&tensor, 1}, DType::kF32);
+  };
+  absl::Status status = run();
+  const float right =
+      collective == Collective::kAllReduce || collective == Collective::kReduceScatter ? 3 : 1;
+  EXPECT_TRUE(!status.ok() || std::ranges::count(result, right) == std::ssize(result));
+  return status;
+}
+
+// Hears of a failure late, as over a slower network than the tensors'. Otherwise that news would nearly
+// always come before a broken connection could spoil a result.
+class LateToHear final : public Peers {
+ public:
+  explicit LateToHear(Peers& real) : real_(real) {}
+
+  int rank() const override { return real_.rank(); }
+  int size() const override { return real_.size(); }
+  int NodeOf(int rank) const override { return real_.NodeOf(rank); }
+  absl::StatusOr<std::vector<std::string>> AllGatherOn(Channel channel, const std::string& message) override {
+    return real_.AllGatherOn(channel, message);
   }
+  bool IsCalled(Channel channel) const override { return real_.IsCalled(channel); }
+  void SetTimeout(double seconds) override { real_.SetTimeout(seconds); }
+  double timeout_seconds() const override { return real_.timeout_seconds(); }
+  void Fail(const absl::Status& status) override {
+    real_.Fail(status);
+    polls_since_failure_ = kDeafPolls;
+  }
+  absl::Status status() const override {
+    return real_.status().ok() || ++polls_since_failure_ < kDeafPolls ? absl::OkStatus() : real_.status();
+  }
+
+ private:
+  static constexpr int kDeafPolls = 100;
+
+  Peers& real_;
+  mutable std::atomic<int> polls_since_failure_ = 0;
+};
+
+void KillARankDuring(Collective collective, Ranks kind, int64_t count, int victim) {
+  SCOPED_TRACE(testing::Message() << "collective " << static_cast<int>(collective) << " of " << count);
+  const auto body = [&](std::unique_ptr<Peers>& real) {
+    // As a site may have them, for MPI's sake.
+    for (const char* name : {"UCX_RNDV_THRESH", "UCC_UCX_RNDV_THRESH"}) setenv(name, "1", /*replace=*/1);
+    LateToHear peers(*real);
+    const std::unique_ptr<Communicator> communicator = Connect(kind, peers);
+    ASSERT_EQ(peers.AllGather("all have one").status(), absl::OkStatus());
+    const std::jthread killer([&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      if (peers.rank() == victim) kill(getpid(), SIGKILL);
+    });
+    absl::Status status;
+    while (status.ok()) status = RunAndCheck(collective, *communicator, peers.rank(), count);
+    EXPECT_PRED3(IsError, status, kInternal, "connection to rank " + std::to_string(victim));
+  };
+  RunRanks(kind, 3, body, victim);
+}
+
+TEST(UccCommunicator, ARankKilledInAnyCollectiveGivesAnErrorAndNeverAWrongResult) {
+  using enum Collective;
+  int round = 0;
+  for (const Collective collective : {kAllReduce, kAllGather, kReduceScatter, kExchange}) {
+    for (const int64_t count : {4, 30'000, 500'000})
+      KillARankDuring(collective, Ranks::kNodes, count, round++ % 3);
+    KillARankDuring(collective, Ranks::kProcesses, 500'000, round++ % 3);
+  }
+}
+
+// The modes of the System V segments that this process has made, as the kernel lists them.
+std::vector<int> ModesOfOwnSegments() {
+  std::ifstream table("/proc/sysvipc/shm");
+  std::vector<int> modes;
+  std::string skipped;
+  int mode = 0;
+  for (pid_t creator = 0; table.ignore(std::numeric_limits<std::streamsize>::max(), '\n') >> skipped >>
+                          skipped >> std::oct >> mode >> std::dec >> skipped >> creator;) {
+    if (creator == getpid()) modes.push_back(mode & 0777);
+  }
+  return modes;
+}
+
+TEST(UccCommunicator, SharedMemoryIsForItsOwnerAloneAlsoWhenItGrows) {
+  RunRanks(Ranks::kProcesses, 3, [](std::unique_ptr<Peers>& peers) {
+    const std::unique_ptr<Communicator> communicator = Connect(Ranks::kProcesses, *peers);
+    const size_t at_start = ModesOfOwnSegments().size();
+    // Rank 0 has to store all of rank 1's messages while it waits for rank 2.
+    UnusedStream stream;
+    std::vector<char> bytes(30'000);
+    const auto pass = [&](int from, int to, int times) {
+      const Message message{from + to - peers->rank(), bytes.data(), std::ssize(bytes),
+                            peers->rank() == from};
+      for (int i = 0; i < times && (peers->rank() == from || peers->rank() == to); ++i)
+        EXPECT_EQ(communicator->Exchange(stream, kDataAxis, {&message, 1}), absl::OkStatus());
+    };
+    if (peers->rank() == 1) pass(1, 0, 400);
+    pass(1, 2, 1);
+    pass(2, 0, 1);
+    if (peers->rank() != 0) return;
+    pass(1, 0, 400);
+    const std::vector<int> modes = ModesOfOwnSegments();
+    EXPECT_GT(modes.size(), at_start);
+    EXPECT_EQ(modes, std::vector(modes.size(), 0600));
+
+    const int own = shmget(IPC_PRIVATE, 1, 0640);
+    EXPECT_EQ(std::ranges::count(ModesOfOwnSegments(), 0640), 1) << "the program's own are left alone";
+    shmctl(own, IPC_RMID, nullptr);
+  });
+}
+
+TEST(UccCommunicator, SaysSoWhenDescriptorsRunOut) {
+  RunRanks(Ranks::kProcesses, 2, [](std::unique_ptr<Peers>& peers) {
+    const rlimit few = {12, 12};
+    if (peers->rank() == 1) setrlimit(RLIMIT_NOFILE, &few);
+    const absl::StatusOr<std::unique_ptr<Communicator>> made = CreateUccCommunicator(*peers);
+    if (made.ok()) (*made)->Connect(Mesh::Of(1, 1, 2, 1)).IgnoreError();
+    EXPECT_PRED3(IsError, peers->status(), kInternal, "rank 1 cannot start UCC: Too many open files");
+  });
 }
 
 TEST(UccCommunicator, AMessageArrivesThoughItsSenderThenWaitsForSomethingElse) {

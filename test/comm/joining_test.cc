@@ -1,15 +1,19 @@
 // Who may join a job, and where its ranks meet.
 #include <netinet/in.h>
+#include <sched.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <thread>
 
 #include "comm/frame.h"
 #include "comm/peers.h"
 #include "gtest/gtest.h"
+#include "test/comm/child_process.h"
 #include "test/comm/ranks.h"
 
 namespace sluice {
@@ -136,6 +140,75 @@ TEST(Joining, AllLearnHowTheRanksLieOnTheNodes) {
   }
 }
 
+TEST(Joining, EachRankLearnsHowManyOnItsNodeShareItsCores) {
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed)) cores.push_back(core);
+  }
+  if (cores.size() < 2) GTEST_SKIP() << "it needs two cores";
+  // Two nodes of three ranks. A mask's bits stand for the first two cores.
+  constexpr std::array kMasks = {1, 1, 2, 1, 2, 3};
+  constexpr std::array kSharing = {2, 2, 1, 2, 2, 3};
+  const TestJob job(6, 3);
+  std::vector<std::jthread> threads(6);
+  for (int rank = 0; rank < 6; ++rank) {
+    threads[rank] = std::jthread([&, rank] {
+      cpu_set_t own{};
+      for (const int bit : {0, 1}) {
+        if ((kMasks[rank] >> bit & 1) != 0) CPU_SET(cores[bit], &own);
+      }
+      ASSERT_EQ(sched_setaffinity(0, sizeof own, &own), 0);
+      job.Run(rank,
+              [&](std::unique_ptr<Peers>& peers) { EXPECT_EQ(peers->RanksSharingCores(), kSharing[rank]); });
+    });
+  }
+}
+
+TEST(Joining, ALackOfDescriptorsIsNamedAndASoftLimitIsRaised) {
+  for (const auto& [rank, may_raise] : {std::pair(0, false), {1, false}, {0, true}}) {
+    const TestJob job(3);
+    ChildProcess child([&] {
+      RankEnvironment environment = job.Environment(rank);
+      environment.join_timeout = milliseconds(20);
+      // One is left.
+      const int first_free = dup(0);
+      close(first_free);
+      const rlimit limit = {first_free + 1UL, first_free + (may_raise ? 100UL : 1UL)};
+      setrlimit(RLIMIT_NOFILE, &limit);
+      EXPECT_PRED3(IsError, JoinPeers(environment).status(), kInternal,
+                   may_raise ? "did not join" : "cannot meet the other ranks: Too many open files");
+      return 0;
+    });
+    EXPECT_EQ(child.Wait(), 0) << child.output();
+  }
+}
+
+TEST(Joining, WithAPublicTokenOnlyTheSameUserJoinsOnOneNode) {
+  if (geteuid() != 0) GTEST_SKIP() << "it needs root, to be two users";
+  constexpr uid_t kNobody = 65534;
+  const TestJob job(2);
+  const auto join = [&](int rank, bool checks) {
+    RankEnvironment environment = job.Environment(rank);
+    environment.token_is_public = checks;
+    if (rank == 1 && !checks) environment.join_timeout = milliseconds(300);
+    return JoinPeers(environment).status();
+  };
+  ChildProcess zero([&] { return join(0, true).ok() ? 0 : 1; });
+  ChildProcess neighbour([&] {
+    if (setuid(kNobody) != 0) return 1;
+    EXPECT_PRED3(IsError, join(1, true), kInvalidArgument, "belongs to another job");
+    EXPECT_PRED3(IsError, join(1, false), kInternal, "rank 0 did not answer");
+    return 0;
+  });
+  const int status = neighbour.Wait();
+  if (status == 1) GTEST_SKIP() << "this namespace has one user";
+  EXPECT_EQ(status, 0) << neighbour.output();
+  EXPECT_EQ(join(1, true), absl::OkStatus());
+  EXPECT_EQ(zero.Wait(), 0);
+}
+
 TEST(Joining, OwnRanksThatDoNotFitFailBothSides) {
   const TestJob job(3);
   RankEnvironment larger = job.Environment(1);
@@ -211,7 +284,7 @@ TEST(Joining, AServerWithoutTheTokenNeitherLearnsItNorPassesForRankZero) {
     const std::string bytes = Encode(Frame{type, 0, payload});
     EXPECT_EQ(send(call, bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
   };
-  say(Frame::Type::kChallenge, "sluice 2\nnonce");
+  say(Frame::Type::kChallenge, "sluice 3\nnonce");
   std::string heard(kMaxHandshakeBytes, '\0');
   heard.resize(recv(call, heard.data(), heard.size(), 0));
   EXPECT_EQ(heard.find(one.token), std::string::npos);

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <cstdlib>
 #include <deque>
 #include <thread>
 
@@ -60,7 +59,6 @@ void RunProcesses(const TestJob& job, int size, const RankBody& body, int killed
   std::deque<ChildProcess> ranks;
   for (int rank = 0; rank < size; ++rank) {
     ranks.emplace_back([&] {
-      setenv("UCX_NET_DEVICES", "lo", /*replace=*/1);
       job.Run(rank, body);
       return 0;
     });

@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> CreateCommunicator(Peers& peers, D
 }  // namespace
 }  // namespace sluice::gpu_sim
 
-const sluice::CudaPlugin* SluiceCudaPluginV3() {
+const sluice::CudaPlugin* SluiceCudaPluginV4() {
   static constexpr sluice::CudaPlugin kPlugin{sluice::gpu_sim::CreateDevice,
                                               sluice::gpu_sim::CreateCommunicator};
   return &kPlugin;

@@ -59,6 +59,11 @@ make_hosts() {
     on $host ip address add "fd00::$number/64" dev wire nodad || ipv6=false
     on $host ip link set lo up
     on $host ip link set wire up
+    # Another network, which is not the job's.
+    on $host ip link add name office type veth peer name switch
+    on $host ip address add "10.9.$number.1/24" dev office
+    on $host ip link set office up
+    on $host ip link set switch up
   done
   until on alpha grep -q up /sys/class/net/wire/operstate && on beta grep -q up /sys/class/net/wire/operstate; do
     sleep 0.05
@@ -93,7 +98,13 @@ expect_same() {
   echo "$name: same weights; $wire bytes from alpha to beta, $loopback over beta's loopback"
 }
 
-await_training() { until [[ -s $1/metrics.jsonl ]]; do sleep 0.05; done; }
+listeners_on() { on "$1" ss --no-header --listening --numeric --tcp --udp | awk '{print $5}'; }
+await_training() {
+  until [[ -s $1/metrics.jsonl ]]; do
+    kill -0 $! || fail "$1 did not start"
+    sleep 0.05
+  done
+}
 
 ipv6=true
 # With one IPC namespace, UCX alone would take them for one host.
@@ -110,14 +121,23 @@ expect_same pipeline $address 2 --set 'parallel={tensor: 2, pipeline: 2, micro_b
 on alpha "$sluice" run job.yaml --out local --nproc-per-node 2 --master-addr alpha --set steps=1000000 \
   >one.log 2>&1 &
 await_training local
-listeners=$(on alpha ss --no-header --listening --numeric --tcp --udp | awk '{print $5}')
+listeners=$(listeners_on alpha)
 [[ $listeners =~ ^127\.0\.0\.1:[0-9]+$ ]] || fail "a job on one host listens on: $listeners"
 # `on` runs in a subshell, whose child is the launcher.
 kill -KILL "$(<"/proc/$!/task/$!/children")"
 
 timeout=3
-for host in alpha beta; do start $host 10.0.0.1 2 --out cut --set steps=1000000 --set timeout=$timeout; done
+# The master's name still has an old address when beta begins to call. On alpha itself it means loopback, as on Debian.
+echo '10.0.0.77 master' >>hosts
+start beta master 2 --out cut --set steps=1000000 --set timeout=$timeout
+until [[ $(on beta ip neighbour) == *10.0.0.77* ]]; do sleep 0.05; done
+echo '10.0.0.1 master' >hosts
+echo '127.0.1.1 master' >hosts-of-alpha
+on alpha mount --bind hosts-of-alpha /etc/hosts
+start alpha master 2 --out cut --set steps=1000000 --set timeout=$timeout
 await_training cut
+listeners=$(listeners_on alpha | sed 's/:[0-9]*$//' | sort -u; listeners_on beta | sed 's/:[0-9]*$//' | sort -u)
+[[ $listeners == $'10.0.0.1\n10.0.0.2' ]] || fail "a job on two hosts listens on: $listeners"
 on beta ip link set wire down
 cut_at=${EPOCHREALTIME/[.,]/}
 for host in alpha beta; do

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/peers.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/files/json_schema.h"
@@ -43,6 +44,14 @@ absl::Status PrintLine(const std::string& text) {
   return CheckPrinted(absl::OkStatus());
 }
 
+// Only a Slurm task needs the job file for that. If the file is wrong, all ranks hear of it once they have
+// met.
+int RanksAskedFor(const Arguments& arguments) {
+  const bool file_decides =
+      !arguments.ranks && IsSlurmTaskOfWholeNode() && arguments.command != Command::kDoctor;
+  return file_decides ? RanksOfJob(arguments.job).value_or(1) : arguments.ranks.value_or(1);
+}
+
 absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
   ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(words));
   LaunchOptions launch = arguments.launch;
@@ -58,7 +67,8 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
       return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, arguments.json)));
     case Command::kLaunch:
       launch.nproc_per_node = arguments.ranks.value_or(1);
-      return IsLaunchedRank() ? BecomeProgram(arguments) : Launch(launch, arguments.program);
+      return StaysRank(launch.nproc_per_node) ? BecomeProgram(arguments)
+                                              : LaunchRanks(launch, arguments.program);
     case Command::kInfer:
       return Report(CheckPrinted(InferJob(arguments.job, arguments.input, arguments.output)));
     case Command::kBench:
@@ -68,7 +78,7 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kDoctor:
       break;
   }
-  if (IsLaunchedRank()) return RunRank(arguments);
+  if (StaysRank(RanksAskedFor(arguments))) return RunRank(arguments);
   ASSIGN_OR_RETURN(const int usual_ranks, arguments.command == Command::kDoctor
                                               ? RanksOfDoctor(arguments.doctor)
                                               : RanksOfJob(arguments.job));
@@ -77,7 +87,7 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
   std::vector<std::string> command = arguments.rank_words;
   ASSIGN_OR_RETURN(const std::string program, OwnPath());
   command.insert(command.begin(), program);
-  return Launch(launch, command);
+  return LaunchRanks(launch, command);
 }
 
 }  // namespace

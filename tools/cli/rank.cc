@@ -17,6 +17,7 @@
 #include "comm/peers.h"
 #include "core/status.h"
 #include "job/cluster_state.h"
+#include "job/files/job_file.h"
 #include "tools/cli/version.h"
 #include "tools/launch/exit_status.h"
 #include "tools/launch/launcher.h"
@@ -31,17 +32,27 @@ int ExitStatus(const absl::Status& status) {
   return absl::IsInvalidArgument(status) ? kExitInvalid : kExitFailed;
 }
 
-// Our launcher keeps its flags to itself, so these were given under another. They take effect or are refused.
-absl::Status ApplyLaunchFlags(const Arguments& arguments) {
-  const LaunchOptions& flags = arguments.launch;
+// With the flags that stand for variables.
+absl::StatusOr<RankEnvironment> ReadEnvironmentWith(const LaunchOptions& flags) {
   if (flags.master_addr) setenv("MASTER_ADDR", flags.master_addr->c_str(), /*replace=*/1);
   if (flags.master_port) setenv("MASTER_PORT", absl::StrCat(*flags.master_port).c_str(), /*replace=*/1);
   if (flags.job_token) setenv("SLUICE_JOB_TOKEN", flags.job_token->c_str(), /*replace=*/1);
-  ASSIGN_OR_RETURN(const RankEnvironment environment, ReadRankEnvironment());
+  return ReadRankEnvironment();
+}
+
+absl::Status RefuseUnless(bool harmless, std::string_view flag, int value,
+                          const RankEnvironment& environment) {
+  if (harmless) return absl::OkStatus();
+  return Invalid(flag, " is ", value, ", but another launcher has made this process number ",
+                 environment.rank, " of ", environment.size, "; leave the flag out");
+}
+
+// Our launcher keeps its flags to itself, so these were given under another. They take effect or are refused.
+absl::Status ApplyLaunchFlags(const Arguments& arguments) {
+  const LaunchOptions& flags = arguments.launch;
+  ASSIGN_OR_RETURN(const RankEnvironment environment, ReadEnvironmentWith(flags));
   const auto agree = [&](std::string_view flag, int value, int harmless) {
-    if (value == harmless) return absl::OkStatus();
-    return Invalid(flag, " is ", value, ", but another launcher has made this process one of ",
-                   environment.size, " ranks; leave the flag out");
+    return RefuseUnless(value == harmless, flag, value, environment);
   };
   const LaunchOptions usual;
   RETURN_IF_ERROR(agree("--nnodes", flags.nnodes, usual.nnodes));
@@ -49,6 +60,12 @@ absl::Status ApplyLaunchFlags(const Arguments& arguments) {
   RETURN_IF_ERROR(agree("--max-restarts", flags.max_restarts, usual.max_restarts));
   RETURN_IF_ERROR(agree("--shutdown-timeout", flags.shutdown_timeout, usual.shutdown_timeout));
   return agree("--nproc-per-node", arguments.ranks.value_or(environment.local_size), environment.local_size);
+}
+
+// Before the first wait for another rank. Whatever is wrong with the file is reported when the work reads it.
+void AdoptTimeout(const JobOptions& options, const Cluster& cluster) {
+  const absl::StatusOr<JobFile> file = JobFile::Read(options.path, options.overrides);
+  if (file.ok() && file->job.has_timeout()) StateOf(cluster).peers->SetTimeout(file->job.timeout());
 }
 
 // A count of restarts does not say whose run is in the folder: the attempt before may have been refused, or
@@ -119,12 +136,32 @@ absl::StatusOr<int> RunRank(const Arguments& arguments) {
   RETURN_IF_ERROR(ApplyLaunchFlags(arguments));
   const Cluster cluster = Cluster::FromEnvironment();
   RETURN_IF_ERROR(cluster.status());
+  if (cluster.size() > 1 && arguments.command != Command::kDoctor) AdoptTimeout(arguments.job, cluster);
   absl::Status status = Work(arguments, cluster);
   if (arguments.command != Command::kRun) status = CheckPrinted(status);
   if (status.ok()) return InterruptingSignal() == 0 ? 0 : kExitSignalBase + InterruptingSignal();
   if (Tells(cluster, status)) Report(status);
   const bool diverged = absl::IsOutOfRange(status);
   return diverged && !Variable("SLUICE_LAUNCH_ID").empty() ? kExitWouldRepeat : ExitStatus(status);
+}
+
+bool StaysRank(int ranks_on_node) {
+  return IsLaunchedRank() && !(IsSlurmTaskOfWholeNode() && ranks_on_node > 1);
+}
+
+absl::StatusOr<int> LaunchRanks(LaunchOptions options, const std::vector<std::string>& command) {
+  if (!IsSlurmTaskOfWholeNode()) return Launch(options, command);
+  ASSIGN_OR_RETURN(const RankEnvironment task, ReadEnvironmentWith(options));
+  RETURN_IF_ERROR(
+      RefuseUnless(options.nnodes == 1 || options.nnodes == task.size, "--nnodes", options.nnodes, task));
+  RETURN_IF_ERROR(RefuseUnless(options.node_rank == 0 || options.node_rank == task.rank, "--node-rank",
+                               options.node_rank, task));
+  options.nnodes = task.size;
+  options.node_rank = task.rank;
+  options.master_addr = task.master_addr;
+  options.master_port = task.master_port;
+  options.job_token = task.token;
+  return Launch(options, command);
 }
 
 absl::Status BecomeProgram(const Arguments& arguments) {

@@ -121,15 +121,6 @@ absl::Status StartRanks(const LaunchOptions& options, const std::vector<std::str
 
 }  // namespace
 
-bool IsLaunchedRank() {
-  if (!Variable("RANK").empty() || !Variable("WORLD_SIZE").empty()) return true;
-  // The innermost launcher decides. A single task of Slurm's or MPI's is free to start ranks of its own.
-  for (const char* size : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (!Variable(size).empty()) return Variable(size) != "1";
-  }
-  return false;
-}
-
 absl::StatusOr<int> Launch(const LaunchOptions& options, const std::vector<std::string>& command) {
   RETURN_IF_ERROR(Validate(options, command));
   ASSIGN_OR_RETURN(Variables variables, CommonVariables(options));

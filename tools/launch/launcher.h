@@ -23,9 +23,6 @@ struct LaunchOptions {
   bool operator==(const LaunchOptions&) const = default;
 };
 
-// Whether a launcher (ours, torchrun, Slurm, MPI) has already made this process one rank of a job.
-bool IsLaunchedRank();
-
 // Runs `command` (a program, found as a shell would, and its arguments) once for each rank, and returns the
 // status to exit with; whatever needed saying about it is on stderr by then. An error means that no rank is
 // running, and has not been printed. Call it from the main thread of a process that has no other threads.

@@ -6,5 +6,8 @@ namespace sluice::gpu_sim {
 
 // `init_result` is the CUresult of cuInit; with 0 and no GPUs, it is that for no device.
 void SetDriver(int init_result, int gpus);
+// The calling thread's GPU 0 is from now on this one of the host's, as if a launcher had hidden the earlier
+// ones.
+void SetFirstVisibleGpu(int gpu);
 
 }  // namespace sluice::gpu_sim

@@ -32,7 +32,6 @@ SLUICE_UNUSED_CALL(cuCtxGetCurrent)
 SLUICE_UNUSED_CALL(cuCtxGetLimit)
 SLUICE_UNUSED_CALL(cuCtxPopCurrent)
 SLUICE_UNUSED_CALL(cuCtxPushCurrent)
-SLUICE_UNUSED_CALL(cuDeviceGet)
 SLUICE_UNUSED_CALL(cuGetErrorName)
 SLUICE_UNUSED_CALL(cuGetExportTable)  // By which NVRTC would find its cache.
 SLUICE_UNUSED_CALL(cuKernelGetAttribute)

@@ -190,5 +190,23 @@ TEST(SimulatedNccl, GivesUpOnARankThatNeverConnects) {
   ExpectNoFaults(simulation);
 }
 
+TEST(SimulatedNccl, ListensOnLoopbackAndWaitsForTheJobsTimeout) {
+  const Simulation simulation({.gpus = 2});
+  OnRanks(2, [&](Peers& peers, Device& device) {
+    if (peers.rank() == 0) {
+      peers.SetTimeout(0.05);
+      const absl::Status status =
+          Plugin().create_communicator(peers, device).value()->Connect(Mesh::Of(1, 1, 2, 1));
+      EXPECT_TRUE(absl::IsDeadlineExceeded(status));
+      EXPECT_PRED_FORMAT2(testing::IsSubstring, "in 0.05 s (timeout)", std::string(status.message()));
+      return;
+    }
+    // It is alive, but never comes into NCCL.
+    while (peers.status().ok() && peers.AllGather("").ok()) {
+    }
+  });
+  EXPECT_STREQ(std::getenv("NCCL_SOCKET_IFNAME"), "lo");
+}
+
 }  // namespace
 }  // namespace sluice::gpu_sim

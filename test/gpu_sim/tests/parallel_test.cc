@@ -1,8 +1,11 @@
 // Tensor, pipeline and ZeRO parallelism through the CUDA back end and NCCL.
 #include <atomic>
+#include <thread>
 
 #include "core/status.h"
+#include "job/backend.h"
 #include "test/gpu_sim/forwarding.h"
+#include "test/gpu_sim/libraries/driver.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/job/parallel/jobs.h"
 
@@ -17,6 +20,36 @@ constexpr Parallel kAllKinds{
 test::Example OnGpus(test::Example example) {
   example.job.Device(DeviceKind::kCuda);
   return example;
+}
+
+// What each rank gets, if each sees `visible` of the host's GPUs from its `first`.
+std::vector<std::string> GpusOfRanks(int visible, const std::vector<int>& first) {
+  const Simulation simulation({.gpus = visible});
+  const std::vector<Cluster> ranks = Cluster::InProcess(static_cast<int>(first.size()));
+  std::vector<std::string> results(ranks.size());
+  std::vector<std::jthread> threads(ranks.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    threads[rank] = std::jthread([&, rank] {
+      SetFirstVisibleGpu(first[rank]);
+      const absl::StatusOr<Backend> backend = OpenBackend({.device = DeviceKind::kCuda}, ranks[rank]);
+      results[rank] = backend.ok() ? backend->device->Describe() : backend.status().ToString();
+    });
+  }
+  threads.clear();
+  return results;
+}
+
+TEST(SimulatedRanks, EachGetsAGpuOfItsOwnWhicheverItSees) {
+  const std::string zero = "cuda (simulated H100, GPU 0)";
+  const std::string one = "cuda (simulated H100, GPU 1)";
+  EXPECT_EQ(GpusOfRanks(2, {0, 0}), (std::vector{zero, one}));
+  EXPECT_EQ(GpusOfRanks(1, {2, 0, 1}), (std::vector{zero, zero, zero}));  // srun --gpus-per-task=1
+  EXPECT_EQ(GpusOfRanks(2, {0, 2, 0, 2}), (std::vector{zero, one, one, zero}));
+  for (const std::string& refusal : GpusOfRanks(1, {0, 1, 1})) {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "INVALID_ARGUMENT: the host of rank 2 has 3 ranks but 1 GPU",
+                        refusal);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "rank 1 has taken the one with UUID 0101", refusal);
+  }
 }
 
 TEST(SimulatedLayouts, AllKindsTogetherMatchOneCpuRank) {

@@ -1,4 +1,5 @@
 // The `sluice` command under signals, restarts and several launchers.
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "comm/peers.h"
 #include "test/cli/cli_fixture.h"
 #include "test/comm/child_process.h"
 #include "test/tools/launch/variables.h"
@@ -111,6 +113,27 @@ TEST_F(JobsTest, ASignalToTheLauncherOrToOneRankSavesAndIsNoReasonToRestart) {
   }
 }
 
+TEST_F(JobsTest, CtrlCAndAClosedTerminalSave) {
+  for (const int signal : {SIGINT, SIGHUP}) {
+    std::filesystem::remove_all("runs");
+    const int terminal = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+    ASSERT_TRUE(terminal >= 0 && unlockpt(terminal) == 0);
+    ChildProcess run([&] {
+      setsid();
+      const int own = open(ptsname(terminal), O_RDWR);
+      for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(own, fd);
+      return Command(kRun + Words{"--set=steps=1e9", "--nproc-per-node=2"})();
+    });
+    while (!std::filesystem::exists("runs/job/metrics.jsonl") ||
+           std::filesystem::is_empty("runs/job/metrics.jsonl"))
+      usleep(2000);
+    EXPECT_TRUE(signal == SIGINT ? write(terminal, "\3", 1) == 1 : close(terminal) == 0);
+    EXPECT_EQ(run.Wait(), 128 + signal);
+    EXPECT_EQ(Checkpoints(), std::vector<int>{static_cast<int>(Metric("runs/job", "step").size())});
+    if (signal == SIGINT) close(terminal);
+  }
+}
+
 TEST_F(JobsTest, EndingTheLauncherLeavesNoProcessNoSharedMemoryAndAFreePort) {
   const Words flags = {"--nproc-per-node=2", "--overwrite", "--max-restarts=1",
                        "--master-port=" + FreePort()};
@@ -204,6 +227,43 @@ TEST_F(JobsTest, TwoNodesTrainAsOneDoes) {
   EXPECT_EQ(first.status, 0) << first.output;
   EXPECT_EQ(second.Wait(), 0) << second.output();
   EXPECT_EQ(ReadBytes("runs/job/model.safetensors"), ReadBytes("one/model.safetensors"));
+}
+
+TEST_F(JobsTest, OneSlurmTaskForEachNodeStartsThatNodesRanks) {
+  Train("one", 4);
+  const Variables step = {{"SLURM_STEP_NUM_TASKS", "2"},
+                          {"SLURM_STEP_TASKS_PER_NODE", "1(x2)"},
+                          {"SLURM_STEP_NODELIST", "127.0.0.1"},
+                          {"SLURM_LOCALID", "0"},
+                          {"SLURM_JOB_ID", "812"},
+                          {"MASTER_PORT", FreePort()}};
+  const auto task = [&](const std::string& node, const Words& words) {
+    const ScopedVariables set(With(step, {{"SLURM_PROCID", node}, {"SLURM_NODEID", node}}));
+    return ChildProcess(Command(words));
+  };
+  ChildProcess first = task("0", kRun + Words{"--set=launch.nproc_per_node=2"});
+  ChildProcess second = task("1", kRun + Words{"--nproc-per-node=2"});
+  EXPECT_EQ(first.Wait(), 0) << first.output();
+  EXPECT_EQ(second.Wait(), 0) << second.output();
+  EXPECT_EQ(ReadBytes("runs/job/model.safetensors"), ReadBytes("one/model.safetensors"));
+
+  ChildProcess own = task("1", {"launch", "--nproc-per-node=3", "sh", "-c", "echo $RANK/$WORLD_SIZE"});
+  EXPECT_EQ(own.Wait(), 0);
+  EXPECT_TRUE(Mentions(own.output(), {"3/6", "4/6", "5/6"}));
+  EXPECT_EQ(task("1", kRun + Words{"--nproc-per-node=2", "--nnodes=3"}).Wait(), 2);
+}
+
+TEST_F(JobsTest, TheTimeoutHoldsForARankThatFreezesAsSoonAsItHasJoined) {
+  const Variables job = {{"WORLD_SIZE", "2"}, {"MASTER_PORT", FreePort()}};
+  const ChildProcess frozen([&] {
+    const ScopedVariables set(With(job, {{"RANK", "1"}}));
+    const std::unique_ptr<Peers> peers = JoinPeers(ReadRankEnvironment().value()).value();
+    return raise(SIGSTOP);
+  });
+  const ScopedVariables set(With(job, {{"RANK", "0"}}));
+  const Outcome outcome = Sluice(kRun + Words{"--set=timeout=0.2"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(Mentions(outcome.output, {"has not heard from rank 1", "for 0.2 s"}));
 }
 
 TEST_F(JobsTest, EachNodeRestartsItsOwnRanks) {

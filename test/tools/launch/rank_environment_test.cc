@@ -12,7 +12,6 @@
 #include "gtest/gtest.h"
 #include "test/job/files/scratch.h"
 #include "test/tools/launch/variables.h"
-#include "tools/launch/launcher.h"
 
 namespace sluice {
 namespace {
@@ -38,12 +37,7 @@ const Variables kByHand = {{"RANK", "2"}, {"WORLD_SIZE", "3"}, {"MASTER_PORT", "
 
 absl::StatusOr<RankEnvironment> TryToRead(const Variables& variables) {
   const ScopedVariables set(variables);
-  absl::StatusOr<RankEnvironment> environment = ReadRankEnvironment();
-  // The command and the library must agree on whether this process is a rank already.
-  if (environment.ok() && !variables.contains("RANK")) {
-    EXPECT_EQ(IsLaunchedRank(), environment->size > 1);
-  }
-  return environment;
+  return ReadRankEnvironment();
 }
 
 RankEnvironment Read(const Variables& variables) {
@@ -84,6 +78,18 @@ TEST(RankEnvironment, TheInnermostLauncherCounts) {
   EXPECT_EQ(Place(With(kSrun, kTorchrun)), Place(kTorchrun));
   EXPECT_EQ(Place(With(kSrun, kOpenMpi)), Place(kOpenMpi));
   EXPECT_EQ(Place(With(kSrun, {{"PMI_RANK", "9"}, {"PMI_SIZE", "11"}})), Place(kSrun));  // srun --mpi=pmi2
+}
+
+TEST(RankEnvironment, ACommandInAShellOfSrunsIsNoRankButATaskWithATerminalIs) {
+  const Variables terminal = With(kSrun, {{"SLURM_PTY_PORT", "40001"}, {"SLURM_PROCID", "0"}});
+  EXPECT_EQ(Read(terminal).size, 1);
+  EXPECT_EQ(Read(With(terminal, {{"PMI_RANK", "0"}, {"PMI_SIZE", "11"}})).size, 1);
+  EXPECT_EQ(Read(With(terminal, {{"SLURM_TASK_PID", std::to_string(getpid() + 1)}})).size, 1);
+  // The task itself, a command in a script that is the task, and another task.
+  for (const pid_t task : {getpid(), getpgrp()})
+    EXPECT_EQ(Read(With(terminal, {{"SLURM_TASK_PID", std::to_string(task)}})).size, 11);
+  EXPECT_EQ(Read(With(terminal, {{"SLURM_PROCID", "1"}})).size, 11);
+  EXPECT_EQ(Place(With(terminal, kTorchrun)), Place(kTorchrun));
 }
 
 TEST(RankEnvironment, TheMasterIsTheFirstOfSlurmsNodes) {
@@ -128,10 +134,12 @@ TEST(RankEnvironment, PortAndTokenFollowFromTheJobsIdUnlessGiven) {
   EXPECT_EQ(ports.size(), 5);  // torchrun names its own.
   EXPECT_EQ(tokens.size(), 6);
   EXPECT_EQ(Read(kTorchrun).token, "");
+  EXPECT_TRUE(one.token_is_public && Read(kTorchrun).token_is_public);
 
   const RankEnvironment given =
       Read(With(kSrun, {{"MASTER_ADDR", "fast0"}, {"MASTER_PORT", "4000"}, {"SLUICE_JOB_TOKEN", "ours"}}));
   EXPECT_EQ(std::tie(given.master_addr, given.master_port, given.token), std::tuple("fast0", 4000, "ours"));
+  EXPECT_FALSE(given.token_is_public);
 }
 
 TEST(RankEnvironment, MpichsTasksOnOneHostAgreeOnAPort) {
