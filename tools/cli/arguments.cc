@@ -161,7 +161,7 @@ constexpr Flag kFlags[] = {
     {"--max-restarts", "N", kRankVerbs, "Starts the ranks again after a failure; a run resumes (default: 0)",
      [](Arguments& a, Text value) { return SetNumber(a.launch.max_restarts, value, 0, kMaxCount); }},
     {"--shutdown-timeout", "S", kRankVerbs,
-     "Seconds for the ranks to save and exit after SIGTERM (default: 300)",
+     "Seconds for the ranks to save and exit after a signal (default: 300)",
      [](Arguments& a, Text value) { return SetNumber(a.launch.shutdown_timeout, value, 1, kMaxCount); }},
 };
 

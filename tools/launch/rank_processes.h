@@ -65,7 +65,7 @@ class RankProcesses {
   sigset_t original_mask_{};
   struct sigaction original_child_action_{};
   sighandler_t original_pipe_handler_ = SIG_DFL;
-  sigset_t passed_on_{};  // A rank that dies of one of these is no news.
+  sigset_t passed_on_{};            // A rank that dies of one of these is no news.
   std::list<Rank> ranks_;           // Orphans join it while it is walked.
   std::set<pid_t> known_children_;  // The ranks, and any from before, such as a shell's `>(tee)`.
 
