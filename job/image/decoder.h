@@ -1,4 +1,4 @@
-// JPEG, PNG, WebP and uncompressed BMP, recognised by content and converted to RGB as Pillow does.
+// JPEG, PNG, WebP, GIF and uncompressed BMP, recognised by content and converted to RGB as Pillow does.
 #pragma once
 
 #include <cstdint>

@@ -22,7 +22,6 @@ struct Signature {
 
 // What tends to turn up among photos.
 constexpr Signature kOthers[] = {
-    {0, "GIF8", "a GIF image"},
     {0, "II*\0"sv, "a TIFF image"},
     {0, "MM\0*"sv, "a TIFF image"},
     {4, "ftypavi", "an AVIF image"},
@@ -57,10 +56,10 @@ std::string Describe(std::string_view file) {
 }  // namespace
 
 absl::StatusOr<const Format*> Recognise(std::string_view file) {
-  for (const Format* format : {&kJpeg, &kPng, &kWebp, &kBmp}) {
+  for (const Format* format : {&kJpeg, &kPng, &kWebp, &kBmp, &kGif}) {
     if (format->matches(file)) return format;
   }
-  return Invalid("the file ", Describe(file), "; JPEG, PNG, WebP and uncompressed BMP are supported");
+  return Invalid("the file ", Describe(file), "; JPEG, PNG, WebP, GIF and uncompressed BMP are supported");
 }
 
 absl::Status CutShort(std::string_view file) {

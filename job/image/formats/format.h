@@ -46,6 +46,7 @@ extern const Format kJpeg;
 extern const Format kPng;
 extern const Format kWebp;
 extern const Format kBmp;
+extern const Format kGif;
 
 // The format of a file, or an error that says what the file seems to be.
 absl::StatusOr<const Format*> Recognise(std::string_view file);

@@ -13,7 +13,7 @@ engine_test(
     name = "decoding_test",
     size = "small",
     srcs = ["decoding_test.cc"],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         ":samples",
         "//job/image:decoder",

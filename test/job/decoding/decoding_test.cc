@@ -161,9 +161,10 @@ TEST(Decoding, LeavesSlackRoundThePixels) {
 TEST(Refusing, AFileCutAnywhereEvenForItsFirstPixel) {
   // With the bytes at the end that the pixels can do without.
   const std::pair<const char*, size_t> cases[] = {
-      {"jpeg_420", 0},   {"jpeg_progressive", 0},      {"jpeg_thumbnail", 0}, {"jpeg_restarts", 0},
-      {"png_rgb_8", 12}, {"png_rgb_8_interlaced", 12}, {"webp_lossy", 0},     {"webp_animation", 0},
-      {"bmp_4", 3},      {"bmp_16_fields", 2},         {"bmp_24_top_down", 1}};
+      {"jpeg_420", 0},      {"jpeg_progressive", 0},      {"jpeg_thumbnail", 0},  {"jpeg_restarts", 0},
+      {"png_rgb_8", 12},    {"png_rgb_8_interlaced", 12}, {"webp_lossy", 0},      {"webp_animation", 0},
+      {"bmp_4", 3},         {"bmp_16_fields", 2},         {"bmp_24_top_down", 1}, {"gif_plain", 1},
+      {"gif_interlaced", 1}};
   for (const auto& [name, spare] : cases) {
     const std::string_view file = File(name);
     for (size_t size = 12; size < file.size() - spare; ++size) {
@@ -185,14 +186,14 @@ TEST(Refusing, HalfAJpegWhateverFollowsIt) {
 
 TEST(Refusing, OtherFormatsByName) {
   const std::pair<std::string, const char*> cases[] = {
-      {File("gif"), "GIF"},
       {File("tiff"), "TIFF"},
       {"\0\0\0\030ftypheic\0\0\0\0"s, "HEIC"},
       {"\n<!DOCTYPE HTML><title>404</title>", "an HTML page"},
       {"", "is empty"},
       {"Not found\n", "starts with \"Not found\\n\""}};
   for (const auto& [file, kind] : cases) {
-    EXPECT_THAT(Refusal(file), AllOf(HasSubstr(kind), HasSubstr("JPEG, PNG, WebP and uncompressed BMP")));
+    EXPECT_THAT(Refusal(file),
+                AllOf(HasSubstr(kind), HasSubstr("JPEG, PNG, WebP, GIF and uncompressed BMP")));
   }
   EXPECT_EQ(Refusal(File("bmp_rle")),
             "BMP: the image is compressed (RLE); only uncompressed BMP is supported");
@@ -202,7 +203,7 @@ TEST(Refusing, OtherFormatsByName) {
 }
 
 TEST(Refusing, TooManyPixels) {
-  for (const char* name : {"jpeg_rgb", "png_filtered", "webp_lossless"}) {
+  for (const char* name : {"jpeg_rgb", "png_filtered", "webp_lossless", "gif_plain"}) {
     EXPECT_EQ(Refusal(File(name), {.max_pixels = 117}), "accepted");
     EXPECT_THAT(Refusal(File(name), {.max_pixels = 116}),
                 HasSubstr("13x9, which is 117 pixels; the limit is 116 (data.image.max_pixels)"));

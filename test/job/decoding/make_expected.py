@@ -216,10 +216,40 @@ def add_bmps():
     add_refused("bmp_split_field", bmp(16, masks=(0xF801, 0x7E0, 0x1E)))
 
 
+def gif(canvas, corner, size, colours=None, own_colours=None, transparent=None):
+    """One frame of indices below 16, each after a code that clears the dictionary."""
+
+    def flags(palette):
+        return 0x80 | (len(palette) // 3).bit_length() - 2 if palette else 0
+
+    codes = [code for index in noise(size[0] * size[1], below=16) for code in (16, int(index))] + [17]
+    data = sum(code << 5 * i for i, code in enumerate(codes)).to_bytes((5 * len(codes) + 7) // 8, "little")
+    control = b"" if transparent is None else b"!\xf9\4\1\0\0" + bytes([transparent, 0])
+    screen = struct.pack("<HHBBB", *canvas, flags(colours), 3, 0) + (colours or b"")
+    frame = b"," + struct.pack("<4HB", *corner, *size, flags(own_colours)) + (own_colours or b"")
+    return b"GIF89a" + screen + control + frame + bytes([4, len(data)]) + data + b"\0;"
+
+
+def add_gifs():
+    add("gif_plain", saved(picture(), "GIF", interlace=False, comment=b"x" * 300))
+    add("gif_interlaced", saved(picture((19, 21)), "GIF", interlace=True))
+    add("gif_grey", saved(picture(mode="L"), "GIF"))
+    add("gif_animation", saved(picture(), "GIF", save_all=True, append_images=[picture()], loop=0))
+    add("gif_inset", gif((12, 9), (3, 2), (7, 5), RANDOM.bytes(48)))
+    add("gif_inset_transparent", gif((12, 9), (3, 2), (7, 5), RANDOM.bytes(48), transparent=5))
+    add("gif_past_its_canvas", gif((6, 4), (3, 2), (7, 5), RANDOM.bytes(48)))
+    add("gif_own_palette", gif((7, 5), (0, 0), (7, 5), RANDOM.bytes(48), RANDOM.bytes(48)))
+    add("gif_short_palette", gif((7, 5), (0, 0), (7, 5), RANDOM.bytes(12)))
+    add("gif_short_grey_palette", gif((7, 5), (0, 0), (7, 5), bytes([0, 0, 0, 1, 1, 1])))
+    plain = gif((7, 5), (0, 0), (7, 5), bytes(range(48)))
+    add("gif_stray_byte", plain[:61] + b"\0" + plain[61:])
+    add("gif_no_palette", gif((7, 5), (0, 0), (7, 5)))
+
+
 add_jpegs()
 add_pngs()
 add_webps()
 add_bmps()
-for other in ("GIF", "TIFF"):
-    add_refused(other.lower(), saved(picture((4, 4)), other))
+add_gifs()
+add_refused("tiff", saved(picture((4, 4)), "TIFF"))
 save_file(TENSORS, pathlib.Path(__file__).with_name("expected.safetensors"))
