@@ -223,8 +223,14 @@ int ProductSpeedup(DType dtype, const Context& context) {
 
 std::unique_ptr<CpuKernel> MakeOneDnnConv(const KernelSpec& spec, const ConvShape& shape, ConvPass pass,
                                           const Context& context) {
+  const bool wide = spec.inputs[0].dtype == DType::kF32;
+  // oneDNN's 16-bit kernel for one channel takes pixels in pairs from the image itself, and so reads past a
+  // row that is narrower than the stride. It multiplies those bytes by zero, which leaves a NaN.
+  if (!wide && pass == ConvPass::kGradWeight &&
+      (shape.input.channels == 1 || shape.input.x.pixels < shape.input.x.step))
+    return nullptr;
   auto kernel = std::make_unique<OneDnnConv>(spec, shape, pass, context);
-  return spec.inputs[0].dtype == DType::kF32 || kernel->fast() ? std::move(kernel) : nullptr;
+  return wide || kernel->fast() ? std::move(kernel) : nullptr;
 }
 
 std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context) {

@@ -40,7 +40,7 @@ engine_test(
         "op_table_test.cc",
         "shared_test.cc",
     ],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         ":op_table",
         "//kernels:shared",

@@ -15,7 +15,8 @@ namespace {
 using Bytes = std::vector<uint8_t>;
 
 constexpr uint8_t kPoison = 0xFF;  // NaN in every float type.
-constexpr int64_t kGuardBytes = kBufferAlignment;
+// Round each operand, so that a read beyond one shows in the result even if it is multiplied by zero.
+constexpr int64_t kGuardBytes = 4096;
 
 template <typename T>
 struct ShortFloat {

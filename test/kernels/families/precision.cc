@@ -43,6 +43,11 @@ class PrecisionCaseList : CaseList {
          ConvCases(random_, "mixed_groups", {{2, 6, 7, 6}, {4, 3, 2, 3}, {2, 1}, {1, 0}, {1, 2}, 2})) {
       products.push_back(grouped);
     }
+    for (const int64_t channels : {1, 3}) {
+      std::ranges::move(ConvCases(random_, absl::StrCat("narrower_than_its_stride_", channels),
+                                  {{6, channels, 2, 1}, {16, channels, 1, 1}, {1, 3}}),
+                        std::back_inserter(products));
+    }
     const auto matmul = [&](const char* name, const Shape& a, const Shape& b, int64_t flags) {
       products.push_back({absl::StrCat("matmul_mixed_", name),
                           &ops::kMatMul,
