@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/ops/collectives.h"
-#include "core/signatures.h"
+#include "scheduler/refiner.h"
 
 namespace sluice {
 namespace {
@@ -110,10 +110,10 @@ Signature AxisPlacer::Cheapest(size_t index) const {
   if (least == 0) return best;
   const KernelSpec spec = graph_.SpecOf(node);
   for (const Signature& signature : SignaturesOf(index, spec)) {
+    Refiner refiner(*node.op, spec, signature, ranks_);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (placement(node.inputs[i]).broadcast()) continue;
-      std::optional<Signature> refined =
-          Refined(*node.op, spec, signature, i, placement(node.inputs[i]), ranks_);
+      std::optional<Signature> refined = refiner.New(i, placement(node.inputs[i]));
       if (!refined || TrafficOf(node, *refined) >= least || !Agrees(index, *refined)) continue;
       best = *std::move(refined);
       least = TrafficOf(node, best);

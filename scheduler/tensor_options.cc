@@ -7,6 +7,7 @@
 #include "core/signatures.h"
 #include "scheduler/axis_placer.h"
 #include "scheduler/lineage.h"
+#include "scheduler/refiner.h"
 
 namespace sluice {
 namespace {
@@ -84,6 +85,7 @@ class OptionFinder {
     const KernelSpec spec = graph_.SpecOf(node);
     for (const Signature& signature : node.op->signatures(spec, {parts_})) {
       const std::vector<Placement> placements = Joined(signature.inputs, signature.outputs);
+      Refiner refiner(*node.op, spec, signature, parts_);
       for (size_t i = 0; i < operands.size(); ++i) {
         if (placements[i].broadcast()) continue;
         std::vector<Placement> wanted = cuts_[operands[i]];
@@ -91,8 +93,7 @@ class OptionFinder {
         wanted.insert(wanted.begin(), placements[i].split()
                                           ? Normalized(placements[i], shape[placements[i].dim], parts_)
                                           : placements[i]);
-        for (const Placement cut : wanted)
-          Offer(index, operands, Refined(*node.op, spec, signature, i, cut, parts_));
+        for (const Placement cut : wanted) Offer(index, operands, refiner.New(i, cut));
       }
     }
   }

@@ -20,6 +20,8 @@ namespace sluice {
 namespace {
 
 constexpr size_t kBeamWidth = 64;
+// From the cheapest path. It bounds the work for a node, however many values are alive.
+constexpr size_t kMostDifferences = 64;
 
 // How a reader takes a value, and how it gives the gradient back.
 struct Use {
@@ -39,7 +41,7 @@ Use UseOf(const Signature& signature, size_t input) {
   return {wanted, wanted.broadcast() && divided ? Placement::Partial() : GradientOf(wanted)};
 }
 
-// A value that is still to be read. Those that are Broadcast, and have been used only so, are left out.
+// A value that is still to be read.
 struct Live {
   ValueId value = kNoValue;
   int placement = 0;  // Into the table of placements.
@@ -53,7 +55,7 @@ struct Live {
 };
 
 struct Path {
-  std::vector<Live> live;  // Sorted by value.
+  std::vector<Live> live;  // Sorted by value. Only those that differ from the cheapest path's.
   double seconds = 0;
   int parent = 0;  // Among the paths of the node before.
   int option = 0;
@@ -77,6 +79,10 @@ class Search {
         if (first_read_[input] < 0) first_read_[input] = index;
         last_read_[input] = index;
       }
+    }
+    for (ValueId value = 0; value < static_cast<ValueId>(graph.value_count()); ++value) {
+      const Sharding& stored = graph.info(value).sharding;
+      cheapest_.push_back({value, IndexIn(placements_, stored.empty() ? Placement() : stored[kTensorAxis])});
     }
     for (const GraphOutput& output : graph.outputs) is_result_[output.value] = true;
     for (const Variable& variable : graph.variables)
@@ -133,10 +139,9 @@ class Search {
   void Read(Path& path, int index, ValueId value, const Use& use) {
     auto live = std::ranges::lower_bound(path.live, value, {}, &Live::value);
     if (live == path.live.end() || live->value != value) {
-      const Sharding& stored = graph_.info(value).sharding;
-      Placement placement = stored.empty() ? Placement() : stored[kTensorAxis];
-      if (undecided_[value] && first_read_[value] == index && use.wanted.split()) placement = use.wanted;
-      live = path.live.insert(live, {value, IndexIn(placements_, placement)});
+      live = path.live.insert(live, cheapest_[value]);
+      if (undecided_[value] && first_read_[value] == index && use.wanted.split())
+        live->placement = IndexIn(placements_, use.wanted);
     }
     const Placement given = placements_[live->placement];
     if (use == Use{given, GradientOf(given)}) return;
@@ -157,7 +162,7 @@ class Search {
                        {output, IndexIn(placements_, signature.outputs[i])});
     }
     std::erase_if(path.live, [&](const Live& live) {
-      return last_read_[live.value] <= index || (live.placement == 0 && live.uses == 0);
+      return last_read_[live.value] <= index || live == cheapest_[live.value];
     });
     return path;
   }
@@ -187,7 +192,22 @@ class Search {
     }
     std::ranges::stable_sort(next, {}, &Path::seconds);
     next.resize(std::min(next.size(), kBeamWidth));
+    Rebase(next);
     return next;
+  }
+
+  // Makes the first of the paths the one that all are told apart from.
+  void Rebase(std::vector<Path>& paths) {
+    if (paths.empty()) return;
+    std::vector<Live> before = paths[0].live;
+    for (Live& live : before) std::swap(live, cheapest_[live.value]);
+    for (Path& path : paths) {
+      std::vector<Live> whole;
+      std::ranges::set_union(path.live, before, std::back_inserter(whole), {}, &Live::value, &Live::value);
+      std::erase_if(whole, [&](const Live& live) { return live == cheapest_[live.value]; });
+      path.live = std::move(whole);
+    }
+    std::erase_if(paths, [](const Path& path) { return path.live.size() > kMostDifferences; });
   }
 
   const Graph& graph_;
@@ -200,6 +220,7 @@ class Search {
   std::vector<bool> undecided_;  // A new variable is stored as its first reader wants it.
   std::vector<bool> is_result_;
   std::vector<std::vector<Use>> uses_;
+  std::vector<Live> cheapest_;  // Each value, as the cheapest path so far has it.
   std::vector<Placement> placements_{Placement::Broadcast()};
 };
 

@@ -24,7 +24,7 @@ engine_test(
         "//test/job/onnx:exports/operators.onnx",
     ],
     linkopts = ["-Wl,--export-dynamic-symbol=__sanitizer_cov_trace_pc"],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         "//:sluice",
         "//test/job/files:scratch",
