@@ -64,6 +64,15 @@ struct GraphInput {
   bool from_end = true;
 };
 
+// The range that some indices must lie in.
+struct IndexRule {
+  enum class Kind : uint8_t { kFromStart, kFromEitherEnd, kClass };
+  Kind kind = Kind::kFromStart;
+  int64_t size = 0;
+  std::string origin;
+  ValueId verdicts = kNoValue;  // One for each row. Only the recorder reads it.
+};
+
 struct GraphOutput {
   std::string name;
   ValueId value = kNoValue;
@@ -111,6 +120,7 @@ class Graph {
   std::vector<GraphConstant> constants;
   std::vector<Variable> variables;
   std::vector<GivenGradient> given_gradients;
+  std::vector<IndexRule> index_rules;  // For indices that the graph computes.
   // Given to each node that Add makes.
   Origin origin;
 

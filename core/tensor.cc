@@ -124,6 +124,12 @@ double Tensor::At(int64_t index) const {
   });
 }
 
+Tensor Tensor::AsReadOnly() const {
+  Tensor marked = *this;
+  marked.read_only_ = true;
+  return marked;
+}
+
 Tensor Tensor::Cast(DType dtype) const {
   if (dtype == dtype_) return *this;
   Tensor result(dtype, shape_);

@@ -77,11 +77,16 @@ class Tensor {
   // The values in another type; this same tensor if it has that type already.
   Tensor Cast(DType dtype) const;
 
+  // The same elements, marked so that Sluice refuses to write them. Copies keep the mark.
+  Tensor AsReadOnly() const;
+  bool read_only() const { return read_only_; }
+
  private:
   static Tensor Copy(DType dtype, Shape shape, const void* values, size_t count);
   void* DataAs(DType dtype) const;
 
   DType dtype_ = DType::kF32;
+  bool read_only_ = false;
   Shape shape_{0};
   std::shared_ptr<void> data_;
 };

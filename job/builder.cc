@@ -34,6 +34,7 @@ JobBuilder& JobBuilder::Prepare(Mode mode, int64_t batch) {
 
 JobBuilder& JobBuilder::Minimize(const std::string& loss, const Optimizer& optimizer,
                                  const Schedule& schedule) {
+  spec_->losses.push_back(loss);
   spec_->training.loss = loss;
   spec_->training.optimizer = optimizer;
   spec_->training.schedule = schedule;

@@ -62,7 +62,7 @@ class JobBuilder {
   // prepared: for training if there is a loss, and otherwise for evaluation.
   JobBuilder& Prepare(Mode mode, int64_t batch);
 
-  // `loss` names a scalar output of the model.
+  // `loss` names a scalar output of the model. A job has one, so a second call is an error.
   JobBuilder& Minimize(const std::string& loss, const Optimizer& optimizer,
                        const Schedule& schedule = ConstantSchedule{});
   // Scales all gradients together so that their 2-norm is at most this.

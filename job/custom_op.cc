@@ -120,6 +120,7 @@ class Call {
     for (ValueId& argument : given.arguments) argument = graph_.NewValue(graph_.type(argument));
     const Values arguments = Wrapped(given.arguments);
     const size_t first = graph_.nodes.size();
+    const size_t rules = graph_.index_rules.size();
     const Gradients gradients =
         op_.gradient({arguments.begin() + 2, arguments.end()}, arguments[1], arguments[0]);
     graph_.origin = origin_;
@@ -136,6 +137,7 @@ class Call {
     given.constants = RequireClosed("gradient", first, given.arguments, given.results);
     std::ranges::move(graph_.nodes | std::views::drop(first), std::back_inserter(given.nodes));
     graph_.nodes.resize(first);
+    graph_.index_rules.resize(rules);
     return given;
   }
 

@@ -7,6 +7,8 @@
 #include <memory>
 
 #include "core/status.h"
+#include "core/tensor_type.h"
+#include "job/weights.h"
 
 namespace sluice {
 namespace {
@@ -33,12 +35,6 @@ absl::StatusOr<DType> DTypeOf(DLDataType type) {
                  " bits and ", type.lanes, " lanes, but must be f32, f64, f16, bf16, i64, i32, u8 or bool");
 }
 
-Shape DenseStrides(const Shape& shape) {
-  Shape strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
-  return strides;
-}
-
 absl::StatusOr<Shape> ShapeOf(const DLTensor& tensor) {
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr))
     return Invalid("the DLPack tensor has ", tensor.ndim, " axes, but no shape");
@@ -50,7 +46,7 @@ absl::StatusOr<Shape> ShapeOf(const DLTensor& tensor) {
   }
   if (tensor.strides == nullptr || ElementCount(shape) == 0) return shape;
   const Shape strides(tensor.strides, tensor.strides + tensor.ndim);
-  const Shape dense = DenseStrides(shape);
+  const Shape dense = TensorType{DType::kU8, shape}.strides();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1 || strides[axis] == dense[axis]) continue;
     return Invalid("the DLPack tensor ", ToString(shape), " has the strides ", ToString(strides),
@@ -94,7 +90,7 @@ Managed* Lend(const Tensor& tensor) {
     Shape strides;
     Managed managed;
   };
-  auto* loan = new Loan{tensor, tensor.shape(), DenseStrides(tensor.shape()), {}};
+  auto* loan = new Loan{tensor, tensor.shape(), TensorType{tensor.dtype(), tensor.shape()}.strides(), {}};
   const DLDataTypeCode code = std::ranges::find(kTypeCodes, tensor.dtype(), &TypeCode::dtype)->code;
   loan->managed.dl_tensor = {
       .data = tensor.size() == 0 ? nullptr : tensor.data(),
@@ -116,7 +112,8 @@ absl::StatusOr<Tensor> FromDLPack(DLManagedTensorVersioned* managed) {
     return Invalid("the DLPack tensor is of version ", managed->version.major, ", but must be of version ",
                    DLPACK_MAJOR_VERSION);
   }
-  return View(managed->dl_tensor, owner);
+  ASSIGN_OR_RETURN(const Tensor tensor, View(managed->dl_tensor, owner));
+  return (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 ? tensor.AsReadOnly() : tensor;
 }
 
 absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed) {
@@ -127,9 +124,12 @@ absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed) {
 DLManagedTensorVersioned* ToDLPack(const Tensor& tensor) {
   auto* managed = Lend<DLManagedTensorVersioned>(tensor);
   managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  managed->flags = tensor.read_only() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
   return managed;
 }
 
-DLManagedTensor* ToUnversionedDLPack(const Tensor& tensor) { return Lend<DLManagedTensor>(tensor); }
+DLManagedTensor* ToUnversionedDLPack(const Tensor& tensor) {
+  return Lend<DLManagedTensor>(tensor.read_only() ? Clone(tensor) : tensor);
+}
 
 }  // namespace sluice

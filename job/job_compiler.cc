@@ -7,6 +7,7 @@
 #include "core/ops/build.h"
 #include "core/status.h"
 #include "job/files/file_system.h"
+#include "job/index_checks.h"
 #include "job/recorder.h"
 #include "scheduler/compiler.h"
 
@@ -181,8 +182,11 @@ absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOp
   for (const GraphInput& input : graph.inputs)
     step.inputs.push_back(
         {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end});
+  MoveIndexVerdictLast(graph);
   for (const GraphOutput& output : graph.outputs)
     step.outputs.push_back({output.name, graph.type(output.value)});
+  step.index_rules = graph.index_rules;
+  if (!step.index_rules.empty()) step.outputs.pop_back();
   ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));
   MarkReadInputs(step.plan, step.inputs);
   return step;

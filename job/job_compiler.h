@@ -32,7 +32,8 @@ struct CompiledStep {
   Plan plan;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
-  uint64_t graph_hash = 0;  // Equal on all ranks of one job.
+  std::vector<IndexRule> index_rules;  // If any, the plan has their verdict after these outputs.
+  uint64_t graph_hash = 0;             // Equal on all ranks of one job.
 };
 
 // What gives first values to the variables that have had none.

@@ -42,7 +42,8 @@ struct JobSpec {
   Model model;
   std::vector<InputSpec> inputs;
   std::vector<StepKind> prepared;
-  Training training;  // With no loss if the job does not train.
+  Training training;                // With no loss if the job does not train.
+  std::vector<std::string> losses;  // Of each call of Minimize.
   bool sync_batch_norm = false;
   Parallel parallel;
   Precision precision = Precision::kF32;

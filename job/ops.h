@@ -72,7 +72,7 @@ Value Transpose(const Operand& x, const Axes& order);
 Value Slice(const Operand& x, int64_t axis, int64_t begin, int64_t end);
 Value Concat(const std::vector<Value>& parts, int64_t axis, Caller caller = Caller::current());
 // x with `axis` replaced by the axes of the integer `indices`, of which a negative one counts from the end.
-// One that is out of range is refused if it is an input of the step, and otherwise reads as 0.
+// One that is out of range is an error: before the step if it is an input, and otherwise of the step.
 Value Gather(const Operand& x, Value indices, int64_t axis);
 
 // As torch.matmul: the axes before the last two broadcast.

@@ -11,6 +11,7 @@
 #include "core/status.h"
 #include "job/backend.h"
 #include "job/cluster_state.h"
+#include "job/index_checks.h"
 #include "job/job_compiler.h"
 #include "job/step_inputs.h"
 #include "job/weights.h"
@@ -36,6 +37,7 @@ struct Variant {
 
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  std::vector<IndexRule> index_rules;
   Tensors bound;  // The inputs whose values decided shapes.
   std::shared_ptr<ResidentPlan> plan;
 };
@@ -112,8 +114,10 @@ class Predictor::Impl {
       }
       return absl::OkStatus();
     };
+    absl::Status indices;  // A bad one is the call's fault, and leaves the worker sound.
     const auto consume = [&](std::span<void* const> buffers) {
-      for (size_t i = 0; i < buffers.size(); ++i) {
+      indices = ReadIndexVerdict(variant->index_rules, buffers);
+      for (size_t i = 0; i < variant->outputs.size() && indices.ok(); ++i) {
         const auto output = outputs.find(variant->outputs[i].name);
         if (output != outputs.end()) CopyElements(output->second.data(), buffers[i], output->second.bytes());
       }
@@ -121,7 +125,7 @@ class Predictor::Impl {
     };
     RETURN_IF_ERROR(Step(*worker->executor, plan, *variant->plan, {load, consume}));
     Release(std::move(worker));
-    return absl::OkStatus();
+    return indices;
   }
 
   absl::Status SetWeights(const Tensors& weights) {
@@ -171,7 +175,8 @@ class Predictor::Impl {
     }
     compiler_ = compiler;  // Even if the rest fails, the store may have these variables in these layouts.
     step.inputs.resize(spec_.inputs.size());  // Without the one that keys random numbers.
-    auto variant = std::make_shared<Variant>(std::move(step.inputs), std::move(step.outputs));
+    auto variant = std::make_shared<Variant>(std::move(step.inputs), std::move(step.outputs),
+                                             std::move(step.index_rules));
     for (const std::string& name : example.bound) variant->bound[name] = Clone(example.tensors->at(name));
     ASSIGN_OR_RETURN(variant->plan, store_->Admit(std::move(step.plan)));
     ASSIGN_OR_RETURN(Initialization initialization, compiler.CompileInitialization());

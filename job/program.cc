@@ -11,6 +11,7 @@
 #include "core/status.h"
 #include "job/checkpoint/restore.h"
 #include "job/cluster_state.h"
+#include "job/index_checks.h"
 #include "job/program_impl.h"
 #include "job/step_inputs.h"
 #include "job/weights.h"
@@ -159,9 +160,10 @@ absl::Status Program::Impl::Submit(StepRequest request, StepCallbacks callbacks)
       return absl::CancelledError(status.message());
     };
   }
-  if (request.consume) {
+  if (request.consume || !step->index_rules.empty()) {
     callbacks.consume = [step, consume = std::move(request.consume)](std::span<void* const> buffers) {
-      return consume(Borrow(step->outputs, buffers, std::nullopt));
+      RETURN_IF_ERROR(ReadIndexVerdict(step->index_rules, buffers));
+      return consume ? consume(Borrow(step->outputs, buffers, std::nullopt)) : absl::OkStatus();
     };
   }
   return executor().Submit(step->plan, std::move(callbacks));

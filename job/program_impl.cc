@@ -112,7 +112,8 @@ absl::Status Program::Impl::Prepare(const std::vector<StepKind>& kinds) {
       const absl::StatusOr<int> plan = executor_->Add(std::move(steps[i].plan));
       // Adding the next one may wait for other ranks.
       RETURN_IF_ERROR(cluster_.Agree(plan.status()));
-      added[kinds[i]] = {*plan, std::move(steps[i].inputs), std::move(steps[i].outputs)};
+      added[kinds[i]] = {*plan, std::move(steps[i].inputs), std::move(steps[i].outputs),
+                         std::move(steps[i].index_rules)};
     }
     RETURN_IF_ERROR(Initialize(*executor_, std::move(initialization)));
     prepared_.merge(added);

@@ -22,6 +22,7 @@ class Program::Impl {
     int plan = 0;
     std::vector<Port> inputs;
     std::vector<Port> outputs;
+    std::vector<IndexRule> index_rules;
   };
 
   // All ranks call these two together, and all get the same error.

@@ -13,6 +13,7 @@
 #include "core/ops/collectives.h"
 #include "core/status.h"
 #include "job/evaluator.h"
+#include "job/index_checks.h"
 
 namespace sluice {
 namespace {
@@ -70,6 +71,7 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::str
     graph_.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
     graph_.outputs.push_back({name, Id(value)});
   }
+  AddIndexVerdict(graph_);
   RETURN_IF_ERROR(graph_.status());
   if (training_) RETURN_IF_ERROR(CheckFrozenMatch());
   return std::move(graph_);
@@ -116,6 +118,7 @@ void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
   for (const size_t axis : {kMicroAxis, kDataAxis})
     drawn = ops::Pin(graph_, drawn, {axis, Placement::Split(0)});
   inputs_[input.name] = drawn;
+  synthetic_.insert(drawn);
 }
 
 Recorder& Recorder::Current() {
@@ -213,22 +216,29 @@ void Recorder::Assign(std::string_view name, Value value) {
   variable.updated = id;
 }
 
-GraphInput* Recorder::InputBehind(ValueId id) {
+GraphInput* Recorder::InputToCheck(ValueId indices, const IndexRule& rule) {
+  ValueId id = indices;
   for (const Node& node : std::views::reverse(graph_.nodes)) {
-    if (node.outputs[0] == id && (node.op->kind != OpKind::kKernel || WidensIntegers(node)))
-      id = node.inputs[0];
+    // Made-up data stands in for a batch that the loader would check, at no cost to the step.
+    if (synthetic_.contains(id)) return nullptr;
+    if (node.outputs[0] != id) continue;
+    if (node.op->kind == OpKind::kKernel && !WidensIntegers(node)) break;
+    id = node.inputs[0];
   }
   const auto input = std::ranges::find(graph_.inputs, id, &GraphInput::value);
-  return input == graph_.inputs.end() ? nullptr : &*input;
+  if (input != graph_.inputs.end()) return &*input;
+  AddIndexCheck(graph_, indices, rule);
+  return nullptr;
 }
 
 void Recorder::RequireClasses(Value targets, int64_t classes) {
-  if (GraphInput* input = InputBehind(Id(targets)))
+  if (GraphInput* input = InputToCheck(Id(targets), {IndexRule::Kind::kClass, classes}))
     input->classes = std::min(input->classes.value_or(classes), classes);
 }
 
 void Recorder::RequireIndices(ValueId indices, int64_t size, bool from_end) {
-  GraphInput* input = InputBehind(indices);
+  using enum IndexRule::Kind;
+  GraphInput* input = InputToCheck(indices, {from_end ? kFromEitherEnd : kFromStart, size});
   if (input == nullptr) return;
   input->indexed = std::min(input->indexed.value_or(size), size);
   input->from_end = input->from_end && from_end;

@@ -61,7 +61,7 @@ class Recorder {
   // Whether a pattern of Freeze matches `name`, within the current scope. That pattern then need not match a
   // parameter, so ask only about a tensor that freezing keeps unchanged.
   bool Freezes(std::string_view name);
-  // If `targets` is an input, or a view of one, makes each step check it.
+  // Makes each step check the targets: before it starts if they are an input, and otherwise as it runs.
   void RequireClasses(Value targets, int64_t classes);
   // Likewise for indices into an axis of `size`, which with `from_end` may be negative.
   void RequireIndices(ValueId indices, int64_t size, bool from_end = true);
@@ -86,8 +86,8 @@ class Recorder {
   bool MatchFrozen(const std::string& full_name);
   absl::Status CheckFrozenMatch();
   void DeclareInput(const InputSpec& input, const Shape& shape);
-  // The input that `id` is, or is a view or a wider copy of, or null.
-  GraphInput* InputBehind(ValueId id);
+  // The input that `indices` are, or are a view or a wider copy of. If there is none, the graph checks them.
+  GraphInput* InputToCheck(ValueId indices, const IndexRule& rule);
   absl::Status GiveToEvaluator(ValueId unknown);
   void Locate(std::string scope, Caller caller);
   std::string FullName(std::string_view name) const;
@@ -106,6 +106,7 @@ class Recorder {
   std::map<std::string, int> draws_;  // For each scope.
   std::string location_;              // In place of callers' lines, if set.
   std::map<std::string, ValueId> inputs_;
+  std::set<ValueId> synthetic_;
   std::map<std::string, size_t> variables_;
   std::map<ValueId, std::string> scopes_;
 };

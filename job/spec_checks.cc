@@ -29,6 +29,11 @@ absl::Status CheckSettings(const JobSpec& spec) {
   for (const InputSpec& input : spec.inputs) {
     if (!names.insert(input.name).second) return Invalid("the input \"", input.name, "\" is declared twice");
   }
+  if (spec.losses.size() > 1) {
+    return Invalid(
+        "Minimize is called for \"", spec.losses[0], "\" and again for \"", spec.losses[1],
+        "\", but a job has one loss and one optimizer; add the losses in the model, or make two jobs");
+  }
   if (!spec.trains() && (spec.training.max_gradient_norm || !spec.training.frozen.empty())) {
     return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
   }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
+#include "job/index_checks.h"
 #include "job/nn/losses.h"
 
 namespace sluice {
@@ -53,8 +54,7 @@ absl::Status CheckRange(const Port& port, const Tensor& given, int64_t first_row
     };
     if (port.classes && value != kIgnoredTarget && (value < 0 || value >= *port.classes)) {
       return Invalid("the input \"", port.name, "\" has the class ", value, " in sample ", row(),
-                     " of the batch, but classes are 0 to ", *port.classes - 1, ", or ", kIgnoredTarget,
-                     " for none");
+                     " of the batch, but ", ClassesAllowed(*port.classes));
     }
     if (port.indexed && (value < (port.from_end ? -*port.indexed : 0) || value >= *port.indexed)) {
       return Invalid("the input \"", port.name, "\" has the index ", value, " in sample ", row(),
@@ -89,7 +89,10 @@ absl::Status CheckDeclared(const std::vector<InputSpec>& inputs, const Tensors& 
 absl::Status CheckOutputs(const std::vector<Port>& ports, const Tensors& tensors) {
   RETURN_IF_ERROR(CheckKnown("output", ports, tensors));
   for (const Port& port : ports) {
-    if (tensors.contains(port.name)) RETURN_IF_ERROR(CheckTensor("output", port.name, port.type, tensors));
+    if (!tensors.contains(port.name)) continue;
+    RETURN_IF_ERROR(CheckTensor("output", port.name, port.type, tensors));
+    if (tensors.at(port.name).read_only())
+      return Invalid("the output \"", port.name, "\" is given a read-only tensor, but must be written");
   }
   return absl::OkStatus();
 }

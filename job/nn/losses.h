@@ -16,7 +16,7 @@ struct CrossEntropyOptions {
 };
 
 // The mean over the targets that count, or 0 if there are none. Logits are [...,classes] and targets
-// are integers [...]. A step refuses an input that holds a target out of range.
+// are integers [...]. A target out of range is an error.
 Value CrossEntropy(Value logits, Value targets, const CrossEntropyOptions& options = {},
                    Caller caller = Caller::current());
 

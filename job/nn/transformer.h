@@ -11,8 +11,8 @@ namespace sluice::nn {
 struct EmbeddingOptions {
   Initializer weight_initializer = Initializer::Normal(0, 1);
 };
-// The rows of a weight [count, width] that the integer `ids` name, on a new last axis. A step whose input has
-// an id that is negative, or `count` or more, is refused.
+// The rows of a weight [count, width] that the integer `ids` name, on a new last axis. An id that is
+// negative, or `count` or more, is an error.
 Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
                 const EmbeddingOptions& options = {});
 

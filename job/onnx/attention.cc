@@ -34,13 +34,13 @@ struct Step {
 // Walks back from the probabilities. It adds nothing to the graph, whose nodes it points into.
 class Matcher {
  public:
-  explicit Matcher(const Graph& graph) : graph_(graph), evaluator_(graph) {}
+  explicit Matcher(const Call& call) : call_(call), graph_(call.graph()), evaluator_(graph_) {}
 
   const ops::AttentionOptions& options() const { return options_; }
 
   // The matmul whose result, scaled and perhaps masked, the probabilities are the softmax of.
   const Node* ProductBehind(ValueId probabilities) {
-    ValueId scores = SoftmaxInput(Uncast(probabilities));
+    ValueId scores = call_.SoftmaxInput(Uncast(probabilities));
     while (scores != kNoValue) {
       scores = Uncast(scores);
       if (const Node* product = Producer(scores, ops::kMatMul)) return product;
@@ -117,24 +117,6 @@ class Matcher {
     }
   }
 
-  // What `value` is the reduction of along the last axis.
-  ValueId Reduced(ValueId value, const OpDef& op) const {
-    const Node* node = Producer(value, op);
-    if (node == nullptr || node->attrs.Ints("axes") != Shape{graph_.type(value).rank() - 1}) return kNoValue;
-    return node->inputs[0];
-  }
-
-  // Undoes Call::Softmax.
-  ValueId SoftmaxInput(ValueId value) const {
-    const std::vector<Term> product = TermsOf(value, kMul);
-    const std::vector<Term> inverse = TermsOf(product[1].value, kDiv);
-    const std::vector<Term> shifted = TermsOf(TermsOf(product[0].value, kExp)[0].value, kSub);
-    const bool matches = inverse[0].value == kNoValue && inverse[0].number == 1 &&
-                         Reduced(inverse[1].value, ops::kReduceSum) == product[0].value &&
-                         Reduced(shifted[1].value, ops::kReduceMax) == shifted[0].value;
-    return matches ? shifted[0].value : kNoValue;
-  }
-
   std::optional<Tensor> ConstantOf(ValueId value) {
     if (value == kNoValue || !evaluator_.Unknowns(value).empty()) return std::nullopt;
     const absl::StatusOr<Tensor> tensor = evaluator_.Evaluate(value);
@@ -190,6 +172,7 @@ class Matcher {
     return true;
   }
 
+  const Call& call_;
   const Graph& graph_;
   Evaluator evaluator_;
   ops::AttentionOptions options_;
@@ -203,12 +186,13 @@ Shape WithHeads(Shape shape) {
 
 }  // namespace
 
-ValueId MatMulOrAttention(Graph& graph, ValueId a, ValueId b) {
+ValueId MatMulOrAttention(const Call& call, ValueId a, ValueId b) {
+  Graph& graph = call.graph();
   const Shape values = graph.shape(b);
   const auto rank = std::ssize(values);
   const auto plain = [&] { return ops::BroadcastMatMul(graph, a, b); };
   if (!graph.status().ok() || (rank != 3 && rank != 4)) return plain();
-  Matcher matcher(graph);
+  Matcher matcher(call);
   const Node* product = matcher.ProductBehind(a);
   if (product == nullptr || product->attrs.Int("transpose_a") != 0 || product->attrs.Int("transpose_b") != 0)
     return plain();

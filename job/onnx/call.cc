@@ -88,9 +88,11 @@ absl::StatusOr<bool> Call::Holds(ValueId condition) const {
 absl::Status Call::CheckIndices(size_t i, const Shape& sizes) const {
   if (dtype(i) != DType::kI64 && dtype(i) != DType::kI32)
     return Invalid("the indices are ", NameOf(dtype(i)), ", but must be i64 or i32");
-  if (!state_.from_constants.contains(input(i))) {
-    recorder().RequireIndices(input(i), std::ranges::max(sizes));
-  } else if (ElementCount(shape(i)) <= kMaxCheckedIndices) {
+  if (!state_.from_constants.contains(input(i)) || ElementCount(shape(i)) > kMaxCheckedIndices) {
+    const bool alike = std::ranges::count(sizes, sizes[0]) == std::ssize(sizes);
+    for (int64_t column = 0; column < (alike ? 1 : std::ssize(sizes)); ++column)
+      recorder().RequireIndices(alike ? input(i) : Part(input(i), rank(i) - 1, column, 1), sizes[column]);
+  } else {
     ASSIGN_OR_RETURN(const Tensor given, ValuesOf(state_, input(i), "the indices"));
     const Tensor wide = given.Cast(DType::kI64);
     size_t column = 0;
@@ -163,13 +165,33 @@ ValueId Call::IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis,
              [&](const Scalars& v) { return v[0] * sign; });
 }
 
-ValueId Call::Softmax(ValueId x, int64_t axis, bool logarithm) const {
+ValueId Call::Softmax(ValueId x, int64_t axis, SoftmaxForm form) const {
   using enum ScalarOp;
-  const ValueId shifted = ops::Map(graph(), kSub, {x, ops::DetachedMax(graph(), x, axis)});
+  const double lowest = Lowest(DType::kF32);
+  const ValueId shift = Map({ops::DetachedMax(graph(), x, axis)},
+                            [&](const Scalars& v) { return Select(v[0] == lowest, v[0].Like(0), v[0]); });
+  const ValueId shifted = ops::Map(graph(), kSub, {x, shift});
   const ValueId powers = ops::Map(graph(), kExp, {shifted});
   const ValueId total = ops::Reduce(graph(), ops::kReduceSum, powers, {axis});
-  if (logarithm) return ops::Map(graph(), kSub, {shifted, ops::Map(graph(), kLog, {total})});
-  return ops::Map(graph(), kMul, {powers, Map({total}, [](const Scalars& v) { return 1 / v[0]; })});
+  if (form == SoftmaxForm::kLogarithm)
+    return ops::Map(graph(), kSub, {shifted, ops::Map(graph(), kLog, {total})});
+  // Only a row of -inf has a total below 1. Its NaN is added last, so that none arises in the gradient of a
+  // model that replaces it, as PyTorch's exported attention does.
+  const ValueId inverse =
+      Map({total}, [](const Scalars& v) { return 1 / Select(v[0] == 0, v[0].Like(1), v[0]); });
+  ValueId result = ops::Map(graph(), kMul, {powers, inverse});
+  if (form == SoftmaxForm::kPlain) {
+    const ValueId undefined =
+        Map({total}, [](const Scalars& v) { return Select(v[0] == 0, v[0].Like(NAN), v[0].Like(0)); });
+    result = ops::Map(graph(), kAdd, {result, undefined});
+  }
+  if (axis == graph().type(x).rank() - 1) state_.softmax_inputs[result] = x;
+  return result;
+}
+
+ValueId Call::SoftmaxInput(ValueId value) const {
+  const auto found = state_.softmax_inputs.find(value);
+  return found == state_.softmax_inputs.end() ? kNoValue : found->second;
 }
 
 ValueId Call::Part(ValueId x, int64_t axis, int64_t start, int64_t count) const {

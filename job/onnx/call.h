@@ -31,8 +31,15 @@ struct ImportState {
   std::map<ValueId, Tensor> known;
   std::set<ValueId> from_constants;       // Values that no input or weight affects.
   std::map<ValueId, ValueIds> sequences;  // Each is known by a value that has no other use.
+  std::map<ValueId, ValueId> softmax_inputs;
 
   ValueId Constant(const Tensor& tensor);
+};
+
+enum class SoftmaxForm : uint8_t {
+  kPlain,
+  kLogarithm,
+  kZeroIfAllMasked,  // Where kPlain gives NaN.
 };
 
 class Call {
@@ -71,7 +78,7 @@ class Call {
   absl::StatusOr<Shape> Integers(size_t i, std::string_view what) const;
   absl::StatusOr<double> Number(size_t i, std::string_view what, double fallback) const;
   absl::StatusOr<bool> Holds(ValueId condition) const;
-  // Input i holds rows of one index for each of `sizes`. Checks constants now, and a model's input each step.
+  // Input i holds rows of one index for each of `sizes`. Checks constants now, and any others each step.
   absl::Status CheckIndices(size_t i, const Shape& sizes) const;
 
   // Counted from the front, among the axes of the first input.
@@ -98,7 +105,9 @@ class Call {
   ValueId Mean(ValueId x, const Shape& axes) const;
   // The least, or the greatest, of the `indices` at which x is `extreme` or NaN.
   ValueId IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis, bool last) const;
-  ValueId Softmax(ValueId x, int64_t axis, bool logarithm) const;
+  ValueId Softmax(ValueId x, int64_t axis, SoftmaxForm form) const;
+  // What `value` is the softmax of, along the last axis, or else kNoValue.
+  ValueId SoftmaxInput(ValueId value) const;
   // The `count` elements from `start` on, along one axis.
   ValueId Part(ValueId x, int64_t axis, int64_t start, int64_t count) const;
   // Joins tensors of one shape along a new axis.
@@ -130,6 +139,6 @@ Scalar Round(Scalar x);
 // The maximum's identity.
 double Lowest(DType dtype);
 // NumPy's matmul, as the attention op if `a` is a softmax that this op can make itself. In attention.cc.
-ValueId MatMulOrAttention(Graph& graph, ValueId a, ValueId b);
+ValueId MatMulOrAttention(const Call& call, ValueId a, ValueId b);
 
 }  // namespace sluice::onnx

@@ -5,9 +5,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "core/tensor_type.h"
 #include "job/onnx/operators.h"
 
@@ -16,12 +13,6 @@ namespace {
 
 using NodeList = std::vector<const FileNode*>;
 using NodesByName = std::map<std::string, NodeList>;
-
-// What stands before the last `separator`, or nothing.
-std::string Parent(const std::string& name, char separator) {
-  const size_t end = name.rfind(separator);
-  return end == std::string::npos ? "" : name.substr(0, end);
-}
 
 // Once for each operand.
 NodesByName FindReaders(const Network& network) {
@@ -64,55 +55,17 @@ Tensor Transposed(const Tensor& matrix) {
 }
 
 // Both exporters store the weight of a linear layer transposed, under a new name, if its input is no matrix.
-class LinearWeights {
- public:
-  explicit LinearWeights(const Network& network) : network_(network), readers_(FindReaders(network)) {
-    for (const FileNode& node : network.nodes) modules_[Parent(node.name, '/')].push_back(&node);
-  }
-
-  // PyTorch's name for the weight whose transpose this initialiser is, or "".
-  std::string NameOf(const std::string& name) const {
-    const auto readers = readers_.find(name);
-    const auto multiplies = [&](const FileNode* node) {
-      return node->type == "MatMul" && node->inputs[1] == name;
-    };
-    if (readers == readers_.end() || !std::ranges::all_of(readers->second, multiplies)) return "";
-    if (!network_.record.empty()) return Recorded(name, readers->second);
-    return name.starts_with("onnx::MatMul_") && readers->second.size() == 1 ? OfModule(*readers->second[0])
-                                                                            : "";
-  }
-
- private:
-  // A call that was given the weight itself, and multiplies by something made from it alone, is a linear one.
-  std::string Recorded(const std::string& name, const NodeList& readers) const {
-    const auto sources = network_.record.folded_from.find(name);
-    if (sources == network_.record.folded_from.end() || sources->second.size() != 1) return "";
-    const std::string& weight = sources->second[0];
-    const auto given = [&](const FileNode* node) { return WasGiven(network_.record, *node, weight); };
-    return std::ranges::all_of(readers, given) ? weight : "";
-  }
-
-  // The older exporter names a node after its modules. A linear one only multiplies, and perhaps adds its
-  // bias.
-  std::string OfModule(const FileNode& product) const {
-    const std::string path = Parent(product.name, '/');
-    const NodeList& nodes = modules_.at(path);
-    if (nodes.size() == 2 && nodes[1]->type == "Add" && nodes[1]->inputs[0].ends_with(".bias"))
-      return Parent(nodes[1]->inputs[0], '.') + ".weight";
-    if (path.empty() || nodes.size() > 1) return "";
-    // A numbered module repeats its parent's name: "/mlp/mlp.0/fc".
-    std::vector<std::string> parts;
-    for (const std::string_view part : absl::StrSplit(path, '/', absl::SkipEmpty())) {
-      if (!parts.empty() && part.starts_with(parts.back() + ".")) parts.pop_back();
-      parts.emplace_back(part);
-    }
-    return absl::StrJoin(parts, ".") + ".weight";
-  }
-
-  const Network& network_;
-  NodesByName readers_;
-  NodesByName modules_;
-};
+// Only the newer one records what it did: a call that was given the weight itself, and multiplies by
+// something made from it alone, is a linear one. Returns PyTorch's name for that weight, or "".
+std::string WeightTransposedTo(const std::string& name, const NodeList& readers, const ExportRecord& record) {
+  const auto sources = record.folded_from.find(name);
+  if (readers.empty() || sources == record.folded_from.end() || sources->second.size() != 1) return "";
+  const std::string& weight = sources->second[0];
+  const auto is_linear = [&](const FileNode* node) {
+    return node->type == "MatMul" && node->inputs[1] == name && WasGiven(record, *node, weight);
+  };
+  return std::ranges::all_of(readers, is_linear) ? weight : "";
+}
 
 std::pair<Shape, std::string_view> ShapeAndBytes(const Tensor& tensor) {
   return {tensor.shape(), {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())}};
@@ -123,27 +76,14 @@ struct Original {
   Tensor values;
 };
 
-// Without a record, nothing says whether equal weights were one that the exporter has split.
-void DropEqualOnes(const Network& network, std::map<std::string, Original>& originals) {
-  std::map<std::pair<Shape, std::string_view>, int> copies;
-  for (const auto& [name, tensor] : network.initializers)
-    ++copies[ShapeAndBytes(originals.contains(name) ? originals.at(name).values : tensor)];
-  std::vector<std::string> equal;
-  for (const auto& [name, original] : originals) {
-    if (copies.at(ShapeAndBytes(original.values)) > 1) equal.push_back(name);
-  }
-  for (const std::string& name : equal) originals.erase(name);
-}
-
-// Returns whether there were any.
-bool RestoreLinearWeights(Network& network, const std::function<bool(const std::string&)>& kept) {
-  const LinearWeights linear(network);
+void RestoreLinearWeights(Network& network, const std::function<bool(const std::string&)>& kept) {
+  NodesByName readers = FindReaders(network);
   std::map<std::string, Original> originals;
   for (const auto& [name, tensor] : network.initializers) {
     if (tensor.shape().size() != 2 || tensor.size() == 0 || kept(name)) continue;
-    if (std::string own = linear.NameOf(name); !own.empty()) originals[name] = {own, Transposed(tensor)};
+    if (std::string own = WeightTransposedTo(name, readers[name], network.record); !own.empty())
+      originals[name] = {own, Transposed(tensor)};
   }
-  if (network.record.empty()) DropEqualOnes(network, originals);
 
   std::vector<FileNode> transposes;
   for (const auto& [name, original] : originals) {
@@ -154,7 +94,6 @@ bool RestoreLinearWeights(Network& network, const std::function<bool(const std::
     FileNode& node = transposes.emplace_back(name, "Transpose", FindOperator("Transpose"));
     node.inputs = {original.name};
     node.outputs = {name};
-    if (network.record.empty()) continue;
     network.record.is_parameter[original.name] = true;
     node.source.arguments = {network.record.arguments.at(original.name)};
   }
@@ -167,7 +106,6 @@ bool RestoreLinearWeights(Network& network, const std::function<bool(const std::
     }
     network.nodes.push_back(std::move(node));
   }
-  return !transposes.empty();
 }
 
 bool ShowsTraining(const Network& network) {
@@ -194,7 +132,9 @@ bool IsGenerated(std::string_view name) {
 
 void RestoreWeights(Network& network, const std::function<bool(const std::string&)>& kept) {
   SeparateEqualWeights(network);
-  if (RestoreLinearWeights(network, kept) && network.record.empty() && !ShowsTraining(network)) {
+  RestoreLinearWeights(network, kept);
+  const auto is_folded = [](const auto& entry) { return entry.first.starts_with("onnx::"); };
+  if (std::ranges::any_of(network.initializers, is_folded) && !ShowsTraining(network)) {
     network.warnings.emplace_back(
         "the model seems to be exported with the defaults, which leave no trace of any dropout that it had");
   }

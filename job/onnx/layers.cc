@@ -22,7 +22,7 @@ absl::Status CheckBroadcasts(const Call& call, size_t i, const Shape& shape) {
   return Invalid("input ", i, " is ", ToString(own), ", which does not broadcast to ", ToString(shape));
 }
 
-Lowered MatMul(Call& call) { return ValueIds{MatMulOrAttention(call.graph(), call.input(0), call.input(1))}; }
+Lowered MatMul(Call& call) { return ValueIds{MatMulOrAttention(call, call.input(0), call.input(1))}; }
 
 Lowered Gemm(Call& call) {
   if (call.rank(0) != 2 || call.rank(1) != 2)
@@ -88,7 +88,7 @@ ValueId Attend(const Call& call, ValueId q, ValueId k, ValueId v) {
   if (call.HasInput(3)) mask(call.input(3));
   if (causal)
     mask(ops::Map(graph, kLessEqual, {ops::Iota(graph, {keys[2]}, 0), ops::Iota(graph, {queries[2], 1}, 0)}));
-  return MatMulOrAttention(graph, call.Softmax(scores, 3, false), v);
+  return MatMulOrAttention(call, call.Softmax(scores, 3, SoftmaxForm::kZeroIfAllMasked), v);
 }
 
 // The form that PyTorch exports from opset 23 on: with no cache, and one output.

@@ -21,11 +21,10 @@ OnnxModel::Meaning MeaningOf(const FileNode& node, const std::vector<OnnxModel::
   if (node.type == "Log") return first == kProbabilities ? kLogits : kUnknown;
   // An ensemble, or one model over several crops, averages its results.
   const bool averages =
-      IsOneOf(node, {"AveragePool", "Dropout", "GlobalAveragePool", "Mean", "ReduceMean"}) ||
-      (IsOneOf(node, {"Add", "Sum"}) && operands.size() == node.inputs.size()) ||
+      IsOneOf(node, {"AveragePool", "Dropout", "GlobalAveragePool", "Mean", "ReduceMean", "Sum"}) ||
       (IsOneOf(node, {"Div", "Mul"}) && operands.size() == 1);
-  const bool keeps = first == kLogits ? IsOneOf(node, {"Add", "BatchNormalization", "Gather", "Slice", "Sub"})
-                                      : node.type == "Clip";
+  const bool keeps = IsOneOf(node, {"Add", "Gather", "Slice"}) ||
+                     (first == kLogits ? IsOneOf(node, {"BatchNormalization", "Sub"}) : node.type == "Clip");
   return averages || keeps ? first : kUnknown;
 }
 

@@ -14,11 +14,12 @@ struct OnnxModel::Content {
 };
 
 absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path,
-                                          const std::vector<std::string>& also_trained) {
+                                          const std::vector<std::string>& also_trained,
+                                          const std::set<std::string>& saved) {
   auto content = std::make_shared<Content>();
   onnx::Network& network = content->network;
   ASSIGN_OR_RETURN(network, onnx::ReadNetwork(path));
-  RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained)));
+  RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained, saved)));
   content->parameters.assign(network.parameters.begin(), network.parameters.end());
   content->statistics.assign(network.statistics.begin(), network.statistics.end());
   onnx::FindMeanings(network);

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,8 +37,11 @@ class OnnxModel {
 
   // Reads the file and its external weights. The error lists every node that cannot run. Initialisers
   // that match a shell pattern of `also_trained` are parameters, whatever the file says or leaves open.
+  // `saved` names the tensors of a run that is to be served or resumed, which stay weights as they are
+  // stored.
   static absl::StatusOr<OnnxModel> Load(const std::string& path,
-                                        const std::vector<std::string>& also_trained = {});
+                                        const std::vector<std::string>& also_trained = {},
+                                        const std::set<std::string>& saved = {});
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;

@@ -91,7 +91,8 @@ inline DType ComputedType(DType stored) { return stored == DType::kF64 ? DType::
 absl::Status SortNodes(Network& network);
 
 // Decides which initialisers are parameters, statistics and buffers.
-absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained);
+absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained,
+                           const std::set<std::string>& saved);
 // Refuses to train what may not be the model that was exported. `frozen` has names of initialisers.
 absl::Status CheckTrainable(const Network& network, const std::set<std::string>& frozen);
 // Whether a BatchNormalization node is in training mode.

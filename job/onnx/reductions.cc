@@ -116,10 +116,10 @@ Lowered ArgExtreme(Call& call) {
   return ValueIds{DropAxes(call, index, {axis})};
 }
 
-template <bool kLogarithm>
+template <SoftmaxForm kForm>
 Lowered Softmax(Call& call) {
   ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
-  return ValueIds{call.Softmax(call.input(0), axis, kLogarithm)};
+  return ValueIds{call.Softmax(call.input(0), axis, kForm)};
 }
 
 Lowered CumSum(Call& call) {
@@ -141,7 +141,7 @@ std::vector<Operator> ReductionOperators() {
       {"CumSum", "xe", CumSum, "exclusive:i reverse:i"},
       {"GlobalAveragePool", "x", GlobalPool<Mean>},
       {"GlobalMaxPool", "x", GlobalPool<Max>},
-      {"LogSoftmax", "x", Softmax<true>, "axis:i", 1, kWidens},
+      {"LogSoftmax", "x", Softmax<SoftmaxForm::kLogarithm>, "axis:i", 1, kWidens},
       {"ReduceL1", "x|e", Reduce<L1>, kReduce},
       {"ReduceL2", "x|e", Reduce<L2>, kReduce},
       {"ReduceMax", "x|e", Reduce<Max>, kReduce},
@@ -150,7 +150,7 @@ std::vector<Operator> ReductionOperators() {
       {"ReduceProd", "x|e", Reduce<Product>, kReduce},
       {"ReduceSum", "x|e", Reduce<Sum>, kReduce},
       {"ReduceSumSquare", "x|e", Reduce<SumSquare>, kReduce},
-      {"Softmax", "x", Softmax<false>, "axis:i", 1, kWidens},
+      {"Softmax", "x", Softmax<SoftmaxForm::kPlain>, "axis:i", 1, kWidens},
   };
 }
 

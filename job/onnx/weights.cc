@@ -160,14 +160,16 @@ bool Matches(const std::string& pattern, const std::string& name) {
 
 }  // namespace
 
-absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained) {
+absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained,
+                           const Names& saved) {
   // Whoever writes "*" has not seen what an exporter made, and does not vouch for that.
   const auto vouched_for = [&](const std::string& name) {
     return std::ranges::any_of(also_trained, [&](const std::string& pattern) {
       return !pattern.starts_with('*') && Matches(pattern, name);
     });
   };
-  if (network.from_pytorch) RestoreWeights(network, vouched_for);
+  const auto kept = [&](const std::string& name) { return saved.contains(name) || vouched_for(name); };
+  if (network.from_pytorch) RestoreWeights(network, kept);
   Uses uses;
   for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
   FindUses(network, network.nodes, uses);
@@ -182,6 +184,7 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
     }
     const bool reached = uses.differentiated.contains(name) || uses.bounds.contains(name);
     bool trained = may_change && reached && tensor.size() > 0 && judge.IsParameter(name, tensor);
+    trained |= may_change && saved.contains(name) && LooksLikeParameter(name, tensor, uses);
     const auto matches = [&](const std::string& pattern) { return Matches(pattern, name); };
     if (may_change && std::ranges::any_of(also_trained, matches)) {
       trained = true;
@@ -194,6 +197,11 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
     } else if (!IsGenerated(name)) {
       network.buffers[name] = tensor;
     }
+  }
+  if (!saved.empty()) {
+    // A run goes on as the model that it began as.
+    network.lost.clear();
+    network.folded.clear();
   }
   if (unmatched.empty()) return absl::OkStatus();
   return Invalid("the pattern \"", *unmatched.begin(),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@ struct JobOptions {
   std::vector<std::string> overrides;  // KEY=VALUE
   std::vector<std::string> disabled_passes;
   std::optional<std::string> dump_folder;
+  std::set<std::string> resumed;  // The tensors of the checkpoint that the run goes on from.
 };
 
 // Checks the file, but not the files that it names, and returns its `launch.nproc_per_node`.

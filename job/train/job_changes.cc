@@ -30,6 +30,7 @@ constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
                                                "data.image.skip_unreadable",
                                                "data.train.contents",
                                                "data.train.modified",
+                                               "data.train.tokens.format",
                                                "data.train.values",
                                                "epochs",
                                                "label_smoothing",
@@ -190,10 +191,9 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, con
 absl::Status CheckSameSamples(const JobSetup& setup, const Notes& now, const Notes& earlier,
                               const std::string& path) {
   for (const auto& [key, then, value] : Differences(earlier, now)) {
-    if (!earlier.contains(key) || !now.contains(key) ||
-        (key != absl::StrCat("data.train.", kContents) && key != absl::StrCat("data.train.", kModified))) {
+    // Not the file's time, since a job may copy its data to the node at each start.
+    if (!earlier.contains(key) || !now.contains(key) || key != absl::StrCat("data.train.", kContents))
       continue;
-    }
     return setup.file().places.Blame(
         "data.train", Invalid("the samples have changed since ", path,
                               " was saved; to go on with them as they are now, start the run with --resume"));

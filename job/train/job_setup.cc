@@ -89,7 +89,7 @@ absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
 absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
   ASSIGN_OR_RETURN(JobFile read, JobFile::Read(options.path, options.overrides));
   auto file = std::make_unique<JobFile>(std::move(read));
-  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(*file));
+  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(*file, JobFile::Use::kTraining, options.resumed));
   RETURN_IF_ERROR(model.CheckTakesSamples());
   ASSIGN_OR_RETURN(Dataset train, Dataset::Open(*file, model, Mode::kTrain));
   JobSetup setup(options, std::move(file), std::move(model), std::move(train));

@@ -9,6 +9,7 @@
 #include "core/graph.h"
 #include "core/ops/ops.h"
 #include "core/signatures.h"
+#include "core/status.h"
 #include "job/recorder.h"
 
 namespace sluice {
@@ -25,7 +26,10 @@ absl::StatusOr<Graph> Record(const JobSpec& spec, const RowPieces& pieces, int64
     Shape& shape = example.shapes[input.name] = input.shape;
     if (pieces.cut.contains(input.name)) shape[0] = rows;
   }
-  return Recorder::Record(spec, example);
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(spec, example));
+  // The verdict on the indices covers all rows, but each piece has its own.
+  if (!graph.index_rules.empty()) graph.outputs.pop_back();
+  return graph;
 }
 
 // The most that values which follow from the inputs take at one time.

@@ -104,6 +104,11 @@ absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folde
   ASSIGN_OR_RETURN(const std::vector<std::string> all, StateOf(cluster).peers->AllGather(own));
   for (const std::string_view key : absl::StrSplit(all[0], '\n', absl::SkipEmpty()))
     options.overrides.emplace_back(key);
+  // Restore reports any fault in the checkpoint.
+  const auto newest = CheckpointWeights::Find(folder.checkpoints_path());
+  if (newest.ok() && newest->has_value()) {
+    for (const auto& [name, shape] : (*newest)->shapes) options.resumed.insert(name);
+  }
   return JobSetup::Load(options, cluster);
 }
 
@@ -192,6 +197,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   if (restarted) launches.insert(earlier.begin(), earlier.end());
   const bool overwrite = flags.overwrite && !restarted;
   ASSIGN_OR_RETURN(const bool resume, LeaderSays(cluster, flags.resume || restarted));
+  ASSIGN_OR_RETURN(const bool asked, LeaderSays(cluster, flags.resume));
   ASSIGN_OR_RETURN(const JobSetup setup,
                    resume ? LoadToResume(options, folder, cluster) : JobSetup::Load(options, cluster));
   RETURN_IF_ERROR(
@@ -204,7 +210,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   ASSIGN_OR_RETURN(run.trace, LeaderSays(cluster, flags.trace));
   ASSIGN_OR_RETURN(Program program,
                    setup.Compile(setup.Builder(/*with_evaluation=*/true).Trace(run.trace), cluster));
-  if (resume) RETURN_IF_ERROR(cluster.Agree(Restore(run, program, /*asked=*/!restarted)));
+  if (resume) RETURN_IF_ERROR(cluster.Agree(Restore(run, program, asked)));
   if (resume && run.checkpoint.empty()) {
     ASSIGN_OR_RETURN(const bool finished, HasFinished(run));
     Say(cluster,
@@ -219,7 +225,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   // Only now, so that a job that is refused leaves nothing.
   if (setup.saves_checkpoints()) RETURN_IF_ERROR(folder.CheckShared(cluster));
   config::Job filled = setup.file().job;
-  filled.mutable_launch()->set_nproc_per_node(cluster.size());
+  filled.mutable_launch()->set_nproc_per_node(StateOf(cluster).local_size);
   RETURN_IF_ERROR(OnLeader(cluster, [&] {
     if (overwrite) RETURN_IF_ERROR(folder.Clear());
     const bool evaluates_again =

@@ -115,15 +115,27 @@ absl::StatusOr<std::optional<CheckpointWeights>> CheckpointWeights::Find(const s
   return weights;
 }
 
-absl::StatusOr<Tensors> MapWeights(const std::string& path) {
-  if (IsCheckpoint(path)) return checkpoint::WeightsIn(path);
-  ASSIGN_OR_RETURN(const std::vector<SafetensorsFile> files, OpenSafetensors(path));
-  Tensors weights;
-  for (const SafetensorsFile& file : files) {
+absl::StatusOr<MappedWeights> MappedWeights::Open(const std::string& path) {
+  MappedWeights weights;
+  if (IsCheckpoint(path)) {
+    ASSIGN_OR_RETURN(weights.tensors, checkpoint::WeightsIn(path));
+    return weights;
+  }
+  ASSIGN_OR_RETURN(weights.files, OpenSafetensors(path));
+  for (const SafetensorsFile& file : weights.files) {
     ASSIGN_OR_RETURN(Tensors mapped, file.Map());
-    weights.merge(mapped);
+    weights.tensors.merge(mapped);
   }
   return weights;
+}
+
+absl::Status MappedWeights::CheckUnchanged() const {
+  for (const SafetensorsFile& stored : files) {
+    ASSIGN_OR_RETURN(const FileStamp now, stored.file->Stamp());
+    if (now.modified != stored.file->stamp().modified)
+      return Invalid(stored.file->path(), " changed while it was read; run the command again");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace sluice

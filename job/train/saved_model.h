@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "job/files/safetensors_file.h"
@@ -31,6 +32,13 @@ struct CheckpointWeights {
 
 // Of a checkpoint, a safetensors file or a shard index. They are mapped, so a rank that takes only its parts
 // needs no room for the rest.
-absl::StatusOr<Tensors> MapWeights(const std::string& path);
+struct MappedWeights {
+  static absl::StatusOr<MappedWeights> Open(const std::string& path);
+  // For after the tensors have been copied. A checkpoint's files are never written again.
+  absl::Status CheckUnchanged() const;
+
+  Tensors tensors;
+  std::vector<SafetensorsFile> files;
+};
 
 }  // namespace sluice

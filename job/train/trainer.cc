@@ -111,7 +111,8 @@ class Trainer {
   absl::StatusOr<bool> PassGate() {
     const bool by_clock = setup_.saves_checkpoints() && !setup_.file().job.checkpoint().has_every();
     if (leads_ && by_clock && clock_.seconds() >= next_save_seconds_) {
-      next_save_seconds_ = HUGE_VAL;  // Until this one is done.
+      // Sooner if this one is published. If it is dropped, the next learns of that.
+      PlanNextSave(/*save_seconds=*/HUGE_VAL);
       interruption_.RequestPause();
     }
     Interruption::Verdict verdict{};

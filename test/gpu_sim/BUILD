@@ -157,7 +157,7 @@ engine_test(
         "tests/nccl_test.cc",
         "tests/sampling_test.cc",
     ],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         ":simulation",
         "//comm",

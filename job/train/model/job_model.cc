@@ -110,22 +110,25 @@ std::string DescribeRenaming(const std::vector<std::string>& before, const std::
 
 }  // namespace
 
-absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use) {
+absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use, std::set<std::string> saved) {
   JobModel model(file);
-  if (file.job.model().has_onnx()) {
-    const config::Onnx& keys = file.job.model().onnx();
-    const absl::StatusOr<OnnxModel> onnx =
-        OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()});
-    ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
-    const bool has_length = file.job.length_case() != config::Job::LENGTH_NOT_SET;
-    if (has_length && file.job.steps() == 0 && file.job.epochs() == 0)
-      model.onnx_ = onnx->WithoutTrainingChecks();
-  }
   if (file.job.model().has_weights()) {
     model.pretrained_ = Pretrained::Open(file.job.model());
     if (model.pretrained_.ok()) *file.job.mutable_model() = model.pretrained_->model;
     if (use == JobFile::Use::kInference)
       RETURN_IF_ERROR(file.places.Blame("model.weights", model.pretrained_.status()));
+  }
+  if (file.job.model().has_onnx()) {
+    const bool has_length = file.job.length_case() != config::Job::LENGTH_NOT_SET;
+    const bool only_evaluates = has_length && file.job.steps() == 0 && file.job.epochs() == 0;
+    if (model.pretrained() != nullptr && (only_evaluates || use == JobFile::Use::kInference)) {
+      for (const auto& [name, shape] : model.pretrained()->shapes) saved.insert(name);
+    }
+    const config::Onnx& keys = file.job.model().onnx();
+    const absl::StatusOr<OnnxModel> onnx =
+        OnnxModel::Load(keys.path(), {keys.train().begin(), keys.train().end()}, saved);
+    ASSIGN_OR_RETURN(model.onnx_, file.is_bare_model ? onnx : file.places.Blame("model.onnx", onnx));
+    if (only_evaluates) model.onnx_ = onnx->WithoutTrainingChecks();
   }
   RETURN_IF_ERROR(model.SettleClasses(*file.job.mutable_model(), use));
   const Pretrained* weights = model.pretrained();
@@ -258,10 +261,7 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   if (options.dump_folder) builder.DumpPasses(*options.dump_folder);
 }
 
-// Under the model's own names.
-absl::StatusOr<Tensors> JobModel::ReadWeights() const {
-  RETURN_IF_ERROR(pretrained_.status());
-  ASSIGN_OR_RETURN(Tensors weights, MapWeights(pretrained_->path));
+absl::StatusOr<Tensors> JobModel::UnderOwnNames(Tensors weights) const {
   if (onnx_) return WithoutBuffers(onnx_->buffers(), std::move(weights));
   const config::Model& model = file_->job.model();
   if (model.has_gpt2()) naming_ = Gpt2NamingOf(weights);
@@ -273,12 +273,15 @@ absl::StatusOr<Tensors> JobModel::ReadWeights() const {
 absl::Status JobModel::GiveWeights(const Cluster& cluster,
                                    const std::function<absl::Status(Tensors)>& set) const {
   if (!file_->job.model().has_weights()) return absl::OkStatus();
-  absl::StatusOr<Tensors> weights = ReadWeights();
+  const absl::StatusOr<MappedWeights> mapped =
+      pretrained_.ok() ? MappedWeights::Open(pretrained_->path) : pretrained_.status();
+  absl::StatusOr<Tensors> weights = mapped.ok() ? UnderOwnNames(mapped->tensors) : mapped.status();
   absl::Status status = cluster.Agree(weights.status());
   if (status.ok() && cluster.rank() == 0 && pretrained_->stands_in)
     Notice(
         absl::StrCat("the newest weights in model.weights are those of the checkpoint ", pretrained_->path));
   if (status.ok()) status = cluster.Agree(Annotate(pretrained_->path, set(*std::move(weights))));
+  if (status.ok()) status = cluster.Agree(mapped->CheckUnchanged());
   return file_->places.Blame("model.weights", status);
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,7 +28,8 @@ class JobModel {
  public:
   // `file` must outlive the model. It gets the keys that it leaves to the training folder and the weights:
   // the number of classes, a transformer's heads and epsilon, and the mean and deviation of photographs.
-  static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining);
+  static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining,
+                                       std::set<std::string> saved = {});
 
   const std::optional<OnnxModel>& onnx() const { return onnx_; }
   std::string key() const;  // "model.resnet"
@@ -84,7 +86,7 @@ class JobModel {
 
   absl::Status SettleClasses(config::Model& model, JobFile::Use use);
   std::optional<int64_t> StoredHeadSize() const;
-  absl::StatusOr<Tensors> ReadWeights() const;
+  absl::StatusOr<Tensors> UnderOwnNames(Tensors weights) const;
   absl::Status GiveWeights(const Cluster& cluster, const std::function<absl::Status(Tensors)>& set) const;
 
   const JobFile* file_;

@@ -24,7 +24,7 @@ struct Pretrained {
   std::string DescribeOtherEvaluation(const image::Recipe& recipe) const;
 
   config::Model model;     // The job's, with the keys that it leaves to the weights.
-  std::string path;        // For MapWeights.
+  std::string path;        // For MappedWeights.
   bool stands_in = false;  // It is a checkpoint, for a folder whose run has not finished.
   std::map<std::string, Shape> shapes;
   std::vector<std::string> class_names;

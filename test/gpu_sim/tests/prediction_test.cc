@@ -62,5 +62,23 @@ TEST(SimulatedPrediction, ConcurrentCallsMatchTheCpuBeforeAndAfterNewWeights) {
   }
 }
 
+TEST(SimulatedPrediction, ReportsAComputedIndexThatIsOutOfRange) {
+  Simulation simulation({});
+  {
+    const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+      return {{"y", Gather(scope.Constant(Tensor::Of<float>({3}, {5, 6, 7})), in["i"] + 1, 0)}};
+    };
+    const Predictor gpu = JobBuilder(model)
+                              .Input("i", {1, 2}, DType::kI64)
+                              .Device(DeviceKind::kCuda)
+                              .CompilePredictor()
+                              .value();
+    const auto run = [&](int64_t i) { return gpu.Run({{"i", Tensor::Of<int64_t>({1, 2}, {0, i})}}); };
+    EXPECT_TRUE(run(-5).status().message().ends_with("the index -4 is out of range for an axis of size 3"));
+    EXPECT_EQ(run(1).value().at("y").At(1), 7);
+  }
+  ExpectNoFaults(simulation);
+}
+
 }  // namespace
 }  // namespace sluice::gpu_sim

@@ -13,11 +13,11 @@ Outputs Classifier(const Scope& scope, const Inputs& in) {
           {"positive", Less(0, logits)}};
 }
 
-JobBuilder ClassifierJob(int64_t batch) {
+JobBuilder ClassifierJob(int64_t batch, double momentum = 0.9) {
   return CpuJob(Classifier)
       .Input("x", {batch, 5})
       .Input("y", {batch}, DType::kI64)
-      .Minimize("loss", Sgd{.lr = 0.5, .momentum = 0.9});
+      .Minimize("loss", Sgd{.lr = 0.5, .momentum = momentum});
 }
 
 Tensors Batch(int64_t size) { return {{"x", Noise("x", {size, 5})}, {"y", Labels("y", size)}}; }
@@ -194,10 +194,7 @@ TEST(DataParallel, RanksWithDifferentJobsAllRefuse) {
   OnRanks(2, [](const Cluster& cluster) {
     EXPECT_TRUE(Refused(ClassifierJob(4).Seed(cluster.rank()).Compile(cluster).status(),
                         {"seed 0", "rank 1 has the seed 1"}));
-    EXPECT_TRUE(Refused(ClassifierJob(4)
-                            .Minimize("loss", Sgd{.momentum = 0.5 + 0.1 * cluster.rank()})
-                            .Compile(cluster)
-                            .status(),
+    EXPECT_TRUE(Refused(ClassifierJob(4, 0.5 + 0.1 * cluster.rank()).Compile(cluster).status(),
                         {"model and optimizer"}));
     EXPECT_TRUE(
         Refused(ClassifierJob(4).Threads(1 - cluster.rank()).Compile(cluster).status(), {"threads is 0"}));

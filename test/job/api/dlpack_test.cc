@@ -97,5 +97,23 @@ TEST(DLPack, WhatWouldNeedACopyIsRefusedAndFreed) {
   EXPECT_TRUE(Refused(FromDLPack(static_cast<DLManagedTensor*>(nullptr)).status(), {"null"}));
 }
 
+TEST(DLPack, AReadOnlyTensorIsNeverWritten) {
+  const Tensor original = Tensor::Of<float>({1}, {3});
+  DLManagedTensorVersioned* given = ToDLPack(original);
+  given->flags = DLPACK_FLAG_BITMASK_READ_ONLY;
+  const Tensor tensor = Must(FromDLPack(given));
+
+  const Model negate = [](const Scope& /*scope*/, const Inputs& in) -> Outputs { return {{"y", -in["x"]}}; };
+  const Predictor predictor = Must(CpuJob(negate).Input("x", {1}).CompilePredictor());
+  EXPECT_EQ(Must(predictor.Run({{"x", tensor}})).at("y").At(0), -3);
+  EXPECT_TRUE(Refused(predictor.Run({{"x", original}}, {{"y", tensor}}), {"\"y\"", "read-only"}));
+  EXPECT_EQ(original.At(0), 3);
+
+  EXPECT_TRUE(Must(FromDLPack(ToDLPack(tensor))).read_only());
+  const Tensor unversioned = Must(FromDLPack(ToUnversionedDLPack(tensor)));
+  EXPECT_NE(unversioned.data(), original.data());
+  EXPECT_EQ(unversioned.At(0), 3);
+}
+
 }  // namespace
 }  // namespace sluice::test

@@ -10,7 +10,8 @@ Outputs Line(const Scope& scope, const Inputs& in) {
   return {{"y", y}, {"loss", Mean(y * y)}};
 }
 
-JobBuilder LineJob() { return CpuJob(Line).Input("x", {8, 3}).Minimize("loss", Sgd{.lr = 0.1}); }
+JobBuilder UntrainedLine() { return CpuJob(Line).Input("x", {8, 3}); }
+JobBuilder LineJob() { return UntrainedLine().Minimize("loss", Sgd{.lr = 0.1}); }
 
 Tensors LineWeights(const std::string& prefix = "") {
   return {{prefix + "fc.weight", Tensor::Of<float>({2, 3}, {1, 0, 0, 0, 2, 0})},
@@ -80,11 +81,12 @@ TEST(Compile, RefusesWrongModels) {
 
 TEST(Compile, RefusesWrongSettings) {
   const auto status = [](const JobBuilder& job) { return job.Compile().status(); };
-  EXPECT_TRUE(Refused(status(LineJob().Minimize("los", Sgd{})), {"\"los\"", "loss, y"}));
-  EXPECT_TRUE(Refused(status(LineJob().Minimize("loss", Sgd{.lr = -1})), {"lr is -1"}));
-  EXPECT_TRUE(Refused(status(LineJob().Minimize("loss", Sgd{.nesterov = true})), {"momentum"}));
-  EXPECT_TRUE(Refused(status(LineJob().Minimize("loss", AdamW{.beta2 = 1})), {"beta2 is 1"}));
-  EXPECT_TRUE(Refused(status(LineJob().Minimize("loss", Sgd{}, CosineSchedule{})), {"total_steps is 0"}));
+  EXPECT_TRUE(Refused(status(UntrainedLine().Minimize("los", Sgd{})), {"\"los\"", "loss, y"}));
+  EXPECT_TRUE(Refused(status(UntrainedLine().Minimize("loss", Sgd{.lr = -1})), {"lr is -1"}));
+  EXPECT_TRUE(Refused(status(UntrainedLine().Minimize("loss", Sgd{.nesterov = true})), {"momentum"}));
+  EXPECT_TRUE(Refused(status(UntrainedLine().Minimize("loss", AdamW{.beta2 = 1})), {"beta2 is 1"}));
+  EXPECT_TRUE(
+      Refused(status(UntrainedLine().Minimize("loss", Sgd{}, CosineSchedule{})), {"total_steps is 0"}));
   EXPECT_TRUE(Refused(status(LineJob().ClipGradients(0)), {"norm"}));
   EXPECT_TRUE(Refused(status(LineJob().Freeze("fc")), {"\"fc\" matches no parameter", "fc.weight"}));
   EXPECT_TRUE(Refused(status(LineJob().Freeze("*")), {"nothing to train"}));
@@ -201,7 +203,7 @@ TEST(Program, SquaredReluKeepsNan) {
 
 TEST(Program, FollowsTheSchedule) {
   Program program =
-      Must(LineJob()
+      Must(UntrainedLine()
                .Minimize("loss", Sgd{.lr = 0.1}, CosineSchedule{.total_steps = 100, .warmup_steps = 10})
                .Compile());
   std::vector<double> rates(103);
@@ -290,6 +292,17 @@ TEST(Plan, CountsWhatAResNetRuns) {
   EXPECT_GT(Must(JobBuilder(job).DisablePass("buckets").Plan(8)).collectives, 161);
   EXPECT_GT(Must(JobBuilder(job).DisablePass("memory").Plan(8)).arena_bytes, 2 * plan.arena_bytes);
   EXPECT_EQ(Must(job.Device(DeviceKind::kCuda).Plan(8)).actors, plan.actors + 2) << "copies in and out";
+}
+
+TEST(Minimize, IsRefusedASecondTime) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"critic", Sum(nn::Linear(scope / "d", in["x"], 1))},
+            {"maker", Sum(nn::Linear(scope / "g", in["x"], 1))}};
+  };
+  const JobBuilder job =
+      CpuJob(model).Input("x", {2, 2}).Minimize("critic", Sgd{}).Minimize("maker", AdamW{});
+  EXPECT_TRUE(Refused(job.Compile().status(), {"Minimize", "\"critic\"", "\"maker\""}));
+  EXPECT_TRUE(Refused(job.Plan().status(), {"Minimize"}));
 }
 
 }  // namespace

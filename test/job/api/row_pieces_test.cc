@@ -20,6 +20,8 @@ TEST(RowPieces, OnlyIndependentRowsAreCut) {
   };
   EXPECT_TRUE(cuts([](const Scope&, Value x) { return Softmax(x, 1); }));
   EXPECT_FALSE(cuts([](const Scope&, Value x) { return Softmax(x, 0); }));
+  EXPECT_TRUE(cuts([](const Scope& scope, Value x) { return nn::Embedding(scope, x + 1, 10, 4); }, {1000, 8},
+                   DType::kI64));
   EXPECT_FALSE(cuts([](const Scope&, Value x) { return x / static_cast<double>(x.dim(0)); }));
   EXPECT_FALSE(cuts([](const Scope&, Value x) { return Reshape(Transpose(x, {1, 0}), x.shape()); }));
   EXPECT_FALSE(cuts([](const Scope&, Value x) { return MatMul(MatMul(x, Transpose(x, {1, 0})), x); }));

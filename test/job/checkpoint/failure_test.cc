@@ -93,7 +93,7 @@ void Flip(const std::string& path, size_t position) {
 }
 
 TEST_F(Saving, ASaveThatFailsOrIsKilledAtAnyStageLeavesAWholeCheckpoint) {
-  example_.job.Minimize("loss", Sgd{.lr = 0.1});  // Fewer tensors, so fewer writes.
+  example_ = MlpExample(5, 0, Sgd{.lr = 0.1});  // Fewer tensors, so fewer writes.
   program_ = Compiled(example_);
   const absl::Status ok;
   // To 1 is the same step again.

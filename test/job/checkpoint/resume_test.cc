@@ -64,8 +64,8 @@ TEST_F(Resume, SevenStepsAndThirteenGiveTheBitsOfTwenty) {
 }
 
 TEST_F(Resume, TheScheduleGoesOn) {
-  Example example = MlpExample();
-  example.job.Minimize("loss", Sgd{.lr = 0.1}, CosineSchedule{.total_steps = 100, .warmup_steps = 10});
+  const Example example =
+      MlpExample(5, 0, Sgd{.lr = 0.1}, CosineSchedule{.total_steps = 100, .warmup_steps = 10});
   SaveAfter(30, example);
   Program program = Compiled(example);
   EXPECT_EQ(Restored(program).step, 30);
@@ -156,8 +156,7 @@ TEST_F(Resume, AJobThatDoesNotFitIsRefusedWithTheDifference) {
   };
   refused(MlpExample(7), {"saved/step-2", "fc1.weight was saved as f32[5,3] but is now f32[7,3]"});
   refused(ConvExample(), {"only in the job: bn.bias", "4 only in the checkpoint: fc1.bias"});
-  Example other = MlpExample();
-  other.job.Minimize("loss", Sgd{.momentum = 0.9});
+  Example other = MlpExample(5, 0, Sgd{.momentum = 0.9});
   refused(other, {"optimizer, which keeps momentum", "has exp_avg and exp_avg_sq"});
   other = MlpExample();
   other.job.Freeze("fc1.*");
@@ -189,9 +188,8 @@ TEST_F(Resume, ThePrecisionMayChange) {
 
 TEST_F(Resume, DropoutThatIsAddedDrawsThatStepsMasks) {
   // With no learning, both runs have the same weights at every step.
-  Example without = MlpExample();
-  Example with = MlpExample(5, 0.5);
-  for (Example* example : {&without, &with}) example->job.Minimize("loss", Sgd{.lr = 0});
+  const Example without = MlpExample(5, 0, Sgd{.lr = 0});
+  const Example with = MlpExample(5, 0.5, Sgd{.lr = 0});
   SaveAfter(4, without);
   Program undisturbed = Compiled(with);
   Steps(undisturbed, with, 0, 4);

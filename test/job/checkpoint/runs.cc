@@ -4,13 +4,13 @@
 
 namespace sluice::test {
 
-Example MlpExample(int64_t width, double dropout) {
+Example MlpExample(int64_t width, double dropout, const Optimizer& optimizer, const Schedule& schedule) {
   JobBuilder job = CpuJob([=](const Scope& scope, const Inputs& in) -> Outputs {
     const Value hidden = nn::Dropout(scope, Tanh(nn::Linear(scope / "fc1", in["x"], width)), dropout);
     return {{"loss", CrossEntropy(nn::Linear(scope / "fc2", hidden, 10), in["y"])}};
   });
   job.Input("x", {6, 3}).Input("y", {6}, DType::kI64).Timeout(60);
-  return {job.Minimize("loss", AdamW{.lr = 0.05}), {{"x", Noise("x", {6, 3})}, {"y", Labels("y", 6)}}};
+  return {job.Minimize("loss", optimizer, schedule), {{"x", Noise("x", {6, 3})}, {"y", Labels("y", 6)}}};
 }
 
 Tensors Steps(Program& program, const Example& example, int from, int to) {

@@ -8,8 +8,9 @@ namespace sluice::test {
 
 using Names = std::vector<std::string>;
 
-// Two linear layers under AdamW.
-Example MlpExample(int64_t width = 5, double dropout = 0);
+// Two linear layers.
+Example MlpExample(int64_t width = 5, double dropout = 0, const Optimizer& optimizer = AdamW{.lr = 0.05},
+                   const Schedule& schedule = ConstantSchedule{});
 
 // "loss N" for the steps after `from`, up to `to`. Each step has other targets.
 Tensors Steps(Program& program, const Example& example, int from, int to);

@@ -19,7 +19,7 @@ engine_test(
         "//:manual",
         "//examples:jobs",
     ],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         ":scratch",
         "//job/data",

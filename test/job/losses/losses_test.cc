@@ -14,18 +14,14 @@ Tensor Targets(const std::vector<int64_t>& targets) { return Tensor::Of({std::ss
 // The parameter is the number of ranks that share the classes.
 class SharedClasses : public testing::TestWithParam<int> {
  protected:
-  // One step with the logits as the weights, so that it leaves them less their gradient. The targets are
-  // computed, and so may be out of range.
+  // One step with the logits as the weights, so that it leaves them less their gradient.
   static void Step(const Tensor& logits, const Tensor& targets, DType dtype,
                    const std::function<void(double loss, double correct, const Tensor& moved)>& check) {
     const Model model = [&](const Scope& scope, const Inputs& in) -> Outputs {
       const Value moved = scope.Parameter("moved", logits.shape(), {});
       const Value all = Split(Cast(in["x"] + moved, dtype), 1);
-      const Value y = in["y"] - 1000;
-      return {{"loss", CrossEntropy(all, y)}, {"correct", CountCorrect(all, y)}};
+      return {{"loss", CrossEntropy(all, in["y"])}, {"correct", CountCorrect(all, in["y"])}};
     };
-    std::vector<int64_t> raised;
-    for (const int64_t target : targets.values<int64_t>()) raised.push_back(target + 1000);
     OnRanks(GetParam(), [&](const Cluster& cluster) {
       Program program = Must(CpuJob(model)
                                  .Input("x", logits.shape())
@@ -33,7 +29,7 @@ class SharedClasses : public testing::TestWithParam<int> {
                                  .Minimize("loss", Sgd{.lr = 1})
                                  .Parallelize({.tensor = GetParam()})
                                  .Compile(cluster));
-      const Results results = Must(program.Step({{"x", logits}, {"y", Targets(raised)}}));
+      const Results results = Must(program.Step({{"x", logits}, {"y", targets}}));
       check(Must(results.Number("loss")), Must(results.Number("correct")),
             Must(program.Weights()).at("moved"));
     });
@@ -74,10 +70,20 @@ TEST_P(SharedClasses, MayBeFewerThanTheRanks) {
        });
 }
 
-TEST_P(SharedClasses, GiveNanForATargetThatIsNoneOfThem) {
+TEST_P(SharedClasses, RefuseATargetThatIsNoneOfThem) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", CrossEntropy(Split(nn::Linear(scope, in["x"], 5), 1), in["y"] - 1000)}};
+  };
+  const JobBuilder job =
+      CpuJob(model).Input("x", {2, 5}).Input("y", {2}, DType::kI64).Parallelize({.tensor = GetParam()});
   for (const int64_t target : {-1, 5}) {
-    Step(Noise("x", {2, 5}), Targets({0, target}), DType::kF32,
-         [](double loss, double /*correct*/, const Tensor& /*moved*/) { EXPECT_TRUE(std::isnan(loss)); });
+    OnRanks(GetParam(), [&](const Cluster& cluster) {
+      Program program = Must(job.Compile(cluster));
+      absl::Status status =
+          program.Evaluate({{"x", Noise("x", {2, 5})}, {"y", Targets({1000, 1000 + target})}}).status();
+      status.Update(program.Wait());
+      EXPECT_TRUE(Refused(status, {"the class " + std::to_string(target), "0 to 4"}));
+    });
   }
 }
 

@@ -12,7 +12,7 @@ engine_test(
         "*.h",
     ]),
     data = glob(["exports/*"]) + if_cuda(["//job/cuda:libsluice_cuda.so"]),
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         "//test/job/api:support",
         "//test/job/files:scratch",

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <numeric>
 
 #include "absl/strings/match.h"
 #include "test/job/files/scratch.h"
@@ -21,6 +22,7 @@ using Mask = float (*)(int64_t query, int64_t key);
 float Nothing(int64_t /*query*/, int64_t /*key*/) { return 0; }
 float Causal(int64_t query, int64_t key) { return key <= query ? 0 : -INFINITY; }
 float OneAhead(int64_t query, int64_t key) { return Causal(query + 1, key); }
+float LeftPadded(int64_t query, int64_t key) { return key < 2 ? -INFINITY : Causal(query, key); }
 float Mild(int64_t query, int64_t key) { return key <= query ? 0 : -2; }
 
 Tensor Number(float value) { return Tensor::Of<float>({}, {value}); }
@@ -45,7 +47,7 @@ Tensor Attend(const Tensors& in, Mask mask) {
       for (int64_t i = 0; i < kSize; ++i)
         sums[i] += std::exp(score) * in.at("v").At((first + key) * kSize + i);
     }
-    for (int64_t i = 0; i < kSize; ++i) y.values<float>()[row * kSize + i] = sums[i] / total;
+    for (int64_t i = 0; i < kSize; ++i) y.values<float>()[row * kSize + i] = total == 0 ? 0 : sums[i] / total;
   }
   return y;
 }
@@ -128,6 +130,55 @@ TEST_F(OnnxAttention, LowersTheOperator) {
       Operands().Node("Attention", {"q", "k", "v"}, {"y"}, {{"scale", kScale}, {"is_causal", 1}}), Causal));
   EXPECT_TRUE(BecomesTheOp(with(Causal), Causal));
   EXPECT_FALSE(BecomesTheOp(with(OneAhead), OneAhead));
+}
+
+// One step of SGD at rate 1 on q, k and v, against central differences of the plain loops.
+void ExpectLeftPaddedGradients(const ModelFile& file) {
+  const Shape shape{1, 1, kLength, kSize};
+  Tensors start;
+  for (const char* name : {"q", "k", "v"}) start[name] = Noise(name, shape);
+  const auto reference = [&] {
+    const std::vector<double> y = ValuesOf(Attend(start, LeftPadded));
+    return std::inner_product(y.begin(), y.end(), y.begin(), 0.0);
+  };
+  const OnnxModel onnx = Must(file.Load()).WithoutTrainingChecks();
+  const Model model = [&](const Scope& scope, const Inputs& /*in*/) -> Outputs {
+    std::map<std::string, Value> operands{{"mask", scope.Constant(MatrixOf(LeftPadded))}};
+    for (const auto& [name, tensor] : start)
+      operands[name] = scope.Parameter(name, shape, Initializer::Constant(0));
+    const Value y = onnx(scope, operands).at("y");
+    return {{"loss", Sum(y * y)}};
+  };
+  Program program = Must(CpuJob(model).Minimize("loss", Sgd{.lr = 1}).Compile());
+  Must(program.SetWeights(start));
+  EXPECT_NEAR(Must(Must(program.Step({})).Number("loss")), reference(), 1e-5);
+  for (const auto& [name, trained] : Must(program.Weights())) {
+    for (int64_t i = 0; i < trained.size(); ++i) {
+      float& element = start.at(name).values<float>()[i];
+      const float before = std::exchange(element, element + 0.01F);
+      const double above = reference();
+      element = before - 0.01F;
+      const double slope = (above - reference()) / 0.02;
+      element = before;
+      EXPECT_NEAR(before - trained.At(i), slope, 1e-4) << name << " " << i;
+    }
+  }
+}
+
+TEST_F(OnnxAttention, ARowThatSeesNoKeyHasZeroOutputAndGradient) {
+  ExpectLeftPaddedGradients(Operands({-1, 1, kLength, kSize})
+                                .Input("mask", {kLength, kLength})
+                                .Node("Attention", {"q", "k", "v", "mask"}, {"y"}, {{"scale", kScale}}));
+  ModelFile masked = Scores({-1, 1, kLength, kSize}).Input("mask", {kLength, kLength});
+  masked.Node("Add", {"scores", "mask"}, {"masked"});
+  ModelFile guarded = ModelFile(masked).Store("zero", Number(0)).Node("Softmax", {"masked"}, {"raw"});
+  guarded.Node("IsNaN", {"raw"}, {"empty"}).Node("Where", {"empty", "zero", "raw"}, {"weights"});
+  ExpectLeftPaddedGradients(guarded.Node("MatMul", {"weights", "v"}));
+
+  // Softmax alone has no value there.
+  Tensors inputs{{"mask", MatrixOf(LeftPadded)}};
+  for (const char* name : {"q", "k", "v"}) inputs[name] = Noise(name, {1, 1, kLength, kSize});
+  EXPECT_TRUE(std::isnan(Must(Finish(masked).Run(inputs)).At(0)));
 }
 
 }  // namespace

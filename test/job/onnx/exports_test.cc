@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status.h"
 #include "job/cuda/loader.h"
+#include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
 
 namespace sluice::test {
@@ -136,12 +137,12 @@ TEST(OnnxWeights, FollowTheNewerExportersRecord) {
 }
 
 TEST(OnnxWeights, ThatAnOlderExportLeavesOpenMustBeDeclared) {
-  const Tensors words = AfterOneStep("older");
-  EXPECT_TRUE(Refused(TrainOnce("older", words).status(),
+  const Tensors words = AfterOneStep("recipe_words");
+  EXPECT_TRUE(Refused(TrainOnce("recipe_words", words).status(),
                       {R"(freeze: ["scale", "shift"])", R"(train: ["scale", "shift"])"}));
-  EXPECT_TRUE(Refused(TrainOnce("older", words, {"scale"}).status(), {R"(freeze: ["shift"])"}));
-  EXPECT_TRUE(Refused(TrainOnce("older", words, {}, {"shift"}).status(), {R"(train: ["scale"])"}));
-  EXPECT_TRUE(TrainsLikePyTorch("older", "", {"scale"}, {"shift"}));
+  EXPECT_TRUE(Refused(TrainOnce("recipe_words", words, {"scale"}).status(), {R"(freeze: ["shift"])"}));
+  EXPECT_TRUE(Refused(TrainOnce("recipe_words", words, {}, {"shift"}).status(), {R"(train: ["scale"])"}));
+  EXPECT_TRUE(TrainsLikePyTorch("recipe_words", "", {"scale"}, {"shift"}));
 }
 
 TEST(OnnxWeights, OfNormsTrainButThoseOfAFrozenBatchNormDoNot) {
@@ -151,10 +152,11 @@ TEST(OnnxWeights, OfNormsTrainButThoseOfAFrozenBatchNormDoNot) {
 }
 
 TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRecipe) {
-  const Tensors words = AfterOneStep("older");
+  const Tensors words = AfterOneStep("recipe_words");
   const Tensors images = AfterOneStep("recipe_norms");
   const Tensors mixed{{"x", FromPyTorch().at("x0")}, {"y", FromPyTorch().at("y0")}};
   for (const auto& [name, data, culprit] : {std::tuple("older_tied", &words, "onnx::MatMul_"),
+                                            {"older", &words, "onnx::MatMul_"},
                                             {"older_norms", &images, "onnx::"},
                                             {"newer_equal", &words, "norms.0.bias"},
                                             {"newer_scale_1", &words, "\"scale\""},
@@ -170,9 +172,23 @@ TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRecipe) {
 }
 
 TEST(OnnxWeights, ThatAnExporterChangedTrainAsTheyAreWhenNamed) {
-  const Tensors state = Must(TrainOnce("older_tied", AfterOneStep("older"), {"onnx::*", "scale"}, {"shift"}));
+  const Tensors state =
+      Must(TrainOnce("older_tied", AfterOneStep("recipe_words"), {"onnx::*", "scale"}, {"shift"}));
   EXPECT_EQ(std::ranges::count_if(state, [](const auto& entry) { return entry.first.starts_with("onnx::"); }),
             3);
+}
+
+TEST(OnnxWeights, ThatARunSavedStayAsTheyWereStored) {
+  // Every matrix of the file, under the exporter's own names.
+  onnx::file::Model file;
+  ASSERT_TRUE(file.ParseFromString(ReadBytes(PathOf("newer_tied.onnx"))));
+  std::set<std::string> saved;
+  for (const auto& tensor : file.graph().initializer()) {
+    if (tensor.dims_size() == 2) saved.insert(tensor.name());
+  }
+  EXPECT_THAT(Export("newer_tied").parameters(), testing::Not(testing::IsSupersetOf(saved)));
+  EXPECT_THAT(Must(OnnxModel::Load(PathOf("newer_tied.onnx"), {}, saved)).parameters(),
+              testing::IsSupersetOf(saved));
 }
 
 TEST(OnnxRecipe, DrawsNoWarning) {

@@ -103,6 +103,24 @@ TEST_F(OnnxImport, RefusesIndicesOutOfRange) {
   EXPECT_TRUE(Refused(computed.Run({}).status(), {"to_y", "index -4", "size 3"}));
 }
 
+TEST_F(OnnxImport, RefusesIndicesThatItComputesOrThatFitOnlyALongerAxis) {
+  const ModelFile table = ModelFile().Input("table", {2, 3}).Input("i", {1, 2}, DType::kI64).Input("u", {1});
+  const auto run = [](const ModelFile& file, int64_t row, int64_t column) {
+    return file.Run({{"table", Floats({2, 3}, {0, 1, 2, 3, 4, 5})},
+                     {"i", Tensor::Of<int64_t>({1, 2}, {row, column})},
+                     {"u", Floats({1}, {9})}});
+  };
+  const ModelFile gather = ModelFile(table).Node("GatherND", {"table", "i"});
+  EXPECT_EQ(ValuesOf(Must(run(gather, 1, 2))), Values{5});
+  for (const ModelFile& file :
+       {gather, ModelFile(table).Node("ScatterND", {"table", "i", "u"}),
+        ModelFile(table).Node("Abs", {"i"}, {"j"}).Node("Gather", {"table", "j"}),
+        ModelFile(table).Node("Abs", {"i"}, {"j"}).Node("GatherElements", {"table", "j"})}) {
+    EXPECT_EQ(run(file, 1, 1).status(), absl::OkStatus());
+    EXPECT_TRUE(Refused(run(file, 2, 1).status(), {"to_y", "index 2", "size 2"}));
+  }
+}
+
 TEST_F(OnnxImport, ChoosesNearestPixelsByScaleAndNotBySize) {
   const auto resize = [](float scale) {
     const ModelFile::Attributes mode{{"coordinate_transformation_mode", "asymmetric"},

@@ -119,6 +119,10 @@ TEST_F(OnnxJob, CrossEntropyOfProbabilitiesIsTheirNegativeLogarithm) {
   EXPECT_NEAR(step(std::log(3.0F), softmax), 0.75, 1e-6);
   EXPECT_NEAR(step(std::log(3.0F), log_softmax), 0.75, 1e-6);
   EXPECT_NEAR(step(std::log(3.0F), ensemble), 0.75, 1e-6);
+  const auto picked = [](ModelFile& file) {
+    file.Store("all", Shape{0, 1, 2}).Node("Gather", {"p", "all"}, {"y"}, {{"axis", 2}});
+  };
+  EXPECT_NEAR(step(std::log(3.0F), picked), 0.75, 1e-6);
   EXPECT_NEAR(step(500, softmax), 1, 1e-6) << "though p rounds to 0";
   EXPECT_TRUE(Mentions(ReadBytes("out/metrics.jsonl"), {"\"loss\": 500,"}));
 }

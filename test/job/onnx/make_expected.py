@@ -153,6 +153,7 @@ def write_weights():
         ("newer_scale_1", Words(scale=1.0), words, newer),
         ("newer_norms", norms(), images, newer),
         ("unoptimised", Words(tied=True, equal_norms=True, scale=1.0), words, newer | {"optimize": False}),
+        ("recipe_words", Words(), words, older | RECIPE),
     ]:
         path = FOLDER / f"{name}.onnx"
         torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], verbose=False, **options)
@@ -162,7 +163,7 @@ def write_weights():
             node.ClearField("metadata_props")  # The others have source paths.
             node.metadata_props.extend(kept)
         onnx.save(stored, path)
-        if name in ("older", "recipe_norms", "newer_tied", "unoptimised"):
+        if name in ("recipe_words", "recipe_norms", "newer_tied", "unoptimised"):
             functional.cross_entropy(model(x).flatten(0, -2), y.flatten()).backward()
             torch.optim.SGD(model.parameters(), lr=1).step()
             state = {"x": x, "y": y} | model.state_dict()

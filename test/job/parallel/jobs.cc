@@ -7,19 +7,20 @@
 namespace sluice::test {
 namespace {
 
-Example Classifier(const std::function<Value(const Scope&, Value)>& model, const Tensor& x, const Tensor& y) {
+Example Classifier(const std::function<Value(const Scope&, Value)>& model, const Tensor& x, const Tensor& y,
+                   const Optimizer& optimizer = kExampleSgd) {
   JobBuilder job = CpuJob([model](const Scope& scope, const Inputs& in) -> Outputs {
     const Value logits = model(scope, in["x"]);
     if (scope.training()) return {{"loss", CrossEntropy(logits, in["y"])}};
     return {{"logits", logits}, {"correct", CountCorrect(logits, in["y"])}};
   });
   job.Input("x", x.shape(), x.dtype()).Input("y", y.shape(), y.dtype()).Timeout(60);
-  return {job.Minimize("loss", Sgd{.lr = 0.2, .momentum = 0.5}), {{"x", x}, {"y", y}}};
+  return {job.Minimize("loss", optimizer), {{"x", x}, {"y", y}}};
 }
 
 }  // namespace
 
-Example Gpt2Example(const models::Gpt2Options& options, int64_t batch) {
+Example Gpt2Example(const models::Gpt2Options& options, int64_t batch, const Optimizer& optimizer) {
   const auto tokens = [&](const std::string& name) {
     const Tensor flat = Labels(name, batch * options.context);
     const std::span<const int64_t> ids = flat.values<int64_t>();
@@ -29,7 +30,7 @@ Example Gpt2Example(const models::Gpt2Options& options, int64_t batch) {
   // Micro-batches and ranks then have different numbers of targets.
   std::fill_n(targets.values<int64_t>().begin(), options.context + 2, kIgnoredTarget);
   return Classifier([options](const Scope& scope, Value x) { return models::Gpt2(scope, x, options); },
-                    tokens("x"), targets);
+                    tokens("x"), targets, optimizer);
 }
 
 Example VitExample() {
@@ -52,8 +53,8 @@ Example OnnxExample() {
   Example example =
       Classifier([model](const Scope& scope,
                          Value x) { return nn::Dropout(scope, model(scope, {{"x", x}}).at("y"), 0.2); },
-                 Noise("x", {6, 3, 8, 8}), Labels("y", 6));
-  example.job.SyncBatchNorm().Minimize("loss", Sgd{.lr = 0.02, .momentum = 0.5});
+                 Noise("x", {6, 3, 8, 8}), Labels("y", 6), Sgd{.lr = 0.02, .momentum = 0.5});
+  example.job.SyncBatchNorm();
   return example;
 }
 

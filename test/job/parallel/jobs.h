@@ -13,7 +13,10 @@ struct Example {
 inline constexpr models::Gpt2Options kSmallGpt2{
     .layers = 4, .heads = 5, .width = 20, .context = 7, .vocab = 11, .dropout = 0.1};
 
-Example Gpt2Example(const models::Gpt2Options& options, int64_t batch);
+inline constexpr Sgd kExampleSgd{.lr = 0.2, .momentum = 0.5};
+
+Example Gpt2Example(const models::Gpt2Options& options, int64_t batch,
+                    const Optimizer& optimizer = kExampleSgd);
 Example VitExample();
 Example OnnxExample();
 // With ops that have gradients of their own, or else with plain functions that have the same.

@@ -8,7 +8,7 @@ constexpr models::Gpt2Options kGpt2{.layers = 8, .heads = 4, .width = 128, .cont
 
 PlanSummary PlanOf(const Parallel& parallel, int ranks, int64_t batch = 8,
                    const models::Gpt2Options& options = kGpt2) {
-  return Must(Gpt2Example(options, batch).job.Minimize("loss", AdamW{}).Parallelize(parallel).Plan(ranks));
+  return Must(Gpt2Example(options, batch, AdamW{}).job.Parallelize(parallel).Plan(ranks));
 }
 
 double Ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }

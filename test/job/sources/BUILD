@@ -12,7 +12,7 @@ engine_test(
     name = "sources_test",
     size = "small",
     srcs = ["contents.h"] + glob(["*_test.cc"]),
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         ":tar_bytes",
         "//job/data",

@@ -103,6 +103,13 @@ TEST_F(TransformerJob, TextIsTakenAsBytesOnlyByAVocabularyOfBytesOrOnRequest) {
       {"data.eval", "257 tokens"}));
 }
 
+TEST_F(TransformerJob, AResumedRunMaySayThatItsTextIsBytes) {
+  Must(Train({"model.gpt2.vocab=256"}));
+  EXPECT_EQ(RunJob({"job.yaml", {"model.gpt2.vocab=256", "data.train.tokens.format=bytes"}},
+                   {.folder = "out", .resume = true}, {}),
+            absl::OkStatus());
+}
+
 TEST_F(TransformerJob, RefusesDataThatDoesNotSuitTheModel) {
   EXPECT_TRUE(
       Refused(Train({"model.gpt2.vocab=3"}).status(), {"job.yaml:3:", "ids.txt", "token 2 ", "is 3"}));

@@ -8,7 +8,7 @@ engine_test(
         "*.h",
     ]),
     data = ["expected.safetensors"],
-    tags = ["asan"],
+    tags = ["asan_parts"],
     deps = [
         "//job/files",
         "//job/image",
