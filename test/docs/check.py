@@ -117,7 +117,7 @@ def calibration_set_aside():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    everything = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
     parser.add_argument("pages", nargs="*", type=Path, default=everything)
     pages = parser.parse_args().pages
     failed = 0
