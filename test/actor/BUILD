@@ -15,7 +15,7 @@ engine_test(
     name = "actor_test",
     size = "small",
     srcs = ["executor_test.cc"],
-    tags = ["tsan"],
+    tags = ["tsan_parts"],
     deps = [
         ":trace_check",
         "//actor",

@@ -29,7 +29,7 @@ engine_test(
         "ranks.cc",
         "ranks.h",
     ],
-    tags = ["tsan"],
+    tags = ["tsan_parts"],
     deps = [
         ":child_process",
         ":mesh_cases",

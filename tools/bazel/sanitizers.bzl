@@ -25,7 +25,12 @@ _PARSERS = [
 _COVERED = {
     "asan": _PARSERS + [
         "//job/image:",
-        "//kernels",
+        "//kernels:",
+        "//kernels/cpu:",
+        # The same source with 16 lanes takes four minutes to instrument.
+        "//kernels/cpu/vector:avx2",
+        "//kernels/cpu/vector:baseline",
+        "//kernels/cuda:",
         "//test/fuzz:",
         "//test/gpu_sim:back_end_test",
         "//test/gpu_sim:simulation",
