@@ -12,6 +12,7 @@ PUBLIC = [
     "report.h",
     "row_pieces.h",
     "save_clock.h",
+    "saved_model.h",
     "sources/photo_loader.h",
     "sources/photo_source.h",
     "sources/pixel_input.h",

@@ -1,9 +1,12 @@
 // Training from pretrained weights: the classes, the head, and Hugging Face's folders.
+#include <chrono>
 #include <filesystem>
+#include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "job/files/safetensors_file.h"
+#include "job/train/saved_model.h"
 #include "test/job/finetuning/fixture.h"
 
 namespace sluice::test {
@@ -230,6 +233,21 @@ TEST_F(FineTuning, TransformersVitHasItsQueriesKeysAndValuesApart) {
   theirs.erase("vit.encoder.layer.0.attention.attention.key.bias");
   Must(SaveSafetensors("hub/model.safetensors", theirs));
   EXPECT_TRUE(Refused(Train({kVit, kHub}), {"key.bias is missing"}));
+}
+
+using WeightsInUse = ScratchTest;
+
+TEST_F(WeightsInUse, MayBeReplacedButNotRewritten) {
+  const Tensors tensors{{"w", Noise("w", {4})}};
+  Must(SaveSafetensors("w.st", tensors));
+  const MappedWeights replaced = Must(MappedWeights::Open("w.st"));
+  Must(SaveSafetensors("w.st", tensors));
+  EXPECT_EQ(replaced.CheckUnchanged(), absl::OkStatus());
+
+  fs::last_write_time("w.st", fs::last_write_time("w.st") - std::chrono::hours(1));
+  const MappedWeights rewritten = Must(MappedWeights::Open("w.st"));
+  std::fstream("w.st", std::ios::in | std::ios::out | std::ios::ate).seekp(-1, std::ios::end).put(0);
+  EXPECT_TRUE(Refused(rewritten.CheckUnchanged(), {"w.st changed while it was read"}));
 }
 
 }  // namespace
