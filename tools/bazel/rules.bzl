@@ -129,8 +129,11 @@ def _nvcc_impl(ctx):
         args.add_all(["-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-I.", "-I" + ctx.bin_dir.path])
         args.add_all(["-gencode=arch=compute_%d,code=sm_%d" % (number, number) for number in _ARCHITECTURES])
 
-        # For cards that come later, and for compute-sanitizer's reports.
-        args.add_all(["-gencode=arch=compute_90,code=compute_90", "-lineinfo"])
+        args.add("-gencode=arch=compute_90,code=compute_90")  # For cards that come later.
+
+        # For compute-sanitizer's reports. Not in the package, since it holds the build's paths.
+        if ctx.var.get("kernel_lines") == "yes":
+            args.add("-lineinfo")
 
         # Registers that spill, or an array on a thread's stack, cost a kernel its speed.
         args.add("-Xptxas=-warn-spills,-warn-lmem-usage,-Werror")
