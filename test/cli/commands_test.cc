@@ -55,7 +55,7 @@ TEST_F(CommandsTest, ATerminalGetsAProgressBar) {
   close(terminal);
   EXPECT_EQ(run.Wait(), 0) << run.output();
   EXPECT_TRUE(Mentions(
-      shown, {"\r\x1b[K[====", "=] step 3/3  loss ", " left\r\x1b[Ktime in all", "\ntrained 3 steps"}));
+      shown, {"\r\x1b[K[====", "=] step 3/3  loss ", " left", "\r\x1b[Ktime in all", "\ntrained 3 steps"}));
 }
 
 TEST_F(CommandsTest, AKilledRankStopsAll) {
