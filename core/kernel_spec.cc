@@ -25,6 +25,12 @@ const Attrs::Value& Attrs::Find(std::string_view name) const {
   return found->second;
 }
 
+Attrs Attrs::Without(std::initializer_list<std::string> names) const {
+  Attrs rest = *this;
+  for (const std::string& name : names) rest.values_.erase(name);
+  return rest;
+}
+
 bool Attrs::Has(std::string_view name) const { return values_.contains(name); }
 int64_t Attrs::Int(std::string_view name) const { return std::get<int64_t>(Find(name)); }
 double Attrs::Float(std::string_view name) const { return std::get<double>(Find(name)); }

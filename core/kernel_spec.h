@@ -25,6 +25,7 @@ class Attrs {
   Attrs& Set(const std::string& name, Value value);
   // A copy with one more attribute.
   Attrs With(const std::string& name, Value value) const;
+  Attrs Without(std::initializer_list<std::string> names) const;
 
   bool Has(std::string_view name) const;
   int64_t Int(std::string_view name) const;

@@ -48,6 +48,9 @@ class Target {
     bool tf32 = false;
     // Whether epilogues are those of cuBLASLt and cuDNN, which core/ops/ops.h describes.
     bool library_epilogues = false;
+    // Whether norms, attention and the class sums can do the work of the casts, sums and slices next to
+    // them, in the forms that their headers describe.
+    bool absorbs_neighbours = false;
     // Whether a product or attention may round differently from rank to rank and from run to run, unless it
     // has the attribute "repeatable".
     bool results_vary = false;

@@ -66,11 +66,9 @@ void AbsorbSums(Rewriter& rewriter, int index) {
     // Other ranks need the same bits, and their products may have other shapes and kernels.
     if (reduction.attrs.Has("replicated")) continue;
     // An operand that is made later may depend on the sum.
-    if (rewriter.producer(product.inputs[1 - operand]) > *sum || reduction.origin.role != Role::kBackward ||
-        reduction.origin.rate != product.origin.rate ||
-        reduction.origin.micro_batch != product.origin.micro_batch) {
+    if (rewriter.producer(product.inputs[1 - operand]) > *sum ||
+        !RunTogether(reduction.origin, product.origin))
       continue;
-    }
     const ValueId viewed = rewriter.Insert(index, product.origin.rate, [&] {
       product.outputs.push_back(graph.NewValue({DType::kF32, {columns}}));
       return graph.Add(ops::kReshape, {product.outputs[1]}, {{"shape", graph.shape(reduction.outputs[0])}});

@@ -127,6 +127,7 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
           AbsorbEpilogues(g, *options.target);
           AbsorbBiasGradients(g, *options.target);
           AlignProducts(g, *options.target);
+          AbsorbNeighbours(g, *options.target);
           Fuse(g);
         }},
        {"prefetch", Prefetch},

@@ -39,10 +39,6 @@ bool IsTanhGelu(const Graph& graph, const Node& node) {
          node.attrs.expr() == builder.Finish({ops::Gelu(builder.Input(0, x.dtype), /*approximate=*/true)});
 }
 
-bool RunTogether(const Origin& a, const Origin& b) {
-  return a.rate == b.rate && a.role == b.role && a.micro_batch == b.micro_batch;
-}
-
 // Undoes `views` on a value of the type that they end in.
 ValueId ViewBackwards(const Rewriter& rewriter, const std::vector<int>& views, ValueId value) {
   Graph& graph = rewriter.graph();

@@ -41,8 +41,7 @@ bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
   // Across roles or micro-batches the producer's inputs would stay alive in place of its one output.
   return IsFree(graph, producer) ||
          (rewriter.SoleReader(value) == index && graph.shape(value) == graph.shape(reader.outputs[0]) &&
-          producer.origin.rate == reader.origin.rate && producer.origin.role == reader.origin.role &&
-          producer.origin.micro_batch == reader.origin.micro_batch);
+          RunTogether(producer.origin, reader.origin));
 }
 
 void Inline(Rewriter& rewriter, ValueId value, int index) {

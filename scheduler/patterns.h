@@ -31,4 +31,8 @@ void AbsorbBiasGradients(Graph& graph, const Target& target);
 // Pads the matrices of large products on tensor cores to the Target's row_alignment. In align_products.cc.
 void AlignProducts(Graph& graph, const Target& target);
 
+// Lets norms, attention and the class sums do the work of the nodes next to them, if the Target can. In
+// neighbours.cc.
+void AbsorbNeighbours(Graph& graph, const Target& target);
+
 }  // namespace sluice

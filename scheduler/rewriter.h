@@ -10,6 +10,11 @@
 
 namespace sluice {
 
+// Whether two nodes run as often as each other, in one part of a step.
+inline bool RunTogether(const Origin& a, const Origin& b) {
+  return a.rate == b.rate && a.role == b.role && a.micro_batch == b.micro_batch;
+}
+
 // Nodes are known by their indices, which hold until Finish.
 class Rewriter {
  public:

@@ -82,7 +82,7 @@ double SecondsAlone(const PlanCost& stage) {
 }
 
 // Plans that deadlock, which the checker refuses, get no further than that.
-std::vector<Timeline> RunTogether(std::span<const PlanCost> stages) {
+std::vector<Timeline> RunSideBySide(std::span<const PlanCost> stages) {
   std::vector<Timeline> timelines(stages.begin(), stages.end());
   std::vector<bool> waiting(stages.size());
   Meetings meetings;
@@ -111,7 +111,7 @@ StepTime SimulateStep(std::span<const PlanCost> stages) {
   for (const PlanCost& stage : stages) busiest = std::max(busiest, SecondsAlone(stage));
   StepTime time{.seconds = busiest};
   time.starts.reserve(stages.size());
-  for (const Timeline& timeline : RunTogether(stages)) {
+  for (const Timeline& timeline : RunSideBySide(stages)) {
     time.seconds = std::max(time.seconds, timeline.end());
     time.starts.push_back(timeline.starts());
   }

@@ -10,7 +10,11 @@ namespace {
 
 constexpr size_t kStepInput = 3;
 
-absl::StatusOr<Types> InferAttention(const KernelSpec& spec) {
+// In which joining the heads is a view.
+Layout JoinedHeads() { return Layout({0, 2, 1, 3}); }
+
+absl::StatusOr<Types> InferAttention(const KernelSpec& given) {
+  const KernelSpec spec = Unstacked(given);
   const TensorType& q = spec.inputs[0];
   const TensorType& k = spec.inputs[1];
   const TensorType& v = spec.inputs[2];
@@ -33,7 +37,8 @@ absl::StatusOr<Types> InferAttention(const KernelSpec& spec) {
 
 absl::StatusOr<Types> InferAttentionGrad(const KernelSpec& spec) {
   Types grads;
-  for (size_t i = 0; i < 3; ++i) grads.push_back({spec.inputs[i].dtype, spec.inputs[i].shape});
+  for (size_t i = 0; i < (spec.attrs.Has("stacked") ? 1 : 3); ++i)
+    grads.push_back({spec.inputs[i].dtype, spec.inputs[i].shape});
   return grads;
 }
 
@@ -68,16 +73,18 @@ void AttentionLayouts(KernelSpec& spec, const Target& /*target*/) {
     if (input.rank() != 4) {
       input.layout = Layout();
     } else if (input.layout.Order(4).back() != 3) {
-      input.layout = Layout({0, 2, 1, 3});  // In which joining the heads is a view.
+      input.layout = JoinedHeads();
     }
   }
+  const Types inputs = Unstacked(spec).inputs;
   for (size_t i = 0; i < spec.outputs.size(); ++i)
-    spec.outputs[i].layout = spec.outputs[i].rank() == 4 ? spec.inputs[i].layout : Layout();
+    spec.outputs[i].layout = spec.outputs[i].rank() == 4 ? inputs[i].layout : Layout();
 }
 
 // Each product has a term for each element of each pair of a query and a key that it sees.
 template <int kProducts>
-double AttentionFlops(const KernelSpec& spec) {
+double AttentionFlops(const KernelSpec& given) {
+  const KernelSpec spec = Unstacked(given);
   const Shape& q = spec.inputs[0].shape;
   const auto queries = static_cast<double>(q[2]);
   const auto keys = static_cast<double>(spec.inputs[1].shape[2]);
@@ -105,6 +112,17 @@ const OpDef kAttentionGrad{.name = "attention_grad",
                            .localize = LocalizeAttention,
                            .layouts = AttentionLayouts,
                            .flops = AttentionFlops<5>};
+
+KernelSpec Unstacked(KernelSpec spec) {
+  if (!spec.attrs.Has("stacked")) return spec;
+  spec.attrs = spec.attrs.Without({"stacked"});
+  const Shape& stack = spec.inputs[0].shape;
+  const TensorType part{spec.inputs[0].dtype, {stack[0], stack[3], stack[1], stack[4]}, JoinedHeads()};
+  spec.inputs[0] = part;
+  spec.inputs.insert(spec.inputs.begin(), 2, part);
+  if (spec.op == kAttentionGrad.name) spec.outputs.assign(3, part);
+  return spec;
+}
 
 ValueId Attention(Graph& graph, ValueId q, ValueId k, ValueId v, const AttentionOptions& options) {
   const Shape shape = graph.shape(q);

@@ -21,6 +21,11 @@ extern const OpDef kAttention;
 // (q, k, v, y, log_sums, dy, optional step) -> (dq, dk, dv)
 extern const OpDef kAttentionGrad;
 
+// If the Target `absorbs_neighbours`, q, k and v may be stacked in one row-major operand [B,T,3,H,D], and
+// then so are their gradients. y then lies as [B,T,H,D]. That has the attribute "stacked". This gives the
+// spec an operand for each.
+KernelSpec Unstacked(KernelSpec spec);
+
 struct AttentionOptions {
   double scale = 1;
   bool causal = false;

@@ -32,8 +32,9 @@ Operands OperandsOf(const KernelSpec& spec) {
   } else {
     operands = {{kSamples, kSamples, kGroupTotals, kChannels, kGroupTotals}, {kSamples}};
   }
-  // The optional operands are all like x.
-  operands.inputs.resize(spec.inputs.size(), kSamples);
+  // The optional operands are all like x, or else a gradient's gamma and beta.
+  const bool remakes_relu = spec.op != kBatchNorm.name && spec.attrs.Has("relu");
+  operands.inputs.resize(spec.inputs.size(), remakes_relu ? kChannels : kSamples);
   operands.outputs.resize(spec.outputs.size(), kSamples);
   return operands;
 }
@@ -64,7 +65,7 @@ absl::StatusOr<Types> InferNorm(const KernelSpec& spec) {
 absl::StatusOr<Types> InferGradSums(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   Types outputs{{DType::kF32, GroupShape(spec)}, {DType::kF32, {x[1]}}, {DType::kF32, {x[1]}}};
-  if (spec.inputs.size() > 3) outputs.push_back({spec.inputs[0].dtype, x});
+  if (spec.inputs.size() > 3 && !spec.attrs.Has("relu")) outputs.push_back({spec.inputs[0].dtype, x});
   return outputs;
 }
 

@@ -3,6 +3,9 @@
 // Both ops cut the last axis of the logits, [...,V], into G "parts" by ShareOf. A rank may hold just one of
 // them; the logits here are those of the classes from "start" on. The logits and their gradient are f32, f16
 // or bf16, and are computed in f32. Labels are i64 [...], and may have any value. All else is [...,G].
+//
+// If the Target `absorbs_neighbours`, the last "padding" elements of each row may be no classes. Their
+// gradient is 0.
 #pragma once
 
 #include "core/graph.h"

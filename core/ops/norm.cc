@@ -7,6 +7,8 @@
 namespace sluice::ops {
 namespace {
 
+DType NarrowType(const KernelSpec& spec) { return static_cast<DType>(spec.attrs.Int("narrow")); }
+
 absl::StatusOr<Types> InferRowNorm(const KernelSpec& spec) {
   const std::string_view name = spec.attrs.Int("centered") != 0 ? "LayerNorm" : "RmsNorm";
   const TensorType& x = spec.inputs[0];
@@ -21,13 +23,25 @@ absl::StatusOr<Types> InferRowNorm(const KernelSpec& spec) {
                      ToString(spec.inputs[i]));
     }
   }
-  return Types{{x.dtype, x.shape}};
+  return Types{{spec.attrs.Has("narrow") ? NarrowType(spec) : x.dtype, x.shape}};
 }
 
 absl::StatusOr<Types> InferRowNormGrad(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[1];
   const TensorType row{DType::kF32, {x.shape.back()}};
-  return Types{{x.dtype, x.shape}, row, row};
+  Types outputs{{x.dtype, x.shape}, row, row};
+  if (spec.attrs.Has("narrow")) outputs.push_back({NarrowType(spec), x.shape});
+  return outputs;
+}
+
+// The first output, over those of `inputs` that have its type.
+std::vector<InPlace> OverLike(const KernelSpec& spec, std::initializer_list<size_t> inputs) {
+  std::vector<InPlace> pairs;
+  for (const size_t input : inputs) {
+    if (input < spec.inputs.size() && spec.inputs[input].dtype == spec.outputs[0].dtype)
+      pairs.push_back({0, input});
+  }
+  return pairs;
 }
 
 ValueIds RowNormGradient(Graph& graph, const GradientRequest& request) {
@@ -63,12 +77,12 @@ const OpDef kRowNorm{.name = "row_norm",
                      .infer = InferRowNorm,
                      .gradient = RowNormGradient,
                      .signatures = RowNormShardings,
-                     .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}}; }};
+                     .in_place = [](const KernelSpec& spec) { return OverLike(spec, {0}); }};
 const OpDef kRowNormGrad{.name = "row_norm_grad",
                          .precision = PrecisionClass::kAny,
                          .infer = InferRowNormGrad,
                          .signatures = RowNormShardings,
-                         .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}, {0, 1}}; }};
+                         .in_place = [](const KernelSpec& spec) { return OverLike(spec, {3, 0, 1}); }};
 
 ValueId LayerNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps) {
   return AddNorm(graph, x, gamma, beta, eps, /*centered=*/true);

@@ -15,6 +15,11 @@ extern const OpDef kRowNorm;
 // dx may be written over dy or x.
 extern const OpDef kRowNormGrad;
 
+// If the Target `absorbs_neighbours` and x is f32:
+// - "narrow", a 16-bit DType, is the type of y, or of a copy of dx that is the gradient's fourth output.
+// - dy may have 16 bits.
+// - The gradient may have a fourth input like x, which is added to dx, and over which dx may be written.
+
 // Over the last axis. `gamma` and `beta` have its size; either may be kNoValue.
 ValueId LayerNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps);
 ValueId RmsNorm(Graph& graph, ValueId x, ValueId gamma, double eps);

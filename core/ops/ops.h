@@ -156,4 +156,8 @@ extern const OpDef kBatchNormGradSums;
 // dx may be written over dz or x.
 extern const OpDef kBatchNormGradInput;
 
+// If the Target `absorbs_neighbours`, these two may have "relu". Then they take dy, and each works out dz,
+// which is 0 where xhat * gamma + beta <= 0. Their inputs are (dy, x, moments, gamma, beta) and
+// (dy, x, moments, gamma, sums, beta).
+
 }  // namespace sluice::ops

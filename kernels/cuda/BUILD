@@ -22,6 +22,7 @@ engine_library(
         "tiling.h",
     ],
     deps = [
+        "//core",
         "//core:backend",
         "//kernels:shared",
     ],

@@ -1,31 +1,34 @@
 #include <algorithm>
 
+#include "kernels/cuda/attention_places.h"
 #include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda/ops.h"
 
 namespace sluice::cuda {
 namespace {
 
-// The operands that attention and its gradient share, but for y and the log sums.
-AttentionOperands Describe(const KernelSpec& spec) {
-  const AttentionGeometry geometry = AttentionGeometryOf(spec);
+Heads HeadsAt(std::span<void* const> operands, const HeadsPlace& place) {
+  return {Operand<char>(operands, place.number, place.offset),
+          {place.strides[0], place.strides[1], place.strides[2]}};
+}
+
+// What attention and its gradient share.
+AttentionOperands OperandsOf(const AttentionPlaces& places, const KernelArgs& args) {
+  using enum AttentionPlaces::Role;
+  const AttentionGeometry geometry = AttentionGeometryOf(places.spec());
+  const std::span<void* const> results = places.gradient() ? args.inputs : args.outputs;
+  const HeadsPlace y = places.gradient() ? places.Input(kResult) : places.Output(0);
   return {.geometry = geometry,
-          .format = FormatOf(spec.inputs[0].dtype),
+          .format = FormatOf(places.spec().inputs[0].dtype),
           .row_tiles = CeilDiv(geometry.queries, kAttentionTile),
           // Even with no columns there are log sums to make.
           .column_tiles = std::max<int64_t>(CeilDiv(geometry.size, kAttentionTile), 1),
-          .q = {.strides = HeadStridesOf(spec.inputs[0])},
-          .k = {.strides = HeadStridesOf(spec.inputs[1])},
-          .v = {.strides = HeadStridesOf(spec.inputs[2])}};
-}
-
-void Bind(AttentionOperands& operands, const KernelArgs& args, std::span<void* const> results, size_t step) {
-  operands.q.data = args.inputs[0];
-  operands.k.data = args.inputs[1];
-  operands.v.data = args.inputs[2];
-  operands.y.data = results[0];
-  operands.log_sums = Operand<float>(results, 1);
-  operands.step = Operand<int64_t>(args.inputs, step);
+          .q = HeadsAt(args.inputs, places.Input(kQueries)),
+          .k = HeadsAt(args.inputs, places.Input(kKeys)),
+          .v = HeadsAt(args.inputs, places.Input(kValues)),
+          .y = HeadsAt(results, y),
+          .log_sums = Operand<float>(results, y.number + 1),
+          .step = Operand<int64_t>(args.inputs, places.step().value_or(args.inputs.size()))};
 }
 
 int64_t BlocksOf(const AttentionOperands& operands) {
@@ -37,11 +40,8 @@ int64_t BlocksOf(const AttentionOperands& operands) {
 absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
   ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
   if (fused) return fused;
-  Attend described{Describe(preparation.spec)};
-  described.y.strides = HeadStridesOf(preparation.spec.outputs[0]);
-  return [described](CudaStream& stream, const KernelArgs& args) {
-    Attend operands = described;
-    Bind(operands, args, args.outputs, /*step=*/3);
+  return [places = AttentionPlaces(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+    const Attend operands{OperandsOf(places, args)};
     return Launch(operands, BlocksOf(operands), stream);
   };
 }
@@ -49,21 +49,14 @@ absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
 absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
   ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
   if (fused) return fused;
-  const KernelSpec& spec = preparation.spec;
-  AttentionGradOperands described{Describe(spec)};
-  described.y.strides = HeadStridesOf(spec.inputs[3]);
-  described.dy.strides = HeadStridesOf(spec.inputs[5]);
-  described.dq.strides = HeadStridesOf(spec.outputs[0]);
-  described.dk.strides = HeadStridesOf(spec.outputs[1]);
-  described.dv.strides = HeadStridesOf(spec.outputs[2]);
-  return [described, queries = spec.inputs[4].size()](CudaStream& stream, const KernelArgs& args) {
-    AttentionGradOperands operands = described;
-    Bind(operands, args, args.inputs.subspan(3), /*step=*/6);
-    operands.dy.data = args.inputs[5];
-    operands.dq.data = args.outputs[0];
-    operands.dk.data = args.outputs[1];
-    operands.dv.data = args.outputs[2];
+  return [places = AttentionPlaces(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+    AttentionGradOperands operands{OperandsOf(places, args)};
+    operands.dy = HeadsAt(args.inputs, places.Input(AttentionPlaces::kResultGradient));
+    operands.dq = HeadsAt(args.outputs, places.Output(0));
+    operands.dk = HeadsAt(args.outputs, places.Output(1));
+    operands.dv = HeadsAt(args.outputs, places.Output(2));
     operands.means = static_cast<float*>(args.workspace);
+    const int64_t queries = places.spec().inputs[AttentionPlaces::kLogSums].size();
     RETURN_IF_ERROR(Launch(AttentionMeans{operands}, BlocksFor(queries * kAttentionRowThreads), stream));
     RETURN_IF_ERROR(Launch(AttentionQueryGrad{operands}, BlocksOf(operands), stream));
     operands.row_tiles = CeilDiv(operands.geometry.keys, kAttentionTile);

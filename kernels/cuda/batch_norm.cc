@@ -87,6 +87,7 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
 
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation) {
   const double eps = preparation.spec.attrs.Float("eps");
+  const bool relu = preparation.spec.attrs.Has("relu");
   ASSIGN_OR_RETURN(unsigned* const arrived, ArrivalCounts(preparation));
   return ForEachGroup(preparation.spec,
                       [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
@@ -97,8 +98,10 @@ absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation
                                                   .first_group = group.index == 0,
                                                   .dy = RowsOf(group, args.inputs, 0),
                                                   .x = RowsOf(group, args.inputs, 1),
-                                                  .y = RowsOf(group, args.inputs, 3),
-                                                  .dy2 = RowsOf(group, args.inputs, 4),
+                                                  .y = relu ? nullptr : RowsOf(group, args.inputs, 3),
+                                                  .dy2 = relu ? nullptr : RowsOf(group, args.inputs, 4),
+                                                  .gamma = relu ? Operand<float>(args.inputs, 3) : nullptr,
+                                                  .beta = relu ? Operand<float>(args.inputs, 4) : nullptr,
                                                   .dz = RowsOf(group, args.outputs, 3),
                                                   .sums = SumsOf<float>(group, args.outputs, 0),
                                                   .dgamma = Operand<float>(args.outputs, 1),
@@ -117,6 +120,7 @@ absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparatio
                                                        .dz = RowsOf(group, args.inputs, 0),
                                                        .x = RowsOf(group, args.inputs, 1),
                                                        .gamma = Operand<float>(args.inputs, 3),
+                                                       .beta = Operand<float>(args.inputs, 5),
                                                        .sums = SumsOf<float>(group, args.inputs, 4),
                                                        .dx = RowsOf(group, args.outputs, 0)};
                         return LaunchTiles(group, kernel, stream);

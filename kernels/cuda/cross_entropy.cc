@@ -11,12 +11,13 @@ struct PackedParts {
 
 PackedParts PartsOf(const KernelSpec& spec) {
   const TensorType& logits = spec.inputs[0];
-  const int64_t classes = logits.shape.back();
+  const int64_t classes = logits.shape.back() - (spec.attrs.Has("padding") ? spec.attrs.Int("padding") : 0);
   const int64_t parts = spec.attrs.Int("parts");
   // Rows of any length will do, since the kernels find the packs in them.
   const int lanes = LanesFor(spec, logits.dtype, /*row_length=*/0);
   return {{.teams = TeamForEachRow(spec.inputs[1].size() * parts, CeilDiv(classes, parts * lanes)),
            .classes = classes,
+           .pitch = logits.shape.back(),
            .parts = DivisorOf(parts),
            .share = classes / parts,
            .longer = classes % parts,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "kernels/cuda/choice_log.h"
@@ -110,8 +111,9 @@ struct Operands {
 
 const void* AddressOf(const TensorBinding& binding, const KernelArgs& args) {
   if (binding.place == Place::kHost) return &binding.value;
-  if (binding.place == Place::kWorkspace) return static_cast<char*>(args.workspace) + binding.position;
-  return (binding.place == Place::kInput ? args.inputs : args.outputs)[binding.position];
+  if (binding.place == Place::kWorkspace) return static_cast<char*>(args.workspace) + binding.offset;
+  return Operand<char>(binding.place == Place::kInput ? args.inputs : args.outputs, binding.number,
+                       binding.offset);
 }
 
 absl::Status Execute(const Descriptor& plan, const Operands& operands, CudaStream& stream,
@@ -172,30 +174,31 @@ OperationGraph::Tensor OperationGraph::Describe(const Form& form,
                                                 const std::optional<TensorBinding>& binding) {
   const int64_t id = ++last_id_;
   if (binding) bindings_.emplace_back(*binding).id = id;
+  const int64_t alignment = std::gcd(kTensorAlignment, binding ? binding->offset : 0);
   const bool by_value = binding && binding->place == Place::kHost;
   return {Part(Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
                    .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, TypeOf(form.dtype))
                    .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, form.shape)
                    .Set(CUDNN_ATTR_TENSOR_STRIDES, form.strides)
                    .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
-                   .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, kTensorAlignment)
+                   .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, alignment)
                    .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, !binding)
                    .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, by_value)),
           form};
 }
 
-OperationGraph::Tensor OperationGraph::Input(size_t number, const Form& form) {
-  return Describe(form, TensorBinding{Place::kInput, number});
+OperationGraph::Tensor OperationGraph::Input(size_t number, const Form& form, int64_t offset) {
+  return Describe(form, TensorBinding{Place::kInput, number, offset});
 }
 
-OperationGraph::Tensor OperationGraph::Output(size_t number, const Form& form) {
-  return Describe(form, TensorBinding{Place::kOutput, number});
+OperationGraph::Tensor OperationGraph::Output(size_t number, const Form& form, int64_t offset) {
+  return Describe(form, TensorBinding{Place::kOutput, number, offset});
 }
 
 OperationGraph::Tensor OperationGraph::Scratch(const Form& form) {
-  const auto offset = static_cast<size_t>(scratch_bytes_);
+  const int64_t offset = scratch_bytes_;
   scratch_bytes_ += RoundUp(ElementCount(form.shape) * SizeOf(form.dtype), kBufferAlignment);
-  return Describe(form, TensorBinding{Place::kWorkspace, offset});
+  return Describe(form, TensorBinding{.place = Place::kWorkspace, .offset = offset});
 }
 
 OperationGraph::Tensor OperationGraph::Constant(float value) {

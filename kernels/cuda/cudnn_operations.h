@@ -13,7 +13,8 @@ namespace sluice::cuda {
 // With its version.
 std::string CudnnName();
 
-// In bytes. No engine asks for more, and kBufferAlignment is a multiple of it.
+// In bytes. No engine asks for more, and kBufferAlignment is a multiple of it. A tensor at an offset may have
+// less.
 inline constexpr int64_t kTensorAlignment = 32;
 
 // Where a launch finds a tensor.
@@ -21,7 +22,8 @@ struct TensorBinding {
   enum class Place : uint8_t { kInput, kOutput, kWorkspace, kHost };
 
   Place place;
-  size_t position = 0;  // The operand's number, or the offset in bytes.
+  size_t number = 0;   // The operand's.
+  int64_t offset = 0;  // In bytes.
   int64_t id = 0;
   alignas(kTensorAlignment) float value = 0;  // On the host. cuDNN makes it a kernel's argument.
 };
@@ -47,8 +49,8 @@ class OperationGraph {
 
   explicit OperationGraph(const Preparation& preparation) : preparation_(preparation) {}
 
-  Tensor Input(size_t number, const Form& form);
-  Tensor Output(size_t number, const Form& form);
+  Tensor Input(size_t number, const Form& form, int64_t offset = 0);
+  Tensor Output(size_t number, const Form& form, int64_t offset = 0);
   // Takes its memory from the kernel's workspace.
   Tensor Scratch(const Form& form);
   Tensor Constant(float value);

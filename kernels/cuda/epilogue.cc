@@ -53,12 +53,10 @@ Epilogue::Epilogue(const KernelSpec& spec)
 }
 
 KernelSpec PlainProduct(const KernelSpec& spec) {
-  constexpr std::string_view kDropped[] = {"relu", "gelu", "keeps_sum", "apart", "sums"};
-  KernelSpec plain{.op = spec.op, .inputs = {spec.inputs[0], spec.inputs[1]}, .outputs = {spec.outputs[0]}};
-  for (const auto& [name, value] : spec.attrs.all()) {
-    if (std::ranges::count(kDropped, name) == 0) plain.attrs.Set(name, value);
-  }
-  return plain;
+  return {.op = spec.op,
+          .attrs = spec.attrs.Without({"relu", "gelu", "keeps_sum", "apart", "sums"}),
+          .inputs = {spec.inputs[0], spec.inputs[1]},
+          .outputs = {spec.outputs[0]}};
 }
 
 Preparing Unfused(const Preparation& preparation, Preparer prepare) {

@@ -6,6 +6,7 @@
 
 #include <limits>
 
+#include "kernels/cuda/attention_places.h"
 #include "kernels/cuda/choice_log.h"
 #include "kernels/cuda/cudnn_operations.h"
 #include "kernels/cuda/target.h"
@@ -22,7 +23,7 @@ bool IsGradient(const KernelSpec& spec) { return spec.op == "attention_grad"; }
 std::string_view ObjectionToCudnn(const Preparation& preparation) {
   constexpr int kHopper = 90;
   constexpr int64_t kTile = 128;
-  const KernelSpec& spec = preparation.spec;
+  const KernelSpec spec = ops::Unstacked(preparation.spec);
   if (const std::string_view objection = ObjectionToFusing(spec); !objection.empty()) return objection;
   if (cudnnGetVersion() < 91002) return "cuDNN is older than 9.10.2";
   if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper)
@@ -48,6 +49,21 @@ Form PerQuery(const TensorType& q) {
   return Form::Of({DType::kF32, {q.shape[0], q.shape[1], q.shape[2], 1}});
 }
 
+Form FormAt(const TensorType& type, const HeadsPlace& place) {
+  return {type.dtype, type.shape, place.strides};
+}
+
+Tensor HeadsIn(OperationGraph& graph, const AttentionPlaces& places, size_t number, bool transposed = false) {
+  const HeadsPlace place = places.Input(number);
+  const Form form = FormAt(places.spec().inputs[number], place);
+  return graph.Input(place.number, transposed ? form.Transposed() : form, place.offset);
+}
+
+Tensor HeadsOut(OperationGraph& graph, const AttentionPlaces& places, size_t number) {
+  const HeadsPlace place = places.Output(number);
+  return graph.Output(place.number, FormAt(places.spec().outputs[number], place), place.offset);
+}
+
 Tensor Mask(OperationGraph& graph, const KernelSpec& spec, const Tensor& scores) {
   if (spec.attrs.Int("causal") == 0) return scores;
   const Tensor seen =
@@ -57,10 +73,12 @@ Tensor Mask(OperationGraph& graph, const KernelSpec& spec, const Tensor& scores)
                          {scores, graph.Constant(-std::numeric_limits<float>::infinity()), seen});
 }
 
-void DescribeAttention(OperationGraph& graph, const KernelSpec& spec) {
-  const Tensor q = graph.Input(0, Form::Of(spec.inputs[0]));
-  const Tensor k_transposed = graph.Input(1, Form::Of(spec.inputs[1]).Transposed());
-  const Tensor v = graph.Input(2, Form::Of(spec.inputs[2]));
+void DescribeAttention(OperationGraph& graph, const AttentionPlaces& places) {
+  using enum AttentionPlaces::Role;
+  const KernelSpec& spec = places.spec();
+  const Tensor q = HeadsIn(graph, places, kQueries);
+  const Tensor k_transposed = HeadsIn(graph, places, kKeys, /*transposed=*/true);
+  const Tensor v = HeadsIn(graph, places, kValues);
   const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
 
   const Tensor scores =
@@ -73,18 +91,20 @@ void DescribeAttention(OperationGraph& graph, const KernelSpec& spec) {
   graph.Pointwise(CUDNN_POINTWISE_ADD, {most, logs}, graph.Output(1, PerQuery(spec.inputs[0])));
   const Tensor probabilities =
       graph.Pointwise(CUDNN_POINTWISE_DIV, {weights, sums}, graph.Virtual(weights.form.As(q.form.dtype)));
-  graph.MatMul(probabilities, v, graph.Output(0, Form::Of(spec.outputs[0])));
+  graph.MatMul(probabilities, v, HeadsOut(graph, places, 0));
 }
 
-void DescribeGradient(OperationGraph& graph, const KernelSpec& spec) {
-  const Tensor q = graph.Input(0, Form::Of(spec.inputs[0]));
-  const Tensor k_transposed = graph.Input(1, Form::Of(spec.inputs[1]).Transposed());
-  const Tensor v_transposed = graph.Input(2, Form::Of(spec.inputs[2]).Transposed());
-  const Tensor y = graph.Input(3, Form::Of(spec.inputs[3]));
-  const Tensor log_sums = graph.Input(4, PerQuery(spec.inputs[0]));
-  const Tensor dy = graph.Input(5, Form::Of(spec.inputs[5]));
+void DescribeGradient(OperationGraph& graph, const AttentionPlaces& places) {
+  using enum AttentionPlaces::Role;
+  const KernelSpec& spec = places.spec();
+  const Tensor q = HeadsIn(graph, places, kQueries);
+  const Tensor k_transposed = HeadsIn(graph, places, kKeys, /*transposed=*/true);
+  const Tensor v_transposed = HeadsIn(graph, places, kValues, /*transposed=*/true);
+  const Tensor y = HeadsIn(graph, places, kResult);
+  const Tensor log_sums = graph.Input(places.Input(kLogSums).number, PerQuery(spec.inputs[0]));
+  const Tensor dy = HeadsIn(graph, places, kResultGradient);
   const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
-  const auto output = [&](size_t i) { return graph.Output(i, Form::Of(spec.outputs[i])); };
+  const auto output = [&](size_t i) { return HeadsOut(graph, places, i); };
   const auto times = [&](const Tensor& a, const Tensor& b) {
     return graph.Pointwise(CUDNN_POINTWISE_MUL, {a, b});
   };
@@ -124,7 +144,8 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
     return Launcher();
   }
   OperationGraph graph(preparation);
-  (IsGradient(preparation.spec) ? DescribeGradient : DescribeAttention)(graph, preparation.spec);
+  (IsGradient(preparation.spec) ? DescribeGradient : DescribeAttention)(graph,
+                                                                        AttentionPlaces(preparation.spec));
   const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
   // Not timed: each of these engines is compiled as its plan is built.
   absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/ops/attention.h"
 #include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
@@ -59,7 +60,8 @@ int64_t ConvWorkspace(const KernelSpec& spec) {
 
 // Enough for single elements and for wide packs, so that a plan does not depend on which its kernels take.
 int64_t ForEitherWidth(const KernelSpec& spec, int64_t (*bytes)(const KernelSpec&, int lanes)) {
-  return std::max(bytes(spec, 1), bytes(spec, cuda::WideLanesOf(spec.inputs[0].dtype)));
+  const TensorType& x = spec.op == "row_norm_grad" ? spec.outputs[0] : spec.inputs[0];
+  return std::max(bytes(spec, 1), bytes(spec, cuda::WideLanesOf(x.dtype)));
 }
 
 // Two sums for each channel, of the type of the first output.
@@ -116,7 +118,8 @@ class CudaTarget final : public Target {
     if (spec.op == "row_norm_grad") return ForEitherWidth(spec, RowNormGradWorkspace);
     if (spec.op == "elementwise_group") return GroupWorkspace(spec);
     if (spec.op == "scatter") return ScatterWorkspace(spec);
-    if (spec.op == "attention" || spec.op == "attention_grad") return AttentionWorkspace(spec);
+    if (spec.op == "attention" || spec.op == "attention_grad")
+      return AttentionWorkspace(ops::Unstacked(spec));
     return 0;
   }
 
@@ -131,6 +134,7 @@ class CudaTarget final : public Target {
                          .native_f16 = true,
                          .tf32 = true,
                          .library_epilogues = true,
+                         .absorbs_neighbours = true,
                          .results_vary = true,
                          .row_alignment = 16,
                          .rates = {.flops_per_second = 30e12,

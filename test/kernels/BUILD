@@ -52,7 +52,10 @@ engine_test(
 
 test_library(
     name = "library_cases",
-    srcs = ["library_cases.cc"],
+    srcs = [
+        "library_cases.cc",
+        "neighbour_cases.cc",
+    ],
     hdrs = ["library_cases.h"],
     visibility = ["//test/gpu_sim:__pkg__"],
     deps = [":op_table"],

@@ -116,8 +116,8 @@ std::vector<OpCase> PatchConvCases() {
 
 std::vector<OpCase> LibraryCases() {
   std::vector<OpCase> cases;
-  for (const auto make :
-       {LibraryEpilogueCases, NanEpilogueCases, LowScoreCases, PartedConvCases, PatchConvCases})
+  for (const auto make : {LibraryEpilogueCases, NanEpilogueCases, LowScoreCases, PartedConvCases,
+                          PatchConvCases, NeighbourCases})
     Append(cases, make());
   return cases;
 }

@@ -1,4 +1,4 @@
-// Cases for what only the CUDA back end does round its libraries.
+// Cases for what only the CUDA back end does.
 #pragma once
 
 #include <vector>
@@ -16,6 +16,8 @@ std::vector<OpCase> NanEpilogueCases();
 std::vector<OpCase> PartedConvCases();
 // Convolutions and weight gradients that are products of patches.
 std::vector<OpCase> PatchConvCases();
+// The forms in which norms, attention and the class sums absorb their neighbours. In neighbour_cases.cc.
+std::vector<OpCase> NeighbourCases();
 
 // All of them, and LibraryEpilogueCases.
 std::vector<OpCase> LibraryCases();

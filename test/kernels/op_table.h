@@ -29,8 +29,10 @@ struct OpCase {
   bool smooth = true;
   // Large enough to be cut into blocks and shared by threads, and so slow on a simulated device.
   bool large = false;
+  // For a fused form: what the references of its parts give.
+  Arrays composed;
 
-  Arrays Expected() const { return Reference(op->name, attrs, inputs); }
+  Arrays Expected() const { return composed.empty() ? Reference(op->name, attrs, inputs) : composed; }
   friend std::ostream& operator<<(std::ostream& out, const OpCase& self) { return out << self.name; }
 };
 

@@ -22,10 +22,10 @@ __device__ __forceinline__ void ForEachPack(const Tiling& tiling, const TilePlac
 // What compute(channel, its statistics) gives for each of this thread's channels. A block's threads share the
 // work, and all of them call it.
 template <typename Result, int kLanes, typename I, typename Compute>
-__device__ __forceinline__ Pack<Result, kLanes> ForOwnChannels(const Tiling& tiling,
-                                                               const TilePlace<I>& place,
-                                                               const GroupStatistics& group,
-                                                               Compute compute) {
+__device__ __forceinline__ const Pack<Result, kLanes>& ForOwnChannels(const Tiling& tiling,
+                                                                      const TilePlace<I>& place,
+                                                                      const GroupStatistics& group,
+                                                                      Compute compute) {
   // Plain floats, since shared memory cannot have a type with initial values.
   __shared__ Pack<float, sizeof(Result) / sizeof(float) * kLanes> results[LineColumns(kLanes)];
   const int width = tiling.across * kLanes;
@@ -119,48 +119,92 @@ __device__ __forceinline__ void Run(const Normalize& args) {
   });
 }
 
+// What a ReLU after the norm was given, or without one something positive. The center is that of xhat.
+struct ReluInput {
+  float scale = 0;
+  float shift = 1;
+
+  static __device__ __forceinline__ ReluInput Of(const ChannelStats& stats, const float* gamma,
+                                                 const float* beta, int64_t channel) {
+    if (beta == nullptr) return {};
+    const CenteredAffine y = Normalizer(stats, gamma[channel], beta[channel]);
+    return {y.scale, y.shift};
+  }
+  __device__ __forceinline__ float Mask(float dy, float centered) const {
+    return centered * scale + shift <= 0 ? 0.0F : dy;
+  }
+};
+
+template <typename Function>
+struct Masked {
+  Function of_x;
+  ReluInput relu;
+};
+
 // Its channels' sums of dz, and then of dz * xhat.
 template <typename T, int kLanes>
-__device__ __forceinline__ Pack<float, 2 * kLanes> OwnGradientSums(const SumGradients& args,
-                                                                   const TilePlace<Index<kLanes>>& place,
-                                                                   const Pack<CenteredAffine, kLanes>& xhat) {
+__device__ __forceinline__ Pack<float, 2 * kLanes> OwnGradientSums(
+    const SumGradients& args, const TilePlace<Index<kLanes>>& place,
+    const Pack<Masked<CenteredAffine>, kLanes>& channels) {
   using I = Index<kLanes>;
-  struct Loaded {
-    Packed<T, kLanes> dy, x, y, dy2;
+  Pack<float, kLanes> center;
+  for (int i = 0; i < kLanes; ++i) center.lane[i] = channels.lane[i].of_x.center;
+  Pack<float, 2 * kLanes> sums{};
+  const auto add = [&](int i, float dz, float centered) {
+    sums.lane[i] += dz;
+    sums.lane[kLanes + i] += dz * centered;
   };
   const auto load = [&](I pack) {
-    Loaded loaded{Load<T, kLanes>(args.dy, pack), Load<T, kLanes>(args.x, pack), {}, {}};
-    if (args.y != nullptr) loaded.y = Load<T, kLanes>(args.y, pack);
-    if (args.dy2 != nullptr) loaded.dy2 = Load<T, kLanes>(args.dy2, pack);
-    return loaded;
+    return Pack<Packed<T, kLanes>, 2>{{Load<T, kLanes>(args.dy, pack), Load<T, kLanes>(args.x, pack)}};
   };
-  Pack<float, 2 * kLanes> sums{};
-  ForEachPack(args.tiling, place, load, [&](I pack, const Loaded& loaded) {
-    auto dz = WidenPack<T, kLanes>(loaded.dy);
-    if (args.y != nullptr) {
-      const auto y = WidenPack<T, kLanes>(loaded.y);
-      const auto dy2 = WidenPack<T, kLanes>(loaded.dy2);
-      for (int i = 0; i < kLanes; ++i) dz.lane[i] = y.lane[i] <= 0 ? 0.0F : dz.lane[i] + dy2.lane[i];
+  if (args.y == nullptr) {
+    Pack<ReluInput, kLanes> relu;
+    for (int i = 0; i < kLanes; ++i) relu.lane[i] = channels.lane[i].relu;
+    ForEachPack(args.tiling, place, load, [&](I /*pack*/, const auto& loaded) {
+      const auto dy = WidenPack<T, kLanes>(loaded.lane[0]);
+      const auto x = WidenPack<T, kLanes>(loaded.lane[1]);
+      for (int i = 0; i < kLanes; ++i) {
+        const float centered = x.lane[i] - center.lane[i];
+        add(i, relu.lane[i].Mask(dy.lane[i], centered), centered);
+      }
+    });
+  } else {
+    const auto load_all = [&](I pack) {
+      const auto both = load(pack);
+      Pack<Packed<T, kLanes>, 4> loaded{{both.lane[0], both.lane[1], Load<T, kLanes>(args.y, pack)}};
+      if (args.dy2 != nullptr) loaded.lane[3] = Load<T, kLanes>(args.dy2, pack);
+      return loaded;
+    };
+    ForEachPack(args.tiling, place, load_all, [&](I pack, const auto& loaded) {
+      auto dz = WidenPack<T, kLanes>(loaded.lane[0]);
+      const auto x = WidenPack<T, kLanes>(loaded.lane[1]);
+      const auto y = WidenPack<T, kLanes>(loaded.lane[2]);
+      const auto dy2 = WidenPack<T, kLanes>(loaded.lane[3]);
+      for (int i = 0; i < kLanes; ++i) {
+        dz.lane[i] = y.lane[i] <= 0 ? 0.0F : dz.lane[i] + dy2.lane[i];
+        add(i, dz.lane[i], x.lane[i] - center.lane[i]);
+      }
       PacksOf<T, kLanes>(args.dz)[pack] = NarrowPack<T>(dz);
-    }
-    const auto x = WidenPack<T, kLanes>(loaded.x);
-    for (int i = 0; i < kLanes; ++i) {
-      sums.lane[i] += dz.lane[i];
-      sums.lane[kLanes + i] += dz.lane[i] * xhat.lane[i](x.lane[i]);
-    }
-  });
+    });
+  }
+  for (int i = 0; i < kLanes; ++i) {
+    const CenteredAffine& xhat = channels.lane[i].of_x;
+    sums.lane[kLanes + i] = sums.lane[kLanes + i] * xhat.scale + sums.lane[i] * xhat.shift;
+  }
   return sums;
 }
 
 template <int kLanes>
 __device__ __forceinline__ void Run(const SumGradients& args) {
   const auto place = PlaceIn<kLanes>(args.tiling);
-  const auto xhat = ForOwnChannels<CenteredAffine, kLanes>(
-      args.tiling, place, args.statistics,
-      [](int64_t /*channel*/, const ChannelStats& stats) { return Normalizer(stats, 1, 0); });
+  const auto& channels = ForOwnChannels<Masked<CenteredAffine>, kLanes>(
+      args.tiling, place, args.statistics, [&](int64_t channel, const ChannelStats& stats) {
+        return Masked<CenteredAffine>{Normalizer(stats, 1, 0),
+                                      ReluInput::Of(stats, args.gamma, args.beta, channel)};
+      });
   Pack<float, 2 * kLanes> own;
   WithPackedElement<kLanes>(args.format,
-                            [&]<typename T>(T) { own = OwnGradientSums<T, kLanes>(args, place, xhat); });
+                            [&]<typename T>(T) { own = OwnGradientSums<T, kLanes>(args, place, channels); });
   CombineColumns<Sum<float>>(args.tiling, place, args.meeting, own, [&](uint64_t column, int i, float total) {
     const uint64_t channel = column * kLanes + i % kLanes;
     args.sums[i / kLanes * args.statistics.channels + channel] = total;
@@ -172,10 +216,11 @@ template <int kLanes>
 __device__ __forceinline__ void Run(const NormalizeGradient& args) {
   using I = Index<kLanes>;
   const auto place = PlaceIn<kLanes>(args.tiling);
-  const auto gradient = ForOwnChannels<InputGradient, kLanes>(
+  const auto channels = ForOwnChannels<Masked<InputGradient>, kLanes>(
       args.tiling, place, args.statistics, [&](int64_t channel, const ChannelStats& stats) {
-        return InputGradientOf(stats, args.gamma[channel], args.sums[channel],
-                               args.sums[args.statistics.channels + channel]);
+        return Masked<InputGradient>{InputGradientOf(stats, args.gamma[channel], args.sums[channel],
+                                                     args.sums[args.statistics.channels + channel]),
+                                     ReluInput::Of(stats, args.gamma, args.beta, channel)};
       });
   WithPackedElement<kLanes>(args.format, [&]<typename T>(T) {
     const auto load = [&](I pack) {
@@ -184,8 +229,11 @@ __device__ __forceinline__ void Run(const NormalizeGradient& args) {
     ForEachPack(args.tiling, place, load, [&](I pack, const auto& loaded) {
       auto dx = WidenPack<T, kLanes>(loaded.lane[0]);
       const auto x = WidenPack<T, kLanes>(loaded.lane[1]);
-      for (int i = 0; i < kLanes; ++i)
-        dx.lane[i] = dx.lane[i] * gradient.lane[i].dz_scale + gradient.lane[i].of_x(x.lane[i]);
+      for (int i = 0; i < kLanes; ++i) {
+        const auto& [gradient, relu] = channels.lane[i];
+        const float dz = relu.Mask(dx.lane[i], x.lane[i] - gradient.of_x.center);
+        dx.lane[i] = dz * gradient.dz_scale + gradient.of_x(x.lane[i]);
+      }
       PacksOf<T, kLanes>(args.dx)[pack] = NarrowPack<T>(dx);
     });
   });

@@ -16,6 +16,7 @@ struct ClassRange {
   int64_t end = 0;
   int64_t class_zero = 0;  // Where the row's class 0 is, or would be if it were here.
   int64_t label = -1;      // Where the label's logit is, if in this part.
+  int64_t padded_end = 0;  // A row's last part has its padding.
 };
 
 __device__ __forceinline__ ClassRange RangeOf(const ClassParts& of, int64_t team) {
@@ -25,9 +26,11 @@ __device__ __forceinline__ ClassRange RangeOf(const ClassParts& of, int64_t team
   const auto part = static_cast<int64_t>(division.remainder);
   const int64_t first = of.start + of.share * part + (part < of.longer ? part : of.longer);
   const int64_t last = first + of.share + (part < of.longer ? 1 : 0);
-  const int64_t zero = row * of.classes - of.start;
+  const int64_t zero = row * of.pitch - of.start;
   const int64_t label = of.labels[row];
-  return {zero + first, zero + last, zero, label >= first && label < last ? zero + label : -1};
+  const bool ends_row = division.remainder + 1 == of.parts.value;
+  return {zero + first, zero + last, zero, label >= first && label < last ? zero + label : -1,
+          ends_row ? (row + 1) * of.pitch : zero + last};
 }
 
 // Calls visit(element, logits) for this thread's packs of the range, in rising order. Vocabularies are of any
@@ -133,6 +136,9 @@ __device__ __forceinline__ void Run(const SumClassesGradient& args) {
       AddAt(values, at, range.label, at_label);
       PacksOf<T, kCount>(args.dlogits)[static_cast<uint64_t>(at) / kCount] = NarrowPack<T>(values);
     });
+#pragma unroll 1
+    for (int64_t at = range.end + MemberOf(args.of.teams); at < range.padded_end; at += args.of.teams.threads)
+      PacksOf<T, 1>(args.dlogits)[at] = {};
   });
 }
 

@@ -9,6 +9,7 @@ namespace sluice::cuda {
 struct ClassParts {
   Teams teams;
   int64_t classes = 0;
+  int64_t pitch = 0;  // From row to row.
   Divisor parts;
   int64_t share = 0;   // The classes in a part,
   int64_t longer = 0;  // but for this many first parts, which have one more.

@@ -75,4 +75,11 @@ __device__ __forceinline__ Packed<T, kLanes> NarrowPack(const Pack<float, kLanes
   return stored;
 }
 
+// For a result whose type is not that of the operands.
+template <int kLanes>
+__device__ __forceinline__ void StoreAs(FloatFormat format, void* tensor, uint64_t pack,
+                                        const Pack<float, kLanes>& values) {
+  WithElement(format, [&]<typename T>(T) { PacksOf<T, kLanes>(tensor)[pack] = NarrowPack<T>(values); });
+}
+
 }  // namespace sluice::cuda

@@ -21,6 +21,8 @@ constexpr int kResidentBlocks = 0;
 template <typename Arguments>
   requires requires(Arguments arguments) { arguments.meeting; }
 constexpr int kResidentBlocks<Arguments> = 2;
+template <>
+constexpr int kResidentBlocks<NormalizeRowsGradient> = 1;
 #if __CUDA_ARCH__ == 1000
 // For sm_100 it would spill a word or two of these to make room for one more block.
 template <>

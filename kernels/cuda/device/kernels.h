@@ -116,8 +116,10 @@ struct SumGradients {
   bool first_group = false;  // Later ones add to dgamma and dbeta.
   const void* dy = nullptr;
   const void* x = nullptr;
-  const void* y = nullptr;    // Optional, with dz.
-  const void* dy2 = nullptr;  // Optional.
+  const void* y = nullptr;       // Optional, with dz.
+  const void* dy2 = nullptr;     // Optional.
+  const float* gamma = nullptr;  // Optional, with beta: for a ReLU's mask that is made from x.
+  const float* beta = nullptr;
   void* dz = nullptr;
   float* sums = nullptr;
   float* dgamma = nullptr;
@@ -131,6 +133,7 @@ struct NormalizeGradient {
   const void* dz = nullptr;
   const void* x = nullptr;
   const float* gamma = nullptr;
+  const float* beta = nullptr;  // Optional: for a ReLU's mask that is made from x.
   const float* sums = nullptr;
   void* dx = nullptr;
 };

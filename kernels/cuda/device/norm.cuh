@@ -36,23 +36,28 @@ struct RowPlace {
   I offset;
 };
 
-// A thread's share of a row.
+// A thread's share of a row. That of a null tensor must not be asked for.
 template <typename T, int kLanes>
 class HeldRow {
  public:
   __device__ __forceinline__ HeldRow(const void* tensor, const RowPlace<kLanes>& place)
-      : packs_(PacksOf<T, kLanes>(tensor) + place.offset) {
+      : tensor_(tensor), offset_(place.offset) {
     place.ForEach([&](Index<kLanes> column, int slot) {
-      if (slot < Teams::kPacks) held_[slot] = packs_[column];
+      if (slot < Teams::kPacks && tensor != nullptr) held_[slot] = (*this)(column);
     });
   }
 
   __device__ __forceinline__ Pack<float, kLanes> operator()(Index<kLanes> column, int slot) const {
-    return WidenPack<T, kLanes>(slot < Teams::kPacks ? held_[slot] : Load<T, kLanes>(packs_, column));
+    return WidenPack<T, kLanes>(slot < Teams::kPacks ? held_[slot] : (*this)(column));
   }
 
  private:
-  const Packed<T, kLanes>* packs_;
+  __device__ __forceinline__ Packed<T, kLanes> operator()(Index<kLanes> column) const {
+    return Load<T, kLanes>(tensor_, offset_ + column);
+  }
+
+  const void* tensor_;
+  Index<kLanes> offset_;
   Packed<T, kLanes> held_[Teams::kPacks] = {};
 };
 
@@ -90,7 +95,11 @@ __device__ __forceinline__ void NormalizeRow(const NormalizeRows& args) {
     const auto gamma = Load<float, kLanes>(rows.gamma, column);
     const auto beta = Load<float, kLanes>(args.beta, column);
     for (int i = 0; i < kLanes; ++i) y.lane[i] = xhat(y.lane[i]) * gamma.lane[i] + beta.lane[i];
-    PacksOf<T, kLanes>(args.y)[place.offset + column] = NarrowPack<T>(y);
+    if constexpr (std::is_same_v<T, float>) {
+      StoreAs(args.y_format, args.y, place.offset + column, y);
+    } else {
+      PacksOf<T, kLanes>(args.y)[place.offset + column] = NarrowPack<T>(y);
+    }
   });
 }
 
@@ -139,13 +148,15 @@ class ColumnSums {
   Pack<float, kLanes> held_[Teams::kPacks] = {};
 };
 
-template <typename T, int kLanes>
+template <typename T, typename Dy, int kLanes>
 __device__ __forceinline__ void DifferentiateRow(const NormalizeRowsGradient& args, int64_t row,
                                                  ColumnSums<kLanes>& dgamma, ColumnSums<kLanes>& dbeta) {
   const NormRows& rows = args.rows;
   const RowPlace<kLanes> place(rows, row);
   const HeldRow<T, kLanes> x(rows.x, place);
-  const HeldRow<T, kLanes> dy(args.dy, place);
+  const HeldRow<Dy, kLanes> dy(args.dy, place);
+  constexpr bool kWide = std::is_same_v<T, float>;
+  const HeldRow<T, kLanes> term(kWide ? args.term : nullptr, place);
   const float center = CenterOf(rows, place, x);
   Pack<float, 4> sums{};
   place.ForEach([&](auto column, int slot) {
@@ -176,7 +187,12 @@ __device__ __forceinline__ void DifferentiateRow(const NormalizeRowsGradient& ar
     }
     dgamma.Add(column, slot, scaled);
     dbeta.Add(column, slot, incoming);
+    if (kWide && args.term != nullptr) {
+      const auto terms = term(column, slot);
+      for (int i = 0; i < kLanes; ++i) dx.lane[i] += terms.lane[i];
+    }
     PacksOf<T, kLanes>(args.dx)[place.offset + column] = NarrowPack<T>(dx);
+    if (kWide && args.copy != nullptr) StoreAs(args.copy_format, args.copy, place.offset + column, dx);
   });
 }
 
@@ -187,9 +203,16 @@ __device__ __forceinline__ void Run(const NormalizeRowsGradient& args) {
   float* const partials = args.partials + int64_t{blockIdx.x} * 2 * rows.norm.width;
   ColumnSums<kLanes> dgamma(partials, columns);
   ColumnSums<kLanes> dbeta(partials + rows.norm.width, columns);
-  WithPackedElement<kLanes>(rows.format, [&]<typename T>(T) {
-    for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
-      DifferentiateRow<T, kLanes>(args, done + TeamOf(rows.teams), dgamma, dbeta);
+  WithPackedElement<kLanes>(rows.format, [&]<typename T>(T x) {
+    const auto differentiate = [&]<typename Dy>(Dy) {
+      for (int64_t done = 0; done < rows.teams.rows; done += rows.teams.count)
+        DifferentiateRow<T, Dy, kLanes>(args, done + TeamOf(rows.teams), dgamma, dbeta);
+    };
+    if constexpr (std::is_same_v<T, float>) {
+      WithElement(args.dy_format, differentiate);
+    } else {
+      differentiate(x);
+    }
   });
   dgamma.Publish(columns);
   dbeta.Publish(columns);

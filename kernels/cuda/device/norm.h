@@ -18,13 +18,18 @@ struct NormRows {
 struct NormalizeRows {
   NormRows rows;
   const float* beta = nullptr;
+  FloatFormat y_format = FloatFormat::kF32;
   void* y = nullptr;
 };
 
 struct NormalizeRowsGradient {
   NormRows rows;
+  FloatFormat dy_format = FloatFormat::kF32;
+  FloatFormat copy_format = FloatFormat::kF32;
   const void* dy = nullptr;
+  const void* term = nullptr;  // Optional.
   void* dx = nullptr;
+  void* copy = nullptr;       // Optional.
   float* partials = nullptr;  // [blocks,2,width]: each block's part of dgamma and dbeta.
 };
 

@@ -269,6 +269,11 @@ TEST_F(Libraries, ANanSurvivesAReluEpilogue) {
   EXPECT_THAT(TakeLog("refuses"), Contains("refuses the epilogue: cuBLASLt's ReLU may turn a NaN into 0"));
 }
 
+TEST_F(Libraries, KernelsDoTheirNeighboursWork) {
+  Bench bench;
+  for (const OpCase& entry : test::NeighbourCases()) bench.Check(entry);
+}
+
 TEST_F(Libraries, ABatchInPartsIsRight) {
   const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
   Bench bench;

@@ -107,12 +107,12 @@ TEST(GpuSteps, AreAsPinned) {
     Step step;
   } pins[] = {
       {"mlp", Precision::kF32, 1, {21, 0, 7, 0}},
-      {"resnet50", Precision::kF32, 1, {400, 0, 24702, 0}},
-      {"resnet50", Precision::kBf16, 1, {404, 0, 12861, 0}},
-      {"resnet50", Precision::kBf16, 8, {405, 5, 12861, 179}},
-      {"vit", Precision::kBf16, 8, {419, 14, 21438, 605}},
-      {"gpt2", Precision::kBf16, 1, {401, 0, 37241, 0}},
-      {"gpt2", Precision::kBf16, 8, {402, 14, 37241, 871}},
+      {"resnet50", Precision::kF32, 1, {400, 0, 23655, 0}},
+      {"resnet50", Precision::kBf16, 1, {404, 0, 12338, 0}},
+      {"resnet50", Precision::kBf16, 8, {405, 5, 12338, 179}},
+      {"vit", Precision::kBf16, 8, {299, 14, 16577, 605}},
+      {"gpt2", Precision::kBf16, 1, {278, 0, 27530, 0}},
+      {"gpt2", Precision::kBf16, 8, {279, 14, 27530, 871}},
   };
   for (const auto& [model, precision, ranks, step] : pins)
     EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;
