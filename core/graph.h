@@ -70,8 +70,11 @@ struct IndexRule {
   Kind kind = Kind::kFromStart;
   int64_t size = 0;
   std::string origin;
-  ValueId verdicts = kNoValue;  // One for each row. Only the recorder reads it.
+  ValueId verdicts = kNoValue;  // One for each row. Only the recorder reads it, and not a GivenGradient's.
 };
+
+// The output of a graph that has such rules: the greatest of their verdicts.
+inline constexpr char kIndexVerdict[] = "optimizer/index_verdict";
 
 struct GraphOutput {
   std::string name;
@@ -90,7 +93,7 @@ struct Variable {
     kStatistic,  // A weight that the model updates itself.
     kOptimizer,  // No part of the model: momentum, the step count.
   };
-  std::string name;
+  std::string name;  // Those of the optimizer's kind begin with kOptimizerPrefix.
   Kind kind = Kind::kParameter;
   Initializer initializer;
   ValueId value = kNoValue;
@@ -103,7 +106,8 @@ struct GivenGradient {
   ValueIds arguments;  // They stand for the gradient of the op's result, that result, and the op's inputs.
   std::vector<GraphConstant> constants;
   std::vector<Node> nodes;
-  ValueIds results;  // For each of the op's inputs, or kNoValue.
+  ValueIds results;   // For each of the op's inputs, or kNoValue.
+  ValueIds verdicts;  // Of the nodes' index rules.
 };
 
 // Values keep their ids for life. A pass takes the nodes out and appends those that it wants.

@@ -137,7 +137,9 @@ class Call {
     given.constants = RequireClosed("gradient", first, given.arguments, given.results);
     std::ranges::move(graph_.nodes | std::views::drop(first), std::back_inserter(given.nodes));
     graph_.nodes.resize(first);
-    graph_.index_rules.resize(rules);
+    for (IndexRule& rule : graph_.index_rules | std::views::drop(rules)) {
+      if (rule.verdicts != kNoValue) given.verdicts.push_back(std::exchange(rule.verdicts, kNoValue));
+    }
     return given;
   }
 

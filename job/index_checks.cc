@@ -12,8 +12,6 @@
 namespace sluice {
 namespace {
 
-constexpr char kVerdictOutput[] = "optimizer/index_verdict";
-
 // A verdict is 0, or else holds the rule in its upper bits and the index in the lower. Earlier rules give
 // larger ones, so a maximum finds the cause and not what follows from it.
 constexpr int kIndexBits = 40;
@@ -58,17 +56,20 @@ void AddIndexVerdict(Graph& graph) {
     worst = worst == kNoValue ? next : ops::Map(graph, ScalarOp::kMax, {worst, next});
   };
   std::map<Shape, ValueId> by_shape;
-  for (const IndexRule& rule : graph.index_rules)
+  for (const IndexRule& rule : graph.index_rules) {
+    if (rule.verdicts == kNoValue) continue;
     keep_worse(by_shape.try_emplace(graph.shape(rule.verdicts), kNoValue).first->second, rule.verdicts);
+  }
   ValueId verdict = kNoValue;
   for (const auto& [shape, verdicts] : by_shape)
     keep_worse(verdict, ops::Reduce(graph, ops::kReduceMax, verdicts, {0}));
-  graph.outputs.push_back({kVerdictOutput, verdict});
+  graph.outputs.push_back(
+      {kIndexVerdict, verdict != kNoValue ? verdict : ops::Fill(graph, {1}, DType::kI64, 0)});
 }
 
 void MoveIndexVerdictLast(Graph& graph) {
   std::ranges::stable_partition(graph.outputs,
-                                [](const GraphOutput& output) { return output.name != kVerdictOutput; });
+                                [](const GraphOutput& output) { return output.name != kIndexVerdict; });
 }
 
 absl::Status ReadIndexVerdict(const std::vector<IndexRule>& rules, std::span<void* const> outputs) {

@@ -1,5 +1,6 @@
 #include "core/ops/given_gradient.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/ops/collectives.h"
@@ -32,6 +33,10 @@ ValueIds Replay(Graph& graph, const GradientRequest& request) {
     for (ValueId& input : inputs) input = copies.at(input);
     const ValueIds outputs = graph.Add(*node.op, inputs, node.attrs, node.outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) copies[node.outputs[i]] = outputs[i];
+  }
+  for (const ValueId verdicts : given.verdicts) {
+    ValueId& worst = std::ranges::find(graph.outputs, kIndexVerdict, &GraphOutput::name)->value;
+    worst = Map(graph, ScalarOp::kMax, {worst, Reduce(graph, kReduceMax, copies.at(verdicts), {0})});
   }
   ValueIds grads(operands.size(), kNoValue);
   for (size_t i = 1; i < operands.size(); ++i) {

@@ -20,12 +20,26 @@ Tensors SamplesEndingIn(int64_t user, int64_t item, int64_t label) {
       {"x", Tensor::Of<int64_t>({4, 3}, {0, 0, 1, 9, 19, 4, 5, 5, kIgnoredTarget + 1, user, item, label})}};
 }
 
-TEST(ComputedIndices, StopEveryRankOfEveryLayout) {
+// Only the gradient looks the item up.
+Outputs ScaledInTheGradient(const Scope& scope, const Inputs& in) {
+  const CustomOp scaled{.name = "scaled",
+                        .forward = [](const std::vector<Value>& x) { return x[0]; },
+                        .gradient = [&](const std::vector<Value>& x, Value /*y*/, Value dy) -> Gradients {
+                          const Value scales =
+                              scope.Constant(Tensor::Of<float>({20, 1}, std::vector(20, 2.0F)));
+                          return {dy * Gather(scales, x[1], 0), std::nullopt};
+                        }};
+  const Value first = nn::Linear(scope / "blocks" / "0", Cast(in["x"], DType::kF32), 4);
+  const Value second = nn::Linear(scope / "blocks" / "1", scaled({first, ColumnOf(in["x"], 1)}), 4);
+  return {{"loss", Mean(second * second)}};
+}
+
+void ExpectEveryRankOfEveryLayoutToStop(const Model& model, const std::string& place) {
   const std::pair<int, Parallel> layouts[] = {
       {1, {}}, {2, {.micro_batches = 2}}, {2, {.tensor = 2}}, {2, {.pipeline = 2, .micro_batches = 2}}};
   for (const auto& [ranks, parallel] : layouts) {
     const JobBuilder job =
-        CpuJob(Towers).Input("x", {4, 3}, DType::kI64).Minimize("loss", Sgd{.lr = 0.1}).Parallelize(parallel);
+        CpuJob(model).Input("x", {4, 3}, DType::kI64).Minimize("loss", Sgd{.lr = 0.1}).Parallelize(parallel);
     OnRanks(ranks, [&](const Cluster& cluster) {
       Program program = Must(job.Compile(cluster));
       const Results sound = Must(program.Step(SamplesEndingIn(1, 2, 3)));
@@ -34,10 +48,18 @@ TEST(ComputedIndices, StopEveryRankOfEveryLayout) {
       Must(cluster.Agree(absl::OkStatus()));
       absl::Status status = program.Step(SamplesEndingIn(1, 20, 3)).status();
       status.Update(program.Wait());
-      EXPECT_TRUE(Refused(status, {"item (indices_test.cc:", "index 20", "size 20"}));
+      EXPECT_TRUE(Refused(status, {place, "index 20", "size 20"}));
       EXPECT_FALSE(program.Weights().ok());
     });
   }
+}
+
+TEST(ComputedIndices, StopEveryRankOfEveryLayout) {
+  ExpectEveryRankOfEveryLayoutToStop(Towers, "item (indices_test.cc:");
+}
+
+TEST(ComputedIndices, AreCheckedInAnOpsOwnGradient) {
+  ExpectEveryRankOfEveryLayoutToStop(ScaledInTheGradient, "indices_test.cc:");
 }
 
 TEST(ComputedIndices, FailOneCallOfAPredictorWithTheFirstFault) {
