@@ -25,6 +25,7 @@ engine_library(
         "hash.h",
         "initializer.h",
         "mesh.h",
+        "names.h",
         "optimizer.h",
         "parallel.h",
         "portable.h",

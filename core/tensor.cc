@@ -124,6 +124,8 @@ double Tensor::At(int64_t index) const {
   });
 }
 
+Tensor Tensor::Clone() const { return Copy(dtype_, shape_, data(), size()); }
+
 Tensor Tensor::AsReadOnly() const {
   Tensor marked = *this;
   marked.read_only_ = true;

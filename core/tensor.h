@@ -77,6 +77,9 @@ class Tensor {
   // The values in another type; this same tensor if it has that type already.
   Tensor Cast(DType dtype) const;
 
+  // With elements of its own, which may be written.
+  Tensor Clone() const;
+
   // The same elements, marked so that Sluice refuses to write them. Copies keep the mark.
   Tensor AsReadOnly() const;
   bool read_only() const { return read_only_; }

@@ -8,7 +8,6 @@
 
 #include "core/status.h"
 #include "core/tensor_type.h"
-#include "job/weights.h"
 
 namespace sluice {
 namespace {
@@ -129,7 +128,7 @@ DLManagedTensorVersioned* ToDLPack(const Tensor& tensor) {
 }
 
 DLManagedTensor* ToUnversionedDLPack(const Tensor& tensor) {
-  return Lend<DLManagedTensor>(tensor.read_only() ? Clone(tensor) : tensor);
+  return Lend<DLManagedTensor>(tensor.read_only() ? tensor.Clone() : tensor);
 }
 
 }  // namespace sluice

@@ -136,7 +136,7 @@ class Predictor::Impl {
     }
     // The model has not said yet what its weights are.
     early_weights_.emplace();
-    for (const auto& [name, tensor] : weights) early_weights_->emplace(name, Clone(tensor));
+    for (const auto& [name, tensor] : weights) early_weights_->emplace(name, tensor.Clone());
     return absl::OkStatus();
   }
 
@@ -177,7 +177,7 @@ class Predictor::Impl {
     step.inputs.resize(spec_.inputs.size());  // Without the one that keys random numbers.
     auto variant = std::make_shared<Variant>(std::move(step.inputs), std::move(step.outputs),
                                              std::move(step.index_rules));
-    for (const std::string& name : example.bound) variant->bound[name] = Clone(example.tensors->at(name));
+    for (const std::string& name : example.bound) variant->bound[name] = example.tensors->at(name).Clone();
     ASSIGN_OR_RETURN(variant->plan, store_->Admit(std::move(step.plan)));
     ASSIGN_OR_RETURN(Initialization initialization, compiler.CompileInitialization());
     if (early_weights_) initialization.values = std::move(given_weights);

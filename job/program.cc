@@ -249,7 +249,7 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
     return Invalid("the weights are asked for on rank ", reader, ", but ranks are 0 to ", cluster.size() - 1);
   Tensors weights;
   const WeightVisitor keep = [&](const std::string& name, const Tensor& weight) {
-    weights[name] = Clone(weight);
+    weights[name] = weight.Clone();
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(VisitWeights(reader == cluster.rank() ? keep : nullptr));

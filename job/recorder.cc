@@ -1,7 +1,5 @@
 #include "job/recorder.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <atomic>
 #include <ranges>
@@ -9,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "core/hash.h"
+#include "core/names.h"
 #include "core/ops/build.h"
 #include "core/ops/collectives.h"
 #include "core/status.h"
@@ -19,7 +18,6 @@ namespace sluice {
 namespace {
 
 // The names of variables that are no part of the model begin so.
-constexpr std::string_view kReservedPrefix = "optimizer/";
 constexpr std::string_view kDrawCounter = "optimizer/draws";
 
 thread_local Recorder* current_recorder = nullptr;
@@ -80,7 +78,7 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::str
 bool Recorder::MatchFrozen(const std::string& full_name) {
   bool matches = false;
   for (const std::string& pattern : frozen_) {
-    if (fnmatch(pattern.c_str(), full_name.c_str(), 0) != 0) continue;
+    if (!NameMatches(pattern, full_name)) continue;
     matched_frozen_.insert(pattern);
     matches = true;
   }
@@ -182,8 +180,8 @@ Value Recorder::FindVariable(std::string_view name, const TensorType& type, Vari
                              const Initializer& initializer) {
   const std::string full_name = FullName(name);
   graph_.Fail(CheckComputable(full_name, type.dtype));
-  if (full_name.starts_with(kReservedPrefix))
-    Refuse("the name \"", full_name, "\" begins with \"", kReservedPrefix,
+  if (full_name.starts_with(kOptimizerPrefix))
+    Refuse("the name \"", full_name, "\" begins with \"", kOptimizerPrefix,
            "\", which is kept for the engine's own");
   if (initializer.kind == Initializer::Kind::kValues && initializer.values.shape() != type.shape) {
     Refuse(full_name, " is ", ToString(type.shape), ", but its first values are ",

@@ -7,12 +7,6 @@
 
 namespace sluice {
 
-Tensor Clone(const Tensor& tensor) {
-  Tensor copy(tensor.dtype(), tensor.shape());
-  if (copy.size() > 0) std::memcpy(copy.data(), tensor.data(), tensor.bytes());
-  return copy;
-}
-
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
   ASSIGN_OR_RETURN(const int number, executor.Add(std::move(plan)));
   RETURN_IF_ERROR(executor.Submit(number, std::move(callbacks)));

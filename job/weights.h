@@ -16,9 +16,6 @@ namespace sluice {
 // A tensor for each of `wanted`, of its shape, by the rules of Program::SetWeights. None is converted yet.
 absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given);
 
-// With elements of its own.
-Tensor Clone(const Tensor& tensor);
-
 // Adds a plan, runs one step of it, and removes it.
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks);
 

@@ -1,9 +1,8 @@
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <ranges>
 
 #include "absl/strings/str_join.h"
+#include "core/names.h"
 #include "core/ops/build.h"
 #include "core/status.h"
 #include "scheduler/passes.h"
@@ -38,7 +37,7 @@ absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vec
   if (parameters.empty()) return Invalid("the model has no parameter to train");
   for (const std::string& pattern : frozen) {
     for (const Variable* parameter : parameters) {
-      if (fnmatch(pattern.c_str(), parameter->name.c_str(), 0) == 0) trained[parameter->value] = false;
+      if (NameMatches(pattern, parameter->name)) trained[parameter->value] = false;
     }
   }
   return trained;

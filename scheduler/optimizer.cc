@@ -4,6 +4,7 @@
 #include <numbers>
 #include <ranges>
 
+#include "core/names.h"
 #include "core/ops/build.h"
 #include "core/status.h"
 #include "scheduler/passes.h"
@@ -181,7 +182,8 @@ UpdateRule RuleFor(Graph& graph, const AdamW& adam, ValueId step, ValueId rate) 
 }
 
 size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
-  graph.AddVariable("optimizer/" + name, type, Variable::Kind::kOptimizer, Initializer::Constant(0));
+  graph.AddVariable(std::string(kOptimizerPrefix) + name, type, Variable::Kind::kOptimizer,
+                    Initializer::Constant(0));
   return graph.variables.size() - 1;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/names.h"
 #include "core/tensor_type.h"
 
 namespace sluice::checkpoint {
@@ -63,8 +64,6 @@ inline constexpr int64_t kFormatVersion = 1;
 // Ranks read a manifest from its file, so it need not fit a control message.
 inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 
-// Before the names of all variables that are no weights.
-inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
 // The variable that counts the training steps.
 inline constexpr char kStepVariable[] = "optimizer/step";
 // Variables that only f16 training has. The second is an output of its steps too.

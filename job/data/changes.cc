@@ -5,23 +5,9 @@
 #include <thread>
 
 #include "absl/crc/crc32c.h"
-#include "absl/strings/cord.h"
 #include "core/status.h"
 
 namespace sluice {
-namespace {
-
-constexpr std::string_view kChangedInUse = "sluice/changed-in-use";
-
-}  // namespace
-
-bool IsChangedInUse(const absl::Status& status) { return status.GetPayload(kChangedInUse).has_value(); }
-
-absl::Status ChangedInUse(const std::string& name) {
-  absl::Status status = Invalid(name, " changed while in use; a run's data must stay as it is");
-  status.SetPayload(kChangedInUse, absl::Cord());
-  return status;
-}
 
 absl::StatusOr<WatchedFile> WatchedFile::Open(const std::string& path) {
   WatchedFile watched;
@@ -33,8 +19,7 @@ absl::StatusOr<WatchedFile> WatchedFile::Open(const std::string& path) {
 absl::Status WatchedFile::Load() {
   ASSIGN_OR_RETURN(digest_, Digest());
   // The header was read earlier, and may no longer be that of these bytes.
-  ASSIGN_OR_RETURN(const FileStamp now, file_->Stamp());
-  return now.modified == stamp_.modified ? absl::OkStatus() : ChangedInUse(file_->path());
+  return file_->CheckUnmodified();
 }
 
 absl::StatusOr<uint32_t> WatchedFile::Digest() const {

@@ -16,10 +16,6 @@ namespace sluice {
 // To read more than this would hold up a run's start, so a digest of more is of evenly spread pieces.
 inline constexpr int64_t kMostDigestedBytes = int64_t{256} << 20;
 
-// It tells the errors below from those of an image that may be skipped.
-bool IsChangedInUse(const absl::Status& status);
-absl::Status ChangedInUse(const std::string& name);
-
 // A file that stays open while its rows are read. To give its name to another file changes nothing here.
 class WatchedFile {
  public:

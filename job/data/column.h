@@ -13,6 +13,9 @@
 
 namespace sluice {
 
+// The vocabulary of a text whose bytes are its tokens.
+inline constexpr int64_t kByteValues = 256;
+
 // One array of a data set, such as its images or its labels, with samples on axis 0. Opening one reads only
 // its header. It is used by one thread at a time.
 class Column {

@@ -148,7 +148,6 @@ class TokenColumn final : public Column {
   absl::Status CheckTokens(int64_t vocabulary) override {
     constexpr int64_t kCheckedAhead = 1 << 24;
     constexpr int64_t kAtOnce = 1 << 14;
-    constexpr int64_t kByteValues = 256;
     if (encoding_.guessed_text && vocabulary > kByteValues)
       return NotBytes(file_->path(), absl::StrCat(vocabulary, " tokens, not ", kByteValues));
     vocabulary_ = vocabulary;

@@ -10,10 +10,13 @@
 #include <filesystem>
 #include <system_error>
 
+#include "absl/strings/cord.h"
 #include "core/status.h"
 
 namespace sluice {
 namespace {
+
+constexpr std::string_view kChangedInUse = "sluice/changed-in-use";
 
 std::error_code LastError() { return {errno, std::generic_category()}; }
 
@@ -175,6 +178,19 @@ absl::StatusOr<FileStamp> InputFile::Stamp() const {
   if (fstat(descriptor_, &about) != 0) return CannotRead(path_);
   return StampOf(about);
 }
+
+absl::Status InputFile::CheckUnmodified() const {
+  ASSIGN_OR_RETURN(const FileStamp now, Stamp());
+  return now.modified == stamp_.modified ? absl::OkStatus() : ChangedInUse(path_);
+}
+
+absl::Status ChangedInUse(const std::string& name) {
+  absl::Status status = Invalid(name, " changed while in use; a command's inputs must stay as they are");
+  status.SetPayload(kChangedInUse, absl::Cord());
+  return status;
+}
+
+bool IsChangedInUse(const absl::Status& status) { return status.GetPayload(kChangedInUse).has_value(); }
 
 absl::StatusOr<std::shared_ptr<void>> InputFile::Map() const {
   void* const bytes = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, descriptor_, 0);

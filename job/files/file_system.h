@@ -91,6 +91,8 @@ class InputFile {
   // When it was opened, and now.
   const FileStamp& stamp() const { return stamp_; }
   absl::StatusOr<FileStamp> Stamp() const;
+  // Fails if it has been written since it was opened.
+  absl::Status CheckUnmodified() const;
   int descriptor() const { return descriptor_; }
 
   // Fills all `bytes`, or fails.
@@ -107,6 +109,10 @@ class InputFile {
   int descriptor_;
   FileStamp stamp_;
 };
+
+// The error for an input that no longer holds what was read of it.
+absl::Status ChangedInUse(const std::string& name);
+bool IsChangedInUse(const absl::Status& status);
 
 // While it lives, InputFile refuses to open the file at `path`, by whatever name, so that a command cannot
 // replace what it reads. One at a time.

@@ -1,11 +1,10 @@
 // Which initialisers are weights. Exporters store constants beside the parameters, and few say which is
 // which.
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
+#include "core/names.h"
 #include "core/status.h"
 #include "job/onnx/exporters.h"
 #include "job/onnx/layer_weights.h"
@@ -154,10 +153,6 @@ class Judge {
   bool newer_exporter_ = false;
 };
 
-bool Matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
-
 }  // namespace
 
 absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained,
@@ -165,7 +160,7 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
   // Whoever writes "*" has not seen what an exporter made, and does not vouch for that.
   const auto vouched_for = [&](const std::string& name) {
     return std::ranges::any_of(also_trained, [&](const std::string& pattern) {
-      return !pattern.starts_with('*') && Matches(pattern, name);
+      return !pattern.starts_with('*') && NameMatches(pattern, name);
     });
   };
   const auto kept = [&](const std::string& name) { return saved.contains(name) || vouched_for(name); };
@@ -185,7 +180,7 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
     const bool reached = uses.differentiated.contains(name) || uses.bounds.contains(name);
     bool trained = may_change && reached && tensor.size() > 0 && judge.IsParameter(name, tensor);
     trained |= may_change && saved.contains(name) && LooksLikeParameter(name, tensor, uses);
-    const auto matches = [&](const std::string& pattern) { return Matches(pattern, name); };
+    const auto matches = [&](const std::string& pattern) { return NameMatches(pattern, name); };
     if (may_change && std::ranges::any_of(also_trained, matches)) {
       trained = true;
       std::erase_if(unmatched, matches);

@@ -6,7 +6,6 @@
 
 #include "core/status.h"
 #include "job/checkpoint/soundness.h"
-#include "job/data/changes.h"
 #include "job/data/image_set.h"
 #include "job/files/safetensors.h"
 #include "job/files/safetensors_file.h"
@@ -86,8 +85,7 @@ class StoredInputs {
       ASSIGN_OR_RETURN(const Tensor tensor, pieces.cut.contains(input.name)
                                                 ? file.Read(entry, first_row, pieces.rows)
                                                 : file.Read(entry));
-      ASSIGN_OR_RETURN(const FileStamp now, file.file->Stamp());
-      if (now.modified != file.file->stamp().modified) return ChangedInUse(file.file->path());
+      RETURN_IF_ERROR(file.file->CheckUnmodified());
       inputs[input.name] = tensor.Cast(input.dtype);
     }
     return inputs;

@@ -1,7 +1,5 @@
 #include "job/train/run_folder.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -11,6 +9,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "core/names.h"
 #include "core/status.h"
 #include "glog/logging.h"
 #include "job/checkpoint/archive.h"
@@ -37,7 +36,7 @@ std::vector<std::string> Matching(const std::string& folder, const std::string& 
   std::vector<std::string> paths;
   std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    if (fnmatch(pattern.c_str(), entry->path().filename().c_str(), 0) == 0) paths.push_back(entry->path());
+    if (NameMatches(pattern, entry->path().filename())) paths.push_back(entry->path());
   }
   return paths;
 }

@@ -50,20 +50,57 @@ bool IsCheckpoint(const std::string& path) {
   return fs::exists(checkpoint::ManifestPath(path), error) && !RunFolder(path).HasModel();
 }
 
+// Whether the file has the first and last element of each of the checkpoint's weights. It may have given
+// them other names, and cut them into parts.
+absl::StatusOr<bool> HoldsWeightsOf(const std::string& model_path, const std::string& checkpoint_path) {
+  ASSIGN_OR_RETURN(const MappedWeights model, MappedWeights::Open(model_path));
+  std::set<std::string> ends;
+  const auto bytes_at = [](const Tensor& tensor, int64_t index) {
+    const int64_t width = SizeOf(tensor.dtype());
+    return std::string(static_cast<const char*>(tensor.data()) + index * width, width);
+  };
+  for (const auto& [name, tensor] : model.tensors) {
+    if (tensor.size() > 0) ends.insert({bytes_at(tensor, 0), bytes_at(tensor, tensor.size() - 1)});
+  }
+  ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(checkpoint_path));
+  for (const bool last : {false, true}) {
+    std::map<std::string, checkpoint::Region> corners;
+    for (const auto& [name, variable] : manifest.variables) {
+      if (name.starts_with(kOptimizerPrefix) || variable.type.size() == 0) continue;
+      checkpoint::Region& corner = corners[name];
+      for (const int64_t size : variable.type.shape)
+        corner.push_back({{last ? size - 1 : 0, last ? size : 1}});
+    }
+    ASSIGN_OR_RETURN(checkpoint::Reader reader, checkpoint::Reader::Open(checkpoint_path, manifest, corners));
+    for (const auto& [name, corner] : corners) {
+      ASSIGN_OR_RETURN(const Tensor element, reader.Read(name));
+      if (!ends.contains(bytes_at(element, 0))) return false;
+    }
+  }
+  return true;
+}
+
+// A run ends with a checkpoint and then its model, so a model from before that is an earlier end's.
+absl::StatusOr<bool> IsSuperseded(const std::string& model, const std::string& newest) {
+  std::error_code error;
+  if (fs::last_write_time(model, error) < fs::last_write_time(checkpoint::ManifestPath(newest), error))
+    return true;
+  // A copy has times of its own. Whichever of the two is read reports its own damage.
+  if (HoldsWeightsOf(model, newest).value_or(true)) return false;
+  return Invalid(model, " does not hold the weights of the run's newest checkpoint, ", newest,
+                 "; name the one of the two that you mean");
+}
+
 // Of a run's folder, or of a folder of checkpoints; or "".
-std::string NewestCheckpointIn(const std::string& path) {
+absl::StatusOr<std::string> NewestCheckpointIn(const std::string& path) {
   const RunFolder run(path);
   for (const std::string& folder : {run.checkpoints_path(), path}) {
     const checkpoint::Archive archive(folder);
     for (const std::string& name : archive.List().value_or(std::vector<std::string>())) {
       std::string newest = archive.PathOf(name);
       if (!IsCheckpoint(newest)) continue;
-      // A run ends with a checkpoint and then its model, so a model from before that is an earlier end's.
-      std::error_code error;
-      const bool finished =
-          run.HasModel() && fs::last_write_time(run.model_path(), error) >=
-                                fs::last_write_time(checkpoint::ManifestPath(newest), error);
-      return finished ? "" : newest;
+      ASSIGN_OR_RETURN(const bool serves, run.HasModel() ? IsSuperseded(run.model_path(), newest) : true);
+      return serves ? newest : "";
     }
   }
   return "";
@@ -105,11 +142,12 @@ void AddToNotes(const Metadata& metadata, Notes& notes) {
 }
 
 absl::StatusOr<std::optional<CheckpointWeights>> CheckpointWeights::Find(const std::string& path) {
-  CheckpointWeights weights{IsCheckpoint(path) ? path : NewestCheckpointIn(path)};
+  CheckpointWeights weights;
+  ASSIGN_OR_RETURN(weights.path, IsCheckpoint(path) ? path : NewestCheckpointIn(path));
   if (weights.path.empty()) return std::nullopt;
   ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(weights.path));
   for (const auto& [name, variable] : manifest.variables) {
-    if (!name.starts_with(checkpoint::kOptimizerPrefix)) weights.shapes[name] = variable.type.shape;
+    if (!name.starts_with(kOptimizerPrefix)) weights.shapes[name] = variable.type.shape;
   }
   weights.metadata = MetadataIn(manifest.notes);
   return weights;
@@ -130,11 +168,7 @@ absl::StatusOr<MappedWeights> MappedWeights::Open(const std::string& path) {
 }
 
 absl::Status MappedWeights::CheckUnchanged() const {
-  for (const SafetensorsFile& stored : files) {
-    ASSIGN_OR_RETURN(const FileStamp now, stored.file->Stamp());
-    if (now.modified != stored.file->stamp().modified)
-      return Invalid(stored.file->path(), " changed while it was read; run the command again");
-  }
+  for (const SafetensorsFile& stored : files) RETURN_IF_ERROR(stored.file->CheckUnmodified());
   return absl::OkStatus();
 }
 

@@ -54,7 +54,8 @@ class LostWorkTest : public CliTest {
 };
 
 TEST(SaveClock, AKillLosesLittleAndSavingCostsLittle) {
-  for (const double save_seconds : {0.01, 1.0, 60.0}) {
+  // A save that is dropped never ends.
+  for (const double save_seconds : {0.01, 1.0, 60.0, HUGE_VAL}) {
     int saves = 0;
     for (double now = 0; now < 86400; ++saves) {
       const double interval = SecondsBetweenSaves(now, saves == 0 ? 0 : save_seconds);
@@ -191,6 +192,12 @@ TEST_F(LostWorkTest, AnExtendedRunsFolderServesItsNewestWeights) {
   // As the first release left such a folder.
   fs::rename("out/previous_model.safetensors", "out/model.safetensors");
   EXPECT_EQ(Infer("out").first, expected);
+  // And as a copy of it may be.
+  const fs::file_time_type written = fs::last_write_time("out/model.safetensors");
+  fs::last_write_time("out/model.safetensors", fs::file_time_type::clock::now());
+  EXPECT_TRUE(Mentions(Sluice(RunWords("refused", 1, {"model.weights=out"})).output,
+                       {"out/model.safetensors does not hold the weights", absl::StrCat("step-", step)}));
+  fs::last_write_time("out/model.safetensors", written);
 
   Train("tuned", 1, {"model.weights=out", "steps=0"});
   EXPECT_EQ(ReadBytes("tuned/model.safetensors"), ReadBytes("whole/model.safetensors"));

@@ -1,13 +1,12 @@
 #include "job/train/model/job_model.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cstring>
 #include <ranges>
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "core/names.h"
 #include "core/status.h"
 #include "job/models/models.h"
 #include "job/models/transformers.h"
@@ -19,7 +18,6 @@
 #include "job/train/model/pretrained_names.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
-#include "job/weights.h"
 
 namespace sluice {
 namespace {
@@ -64,10 +62,6 @@ absl::Status CheckOne(std::string_view what, const std::vector<OnnxModel::Port>&
   const auto print = [](std::string* out, const OnnxModel::Port& port) { out->append(port.name); };
   return Invalid("the model has ", ports.size(), " ", what, "s [", absl::StrJoin(ports, ", ", print),
                  "], but a job's data and loss need exactly one; export it so, or use the C++ API");
-}
-
-bool Matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
 // The buffers are compiled in, so a file of weights may only repeat them.
@@ -294,7 +288,7 @@ absl::Status JobModel::LoadWeights(Program& program, const Cluster& cluster) con
     if (replaces) {
       Tensors fresh;
       RETURN_IF_ERROR(program.VisitWeights([&](const std::string& name, const Tensor& weight) {
-        if (name.starts_with(HeadOf(model) + ".")) fresh[name] = Clone(weight);
+        if (name.starts_with(HeadOf(model) + ".")) fresh[name] = weight.Clone();
         return absl::OkStatus();
       }));
       ReplaceHead(HeadOf(model), fresh, weights);
@@ -329,7 +323,7 @@ std::string JobModel::DescribeTraining() const {
   std::vector<std::string> trained;
   std::vector<std::string> fixed;
   for (const std::string& name : onnx_->parameters()) {
-    const auto freezes = [&](const std::string& pattern) { return Matches(pattern, name); };
+    const auto freezes = [&](const std::string& pattern) { return NameMatches(pattern, name); };
     (std::ranges::any_of(file_->job.model().freeze(), freezes) ? fixed : trained).push_back(name);
   }
   for (const auto& [name, tensor] : onnx_->buffers()) {

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status.h"
+#include "job/data/column.h"
 #include "job/files/schema.h"
 #include "job/train/model/architecture.h"
 #include "job/train/model/class_names.h"
@@ -117,7 +118,6 @@ absl::Status ReadFolder(const fs::path& folder, Pretrained& weights) {
   const std::string config_path = folder / "config.json";
   ASSIGN_OR_RETURN(const Json config, ReadConfig(config_path));
   RETURN_IF_ERROR(Annotate(config_path, FollowConfig(config, weights.model)));
-  constexpr int kByteValues = 256;
   const Json& vocabulary = Member(config, "vocab_size");
   weights.has_tokenizer = (vocabulary.is_number() && vocabulary != kByteValues) ||
                           Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");

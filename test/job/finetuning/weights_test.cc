@@ -247,7 +247,7 @@ TEST_F(WeightsInUse, MayBeReplacedButNotRewritten) {
   fs::last_write_time("w.st", fs::last_write_time("w.st") - std::chrono::hours(1));
   const MappedWeights rewritten = Must(MappedWeights::Open("w.st"));
   std::fstream("w.st", std::ios::in | std::ios::out | std::ios::ate).seekp(-1, std::ios::end).put(0);
-  EXPECT_TRUE(Refused(rewritten.CheckUnchanged(), {"w.st changed while it was read"}));
+  EXPECT_TRUE(Refused(rewritten.CheckUnchanged(), {"w.st changed while in use"}));
 }
 
 }  // namespace

@@ -1,0 +1,19 @@
+// The names of a model's weights, and of the engine's own variables.
+#pragma once
+
+#include <fnmatch.h>
+
+#include <string>
+#include <string_view>
+
+namespace sluice {
+
+// Before the names of all variables that are no weights. Checkpoints store it.
+inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
+
+// As a shell would match it, but that * also stands for dots and slashes.
+inline bool NameMatches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+}  // namespace sluice
