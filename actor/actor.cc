@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

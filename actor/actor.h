@@ -11,9 +11,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "core/communicator.h"
-#include "core/device.h"
-#include "core/plan.h"
+#include "core/backend/communicator.h"
+#include "core/backend/device.h"
+#include "core/plan/plan.h"
 
 namespace sluice {
 

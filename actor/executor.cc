@@ -7,7 +7,7 @@
 
 #include "actor/lanes.h"
 #include "actor/trace.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/status/statusor.h"
 #include "actor/actor.h"
 #include "actor/variable_store.h"
-#include "core/communicator.h"
-#include "core/device.h"
-#include "core/plan.h"
+#include "core/backend/communicator.h"
+#include "core/backend/device.h"
+#include "core/plan/plan.h"
 #include "core/tensor.h"
 
 namespace sluice {

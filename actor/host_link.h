@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "core/device.h"
+#include "core/backend/device.h"
 
 namespace sluice {
 

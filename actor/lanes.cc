@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

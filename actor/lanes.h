@@ -17,8 +17,8 @@
 #include "absl/status/statusor.h"
 #include "actor/actor.h"
 #include "actor/trace.h"
-#include "core/communicator.h"
-#include "core/device.h"
+#include "core/backend/communicator.h"
+#include "core/backend/device.h"
 
 namespace sluice {
 

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/device.h"
-#include "core/plan.h"
+#include "core/backend/device.h"
+#include "core/plan/plan.h"
 
 namespace sluice {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 

@@ -10,8 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "actor/host_link.h"
-#include "core/device.h"
-#include "core/plan.h"
+#include "core/backend/device.h"
+#include "core/plan/plan.h"
 #include "core/tensor.h"
 
 namespace sluice {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/half.h"
+#include "core/base/half.h"
 
 namespace sluice {
 namespace {

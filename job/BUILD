@@ -1,73 +1,65 @@
+# The public headers of the C++ API. Their code is in the folders below.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 
-MANIFEST = [
-    "checkpoint/manifest.cc",
-    "checkpoint/region.cc",
-]
+package(default_visibility = [
+    "//:__pkg__",
+    "//job:__subpackages__",
+    "//test:__subpackages__",
+    "//tools:__subpackages__",
+])
 
-engine_library(
-    name = "manifest",
-    srcs = MANIFEST,
-    hdrs = ["checkpoint/manifest.h"],
-    deps = [
-        "//core:tensor",
-        "//job/files",
-    ],
-)
-
-# The C++ API.
 engine_library(
     name = "api",
-    srcs = glob(
-        [
-            "*.cc",
-            "checkpoint/*.cc",
-            "models/*.cc",
-            "nn/*.cc",
-            "planner/*.cc",
-        ],
-        exclude = MANIFEST,
-    ),
-    hdrs = glob(
-        [
-            "*.h",
-            "checkpoint/*.h",
-            "models/*.h",
-            "nn/*.h",
-            "planner/*.h",
-        ],
-        exclude = [
-            "checkpoint/manifest.h",
-            "sluice.h",
-        ],
-    ),
-    implementation_deps = ["@env//:dlpack"],
-    visibility = [
-        "//job:__subpackages__",
-        "//test:__subpackages__",
+    hdrs = [
+        "builder.h",
+        "cluster.h",
+        "custom_op.h",
+        "dlpack.h",
+        "grouped_matmul.h",
+        "ops.h",
+        "placement.h",
+        "predictor.h",
+        "program.h",
+        "scope.h",
     ],
-    deps = [
-        ":manifest",
-        "//actor",
-        "//comm",
-        "//core",
-        "//core:cache_folder",
-        "//job/cuda:loader",
-        "//job/files",
-        "//kernels/cpu",
-        "//kernels/cuda:target",
-        "//scheduler",
-    ],
+    deps = ["//core:tensor"],
 )
 
+# The whole engine.
 engine_library(
     name = "job",
     hdrs = ["sluice.h"],
-    visibility = ["//:__pkg__"],
     deps = [
         ":api",
-        "//job/files:json_schema",
+        "//actor",
+        "//comm/control",
+        "//comm/cpu",
+        "//job/checkpoint",
+        "//job/checkpoint:manifest",
+        "//job/compile",
+        "//job/config",
+        "//job/config:json_schema",
+        "//job/config:scalars",
+        "//job/cuda:loader",
+        "//job/data",
+        "//job/data/image",
+        "//job/files",
+        "//job/io",
+        "//job/models",
+        "//job/nn",
+        "//job/nn:headers",
+        "//job/observe",
         "//job/onnx",
+        "//job/planner",
+        "//job/ranks",
+        "//job/record",
+        "//job/runner",
         "//job/train",
+        "//kernels/cpu",
+        "//kernels/cuda:target",
+        "//scheduler",
+        "@env//:glog",
+        "@env//:json",
     ],
 )

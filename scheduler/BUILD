@@ -1,36 +1,39 @@
+# Graph in, checked plan out.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 
-PUBLIC = [
-    "checker.h",
-    "compiler.h",
-    "conversation.h",
-    "cost_model.h",
-    "forecast.h",
-    "layers.h",
-    "options.h",
-    "passes.h",
-    "patterns.h",
-    "precision.h",
-    "report.h",
-    "rewriter.h",
-]
+package(default_visibility = [
+    "//job:__subpackages__",
+    "//scheduler:__subpackages__",
+    "//test:__subpackages__",
+])
+
+engine_library(
+    name = "options",
+    hdrs = ["options.h"],
+    deps = [
+        "//core:tensor",
+        "//core/backend",
+        "//core/backend:types",
+    ],
+)
 
 engine_library(
     name = "scheduler",
-    srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = PUBLIC,
-    ),
-    hdrs = PUBLIC,
-    visibility = [
-        "//job:__subpackages__",
-        "//test:__subpackages__",
-    ],
+    srcs = ["compiler.cc"],
+    hdrs = ["compiler.h"],
+    implementation_deps = ["//core/base"],
     deps = [
-        "//core",
-        "//core:plan",
+        ":options",
+        "//core/graph",
+        "//core/ops",
+        "//core/plan",
+        "//scheduler/check",
+        "//scheduler/cost",
+        "//scheduler/fusion",
+        "//scheduler/lowering",
+        "//scheduler/rewrite",
+        "//scheduler/sharding",
+        "//scheduler/training",
     ],
 )

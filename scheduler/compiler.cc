@@ -3,13 +3,17 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "core/status.h"
-#include "scheduler/checker.h"
-#include "scheduler/passes.h"
-#include "scheduler/patterns.h"
-#include "scheduler/plan_passes.h"
-#include "scheduler/precision.h"
-#include "scheduler/report.h"
+#include "core/base/status.h"
+#include "scheduler/check/checker.h"
+#include "scheduler/check/verify.h"
+#include "scheduler/cost/report.h"
+#include "scheduler/fusion/passes.h"
+#include "scheduler/lowering/passes.h"
+#include "scheduler/lowering/plan_passes.h"
+#include "scheduler/rewrite/passes.h"
+#include "scheduler/rewrite/precision.h"
+#include "scheduler/sharding/passes.h"
+#include "scheduler/training/passes.h"
 
 namespace sluice {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "core/graph.h"
-#include "core/plan.h"
+#include "core/graph/graph.h"
+#include "core/plan/plan.h"
 #include "scheduler/options.h"
 
 namespace sluice {

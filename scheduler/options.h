@@ -9,10 +9,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/mesh.h"
+#include "core/backend/mesh.h"
+#include "core/backend/target.h"
 #include "core/optimizer.h"
 #include "core/parallel.h"
-#include "core/target.h"
 
 namespace sluice {
 

@@ -1,11 +1,13 @@
+# Collectives among GPUs.
+
 load("//tools/bazel:rules.bzl", "engine_library", "headers_only")
 
 # The plug-in gets the engine's code from libsluice.so.
 headers_only(
     name = "engine_headers",
     deps = [
-        "//comm:peer_watch",
-        "//core:backend",
+        "//comm/control:peer_watch",
+        "//core/backend",
     ],
 )
 

@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "absl/functional/function_ref.h"
-#include "comm/peer_watch.h"
-#include "core/status.h"
+#include "comm/control/peer_watch.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

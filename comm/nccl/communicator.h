@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/communicator.h"
+#include "core/backend/communicator.h"
 
 namespace sluice {
 

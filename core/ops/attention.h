@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 
 namespace sluice::ops {
 
@@ -12,8 +12,9 @@ namespace sluice::ops {
 //
 // A score is "scale" times the product of a query and a key. If "causal", query t sees only keys 0 to t.
 // Each probability is dropped at the rate "dropout", and the rest are divided by 1 - "dropout". Whether one
-// is dropped is a pure function (kernels/attention_math.h) of "key", the step, and its index in the whole
-// [B,H,T,S]: that has "all_heads" heads, and this share of it begins at "first_sample" and "first_head".
+// is dropped is a pure function (kernels/shared/attention_math.h) of "key", the step, and its index in the
+// whole [B,H,T,S]: that has "all_heads" heads, and this share of it begins at "first_sample" and
+// "first_head".
 
 // (q, k, v, optional i64 scalar step) -> (y = dropout(softmax(scores)) v, f32 log_sums [B,H,T]).
 // The log sums are ln(sum(exp(scores))), and pass no gradient back. With no keys they are -inf, and y is 0.

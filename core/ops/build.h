@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/expr.h"
-#include "core/graph.h"
+#include "core/backend/expr.h"
+#include "core/graph/graph.h"
 #include "core/initializer.h"
 #include "core/sampling_options.h"
 

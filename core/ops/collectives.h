@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 
 namespace sluice::ops {
 

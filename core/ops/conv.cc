@@ -1,5 +1,5 @@
+#include "core/backend/target.h"
 #include "core/ops/rules.h"
-#include "core/target.h"
 
 namespace sluice::ops {
 namespace {

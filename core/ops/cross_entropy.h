@@ -8,7 +8,7 @@
 // gradient is 0.
 #pragma once
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 
 namespace sluice::ops {
 

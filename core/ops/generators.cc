@@ -1,4 +1,4 @@
-#include "core/hash.h"
+#include "core/base/hash.h"
 #include "core/ops/rules.h"
 
 namespace sluice::ops {

@@ -2,7 +2,7 @@
 // into Graph::given_gradients. They exist only until the backward pass does.
 #pragma once
 
-#include "core/op.h"
+#include "core/graph/op.h"
 
 namespace sluice::ops {
 

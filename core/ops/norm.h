@@ -5,7 +5,7 @@
 // x, y, dy and dx are all f32, f16 or bf16, and are computed in f32. The rest are f32 vectors, a row long.
 #pragma once
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
 
 namespace sluice::ops {
 

@@ -5,7 +5,7 @@
 // and collectives.h have the rest.
 #pragma once
 
-#include "core/op.h"
+#include "core/graph/op.h"
 
 namespace sluice::ops {
 

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/status.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
-#include "core/status.h"
 
 namespace sluice::ops {
 

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "absl/crc/crc32c.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice::checkpoint {
 namespace {

@@ -10,9 +10,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "core/status.h"
-#include "job/files/safetensors_file.h"
-#include "job/files/stored_shape.h"
+#include "core/base/status.h"
+#include "job/io/safetensors_file.h"
+#include "job/io/stored_shape.h"
 
 namespace sluice::checkpoint {
 namespace {

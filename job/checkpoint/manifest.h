@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/names.h"
-#include "core/tensor_type.h"
+#include "core/backend/tensor_type.h"
+#include "core/base/names.h"
 
 namespace sluice::checkpoint {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/archive.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
 
 namespace sluice::checkpoint {
 

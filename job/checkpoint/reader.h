@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "job/checkpoint/manifest.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice::checkpoint {
 

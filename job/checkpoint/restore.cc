@@ -6,9 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/archive.h"
-#include "job/cluster_state.h"
+#include "job/ranks/cluster_state.h"
 
 namespace sluice::checkpoint {
 namespace {

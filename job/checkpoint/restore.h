@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "job/checkpoint/reader.h"
 #include "job/cluster.h"
-#include "job/job_compiler.h"
+#include "job/compile/job_compiler.h"
 #include "job/program.h"
 
 namespace sluice::checkpoint {

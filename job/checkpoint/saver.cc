@@ -13,12 +13,12 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "comm/peer_watch.h"
-#include "core/status.h"
+#include "comm/control/peer_watch.h"
+#include "core/base/status.h"
 #include "job/checkpoint/archive.h"
 #include "job/checkpoint/soundness.h"
-#include "job/cluster_state.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
+#include "job/ranks/cluster_state.h"
 
 namespace sluice::checkpoint {
 namespace {

@@ -10,8 +10,8 @@
 #include "actor/variable_store.h"
 #include "job/checkpoint/archive.h"
 #include "job/cluster.h"
-#include "job/files/file_system.h"
-#include "job/job_compiler.h"
+#include "job/compile/job_compiler.h"
+#include "job/io/file_system.h"
 #include "job/program.h"
 
 namespace sluice::checkpoint {

@@ -1,3 +1,5 @@
+# The CUDA plug-in, and its loader.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 
 engine_library(
@@ -8,7 +10,10 @@ engine_library(
         "//job:__subpackages__",
         "//test:__subpackages__",
     ],
-    deps = ["//core:backend"],
+    deps = [
+        "//core/backend",
+        "//core/base",
+    ],
 )
 
 cc_binary(
@@ -25,8 +30,8 @@ cc_binary(
     # do not sort: the linker drops a shared library that nothing before it needs.
     deps = [
         "//comm/nccl:communicator",
-        "//kernels/cuda:device",
-        "//kernels/cuda:kernels",
+        "//kernels/cuda",
+        "//kernels/cuda/device",
         "//:sluice",
         "@cuda//:cublas",
         "@cuda//:cudnn",

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/strings/escaping.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

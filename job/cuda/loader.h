@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/communicator.h"
-#include "core/device.h"
+#include "core/backend/communicator.h"
+#include "core/backend/device.h"
 
 namespace sluice {
 

@@ -1,37 +1,38 @@
+# Data in files: rows, folders and shards.
+
 load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
+
+PUBLIC = [
+    "batches.h",
+    "braces.h",
+    "changes.h",
+    "column.h",
+    "image_set.h",
+    "thread_team.h",
+]
 
 engine_library(
     name = "data",
-    srcs = [
-        "batches.cc",
-        "braces.cc",
-        "changes.cc",
-        "column.cc",
-        "idx.cc",
-        "image_folder.cc",
-        "image_names.cc",
-        "image_names.h",
-        "tar_reader.cc",
-        "tar_reader.h",
-        "thread_team.cc",
-        "tokens.cc",
-        "webdataset.cc",
-    ],
-    hdrs = [
-        "batches.h",
-        "braces.h",
-        "changes.h",
-        "column.h",
-        "image_set.h",
-        "thread_team.h",
-    ],
-    visibility = [
-        "//job:__subpackages__",
-        "//test:__subpackages__",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = PUBLIC,
+    ),
+    hdrs = PUBLIC,
+    implementation_deps = [
+        "//core/base",
+        "@env//:zlib",
     ],
     deps = [
         "//core:tensor",
-        "//job/files",
-        "@env//:zlib",
+        "//job/io",
     ],
 )

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "absl/crc/crc32c.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 

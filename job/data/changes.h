@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 

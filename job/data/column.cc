@@ -6,8 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "core/status.h"
-#include "job/files/safetensors_file.h"
+#include "core/base/status.h"
+#include "job/io/safetensors_file.h"
 
 namespace sluice {
 namespace {

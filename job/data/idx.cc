@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/column.h"
-#include "job/files/file_system.h"
-#include "job/files/stored_shape.h"
+#include "job/io/file_system.h"
+#include "job/io/stored_shape.h"
 
 namespace sluice {
 namespace {

@@ -11,11 +11,11 @@
 #include <system_error>
 #include <utility>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/changes.h"
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/hash.h"
+#include "core/base/hash.h"
 
 namespace sluice {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

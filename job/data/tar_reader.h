@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 

@@ -3,7 +3,7 @@
 #include <system_error>
 #include <utility>
 
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 

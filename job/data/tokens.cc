@@ -9,9 +9,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/column.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 namespace {

@@ -10,14 +10,14 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/braces.h"
 #include "job/data/changes.h"
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"
 #include "job/data/tar_reader.h"
 #include "job/data/thread_team.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 namespace {

@@ -1,78 +1,17 @@
-load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library", "proto_with_comments")
+# The public header for weights in files. Its code is in //job/io.
+
+load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
-    "//job:__subpackages__",
+    "//job:__pkg__",
+    "//job/io:__pkg__",
+    "//job/train:__pkg__",
     "//test:__subpackages__",
+    "//tools:__subpackages__",
 ])
 
 engine_library(
     name = "files",
-    srcs = [
-        "file_system.cc",
-        "safetensors.cc",
-    ],
-    hdrs = [
-        "file_system.h",
-        "safetensors.h",
-        "safetensors_file.h",
-        "stored_shape.h",
-    ],
-    deps = [
-        "//core:tensor",
-        "@env//:json",
-    ],
-)
-
-proto_cc_library(
-    name = "job_proto",
-    srcs = ["job.proto"],
-)
-
-engine_library(
-    name = "scalars",
-    srcs = ["scalars.cc"],
-    hdrs = ["scalars.h"],
-    deps = ["@env//:absl"],
-)
-
-engine_library(
-    name = "job_file",
-    srcs = [
-        "job_file.cc",
-        "schema.cc",
-        "yaml_tree.cc",
-    ],
-    hdrs = [
-        "job_file.h",
-        "schema.h",
-        "yaml_tree.h",
-    ],
-    deps = [
-        ":files",
-        ":job_proto",
-        ":scalars",
-        "//core:tensor",
-        "@env//:glog",
-        "@env//:yaml",
-    ],
-)
-
-proto_with_comments(
-    name = "job_descriptor",
-    src = "job.proto",
-    out = "job_descriptor.inc",
-)
-
-engine_library(
-    name = "json_schema",
-    srcs = [
-        "job_descriptor.inc",
-        "json_schema.cc",
-    ],
-    hdrs = ["json_schema.h"],
-    implementation_deps = [
-        ":job_file",
-        "@env//:glog",
-        "@env//:json",
-    ],
+    hdrs = ["safetensors.h"],
+    deps = ["//core:tensor"],
 )

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/models/models.h"
 #include "job/nn/layers.h"
 #include "job/ops.h"

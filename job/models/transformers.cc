@@ -4,12 +4,12 @@
 #include <initializer_list>
 #include <utility>
 
+#include "core/base/status.h"
 #include "core/ops/build.h"
-#include "core/status.h"
 #include "job/nn/layers.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 // A sum is in the scope of its first operand, so residuals are written `branch + x`.
 namespace sluice::models {

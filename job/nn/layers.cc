@@ -5,7 +5,7 @@
 
 #include "core/ops/build.h"
 #include "job/ops.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice::nn {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/ops/cross_entropy.h"
 #include "job/ops.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice {
 namespace {

@@ -1,7 +1,7 @@
 #include "job/nn/sampling.h"
 
 #include "core/ops/build.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice::nn {
 

@@ -6,7 +6,7 @@
 #include "core/ops/attention.h"
 #include "core/ops/build.h"
 #include "core/ops/norm.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice::nn {
 namespace {

@@ -1,11 +1,18 @@
+# What shows the inside of a run or a plan to other programs: TensorBoard, and a browser.
+
 load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
 
 proto_cc_library(
     name = "event_proto",
     srcs = ["event.proto"],
 )
 
-# What shows the inside of a run or a plan to other programs: TensorBoard, and a browser.
 PUBLIC = [
     "event_file.h",
     "plan_page.h",
@@ -21,13 +28,14 @@ engine_library(
         exclude = PUBLIC,
     ),
     hdrs = PUBLIC,
-    visibility = ["//job:__subpackages__"],
-    deps = [
+    implementation_deps = [
         ":event_proto",
-        "//job:api",
-        "//job/files",
-        "//scheduler",
+        "//core/base",
+        "//scheduler/cost",
         "@env//:json",
-        "@env//:protobuf",
+    ],
+    deps = [
+        "//job/io",
+        "//job/planner",
     ],
 )

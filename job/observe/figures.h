@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "job/planner/search.h"
-#include "scheduler/forecast.h"
+#include "scheduler/cost/forecast.h"
 
 namespace sluice {
 

@@ -1,9 +1,22 @@
+# The ONNX importer.
+
 load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
 
 proto_cc_library(
     name = "onnx_proto",
     srcs = ["onnx.proto"],
 )
+
+PUBLIC = [
+    "graph_hash.h",
+    "model.h",
+]
 
 engine_library(
     name = "onnx",
@@ -12,18 +25,21 @@ engine_library(
             "*.cc",
             "*.h",
         ],
-        exclude = [
-            "graph_hash.h",
-            "model.h",
-        ],
+        exclude = PUBLIC,
     ),
-    hdrs = [
-        "graph_hash.h",
-        "model.h",
+    hdrs = PUBLIC,
+    implementation_deps = [
+        "//core/backend:types",
+        "//core/base",
+        "//core/graph",
+        "//core/ops",
+        "//job/io",
+        "//job/record",
+        "@env//:protobuf",
     ],
-    visibility = ["//job:__subpackages__"],
     deps = [
         ":onnx_proto",
+        "//core:tensor",
         "//job:api",
     ],
 )

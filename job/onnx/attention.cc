@@ -8,8 +8,8 @@
 #include <ranges>
 
 #include "core/ops/ops.h"
-#include "job/evaluator.h"
 #include "job/onnx/call.h"
+#include "job/record/evaluator.h"
 
 namespace sluice::onnx {
 namespace {

@@ -10,11 +10,11 @@
 #include <set>
 #include <string_view>
 
+#include "core/base/status.h"
 #include "core/ops/build.h"
-#include "core/status.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice::onnx {
 

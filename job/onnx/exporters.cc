@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "core/tensor_type.h"
+#include "core/backend/tensor_type.h"
 #include "job/onnx/operators.h"
 
 namespace sluice::onnx {

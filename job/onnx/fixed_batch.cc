@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include <utility>
-#include "core/signatures.h"
+#include "core/graph/signatures.h"
 
 namespace sluice::onnx {
 namespace {

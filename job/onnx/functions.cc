@@ -2,8 +2,8 @@
 #include <map>
 #include <tuple>
 
-#include "core/status.h"
-#include "core/tensor_type.h"
+#include "core/backend/tensor_type.h"
+#include "core/base/status.h"
 #include "job/onnx/stored.h"
 
 namespace sluice::onnx {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "core/hash.h"
-#include "core/status.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
 #include "job/onnx/network.h"
 
 namespace sluice {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/op.h"
+#include "core/graph/op.h"
 #include "job/onnx/network.h"
 
 namespace sluice::onnx {

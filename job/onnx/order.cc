@@ -3,7 +3,7 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/onnx/network.h"
 
 namespace sluice::onnx {

@@ -1,7 +1,7 @@
 // Measures an encoded message before Protobuf, which limits only its bytes, is given it.
 #include <algorithm>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "job/onnx/stored.h"
 

@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "absl/strings/str_join.h"
-#include "core/status.h"
-#include "job/files/file_system.h"
-#include "job/files/stored_shape.h"
+#include "core/base/status.h"
+#include "job/io/file_system.h"
+#include "job/io/stored_shape.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
 #include "job/onnx/stored.h"

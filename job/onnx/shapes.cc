@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "job/files/stored_shape.h"
+#include "job/io/stored_shape.h"
 #include "job/onnx/call.h"
 
 namespace sluice::onnx {

@@ -5,7 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/onnx/network.h"
 
 namespace sluice::onnx {

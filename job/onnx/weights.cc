@@ -4,8 +4,8 @@
 #include <cmath>
 #include <ranges>
 
-#include "core/names.h"
-#include "core/status.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
 #include "job/onnx/exporters.h"
 #include "job/onnx/layer_weights.h"
 #include "job/onnx/network.h"

@@ -4,10 +4,10 @@
 #include <future>
 #include <utility>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/planner/search.h"
 #include "kernels/cpu/device.h"
-#include "scheduler/conversation.h"
+#include "scheduler/check/conversation.h"
 
 namespace sluice {
 namespace {

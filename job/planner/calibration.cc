@@ -11,11 +11,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
+#include "core/base/status.h"
 #include "core/ops/build.h"
-#include "core/status.h"
-#include "job/cluster_state.h"
 #include "job/ops.h"
-#include "scheduler/cost_model.h"
+#include "job/ranks/cluster_state.h"
+#include "scheduler/cost/cost_model.h"
 
 namespace sluice {
 namespace {

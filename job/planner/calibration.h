@@ -4,10 +4,10 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "core/target.h"
-#include "job/backend.h"
+#include "core/backend/target.h"
 #include "job/cluster.h"
-#include "job/job_spec.h"
+#include "job/ranks/backend.h"
+#include "job/record/job_spec.h"
 
 namespace sluice {
 

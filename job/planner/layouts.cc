@@ -5,9 +5,9 @@
 #include <tuple>
 
 #include "absl/strings/str_format.h"
-#include "core/status.h"
-#include "job/recorder.h"
-#include "scheduler/layers.h"
+#include "core/base/status.h"
+#include "job/record/recorder.h"
+#include "scheduler/rewrite/layers.h"
 
 namespace sluice {
 namespace {

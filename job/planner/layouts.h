@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/graph.h"
-#include "core/target.h"
-#include "job/job_compiler.h"
-#include "job/job_spec.h"
+#include "core/backend/target.h"
+#include "core/graph/graph.h"
+#include "job/compile/job_compiler.h"
+#include "job/record/job_spec.h"
 
 namespace sluice {
 

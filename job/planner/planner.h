@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/target.h"
+#include "core/backend/target.h"
 #include "job/builder.h"
 #include "job/cluster.h"
-#include "job/job_spec.h"
+#include "job/record/job_spec.h"
 
 namespace sluice {
 

@@ -8,9 +8,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "core/cache_folder.h"
-#include "core/status.h"
-#include "job/files/file_system.h"
+#include "core/base/cache_folder.h"
+#include "core/base/status.h"
+#include "job/io/file_system.h"
 #include "job/planner/calibration.h"
 
 namespace sluice {

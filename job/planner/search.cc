@@ -8,7 +8,7 @@
 #include <optional>
 #include <tuple>
 
-#include "core/status.h"
+#include "core/base/status.h"
 
 namespace sluice {
 namespace {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/job_compiler.h"
+#include "job/compile/job_compiler.h"
 #include "job/planner/layouts.h"
-#include "scheduler/report.h"
+#include "scheduler/cost/report.h"
 
 namespace sluice {
 

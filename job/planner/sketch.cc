@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/planner/layouts.h"
-#include "job/recorder.h"
-#include "scheduler/cost_model.h"
-#include "scheduler/layers.h"
+#include "job/record/recorder.h"
+#include "scheduler/cost/cost_model.h"
+#include "scheduler/rewrite/layers.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,12 @@
+# The commands that take a job file.
+
 load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//test:__subpackages__",
+    "//tools:__subpackages__",
+])
 
 PUBLIC = [
     "commands.h",
@@ -30,20 +38,36 @@ engine_library(
         exclude = PUBLIC,
     ),
     hdrs = PUBLIC,
-    visibility = ["//job:__pkg__"],
-    deps = [
-        "//core:tensor",
-        "//job:api",
+    implementation_deps = [
+        "//core/base",
+        "//core/ops",
+        "//job/checkpoint",
+        "//job/checkpoint:manifest",
+        "//job/config:scalars",
         "//job/cuda:loader",
-        "//job/data",
         "//job/files",
-        "//job/files:job_file",
-        "//job/files:scalars",
-        "//job/image",
+        "//job/models",
+        "//job/nn:headers",
         "//job/observe",
-        "//job/onnx",
+        "//job/planner",
+        "//job/ranks",
+        "//job/runner",
         "//kernels/cpu",
+        "//kernels/cpu/runtime",
         "@env//:glog",
         "@env//:json",
+    ],
+    deps = [
+        "//core:tensor",
+        "//core/backend:types",
+        "//core/graph",
+        "//job:api",
+        "//job/config",
+        "//job/config:job_proto",
+        "//job/data",
+        "//job/data/image",
+        "//job/io",
+        "//job/onnx",
+        "//job/record",
     ],
 )

@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "core/status.h"
-#include "core/tensor_type.h"
+#include "core/backend/tensor_type.h"
+#include "core/base/status.h"
 #include "job/data/image_set.h"
-#include "job/files/file_system.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/file_system.h"
+#include "job/io/safetensors_file.h"
 #include "job/train/image_settings.h"
 #include "job/train/report.h"
 

@@ -1,6 +1,6 @@
 #include "job/train/data_keys.h"
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/train/image_settings.h"
 #include "job/train/sources/sample_source.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 #include "job/program.h"
 
 namespace sluice {

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/status.h"
-#include "core/tensor_type.h"
+#include "core/backend/tensor_type.h"
+#include "core/base/status.h"
 #include "job/train/data_keys.h"
 
 namespace sluice {

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "job/config/job_file.h"
 #include "job/data/batches.h"
-#include "job/files/job_file.h"
 #include "job/program.h"
 #include "job/train/model/job_model.h"
 #include "job/train/sources/photo_source.h"

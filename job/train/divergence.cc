@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "core/graph.h"
-#include "core/status.h"
+#include "core/base/status.h"
+#include "core/graph/graph.h"
 #include "job/checkpoint/manifest.h"
 #include "job/checkpoint/soundness.h"
 

@@ -10,10 +10,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "core/status.h"
-#include "job/cluster_state.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "job/planner/calibration.h"
+#include "job/ranks/cluster_state.h"
 #include "job/train/commands.h"
 #include "job/train/report.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "core/status.h"
-#include "kernels/cpu/isa.h"
+#include "core/base/status.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace sluice {
 namespace {

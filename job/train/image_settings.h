@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/files/job_file.h"
-#include "job/image/recipe.h"
+#include "job/config/job_file.h"
+#include "job/data/image/recipe.h"
 #include "job/program.h"
 #include "job/train/model/job_model.h"
 

@@ -4,11 +4,11 @@
 #include <filesystem>
 #include <random>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/soundness.h"
 #include "job/data/image_set.h"
 #include "job/files/safetensors.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
 #include "job/train/classify.h"
 #include "job/train/commands.h"
 #include "job/train/dataset.h"

@@ -7,8 +7,8 @@
 #include <chrono>
 #include <sstream>
 
-#include "core/status.h"
-#include "job/cluster_state.h"
+#include "core/base/status.h"
+#include "job/ranks/cluster_state.h"
 #include "job/train/commands.h"
 
 namespace sluice {

@@ -9,10 +9,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/hash.h"
-#include "core/status.h"
-#include "job/cluster_state.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
 #include "job/onnx/graph_hash.h"
+#include "job/ranks/cluster_state.h"
 
 namespace sluice {
 namespace {

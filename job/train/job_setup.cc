@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "core/status.h"
-#include "core/tensor_type.h"
-#include "job/cluster_state.h"
-#include "job/job_spec.h"
+#include "core/backend/tensor_type.h"
+#include "core/base/status.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
 #include "job/planner/detailed_plan.h"
+#include "job/ranks/cluster_state.h"
+#include "job/record/job_spec.h"
 #include "job/train/job_changes.h"
 
 namespace sluice {

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "job/builder.h"
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 #include "job/train/commands.h"
 #include "job/train/dataset.h"
 

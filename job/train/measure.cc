@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/mesh.h"
-#include "core/status.h"
+#include "core/backend/mesh.h"
+#include "core/base/status.h"
 #include "job/observe/plan_page.h"
 #include "job/planner/detailed_plan.h"
 #include "job/planner/layouts.h"

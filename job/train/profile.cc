@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "core/op.h"
-#include "core/status.h"
+#include "core/base/status.h"
+#include "core/graph/op.h"
 #include "job/planner/calibration.h"
-#include "job/program_impl.h"
+#include "job/runner/program_impl.h"
 #include "job/train/timing.h"
 
 namespace sluice {

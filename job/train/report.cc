@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "job/files/scalars.h"
+#include "job/config/scalars.h"
 #include "nlohmann/json.hpp"
 
 namespace sluice {

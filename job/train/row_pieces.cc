@@ -6,11 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/base/status.h"
+#include "core/graph/graph.h"
+#include "core/graph/signatures.h"
 #include "core/ops/ops.h"
-#include "core/signatures.h"
-#include "core/status.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 
 namespace sluice {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "job/job_spec.h"
+#include "job/record/job_spec.h"
 
 namespace sluice {
 

@@ -9,12 +9,12 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
-#include "core/names.h"
-#include "core/status.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
 #include "glog/logging.h"
 #include "job/checkpoint/archive.h"
-#include "job/cluster_state.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
+#include "job/ranks/cluster_state.h"
 
 namespace sluice {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/archive.h"
 #include "job/checkpoint/reader.h"
 #include "job/train/divergence.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
 #include "job/program.h"
 
 namespace sluice {

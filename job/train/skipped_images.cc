@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/nn/losses.h"
 #include "job/train/report.h"
 

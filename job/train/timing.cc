@@ -5,7 +5,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/train/report.h"
 
 namespace sluice {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "glog/logging.h"
 #include "job/train/data_wait.h"
 #include "job/train/divergence.h"

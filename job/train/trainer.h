@@ -6,7 +6,7 @@
 
 #include "absl/status/status.h"
 #include "job/cluster.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
 #include "job/program.h"
 #include "job/train/job_setup.h"
 #include "job/train/run_folder.h"

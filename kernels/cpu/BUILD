@@ -1,36 +1,25 @@
+# The CPU back end.
+
 load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__subpackages__",
+    "//test:__subpackages__",
+])
 
 engine_library(
     name = "cpu",
-    srcs = glob(["*.cc"]) + glob(
-        ["*.h"],
-        exclude = [
-            "device.h",
-            "host.h",
-            "isa.h",
-        ],
-    ),
-    hdrs = [
-        "device.h",
-        "host.h",
-        "isa.h",
-    ],
+    srcs = ["device.cc"],
+    hdrs = ["device.h"],
     implementation_deps = [
-        "//core",
-        "//kernels:shared",
-        "//kernels/cpu/vector:avx2",
-        "//kernels/cpu/vector:avx512",
-        "//kernels/cpu/vector:baseline",
-        "@env//:onednn",
+        "//core/base",
+        "//kernels/cpu/gemm",
+        "//kernels/cpu/ops",
     ],
     linkopts = ["-fopenmp"],
     openmp = True,
-    visibility = [
-        "//job:__subpackages__",
-        "//test:__subpackages__",
-    ],
     deps = [
-        "//core:backend",
-        "//kernels/cpu/vector:loops",
+        "//core/backend",
+        "//kernels/cpu/runtime",
     ],
 )

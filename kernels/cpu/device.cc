@@ -12,12 +12,12 @@
 #include <cstring>
 #include <thread>
 
-#include "core/status.h"
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/isa.h"
-#include "kernels/cpu/kernel.h"
-#include "kernels/cpu/onednn.h"
-#include "kernels/cpu/packing.h"
+#include "core/base/status.h"
+#include "kernels/cpu/gemm/onednn.h"
+#include "kernels/cpu/gemm/packing.h"
+#include "kernels/cpu/runtime/host.h"
+#include "kernels/cpu/runtime/isa.h"
+#include "kernels/cpu/runtime/kernel.h"
 
 namespace sluice {
 namespace cpu {

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "core/device.h"
-#include "core/target.h"
+#include "core/backend/device.h"
+#include "core/backend/target.h"
 
 namespace sluice {
 

@@ -4,7 +4,7 @@
 #include <climits>
 #include <numeric>
 
-#include "core/target.h"
+#include "core/backend/target.h"
 #include "kernels/cuda/tiling.h"
 
 namespace sluice::cuda {

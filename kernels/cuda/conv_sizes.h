@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/kernel_spec.h"
+#include "core/backend/kernel_spec.h"
 
 namespace sluice::cuda {
 

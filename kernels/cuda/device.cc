@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/cuda/choice_log.h"
-#include "kernels/cuda/ops.h"
+#include "kernels/cuda/runtime/choice_log.h"
+#include "kernels/cuda/runtime/ops.h"
 #include "kernels/cuda/target.h"
 
 namespace sluice::cuda {

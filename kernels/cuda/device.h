@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/device.h"
+#include "core/backend/device.h"
 
 namespace sluice {
 

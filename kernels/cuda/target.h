@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "core/target.h"
+#include "core/backend/target.h"
 
 namespace sluice {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/iteration.h"
+#include "kernels/shared/iteration.h"
 
 namespace sluice::cuda {
 namespace {

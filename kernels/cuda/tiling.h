@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/kernel_spec.h"
+#include "core/backend/kernel_spec.h"
 #include "kernels/cuda/device/geometry.h"
 
 namespace sluice::cuda {

@@ -19,7 +19,7 @@ engine_test(
     deps = [
         ":trace_check",
         "//actor",
-        "//comm",
+        "//comm/cpu",
         "//test/scheduler:small_graph",
         "@env//:gtest_main",
     ],

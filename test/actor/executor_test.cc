@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "actor/trace.h"
-#include "comm/peers.h"
-#include "core/status.h"
+#include "comm/control/peers.h"
+#include "core/base/status.h"
 #include "test/actor/trace_check.h"
 #include "test/scheduler/small_graph.h"
 

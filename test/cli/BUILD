@@ -7,7 +7,7 @@ test_library(
     data = ["//tools/cli:sluice"],
     visibility = ["//test:__subpackages__"],
     deps = [
-        "//job/files",
+        "//job/io",
         "//test/comm:child_process",
         "//test/job/files:scratch",
         "@env//:json",

@@ -14,7 +14,7 @@ test_library(
     hdrs = ["mesh_cases.h"],
     visibility = ["//test:__subpackages__"],
     deps = [
-        "//core:backend",
+        "//core/backend",
         "@env//:gtest",
     ],
 )
@@ -33,7 +33,7 @@ engine_test(
     deps = [
         ":child_process",
         ":mesh_cases",
-        "//comm",
+        "//comm/cpu",
         "@env//:gtest_main",
     ],
 )

@@ -15,7 +15,7 @@
 #include <random>
 #include <thread>
 
-#include "comm/cpu_communicators.h"
+#include "comm/cpu/cpu_communicators.h"
 #include "gtest/gtest.h"
 #include "test/comm/mesh_cases.h"
 #include "test/comm/ranks.h"

@@ -10,8 +10,8 @@
 #include <cstring>
 #include <thread>
 
-#include "comm/frame.h"
-#include "comm/peers.h"
+#include "comm/control/frame.h"
+#include "comm/control/peers.h"
 #include "gtest/gtest.h"
 #include "test/comm/child_process.h"
 #include "test/comm/ranks.h"

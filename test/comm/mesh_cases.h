@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "core/communicator.h"
+#include "core/backend/communicator.h"
 
 namespace sluice {
 

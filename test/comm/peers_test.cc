@@ -1,4 +1,4 @@
-#include "comm/peers.h"
+#include "comm/control/peers.h"
 
 #include <csignal>
 #include <deque>
@@ -6,7 +6,7 @@
 #include <latch>
 #include <thread>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "gmock/gmock.h"
 #include "test/comm/child_process.h"
 #include "test/comm/ranks.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/peers.h"
+#include "comm/control/peers.h"
 
 namespace sluice {
 

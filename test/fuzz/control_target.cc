@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "comm/frame.h"
-#include "core/status.h"
+#include "comm/control/frame.h"
+#include "core/base/status.h"
 #include "test/fuzz/targets.h"
 
 namespace sluice::fuzz {

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/column.h"
 #include "job/files/safetensors.h"
 #include "test/fuzz/samples.h"

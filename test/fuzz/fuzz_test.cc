@@ -1,7 +1,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/fuzz/targets.h"
 #include "test/job/files/scratch.h"
 

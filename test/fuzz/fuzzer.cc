@@ -7,7 +7,7 @@
 #include <exception>
 #include <filesystem>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/fuzz/probes.h"
 #include "test/fuzz/samples.h"
 

@@ -9,13 +9,13 @@
 #include <set>
 
 #include "absl/strings/str_replace.h"
-#include "core/hash.h"
-#include "core/status.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
 #include "job/data/braces.h"
+#include "job/data/image/decoder.h"
+#include "job/data/image/recipe.h"
 #include "job/data/image_set.h"
 #include "job/files/safetensors.h"
-#include "job/image/decoder.h"
-#include "job/image/recipe.h"
 #include "test/fuzz/samples.h"
 #include "test/fuzz/targets.h"
 #include "test/job/sources/tar_bytes.h"

@@ -1,8 +1,8 @@
 #include <set>
 
 #include "absl/strings/str_split.h"
-#include "core/status.h"
-#include "job/files/job_file.h"
+#include "core/base/status.h"
+#include "job/config/job_file.h"
 #include "test/fuzz/samples.h"
 #include "test/fuzz/targets.h"
 #include "test/job/files/scratch.h"

@@ -4,11 +4,11 @@
 
 #include <filesystem>
 
-#include "comm/frame.h"
-#include "core/status.h"
+#include "comm/control/frame.h"
+#include "core/base/status.h"
 #include "job/checkpoint/manifest.h"
+#include "job/config/job_file.h"
 #include "job/data/column.h"
-#include "job/files/job_file.h"
 #include "job/files/safetensors.h"
 #include "job/onnx/model.h"
 #include "job/onnx/onnx.pb.h"

@@ -6,9 +6,9 @@
 #include <iostream>
 
 #include "absl/strings/numbers.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "gtest/gtest.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 #include "test/fuzz/targets.h"
 
 namespace sluice::fuzz {

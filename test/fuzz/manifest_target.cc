@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/manifest.h"
 #include "test/fuzz/targets.h"
 

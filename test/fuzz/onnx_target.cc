@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "glog/logging.h"
 #include "job/onnx/model.h"
 #include "job/onnx/onnx.pb.h"

@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/device.h"
+#include "core/backend/device.h"
 
 namespace sluice::gpu_sim {
 

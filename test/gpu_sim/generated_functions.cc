@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
-#include "core/half.h"
-#include "core/status.h"
+#include "core/base/half.h"
+#include "core/base/status.h"
 #include "test/gpu_sim/cpu_functions.h"
 
 // NOLINTBEGIN(readability-identifier-naming)

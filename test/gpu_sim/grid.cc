@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/gpu_sim/cuda_shim.h"
 #include "test/gpu_sim/fibre.h"
 

@@ -1,10 +1,10 @@
 // The plug-in's entry point, in a program that links the simulated libraries.
 #include "comm/nccl/communicator.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/cuda/stream.h"
+#include "kernels/cuda/runtime/stream.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/machine.h"
 

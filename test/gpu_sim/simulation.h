@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/communicator.h"
-#include "core/device.h"
+#include "core/backend/communicator.h"
+#include "core/backend/device.h"
 
 namespace sluice::gpu_sim {
 

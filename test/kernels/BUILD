@@ -3,8 +3,8 @@ load("//tools/bazel:rules.bzl", "engine_test", "headers_only", "if_cuda", "test_
 headers_only(
     name = "engine_headers",
     deps = [
-        "//core",
-        "//kernels:shared",
+        "//core/ops",
+        "//kernels/shared",
     ],
 )
 
@@ -43,9 +43,9 @@ engine_test(
     tags = ["asan_parts"],
     deps = [
         ":op_table",
-        "//kernels:shared",
         "//kernels/cpu",
         "//kernels/cpu/vector:sixteen_lanes",
+        "//kernels/shared",
         "@env//:gtest_main",
     ],
 )
@@ -84,10 +84,10 @@ engine_test(
     srcs = ["machine_code_test.cc"],
     # do not sort: the linker drops a shared library that nothing before it needs.
     deps = [
-        "//kernels/cuda:device",
-        "//kernels/cuda:kernels",
+        "//kernels/cuda",
+        "//kernels/cuda/device",
         "//kernels/cuda:target",
-        "//core",
+        "//core/ops",
         "@cuda//:cublas",
         "@cuda//:cudnn",
         "@cuda//:nvrtc",

@@ -1,9 +1,10 @@
-// The op table shows that kernels drop what kernels/attention_math.h says. This shows that to be random.
+// The op table shows that kernels drop what kernels/shared/attention_math.h says. This shows that to be
+// random.
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "kernels/attention_math.h"
+#include "kernels/shared/attention_math.h"
 
 namespace sluice::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/runtime/isa.h"
 
 namespace sluice::cpu {
 SLUICE_DECLARE_VECTOR_CODE(sixteen_lanes);

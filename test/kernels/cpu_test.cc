@@ -10,7 +10,7 @@
 
 #include "core/ops/ops.h"
 #include "kernels/cpu/device.h"
-#include "kernels/cpu/host.h"
+#include "kernels/cpu/runtime/host.h"
 #include "test/kernels/cpu_devices.h"
 #include "test/kernels/run_case.h"
 

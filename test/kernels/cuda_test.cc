@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/kernels/library_cases.h"

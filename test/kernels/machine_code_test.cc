@@ -15,9 +15,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/ops/build.h"
-#include "kernels/cuda/compiler.h"
 #include "kernels/cuda/device/kernels.h"
-#include "kernels/cuda/elementwise_source.h"
+#include "kernels/cuda/ops/elementwise_source.h"
+#include "kernels/cuda/runtime/compiler.h"
 
 namespace sluice::cuda {
 namespace {

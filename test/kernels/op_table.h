@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/op.h"
+#include "core/graph/op.h"
 #include "test/kernels/reference.h"
 
 namespace sluice::test {

@@ -6,11 +6,11 @@
 #include <numeric>
 #include <set>
 
-#include "core/graph.h"
+#include "core/graph/graph.h"
+#include "core/graph/signatures.h"
 #include "core/ops/attention.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
-#include "core/signatures.h"
 #include "kernels/cpu/device.h"
 #include "test/kernels/cpu_devices.h"
 #include "test/kernels/run_case.h"

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "core/ops/ops.h"
-#include "kernels/random.h"
+#include "kernels/shared/random.h"
 #include "test/kernels/family.h"
 
 namespace sluice::test {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/kernel_spec.h"
+#include "core/backend/kernel_spec.h"
 
 namespace sluice::test {
 

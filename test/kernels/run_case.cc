@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
-#include "core/half.h"
-#include "core/status.h"
+#include "core/base/half.h"
+#include "core/base/status.h"
 
 namespace sluice::test {
 namespace {

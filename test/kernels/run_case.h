@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "core/device.h"
+#include "core/backend/device.h"
 #include "test/kernels/op_table.h"
 
 namespace sluice::test {

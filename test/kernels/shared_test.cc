@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "kernels/cpu/vector/element_loops.h"
-#include "kernels/iteration.h"
-#include "kernels/norm_math.h"
-#include "kernels/random.h"
+#include "kernels/shared/iteration.h"
+#include "kernels/shared/norm_math.h"
+#include "kernels/shared/random.h"
 #include "test/kernels/cpu_devices.h"
 
 namespace sluice {

@@ -3,7 +3,9 @@
 
 #include <cmath>
 
-#include "scheduler/patterns.h"
+#include "scheduler/lowering/passes.h"
+#include "scheduler/rewrite/passes.h"
+#include "scheduler/training/passes.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

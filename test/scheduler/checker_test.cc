@@ -1,10 +1,10 @@
 // Each test plants one fault in a sound plan.
-#include "scheduler/checker.h"
+#include "scheduler/check/checker.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "scheduler/conversation.h"
+#include "scheduler/check/conversation.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

@@ -1,6 +1,6 @@
-#include "scheduler/forecast.h"
+#include "scheduler/cost/forecast.h"
 
-#include "scheduler/report.h"
+#include "scheduler/cost/report.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

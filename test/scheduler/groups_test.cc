@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/plan.h"
+#include "core/plan/plan.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

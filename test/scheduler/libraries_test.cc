@@ -1,5 +1,5 @@
 // The passes for a Target whose products are those of NVIDIA's libraries.
-#include "core/plan.h"
+#include "core/plan/plan.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

@@ -1,5 +1,8 @@
 // What mixed precision stores in 16 bits, and what its casts cost.
-#include "scheduler/precision.h"
+#include "scheduler/rewrite/precision.h"
+#include "scheduler/check/verify.h"
+#include "scheduler/fusion/passes.h"
+#include "scheduler/training/passes.h"
 
 #include "absl/strings/str_cat.h"
 #include "test/scheduler/small_graph.h"

@@ -10,8 +10,10 @@
 #include "core/ops/build.h"
 #include "core/ops/collectives.h"
 #include "core/ops/ops.h"
+#include "scheduler/check/verify.h"
 #include "scheduler/compiler.h"
-#include "scheduler/passes.h"
+#include "scheduler/fusion/passes.h"
+#include "scheduler/sharding/passes.h"
 
 namespace sluice::test {
 

@@ -15,27 +15,31 @@ SANITIZERS = {
 
 # Each entry is the start of a label.
 _PARSERS = [
-    "//comm:frame",
-    "//job:manifest",
+    "//comm/control:frame",
+    "//job/checkpoint:manifest",
     "//job/data:",
-    "//job/files:",
-    "//job/image:decoder",
+    "//job/config:",
+    "//job/io:",
+    "//job/data/image:decoder",
     "//job/onnx:",
 ]
 _COVERED = {
     "asan": _PARSERS + [
-        "//job/image:",
-        "//kernels:",
+        "//job/data/image:",
+        "//kernels/shared:",
         "//kernels/cpu:",
+        "//kernels/cpu/gemm:",
+        "//kernels/cpu/ops:",
+        "//kernels/cpu/runtime:",
         # The same source with 16 lanes takes four minutes to instrument.
         "//kernels/cpu/vector:avx2",
         "//kernels/cpu/vector:baseline",
-        "//kernels/cuda:",
+        "//kernels/cuda",
         "//test/fuzz:",
         "//test/gpu_sim:back_end_test",
         "//test/gpu_sim:simulation",
     ],
-    "tsan": ["//actor:", "//comm:", "//test/actor:", "//test/comm:"],
+    "tsan": ["//actor:", "//comm/control:", "//comm/cpu:", "//test/actor:", "//test/comm:"],
 }
 
 def _is_among(name, prefixes):

@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "core/base/status.h"
 #include "core/ops/build.h"
-#include "core/status.h"
-#include "job/backend.h"
 #include "job/files/safetensors.h"
-#include "scheduler/passes.h"
+#include "job/ranks/backend.h"
+#include "scheduler/lowering/passes.h"
 
 namespace sluice {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/sluice.h"
 #include "job/train/report.h"
 #include "job/train/timing.h"

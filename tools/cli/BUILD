@@ -10,7 +10,7 @@ engine_library(
     visibility = ["//test/cli:__pkg__"],
     deps = [
         "//:sluice",
-        "//comm:launch_variables",
+        "//comm/control:launch_variables",
         "//tools/launch",
     ],
 )
@@ -26,7 +26,7 @@ cc_binary(
     deps = [
         ":arguments",
         "//:sluice",
-        "//comm:launch_variables",
+        "//comm/control:launch_variables",
         "//tools/launch",
         "@env//:glog",
     ],

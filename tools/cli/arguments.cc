@@ -7,10 +7,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "comm/launch_variables.h"
-#include "core/mesh.h"
-#include "core/status.h"
-#include "job/files/scalars.h"
+#include "comm/control/launch_variables.h"
+#include "core/backend/mesh.h"
+#include "core/base/status.h"
+#include "job/config/scalars.h"
 
 namespace sluice {
 namespace {

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "comm/peers.h"
-#include "core/status.h"
+#include "comm/control/peers.h"
+#include "core/base/status.h"
 #include "glog/logging.h"
-#include "job/files/json_schema.h"
+#include "job/config/json_schema.h"
 #include "job/train/commands.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/rank.h"

@@ -21,9 +21,9 @@ engine_library(
         "//tools:__subpackages__",
     ],
     deps = [
-        "//comm:launch_variables",
-        "//core:status",
-        "//core:tensor",
+        "//comm/control:launch_variables",
+        "//core/backend:types",
+        "//core/base",
         "@env//:absl",
     ],
 )

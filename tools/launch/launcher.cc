@@ -14,9 +14,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
-#include "comm/launch_variables.h"
-#include "core/mesh.h"
-#include "core/status.h"
+#include "comm/control/launch_variables.h"
+#include "core/backend/mesh.h"
+#include "core/base/status.h"
 #include "tools/launch/master_socket.h"
 #include "tools/launch/rank_processes.h"
 

@@ -14,7 +14,7 @@
 #include <fstream>
 #include <iterator>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "tools/launch/exit_status.h"
 
 namespace sluice {

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/status.h"
-#include "job/files/schema.h"
+#include "core/base/status.h"
+#include "job/config/schema.h"
 #include "job/train/model/json_member.h"
 
 namespace sluice {

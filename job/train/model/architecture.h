@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "job/files/job.pb.h"
-#include "job/files/safetensors_file.h"
+#include "job/config/job.pb.h"
+#include "job/io/safetensors_file.h"
 #include "nlohmann/json_fwd.hpp"
 
 namespace sluice {

@@ -9,9 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/image_set.h"
-#include "job/files/file_system.h"
+#include "job/io/file_system.h"
 #include "job/train/report.h"
 
 namespace sluice {

@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "core/names.h"
-#include "core/status.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
 #include "job/models/models.h"
 #include "job/models/transformers.h"
 #include "job/ops.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 #include "job/train/classify.h"
 #include "job/train/data_keys.h"
 #include "job/train/interruption.h"

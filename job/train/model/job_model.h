@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/graph.h"
+#include "core/graph/graph.h"
 #include "job/builder.h"
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 #include "job/onnx/model.h"
 #include "job/train/commands.h"
 #include "job/train/model/class_names.h"

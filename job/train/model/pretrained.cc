@@ -5,9 +5,9 @@
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
-#include "core/status.h"
+#include "core/base/status.h"
+#include "job/config/schema.h"
 #include "job/data/column.h"
-#include "job/files/schema.h"
 #include "job/train/model/architecture.h"
 #include "job/train/model/class_names.h"
 #include "job/train/model/json_member.h"

@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
-#include "job/files/job.pb.h"
-#include "job/files/safetensors_file.h"
-#include "job/image/recipe.h"
+#include "job/config/job.pb.h"
+#include "job/data/image/recipe.h"
+#include "job/io/safetensors_file.h"
 
 namespace sluice {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/crc/crc32c.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/changes.h"
 #include "job/data/column.h"
 #include "job/nn/losses.h"

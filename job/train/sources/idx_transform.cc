@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/batches.h"
-#include "job/image/recipe.h"
+#include "job/data/image/recipe.h"
 #include "job/train/image_settings.h"
 
 namespace sluice {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 #include "job/program.h"
 
 namespace sluice {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <string>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/batches.h"
 #include "job/data/changes.h"
 #include "job/nn/losses.h"

@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
+#include "job/data/image/recipe.h"
 #include "job/data/image_set.h"
 #include "job/data/thread_team.h"
-#include "job/image/recipe.h"
 
 namespace sluice {
 

@@ -6,8 +6,8 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_join.h"
-#include "core/hash.h"
-#include "core/status.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "job/data/batches.h"
 #include "job/data/changes.h"

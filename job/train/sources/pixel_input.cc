@@ -4,7 +4,7 @@
 
 #include "core/ops/build.h"
 #include "job/ops.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 #include "job/train/model/job_model.h"
 
 namespace sluice {

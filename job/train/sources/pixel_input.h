@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "core/tensor_type.h"
-#include "job/image/recipe.h"
+#include "core/backend/tensor_type.h"
+#include "job/data/image/recipe.h"
 #include "job/scope.h"
 
 namespace sluice {

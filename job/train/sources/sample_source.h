@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 #include "job/program.h"
 #include "job/train/model/job_model.h"
 

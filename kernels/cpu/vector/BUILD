@@ -1,14 +1,16 @@
+# The CPU's inner loops, compiled for each instruction set.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 load(":isa.bzl", "vector_code")
 
-package(default_visibility = ["//kernels/cpu:__pkg__"])
+package(default_visibility = ["//kernels/cpu:__subpackages__"])
 
 engine_library(
     name = "loops",
     hdrs = glob(["*loops.h"]),
     deps = [
-        "//core:backend",
-        "//kernels:shared",
+        "//core/backend",
+        "//kernels/shared",
     ],
 )
 

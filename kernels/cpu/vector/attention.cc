@@ -1,7 +1,7 @@
 #include "kernels/cpu/vector/attention_loops.h"
 #include "kernels/cpu/vector/functions.h"
 #include "kernels/cpu/vector/transpose.h"
-#include "kernels/unroll.h"
+#include "kernels/shared/unroll.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/attention_math.h"
+#include "kernels/shared/attention_math.h"
 
 namespace sluice::cpu {
 

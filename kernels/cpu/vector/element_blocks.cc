@@ -2,7 +2,7 @@
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/simd.h"
 #include "kernels/cpu/vector/transpose.h"
-#include "kernels/indexing_math.h"
+#include "kernels/shared/indexing_math.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/expr.h"
+#include "core/backend/expr.h"
 
 namespace sluice::cpu {
 
@@ -40,7 +40,7 @@ struct BlockLoops {
 
 // Elements are floats, which include bools, or 64-bit integers.
 struct ElementLoops {
-  // Select and the ops of core/scalar_ops.h, by the kind of their last operand.
+  // Select and the ops of core/backend/scalar_ops.h, by the kind of their last operand.
   ElementLoop (*apply)(ScalarOp op, bool floats);
   // From and to a tensor's own element type.
   ElementLoop (*load)(DType dtype);

@@ -2,12 +2,12 @@
 
 #include <cmath>
 
-#include "core/half.h"
-#include "core/scalar_ops.h"
+#include "core/backend/scalar_ops.h"
+#include "core/base/half.h"
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/functions.h"
 #include "kernels/cpu/vector/simd.h"
-#include "kernels/random.h"
+#include "kernels/shared/random.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cpu/vector/simd.h"
 
 namespace sluice::cpu::SLUICE_ISA {

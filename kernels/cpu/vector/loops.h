@@ -6,9 +6,9 @@
 
 #include <cstdint>
 
-#include "core/mesh.h"
-#include "core/portable.h"
-#include "kernels/cast.h"
+#include "core/backend/mesh.h"
+#include "core/base/portable.h"
+#include "kernels/shared/cast.h"
 
 namespace sluice::cpu {
 
@@ -182,7 +182,7 @@ struct WinogradLoops {
 
 // ---- All of it
 
-// Writes the values of kernels/random.h at first, first + step, and so on.
+// Writes the values of kernels/shared/random.h at first, first + step, and so on.
 using RandomLoop = void(uint64_t key, bool normal, int64_t first, int64_t step, int64_t count, float* out);
 
 // Each is in the header of its name.

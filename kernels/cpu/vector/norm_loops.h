@@ -1,7 +1,7 @@
 // The inner loops of layer norm and RMS norm, each over one row. An output may be one of the inputs.
 #pragma once
 
-#include "kernels/norm_math.h"
+#include "kernels/shared/norm_math.h"
 
 namespace sluice::cpu {
 

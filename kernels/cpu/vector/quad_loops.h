@@ -4,7 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "core/half.h"
+#include "core/base/half.h"
 
 namespace sluice::cpu {
 

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/grid_sample.h"
+#include "kernels/shared/grid_sample.h"
 
 namespace sluice::cpu {
 

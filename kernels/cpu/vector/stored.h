@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #endif
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cpu/vector/simd.h"
 
 namespace sluice::cpu::SLUICE_ISA {

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/device/attention.h"
 #include "kernels/cuda/device/threads.cuh"
-#include "kernels/unroll.h"
+#include "kernels/shared/unroll.h"
 
 namespace sluice::cuda {
 namespace attention {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/attention_math.h"
-#include "kernels/float_format.h"
+#include "kernels/shared/attention_math.h"
+#include "kernels/shared/float_format.h"
 
 namespace sluice::cuda {
 

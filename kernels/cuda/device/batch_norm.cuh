@@ -5,7 +5,7 @@
 #include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/reduce.cuh"
-#include "kernels/norm_math.h"
+#include "kernels/shared/norm_math.h"
 
 namespace sluice::cuda {
 

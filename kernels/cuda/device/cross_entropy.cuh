@@ -6,7 +6,7 @@
 #include "kernels/cuda/device/cross_entropy.h"
 #include "kernels/cuda/device/floats.cuh"
 #include "kernels/cuda/device/reduce.cuh"
-#include "kernels/unroll.h"
+#include "kernels/shared/unroll.h"
 
 namespace sluice::cuda {
 

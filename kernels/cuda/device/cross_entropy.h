@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/float_format.h"
+#include "kernels/shared/float_format.h"
 
 namespace sluice::cuda {
 

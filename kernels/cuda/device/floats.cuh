@@ -7,7 +7,7 @@
 #endif
 
 #include "kernels/cuda/device/threads.cuh"
-#include "kernels/float_format.h"
+#include "kernels/shared/float_format.h"
 
 namespace sluice::cuda {
 

@@ -11,7 +11,7 @@
 #include "kernels/cuda/device/norm.h"
 #include "kernels/cuda/device/products.h"
 #include "kernels/cuda/device/sampling.h"
-#include "kernels/float_format.h"
+#include "kernels/shared/float_format.h"
 
 namespace sluice::cuda {
 

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/device/threads.cuh"
-#include "kernels/random.h"
+#include "kernels/shared/random.h"
 
 namespace sluice::cuda {
 

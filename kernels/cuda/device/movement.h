@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/indexing_math.h"
+#include "kernels/shared/indexing_math.h"
 
 namespace sluice::cuda {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/float_format.h"
-#include "kernels/norm_math.h"
+#include "kernels/shared/float_format.h"
+#include "kernels/shared/norm_math.h"
 
 namespace sluice::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cuda/device/geometry.h"
 
 namespace sluice::cuda {

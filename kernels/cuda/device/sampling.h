@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/grid_sample.h"
-#include "kernels/nearest.h"
+#include "kernels/shared/grid_sample.h"
+#include "kernels/shared/nearest.h"
 
 namespace sluice::cuda {
 

@@ -1,9 +1,9 @@
 // A thread's place in its grid, and its accesses to memory.
 #pragma once
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cuda/device/geometry.h"
-#include "kernels/unroll.h"
+#include "kernels/shared/unroll.h"
 
 namespace sluice::cuda {
 

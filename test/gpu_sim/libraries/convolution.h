@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/float_format.h"
+#include "kernels/shared/float_format.h"
 
 namespace sluice::gpu_sim {
 

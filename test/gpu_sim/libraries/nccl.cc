@@ -5,7 +5,7 @@
 #include <array>
 #include <cstring>
 
-#include "core/half.h"
+#include "core/base/half.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
 namespace sluice::gpu_sim {

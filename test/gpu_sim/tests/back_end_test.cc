@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 #include <nvrtc.h>
 
+#include "core/base/status.h"
 #include "core/ops/ops.h"
-#include "core/status.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/kernels/run_case.h"

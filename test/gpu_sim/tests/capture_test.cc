@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/tests/expectations.h"

@@ -1,4 +1,4 @@
-#include "kernels/cuda/disk_cache.h"
+#include "kernels/cuda/runtime/disk_cache.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "kernels/cuda/compiler.h"
+#include "kernels/cuda/runtime/compiler.h"
 
 namespace sluice::cuda {
 namespace {

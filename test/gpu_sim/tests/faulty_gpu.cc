@@ -7,7 +7,7 @@
 #include <fstream>
 #include <map>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/simulation.h"
 

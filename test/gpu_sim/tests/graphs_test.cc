@@ -7,8 +7,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "core/status.h"
-#include "job/cluster_state.h"
+#include "core/base/status.h"
+#include "job/ranks/cluster_state.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/gpu_sim/tests/resnet_run.h"

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "core/half.h"
+#include "core/base/half.h"
 #include "core/ops/ops.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"

@@ -4,8 +4,8 @@
 #include <barrier>
 #include <thread>
 
-#include "comm/peers.h"
-#include "core/status.h"
+#include "comm/control/peers.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "test/comm/mesh_cases.h"
 #include "test/gpu_sim/tests/expectations.h"

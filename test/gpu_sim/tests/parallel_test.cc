@@ -2,8 +2,8 @@
 #include <atomic>
 #include <thread>
 
-#include "core/status.h"
-#include "job/backend.h"
+#include "core/base/status.h"
+#include "job/ranks/backend.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/libraries/driver.h"
 #include "test/gpu_sim/tests/expectations.h"

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/gpu_sim/tests/resnet_run.h"

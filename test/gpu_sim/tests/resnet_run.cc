@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/nn/losses.h"
 
 namespace sluice::gpu_sim {

@@ -2,7 +2,7 @@
 #include <latch>
 #include <thread>
 
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {

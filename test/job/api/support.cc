@@ -3,7 +3,7 @@
 #include <cmath>
 #include <thread>
 
-#include "core/hash.h"
+#include "core/base/hash.h"
 
 namespace sluice::test {
 

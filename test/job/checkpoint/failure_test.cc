@@ -10,7 +10,7 @@
 #include <limits>
 #include <thread>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/checkpoint/saver.h"
 #include "test/comm/child_process.h"
 #include "test/job/checkpoint/runs.h"

@@ -6,7 +6,7 @@ test_library(
     hdrs = ["samples.h"],
     data = ["expected.safetensors"],
     visibility = ["//test:__subpackages__"],
-    deps = ["//job/files"],
+    deps = ["//job/io"],
 )
 
 engine_test(
@@ -16,7 +16,7 @@ engine_test(
     tags = ["asan_parts"],
     deps = [
         ":samples",
-        "//job/image:decoder",
+        "//job/data/image:decoder",
         "@env//:gtest_main",
     ],
 )

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "job/image/decoder.h"
+#include "job/data/image/decoder.h"
 #include "test/job/decoding/samples.h"
 
 namespace sluice::image {

@@ -22,12 +22,13 @@ engine_test(
     tags = ["asan_parts"],
     deps = [
         ":scratch",
+        "//job/config",
+        "//job/config:json_schema",
+        "//job/config:scalars",
         "//job/data",
-        "//job/files",
-        "//job/files:job_file",
-        "//job/files:json_schema",
-        "//job/files:scalars",
+        "//job/io",
         "@env//:gtest_main",
         "@env//:json",
+        "@env//:zlib",
     ],
 )

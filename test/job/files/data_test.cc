@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/batches.h"
 #include "job/data/column.h"
 #include "job/files/safetensors.h"

@@ -1,11 +1,11 @@
-#include "job/files/job_file.h"
+#include "job/config/job_file.h"
 
 #include <cstdlib>
 #include <random>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "job/files/scalars.h"
+#include "job/config/scalars.h"
 #include "test/job/files/scratch.h"
 
 namespace sluice {

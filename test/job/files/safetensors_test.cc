@@ -1,8 +1,8 @@
 // The files here are built byte by byte from the format's specification.
 #include "job/files/safetensors.h"
 
-#include "core/status.h"
-#include "job/files/safetensors_file.h"
+#include "core/base/status.h"
+#include "job/io/safetensors_file.h"
 #include "test/job/files/scratch.h"
 
 namespace sluice {

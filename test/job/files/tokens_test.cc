@@ -2,7 +2,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/data/column.h"
 #include "test/job/files/scratch.h"
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "job/files/safetensors_file.h"
+#include "job/io/safetensors_file.h"
 #include "job/train/saved_model.h"
 #include "test/job/finetuning/fixture.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/ops/build.h"
-#include "job/recorder.h"
+#include "job/record/recorder.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "core/status.h"
+#include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"

@@ -1,6 +1,6 @@
 #include "test/job/onnx/model_file.h"
 
-#include "core/status.h"
+#include "core/base/status.h"
 #include "test/job/files/scratch.h"
 
 namespace sluice::test {

@@ -2,9 +2,9 @@
 #include <map>
 #include <set>
 
-#include "job/job_compiler.h"
+#include "job/compile/job_compiler.h"
 #include "kernels/cuda/target.h"
-#include "scheduler/report.h"
+#include "scheduler/cost/report.h"
 #include "test/job/parallel/jobs.h"
 
 namespace sluice::test {

@@ -1,8 +1,8 @@
 // The cost model, against times that are worked out on paper.
 #include <gtest/gtest.h>
 
-#include "scheduler/cost_model.h"
-#include "scheduler/report.h"
+#include "scheduler/cost/cost_model.h"
+#include "scheduler/cost/report.h"
 
 namespace sluice {
 namespace {

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "job/backend.h"
 #include "job/planner/calibration.h"
+#include "job/ranks/backend.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {

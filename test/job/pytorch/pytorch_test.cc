@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "core/hash.h"
+#include "core/base/hash.h"
 #include "job/cuda/loader.h"
 #include "test/job/api/support.h"
 

@@ -1,5 +1,5 @@
 // Upsampling on the CPU to more than 2^31 elements, and its gradient from there.
-#include "core/half.h"
+#include "core/base/half.h"
 #include "kernels/cpu/device.h"
 #include "test/job/api/support.h"
 

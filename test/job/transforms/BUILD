@@ -10,8 +10,8 @@ engine_test(
     data = ["expected.safetensors"],
     tags = ["asan_parts"],
     deps = [
-        "//job/files",
-        "//job/image",
+        "//job/data/image",
+        "//job/io",
         "@env//:gtest_main",
     ],
 )

@@ -6,9 +6,9 @@
 #include <map>
 #include <tuple>
 
-#include "job/image/transforms/crops.h"
-#include "job/image/transforms/noise.h"
-#include "job/image/transforms/rand_augment.h"
+#include "job/data/image/transforms/crops.h"
+#include "job/data/image/transforms/noise.h"
+#include "job/data/image/transforms/rand_augment.h"
 #include "test/job/transforms/support.h"
 
 namespace sluice::image::test {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "job/image/transforms/rand_augment.h"
+#include "job/data/image/transforms/rand_augment.h"
 #include "test/job/transforms/support.h"
 
 namespace sluice::image::test {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/hash.h"
-#include "job/image/transforms/crops.h"
+#include "core/base/hash.h"
+#include "job/data/image/transforms/crops.h"
 #include "test/job/transforms/support.h"
 
 namespace sluice::image::test {

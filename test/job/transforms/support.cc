@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "job/data/image/transforms/random.h"
+#include "job/data/image/transforms/resize.h"
 #include "job/files/safetensors.h"
-#include "job/image/transforms/random.h"
-#include "job/image/transforms/resize.h"
 
 namespace sluice::image::test {
 namespace {

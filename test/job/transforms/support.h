@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/tensor.h"
-#include "job/image/recipe.h"
-#include "job/image/transforms/vector/loops.h"
+#include "job/data/image/recipe.h"
+#include "job/data/image/transforms/vector/loops.h"
 
 namespace sluice::image::test {
 

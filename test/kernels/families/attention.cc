@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/attention_math.h"
+#include "kernels/shared/attention_math.h"
 #include "test/kernels/family.h"
 
 namespace sluice::test {

@@ -17,7 +17,7 @@ engine_test(
     ],
     deps = [
         ":variables",
-        "//comm",
+        "//comm/cpu",
         "//test/cli:cli_fixture",
         "//test/comm:child_process",
         "//test/job/files:scratch",

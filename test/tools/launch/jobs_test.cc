@@ -14,7 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "comm/peers.h"
+#include "comm/control/peers.h"
 #include "test/cli/cli_fixture.h"
 #include "test/comm/child_process.h"
 #include "test/tools/launch/variables.h"

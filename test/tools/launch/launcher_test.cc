@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "comm/peers.h"
+#include "comm/control/peers.h"
 #include "gtest/gtest.h"
 #include "test/comm/child_process.h"
 #include "test/tools/launch/variables.h"

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "comm/peers.h"
+#include "comm/control/peers.h"
 #include "gtest/gtest.h"
 #include "test/job/files/scratch.h"
 #include "test/tools/launch/variables.h"

@@ -1,0 +1,42 @@
+# What a back end implements, and the types in which it is asked.
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+engine_library(
+    name = "types",
+    srcs = [
+        "mesh.cc",
+        "tensor_type.cc",
+    ],
+    hdrs = [
+        "mesh.h",
+        "tensor_type.h",
+    ],
+    deps = ["//core:tensor"],
+)
+
+engine_library(
+    name = "backend",
+    srcs = [
+        "expr.cc",
+        "kernel_spec.cc",
+    ],
+    hdrs = [
+        "communicator.h",
+        "device.h",
+        "expr.h",
+        "kernel_spec.h",
+        "scalar_ops.h",
+        "target.h",
+    ],
+    implementation_deps = [
+        "//core/base",
+        "@env//:glog",
+    ],
+    deps = [
+        ":types",
+        "//core:tensor",
+    ],
+)

@@ -1,0 +1,36 @@
+# The primitive ops: their shape rules, gradients and shardings.
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+PUBLIC = [
+    "attention.h",
+    "build.h",
+    "collectives.h",
+    "cross_entropy.h",
+    "given_gradient.h",
+    "norm.h",
+    "ops.h",
+]
+
+engine_library(
+    name = "ops",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = PUBLIC,
+    ),
+    hdrs = PUBLIC,
+    implementation_deps = [
+        "//core/base",
+        "@env//:glog",
+    ],
+    deps = [
+        "//core:tensor",
+        "//core/backend",
+        "//core/graph",
+    ],
+)

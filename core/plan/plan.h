@@ -1,0 +1,39 @@
+// The Plan, and conversions between its messages and the compiler's types.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/backend/kernel_spec.h"
+#include "core/backend/mesh.h"
+#include "core/plan/plan.pb.h"
+
+namespace sluice {
+
+using plan::Plan;
+
+// The key of a constant that no other plan may share, and of every other buffer.
+inline constexpr uint64_t kUnsharedKey = 0;
+
+TensorType TypeOf(const plan::Operand& operand);
+plan::Operand MakeOperand(int buffer, const TensorType& type);
+
+void SetAttrs(plan::Instruction& instruction, const Attrs& attrs);
+KernelSpec SpecOf(const plan::Instruction& instruction);
+
+bool IsCollective(const plan::Instruction& instruction);
+// Of the ranks alone, so with one micro-batch.
+Mesh MeshOf(const Plan& plan);
+
+// Such a kernel is not launched. It stays in the plan, since it may be what waits for a collective.
+bool WritesNothing(const plan::Instruction& instruction);
+
+// Of the copy that `firing` uses, within the buffer's space. Not for variables or constants.
+int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing);
+
+// The bytes that an all-reduce covers.
+int64_t SpanBytes(const Plan& plan, const plan::Instruction& instruction);
+
+std::string_view NameOf(plan::Lane lane);
+
+}  // namespace sluice

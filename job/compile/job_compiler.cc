@@ -1,0 +1,299 @@
+#include "job/compile/job_compiler.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "core/base/hash.h"
+#include "core/base/status.h"
+#include "core/ops/build.h"
+#include "job/io/file_system.h"
+#include "job/record/index_checks.h"
+#include "job/record/recorder.h"
+#include "scheduler/compiler.h"
+
+namespace sluice {
+namespace {
+
+std::string_view BytesOf(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
+}
+
+// Without the nodes' origins, which quote paths that may differ between hosts.
+uint64_t HashOf(Graph graph) {
+  for (Node& node : graph.nodes) node.origin.location.clear();
+  uint64_t hash = StableHash(ToString(graph));
+  for (const auto& [value, tensor] : graph.constants) hash = StableHash(BytesOf(tensor), hash);
+  for (const Variable& variable : graph.variables) {
+    const Initializer& initializer = variable.initializer;
+    hash = StableHash(
+        absl::StrCat(static_cast<int>(initializer.kind), " ", initializer.offset, " ", initializer.scale),
+        hash);
+    // StableHash would take a second for every GiB of weights.
+    hash ^= std::hash<std::string_view>()(BytesOf(initializer.values));
+  }
+  return hash;
+}
+
+// For a plan that only writes or reads variables.
+CompileOptions ForOneRun(CompileOptions options) {
+  options.strategy.micro_batches = 1;
+  // It runs once anyway, so there is no sense in keeping its values.
+  options.disabled_passes.insert({"simplify", "patterns", "fold"});
+  return options;
+}
+
+void MarkReadInputs(const Plan& plan, std::vector<Port>& inputs) {
+  std::map<int, Port*> port_in_buffer;
+  for (const plan::Actor& actor : plan.step().actors()) {
+    const bool loads = actor.lane() == plan::LOADER || actor.lane() == plan::COPY_IN;
+    for (const plan::Instruction& instruction : actor.instructions()) {
+      if (loads) {
+        for (int i = 0; i < instruction.outputs_size(); ++i)
+          port_in_buffer[instruction.outputs(i).buffer()] = &inputs[i % inputs.size()];
+        continue;
+      }
+      for (const plan::Operand& operand : instruction.inputs()) {
+        if (port_in_buffer.contains(operand.buffer())) port_in_buffer[operand.buffer()]->read = true;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<StepKind> KindsToPrepare(const JobSpec& spec) {
+  std::vector<StepKind> kinds{{spec.trains() ? Mode::kTrain : Mode::kEvaluate, spec.batch()}};
+  for (const StepKind kind : spec.prepared) {
+    if (std::ranges::count(kinds, kind) == 0) kinds.push_back(kind);
+  }
+  return kinds;
+}
+
+JobCompiler::JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates,
+                         const Strategy& strategy, int rank)
+    : spec_(&spec), target_(&target), rates_(rates), strategy_(strategy), rank_(rank) {}
+
+CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
+  CompileOptions options{.target = target_,
+                         .rates = rates_,
+                         .strategy = strategy_,
+
+                         .disabled_passes = spec_->disabled_passes};
+  if (spec_->dump_folder.empty() || rank_ != 0) return options;
+  options.dump = [folder = spec_->dump_folder, plan_name, dumps = dumps_](std::string_view pass,
+                                                                          const std::string& text) {
+    const absl::Status created = FileSystem::Local().CreateFolder(folder);
+    if (!created.ok()) return Invalid(created.message());
+    const std::string_view pieces[] = {text};
+    return ReplaceFile(absl::StrFormat("%s/%s.%02d.%s.txt", folder, plan_name, (*dumps)[plan_name]++, pass),
+                       pieces);
+  };
+  return options;
+}
+
+absl::Status JobCompiler::LearnVariables(const Graph& graph) {
+  for (const Variable& variable : graph.variables) {
+    const TensorType type = graph.type(variable.value);
+    const auto known =
+        variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer}).first;
+    if (known->second.type != type) {
+      return Invalid("the model makes ", variable.name, " both ", ToString(known->second.type), " and ",
+                     ToString(type), "; a weight must not depend on the mode or the batch size");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Plan> JobCompiler::Lower(Graph graph, const CompileOptions& options) {
+  ASSIGN_OR_RETURN(Plan plan, CompileRank(std::move(graph), options, rank_, layouts_));
+  for (const plan::Variable& variable : plan.variables()) {
+    KnownVariable& known = variables_.at(variable.name());
+    if (std::exchange(known.counted, true)) continue;
+    const int64_t bytes = RoundUp(TypeOf(variable.before()).bytes(), kBufferAlignment);
+    memory_.variables += bytes;
+    if (known.kind == Variable::Kind::kOptimizer) memory_.optimizer += bytes;
+  }
+  for (const plan::Buffer& buffer : plan.buffers()) {
+    if (buffer.space() != plan::Buffer::CONSTANT) continue;
+    if (buffer.key() == kUnsharedKey || constant_keys_.insert(buffer.key()).second)
+      memory_.constants += RoundUp(buffer.bytes(), kBufferAlignment);
+  }
+  memory_.arena = std::max(memory_.arena, plan.arena_bytes());
+  memory_.gathered = std::max(memory_.gathered, plan.gathered_bytes());
+  return plan;
+}
+
+CompileOptions JobCompiler::OptionsFor(StepKind kind) const {
+  const bool train = kind.mode == Mode::kTrain;
+  CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
+  if (train) options.training = spec_->training;
+  options.precision = spec_->precision;
+  options.deterministic = spec_->deterministic;
+  options.gradient_traffic = spec_->parallel.gradient_traffic;
+  return options;
+}
+
+JobCompiler JobCompiler::ForRank(int rank) const {
+  JobCompiler other = *this;
+  other.rank_ = rank;
+  return other;
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
+  ASSIGN_OR_RETURN(Graph global, CompileGlobalStep(kind));
+  return CompileRankStep(kind, std::move(global));
+}
+
+absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(StepKind kind) {
+  if (kind.mode == Mode::kTrain && !spec_->trains())
+    return Invalid("the job cannot train: it has no loss to minimise");
+  if (kind.batch < 1) return Invalid("the batch size is ", kind.batch, ", but must be at least 1");
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_));
+  return Place(std::move(graph), OptionsFor(kind));
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompileRankStep(StepKind kind, Graph global) {
+  return LowerStep(std::move(global), OptionsFor(kind));
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, example));
+  for (const Variable& variable : graph.variables) {
+    if (variable.updated != kNoValue)
+      return Invalid("the model assigns to ", variable.name,
+                     " in evaluation, but a predictor's weights are fixed");
+  }
+  CompileOptions options = OptionsFor("predict");
+  options.precision = spec_->precision;
+  options.deterministic = spec_->deterministic;
+  ASSIGN_OR_RETURN(graph, Place(std::move(graph), options));
+  return LowerStep(std::move(graph), options);
+}
+
+absl::StatusOr<Graph> JobCompiler::Place(Graph graph, const CompileOptions& options) {
+  RETURN_IF_ERROR(LearnVariables(graph));
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
+  RETURN_IF_ERROR(LearnVariables(graph));  // The optimizer's.
+  return graph;
+}
+
+absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOptions& options) {
+  CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
+  for (const GraphInput& input : graph.inputs)
+    step.inputs.push_back(
+        {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end});
+  MoveIndexVerdictLast(graph);
+  for (const GraphOutput& output : graph.outputs)
+    step.outputs.push_back({output.name, graph.type(output.value)});
+  step.index_rules = graph.index_rules;
+  if (!step.index_rules.empty()) step.outputs.pop_back();
+  ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));
+  MarkReadInputs(step.plan, step.inputs);
+  return step;
+}
+
+absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
+  Initialization initialization;
+  Graph graph;
+  for (auto& [name, known] : variables_) {
+    if (std::exchange(known.initialized, true)) continue;
+    if (known.initializer.kind == Initializer::Kind::kValues) {
+      initialization.values[name] = known.initializer.values.Cast(known.type.dtype);
+      continue;
+    }
+    graph.origin = {.scope = name};
+    graph.AddVariable(name, known.type, known.kind, known.initializer);
+    // Drawn with a split's groups as an axis, since random numbers come in ranges.
+    const TensorType drawn{known.type.dtype,
+                           FactoredShape(known.type.shape, homes_.at(name).sharding[kTensorAxis])};
+    graph.variables.back().updated = ops::Reshape(
+        graph, ops::Initialize(graph, drawn, known.initializer, spec_->seed, name), known.type.shape);
+  }
+  initialization.values = OwnParts(std::move(initialization.values));
+  const CompileOptions options = ForOneRun(OptionsFor("initialize"));
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
+  ASSIGN_OR_RETURN(initialization.plan, Lower(std::move(graph), options));
+  ASSIGN_OR_RETURN(memory_.saving, BytesForSaving());
+  return initialization;
+}
+
+absl::StatusOr<Plan> JobCompiler::CompileGather(const std::vector<std::string>& names) const {
+  Graph graph;
+  for (const std::string& name : names) {
+    const KnownVariable& known = variables_.at(name);
+    graph.outputs.push_back({name, graph.AddVariable(name, known.type, known.kind, {})});
+  }
+  CompileOptions options = ForOneRun(OptionsFor("gather"));
+  options.dump = nullptr;
+  VariableHomes homes = homes_;
+  VariableLayouts layouts = layouts_;
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes));
+  return CompileRank(std::move(graph), options, rank_, layouts);
+}
+
+bool JobCompiler::IsWholeOnAllRanks(const std::string& variable) const {
+  const Home& home = homes_.at(variable);
+  return home.sharding == Sharding(kMeshAxes) && (strategy_.pipeline == 1 || home.stage == kEveryStage);
+}
+
+std::optional<checkpoint::Region> JobCompiler::RegionOf(const std::string& variable, int rank) const {
+  const Mesh mesh = strategy_.mesh();
+  const Home& home = homes_.at(variable);
+  if (home.stage != kEveryStage && home.stage != mesh.Coordinate(rank, kStageAxis)) return std::nullopt;
+  const Box box = mesh.BoxOf(variables_.at(variable).type.shape, home.sharding, rank);
+  checkpoint::Region region = checkpoint::WholeRegion(box.whole);
+  for (const Placement& cut : home.sharding) {
+    if (!cut.split() || box.shape[cut.dim] == box.whole[cut.dim]) continue;
+    region[cut.dim].clear();
+    for (int64_t group = 0; group < cut.groups; ++group) {
+      const int64_t begin = box.starts[cut.dim] + group * (box.whole[cut.dim] / cut.groups);
+      region[cut.dim].push_back({begin, begin + box.shape[cut.dim] / cut.groups});
+    }
+  }
+  return region;
+}
+
+Tensors JobCompiler::OwnParts(Tensors whole) const {
+  Tensors parts;
+  for (auto& [name, tensor] : whole) {
+    const std::optional<checkpoint::Region> own = RegionOf(name, rank_);
+    if (!own) continue;
+    if (const Shape shape = checkpoint::ShapeOf(*own); shape != tensor.shape()) {
+      const Tensor part(tensor.dtype(), shape);
+      checkpoint::CopyOverlap(checkpoint::WholeRegion(tensor.shape()), tensor, *own, part);
+      tensor = part;
+    }
+    parts.emplace(name, std::move(tensor));
+  }
+  return parts;
+}
+
+void JobCompiler::ForgetPlans() {
+  constant_keys_.clear();
+  memory_ = {.variables = memory_.variables, .optimizer = memory_.optimizer};
+}
+
+std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
+  std::map<std::string, TensorType> types;
+  for (const auto& [name, variable] : variables_) {
+    if (variable.kind != Variable::Kind::kOptimizer) types[name] = variable.type;
+  }
+  return types;
+}
+
+absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {
+  const auto within = [&](std::optional<int64_t> limit, std::string_view what) {
+    if (!limit || memory_.total() <= *limit) return absl::OkStatus();
+    return Invalid(
+        "the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
+        FormatBytes(memory_.variables), " for weights and optimizer state, ",
+        FormatBytes(memory_.constants + memory_.arena), " for activations and workspace",
+        memory_.saving > 0 ? absl::StrCat(", ", FormatBytes(memory_.saving), " for saving") : "", "), but ",
+        what, " ", FormatBytes(*limit),
+        memory_.variables + memory_.saving > *limit ? "; use a smaller model" : "; use a smaller batch");
+  };
+  RETURN_IF_ERROR(within(spec_->memory_limit, "the memory limit is"));
+  return within(available, "a rank's free memory is");
+}
+
+}  // namespace sluice

@@ -1,0 +1,25 @@
+# The built-in models.
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
+
+engine_library(
+    name = "models",
+    srcs = glob(["*.cc"]),
+    hdrs = [
+        "models.h",
+        "transformers.h",
+    ],
+    implementation_deps = [
+        "//core/base",
+        "//core/ops",
+        "//job/nn",
+        "//job/record",
+    ],
+    deps = ["//job:api"],
+)

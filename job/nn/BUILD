@@ -1,0 +1,42 @@
+# Layers and losses.
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/models:__pkg__",
+    "//job/record:__pkg__",
+    "//job/runner:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
+
+engine_library(
+    name = "headers",
+    hdrs = ["losses.h"],
+    deps = ["//job:api"],
+)
+
+engine_library(
+    name = "nn",
+    srcs = [
+        "layers.cc",
+        "losses.cc",
+        "sampling.cc",
+        "transformer.cc",
+    ],
+    hdrs = [
+        "layers.h",
+        "sampling.h",
+        "transformer.h",
+    ],
+    implementation_deps = [
+        ":headers",
+        "//core/ops",
+        "//job/record",
+    ],
+    deps = [
+        "//core:tensor",
+        "//job:api",
+    ],
+)

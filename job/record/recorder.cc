@@ -1,0 +1,291 @@
+#include "job/record/recorder.h"
+
+#include <algorithm>
+#include <atomic>
+#include <ranges>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "core/base/hash.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
+#include "core/ops/build.h"
+#include "core/ops/collectives.h"
+#include "job/record/evaluator.h"
+#include "job/record/index_checks.h"
+
+namespace sluice {
+namespace {
+
+// The names of variables that are no part of the model begin so.
+constexpr std::string_view kDrawCounter = "optimizer/draws";
+
+thread_local Recorder* current_recorder = nullptr;
+
+absl::Status CheckComputable(std::string_view what, DType dtype) {
+  if (dtype != DType::kF64) return absl::OkStatus();
+  return Invalid(what, " is f64, but a model's float types are f32, f16 and bf16");
+}
+
+bool WidensIntegers(const Node& node) {
+  if (!node.attrs.Has("expr") || node.inputs.size() != 1) return false;
+  const std::vector<Instr>& code = node.attrs.expr().code;
+  return !IsFloat(code[0].dtype) && code.back().dtype == DType::kI64 &&
+         (code.size() == 1 || (code.size() == 2 && code[1].op == ScalarOp::kCast));
+}
+
+}  // namespace
+
+Recorder::Recorder() : evaluator_(std::make_unique<Evaluator>(graph_)) {}
+Recorder::~Recorder() = default;
+
+absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, const Strategy& strategy) {
+  Recorder recorder;
+  recorder.training_ = kind.mode == Mode::kTrain;
+  recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
+  recorder.tensor_parts_ = strategy.tensor;
+  std::map<std::string, Shape> shapes;
+  for (const InputSpec& input : spec.inputs) (shapes[input.name] = input.shape)[0] = kind.batch;
+  return recorder.Run(spec, shapes);
+}
+
+absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, Example& example) {
+  Recorder recorder;
+  recorder.example_ = &example;
+  return recorder.Run(spec, example.shapes);
+}
+
+absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes) {
+  static std::atomic<int64_t> next_serial = 1;
+  serial_ = next_serial++;
+  seed_ = spec.seed;
+  location_ = spec.location;
+  frozen_ = spec.training.frozen;
+  for (const InputSpec& input : spec.inputs) DeclareInput(input, shapes.at(input.name));
+  graph_.origin = {};
+
+  const absl::Cleanup restore = [outer = std::exchange(current_recorder, this)] { current_recorder = outer; };
+  for (const auto& [name, value] : spec.model(Scope("", Caller()), Inputs())) {
+    graph_.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
+    graph_.outputs.push_back({name, Id(value)});
+  }
+  AddIndexVerdict(graph_);
+  RETURN_IF_ERROR(graph_.status());
+  if (training_) RETURN_IF_ERROR(CheckFrozenMatch());
+  return std::move(graph_);
+}
+
+bool Recorder::MatchFrozen(const std::string& full_name) {
+  bool matches = false;
+  for (const std::string& pattern : frozen_) {
+    if (!NameMatches(pattern, full_name)) continue;
+    matched_frozen_.insert(pattern);
+    matches = true;
+  }
+  return matches;
+}
+
+bool Recorder::Freezes(std::string_view name) { return MatchFrozen(FullName(name)); }
+
+absl::Status Recorder::CheckFrozenMatch() {
+  std::string example;
+  for (const Variable& variable : graph_.variables) {
+    if (variable.kind != Variable::Kind::kParameter) continue;
+    MatchFrozen(variable.name);
+    if (example.empty()) example = absl::StrCat(" such as \"", variable.name, "\",");
+  }
+  for (const std::string& pattern : frozen_) {
+    if (matched_frozen_.contains(pattern)) continue;
+    return Invalid("the freeze pattern \"", pattern, "\" matches no parameter; it must match whole names,",
+                   example, " with * for any text");
+  }
+  return absl::OkStatus();
+}
+
+void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
+  const TensorType type{input.dtype, shape};
+  graph_.origin = {.scope = input.name, .location = location_, .rate = Rate::kOnce, .synthetic = true};
+  graph_.Fail(CheckComputable("the input", type.dtype));
+  if (!input.synthetic) {
+    inputs_[input.name] = graph_.AddInput(input.name, type);
+    return;
+  }
+  if (input.synthetic->kind == Initializer::Kind::kValues)
+    Refuse("a synthetic input is drawn for each batch size, so it cannot have given values");
+  ValueId drawn = ops::Initialize(graph_, type, *input.synthetic, seed_, "input/" + input.name);
+  for (const size_t axis : {kMicroAxis, kDataAxis})
+    drawn = ops::Pin(graph_, drawn, {axis, Placement::Split(0)});
+  inputs_[input.name] = drawn;
+  synthetic_.insert(drawn);
+}
+
+Recorder& Recorder::Current() {
+  if (current_recorder != nullptr) return *current_recorder;
+  thread_local Recorder idle;
+  idle.Refuse("no model function is running");
+  return idle;
+}
+
+void Recorder::Locate(std::string scope, Caller caller) {
+  const std::string_view file = caller.file_name();
+  graph_.origin = {.scope = std::move(scope), .location = location_};
+  if (location_.empty() && !file.empty()) {
+    graph_.origin.location = absl::StrCat(file.substr(file.rfind('/') + 1), ":", caller.line());
+  }
+}
+
+Recorder& Recorder::At(const Scope& scope) {
+  Recorder& recorder = Current();
+  recorder.Locate(scope.name_, scope.caller_);
+  return recorder;
+}
+
+Recorder& Recorder::At(Value operand, Caller caller) {
+  Recorder& recorder = Current();
+  const auto scope = recorder.scopes_.find(operand.id_);
+  recorder.Locate(scope == recorder.scopes_.end() ? "" : scope->second, caller);
+  return recorder;
+}
+
+ValueId Recorder::Id(Value value) {
+  if (value.recording_ == serial_) return value.id_;
+  Refuse("a Value is unset, or comes from an earlier call of the model function");
+  return kNoValue;
+}
+
+Value Recorder::Wrap(ValueId id) {
+  Value value;
+  if (!graph_.status().ok()) return value;
+  value.recording_ = serial_;
+  value.id_ = id;
+  scopes_.try_emplace(id, graph_.origin.scope);
+  return value;
+}
+
+TensorType Recorder::TypeOf(Value value) const {
+  return graph_.type(value.recording_ == serial_ ? value.id_ : kNoValue);
+}
+
+Value Recorder::Input(const std::string& name) {
+  if (const auto found = inputs_.find(name); found != inputs_.end()) return Wrap(found->second);
+  const auto print = [](std::string* out, const auto& input) { out->append(input.first); };
+  return Refuse("the job has no input \"", name, "\"; it has: ", absl::StrJoin(inputs_, ", ", print));
+}
+
+std::string Recorder::FullName(std::string_view name) const {
+  return absl::StrCat(graph_.origin.scope, graph_.origin.scope.empty() ? "" : ".", name);
+}
+
+Value Recorder::FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
+                             const Initializer& initializer) {
+  const std::string full_name = FullName(name);
+  graph_.Fail(CheckComputable(full_name, type.dtype));
+  if (full_name.starts_with(kOptimizerPrefix))
+    Refuse("the name \"", full_name, "\" begins with \"", kOptimizerPrefix,
+           "\", which is kept for the engine's own");
+  if (initializer.kind == Initializer::Kind::kValues && initializer.values.shape() != type.shape) {
+    Refuse(full_name, " is ", ToString(type.shape), ", but its first values are ",
+           ToString(initializer.values.shape()));
+  }
+  if (!graph_.status().ok()) return {};
+  const auto [entry, is_new] = variables_.try_emplace(full_name, graph_.variables.size());
+  if (is_new) return Wrap(graph_.AddVariable(full_name, type, kind, initializer));
+  const Variable& known = graph_.variables[entry->second];
+  if (known.kind != kind) return Refuse(full_name, " is asked for as both a parameter and a statistic");
+  if (graph_.type(known.value) != type) {
+    return Refuse(full_name, " is ", ToString(graph_.type(known.value)), " already, so it cannot be ",
+                  ToString(type), "; give each layer a scope of its own");
+  }
+  return Wrap(known.updated == kNoValue ? known.value : known.updated);
+}
+
+void Recorder::Assign(std::string_view name, Value value) {
+  const ValueId id = Id(value);
+  const auto found = variables_.find(FullName(name));
+  if (found == variables_.end() || graph_.variables[found->second].kind != Variable::Kind::kStatistic) {
+    Refuse(FullName(name), " cannot be assigned: it is not a Statistic");
+    return;
+  }
+  Variable& variable = graph_.variables[found->second];
+  if (graph_.type(variable.value) != graph_.type(id)) {
+    Refuse(variable.name, " is ", ToString(graph_.type(variable.value)), ", and cannot be assigned ",
+           ToString(graph_.type(id)));
+  }
+  variable.updated = id;
+}
+
+GraphInput* Recorder::InputToCheck(ValueId indices, const IndexRule& rule) {
+  ValueId id = indices;
+  for (const Node& node : std::views::reverse(graph_.nodes)) {
+    // Made-up data stands in for a batch that the loader would check, at no cost to the step.
+    if (synthetic_.contains(id)) return nullptr;
+    if (node.outputs[0] != id) continue;
+    if (node.op->kind == OpKind::kKernel && !WidensIntegers(node)) break;
+    id = node.inputs[0];
+  }
+  const auto input = std::ranges::find(graph_.inputs, id, &GraphInput::value);
+  if (input != graph_.inputs.end()) return &*input;
+  AddIndexCheck(graph_, indices, rule);
+  return nullptr;
+}
+
+void Recorder::RequireClasses(Value targets, int64_t classes) {
+  if (GraphInput* input = InputToCheck(Id(targets), {IndexRule::Kind::kClass, classes}))
+    input->classes = std::min(input->classes.value_or(classes), classes);
+}
+
+void Recorder::RequireIndices(ValueId indices, int64_t size, bool from_end) {
+  using enum IndexRule::Kind;
+  GraphInput* input = InputToCheck(indices, {from_end ? kFromEitherEnd : kFromStart, size});
+  if (input == nullptr) return;
+  input->indexed = std::min(input->indexed.value_or(size), size);
+  input->from_end = input->from_end && from_end;
+}
+
+absl::Status Recorder::GiveToEvaluator(ValueId unknown) {
+  if (unknown == step_) return Invalid("it is random");
+  if (const auto variable = std::ranges::find(graph_.variables, unknown, &Variable::value);
+      variable != graph_.variables.end()) {
+    return Invalid("it depends on the weight ", variable->name, ", which may change");
+  }
+  const auto input = std::ranges::find(inputs_, unknown, [](const auto& each) { return each.second; });
+  if (input == inputs_.end()) return Invalid("it depends on an argument of an op's gradient");
+  const std::string& name = input->first;
+  if (example_ != nullptr) example_->bound.insert(name);
+  if (example_ == nullptr || example_->tensors == nullptr)
+    return Invalid("it depends on the values of the input \"", name, "\", which only a predictor allows");
+  evaluator_->Give(unknown, example_->tensors->at(name));
+  return absl::OkStatus();
+}
+
+std::optional<Tensor> Recorder::Evaluate(ValueId id, std::string_view what) {
+  if (!graph_.status().ok()) return std::nullopt;
+  const auto evaluate = [&]() -> absl::StatusOr<Tensor> {
+    for (const ValueId unknown : evaluator_->Unknowns(id)) RETURN_IF_ERROR(GiveToEvaluator(unknown));
+    return evaluator_->Evaluate(id);
+  };
+  absl::StatusOr<Tensor> tensor = evaluate();
+  if (tensor.ok()) return *std::move(tensor);
+  graph_.Fail(Annotate(absl::StrCat(what, " must be known while compiling"), tensor.status()));
+  return std::nullopt;
+}
+
+ValueId Recorder::Uniform(const Shape& shape) {
+  const Draw draw = NextDraw();
+  return ops::Random(graph_, shape, draw.key, /*normal=*/false, draw.step);
+}
+
+Recorder::Draw Recorder::NextDraw() {
+  if (step_ == kNoValue && predicting()) {
+    step_ = graph_.AddInput(std::string(kDrawCounter), {DType::kI64, {}});
+  } else if (step_ == kNoValue) {
+    step_ = graph_.AddVariable(std::string(kDrawCounter), {DType::kI64, {}}, Variable::Kind::kOptimizer,
+                               Initializer::Constant(0));
+    const ValueId next = ops::Map(graph_, {step_}, [](const ops::Scalars& x) { return x[0] + 1; });
+    graph_.variables.back().updated = next;
+  }
+  const std::string& scope = graph_.origin.scope;
+  return {StableHash(absl::StrCat(seed_, "/draw/", draws_[scope]++, "/", scope)), step_};
+}
+
+}  // namespace sluice

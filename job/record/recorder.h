@@ -1,0 +1,114 @@
+// Turns one call of a model function into a Graph. What is behind Scope and Value.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "core/graph/graph.h"
+#include "job/record/job_spec.h"
+#include "job/scope.h"
+
+namespace sluice {
+
+class Evaluator;
+
+class Recorder {
+ public:
+  // The forward graph for one kind of step, with the groups that `strategy` gives batch norm.
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, const Strategy& strategy);
+  // Likewise for a prediction.
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, Example& example);
+  ~Recorder();
+
+  // That of the model function which this thread is running. Outside one, a recorder that ignores all.
+  static Recorder& Current();
+
+  // These say where the next nodes come from: a scope, or a call that continues `operand`'s scope.
+  static Recorder& At(const Scope& scope);
+  static Recorder& At(Value operand, Caller caller);
+
+  Graph& graph() { return graph_; }
+  bool training() const { return training_; }
+  bool predicting() const { return example_ != nullptr; }
+  const Parts& batch_norm_groups() const { return batch_norm_groups_; }
+  // The ranks that may share one layer.
+  int tensor_parts() const { return tensor_parts_; }
+
+  // Fails the graph for a value that is not from this call of the model.
+  ValueId Id(Value value);
+  Value Wrap(ValueId id);
+  TensorType TypeOf(Value value) const;
+
+  template <typename... Parts>
+  Value Refuse(const Parts&... parts) {
+    graph_.Fail(absl::InvalidArgumentError(absl::StrCat(parts...)));
+    return {};
+  }
+
+  Value Input(const std::string& name);
+  // `name` is within the current scope.
+  Value FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
+                     const Initializer& initializer);
+  void Assign(std::string_view name, Value value);
+  // Whether a pattern of Freeze matches `name`, within the current scope. That pattern then need not match a
+  // parameter, so ask only about a tensor that freezing keeps unchanged.
+  bool Freezes(std::string_view name);
+  // Makes each step check the targets: before it starts if they are an input, and otherwise as it runs.
+  void RequireClasses(Value targets, int64_t classes);
+  // Likewise for indices into an axis of `size`, which with `from_end` may be negative.
+  void RequireIndices(ValueId indices, int64_t size, bool from_end = true);
+
+  // The elements of a value that decides a shape. It may depend on constants and, in a predictor, on inputs,
+  // whose values then choose the plan. Otherwise the graph fails, with `what` as the subject of the message.
+  std::optional<Tensor> Evaluate(ValueId id, std::string_view what);
+
+  // Numbers on [0, 1) that differ for each call and each step. In a prediction, the step is an i64 input that
+  // follows the declared ones.
+  ValueId Uniform(const Shape& shape);
+  // What keys such numbers, for an op that draws its own.
+  struct Draw {
+    uint64_t key = 0;
+    ValueId step = kNoValue;
+  };
+  Draw NextDraw();
+
+ private:
+  Recorder();
+  absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
+  bool MatchFrozen(const std::string& full_name);
+  absl::Status CheckFrozenMatch();
+  void DeclareInput(const InputSpec& input, const Shape& shape);
+  // The input that `indices` are, or are a view or a wider copy of. If there is none, the graph checks them.
+  GraphInput* InputToCheck(ValueId indices, const IndexRule& rule);
+  absl::Status GiveToEvaluator(ValueId unknown);
+  void Locate(std::string scope, Caller caller);
+  std::string FullName(std::string_view name) const;
+
+  Graph graph_;
+  int64_t serial_ = -1;  // Tells this call's values from those of others.
+  bool training_ = false;
+  Parts batch_norm_groups_;
+  int tensor_parts_ = 1;
+  uint64_t seed_ = 0;
+  std::vector<std::string> frozen_;  // Shell patterns.
+  std::set<std::string> matched_frozen_;
+  Example* example_ = nullptr;
+  std::unique_ptr<Evaluator> evaluator_;
+  ValueId step_ = kNoValue;           // What keys random numbers, once some are drawn.
+  std::map<std::string, int> draws_;  // For each scope.
+  std::string location_;              // In place of callers' lines, if set.
+  std::map<std::string, ValueId> inputs_;
+  std::set<ValueId> synthetic_;
+  std::map<std::string, size_t> variables_;
+  std::map<ValueId, std::string> scopes_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,42 @@
+# Programs and predictors: a job's plans, running.
+
+load("//tools/bazel:rules.bzl", "engine_library")
+
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
+
+PUBLIC = ["program_impl.h"]
+
+engine_library(
+    name = "runner",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = PUBLIC,
+    ),
+    hdrs = PUBLIC,
+    implementation_deps = [
+        "//core:tensor",
+        "//core/backend:types",
+        "//core/base",
+        "//job/checkpoint:manifest",
+        "//job/nn:headers",
+        "//job/record",
+        "//kernels/cuda:target",
+        "//scheduler/check",
+        "@env//:dlpack",
+    ],
+    deps = [
+        "//actor",
+        "//job:api",
+        "//job/checkpoint",
+        "//job/compile",
+        "//job/planner",
+        "//job/ranks",
+    ],
+)

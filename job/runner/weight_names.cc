@@ -1,0 +1,107 @@
+// Finds a model's weights among tensors from outside, whose names follow the habits of other programs.
+#include <cstring>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "core/base/status.h"
+#include "job/runner/weights.h"
+
+namespace sluice {
+namespace {
+
+using Wanted = std::map<std::string, TensorType>;
+
+constexpr std::string_view kBatchCount = "num_batches_tracked";
+
+// DistributedDataParallel and torch.compile each put a prefix before the names. Hugging Face leaves its own
+// out when it saves a model without the head.
+std::string ModelsName(std::string_view stored, const Wanted& wanted) {
+  while (!wanted.contains(std::string(stored)) &&
+         (absl::ConsumePrefix(&stored, "module.") || absl::ConsumePrefix(&stored, "_orig_mod."))) {
+  }
+  std::string name(stored);
+  return !wanted.contains(name) && wanted.contains("transformer." + name) ? "transformer." + name : name;
+}
+
+// The model's weight that has `sibling` in place of this name's `suffix`, or "".
+std::string Sibling(std::string_view name, std::string_view suffix, std::string_view sibling,
+                    const Wanted& wanted) {
+  if (!absl::ConsumeSuffix(&name, suffix)) return "";
+  std::string found = ModelsName(absl::StrCat(name, sibling), wanted);
+  return wanted.contains(found) ? found : "";
+}
+
+// Nothing is computed from these: a count that an imported model lacks, and GPT-2's causal masks.
+bool IsNoWeight(std::string_view name, const Wanted& wanted) {
+  return name.ends_with(kBatchCount) || !Sibling(name, "attn.bias", "attn.c_attn.weight", wanted).empty() ||
+         !Sibling(name, "attn.masked_bias", "attn.c_attn.weight", wanted).empty();
+}
+
+bool SameValues(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() &&
+         (a.size() == 0 || std::memcmp(a.data(), b.Cast(a.dtype()).data(), a.bytes()) == 0);
+}
+
+}  // namespace
+
+absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given) {
+  Tensors matched;
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  std::vector<std::string> misshapen;
+  const auto take = [&](const std::string& stored_name, const std::string& name) {
+    const Tensor& tensor = given.at(stored_name);
+    const auto type = wanted.find(name);
+    if (type == wanted.end() || !matched.emplace(name, tensor).second) {
+      extra.push_back(stored_name);
+    } else if (tensor.shape() != type->second.shape ||
+               IsFloat(tensor.dtype()) != IsFloat(type->second.dtype)) {
+      misshapen.push_back(absl::StrCat(stored_name, " is ",
+                                       ToString(TensorType{tensor.dtype(), tensor.shape()}),
+                                       " but the model's is ", ToString(type->second)));
+    }
+  };
+  std::map<std::string, std::string> tied;  // From a head's stored name to its embedding.
+  for (const auto& [stored_name, tensor] : given) {
+    const std::string name = ModelsName(stored_name, wanted);
+    if (!wanted.contains(name)) {
+      if (IsNoWeight(name, wanted)) continue;
+      if (std::string table = Sibling(name, "lm_head.weight", "transformer.wte.weight", wanted);
+          !table.empty()) {
+        tied[stored_name] = std::move(table);
+        continue;
+      }
+    }
+    take(stored_name, name);
+  }
+  // A file may have either of the two, or both.
+  for (const auto& [head, table] : tied) {
+    if (!matched.contains(table)) take(head, table);
+    if (!SameValues(matched.at(table), given.at(head))) {
+      return Invalid("the weights do not fit the model; ", head, " differs from ", table,
+                     ", but the model's head is tied to that embedding");
+    }
+  }
+  for (const auto& [name, type] : wanted) {
+    if (matched.contains(name)) continue;
+    // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
+    if (name.ends_with(kBatchCount))
+      matched.emplace(name, Tensor(type.dtype, type.shape));
+    else
+      missing.push_back(name);
+  }
+
+  std::string problems;
+  const auto list = [&](std::string_view what, const std::vector<std::string>& names) {
+    if (!names.empty())
+      absl::StrAppend(&problems, "; ", names.size(), " ", what, ": ", absl::StrJoin(names, ", "));
+  };
+  list("missing", missing);
+  list("not in the model", extra);
+  list("of another shape or type", misshapen);
+  if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
+  return matched;
+}
+
+}  // namespace sluice

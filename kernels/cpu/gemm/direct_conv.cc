@@ -1,0 +1,407 @@
+// The forward pass and the input's gradient. Both multiply a matrix of patches by the weights.
+#include "kernels/cpu/gemm/direct_conv.h"
+
+#include <array>
+#include <numeric>
+#include <optional>
+#include <span>
+
+#include "kernels/cpu/gemm/blocking.h"
+#include "kernels/cpu/gemm/epilogue.h"
+
+namespace sluice::cpu {
+namespace {
+
+// The most of a row of patches that one pass over the result takes in.
+constexpr int64_t kDepth = 512;
+// A bf16 result cannot be added to, so it takes the whole depth in one pass. More would overflow the cache.
+constexpr int64_t kNarrowDepth = 4608;
+// With fewer channels, copying patches together is cheaper than following a pointer for each tap.
+constexpr int64_t kFewChannels = 8;
+// The last rows fetch the next weights, slowly enough for main memory to keep up.
+constexpr int64_t kFetchingRows = int64_t{16} * kTileRows;
+constexpr int64_t kManyRows = 256;
+constexpr int64_t kGatheredRows = int64_t{4} * kTileRows;
+
+// One axis of a product. Point p writes the pixel first_pixel + p * pixel_step, and tap t multiplies by the
+// weights' tap first_weight + t * weight_step.
+struct PhaseAxis {
+  PatchAxis patches;
+  int64_t first_pixel = 0;
+  int64_t pixel_step = 1;
+  int64_t first_weight = 0;
+  int64_t weight_step = 1;
+};
+
+// The input pixels that are equal modulo the stride get their gradient through the same taps, so each such
+// phase is a convolution of dy with stride 1. It may have no taps.
+std::vector<PhaseAxis> GradientPhases(const PatchAxis& forward) {
+  const int64_t common = std::gcd(forward.step, forward.tap_step);
+  std::vector<PhaseAxis> phases;
+  for (int64_t pixel = 0; pixel < std::min(forward.step, forward.pixels); ++pixel) {
+    PhaseAxis phase{.patches = {.pixels = forward.points,
+                                .points = CeilDiv(forward.pixels - pixel, forward.step),
+                                .taps = 0,
+                                .tap_step = forward.tap_step / common},
+                    .first_pixel = pixel,
+                    .pixel_step = forward.step,
+                    .weight_step = -forward.step / common};
+    for (int64_t tap = 0; tap < forward.taps; ++tap) {
+      const int64_t distance = pixel - forward.origin - tap * forward.tap_step;
+      if (distance % forward.step != 0) continue;
+      ++phase.patches.taps;
+      phase.patches.origin = distance / forward.step;
+      phase.first_weight = tap;
+    }
+    phases.push_back(phase);
+  }
+  return phases;
+}
+
+// Steps through the rows of a patch matrix.
+struct Point {
+  Point(const Patches& patches, int64_t row)
+      : image(row / patches.x.points / patches.y.points),
+        y(row / patches.x.points % patches.y.points),
+        x(row % patches.x.points) {}
+
+  void Advance(const Patches& patches) {
+    if (++x < patches.x.points) return;
+    x = 0;
+    if (++y < patches.y.points) return;
+    y = 0;
+    ++image;
+  }
+
+  int64_t image;
+  int64_t y;
+  int64_t x;
+};
+
+class DirectConv final : public PackingKernel {
+ public:
+  DirectConv(const ConvShape& shape, bool gradient, const ConvOptions& options, const Context& context)
+      : PackingKernel(context),
+        shape_(shape),
+        gradient_(gradient),
+        options_(options),
+        channels_((gradient ? shape.out_channels : shape.input.channels) / (options.pairs ? 2 : 1)),
+        columns_(gradient ? shape.input.channels : shape.out_channels),
+        height_(gradient ? shape.input.y.pixels : shape.input.y.points),
+        width_(gradient ? shape.input.x.pixels : shape.input.x.points) {
+    const auto phases = [&](const PatchAxis& axis) {
+      return gradient ? GradientPhases(axis) : std::vector{PhaseAxis{axis}};
+    };
+    for (const PhaseAxis& y : phases(shape.input.y)) {
+      for (const PhaseAxis& x : phases(shape.input.x)) phases_.push_back(Plan(y, x));
+    }
+    int64_t packed = 0;
+    int64_t depth = 0;
+    int64_t taps = 0;
+    for (Phase& phase : phases_) {
+      phase.first_packed = packed_floats_;
+      packed_floats_ += std::ssize(phase.taps) * channels_ * RoundUp(columns_, code().lanes);
+      parts_ = std::max(parts_, phase.grid.parts());
+      packed = std::max(packed, phase.panel_stride * phase.block_columns / code().gemm->panel_width);
+      depth = std::max(depth, phase.block_taps * phase.block_channels);
+      taps = std::max(taps, phase.block_taps);
+    }
+    packed_ = Reserve<float>(options.packed ? 0 : packed, parts_);
+    spare_ = Reserve<float>(depth * (channels_ < kFewChannels ? kGatheredRows : 1), parts_);
+    pointers_ = Reserve<const float*>(taps * kTileRows, parts_);
+  }
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    context().Parallel(parts_, [&](int part) {
+      for (const Phase& phase : phases_) {
+        if (part < phase.grid.parts()) RunCell(args, phase, part);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+  int64_t packed_floats() const override { return packed_floats_; }
+
+  void Pack(const KernelArgs& args) const override {
+    context().Parallel(parts_, [&](int part) {
+      const Range columns = AlignedShare(columns_, code().gemm->panel_width, parts_, part);
+      for (const Phase& phase : phases_) {
+        ForEachWeightBlock(phase, columns, [&](const Block& block) {
+          PackWeights(Input(args, 0), phase, block, PackedPanels(Output(args), phase, block));
+        });
+      }
+    });
+  }
+
+ private:
+  // Where a tap reads, from the first tap's pixel.
+  struct Tap {
+    int64_t y = 0;
+    int64_t x = 0;
+    int64_t offset = 0;
+  };
+  // As many weights as are packed at once: whole taps, or some channels of one.
+  struct Block {
+    Range taps;
+    Range channels;
+    Range columns;
+
+    int64_t depth() const { return taps.size * channels.size; }
+  };
+  struct Phase {
+    PhaseAxis y;
+    PhaseAxis x;
+    Patches patches;
+    std::vector<Tap> taps;
+    Grid grid;
+
+    int64_t block_taps = 0;
+    int64_t block_channels = 0;
+    int64_t block_columns = 0;
+    int64_t panel_stride = 0;
+    int64_t first_packed = 0;  // Where its weights begin among the packed ones.
+  };
+
+  Phase Plan(const PhaseAxis& y, const PhaseAxis& x) const {
+    const int64_t taps = y.patches.taps * x.patches.taps;
+    const int64_t unit = code().gemm->panel_width;
+    Phase phase{y, x, {y.patches, x.patches, channels_}};
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const int64_t down = tap / x.patches.taps * y.patches.tap_step;
+      const int64_t across = tap % x.patches.taps * x.patches.tap_step;
+      phase.taps.push_back({down, across, (down * x.patches.pixels + across) * channels_});
+    }
+    const Grid whole{shape_.batch * y.patches.points * x.patches.points, columns_,
+                     std::max<int64_t>(taps * channels_, 1), unit};
+    phase.grid = ChooseGrid(whole, context().threads, false, [&](const Grid& grid, const Grid::Cell& cell) {
+      // Each thread reads the pixels that it uses, and packs the weights that it uses.
+      const double cycles =
+          MultiplyCycles(cell, code()) + static_cast<double>(cell.rows.size * channels_) / 2;
+      const auto weights = static_cast<double>(cell.depth.size * cell.columns.size);
+      // Results that are cut by columns must move between cores, since their readers cut by rows.
+      const int64_t moved = grid.column_parts > 1 ? cell.rows.size * cell.columns.size : 0;
+      return cycles + (options_.packed ? weights / 8 : weights) + static_cast<double>(moved);
+    });
+    const int64_t most = options_.narrow ? kNarrowDepth : kDepth;
+    phase.block_channels = EvenBlock(channels_, most);
+    phase.block_taps = EvenBlock(taps, (most + most / 8) / channels_);
+    const int64_t depth = phase.block_taps * phase.block_channels;
+    // The weights share the cache with the block that is fetched next. With many rows it counts for more that
+    // each block of columns reads them all.
+    const bool fetches = options_.packed || phase.grid.CellOf(0).rows.size < kManyRows;
+    const int64_t budget = fetches ? kPackedFloats / 2 : kPackedFloats;
+    phase.block_columns = EvenBlock(phase.grid.CellOf(0).columns.size, budget / depth, unit);
+    phase.panel_stride = SkewedStride(depth * unit);
+    return phase;
+  }
+
+  float* ResultAt(const KernelArgs& args, const Phase& phase, const Point& point, int64_t column) const {
+    const int64_t y = phase.y.first_pixel + point.y * phase.y.pixel_step;
+    const int64_t x = phase.x.first_pixel + point.x * phase.x.pixel_step;
+    return Output(args) +
+           ((((point.image * height_ + y) * width_ + x) * columns_ + column) >> int{options_.narrow});
+  }
+
+  // A phase without taps has one empty block for each block of columns.
+  template <typename Visit>
+  void ForEachWeightBlock(const Phase& phase, Range all_columns, Visit visit) const {
+    ForEachBlock(all_columns, phase.block_columns, [&](Range columns) {
+      if (phase.taps.empty()) visit(Block{{}, {0, channels_}, columns});
+      ForEachBlock({0, std::ssize(phase.taps)}, phase.block_taps, [&](Range taps) {
+        ForEachBlock({0, channels_}, phase.block_channels,
+                     [&](Range channels) { visit(Block{taps, channels, columns}); });
+      });
+    });
+  }
+
+  // Packed weights have the panels of all columns for one block of depth, then those for the next.
+  Panels PackedPanels(float* packed, const Phase& phase, const Block& block) const {
+    const int64_t depth_before = block.taps.begin * channels_ + block.channels.begin;
+    return {packed + phase.first_packed + depth_before * RoundUp(columns_, code().lanes) +
+                block.columns.begin * block.depth(),
+            block.columns.size, block.depth() * code().gemm->panel_width};
+  }
+
+  void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
+    const Grid::Cell cell = phase.grid.CellOf(part);
+    auto* weights = static_cast<float*>(args.inputs[1]);
+    // Each block is multiplied once the next is known, so that it can fetch that one's weights.
+    std::optional<Block> waiting;
+    const auto multiply = [&](Lookahead& next) {
+      if (!waiting) return;
+      const Panels panels = options_.packed
+                                ? PackedPanels(weights, phase, *waiting)
+                                : Panels{packed_.In(args, part), waiting->columns.size, phase.panel_stride};
+      if (!options_.packed) PackWeights(weights, phase, *waiting, panels);
+      PaceFor(next, code(), std::min(cell.rows.size, kFetchingRows), waiting->depth(), waiting->columns.size);
+      MultiplyBlock(args, phase, part, cell.rows, *waiting, panels, next);
+    };
+    ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
+      Lookahead next = WeightsOf(weights, phase, block);
+      multiply(next);
+      waiting = block;
+    });
+    Lookahead nothing;
+    multiply(nothing);
+  }
+
+  // The first of the block's weights for one of its taps.
+  const float* MatrixOf(const float* weights, const Phase& phase, const Block& block, int64_t tap) const {
+    const int64_t y =
+        phase.y.first_weight + (block.taps.begin + tap) / phase.patches.x.taps * phase.y.weight_step;
+    const int64_t x =
+        phase.x.first_weight + (block.taps.begin + tap) % phase.patches.x.taps * phase.x.weight_step;
+    const float* matrix = weights + (y * shape_.input.x.taps + x) * channels_ * columns_;
+    if (gradient_) return matrix + block.columns.begin * channels_ + block.channels.begin;
+    return matrix + block.channels.begin * columns_ + block.columns.begin / values_per_word();
+  }
+
+  int64_t values_per_word() const { return options_.pairs ? 2 : 1; }
+
+  Lookahead WeightsOf(float* weights, const Phase& phase, const Block& block) const {
+    Lookahead ahead;
+    if (options_.packed) {
+      FetchAhead(ahead, PackedPanels(weights, phase, block).data, block.depth() * block.columns.size);
+      return ahead;
+    }
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      const float* matrix = MatrixOf(weights, phase, block, tap);
+      if (gradient_) {
+        FetchAhead(ahead, matrix, block.channels.size, block.columns.size, channels_);
+      } else {
+        FetchAhead(ahead, matrix, block.columns.size / values_per_word(),
+                   block.channels.size * values_per_word(), columns_ / values_per_word());
+      }
+    }
+    return ahead;
+  }
+
+  void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      const float* matrix = MatrixOf(weights, phase, block, tap);
+      const Range rows{tap * block.channels.size, block.channels.size};
+      if (gradient_) {
+        code().gemm->pack_transposed(matrix, channels_, rows, panels);
+      } else if (options_.pairs) {
+        code().gemm->pack_pairs(matrix, columns_, 2 * rows.size, rows.begin, panels);
+      } else {
+        code().gemm->pack(matrix, columns_, rows, panels);
+      }
+    }
+  }
+
+  // Adds what a tile that begins at `point` reads through one tap, if its points are in one row.
+  void FetchPixels(Lookahead& ahead, const Patches& patches, const float* images, const Point& point,
+                   const Tap& tap, Range wanted) const {
+    const auto [y, x, channels] = patches;
+    const int64_t size = shape_.batch * y.pixels * x.pixels * channels;
+    const int64_t row = point.image * y.pixels + y.origin + point.y * y.step;
+    const int64_t first =
+        (row * x.pixels + x.origin + point.x * x.step) * channels + tap.offset + wanted.begin;
+    if (first >= 0 && first < size)
+      FetchAhead(ahead, images + first, wanted.size, kTileRows, x.step * channels);
+  }
+
+  // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
+  static void FindTaps(const Patches& patches, const float* images, const Point& point,
+                       std::span<const Tap> taps, const float* zeros, const float** pointers) {
+    const auto [y, x, channels] = patches;
+    const int64_t top = y.origin + point.y * y.step;
+    const int64_t left = x.origin + point.x * x.step;
+    const int64_t corner = ((point.image * y.pixels + top) * x.pixels + left) * channels;
+    const auto within = [](int64_t pixel, int64_t pixels) {
+      return static_cast<uint64_t>(pixel) < static_cast<uint64_t>(pixels);
+    };
+    for (const Tap& tap : taps) {
+      *pointers = within(top + tap.y, y.pixels) && within(left + tap.x, x.pixels)
+                      ? images + (corner + tap.offset)
+                      : zeros;
+      pointers += kTileRows;
+    }
+  }
+
+  void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
+                     const Panels& panels, Lookahead& next) const {
+    const Patches& patches = phase.patches;
+    const std::span<const Tap> taps = std::span(phase.taps).subspan(block.taps.begin, block.taps.size);
+    const bool gathered = channels_ < kFewChannels && !taps.empty();
+    float* spare = spare_.In(args, part);  // The gathered patches, or else the zeros that padding reads.
+    const float** pointers = pointers_.In(args, part);
+    std::array<float*, kTileRows> results{};
+    TileProduct product{.a = pointers,
+                        .segments = gathered ? 1 : block.taps.size,
+                        .depth = gathered ? block.taps.size * channels_ : block.channels.size,
+                        .b = panels,
+                        .c = results.data(),
+                        .accumulate = block.taps.begin > 0 || block.channels.begin > 0,
+                        .pairs = options_.pairs,
+                        .narrow = options_.narrow};
+    const bool last = block.taps.begin + block.taps.size == std::ssize(phase.taps) &&
+                      block.channels.begin + block.channels.size == channels_;
+    if (!taps.empty()) std::fill_n(spare, product.depth, 0.0F);
+    Lookahead pixels;
+    Point point(patches, rows.begin);
+    ForEachBlock(rows, gathered ? kGatheredRows : rows.size, [&](Range some) {
+      if (gathered)
+        code().gemm->gather(patches, Input(args, 0), some, {block.taps.begin * channels_, product.depth},
+                            spare, product.depth);
+      ForEachTile({0, some.size}, [&](Range tile) {
+        for (int64_t i = 0; i < tile.size; ++i, point.Advance(patches)) {
+          results[i] = ResultAt(args, phase, point, block.columns.begin);
+          if (gathered) {
+            pointers[i] = spare + (tile.begin + i) * product.depth;
+          } else {
+            FindTaps(patches, Input(args, 0) + block.channels.begin, point, taps, spare, pointers + i);
+          }
+        }
+        product.rows = static_cast<int>(tile.size);
+        // The first block adds the residual, before anything is written over it.
+        if (!product.accumulate)
+          product.epilogue = EpilogueAt(args, false, block.columns.begin, results[0] - Output(args));
+        product.epilogue.relu = options_.relu && last;
+        const bool late = rows.begin + rows.size - some.begin - tile.begin <= kFetchingRows;
+        product.ahead = late && next.first < next.count ? &next : &pixels;
+        pixels.first = pixels.count = 0;
+        if (product.ahead == &pixels && !gathered && !taps.empty())
+          FetchPixels(pixels, patches, Input(args, 0), point, taps[0], block.channels);
+        if (pixels.pace == 0 && pixels.count > 0)
+          PaceFor(pixels, code(), kTileRows, product.segments * product.depth, panels.width);
+        code().gemm->multiply(product);
+      });
+    });
+  }
+
+  ConvShape shape_;
+  bool gradient_;
+  ConvOptions options_;
+  int64_t channels_;  // Of the images that are read, in words.
+  int64_t columns_;   // The result's channels.
+  int64_t height_;    // The result's pixels.
+  int64_t width_;
+  std::vector<Phase> phases_;
+  int parts_ = 1;
+  int64_t packed_floats_ = 0;
+  Scratch<float> packed_;
+  Scratch<float> spare_;
+  Scratch<const float*> pointers_;
+};
+
+}  // namespace
+
+bool MultipliesPairs(const ConvShape& shape, ConvPass pass, const ConvOptions& options,
+                     const Context& context) {
+  const auto& [y, x, channels] = shape.input;
+  if (!context.code->gemm->multiplies_pairs() || shape.groups > 1 || channels % 2 != 0 ||
+      shape.out_channels % 2 != 0)
+    return false;
+  if (pass == ConvPass::kGradWeight) return !options.narrow && !options.transposed_dy;
+  const int64_t depth = y.taps * x.taps * (pass == ConvPass::kForward ? channels : shape.out_channels) / 2;
+  return !options.narrow || depth <= kNarrowDepth;
+}
+
+std::unique_ptr<PackingKernel> MakeDirectConv(const ConvShape& shape, ConvPass pass,
+                                              const ConvOptions& options, const Context& context) {
+  return std::make_unique<DirectConv>(shape, pass == ConvPass::kGradInput, options, context);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,99 @@
+// What every CPU kernel is given and must offer.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "core/backend/device.h"
+#include "core/backend/mesh.h"
+#include "kernels/cpu/vector/loops.h"
+
+namespace sluice::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// The means that a device's kernels have.
+struct Context {
+  const VectorCode* code = nullptr;
+  int threads = 1;
+
+  // The parts worth cutting a pass over `elements` into: waking a thread costs a few microseconds.
+  int PartsFor(int64_t elements) const {
+    return static_cast<int>(std::clamp<int64_t>(elements / 8192, 1, threads));
+  }
+  // Calls `run` with each of 0 to parts - 1, at most `threads`, at once.
+  void Parallel(int parts, absl::FunctionRef<void(int)> run) const;
+};
+
+// Constructing one only plans, and is cheap: that is how the Target learns the workspace.
+class CpuKernel : public Kernel {
+ public:
+  // The slow part of getting ready, if there is one.
+  virtual absl::Status Prepare() { return absl::OkStatus(); }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+ protected:
+  explicit CpuKernel(const Context& context) : context_(context) {}
+
+  // A piece of the workspace with a copy for each part of the work, on cache lines of its own.
+  template <typename T>
+  struct Scratch {
+    int64_t offset = 0;
+    int64_t stride = 0;
+
+    T* In(const KernelArgs& args, int64_t part = 0) const {
+      return reinterpret_cast<T*>(static_cast<std::byte*>(args.workspace) + offset + part * stride);
+    }
+  };
+  template <typename T>
+  Scratch<T> Reserve(int64_t count, int64_t parts = 1) {
+    // A core's prefetchers run on past the end of its copy, and would take lines away from the next core.
+    constexpr int64_t kGap = 16 << 10;
+    const int64_t bytes = RoundUp(count * static_cast<int64_t>(sizeof(T)), kCacheLine);
+    const Scratch<T> scratch{workspace_bytes_, bytes + (parts > 1 && bytes > 0 ? kGap : 0)};
+    workspace_bytes_ += scratch.stride * parts;
+    return scratch;
+  }
+
+  const Context& context() const { return context_; }
+  const VectorCode& code() const { return *context_.code; }
+
+ private:
+  Context context_;
+  int64_t workspace_bytes_ = 0;
+};
+
+// Null for an optional operand that is absent.
+template <typename T = float>
+const T* Input(const KernelArgs& args, size_t index) {
+  return index < args.inputs.size() ? static_cast<const T*>(args.inputs[index]) : nullptr;
+}
+template <typename T = float>
+T* Output(const KernelArgs& args, size_t index = 0) {
+  return index < args.outputs.size() ? static_cast<T*>(args.outputs[index]) : nullptr;
+}
+
+template <typename Loops>
+const Loops& LoopsFor(const KernelSpec& spec, const ByElement<Loops>& loops) {
+  return spec.inputs[0].dtype == DType::kBF16 ? loops.bf16 : loops.f32;
+}
+
+using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const Context& context);
+
+KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;
+KernelFactory MakeSlice, MakePad, MakeConcat, MakeGather, MakeScatter, MakeCumSum;
+KernelFactory MakeProduct;  // For matmul and the three convolution ops.
+KernelFactory MakeGroupedMatMul;
+KernelFactory MakePack, MakeMaxPool, MakeMaxPoolGrad;
+KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
+KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
+KernelFactory MakeAttention, MakeAttentionGrad, MakeRowNorm, MakeRowNormGrad;
+KernelFactory MakeClassSums, MakeClassSumsGrad;
+
+// The kernel for any op, or null if it has none.
+KernelFactory MakeKernel;
+
+}  // namespace sluice::cpu

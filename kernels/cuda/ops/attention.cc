@@ -1,0 +1,67 @@
+#include <algorithm>
+
+#include "kernels/cuda/libraries/attention_places.h"
+#include "kernels/cuda/libraries/fused_attention.h"
+#include "kernels/cuda/runtime/ops.h"
+
+namespace sluice::cuda {
+namespace {
+
+Heads HeadsAt(std::span<void* const> operands, const HeadsPlace& place) {
+  return {Operand<char>(operands, place.number, place.offset),
+          {place.strides[0], place.strides[1], place.strides[2]}};
+}
+
+// What attention and its gradient share.
+AttentionOperands OperandsOf(const AttentionPlaces& places, const KernelArgs& args) {
+  using enum AttentionPlaces::Role;
+  const AttentionGeometry geometry = AttentionGeometryOf(places.spec());
+  const std::span<void* const> results = places.gradient() ? args.inputs : args.outputs;
+  const HeadsPlace y = places.gradient() ? places.Input(kResult) : places.Output(0);
+  return {.geometry = geometry,
+          .format = FormatOf(places.spec().inputs[0].dtype),
+          .row_tiles = CeilDiv(geometry.queries, kAttentionTile),
+          // Even with no columns there are log sums to make.
+          .column_tiles = std::max<int64_t>(CeilDiv(geometry.size, kAttentionTile), 1),
+          .q = HeadsAt(args.inputs, places.Input(kQueries)),
+          .k = HeadsAt(args.inputs, places.Input(kKeys)),
+          .v = HeadsAt(args.inputs, places.Input(kValues)),
+          .y = HeadsAt(results, y),
+          .log_sums = Operand<float>(results, y.number + 1),
+          .step = Operand<int64_t>(args.inputs, places.step().value_or(args.inputs.size()))};
+}
+
+int64_t BlocksOf(const AttentionOperands& operands) {
+  return operands.geometry.samples * operands.geometry.heads * operands.row_tiles * operands.column_tiles;
+}
+
+}  // namespace
+
+absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
+  if (fused) return fused;
+  return [places = AttentionPlaces(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+    const Attend operands{OperandsOf(places, args)};
+    return Launch(operands, BlocksOf(operands), stream);
+  };
+}
+
+absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
+  if (fused) return fused;
+  return [places = AttentionPlaces(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+    AttentionGradOperands operands{OperandsOf(places, args)};
+    operands.dy = HeadsAt(args.inputs, places.Input(AttentionPlaces::kResultGradient));
+    operands.dq = HeadsAt(args.outputs, places.Output(0));
+    operands.dk = HeadsAt(args.outputs, places.Output(1));
+    operands.dv = HeadsAt(args.outputs, places.Output(2));
+    operands.means = static_cast<float*>(args.workspace);
+    const int64_t queries = places.spec().inputs[AttentionPlaces::kLogSums].size();
+    RETURN_IF_ERROR(Launch(AttentionMeans{operands}, BlocksFor(queries * kAttentionRowThreads), stream));
+    RETURN_IF_ERROR(Launch(AttentionQueryGrad{operands}, BlocksOf(operands), stream));
+    operands.row_tiles = CeilDiv(operands.geometry.keys, kAttentionTile);
+    return Launch(AttentionKeyGrad{operands}, BlocksOf(operands), stream);
+  };
+}
+
+}  // namespace sluice::cuda

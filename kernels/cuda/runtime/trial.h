@@ -1,0 +1,30 @@
+// Scratch memory on which a kernel can be run while it is prepared.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/runtime/launch.h"
+
+namespace sluice::cuda {
+
+// Each operand has its own place, as in a step, so that none finds another's lines in the cache.
+class Trial {
+ public:
+  // The inputs are zeros.
+  static absl::StatusOr<Trial> Create(const Preparation& preparation);
+
+  // For timing: a GPU draws less power on zeros, and so runs faster than it will. All inputs are floats.
+  absl::Status RandomizeInputs() const;
+  KernelArgs args() const { return {inputs_, outputs_, workspace_}; }
+
+ private:
+  explicit Trial(const Preparation& preparation) : preparation_(preparation) {}
+
+  Preparation preparation_;
+  Owned<char*, cudaFree> memory_;
+  std::vector<void*> inputs_;
+  std::vector<void*> outputs_;
+  void* workspace_ = nullptr;
+};
+
+}  // namespace sluice::cuda

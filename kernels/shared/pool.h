@@ -1,0 +1,17 @@
+// The geometry of max pooling and its gradient, which both back ends share.
+#pragma once
+
+#include "core/backend/kernel_spec.h"
+
+namespace sluice {
+
+// Along the height (0) or width (1), any struct that begins: pixels, windows, window size, stride, padding.
+template <typename Axis>
+Axis PoolAxisOf(const KernelSpec& spec, size_t axis) {
+  const bool gradient = spec.inputs.size() == 2;
+  return {(gradient ? spec.outputs : spec.inputs)[0].shape[2 + axis],
+          (gradient ? spec.inputs : spec.outputs)[0].shape[2 + axis], spec.attrs.Ints("window")[axis],
+          spec.attrs.Ints("strides")[axis], spec.attrs.Ints("pads")[axis]};
+}
+
+}  // namespace sluice

@@ -1,0 +1,50 @@
+#include "scheduler/cost/cost_model.h"
+
+#include <cmath>
+
+namespace sluice {
+namespace {
+
+// A host has consecutive ranks. If any group of the axis spans two hosts, all wait for it in the end.
+const Rates::Link& LinkOf(const Mesh& mesh, size_t axis, const Rates& rates) {
+  const int span = mesh.Neighbour(0, axis, 1) * mesh.size(axis);
+  const bool within =
+      mesh.ranks() / mesh.size(kMicroAxis) <= rates.ranks_per_host || rates.ranks_per_host % span == 0;
+  return within ? rates.within_host : rates.between_hosts;
+}
+
+}  // namespace
+
+// Arithmetic and memory traffic add up: a product with few rows is slowed by reading its weight.
+double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates, double parts) {
+  if (op.kind != OpKind::kKernel) return 0;
+  double bytes = 0;
+  for (const auto* types : {&spec.inputs, &spec.outputs}) {
+    for (const TensorType& type : *types) bytes += static_cast<double>(type.bytes());
+  }
+  const double flops = op.flops == nullptr ? 0 : op.flops(spec);
+  const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
+  const double flops_per_second = half ? rates.half_flops_per_second : rates.flops_per_second;
+  return rates.kernel_seconds + (flops / flops_per_second + bytes / rates.bytes_per_second) / parts;
+}
+
+double SendSeconds(double bytes, const Mesh& mesh, size_t axis, const Rates& rates) {
+  const Rates::Link& link = LinkOf(mesh, axis, rates);
+  return link.seconds + bytes / link.bytes_per_second;
+}
+
+double ReshardSeconds(Placement from, Placement to, double bytes, const Mesh& mesh, size_t axis,
+                      const Rates& rates) {
+  const double parts = mesh.size(axis);
+  if (from == to || parts == 1) return 0;
+  if (from.broadcast()) return rates.kernel_seconds + 2 * bytes / parts / rates.bytes_per_second;
+  const double others = bytes * (parts - 1) / parts;
+  if (from.split() && to.split()) return SendSeconds(others / parts, mesh, axis, rates);
+  // Each rank sends all but its own part: once to gather or to scatter, and twice to do both. Where latency
+  // counts, the libraries leave the ring for a tree, which needs a round for each doubling of the group.
+  const double rounds = std::ceil(std::log2(parts));
+  const double passes = from.partial() && to.broadcast() ? 2 : 1;
+  return passes * rounds * SendSeconds(others / rounds, mesh, axis, rates);
+}
+
+}  // namespace sluice

@@ -1,0 +1,26 @@
+// Passes over the global graph that need no backward pass and no placement.
+#pragma once
+
+#include "core/graph/graph.h"
+
+namespace sluice {
+
+// Removes plain copies, repeated computations and dead code.
+void Simplify(Graph& graph);
+void RemoveDeadCode(Graph& graph);
+
+// Replaces what a model spells out with a form that is cheaper to run or to differentiate. In patterns.cc.
+void RecognizePatterns(Graph& graph);
+
+// As RecognizePatterns, for what Autodiff spells out. It removes dead code, so it must wait until the
+// optimizer reads the gradients.
+void RecognizeGradientPatterns(Graph& graph);
+
+// Moves nodes whose inputs no step changes to Rate::kOnce, unless that would store much more.
+void Fold(Graph& graph);
+
+// Multiplies the constant weights of a convolution or matrix product by the per-channel scale that follows
+// it, as in batch norm's evaluation, and leaves only the shift. In fold_scales.cc.
+void FoldScales(Graph& graph);
+
+}  // namespace sluice

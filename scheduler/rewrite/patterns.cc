@@ -1,0 +1,181 @@
+#include "scheduler/rewrite/patterns.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "core/ops/build.h"
+#include "core/ops/ops.h"
+#include "scheduler/rewrite/passes.h"
+
+namespace sluice {
+namespace {
+
+bool IsSquare(const Graph& graph, const Node& node) {
+  if (node.inputs.size() != 1 || graph.type(node.inputs[0]) != graph.type(node.outputs[0])) return false;
+  // A power of 2 is built as this product too.
+  const auto square = [](ExprBuilder&, const ops::Scalars& x) { return ops::Scalars{x[0] * x[0]}; };
+  return node.attrs.expr() == ops::Trace(graph, node.inputs, square).expr;
+}
+
+// relu(x) squared. Apart, the ReLU's result would have to be stored for the gradient.
+void RecognizeSquaredRelu(Rewriter& rewriter, int index) {
+  Node square = rewriter.node(index);
+  if (!IsSquare(rewriter.graph(), square) || rewriter.SoleReader(square.inputs[0]) != index) return;
+  const int relu = rewriter.producer(square.inputs[0]);
+  if (!Applies(rewriter, relu, ScalarOp::kRelu, index)) return;
+  square.inputs = rewriter.node(relu).inputs;
+  const auto formula = [](ExprBuilder&, const ops::Scalars& x) {
+    return ops::Scalars{ops::SquaredRelu(x[0])};
+  };
+  square.attrs.Set("expr", ops::Trace(rewriter.graph(), square.inputs, formula).expr);
+  Merge(rewriter, relu, index, std::move(square));
+}
+
+// The node that makes `value`, if it has this op.
+const Node* ProducerOf(const Rewriter& rewriter, ValueId value, const OpDef& op) {
+  const int producer = rewriter.producer(value);
+  return producer >= 0 && rewriter.node(producer).op == &op ? &rewriter.node(producer) : nullptr;
+}
+
+// reshape(reshape(x))
+void MergeReshapes(Rewriter& rewriter, int index) {
+  Node outer = rewriter.node(index);
+  if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kReshape)) outer.inputs = inner->inputs;
+  if (rewriter.graph().shape(outer.inputs[0]) == outer.attrs.Ints("shape"))
+    return rewriter.Bypass(index, outer.inputs[0]);
+  rewriter.Replace(index, std::move(outer));
+}
+
+// transpose(transpose(x))
+void MergeTransposes(Rewriter& rewriter, int index) {
+  Node outer = rewriter.node(index);
+  Shape order = outer.attrs.Ints("order");
+  if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kTranspose)) {
+    for (int64_t& axis : order) axis = inner->attrs.Ints("order")[axis];
+    outer.inputs = inner->inputs;
+  }
+  if (std::ranges::is_sorted(order)) return rewriter.Bypass(index, outer.inputs[0]);
+  outer.attrs.Set("order", order);
+  rewriter.Replace(index, std::move(outer));
+}
+
+// A matmul reads transposed matrices where they lie.
+void AbsorbTransposes(Rewriter& rewriter, int index) {
+  Node product = rewriter.node(index);
+  for (size_t i = 0; i < 2; ++i) {
+    const Node* transpose = ProducerOf(rewriter, product.inputs[i], ops::kTranspose);
+    if (transpose == nullptr) continue;
+    Shape order = transpose->attrs.Ints("order");
+    std::swap(order.back(), order[order.size() - 2]);
+    if (!std::ranges::is_sorted(order)) continue;
+    const std::string flag = i == 0 ? "transpose_a" : "transpose_b";
+    product.inputs[i] = transpose->inputs[0];
+    product.attrs.Set(flag, int64_t{product.attrs.Int(flag) == 0});
+  }
+  rewriter.Replace(index, std::move(product));
+}
+
+// The terms of the sum that ends at node `index`, through partial sums that nothing else reads.
+ValueIds TermsOfSum(const Rewriter& rewriter, int index) {
+  ValueIds terms;
+  ValueIds open(rewriter.node(index).inputs.rbegin(), rewriter.node(index).inputs.rend());
+  while (!open.empty()) {
+    const ValueId value = open.back();
+    open.pop_back();
+    const int add = rewriter.producer(value);
+    if (rewriter.SoleReader(value) && Applies(rewriter, add, ScalarOp::kAdd, index)) {
+      open.insert(open.end(), rewriter.node(add).inputs.rbegin(), rewriter.node(add).inputs.rend());
+    } else {
+      terms.push_back(value);
+    }
+  }
+  return terms;
+}
+
+// The axis along which these pads' inputs, in this order, fill `shape` exactly.
+std::optional<int64_t> TiledAxis(const Graph& graph, const std::vector<const Node*>& pads,
+                                 const Shape& shape) {
+  const int64_t axis = std::ranges::mismatch(shape, graph.shape(pads[0]->inputs[0])).in1 - shape.begin();
+  if (axis == std::ssize(shape)) return std::nullopt;
+  int64_t filled = 0;
+  for (const Node* pad : pads) {
+    Shape part = graph.shape(pad->inputs[0]);
+    if (pad->attrs.Ints("starts")[axis] != filled) return std::nullopt;
+    filled += std::exchange(part[axis], shape[axis]);
+    if (part != shape) return std::nullopt;
+  }
+  return filled == shape[axis] ? std::optional(axis) : std::nullopt;
+}
+
+// pad(a) + pad(b) + ..., the gradient of cutting a tensor into parts, is their concatenation.
+void JoinPads(Rewriter& rewriter, int index) {
+  const ValueId sum = rewriter.node(index).outputs[0];
+  if (!Applies(rewriter, index, ScalarOp::kAdd, index) ||
+      Applies(rewriter, rewriter.SoleReader(sum).value_or(-1), ScalarOp::kAdd, index)) {
+    return;
+  }
+  Graph& graph = rewriter.graph();
+  std::vector<const Node*> pads;
+  ValueIds others;
+  for (const ValueId term : TermsOfSum(rewriter, index)) {
+    if (const Node* pad = ProducerOf(rewriter, term, ops::kPad)) {
+      pads.push_back(pad);
+    } else {
+      others.push_back(term);
+    }
+  }
+  std::ranges::stable_sort(pads, {},
+                           [](const Node* pad) -> const Shape& { return pad->attrs.Ints("starts"); });
+  const std::optional<int64_t> axis = pads.empty() ? std::nullopt : TiledAxis(graph, pads, graph.shape(sum));
+  if (!axis) return;
+  ValueIds parts(pads.size());
+  std::ranges::transform(pads, parts.begin(), [](const Node* pad) { return pad->inputs[0]; });
+  rewriter.Bypass(index, rewriter.Insert(index, rewriter.node(index).origin.rate, [&] {
+    ValueId total = ops::Concat(graph, parts, *axis);
+    for (const ValueId other : others) total = ops::Map(graph, ScalarOp::kAdd, {total, other});
+    return total;
+  }));
+}
+
+void Recognize(Graph& graph, std::span<const Pattern> patterns) {
+  Rewriter rewriter(graph);
+  ApplyPatterns(rewriter, patterns);
+  rewriter.Finish();
+  RemoveDeadCode(graph);
+}
+
+constexpr Pattern kModelPatterns[] = {
+    {&ops::kElementwise, RecognizeSquaredRelu},
+    {&ops::kReshape, MergeReshapes},
+    {&ops::kTranspose, MergeTransposes},
+    {&ops::kMatMul, AbsorbTransposes},
+};
+
+constexpr Pattern kGradientPatterns[] = {{&ops::kElementwise, JoinPads}};
+
+}  // namespace
+
+bool Applies(const Rewriter& rewriter, int neighbour, ScalarOp op, int index) {
+  return neighbour >= 0 && ops::SoleScalarOp(rewriter.graph(), rewriter.node(neighbour)) == op &&
+         rewriter.node(neighbour).origin.rate == rewriter.node(index).origin.rate;
+}
+
+void Merge(Rewriter& rewriter, int neighbour, int index, Node merged) {
+  rewriter.Erase(neighbour);
+  rewriter.Replace(index, std::move(merged));
+}
+
+void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns) {
+  for (int index = 0; index < std::ssize(rewriter.graph().nodes); ++index) {
+    for (const Pattern& pattern : patterns) {
+      if (rewriter.node(index).op == pattern.op) pattern.apply(rewriter, index);
+    }
+  }
+}
+
+void RecognizePatterns(Graph& graph) { Recognize(graph, kModelPatterns); }
+
+void RecognizeGradientPatterns(Graph& graph) { Recognize(graph, kGradientPatterns); }
+
+}  // namespace sluice

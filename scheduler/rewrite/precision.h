@@ -1,0 +1,20 @@
+// Mixed precision.
+#pragma once
+
+#include <string>
+
+#include "core/graph/graph.h"
+#include "scheduler/options.h"
+
+namespace sluice {
+
+// On the forward graph: casts the operands of each op as its PrecisionClass asks.
+void LowerPrecision(Graph& graph, const CompileOptions& options);
+
+// What the user should know about this precision on this target, or nothing.
+std::string PrecisionNotice(Precision precision, const Target& target);
+
+// The operand of a node that does nothing but change one float type into another, or kNoValue.
+ValueId SourceOfCast(const Graph& graph, const Node& node);
+
+}  // namespace sluice

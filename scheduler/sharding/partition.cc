@@ -1,0 +1,211 @@
+// Writes out a stage's schedule with one rank's shapes. From here on each micro-batch has nodes of its own,
+// so the later passes, and the runtime, need know nothing of micro-batches or stages.
+#include <algorithm>
+
+#include "core/ops/collectives.h"
+#include "scheduler/rewrite/passes.h"
+#include "scheduler/sharding/passes.h"
+#include "scheduler/sharding/reshards.h"
+#include "scheduler/sharding/schedule.h"
+
+namespace sluice {
+namespace {
+
+class Partitioner {
+ public:
+  Partitioner(const Graph& global, const Mesh& mesh, int rank, GradientTraffic traffic)
+      : global_(global),
+        mesh_(mesh),
+        rank_(rank),
+        traffic_(traffic),
+        stage_(mesh.Coordinate(rank, kStageAxis)),
+        micro_batches_(mesh.size(kMicroAxis)),
+        producers_(global.Producers()),
+        parts_(global.value_count()),
+        sums_(global.nodes.size(), kNoValue) {
+    for (const GraphInput& input : global.inputs) parts_[input.value].assign(micro_batches_, kNoValue);
+    for (const Node& node : global.nodes) {
+      const bool repeated = Repeats(global, node) && !Accumulates(global, node);
+      for (const ValueId output : node.outputs)
+        parts_[output].assign(repeated ? micro_batches_ : 1, kNoValue);
+    }
+  }
+
+  RankGraph Run() && {
+    Graph& graph = local_.graph;
+    for (int micro = 0; micro < micro_batches_; ++micro) {
+      for (GraphInput input : global_.inputs) {
+        input.value = Declare(input.value, micro);
+        graph.inputs.push_back(std::move(input));
+      }
+    }
+    for (const auto& [value, tensor] : global_.constants)
+      graph.constants.push_back({Declare(value, 0), tensor});
+    for (Variable variable : global_.variables) {
+      if (variable.stage != stage_ && variable.stage != kEveryStage) continue;
+      variable.value = Declare(variable.value, 0);
+      graph.variables.push_back(std::move(variable));
+    }
+    for (const Instance instance : ScheduleStage(global_, mesh_, stage_)) Emit(instance);
+    graph.outputs = global_.outputs;
+    for (ValueId* result : graph.Results()) {
+      if (Part(*result, 0) == kNoValue) EmitAll(Makers(*result, 0));
+      *result = Part(*result, 0);
+    }
+    RemoveDeadCode(graph);
+    return std::move(local_);
+  }
+
+ private:
+  int RankFor(int micro) const { return mesh_.Neighbour(rank_, kMicroAxis, micro); }
+
+  Box BoxOf(ValueId value, int micro) const {
+    const ValueInfo& whole = global_.info(value);
+    return mesh_.BoxOf(whole.type.shape, whole.sharding, RankFor(micro));
+  }
+
+  ValueId& Part(ValueId value, int micro) {
+    ValueIds& parts = parts_[value];
+    if (parts.empty()) parts.push_back(kNoValue);
+    return parts[parts.size() == 1 ? 0 : micro];
+  }
+
+  ValueId Declare(ValueId value, int micro) {
+    const TensorType& whole = global_.info(value).type;
+    local_.whole_shapes.push_back(whole.shape);
+    return Part(value, micro) = local_.graph.NewValue({whole.dtype, BoxOf(value, micro).shape});
+  }
+
+  bool Joins(const Node& node) const {
+    return node.op == &ops::kReshard && global_.info(node.inputs[0]).sharding[kMicroAxis].split() &&
+           global_.info(node.outputs[0]).sharding[kMicroAxis].broadcast();
+  }
+
+  // Over the data ranks, of what the backward pass makes and only updates read. So not of losses, running
+  // statistics or norms, nor of what the backward pass itself goes on with.
+  bool SumsGradient(const Node& reshard) const {
+    const ValueId input = reshard.inputs[0];
+    if (reshard.origin.role != Role::kUpdate || reshard.attrs.Int("mesh_axis") != kDataAxis ||
+        !global_.info(input).sharding[kDataAxis].partial())
+      return false;
+    int maker = producers_[input];
+    while (maker >= 0 && global_.nodes[maker].op->kind == OpKind::kReshard)
+      maker = producers_[global_.nodes[maker].inputs[0]];
+    return maker >= 0 && global_.nodes[maker].origin.role == Role::kBackward;
+  }
+
+  // The runs that make a value, last first.
+  std::vector<Instance> Makers(ValueId value, int micro) const {
+    const int index = producers_[value];
+    if (!Accumulates(global_, global_.nodes[index])) return {{index, parts_[value].size() == 1 ? 0 : micro}};
+    std::vector<Instance> runs;
+    for (int each = micro_batches_; each-- > 0;) runs.push_back({index, each});
+    return runs;
+  }
+
+  // The runs that make an input which is still missing, or none. Those belong to no stage, and come only now.
+  std::vector<Instance> Missing(Instance instance) {
+    const Node& node = global_.nodes[instance.node];
+    if (node.op == &ops::kTransfer && node.attrs.Int("from") != stage_) return {};
+    const int count = Joins(node) ? micro_batches_ : 1;
+    for (const ValueId input : node.inputs) {
+      for (int micro = instance.micro_batch; micro < instance.micro_batch + count; ++micro) {
+        if (Part(input, micro) == kNoValue) return Makers(input, micro);
+      }
+    }
+    return {};
+  }
+
+  void Emit(Instance instance) { EmitAll({instance}); }
+
+  void EmitAll(std::vector<Instance> stack) {
+    while (!stack.empty()) {
+      const Instance instance = stack.back();
+      if (const std::vector<Instance> missing = Missing(instance); !missing.empty()) {
+        stack.insert(stack.end(), missing.begin(), missing.end());
+        continue;
+      }
+      stack.pop_back();
+      const Node& node = global_.nodes[instance.node];
+      Origin& origin = local_.graph.origin = node.origin;
+      origin.micro_batch = Repeats(global_, node) ? instance.micro_batch : micro_batches_ - 1;
+      if (node.op->kind == OpKind::kReshard)
+        Move(node, instance);
+      else
+        Compute(node, instance.micro_batch);
+    }
+  }
+
+  void Compute(const Node& whole, int micro) {
+    Node node{whole.op, {}, {}, whole.attrs, local_.graph.origin};
+    for (const ValueId input : whole.inputs) node.inputs.push_back(Part(input, micro));
+    for (const ValueId output : whole.outputs) node.outputs.push_back(Declare(output, micro));
+    if (node.attrs.Has("shape")) node.attrs.Set("shape", local_.graph.shape(node.outputs[0]));
+    if (node.op->localize != nullptr) {
+      const auto boxes = [&](const ValueIds& values) {
+        std::vector<Box> all;
+        for (const ValueId value : values) all.push_back(BoxOf(value, micro));
+        return all;
+      };
+      node.op->localize(node.attrs, boxes(whole.inputs), boxes(whole.outputs));
+    }
+    local_.graph.nodes.push_back(std::move(node));
+  }
+
+  void Move(const Node& node, Instance instance) {
+    const int micro = instance.micro_batch;
+    const ValueInfo& from = global_.info(node.inputs[0]);
+    const ValueId input = Part(node.inputs[0], micro);
+    ValueId& output = Part(node.outputs[0], micro);
+    Resharder resharder(local_, mesh_, RankFor(micro), from.type);
+    if (node.op == &ops::kPin) {
+      output = input;
+    } else if (node.op == &ops::kTransfer) {
+      const auto source = static_cast<int>(node.attrs.Int("from"));
+      if (source == stage_) resharder.Send(input, Destinations(node));
+      output = source == stage_ ? input : resharder.Receive(from.sharding, source);
+    } else if (Accumulates(global_, node)) {
+      ValueId& sum = sums_[instance.node];
+      sum = micro == 0 ? input : resharder.Add(sum, input);
+      if (micro == micro_batches_ - 1) output = sum;
+    } else if (Joins(node)) {
+      output = resharder.Join(parts_[node.inputs[0]], from.sharding[kMicroAxis]);
+    } else if (traffic_ == GradientTraffic::kBf16 && SumsGradient(node)) {
+      output = resharder.Sum(input, from.sharding, global_.info(node.outputs[0]).sharding[kDataAxis],
+                             kDataAxis, DType::kBF16);
+    } else {
+      output = resharder.Change(input, from.sharding, global_.info(node.outputs[0]).sharding,
+                                node.attrs.Int("mesh_axis"));
+    }
+  }
+
+  Shape Destinations(const Node& transfer) const {
+    if (transfer.origin.stage != kEveryStage) return {transfer.origin.stage};
+    Shape others;
+    for (int stage = 0; stage < mesh_.size(kStageAxis); ++stage) {
+      if (stage != stage_) others.push_back(stage);
+    }
+    return others;
+  }
+
+  const Graph& global_;
+  const Mesh& mesh_;
+  int rank_;
+  GradientTraffic traffic_;
+  int stage_;
+  int micro_batches_;
+  std::vector<int> producers_;
+  RankGraph local_;
+  std::vector<ValueIds> parts_;  // For each global value: this rank's, for each micro-batch if it repeats.
+  ValueIds sums_;                // For each node that accumulates: the sum so far.
+};
+
+}  // namespace
+
+std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank, GradientTraffic traffic) {
+  RankGraph local = Partitioner(graph, mesh, rank, traffic).Run();
+  graph = std::move(local.graph);
+  return std::move(local.whole_shapes);
+}
+
+}  // namespace sluice

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_join.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
+#include "core/ops/build.h"
+#include "scheduler/rewrite/precision.h"
+#include "scheduler/training/passes.h"
+
+namespace sluice {
+namespace {
+
+absl::StatusOr<ValueId> FindLoss(const Graph& graph, const std::string& name) {
+  const auto output = std::ranges::find(graph.outputs, name, &GraphOutput::name);
+  if (output == graph.outputs.end()) {
+    const auto print = [](std::string* out, const GraphOutput& each) { out->append(each.name); };
+    return Invalid("the model has no output \"", name,
+                   "\" to minimise; it has: ", absl::StrJoin(graph.outputs, ", ", print));
+  }
+  const TensorType type = graph.type(output->value);
+  if (type.dtype != DType::kF32 || type.size() != 1) {
+    return Invalid("the loss \"", name, "\" is ", ToString(type), ", but must be one f32");
+  }
+  return output->value;
+}
+
+// For each value, whether it is a parameter that is not frozen.
+absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vector<std::string>& frozen) {
+  std::vector<bool> trained(graph.value_count());
+  std::vector<const Variable*> parameters;
+  for (const Variable& variable : graph.variables) {
+    if (variable.kind != Variable::Kind::kParameter) continue;
+    parameters.push_back(&variable);
+    trained[variable.value] = true;
+  }
+  if (parameters.empty()) return Invalid("the model has no parameter to train");
+  for (const std::string& pattern : frozen) {
+    for (const Variable* parameter : parameters) {
+      if (NameMatches(pattern, parameter->name)) trained[parameter->value] = false;
+    }
+  }
+  return trained;
+}
+
+bool Narrows(const Graph& graph, const Node& node) {
+  const ValueId source = SourceOfCast(graph, node);
+  return source != kNoValue && graph.type(source).dtype == DType::kF32;
+}
+
+// For each value, whether it is a 16-bit copy of an f32 one, however viewed or placed. Its gradient is f32.
+std::vector<bool> FindNarrowCopies(const Graph& graph) {
+  std::vector<bool> copies(graph.value_count());
+  for (const Node& node : graph.nodes) {
+    copies[node.outputs[0]] =
+        node.op->kind == OpKind::kKernel ? Narrows(graph, node) : copies[node.inputs[0]];
+  }
+  return copies;
+}
+
+// A gradient as f32. If a product among the nodes from `first` on makes it, that stores its sums
+// unrounded, which also keeps any sum over ranks from coming before the cast.
+ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
+  for (size_t index = first; index < graph.nodes.size(); ++index) {
+    const Node node = graph.nodes[index];  // A copy, since the list grows.
+    if (node.op->precision != PrecisionClass::kLow || node.outputs != ValueIds{gradient}) continue;
+    const ValueId wide = graph.Add(*node.op, node.inputs, node.attrs.With("f32_result", 1));
+    if (graph.type(wide).dtype == DType::kF32) return wide;
+    break;
+  }
+  return ops::Convert(graph, gradient, DType::kF32);
+}
+
+void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& varies, ValueIds& grads) {
+  const std::vector<bool> narrow_copies = FindNarrowCopies(graph);
+  for (size_t index = forward_nodes; index-- > 0;) {
+    const Node node = graph.nodes[index];  // A copy, since the list grows.
+    GradientRequest request{.node = node};
+    for (const ValueId output : node.outputs) request.output_grads.push_back(grads[output]);
+    for (const ValueId input : node.inputs) request.wanted.push_back(varies[input]);
+    if (std::ranges::count(request.output_grads, kNoValue) == std::ssize(node.outputs)) continue;
+
+    graph.origin = {node.origin.scope, node.origin.location, Role::kBackward};
+    graph.origin.stage = node.origin.stage;
+    const size_t first = graph.nodes.size();
+    const ValueIds input_grads =
+        Narrows(graph, node) ? request.output_grads : node.op->gradient(graph, request);
+    for (Node& added : graph.nodes | std::views::drop(first)) {
+      if (node.attrs.Has("tf32") && added.op->precision == PrecisionClass::kLow) added.attrs.Set("tf32", 1);
+    }
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
+      const ValueId term =
+          narrow_copies[node.inputs[i]] ? Widened(graph, first, input_grads[i]) : input_grads[i];
+      ValueId& sum = grads[node.inputs[i]];
+      sum = sum == kNoValue ? term : ops::Map(graph, ScalarOp::kAdd, {sum, term});
+    }
+  }
+}
+
+absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const Training& training,
+                                                             Precision precision) {
+  ASSIGN_OR_RETURN(const ValueId loss, FindLoss(graph, training.loss));
+  ASSIGN_OR_RETURN(std::vector<bool> varies, FindTrained(graph, training.frozen));
+  for (const Node& node : graph.nodes) {
+    if (node.op->gradient == nullptr) continue;
+    if (std::ranges::none_of(node.inputs, [&](ValueId input) { return varies[input]; })) continue;
+    for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
+  }
+  absl::Status nothing_to_train =
+      Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
+              training.frozen.empty() ? "" : " that is not frozen");
+  if (!varies[loss]) return nothing_to_train;
+
+  const size_t forward_nodes = graph.nodes.size();
+  graph.origin = {.scope = training.loss, .role = Role::kBackward};
+  const ValueId seed = precision == Precision::kF16 ? ops::Reshape(graph, LossScale(graph), graph.shape(loss))
+                                                    : ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
+  ValueIds grads(graph.value_count(), kNoValue);
+  grads[loss] = seed;
+  Backpropagate(graph, forward_nodes, varies, grads);
+
+  std::vector<ParameterGradient> gradients;
+  for (size_t index = 0; index < graph.variables.size(); ++index) {
+    if (const ValueId grad = grads[graph.variables[index].value]; grad != kNoValue)
+      gradients.push_back({index, grad});
+  }
+  if (gradients.empty()) return nothing_to_train;
+  return gradients;
+}
+
+}  // namespace
+
+std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision precision) {
+  absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training, precision);
+  graph.origin = {};
+  graph.Fail(gradients.status());
+  return std::move(gradients).value_or(std::vector<ParameterGradient>());
+}
+
+}  // namespace sluice

@@ -1,0 +1,28 @@
+// Until autodiff a user's op is just its nodes, between marks that every pass lets a value through.
+#include "core/ops/given_gradient.h"
+#include "scheduler/rewrite/rewriter.h"
+#include "scheduler/training/passes.h"
+
+namespace sluice {
+
+void LinkGivenGradients(Graph& graph) {
+  std::vector<ValueIds> marked(graph.given_gradients.size());
+  for (Node& node : graph.nodes) {
+    if (node.op == &ops::kOpInput) marked[node.attrs.Int("op")].push_back(node.outputs[0]);
+    if (node.op != &ops::kOpResult) continue;
+    const ValueIds& inputs = marked[node.attrs.Int("op")];
+    node.inputs.insert(node.inputs.end(), inputs.begin(), inputs.end());
+  }
+}
+
+void UnmarkOps(Graph& graph) {
+  if (std::exchange(graph.given_gradients, {}).empty()) return;
+  Rewriter rewriter(graph);
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const Node& node = rewriter.node(index);
+    if (node.op == &ops::kOpInput || node.op == &ops::kOpResult) rewriter.Bypass(index, node.inputs[0]);
+  }
+  rewriter.Finish();
+}
+
+}  // namespace sluice

@@ -1,0 +1,54 @@
+// Dynamic loss scaling, with the defaults of torch.amp.GradScaler. Its state is tensors, so no step waits
+// for the host to decide.
+#include <algorithm>
+#include <limits>
+
+#include "core/ops/build.h"
+#include "scheduler/training/passes.h"
+
+namespace sluice {
+namespace {
+
+using ops::Scalars;
+
+constexpr std::string_view kScaleName = "optimizer/loss_scale";
+constexpr double kFirstScale = 65536;
+constexpr double kStepsToGrow = 2000;
+// Halved without end, the scale would reach 0, and dividing by it would ruin the weights.
+constexpr double kLeastScale = 0x1p-14;
+
+Variable& ScaleVariable(Graph& graph) {
+  const auto known = std::ranges::find(graph.variables, kScaleName, &Variable::name);
+  if (known != graph.variables.end()) return *known;
+  graph.AddVariable(std::string(kScaleName), {DType::kF32, {}}, Variable::Kind::kOptimizer,
+                    Initializer::Constant(kFirstScale));
+  return graph.variables.back();
+}
+
+}  // namespace
+
+ValueId LossScale(Graph& graph) { return ScaleVariable(graph).value; }
+
+void AdaptLossScale(Graph& graph, ValueId finite) {
+  const ValueId scale = LossScale(graph);
+  graph.outputs.push_back({std::string(kLossScaleOutput), scale});
+  const ValueId good_steps = graph.AddVariable("optimizer/good_steps", {DType::kI64, {}},
+                                               Variable::Kind::kOptimizer, Initializer::Constant(0));
+  const ValueIds next = ops::MapMany(graph, {finite, scale, good_steps}, [](ExprBuilder&, const Scalars& x) {
+    const Scalar run = Select(x[0], x[2] + 1, x[2].Like(0));
+    const Scalar grows = run == kStepsToGrow;
+    const Scalar doubled = Select(x[1] * 2 < std::numeric_limits<double>::infinity(), x[1] * 2, x[1]);
+    const Scalar halved = Apply(ScalarOp::kMax, x[1] / 2, x[1].Like(kLeastScale));
+    return Scalars{Select(x[0], Select(grows, doubled, x[1]), halved), Select(grows, run.Like(0), run)};
+  });
+  graph.variables.back().updated = next[1];
+  ScaleVariable(graph).updated = next[0];
+
+  for (Variable& variable : graph.variables) {
+    if (variable.kind != Variable::Kind::kStatistic || variable.updated == kNoValue) continue;
+    graph.origin.scope = variable.name;
+    variable.updated = ops::Map(graph, ScalarOp::kSelect, {finite, variable.updated, variable.value});
+  }
+}
+
+}  // namespace sluice
