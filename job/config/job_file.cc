@@ -1,7 +1,5 @@
 #include "job/config/job_file.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <optional>
@@ -32,16 +30,6 @@ constexpr int64_t kMaxJobFileBytes = 1 << 20;
 std::string ExpandHome(const std::string& path) {
   const char* home = std::getenv("HOME");
   return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
-}
-
-// What may be wrong with a path, as it was written, that leads to no file.
-std::optional<std::string> SlipInPath(const std::string& path) {
-  if (absl::StrContains(path, "://")) return "a URL's form, but files must be local";
-  if (absl::StrContains(path, '\\')) return "a backslash; separate folders with /";
-  if (std::ranges::any_of(path, absl::ascii_iscntrl))
-    return "a control character, which is what a backslash makes in double quotes; separate folders with /";
-  if (absl::StrContains(path, '$')) return "a variable, but only ~/ is expanded";
-  return OddCharacters(path);
 }
 
 absl::Status CheckItemCount(const config::Rule& rule, int64_t count) {
@@ -135,12 +123,8 @@ class Reader {
   }
 
   absl::Status ReadScalar(YamlNode value, const std::string& key, Section& section, const Field& field) {
-    if (RuleOf(field).path() && !value.text.empty() && value.text.find('\0') == std::string::npos) {
-      const std::optional<std::string> slip = SlipInPath(value.text);
+    if (RuleOf(field).path() && !value.text.empty() && value.text.find('\0') == std::string::npos)
       value.text = PathBeside(is_file_ ? source_ : "", ExpandHome(value.text));
-      // No refusal, since a file may have any name and the job may not need this one.
-      if (slip && access(value.text.c_str(), F_OK) != 0) places_.Suspect(key, "the path has " + *slip);
-    }
     return Explain(key, config::SetScalar(section, field, value));
   }
 
@@ -281,11 +265,7 @@ void KeyPlaces::Set(const std::string& key, std::string place) {
   // In the order of strings, "/" follows "." and "\" follows "[".
   places_.erase(places_.lower_bound(key + "."), places_.lower_bound(key + "/"));
   places_.erase(places_.lower_bound(key + "["), places_.lower_bound(key + "\\"));
-  places_[key] = {.position = std::move(place)};
-}
-
-void KeyPlaces::Suspect(const std::string& key, std::string cause) {
-  places_.at(key).suspicion = std::move(cause);
+  places_[key] = std::move(place);
 }
 
 std::string KeyPlaces::Of(std::string key) const {
@@ -293,18 +273,12 @@ std::string KeyPlaces::Of(std::string key) const {
     const size_t cut = key.find_last_of(".[");
     key.resize(cut == std::string::npos ? 0 : cut);
   }
-  return places_.at(key).position;
+  return places_.at(key);
 }
 
 absl::Status KeyPlaces::Blame(const std::string& key, const absl::Status& status) const {
   if (status.ok()) return status;
-  std::string message(status.message());
-  for (const auto& [suspect, place] : places_) {
-    if (place.suspicion.empty() || (suspect != key && !suspect.starts_with(key + "."))) continue;
-    absl::StrAppend(&message, " (", place.suspicion, ")");
-    break;
-  }
-  return Annotate(Of(key), Annotate(key, absl::Status(status.code(), message)));
+  return Annotate(Of(key), Annotate(key, status));
 }
 
 absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides,

@@ -16,8 +16,6 @@ class KeyPlaces {
  public:
   // Forgets the keys below this one.
   void Set(const std::string& key, std::string place);
-  // Adds a likely cause to any error that is blamed on this key, or on a section round it.
-  void Suspect(const std::string& key, std::string cause);
   // For a key that was left out, the place of the nearest section round it.
   std::string Of(std::string key) const;
 
@@ -30,12 +28,7 @@ class KeyPlaces {
   }
 
  private:
-  struct Place {
-    std::string position;
-    std::string suspicion;
-  };
-
-  std::map<std::string, Place> places_;
+  std::map<std::string, std::string> places_;
 };
 
 struct JobFile {

@@ -137,8 +137,6 @@ std::string ListKeys(const std::vector<const Field*>& fields) {
 std::string UnknownKey(const SectionType& type, const std::string& section, const YamlNode& name) {
   const std::string unknown =
       absl::StrCat("unknown key ", Describe(name), section.empty() ? "" : " in ", section, "; ");
-  if (name.text.starts_with("//") || name.text.starts_with("/*"))
-    return unknown + "a comment begins with #, not " + name.text.substr(0, 2);
   if (BeginsWithDigit(name.text)) return absl::StrCat(unknown, "a comma ends a value, so ", kNoCommas);
   if (const Field* field = type.FindFieldByName(NormalizeName(name.text))) {
     return absl::StrCat(unknown, "keys are in lower case, with _ between words: did you mean \"",

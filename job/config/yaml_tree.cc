@@ -9,10 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "core/base/status.h"
-#include "utf8_validity.h"
 #include "yaml-cpp/eventhandler.h"
 #include "yaml-cpp/exceptions.h"
 #include "yaml-cpp/parser.h"
@@ -191,109 +188,6 @@ class TreeBuilder final : public YAML::EventHandler {
   YamlNode::Pointer document_;
 };
 
-struct Advice {
-  std::string_view text;
-  std::string_view advice;
-};
-
-// What word processors, web pages and other keyboards put in place of ASCII.
-constexpr std::string_view kCurlyQuote = "a curly quote; type a plain one";
-constexpr std::string_view kDash = "a typographic dash; type a plain -";
-constexpr std::string_view kFullWidth = "a full-width character; type a plain one";
-constexpr std::string_view kInvisible = "an invisible character; delete it";
-constexpr Advice kLookAlikes[] = {
-    {"\u00a0", "a no-break space; type a plain one"},
-    {"\u202f", "a no-break space; type a plain one"},
-    {"\u3000", kFullWidth},
-    {"\xef\xbc", kFullWidth},  // The first bytes of U+FF00 to U+FF7F.
-    {"\xef\xbd", kFullWidth},
-    {"\u2018", kCurlyQuote},
-    {"\u2019", kCurlyQuote},
-    {"\u201c", kCurlyQuote},
-    {"\u201d", kCurlyQuote},
-    {"\u2013", kDash},
-    {"\u2014", kDash},
-    {"\u2212", kDash},
-    {"\u200b", kInvisible},
-    {"\ufeff", kInvisible},
-    {"\x1a", kInvisible},
-};
-
-constexpr std::string_view kNoAnchor = "no anchor has this name; a pattern that begins with * needs quotes";
-constexpr std::string_view kEscape = "in double quotes a backslash begins an escape; separate folders with /";
-constexpr std::string_view kUnclosed =
-    "a comma or a closing bracket is missing, or text that has brackets needs quotes";
-// By how the parser's message begins.
-const Advice kParserErrors[] = {
-    {YAML::ErrorMsg::UNKNOWN_ANCHOR, kNoAnchor},
-    {YAML::ErrorMsg::ALIAS_NOT_FOUND, kNoAnchor},
-    {YAML::ErrorMsg::INVALID_ESCAPE, kEscape},
-    {YAML::ErrorMsg::INVALID_HEX, kEscape},
-    {YAML::ErrorMsg::INVALID_UNICODE, "this \\u escape is not a whole character; write the character itself"},
-    {YAML::ErrorMsg::END_OF_MAP_FLOW, kUnclosed},
-    {YAML::ErrorMsg::END_OF_SEQ_FLOW, kUnclosed},
-    {YAML::ErrorMsg::END_OF_MAP, "this is not indented like the keys beside it, or follows a complete value"},
-    {YAML::ErrorMsg::MAP_VALUE,
-     "a key cannot be here; check its indentation, and the colon and space of the key before"},
-};
-
-// Where `line` opens a quote that it does not close.
-size_t UnclosedQuote(std::string_view line) {
-  for (size_t at = 0; at < line.size() && line[at] != '#'; ++at) {
-    const bool opens =
-        (line[at] == '"' || line[at] == '\'') && (at == 0 || absl::StrContains(" \t[{,:", line[at - 1]));
-    if (!opens) continue;
-    const size_t close = line.find(line[at], at + 1);
-    if (close == std::string_view::npos) return at;
-    at = close;
-  }
-  return std::string_view::npos;
-}
-
-// The commonest slips make the parser fail later, and in words such as "illegal map value".
-absl::Status SyntaxError(std::string text, const YAML::Exception& error) {
-  constexpr std::string_view kInvalid = ": not valid YAML: ";
-  const bool wide = std::erase(text, '\0') > 0;  // Which leaves the ASCII of UTF-16.
-  if (wide && absl::StrContains(text, '\r') && !absl::StrContains(text, '\n'))
-    return Invalid("1:1", kInvalid, "in UTF-16, lines must end in LF or CRLF; save the file as UTF-8");
-  const std::vector<std::string_view> lines = absl::StrSplit(absl::StripPrefix(text, "\ufeff"), '\n');
-  // Indentation means nothing in JSON.
-  const bool json = absl::StripLeadingAsciiWhitespace(absl::StripPrefix(text, "\ufeff")).starts_with('{');
-  for (int index = 0; index <= error.mark.line && index < std::ssize(lines); ++index) {
-    const std::string_view line = lines[index].substr(0, lines[index].find('#'));
-    const size_t indent = line.find_first_not_of(" \t");
-    if (indent == std::string_view::npos) continue;
-    const auto slip = [&](size_t column, const auto&... cause) {
-      return Invalid(index + 1, ":", column + 1, kInvalid, cause...);
-    };
-    if (const size_t tab = line.find('\t'); tab < indent && !json)
-      return slip(tab, "indent with spaces, not tabs");
-    // Further up, one is more likely part of a name than the cause.
-    for (const auto& [mark, advice] : kLookAlikes) {
-      const size_t at = line.find(mark);
-      if (at != std::string_view::npos && index + 1 >= error.mark.line) return slip(at, "this is ", advice);
-    }
-    for (const std::string_view mark : {"//", "/*"}) {
-      const size_t at =
-          line.substr(indent).starts_with(mark) ? indent : line.find(absl::StrCat(" ", mark, " "));
-      if (at != std::string_view::npos)
-        return slip(line.find(mark, at), "a comment begins with #, not ", mark);
-    }
-    if (line.substr(indent).starts_with("```")) return slip(indent, "remove the Markdown fence");
-    if (line.starts_with("{\\rtf")) return slip(indent, "this is rich text; save the file as plain text");
-    if (const size_t quote = UnclosedQuote(lines[index]); quote != std::string_view::npos)
-      return slip(quote, "this quote is not closed");
-  }
-  for (const auto& [start, advice] : kParserErrors) {
-    if (!error.msg.starts_with(start)) continue;
-    // The parser takes a zero byte for a backslash.
-    const bool binary = advice == kEscape && !absl::StrContains(text, '\\');
-    return Invalid(PositionOf(error.mark), kInvalid,
-                   binary ? "this is a zero byte; save the file as plain text" : advice);
-  }
-  return Invalid(PositionOf(error.mark), kInvalid, absl::Utf8SafeCHexEscape(error.msg));
-}
-
 }  // namespace
 
 absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
@@ -329,19 +223,9 @@ absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text) {
   } catch (const PastLimit& error) {
     return Invalid(error.what());
   } catch (const YAML::Exception& error) {
-    return SyntaxError(lines, error);
+    return Invalid(PositionOf(error.mark), ": not valid YAML: ", absl::CHexEscape(error.msg));
   }
   return document;
-}
-
-std::optional<std::string> OddCharacters(std::string_view text) {
-  if (!utf8_range::IsStructurallyValid(text)) return "bytes that are not UTF-8; save the file as UTF-8";
-  for (const auto& [mark, advice] : kLookAlikes) {
-    if (absl::StrContains(text, mark)) return std::string(advice);
-  }
-  if (absl::StrContains(text, " //") || absl::StrContains(text, " /* "))
-    return "a comment that does not begin with #";
-  return std::nullopt;
 }
 
 std::string Describe(const YamlNode& node) {
@@ -357,9 +241,8 @@ std::string Describe(const YamlNode& node) {
       break;
   }
   // Escapes show what would be invisible, such as a no-break space.
-  const std::optional<std::string> odd = OddCharacters(node.text);
   return absl::StrCat("\"", absl::CHexEscape(node.text.substr(0, kLongest)),
-                      node.text.size() > kLongest ? "...\"" : "\"", odd ? " (it has " + *odd + ")" : "");
+                      node.text.size() > kLongest ? "...\"" : "\"");
 }
 
 }  // namespace sluice

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,10 +29,6 @@ struct YamlNode {
 
 // The one document in `text`; a null node if there is none. An error's message begins "line:column: ".
 absl::StatusOr<YamlNode::Pointer> ParseYaml(const std::string& text);
-
-// For messages: what in `text` looks like something else, if anything does, as "a curly quote; type a plain
-// one".
-std::optional<std::string> OddCharacters(std::string_view text);
 
 // For messages: `"abc"`, `a list`.
 std::string Describe(const YamlNode& node);

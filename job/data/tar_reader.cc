@@ -28,9 +28,6 @@ constexpr Field kType{156, 1};
 constexpr Field kMagic{257, 6};
 constexpr Field kPrefix{345, 155};
 
-constexpr std::pair<std::string_view, std::string_view> kCompressors[] = {
-    {"\x1f\x8b", "gzip"}, {"BZh", "bzip2"}, {"\xfd\x37zXZ", "xz"}, {"\x28\xb5\x2f\xfd", "zstd"}};
-
 std::string_view UpToZero(std::string_view text) { return text.substr(0, text.find('\0')); }
 
 // Octal, or base 256 after a first byte of 0x80.
@@ -69,14 +66,10 @@ std::string NameIn(std::string_view header) {
 }
 
 absl::Status NotTar(const std::string& path, std::string_view start) {
-  for (const auto& [magic, compressor] : kCompressors) {
-    if (!start.starts_with(magic)) continue;
-    return Invalid(path, " is compressed with ", compressor,
-                   ", so its samples cannot be read at random; unpack it to a plain tar file with `",
-                   compressor, " -d`");
-  }
+  if (start.empty()) return Invalid(path, " is empty");
   return Invalid(path,
-                 start.empty() ? " is empty" : " is not a tar file: it begins with no whole, valid header");
+                 " is not a tar file: it begins with no whole, valid header; shards are read at random, ",
+                 "so they must not be compressed");
 }
 
 // What extension headers say of the member that follows them.

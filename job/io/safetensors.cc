@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/io/safetensors_file.h"
@@ -120,12 +121,8 @@ absl::StatusOr<int64_t> HeaderBytes(std::string_view start, int64_t file_bytes) 
   uint64_t bytes = 0;
   std::memcpy(&bytes, start.data(), kLengthBytes);
   if (bytes > kMaxHeaderBytes) {
-    if (start.starts_with("PK\3\4")) {
-      return Invalid("this is a zip archive, as torch.save writes; convert it to safetensors");
-    }
-    if (start.starts_with("version ")) return Invalid("this is a Git LFS pointer, not the file itself");
-    return Invalid("this is not a safetensors file: its header would take ", bytes, " bytes, and at most ",
-                   kMaxHeaderBytes, " are allowed");
+    return Invalid("this is not a safetensors file: it starts with \"", absl::CHexEscape(start),
+                   "\", and not with the size of a header of at most ", kMaxHeaderBytes, " bytes");
   }
   if (static_cast<int64_t>(bytes) > file_bytes - kLengthBytes) {
     return Invalid("the file is cut short: its header takes ", bytes, " bytes, but it holds ",

@@ -184,11 +184,11 @@ TEST(Refusing, HalfAJpegWhateverFollowsIt) {
   EXPECT_THAT(Refusal(half + "\xFF\x37 \xFF\xD9"), HasSubstr("marker 0x37"));
 }
 
-TEST(Refusing, OtherFormatsByName) {
+TEST(Refusing, OtherFormatsByTheirStart) {
   const std::pair<std::string, const char*> cases[] = {
-      {File("tiff"), "TIFF"},
-      {"\0\0\0\030ftypheic\0\0\0\0"s, "HEIC"},
-      {"\n<!DOCTYPE HTML><title>404</title>", "an HTML page"},
+      {File("tiff"), "starts with \"II*"},
+      {"\0\0\0\030ftypheic\0\0\0\0"s, "typheic"},
+      {"\n<!DOCTYPE HTML><title>404</title>", "<!DOCTYPE HTML>"},
       {"", "is empty"},
       {"Not found\n", "starts with \"Not found\\n\""}};
   for (const auto& [file, kind] : cases) {

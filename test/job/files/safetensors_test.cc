@@ -93,8 +93,8 @@ TEST_F(SafetensorsTest, NamesWhatAnotherKindOfFileIs) {
   EXPECT_TRUE(Refuses(LoadSafetensors("none.st").status(), {"none.st", "No such file"}));
   EXPECT_TRUE(Refuses(LoadSafetensors(".").status(), {"folder"}));
   EXPECT_TRUE(Refuses(Load(""), {"too short"}));
-  EXPECT_TRUE(Refuses(Load("PK\3\4 and the rest"), {"torch.save"}));
-  EXPECT_TRUE(Refuses(Load("version of a pointer"), {"Git LFS"}));
+  EXPECT_TRUE(Refuses(Load("PK\3\4 and the rest"), {R"(not a safetensors file: it starts with "PK\x03)"}));
+  EXPECT_TRUE(Refuses(Load("version of a pointer"), {"starts with \"version "}));
   EXPECT_TRUE(Refuses(Load(std::string(20, '\xff')), {"not a safetensors file"}));
   EXPECT_TRUE(Refuses(Load(FileBytes("[1]", "")), {"not a JSON object"}));
   EXPECT_TRUE(Refuses(Load(FileBytes(std::string(100000, '['), "")), {"nests"}));

@@ -154,7 +154,7 @@ TEST_F(FineTuning, AFolderThatCannotServeSaysWhy) {
   WriteBytes("pickled/pytorch_model.bin", "PK");
   EXPECT_TRUE(Refused(Train({"model.weights=pickled"}), {"model.weights", "pytorch_model.bin", "convert"}));
   WriteBytes("cloned/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
-  EXPECT_TRUE(Refused(Train({"model.weights=cloned"}), {"Git LFS pointer"}));
+  EXPECT_TRUE(Refused(Train({"model.weights=cloned"}), {"starts with \"version "}));
   Publish(3, {kVit});
   for (const auto& [config, message] :
        {std::pair("{", "config.json is not a JSON object"),

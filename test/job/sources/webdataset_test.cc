@@ -103,8 +103,8 @@ TEST_F(WebDataset, RefusesAShardThatIsCutAnywhere) {
 
 TEST_F(WebDataset, NamesADamagedOrPackedShard) {
   EXPECT_TRUE(Refuses(Raw(""), {"s.tar is empty"}));
-  EXPECT_TRUE(Refuses(Raw("\x1f\x8b\x08"), {"s.tar is compressed with gzip"}));
-  EXPECT_TRUE(Refuses(Raw("\x28\xb5\x2f\xfd" + TarEnd()), {"s.tar is compressed with zstd"}));
+  EXPECT_TRUE(Refuses(Raw("\x1f\x8b\x08"), {"s.tar is not a tar file", "not be compressed"}));
+  EXPECT_TRUE(Refuses(Raw("\x28\xb5\x2f\xfd" + TarEnd()), {"s.tar is not a tar file"}));
   EXPECT_TRUE(Refuses(Raw("<html>" + std::string(600, ' ')), {"s.tar is not a tar file"}));
   std::string entries = TarSample("BZh", 1, "A");
   EXPECT_EQ(Shard(entries).status(), absl::OkStatus());
