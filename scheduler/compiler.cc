@@ -18,25 +18,27 @@
 namespace sluice {
 namespace {
 
-// A plan is right without these, only slower or larger.
-constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",   "fusion", "prefetch",
-                                                "order",    "buckets",  "groups", "memory"};
+// What the passes work on, and what they hand each other.
+struct Compilation {
+  Graph graph;
+  const CompileOptions& options;
+  VariableHomes* homes = nullptr;      // For the global passes.
+  VariableLayouts* layouts = nullptr;  // For a rank's, with its number.
+  int rank = 0;
+  std::vector<ParameterGradient> gradients;
+  std::vector<Shape> whole_shapes;
 
-struct Pass {
-  std::string_view name;
-  std::function<void(Graph&)> run;
+  const Target& target() const { return *options.target; }
+  const Strategy& strategy() const { return options.strategy; }
 };
 
-absl::Status RunPasses(Graph& graph, const CompileOptions& options, const std::vector<Pass>& passes) {
-  for (const Pass& pass : passes) {
-    if (options.disabled_passes.contains(pass.name)) continue;
-    pass.run(graph);
-    RETURN_IF_ERROR(graph.status());
-    if (options.dump) RETURN_IF_ERROR(options.dump(pass.name, ToString(graph)));
-    RETURN_IF_ERROR(Annotate(absl::StrCat("the pass \"", pass.name, "\" broke the graph"), Verify(graph)));
-  }
-  return absl::OkStatus();
-}
+struct Pass {
+  enum class Level : uint8_t { kGlobal, kTraining, kRank };
+
+  Level level;
+  std::string_view name;
+  void (*run)(Compilation&);
+};
 
 // A variable of the model that has no home yet starts whole.
 void MoveHome(Graph& graph, const VariableHomes& homes) {
@@ -51,22 +53,92 @@ void MoveHome(Graph& graph, const VariableHomes& homes) {
   }
 }
 
-std::vector<Pass> TrainingPasses(const CompileOptions& options, std::vector<ParameterGradient>& gradients) {
-  if (!options.training) return {};
-  const Training& training = *options.training;
-  return {{"autodiff",
-           [&](Graph& g) {
-             LinkGivenGradients(g);
-             gradients = Autodiff(g, training, options.precision);
-             ShardGradients(g, options.strategy, gradients);
-           }},
-          {"optimizer",
-           [&](Graph& g) {
-             AddOptimizer(g, training, options.precision, gradients);
-             UnmarkOps(g);
-           }},
-          {"patterns", RecognizeGradientPatterns},
-          {"simplify", Simplify}};
+using enum Pass::Level;
+
+// In their order. Those of the level kTraining are global too, and run only in a step that trains.
+constexpr Pass kPasses[] = {
+    {kGlobal, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    {kGlobal, "patterns", [](Compilation& c) { RecognizePatterns(c.graph); }},
+    {kGlobal, "precision", [](Compilation& c) { LowerPrecision(c.graph, c.options); }},
+    {kGlobal, "stages", [](Compilation& c) { AssignStages(c.graph, c.options, *c.homes); }},
+    {kGlobal, "tensor_search", [](Compilation& c) { SearchTensorAxis(c.graph, c.options, *c.homes); }},
+    {kGlobal, "zero", [](Compilation& c) { ShardParameters(c.graph, c.strategy(), *c.homes); }},
+    {kTraining, "autodiff",
+     [](Compilation& c) {
+       LinkGivenGradients(c.graph);
+       c.gradients = Autodiff(c.graph, *c.options.training, c.options.precision);
+       ShardGradients(c.graph, c.strategy(), c.gradients);
+     }},
+    {kTraining, "optimizer",
+     [](Compilation& c) {
+       AddOptimizer(c.graph, *c.options.training, c.options.precision, c.gradients);
+       UnmarkOps(c.graph);
+     }},
+    {kTraining, "patterns", [](Compilation& c) { RecognizeGradientPatterns(c.graph); }},
+    {kTraining, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    // Not optional: a collective whose result nothing reads would never be waited for.
+    {kGlobal, "dead_code",
+     [](Compilation& c) {
+       MoveHome(c.graph, *c.homes);  // Again, for the optimizer's state.
+       RemoveDeadCode(c.graph);
+     }},
+    {kGlobal, "mark_updates", [](Compilation& c) { MarkUpdates(c.graph); }},
+    {kGlobal, "fold",
+     [](Compilation& c) {
+       Fold(c.graph);
+       FoldScales(c.graph);
+     }},
+    // A layer that is applied many times needs only one copy of its scaled weights.
+    {kGlobal, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    {kGlobal, "transfers", [](Compilation& c) { InsertTransfers(c.graph, c.strategy().pipeline); }},
+    {kGlobal, "recompute",
+     [](Compilation& c) { Recompute(c.graph, c.strategy().recompute && c.options.training); }},
+    {kGlobal, "placement",
+     [](Compilation& c) {
+       Place(c.graph, c.strategy().mesh());
+       MarkRepeatable(c.graph, c.options);
+     }},
+    {kRank, "partition",
+     [](Compilation& c) {
+       c.whole_shapes = Partition(c.graph, c.strategy().mesh(), c.rank, c.options.gradient_traffic);
+     }},
+    {kRank, "layout", [](Compilation& c) { AssignLayouts(c.graph, c.target(), *c.layouts, c.whole_shapes); }},
+    {kRank, "fold",
+     [](Compilation& c) {
+       Fold(c.graph);  // Again, for the layout changes of constants.
+       PackWeights(c.graph, c.target());
+     }},
+    {kRank, "fusion",
+     [](Compilation& c) {
+       AbsorbEpilogues(c.graph, c.target());
+       AbsorbBiasGradients(c.graph, c.target());
+       AlignProducts(c.graph, c.target());
+       AbsorbNeighbours(c.graph, c.target());
+       Fuse(c.graph);
+     }},
+    {kRank, "prefetch", [](Compilation& c) { Prefetch(c.graph); }},
+    {kRank, "copies", [](Compilation& c) { InsertCopies(c.graph); }},
+    {kRank, "order", [](Compilation& c) { Order(c.graph); }},
+    {kRank, "buckets", [](Compilation& c) { Bucket(c.graph); }},
+    {kRank, "groups", [](Compilation& c) { GroupElementwise(c.graph, c.target()); }},
+};
+
+// A plan is right without these, only slower or larger.
+constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",   "fusion", "prefetch",
+                                                "order",    "buckets",  "groups", "memory"};
+
+absl::Status RunPasses(Compilation& compilation, Pass::Level level) {
+  const CompileOptions& options = compilation.options;
+  const Graph& graph = compilation.graph;
+  for (const Pass& pass : kPasses) {
+    const bool due = pass.level == kTraining ? level == kGlobal && options.training : pass.level == level;
+    if (!due || options.disabled_passes.contains(pass.name)) continue;
+    pass.run(compilation);
+    RETURN_IF_ERROR(graph.status());
+    if (options.dump) RETURN_IF_ERROR(options.dump(pass.name, ToString(graph)));
+    RETURN_IF_ERROR(Annotate(absl::StrCat("the pass \"", pass.name, "\" broke the graph"), Verify(graph)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -78,68 +150,20 @@ absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options, 
     return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
                    absl::StrJoin(kOptionalPasses, ", "));
   }
-  const Strategy& strategy = options.strategy;
   MoveHome(graph, homes);
-  RETURN_IF_ERROR(RunPasses(graph, options,
-                            {{"simplify", Simplify},
-                             {"patterns", RecognizePatterns},
-                             {"precision", [&](Graph& g) { LowerPrecision(g, options); }},
-                             {"stages", [&](Graph& g) { AssignStages(g, options, homes); }},
-                             {"tensor_search", [&](Graph& g) { SearchTensorAxis(g, options, homes); }},
-                             {"zero", [&](Graph& g) { ShardParameters(g, strategy, homes); }}}));
-  std::vector<ParameterGradient> gradients;
-  RETURN_IF_ERROR(RunPasses(graph, options, TrainingPasses(options, gradients)));
-  MoveHome(graph, homes);  // Again, for the optimizer's state.
-  RETURN_IF_ERROR(
-      RunPasses(graph, options,
-                {// Not optional: a collective whose result nothing reads would never be waited for.
-                 {"dead_code", RemoveDeadCode},
-                 {"mark_updates", MarkUpdates},
-                 {"fold",
-                  [](Graph& g) {
-                    Fold(g);
-                    FoldScales(g);
-                  }},
-                 // A layer that is applied many times needs only one copy of its scaled weights.
-                 {"simplify", Simplify},
-                 {"transfers", [&](Graph& g) { InsertTransfers(g, strategy.pipeline); }},
-                 {"recompute", [&](Graph& g) { Recompute(g, strategy.recompute && options.training); }},
-                 {"placement", [&](Graph& g) {
-                    Place(g, strategy.mesh());
-                    MarkRepeatable(g, options);
-                  }}}));
-  for (const Variable& variable : graph.variables)
-    homes[variable.name] = {graph.info(variable.value).sharding, variable.stage};
-  return graph;
+  Compilation compilation{.graph = std::move(graph), .options = options, .homes = &homes};
+  RETURN_IF_ERROR(RunPasses(compilation, kGlobal));
+  for (const Variable& variable : compilation.graph.variables)
+    homes[variable.name] = {compilation.graph.info(variable.value).sharding, variable.stage};
+  return std::move(compilation.graph);
 }
 
 absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int rank,
                                  VariableLayouts& variable_layouts) {
-  const Mesh mesh = options.strategy.mesh();
-  std::vector<Shape> whole_shapes;
-  RETURN_IF_ERROR(RunPasses(
-      graph, options,
-      {{"partition", [&](Graph& g) { whole_shapes = Partition(g, mesh, rank, options.gradient_traffic); }},
-       {"layout", [&](Graph& g) { AssignLayouts(g, *options.target, variable_layouts, whole_shapes); }},
-       {"fold",
-        [&](Graph& g) {
-          Fold(g);  // Again, for the layout changes of constants.
-          PackWeights(g, *options.target);
-        }},
-       {"fusion",
-        [&](Graph& g) {
-          AbsorbEpilogues(g, *options.target);
-          AbsorbBiasGradients(g, *options.target);
-          AlignProducts(g, *options.target);
-          AbsorbNeighbours(g, *options.target);
-          Fuse(g);
-        }},
-       {"prefetch", Prefetch},
-       {"copies", InsertCopies},
-       {"order", Order},
-       {"buckets", Bucket},
-       {"groups", [&](Graph& g) { GroupElementwise(g, *options.target); }}}));
-  Plan plan = MakeTasks(graph, *options.target, mesh, rank);
+  Compilation compilation{
+      .graph = std::move(graph), .options = options, .layouts = &variable_layouts, .rank = rank};
+  RETURN_IF_ERROR(RunPasses(compilation, kRank));
+  Plan plan = MakeTasks(compilation.graph, *options.target, options.strategy.mesh(), rank);
   PlanMemory(plan, !options.disabled_passes.contains("memory"));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));
   RETURN_IF_ERROR(CheckPlan(plan));
