@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "core/base/status.h"
 
 namespace sluice {
@@ -22,7 +21,6 @@ constexpr auto kWatchInterval = std::chrono::milliseconds(50);
 constexpr auto kHeartbeatLead = std::chrono::seconds(1);
 // If the watchdog oversleeps by this much, the process was suspended, which is no stall.
 constexpr auto kSuspension = std::chrono::seconds(1);
-constexpr std::string_view kStalled = " made no progress for ";
 
 bool RunsOnHost(plan::Lane lane) { return lane == plan::LOADER || lane == plan::CONSUMER; }
 
@@ -294,8 +292,10 @@ void Lanes::Watch() {
     const Clock::time_point before = std::exchange(awake, Clock::now());
     if (awake - before > kSuspension) last_progress_ = awake;
     if (!running_.empty() && awake - last_progress_ > patience) {
-      status = absl::DeadlineExceededError(
-          absl::StrCat("rank ", peers_.rank(), kStalled, timeout_.count(), " s", DescribeWaits()));
+      status =
+          WithCause({Cause::Kind::kStall},
+                    absl::DeadlineExceededError(absl::StrCat("rank ", peers_.rank(), " made no progress for ",
+                                                             timeout_.count(), " s", DescribeWaits())));
       // A callback that is stuck keeps this from being returned.
       LOG_IF(ERROR, lanes_[plan::LOADER].firing || lanes_[plan::CONSUMER].firing) << status.message();
     }
@@ -313,10 +313,10 @@ void Lanes::Fail(const absl::Status& status) {
   // The job's first failure, of which this one may be just an echo.
   failure_ = peers_.status();
   failure_.Update(status);
-  if (absl::IsDeadlineExceeded(failure_) && !absl::StrContains(failure_.message(), kStalled) &&
+  if (absl::IsDeadlineExceeded(failure_) && CauseOf(failure_).kind != Cause::Kind::kStall &&
       !running_.empty()) {
-    failure_ = absl::DeadlineExceededError(
-        absl::StrCat(failure_.message(), "; rank ", peers_.rank(), " is in a step", DescribeWaits()));
+    failure_ =
+        Reworded(failure_, failure_.message(), "; rank ", peers_.rank(), " is in a step", DescribeWaits());
   }
   stopping_ = true;
   for (const std::shared_ptr<Step>& step : running_) {

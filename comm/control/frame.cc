@@ -76,12 +76,16 @@ absl::StatusOr<std::optional<Frame>> TakeFrame(std::string& bytes, size_t max_pa
 }
 
 std::string PackStatus(const absl::Status& status) {
-  return static_cast<char>(status.code()) + std::string(status.message().substr(0, kMaxStatusBytes));
+  return absl::StrCat(std::string(1, static_cast<char>(status.code())), CauseOf(status).Encode(), "\n",
+                      status.message().substr(0, kMaxStatusBytes));
 }
 
 absl::Status UnpackStatus(std::string_view bytes) {
-  if (bytes.empty()) return Failed("a control message lacks its status");
-  return {static_cast<absl::StatusCode>(static_cast<uint8_t>(bytes[0])), bytes.substr(1, kMaxStatusBytes)};
+  const size_t end = bytes.find('\n', 1);
+  if (end == std::string_view::npos) return Failed("a control message lacks its status");
+  return WithCause(Cause::Parse(bytes.substr(1, end - 1)),
+                   {static_cast<absl::StatusCode>(static_cast<uint8_t>(bytes[0])),
+                    bytes.substr(end + 1, kMaxStatusBytes)});
 }
 
 Frame FailureFrame(int rank, const absl::Status& status) {

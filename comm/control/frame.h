@@ -49,7 +49,7 @@ absl::StatusOr<FrameHeader> ParseFrameHeader(std::string_view bytes, size_t max_
 // Removes the first frame from `bytes`, if all of it is there. A bad header is an error at once.
 absl::StatusOr<std::optional<Frame>> TakeFrame(std::string& bytes, size_t max_payload_bytes);
 
-// The code in one byte, then the message, cut to 64 KiB.
+// The code in one byte, a line for the Cause, and then the message, cut to 64 KiB.
 std::string PackStatus(const absl::Status& status);
 absl::Status UnpackStatus(std::string_view bytes);
 Frame FailureFrame(int rank, const absl::Status& status);

@@ -279,8 +279,10 @@ class TcpPeers final : public BroadcastPeers {
     }
     const bool expected = rank() == 0 ? HasLeft(other) : HasLeft(rank()) || AllOthersHaveLeft();
     if (connection.open() || expected) return;
-    Report(Failed("lost the connection to rank ", other, ": its process crashed, was killed or exited",
-                  environment_.spans_hosts() && started() ? " on " + links_[other].hello.host : ""));
+    Report(
+        WithCause({Cause::Kind::kLostRank, other},
+                  Failed("lost the connection to rank ", other, ": its process crashed, was killed or exited",
+                         environment_.spans_hosts() && started() ? " on " + links_[other].hello.host : "")));
   }
 
   // False for a frame that has no place here.

@@ -8,6 +8,7 @@ engine_library(
     name = "base",
     hdrs = [
         "cache_folder.h",
+        "cause.h",
         "half.h",
         "hash.h",
         "names.h",

@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "core/base/cause.h"
 
 namespace sluice {
 
@@ -22,10 +23,16 @@ absl::Status Failed(const Parts&... parts) {
   return absl::InternalError(absl::StrCat(parts...));
 }
 
-// Puts "context: " before an error's message and keeps its code.
+// The same error in other words.
+template <typename... Parts>
+absl::Status Reworded(const absl::Status& status, const Parts&... parts) {
+  return WithCause(CauseOf(status), {status.code(), absl::StrCat(parts...)});
+}
+
+// Puts "context: " before an error's message.
 inline absl::Status Annotate(std::string_view context, const absl::Status& status) {
   if (status.ok() || context.empty()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  return Reworded(status, context, ": ", status.message());
 }
 
 }  // namespace sluice

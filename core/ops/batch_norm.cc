@@ -236,12 +236,14 @@ BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, 
   int64_t variance_total = 0;
   for (const int64_t count : counts) variance_total += count * values_per_sample > 1 ? count : 0;
   if (variance_total == 0) {
-    graph.Fail(Invalid("BatchNorm input ", ToString(shape),
-                       counts.size() > 1
-                           ? absl::StrCat(", in ", counts.size(), " groups over ranks and micro-batches,")
-                           : "",
-                       " leaves one value for each channel, and training needs more; use a larger batch",
-                       groups.size() > 1 && groups.back() > 1 ? " or synchronised batch norm" : ""));
+    graph.Fail(
+        WithCause({Cause::Kind::kLoneValue, shape[0]},
+                  Invalid("BatchNorm input ", ToString(shape),
+                          counts.size() > 1
+                              ? absl::StrCat(", in ", counts.size(), " groups over ranks and micro-batches,")
+                              : "",
+                          " leaves one value for each channel, and training needs more; use a larger batch",
+                          groups.size() > 1 && groups.back() > 1 ? " or synchronised batch norm" : "")));
   }
   const ValueIds outputs = graph.Add(
       kBatchNorm, {x, moments, gamma, beta},

@@ -282,18 +282,19 @@ std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
 }
 
 absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {
+  const auto model_is_too_large = [&](int64_t limit) { return memory_.variables + memory_.saving > limit; };
   const auto within = [&](std::optional<int64_t> limit, std::string_view what) {
     if (!limit || memory_.total() <= *limit) return absl::OkStatus();
-    return Invalid(
-        "the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
-        FormatBytes(memory_.variables), " for weights and optimizer state, ",
-        FormatBytes(memory_.constants + memory_.arena), " for activations and workspace",
-        memory_.saving > 0 ? absl::StrCat(", ", FormatBytes(memory_.saving), " for saving") : "", "), but ",
-        what, " ", FormatBytes(*limit),
-        memory_.variables + memory_.saving > *limit ? "; use a smaller model" : "; use a smaller batch");
+    return Invalid("the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
+                   FormatBytes(memory_.variables), " for weights and optimizer state, ",
+                   FormatBytes(memory_.constants + memory_.arena), " for activations and workspace",
+                   memory_.saving > 0 ? absl::StrCat(", ", FormatBytes(memory_.saving), " for saving") : "",
+                   "), but ", what, " ", FormatBytes(*limit),
+                   model_is_too_large(*limit) ? "; use a smaller model" : "; use a smaller batch");
   };
-  RETURN_IF_ERROR(within(spec_->memory_limit, "the memory limit is"));
-  return within(available, "a rank's free memory is");
+  RETURN_IF_ERROR(WithCause({Cause::Kind::kMemoryLimit}, within(spec_->memory_limit, "the memory limit is")));
+  return WithCause({model_is_too_large(available.value_or(0)) ? Cause::Kind::kModel : Cause::Kind::kBatch},
+                   within(available, "a rank's free memory is"));
 }
 
 }  // namespace sluice

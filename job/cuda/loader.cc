@@ -106,7 +106,9 @@ absl::StatusOr<std::vector<std::string>> VisibleGpuIds() {
 
 absl::StatusOr<const CudaPlugin*> LoadCudaPlugin() {
   ASSIGN_OR_RETURN(const int gpus, AskDriver());
-  if (gpus == 0) return Invalid("the device cuda needs an NVIDIA GPU and its driver, and none is visible");
+  if (gpus == 0)
+    return WithCause({Cause::Kind::kDevice},
+                     Invalid("the device cuda needs an NVIDIA GPU and its driver, and none is visible"));
   return OpenPlugin();
 }
 

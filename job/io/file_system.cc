@@ -10,13 +10,10 @@
 #include <filesystem>
 #include <system_error>
 
-#include "absl/strings/cord.h"
 #include "core/base/status.h"
 
 namespace sluice {
 namespace {
-
-constexpr std::string_view kChangedInUse = "sluice/changed-in-use";
 
 std::error_code LastError() { return {errno, std::generic_category()}; }
 
@@ -185,12 +182,9 @@ absl::Status InputFile::CheckUnmodified() const {
 }
 
 absl::Status ChangedInUse(const std::string& name) {
-  absl::Status status = Invalid(name, " changed while in use; a command's inputs must stay as they are");
-  status.SetPayload(kChangedInUse, absl::Cord());
-  return status;
+  return WithCause({Cause::Kind::kChangedInUse},
+                   Invalid(name, " changed while in use; a command's inputs must stay as they are"));
 }
-
-bool IsChangedInUse(const absl::Status& status) { return status.GetPayload(kChangedInUse).has_value(); }
 
 absl::StatusOr<std::shared_ptr<void>> InputFile::Map() const {
   void* const bytes = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, descriptor_, 0);

@@ -112,7 +112,6 @@ class InputFile {
 
 // The error for an input that no longer holds what was read of it.
 absl::Status ChangedInUse(const std::string& name);
-bool IsChangedInUse(const absl::Status& status);
 
 // While it lives, InputFile refuses to open the file at `path`, by whatever name, so that a command cannot
 // replace what it reads. One at a time.

@@ -28,28 +28,33 @@ std::vector<T> Choices(const std::optional<T>& given, std::vector<T> all) {
   return all;
 }
 
-// JobSetup::Locate tells the key at fault by these words.
 absl::Status CheckCounts(const Problem& problem, const Strategy& given) {
   const int64_t batch = problem.spec.batch();
   if (given.tensor < 1)
-    return Invalid("the number of tensor-parallel ranks is ", given.tensor, ", but must be at least 1");
+    return WithCause({Cause::Kind::kTensor}, Invalid("the number of tensor-parallel ranks is ", given.tensor,
+                                                     ", but must be at least 1"));
   if (given.pipeline < 1)
-    return Invalid("the number of pipeline stages is ", given.pipeline, ", but must be at least 1");
+    return WithCause({Cause::Kind::kPipeline}, Invalid("the number of pipeline stages is ", given.pipeline,
+                                                       ", but must be at least 1"));
   if (given.micro_batches < 1 || given.micro_batches > kMostMicroBatches) {
-    return Invalid("the number of micro-batches is ", given.micro_batches, ", but must be from 1 to ",
-                   kMostMicroBatches);
+    return WithCause({Cause::Kind::kMicroBatches},
+                     Invalid("the number of micro-batches is ", given.micro_batches,
+                             ", but must be from 1 to ", kMostMicroBatches));
   }
   if (batch % given.micro_batches != 0) {
-    return Invalid("the number of micro-batches is ", given.micro_batches,
-                   ", but must divide the batch, which is ", batch);
+    return WithCause({Cause::Kind::kMicroBatches},
+                     Invalid("the number of micro-batches is ", given.micro_batches,
+                             ", but must divide the batch, which is ", batch));
   }
   const int64_t together = int64_t{given.tensor} * given.pipeline;
   if (problem.ranks % together == 0) return absl::OkStatus();
   const bool tensor_fits = problem.ranks % given.tensor == 0;
-  return Invalid("the number of ", tensor_fits ? "pipeline stages" : "tensor-parallel ranks", " is ",
-                 tensor_fits ? given.pipeline : given.tensor, ", but tensor times pipeline (", given.tensor,
-                 " x ", given.pipeline, ") must divide the number of ranks, which is ", problem.ranks,
-                 " and not a multiple of ", together);
+  return WithCause(
+      {tensor_fits ? Cause::Kind::kPipeline : Cause::Kind::kTensor},
+      Invalid("the number of ", tensor_fits ? "pipeline stages" : "tensor-parallel ranks", " is ",
+              tensor_fits ? given.pipeline : given.tensor, ", but tensor times pipeline (", given.tensor,
+              " x ", given.pipeline, ") must divide the number of ranks, which is ", problem.ranks,
+              " and not a multiple of ", together));
 }
 
 // Few keys changed, and then by small factors.
@@ -83,7 +88,7 @@ absl::Status WithNearest(const Problem& problem, const Strategy& given, const ab
   layouts.push_back(simplest);
   for (const Strategy& layout : layouts) {
     if (CheckModelAllows(problem, layout).ok())
-      return Invalid(refusal.message(), "; the nearest layout that works is ", ToString(layout));
+      return Reworded(refusal, refusal.message(), "; the nearest layout that works is ", ToString(layout));
   }
   return refusal;
 }

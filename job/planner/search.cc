@@ -186,18 +186,20 @@ absl::Status NothingFits(const Problem& problem, const Ranking& ranking) {
                                 ? "no layout fits"
                                 : absl::StrCat("none of the likeliest layouts fits (", ranking.entries.size(),
                                                " of ", ranking.layouts, " compiled)");
-  return Invalid(tried, "; even ", TooLarge(problem, smallest.strategy, smallest.peak_bytes, smallest.fits),
-                 ", or more ranks, or allow each rank ", smallest.peak_bytes, " bytes");
+  return Reworded(smallest.fits, tried, "; even ",
+                  TooLarge(problem, smallest.strategy, smallest.peak_bytes, smallest.fits),
+                  ", or more ranks, or allow each rank ", smallest.peak_bytes, " bytes");
 }
 
 absl::Status DoesNotFit(const Problem& problem, const Appraisal& given) {
   const std::string refusal =
       "the layout " + TooLarge(problem, given.strategy, given.peak_bytes(), given.largest().fits);
   const absl::StatusOr<Ranking> others = SearchWithin(problem, {}, kAdviceWork);
-  if (!others.ok() || !others->entries.front().fits.ok()) return Invalid(refusal, ", or more ranks");
+  if (!others.ok() || !others->entries.front().fits.ok())
+    return Reworded(given.largest().fits, refusal, ", or more ranks");
   const Entry& best = others->entries.front();
-  return Invalid(refusal, ", or the layout ", ToString(best.strategy), ", which would fit in ",
-                 FormatBytes(best.peak_bytes));
+  return Reworded(given.largest().fits, refusal, ", or the layout ", ToString(best.strategy),
+                  ", which would fit in ", FormatBytes(best.peak_bytes));
 }
 
 }  // namespace sluice

@@ -48,10 +48,12 @@ absl::StatusOr<std::string> ChooseGpu(const Peers& peers, const std::vector<std:
       int neighbours = 0;
       for (int other = 0; other < peers.size(); ++other)
         neighbours += peers.NodeOf(other) == peers.NodeOf(rank) ? 1 : 0;
-      return Invalid("the host of rank ", rank, " has ", neighbours, neighbours == 1 ? " rank" : " ranks",
-                     " but ", gpus.size(), gpus.size() == 1 ? " GPU" : " GPUs", " that it sees, and rank ",
-                     owners[gpus[0]], " has taken the one with UUID ", gpus[0],
-                     "; each rank needs its own, so start fewer ranks, or set the device to cpu");
+      return WithCause(
+          {Cause::Kind::kDevice},
+          Invalid("the host of rank ", rank, " has ", neighbours, neighbours == 1 ? " rank" : " ranks",
+                  " but ", gpus.size(), gpus.size() == 1 ? " GPU" : " GPUs", " that it sees, and rank ",
+                  owners[gpus[0]], " has taken the one with UUID ", gpus[0],
+                  "; each rank needs its own, so start fewer ranks, or set the device to cpu"));
     }
     if (rank == peers.rank()) chosen = *gpu;
   }
@@ -64,9 +66,10 @@ absl::StatusOr<Backend> OpenCuda(const Peers& peers, const absl::StatusOr<std::v
   ASSIGN_OR_RETURN(const CudaPlugin* plugin, LoadCudaPlugin());
   RETURN_IF_ERROR(gpus.status());
   ASSIGN_OR_RETURN(const std::string gpu, ChooseGpu(peers, wishes));
-  ASSIGN_OR_RETURN(std::unique_ptr<Device> device,
-                   plugin->create_device(static_cast<int>(std::ranges::find(*gpus, gpu) - gpus->begin())));
-  return Backend{std::move(device), plugin->create_communicator};
+  absl::StatusOr<std::unique_ptr<Device>> device =
+      plugin->create_device(static_cast<int>(std::ranges::find(*gpus, gpu) - gpus->begin()));
+  RETURN_IF_ERROR(WithCause({Cause::Kind::kDevice}, device.status()));
+  return Backend{*std::move(device), plugin->create_communicator};
 }
 
 // The least of all ranks' values.

@@ -96,8 +96,10 @@ absl::Status Recorder::CheckFrozenMatch() {
   }
   for (const std::string& pattern : frozen_) {
     if (matched_frozen_.contains(pattern)) continue;
-    return Invalid("the freeze pattern \"", pattern, "\" matches no parameter; it must match whole names,",
-                   example, " with * for any text");
+    return WithCause(
+        {Cause::Kind::kFreezePattern, &pattern - frozen_.data()},
+        Invalid("the freeze pattern \"", pattern, "\" matches no parameter; it must match whole names,",
+                example, " with * for any text"));
   }
   return absl::OkStatus();
 }

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/nn/losses.h"
@@ -223,35 +222,30 @@ JobBuilder JobSetup::Builder(bool with_evaluation) const {
   return builder;
 }
 
-// The API knows nothing of keys, so its words tell which is at fault. Errors in the model have their place.
+// The API knows nothing of keys, but says which setting is at fault. Errors in the model have their place.
 absl::Status JobSetup::Locate(const absl::Status& status) const {
+  using enum Cause::Kind;
+  if (!absl::IsInvalidArgument(status)) return status;
+  const Cause cause = CauseOf(status);
   const Batches& batches = train_.batches();
   if (const int64_t last = batches.samples % batches.batch;
-      !batches.drop_last && last != 0 &&
-      absl::StrContains(status.message(), absl::StrCat("BatchNorm input [", last, ","))) {
+      !batches.drop_last && last != 0 && cause == Cause{kLoneValue, last}) {
     return file_->places.Blame("data.drop_last",
                                Invalid("an epoch's last batch has ", last, " of the ", batches.samples,
                                        " samples, which is too few; drop it. ", status.message()));
   }
-  std::vector<std::pair<std::string, std::string>> keys_by_phrase;
-  for (const std::string& pattern : file_->job.model().freeze()) {
-    keys_by_phrase.emplace_back(absl::StrCat("freeze pattern \"", model_.FullPattern(pattern), "\""),
-                                absl::StrCat("model.freeze[", keys_by_phrase.size(), "]"));
-  }
-  keys_by_phrase.insert(keys_by_phrase.end(), {{"not frozen", "model.freeze"},
-                                               {"memory limit", "parallel.memory_limit"},
-                                               {"micro-batches is", "parallel.micro_batches"},
-                                               {"pipeline stages", "parallel.pipeline"},
-                                               {"tensor-parallel", "parallel.tensor"},
-                                               {"smaller model", model_.key()},
-                                               {"smaller batch", "data.batch"},
-                                               {" GPU", "device"}});
-  for (const auto& [phrase, key] : keys_by_phrase) {
-    if (absl::IsInvalidArgument(status) && absl::StrContains(status.message(), phrase)) {
-      return file_->places.Blame(key, status);
-    }
-  }
-  return status;
+  const std::map<Cause::Kind, std::string> keys{
+      {kFreezePattern, absl::StrCat("model.freeze[", cause.number, "]")},
+      {kFreeze, "model.freeze"},
+      {kMemoryLimit, "parallel.memory_limit"},
+      {kMicroBatches, "parallel.micro_batches"},
+      {kPipeline, "parallel.pipeline"},
+      {kTensor, "parallel.tensor"},
+      {kModel, model_.key()},
+      {kBatch, "data.batch"},
+      {kDevice, "device"}};
+  const auto key = keys.find(cause.kind);
+  return key == keys.end() ? status : file_->places.Blame(key->second, status);
 }
 
 absl::StatusOr<Program> JobSetup::Compile(const JobBuilder& builder, const Cluster& cluster) const {

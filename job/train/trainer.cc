@@ -53,7 +53,7 @@ class Trainer {
     if (!status.ok()) {
       run_.cluster.Fail(status);
       program_.reset();
-      return {status.code(), absl::StrCat(status.message(), MentionCheckpoint())};
+      return Reworded(status, status.message(), MentionCheckpoint());
     }
     if (!watch_.diverged()) return absl::OkStatus();
     Say(absl::StrCat("stopping, since ", watch_.symptom(), "; looking for the cause"));

@@ -192,8 +192,10 @@ void AssignStages(Graph& graph, const CompileOptions& options, const VariableHom
   if (stages > 1 && homes.empty() && !graph.nodes.empty()) {
     if (const int layers = CountLayers(graph); stages > layers) {
       graph.origin = {};
-      return graph.Fail(Invalid("the job has ", stages,
-                                " pipeline stages, but each needs a layer, and the model has ", layers));
+      return graph.Fail(
+          WithCause({Cause::Kind::kPipeline},
+                    Invalid("the job has ", stages,
+                            " pipeline stages, but each needs a layer, and the model has ", layers)));
     }
   }
   std::vector<StagePin> pins = TakePins(graph);

@@ -273,8 +273,10 @@ void SearchTensorAxis(Graph& graph, const CompileOptions& options, const Variabl
   const auto whole = [](const Signature& signature) { return IsAllBroadcast(signature.inputs); };
   if (!homes.empty() || !std::ranges::all_of(chosen, whole)) return;
   graph.origin = {};
-  graph.Fail(Invalid("the job has ", options.strategy.tensor,
-                     " tensor-parallel ranks, but no layer of the model has a weight that its op can split"));
+  graph.Fail(WithCause(
+      {Cause::Kind::kTensor},
+      Invalid("the job has ", options.strategy.tensor,
+              " tensor-parallel ranks, but no layer of the model has a weight that its op can split")));
 }
 
 }  // namespace sluice

@@ -108,8 +108,9 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
     for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
   }
   absl::Status nothing_to_train =
-      Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
-              training.frozen.empty() ? "" : " that is not frozen");
+      WithCause({training.frozen.empty() ? Cause::Kind::kOther : Cause::Kind::kFreeze},
+                Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
+                        training.frozen.empty() ? "" : " that is not frozen"));
   if (!varies[loss]) return nothing_to_train;
 
   const size_t forward_nodes = graph.nodes.size();

@@ -23,7 +23,9 @@ absl::Status CheckPayload(const std::string& payload) {
   }
   const absl::Status status = UnpackStatus(payload);
   const absl::Status again = UnpackStatus(PackStatus(status));
-  if (again.code() == status.code() && again.message() == status.message()) return absl::OkStatus();
+  if (again.code() == status.code() && again.message() == status.message() &&
+      CauseOf(again) == CauseOf(status))
+    return absl::OkStatus();
   return Failed("a status changed");
 }
 

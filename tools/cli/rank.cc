@@ -11,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "comm/control/launch_variables.h"
 #include "comm/control/peers.h"
@@ -115,8 +114,7 @@ absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
 bool Tells(const Cluster& cluster, const absl::Status& status) {
   if (StateOf(cluster).local_rank == 0) return true;
   if (cluster.rank() != 1 || absl::IsInvalidArgument(status)) return false;
-  return absl::IsDeadlineExceeded(status) || absl::StrContains(status.message(), "to rank 0") ||
-         absl::StrContains(status.message(), "from rank 0");
+  return absl::IsDeadlineExceeded(status) || CauseOf(status) == Cause{Cause::Kind::kLostRank, 0};
 }
 
 }  // namespace

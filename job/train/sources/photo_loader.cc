@@ -41,7 +41,7 @@ void FillWithMean(const image::Recipe& recipe, Destination to) {
 }
 
 bool IsUnreadable(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) && !IsChangedInUse(status);
+  return absl::IsInvalidArgument(status) && CauseOf(status).kind != Cause::Kind::kChangedInUse;
 }
 
 void WriteEdges(const image::Box& box, int64_t row, const Tensors& rows) {
