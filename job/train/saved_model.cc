@@ -19,6 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMetadataNote = "model metadata ";
+// Of a run that moves its model aside when it is extended, as the first release's did not.
+constexpr char kPreviousModelNote[] = "previous model";
 
 // The file's tensors, without data. One weight may give several, and a model may add some of its own.
 Tensors SavedShapes(const JobModel& model, const Tensors& weight_shapes) {
@@ -52,7 +54,8 @@ bool IsCheckpoint(const std::string& path) {
 
 // Whether the file has the first and last element of each of the checkpoint's weights. It may have given
 // them other names, and cut them into parts.
-absl::StatusOr<bool> HoldsWeightsOf(const std::string& model_path, const std::string& checkpoint_path) {
+absl::StatusOr<bool> HoldsWeightsOf(const std::string& model_path, const std::string& checkpoint_path,
+                                    const checkpoint::Manifest& manifest) {
   ASSIGN_OR_RETURN(const MappedWeights model, MappedWeights::Open(model_path));
   std::set<std::string> ends;
   const auto bytes_at = [](const Tensor& tensor, int64_t index) {
@@ -62,7 +65,6 @@ absl::StatusOr<bool> HoldsWeightsOf(const std::string& model_path, const std::st
   for (const auto& [name, tensor] : model.tensors) {
     if (tensor.size() > 0) ends.insert({bytes_at(tensor, 0), bytes_at(tensor, tensor.size() - 1)});
   }
-  ASSIGN_OR_RETURN(const checkpoint::Manifest manifest, checkpoint::ReadManifest(checkpoint_path));
   for (const bool last : {false, true}) {
     std::map<std::string, checkpoint::Region> corners;
     for (const auto& [name, variable] : manifest.variables) {
@@ -82,11 +84,13 @@ absl::StatusOr<bool> HoldsWeightsOf(const std::string& model_path, const std::st
 
 // A run ends with a checkpoint and then its model, so a model from before that is an earlier end's.
 absl::StatusOr<bool> IsSuperseded(const std::string& model, const std::string& newest) {
+  const absl::StatusOr<checkpoint::Manifest> manifest = checkpoint::ReadManifest(newest);
+  if (!manifest.ok() || manifest->notes.contains(kPreviousModelNote)) return false;
   std::error_code error;
   if (fs::last_write_time(model, error) < fs::last_write_time(checkpoint::ManifestPath(newest), error))
     return true;
   // A copy has times of its own. Whichever of the two is read reports its own damage.
-  if (HoldsWeightsOf(model, newest).value_or(true)) return false;
+  if (HoldsWeightsOf(model, newest, *manifest).value_or(true)) return false;
   return Invalid(model, " does not hold the weights of the run's newest checkpoint, ", newest,
                  "; name the one of the two that you mean");
 }
@@ -138,6 +142,7 @@ absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, bool mus
 }
 
 void AddToNotes(const Metadata& metadata, Notes& notes) {
+  notes[kPreviousModelNote] = "moved";
   for (const auto& [key, value] : metadata) notes[absl::StrCat(kMetadataNote, key)] = value;
 }
 

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "job/checkpoint/manifest.h"
 #include "job/train/save_clock.h"
 #include "test/cli/cli_fixture.h"
 #include "test/comm/child_process.h"
@@ -191,6 +192,10 @@ TEST_F(LostWorkTest, AnExtendedRunsFolderServesItsNewestWeights) {
   EXPECT_TRUE(Mentions(printed, {absl::StrCat("checkpoints/step-", step)}));
   // As the first release left such a folder.
   fs::rename("out/previous_model.safetensors", "out/model.safetensors");
+  const std::string manifest_path = absl::StrCat("out/checkpoints/step-", step, "/manifest.txt");
+  checkpoint::Manifest manifest = checkpoint::ParseManifest(ReadBytes(manifest_path)).value();
+  ASSERT_EQ(manifest.notes.erase("previous model"), 1);
+  WriteBytes(manifest_path, checkpoint::FormatManifest(manifest));
   EXPECT_EQ(Infer("out").first, expected);
   // And as a copy of it may be.
   const fs::file_time_type written = fs::last_write_time("out/model.safetensors");
@@ -203,6 +208,16 @@ TEST_F(LostWorkTest, AnExtendedRunsFolderServesItsNewestWeights) {
   EXPECT_EQ(ReadBytes("tuned/model.safetensors"), ReadBytes("whole/model.safetensors"));
   EXPECT_TRUE(Mentions(Sluice(RunWords("out", 1, {"--overwrite", "model.weights=out/checkpoints"})).output,
                        {"own input"}));
+}
+
+TEST_F(LostWorkTest, AFinishedRunsFolderServesItsModelWhateverBecameOfItsCheckpoints) {
+  Train("out", 1, {"checkpoint.every=1"});
+  const std::string expected = Infer("out/model.safetensors").first;
+  WriteBytes("out/checkpoints/step-3/manifest.txt", "damaged");
+  EXPECT_EQ(Infer("out").first, expected);
+  fs::remove_all("out/checkpoints/step-3");
+  ASSERT_TRUE(fs::exists("out/checkpoints/step-2"));
+  EXPECT_EQ(Infer("out").first, expected);
 }
 
 TEST_F(LostWorkTest, TheJobFileThatWasGivenIsNeverReplaced) {
