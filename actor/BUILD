@@ -27,6 +27,7 @@ engine_library(
     hdrs = PUBLIC,
     implementation_deps = [
         "//core/base",
+        "//core/ops",
         "@env//:glog",
     ],
     deps = [

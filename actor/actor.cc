@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
+#include "core/ops/collectives.h"
 
 namespace sluice {
 namespace {
@@ -26,7 +27,7 @@ std::vector<CutTensor> CutTensorsOf(const Instruction& instruction, std::span<vo
   const auto& wholes = instruction.kind() == Instruction::ALL_GATHER ? spec.outputs : spec.inputs;
   std::vector<CutTensor> tensors;
   for (size_t i = 0; i < wholes.size(); ++i) {
-    const int64_t blocks = spec.attrs.Ints("blocks")[i];
+    const int64_t blocks = spec.attrs.As<ops::CollectiveAttrs>().blocks[i];
     if (blocks > 0) tensors.push_back({inputs[i], outputs[i], blocks, wholes[i].bytes() / blocks});
   }
   return tensors;
@@ -38,10 +39,11 @@ std::vector<Message> MessagesOf(const Instruction& instruction, std::span<void* 
   std::vector<Message> messages;
   messages.reserve(outputs.size() + inputs.size());
   for (size_t i = 0; i < outputs.size(); ++i)
-    messages.push_back(
-        {static_cast<int>(spec.attrs.Ints("from")[i]), outputs[i], spec.outputs[i].bytes(), false});
+    messages.push_back({static_cast<int>(spec.attrs.As<ops::ExchangeAttrs>().from[i]), outputs[i],
+                        spec.outputs[i].bytes(), false});
   for (size_t i = 0; i < inputs.size(); ++i)
-    messages.push_back({static_cast<int>(spec.attrs.Ints("to")[i]), inputs[i], spec.inputs[i].bytes(), true});
+    messages.push_back({static_cast<int>(spec.attrs.As<ops::ExchangeAttrs>().to[i]), inputs[i],
+                        spec.inputs[i].bytes(), true});
   return messages;
 }
 
@@ -79,7 +81,8 @@ absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, K
         instruction.kind() == Instruction::LOAD || instruction.kind() == Instruction::CONSUME;
     if (!on_host && WritesNothing(instruction)) continue;
     Action& action = actor.actions_.emplace_back(Action{.instruction = &instruction});
-    if (IsCollective(instruction)) action.mesh_axis = SpecOf(instruction).attrs.Int("mesh_axis");
+    if (IsCollective(instruction))
+      action.mesh_axis = SpecOf(instruction).attrs.As<ops::RankGroup>().mesh_axis;
     if (instruction.kind() != Instruction::KERNEL) continue;
     const absl::StatusOr<std::shared_ptr<Kernel>> kernel = kernels.Get(SpecOf(instruction));
     RETURN_IF_ERROR(Annotate(instruction.origin(), kernel.status()));

@@ -8,20 +8,21 @@
 #include "actor/lanes.h"
 #include "actor/trace.h"
 #include "core/base/status.h"
+#include "core/ops/collectives.h"
 
 namespace sluice {
 namespace {
 
 absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
   // For each mesh axis: peers, and whether this rank sends to them.
-  std::map<int64_t, std::set<std::pair<int, bool>>> links;
+  std::map<size_t, std::set<std::pair<int, bool>>> links;
   for (const plan::Cycle* cycle : {&plan.once(), &plan.step()}) {
     for (const plan::Actor& actor : cycle->actors()) {
       for (const plan::Instruction& instruction : actor.instructions()) {
         if (instruction.kind() != plan::Instruction::EXCHANGE) continue;
-        const Attrs attrs = SpecOf(instruction).attrs;
-        for (const int64_t peer : attrs.Ints("to")) links[attrs.Int("mesh_axis")].emplace(peer, true);
-        for (const int64_t peer : attrs.Ints("from")) links[attrs.Int("mesh_axis")].emplace(peer, false);
+        const ops::ExchangeAttrs attrs = SpecOf(instruction).attrs.As<ops::ExchangeAttrs>();
+        for (const int64_t peer : attrs.to) links[attrs.group.mesh_axis].emplace(peer, true);
+        for (const int64_t peer : attrs.from) links[attrs.group.mesh_axis].emplace(peer, false);
       }
     }
   }

@@ -35,7 +35,10 @@ struct Compilation {
 struct Pass {
   enum class Level : uint8_t { kGlobal, kTraining, kRank };
 
+  // A plan is right without an optional one, only slower or larger.
+  enum class Need : uint8_t { kRequired, kOptional };
   Level level;
+  Need need;
   std::string_view name;
   void (*run)(Compilation&);
 };
@@ -54,61 +57,66 @@ void MoveHome(Graph& graph, const VariableHomes& homes) {
 }
 
 using enum Pass::Level;
+using enum Pass::Need;
 
 // In their order. Those of the level kTraining are global too, and run only in a step that trains.
 constexpr Pass kPasses[] = {
-    {kGlobal, "simplify", [](Compilation& c) { Simplify(c.graph); }},
-    {kGlobal, "patterns", [](Compilation& c) { RecognizePatterns(c.graph); }},
-    {kGlobal, "precision", [](Compilation& c) { LowerPrecision(c.graph, c.options); }},
-    {kGlobal, "stages", [](Compilation& c) { AssignStages(c.graph, c.options, *c.homes); }},
-    {kGlobal, "tensor_search", [](Compilation& c) { SearchTensorAxis(c.graph, c.options, *c.homes); }},
-    {kGlobal, "zero", [](Compilation& c) { ShardParameters(c.graph, c.strategy(), *c.homes); }},
-    {kTraining, "autodiff",
+    {kGlobal, kRequired, "decompose", [](Compilation& c) { Decompose(c.graph, c.target()); }},
+    {kGlobal, kOptional, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    {kGlobal, kOptional, "patterns", [](Compilation& c) { RecognizePatterns(c.graph); }},
+    {kGlobal, kRequired, "precision", [](Compilation& c) { LowerPrecision(c.graph, c.options); }},
+    {kGlobal, kRequired, "stages", [](Compilation& c) { AssignStages(c.graph, c.options, *c.homes); }},
+    {kGlobal, kRequired, "tensor_search",
+     [](Compilation& c) { SearchTensorAxis(c.graph, c.options, *c.homes); }},
+    {kGlobal, kRequired, "zero", [](Compilation& c) { ShardParameters(c.graph, c.strategy(), *c.homes); }},
+    {kTraining, kRequired, "autodiff",
      [](Compilation& c) {
        LinkGivenGradients(c.graph);
        c.gradients = Autodiff(c.graph, *c.options.training, c.options.precision);
        ShardGradients(c.graph, c.strategy(), c.gradients);
      }},
-    {kTraining, "optimizer",
+    {kTraining, kRequired, "optimizer",
      [](Compilation& c) {
        AddOptimizer(c.graph, *c.options.training, c.options.precision, c.gradients);
        UnmarkOps(c.graph);
      }},
-    {kTraining, "patterns", [](Compilation& c) { RecognizeGradientPatterns(c.graph); }},
-    {kTraining, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    {kTraining, kOptional, "patterns", [](Compilation& c) { RecognizeGradientPatterns(c.graph); }},
+    {kTraining, kOptional, "simplify", [](Compilation& c) { Simplify(c.graph); }},
     // Not optional: a collective whose result nothing reads would never be waited for.
-    {kGlobal, "dead_code",
+    {kGlobal, kRequired, "dead_code",
      [](Compilation& c) {
        MoveHome(c.graph, *c.homes);  // Again, for the optimizer's state.
        RemoveDeadCode(c.graph);
      }},
-    {kGlobal, "mark_updates", [](Compilation& c) { MarkUpdates(c.graph); }},
-    {kGlobal, "fold",
+    {kGlobal, kRequired, "mark_updates", [](Compilation& c) { MarkUpdates(c.graph); }},
+    {kGlobal, kOptional, "fold",
      [](Compilation& c) {
        Fold(c.graph);
        FoldScales(c.graph);
      }},
     // A layer that is applied many times needs only one copy of its scaled weights.
-    {kGlobal, "simplify", [](Compilation& c) { Simplify(c.graph); }},
-    {kGlobal, "transfers", [](Compilation& c) { InsertTransfers(c.graph, c.strategy().pipeline); }},
-    {kGlobal, "recompute",
+    {kGlobal, kOptional, "simplify", [](Compilation& c) { Simplify(c.graph); }},
+    {kGlobal, kRequired, "transfers",
+     [](Compilation& c) { InsertTransfers(c.graph, c.strategy().pipeline); }},
+    {kGlobal, kRequired, "recompute",
      [](Compilation& c) { Recompute(c.graph, c.strategy().recompute && c.options.training); }},
-    {kGlobal, "placement",
+    {kGlobal, kRequired, "placement",
      [](Compilation& c) {
        Place(c.graph, c.strategy().mesh());
        MarkRepeatable(c.graph, c.options);
      }},
-    {kRank, "partition",
+    {kRank, kRequired, "partition",
      [](Compilation& c) {
        c.whole_shapes = Partition(c.graph, c.strategy().mesh(), c.rank, c.options.gradient_traffic);
      }},
-    {kRank, "layout", [](Compilation& c) { AssignLayouts(c.graph, c.target(), *c.layouts, c.whole_shapes); }},
-    {kRank, "fold",
+    {kRank, kRequired, "layout",
+     [](Compilation& c) { AssignLayouts(c.graph, c.target(), *c.layouts, c.whole_shapes); }},
+    {kRank, kOptional, "fold",
      [](Compilation& c) {
        Fold(c.graph);  // Again, for the layout changes of constants.
        PackWeights(c.graph, c.target());
      }},
-    {kRank, "fusion",
+    {kRank, kOptional, "fusion",
      [](Compilation& c) {
        AbsorbEpilogues(c.graph, c.target());
        AbsorbBiasGradients(c.graph, c.target());
@@ -116,16 +124,29 @@ constexpr Pass kPasses[] = {
        AbsorbNeighbours(c.graph, c.target());
        Fuse(c.graph);
      }},
-    {kRank, "prefetch", [](Compilation& c) { Prefetch(c.graph); }},
-    {kRank, "copies", [](Compilation& c) { InsertCopies(c.graph); }},
-    {kRank, "order", [](Compilation& c) { Order(c.graph); }},
-    {kRank, "buckets", [](Compilation& c) { Bucket(c.graph); }},
-    {kRank, "groups", [](Compilation& c) { GroupElementwise(c.graph, c.target()); }},
+    {kRank, kOptional, "prefetch", [](Compilation& c) { Prefetch(c.graph); }},
+    {kRank, kRequired, "copies", [](Compilation& c) { InsertCopies(c.graph); }},
+    {kRank, kOptional, "order", [](Compilation& c) { Order(c.graph); }},
+    {kRank, kOptional, "buckets", [](Compilation& c) { Bucket(c.graph); }},
+    {kRank, kOptional, "groups", [](Compilation& c) { GroupElementwise(c.graph, c.target()); }},
 };
 
-// A plan is right without these, only slower or larger.
-constexpr std::string_view kOptionalPasses[] = {"simplify", "patterns", "fold",   "fusion", "prefetch",
-                                                "order",    "buckets",  "groups", "memory"};
+// It works on the plan, so it is not among the others.
+constexpr std::string_view kMemoryPass = "memory";
+
+absl::Status CheckDisabled(const CompileOptions& options) {
+  std::vector<std::string_view> optional;
+  for (const Pass& pass : kPasses) {
+    if (pass.need == kOptional && std::ranges::count(optional, pass.name) == 0) optional.push_back(pass.name);
+  }
+  optional.push_back(kMemoryPass);
+  for (const std::string& name : options.disabled_passes) {
+    if (std::ranges::count(optional, name) == 0)
+      return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
+                     absl::StrJoin(optional, ", "));
+  }
+  return absl::OkStatus();
+}
 
 absl::Status RunPasses(Compilation& compilation, Pass::Level level) {
   const CompileOptions& options = compilation.options;
@@ -145,11 +166,7 @@ absl::Status RunPasses(Compilation& compilation, Pass::Level level) {
 
 absl::StatusOr<Graph> CompileGlobal(Graph graph, const CompileOptions& options, VariableHomes& homes) {
   RETURN_IF_ERROR(graph.status());
-  for (const std::string& name : options.disabled_passes) {
-    if (std::ranges::count(kOptionalPasses, name) > 0) continue;
-    return Invalid("no pass \"", name, "\" can be disabled; those that can are ",
-                   absl::StrJoin(kOptionalPasses, ", "));
-  }
+  RETURN_IF_ERROR(CheckDisabled(options));
   MoveHome(graph, homes);
   Compilation compilation{.graph = std::move(graph), .options = options, .homes = &homes};
   RETURN_IF_ERROR(RunPasses(compilation, kGlobal));
@@ -164,7 +181,7 @@ absl::StatusOr<Plan> CompileRank(Graph graph, const CompileOptions& options, int
       .graph = std::move(graph), .options = options, .layouts = &variable_layouts, .rank = rank};
   RETURN_IF_ERROR(RunPasses(compilation, kRank));
   Plan plan = MakeTasks(compilation.graph, *options.target, options.strategy.mesh(), rank);
-  PlanMemory(plan, !options.disabled_passes.contains("memory"));
+  PlanMemory(plan, !options.disabled_passes.contains(kMemoryPass));
   if (options.dump) RETURN_IF_ERROR(options.dump("plan", ToString(plan)));
   RETURN_IF_ERROR(CheckPlan(plan));
   return plan;

@@ -20,13 +20,15 @@ engine_library(
 engine_library(
     name = "backend",
     srcs = [
+        "attrs.cc",
         "expr.cc",
-        "kernel_spec.cc",
     ],
     hdrs = [
+        "attrs.h",
         "communicator.h",
         "device.h",
         "expr.h",
+        "fields.h",
         "kernel_spec.h",
         "scalar_ops.h",
         "target.h",
@@ -38,5 +40,6 @@ engine_library(
     deps = [
         ":types",
         "//core:tensor",
+        "@env//:pfr",
     ],
 )

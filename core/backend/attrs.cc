@@ -1,60 +1,32 @@
-#include "core/backend/kernel_spec.h"
+#include "core/backend/attrs.h"
 
-#include <glog/logging.h>
-
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
+#include "glog/logging.h"
 
 namespace sluice {
 
-Attrs::Attrs(std::initializer_list<Map::value_type> values) : values_(values) {}
-
-Attrs& Attrs::Set(const std::string& name, Value value) {
-  values_[name] = std::move(value);
-  return *this;
+void* Attrs::Expect(const std::type_info& type) {
+  void* const found = type_ == nullptr ? nullptr : type_->find(held_, type);
+  CHECK(found != nullptr) << "no " << type.name() << " among the attributes " << ToString(*this);
+  return found;
 }
 
-Attrs Attrs::With(const std::string& name, Value value) const {
-  return Attrs(*this).Set(name, std::move(value));
+const Shape* Attrs::shape() const {
+  return type_ == nullptr ? nullptr : type_->shape(const_cast<std::any&>(held_));
 }
 
-const Attrs::Value& Attrs::Find(std::string_view name) const {
-  const auto found = values_.find(name);
-  CHECK(found != values_.end()) << "no attribute " << name << " in " << ToString(*this);
-  return found->second;
+Attrs Attrs::WithShape(Shape shape) const {
+  Attrs copy = *this;
+  if (this->shape() != nullptr) *type_->shape(copy.held_) = std::move(shape);
+  return copy;
 }
 
-Attrs Attrs::Without(std::initializer_list<std::string> names) const {
-  Attrs rest = *this;
-  for (const std::string& name : names) rest.values_.erase(name);
-  return rest;
+// Not by address, since a plug-in has its own copy of each type.
+bool Attrs::Holds(const AttrsType* type) const {
+  return type == nullptr || type_ == nullptr ? type == type_ : type->id == type_->id;
 }
-
-bool Attrs::Has(std::string_view name) const { return values_.contains(name); }
-int64_t Attrs::Int(std::string_view name) const { return std::get<int64_t>(Find(name)); }
-double Attrs::Float(std::string_view name) const { return std::get<double>(Find(name)); }
-const std::vector<int64_t>& Attrs::Ints(std::string_view name) const {
-  return std::get<std::vector<int64_t>>(Find(name));
-}
-const Expr& Attrs::expr() const { return std::get<Expr>(Find("expr")); }
 
 std::string ToString(const Attrs& attrs) {
-  struct Printer {
-    std::string operator()(int64_t value) const { return absl::StrCat(value); }
-    std::string operator()(double value) const { return absl::StrFormat("%.15g", value); }
-    std::string operator()(const std::vector<int64_t>& value) const { return ToString(value); }
-    std::string operator()(const Expr& value) const { return ToString(value); }
-  };
-  return absl::StrJoin(attrs.all(), " ", [](std::string* out, const auto& attr) {
-    absl::StrAppend(out, attr.first, "=", std::visit(Printer{}, attr.second));
-  });
-}
-
-std::string ToString(const KernelSpec& spec) {
-  const auto type = [](std::string* out, const TensorType& value) { out->append(ToString(value)); };
-  return absl::StrCat(spec.op, "(", absl::StrJoin(spec.inputs, ", ", type), ") -> ",
-                      absl::StrJoin(spec.outputs, ", ", type), " ", ToString(spec.attrs));
+  return attrs.type_ == nullptr ? "" : attrs.type_->print(attrs.held_);
 }
 
 }  // namespace sluice

@@ -51,8 +51,8 @@ class Target {
     // Whether norms, attention and the class sums can do the work of the casts, sums and slices next to
     // them, in the forms that their headers describe.
     bool absorbs_neighbours = false;
-    // Whether a product or attention may round differently from rank to rank and from run to run, unless it
-    // has the attribute "repeatable".
+    // Whether a product or attention may round differently from rank to rank and from run to run, unless its
+    // ops::Rounding is `repeatable`.
     bool results_vary = false;
     // Tensor cores are slow on matrices whose rows are not multiples of so many bytes.
     int64_t row_alignment = 1;
@@ -63,6 +63,8 @@ class Target {
   virtual ~Target() = default;
 
   virtual const Properties& properties() const = 0;
+  // If not, the op's decomposition runs in its place.
+  virtual bool HasKernel(const KernelSpec& spec) const = 0;
   // The scratch memory that the kernel for `spec` gets at each launch.
   virtual int64_t WorkspaceBytes(const KernelSpec& spec) const = 0;
   // If that kernel is faster with its second operand, a constant, in a form of its own: kPack's attributes.

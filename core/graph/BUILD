@@ -8,6 +8,7 @@ engine_library(
     name = "graph",
     srcs = [
         "graph.cc",
+        "op.cc",
         "signatures.cc",
     ],
     hdrs = [

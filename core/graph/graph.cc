@@ -59,7 +59,8 @@ ValueId Graph::AddVariable(const std::string& name, TensorType type, Variable::K
 
 ValueIds Graph::Add(const OpDef& op, const ValueIds& operands, Attrs attrs, size_t output_count) {
   ValueIds failed(output_count, kNoValue);
-  if (attrs.Has("shape")) Fail(CheckShape(attrs.Ints("shape")));
+  CHECK(attrs.Holds(op.attrs)) << op.name << " cannot take " << ToString(attrs);
+  if (const Shape* shape = attrs.shape()) Fail(CheckShape(*shape));
   if (!status_.ok()) return failed;
 
   Node node{&op, operands, {}, std::move(attrs), origin};
@@ -84,7 +85,7 @@ void Graph::Fail(const absl::Status& status) {
 TensorType Graph::type(ValueId value) const { return value == kNoValue ? TensorType{} : values_[value].type; }
 
 KernelSpec Graph::SpecOf(const Node& node) const {
-  KernelSpec spec{.op = std::string(node.op->name), .attrs = node.attrs};
+  KernelSpec spec{.op = node.op, .attrs = node.attrs};
   for (const ValueId input : node.inputs) spec.inputs.push_back(type(input));
   for (const ValueId output : node.outputs) spec.outputs.push_back(type(output));
   return spec;

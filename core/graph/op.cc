@@ -1,70 +1,40 @@
 #include "core/graph/op.h"
 
-#include "core/ops/attention.h"
-#include "core/ops/collectives.h"
-#include "core/ops/cross_entropy.h"
-#include "core/ops/given_gradient.h"
-#include "core/ops/norm.h"
-#include "core/ops/ops.h"
+#include <map>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "glog/logging.h"
 
 namespace sluice {
+namespace {
 
-const std::vector<const OpDef*>& AllOps() {
-  using namespace ops;  // NOLINT(google-build-using-namespace)
-  static const std::vector<const OpDef*> kAll = {&kElementwise,
-                                                 &kElementwiseGroup,
-                                                 &kReduceSum,
-                                                 &kReduceMax,
-                                                 &kReshape,
-                                                 &kTranspose,
-                                                 &kSlice,
-                                                 &kPad,
-                                                 &kConcat,
-                                                 &kGather,
-                                                 &kScatter,
-                                                 &kCumSum,
-                                                 &kIota,
-                                                 &kRandom,
-                                                 &kMatMul,
-                                                 &kGroupedMatMul,
-                                                 &kConv,
-                                                 &kConvGradInput,
-                                                 &kConvGradWeight,
-                                                 &kPack,
-                                                 &kMaxPool,
-                                                 &kMaxPoolGrad,
-                                                 &kUpsample,
-                                                 &kUpsampleGrad,
-                                                 &kGridSample,
-                                                 &kGridSampleGrad,
-                                                 &kBatchMoments,
-                                                 &kBatchNorm,
-                                                 &kBatchNormGradSums,
-                                                 &kBatchNormGradInput,
-                                                 &kAttention,
-                                                 &kAttentionGrad,
-                                                 &kRowNorm,
-                                                 &kRowNormGrad,
-                                                 &kClassSums,
-                                                 &kClassSumsGrad,
-                                                 &kPin,
-                                                 &kOnStage,
-                                                 &kOpInput,
-                                                 &kOpResult,
-                                                 &kReshard,
-                                                 &kTransfer,
-                                                 &kAllReduce,
-                                                 &kAllGather,
-                                                 &kReduceScatter,
-                                                 &kExchange};
-  return kAll;
+std::map<std::string_view, const OpDef*>& OpsByName() {
+  static auto* const ops = new std::map<std::string_view, const OpDef*>;
+  return *ops;
+}
+
+}  // namespace
+
+OpDef::Listing::Listing(const OpDef* op) {
+  CHECK(OpsByName().emplace(op->name, op).second) << "two ops are named " << op->name;
 }
 
 const OpDef* FindOp(std::string_view name) {
-  for (const OpDef* op : AllOps()) {
-    if (op->name == name) return op;
-  }
-  return nullptr;
+  const auto found = OpsByName().find(name);
+  return found == OpsByName().end() ? nullptr : found->second;
+}
+
+std::vector<const OpDef*> AllOps() {
+  const auto ops = std::views::values(OpsByName());
+  return {ops.begin(), ops.end()};
+}
+
+std::string ToString(const KernelSpec& spec) {
+  const auto type = [](std::string* out, const TensorType& value) { out->append(ToString(value)); };
+  return absl::StrCat(spec.op->name, "(", absl::StrJoin(spec.inputs, ", ", type), ") -> ",
+                      absl::StrJoin(spec.outputs, ", ", type), " ", ToString(spec.attrs));
 }
 
 }  // namespace sluice

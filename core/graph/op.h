@@ -60,6 +60,7 @@ enum class Cuts : uint8_t {
 
 struct OpDef {
   std::string_view name;
+  const AttrsType* attrs = nullptr;  // &kAttrsType of its struct.
   OpKind kind = OpKind::kKernel;
   PrecisionClass precision = PrecisionClass::kFull;
 
@@ -75,8 +76,8 @@ struct OpDef {
   std::vector<Signature> (*signatures)(const KernelSpec& spec, const Parts& parts) = nullptr;
   Cuts cuts = Cuts::kAny;
 
-  // Rewrites attributes for a rank that holds these boxes of the inputs and outputs. The attribute
-  // "shape" always is the first output's, and is rewritten without this.
+  // Rewrites attributes for a rank that holds these boxes of the inputs and outputs. Attrs::shape is
+  // rewritten without this.
   void (*localize)(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& outputs) = nullptr;
 
   // Given the layouts that the inputs have, sets those that the kernel reads and writes. Null means
@@ -88,10 +89,22 @@ struct OpDef {
 
   // Null means that memory traffic is the cost.
   double (*flops)(const KernelSpec& spec) = nullptr;
+
+  // Adds other ops that give the node's outputs, and returns those. They run wherever a back end has no
+  // kernel for the case, so an op that has this needs no kernel, and with none no rule but its shapes'.
+  ValueIds (*decomposition)(Graph& graph, const Node& node) = nullptr;
+
+  // Defining an op is what makes FindOp know it.
+  struct Listing {
+    explicit Listing(const OpDef* op);
+  } listing{this};
 };
 
 // Null if there is none of that name.
 const OpDef* FindOp(std::string_view name);
-const std::vector<const OpDef*>& AllOps();
+std::vector<const OpDef*> AllOps();
+
+// Equal for equal specs and for no others, so it serves as a cache key.
+std::string ToString(const KernelSpec& spec);
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <utility>
 #include "core/ops/rules.h"
 
 namespace sluice::ops {
@@ -28,16 +29,16 @@ absl::StatusOr<Types> InferAttention(const KernelSpec& given) {
       k.shape != Shape{q.shape[0], q.shape[1], k.shape[2], q.shape[3]}) {
     return broken("be [batch,heads,queries,size], and twice [batch,heads,keys,size]");
   }
-  if (const double scale = spec.attrs.Float("scale"); !std::isfinite(static_cast<float>(scale)))
+  if (const double scale = spec.attrs.As<AttentionAttrs>().scale; !std::isfinite(static_cast<float>(scale)))
     return Invalid("Attention scale is ", scale, ", but must be a finite f32");
-  if (const double rate = spec.attrs.Float("dropout"); std::isnan(rate) || rate < 0 || rate > 1)
+  if (const double rate = spec.attrs.As<AttentionAttrs>().dropout; std::isnan(rate) || rate < 0 || rate > 1)
     return Invalid("Attention dropout is ", rate, ", but must be from 0 to 1");
   return Types{{q.dtype, q.shape}, {DType::kF32, {q.shape[0], q.shape[1], q.shape[2]}}};
 }
 
 absl::StatusOr<Types> InferAttentionGrad(const KernelSpec& spec) {
   Types grads;
-  for (size_t i = 0; i < (spec.attrs.Has("stacked") ? 1 : 3); ++i)
+  for (size_t i = 0; i < (spec.attrs.As<AttentionAttrs>().stacked ? 1 : 3); ++i)
     grads.push_back({spec.inputs[i].dtype, spec.inputs[i].shape});
   return grads;
 }
@@ -63,8 +64,9 @@ Signatures SplitSamplesOrHeads(const KernelSpec& spec, const Parts& parts) {
 }
 
 void LocalizeAttention(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
-  attrs.Set("first_sample", attrs.Int("first_sample") + inputs[0].starts[0]);
-  attrs.Set("first_head", attrs.Int("first_head") + inputs[0].starts[1]);
+  AttentionAttrs& own = attrs.As<AttentionAttrs>();
+  own.first_sample += inputs[0].starts[0];
+  own.first_head += inputs[0].starts[1];
 }
 
 // Output i is laid out as input i.
@@ -90,13 +92,14 @@ double AttentionFlops(const KernelSpec& given) {
   const auto keys = static_cast<double>(spec.inputs[1].shape[2]);
   const double side = std::min(queries, keys);
   const double pairs =
-      spec.attrs.Int("causal") != 0 ? queries * side - side * (side - 1) / 2 : queries * keys;
+      spec.attrs.As<AttentionAttrs>().causal ? queries * side - side * (side - 1) / 2 : queries * keys;
   return 2 * kProducts * pairs * static_cast<double>(q[0] * q[1] * q[3]);
 }
 
 }  // namespace
 
 const OpDef kAttention{.name = "attention",
+                       .attrs = &kAttrsType<AttentionAttrs>,
                        .precision = PrecisionClass::kLow,
                        .infer = InferAttention,
                        .gradient = AttentionGradient,
@@ -106,6 +109,7 @@ const OpDef kAttention{.name = "attention",
                        .layouts = AttentionLayouts,
                        .flops = AttentionFlops<2>};
 const OpDef kAttentionGrad{.name = "attention_grad",
+                           .attrs = &kAttrsType<AttentionAttrs>,
                            .infer = InferAttentionGrad,
                            .signatures = SplitSamplesOrHeads,
                            .cuts = Cuts::kContiguous,
@@ -114,13 +118,12 @@ const OpDef kAttentionGrad{.name = "attention_grad",
                            .flops = AttentionFlops<5>};
 
 KernelSpec Unstacked(KernelSpec spec) {
-  if (!spec.attrs.Has("stacked")) return spec;
-  spec.attrs = spec.attrs.Without({"stacked"});
+  if (!std::exchange(spec.attrs.As<AttentionAttrs>().stacked, false)) return spec;
   const Shape& stack = spec.inputs[0].shape;
   const TensorType part{spec.inputs[0].dtype, {stack[0], stack[3], stack[1], stack[4]}, JoinedHeads()};
   spec.inputs[0] = part;
   spec.inputs.insert(spec.inputs.begin(), 2, part);
-  if (spec.op == kAttentionGrad.name) spec.outputs.assign(3, part);
+  if (spec.op == &kAttentionGrad) spec.outputs.assign(3, part);
   return spec;
 }
 
@@ -130,13 +133,11 @@ ValueId Attention(Graph& graph, ValueId q, ValueId k, ValueId v, const Attention
   ValueIds operands{q, k, v};
   if (drops && options.step != kNoValue) operands.push_back(options.step);
   return graph.Add(kAttention, operands,
-                   {{"scale", options.scale},
-                    {"causal", int64_t{options.causal}},
-                    {"dropout", options.dropout},
-                    {"key", static_cast<int64_t>(drops ? options.key : 0)},
-                    {"first_sample", 0},
-                    {"first_head", 0},
-                    {"all_heads", shape.size() > 1 ? shape[1] : 0}},
+                   AttentionAttrs{.scale = options.scale,
+                                  .causal = options.causal,
+                                  .dropout = options.dropout,
+                                  .key = drops ? options.key : 0,
+                                  .all_heads = shape.size() > 1 ? shape[1] : 0},
                    2)[0];
 }
 

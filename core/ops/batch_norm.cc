@@ -23,24 +23,24 @@ struct Operands {
 Operands OperandsOf(const KernelSpec& spec) {
   using enum Holds;
   Operands operands;
-  if (spec.op == kBatchMoments.name) {
+  if (spec.op == &kBatchMoments) {
     operands = {{kSamples}, {kGroupSums}};
-  } else if (spec.op == kBatchNorm.name) {
+  } else if (spec.op == &kBatchNorm) {
     operands = {{kSamples, kGroupTotals, kChannels, kChannels}, {kSamples, kGroupShares, kGroupShares}};
-  } else if (spec.op == kBatchNormGradSums.name) {
+  } else if (spec.op == &kBatchNormGradSums) {
     operands = {{kSamples, kSamples, kGroupTotals}, {kGroupSums, kChannelSums, kChannelSums}};
   } else {
     operands = {{kSamples, kSamples, kGroupTotals, kChannels, kGroupTotals}, {kSamples}};
   }
   // The optional operands are all like x, or else a gradient's gamma and beta.
-  const bool remakes_relu = spec.op != kBatchNorm.name && spec.attrs.Has("relu");
+  const bool remakes_relu = spec.op != &kBatchNorm && spec.attrs.As<BatchNormAttrs>().relu;
   operands.inputs.resize(spec.inputs.size(), remakes_relu ? kChannels : kSamples);
   operands.outputs.resize(spec.outputs.size(), kSamples);
   return operands;
 }
 
 Shape GroupShape(const KernelSpec& spec) {
-  return {std::ssize(spec.attrs.Ints("rows")), 2, spec.inputs[0].shape[1]};
+  return {std::ssize(spec.attrs.As<BatchNormAttrs>().rows), 2, spec.inputs[0].shape[1]};
 }
 
 absl::StatusOr<Types> InferMoments(const KernelSpec& spec) {
@@ -65,7 +65,8 @@ absl::StatusOr<Types> InferNorm(const KernelSpec& spec) {
 absl::StatusOr<Types> InferGradSums(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   Types outputs{{DType::kF32, GroupShape(spec)}, {DType::kF32, {x[1]}}, {DType::kF32, {x[1]}}};
-  if (spec.inputs.size() > 3 && !spec.attrs.Has("relu")) outputs.push_back({spec.inputs[0].dtype, x});
+  if (spec.inputs.size() > 3 && !spec.attrs.As<BatchNormAttrs>().relu)
+    outputs.push_back({spec.inputs[0].dtype, x});
   return outputs;
 }
 
@@ -79,13 +80,12 @@ ValueIds BatchNormGradient(Graph& graph, const GradientRequest& request) {
   ValueIds grads(node.inputs.size(), kNoValue);
   ValueId dz = request.output_grads[0];
   if (dz == kNoValue) return grads;
-  if (node.attrs.Int("relu") != 0) dz = Map(graph, ScalarOp::kReluGrad, {dz, node.outputs[0]});
+  const BatchNormAttrs& forward = node.attrs.As<BatchNormAttrs>();
+  if (forward.relu) dz = Map(graph, ScalarOp::kReluGrad, {dz, node.outputs[0]});
 
   const ValueId x = node.inputs[0];
   const ValueId moments = node.inputs[1];
-  const Attrs attrs{{"rows", node.attrs.Ints("rows")},
-                    {"counts", node.attrs.Ints("counts")},
-                    {"eps", node.attrs.Float("eps")}};
+  const BatchNormAttrs attrs{forward.rows, forward.counts, forward.eps};
   const ValueIds sums = graph.Add(kBatchNormGradSums, {dz, x, moments}, attrs, 3);
   if (request.wanted[0])
     grads[0] = graph.Add(kBatchNormGradInput, {dz, x, moments, node.inputs[2], sums[0]}, attrs);
@@ -118,7 +118,7 @@ Signature SplitChannels(const Operands& operands) {
 
 // Samples may be split too. Then either the ranks share one group, or each holds some whole.
 Signatures BatchNormShardings(const KernelSpec& spec, const Parts& parts) {
-  const Shape& rows = spec.attrs.Ints("rows");
+  const Shape& rows = spec.attrs.As<BatchNormAttrs>().rows;
   const int64_t samples = spec.inputs[0].shape[0];
   const bool shared = rows == NestedShares(samples, {parts.begin(), parts.end() - 1});
   const Operands operands = OperandsOf(spec);
@@ -153,11 +153,12 @@ Signatures BatchNormShardings(const KernelSpec& spec, const Parts& parts) {
 }
 
 void KeepGroups(Attrs& attrs, const Box& x, const Box& moments) {
-  for (const char* name : {"rows", "counts"}) {
-    const auto first = attrs.Ints(name).begin() + moments.starts[0];
-    attrs.Set(name, Shape(first, first + moments.shape[0]));
+  BatchNormAttrs& own = attrs.As<BatchNormAttrs>();
+  for (Shape* list : {&own.rows, &own.counts}) {
+    const auto first = list->begin() + moments.starts[0];
+    *list = Shape(first, first + moments.shape[0]);
   }
-  if (moments.shape[0] == 1) attrs.Set("rows", Shape{x.shape[0]});
+  if (moments.shape[0] == 1) own.rows = {x.shape[0]};
 }
 
 void LocalizeMoments(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& outputs) {
@@ -193,6 +194,7 @@ std::vector<InPlace> Over(const KernelSpec& spec, size_t output, std::initialize
 }  // namespace
 
 const OpDef kBatchMoments{.name = "batch_moments",
+                          .attrs = &kAttrsType<BatchNormAttrs>,
                           .precision = PrecisionClass::kAny,
                           .infer = InferMoments,
                           .signatures = BatchNormShardings,
@@ -200,6 +202,7 @@ const OpDef kBatchMoments{.name = "batch_moments",
                           .localize = LocalizeMoments,
                           .layouts = BatchNormLayouts};
 const OpDef kBatchNorm{.name = "batch_norm",
+                       .attrs = &kAttrsType<BatchNormAttrs>,
                        .precision = PrecisionClass::kAny,
                        .infer = InferNorm,
                        .gradient = BatchNormGradient,
@@ -209,6 +212,7 @@ const OpDef kBatchNorm{.name = "batch_norm",
                        .layouts = BatchNormLayouts,
                        .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); }};
 const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
+                               .attrs = &kAttrsType<BatchNormAttrs>,
                                .infer = InferGradSums,
                                .signatures = BatchNormShardings,
                                .cuts = Cuts::kNone,
@@ -216,6 +220,7 @@ const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                .layouts = BatchNormLayouts,
                                .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); }};
 const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
+                                .attrs = &kAttrsType<BatchNormAttrs>,
                                 .infer = InferGradInput,
                                 .signatures = BatchNormShardings,
                                 .cuts = Cuts::kNone,
@@ -227,8 +232,7 @@ BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, 
                           const Parts& groups) {
   const Shape shape = graph.shape(x);
   const Shape counts = NestedShares(shape.empty() ? 0 : shape[0], groups);
-  const Attrs attrs{{"rows", counts}, {"counts", counts}};
-  const ValueId moments = graph.Add(kBatchMoments, {x}, attrs);
+  const ValueId moments = graph.Add(kBatchMoments, {x}, BatchNormAttrs{counts, counts});
   if (moments == kNoValue) return {kNoValue, kNoValue, kNoValue};
 
   // A group of one value has no variance to contribute.
@@ -247,7 +251,8 @@ BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, 
   }
   const ValueIds outputs = graph.Add(
       kBatchNorm, {x, moments, gamma, beta},
-      attrs.With("eps", eps).With("relu", 0).With("total", shape[0]).With("variance_total", variance_total),
+      BatchNormAttrs{
+          .rows = counts, .counts = counts, .eps = eps, .total = shape[0], .variance_total = variance_total},
       3);
   return {outputs[0], outputs[1], outputs[2]};
 }

@@ -10,6 +10,7 @@
 #include "core/backend/expr.h"
 #include "core/graph/graph.h"
 #include "core/initializer.h"
+#include "core/ops/ops.h"
 #include "core/sampling_options.h"
 
 namespace sluice::ops {
@@ -67,7 +68,6 @@ ValueId Concat(Graph& graph, const ValueIds& parts, int64_t axis);
 
 // These three take any element type that expressions have, and integer indices of any width.
 ValueId Gather(Graph& graph, ValueId x, ValueId indices, int64_t axis);
-enum class Combine : uint8_t { kAssign, kAdd, kMul, kMax, kMin };
 ValueId Scatter(Graph& graph, ValueId x, ValueId indices, ValueId updates, int64_t axis, Combine combine);
 // An exclusive sum leaves each element out of its own.
 ValueId CumSum(Graph& graph, ValueId x, int64_t axis, bool exclusive = false, bool reverse = false);

@@ -6,15 +6,15 @@ namespace {
 
 // What the weight was, if it is packed.
 TensorType WeightOf(const KernelSpec& spec) {
-  return spec.attrs.Has("weight_shape") ? TensorType{DType::kF32, spec.attrs.Ints("weight_shape")}
-                                        : spec.inputs[1];
+  const std::optional<Shape>& packed = spec.attrs.As<Packing>().weight_shape;
+  return packed ? TensorType{DType::kF32, *packed} : spec.inputs[1];
 }
 
 Types Result(const KernelSpec& spec, const Shape& shape) {
-  return {{spec.attrs.Has("f32_result") ? DType::kF32 : spec.inputs[0].dtype, shape}};
+  return {{spec.attrs.As<Rounding>().f32_result ? DType::kF32 : spec.inputs[0].dtype, shape}};
 }
 
-absl::StatusOr<Types> InferConvGrad(const KernelSpec& spec) { return Result(spec, spec.attrs.Ints("shape")); }
+absl::StatusOr<Types> InferConvGrad(const KernelSpec& spec) { return Result(spec, *spec.attrs.shape()); }
 
 absl::StatusOr<Types> InferConv(const KernelSpec& spec) {
   const TensorType weight = WeightOf(spec);
@@ -22,7 +22,8 @@ absl::StatusOr<Types> InferConv(const KernelSpec& spec) {
   RETURN_IF_ERROR(CheckFloats("Conv2d weight", weight, 4));
   const Shape& x = spec.inputs[0].shape;
   const Shape& w = weight.shape;
-  const int64_t groups = spec.attrs.Int("groups");
+  const ConvAttrs& attrs = spec.attrs.As<ConvAttrs>();
+  const int64_t groups = attrs.groups;
   if (groups < 1 || w[0] % groups != 0 || x[1] % groups != 0) {
     return Invalid("Conv2d has ", groups, " groups, which must divide its ", x[1], " input and ", w[0],
                    " output channels");
@@ -31,14 +32,14 @@ absl::StatusOr<Types> InferConv(const KernelSpec& spec) {
     return Invalid("Conv2d input ", ToString(x), " has ", x[1], " channels, weight ", ToString(w),
                    " expects ", w[1] * groups);
   }
-  const Shape& dilations = spec.attrs.Ints("dilations");
+  const Shape& dilations = attrs.dilations;
   Shape window(2);
   for (size_t i = 0; i < 2; ++i) {
     if (dilations[i] < 1 || dilations[i] > 1 << 14)
       return Invalid("Conv2d dilation ", ToString(dilations), " must be from 1 to 16384");
     window[i] = (w[2 + i] - 1) * dilations[i] + 1;
   }
-  ASSIGN_OR_RETURN(const Shape size, SlideWindow("Conv2d", x, window, spec.attrs));
+  ASSIGN_OR_RETURN(const Shape size, SlideWindow("Conv2d", x, window, {attrs.strides, attrs.pads}));
   return Result(spec, {x[0], w[0], size[0], size[1]});
 }
 
@@ -48,32 +49,29 @@ ValueIds ConvGradient(Graph& graph, const GradientRequest& request) {
   const ValueId w = node.inputs[1];
   const ValueId dy = request.output_grads[0];
   ValueIds grads(2, kNoValue);
-  if (request.wanted[0])
-    grads[0] = graph.Add(kConvGradInput, {dy, w}, node.attrs.With("shape", graph.shape(x)));
-  if (request.wanted[1])
-    grads[1] = graph.Add(kConvGradWeight, {x, dy}, node.attrs.With("shape", graph.shape(w)));
+  if (request.wanted[0]) grads[0] = graph.Add(kConvGradInput, {dy, w}, node.attrs.WithShape(graph.shape(x)));
+  if (request.wanted[1]) grads[1] = graph.Add(kConvGradWeight, {x, dy}, node.attrs.WithShape(graph.shape(w)));
   return grads;
 }
 
 // A transposed convolution is linear in both operands, and its adjoint is the convolution.
 ValueIds TransposedGradient(Graph& graph, const GradientRequest& request) {
-  const Attrs& attrs = request.node.attrs;
+  const ConvAttrs& attrs = request.node.attrs.As<ConvAttrs>();
   const ValueId x = request.node.inputs[0];
   const ValueId w = request.node.inputs[1];
   const ValueId dy = request.output_grads[0];
   ValueIds grads(2, kNoValue);
-  if (request.wanted[0]) {
-    grads[0] = Conv(graph, dy, w, {attrs.Ints("strides"), attrs.Ints("pads")}, attrs.Ints("dilations"),
-                    attrs.Int("groups"));
-  }
-  if (request.wanted[1]) grads[1] = graph.Add(kConvGradWeight, {dy, x}, attrs.With("shape", graph.shape(w)));
+  if (request.wanted[0])
+    grads[0] = Conv(graph, dy, w, {attrs.strides, attrs.pads}, attrs.dilations, attrs.groups);
+  if (request.wanted[1])
+    grads[1] = graph.Add(kConvGradWeight, {dy, x}, request.node.attrs.WithShape(graph.shape(w)));
   return grads;
 }
 
 // Channels can be split in a plain product of one group.
 bool MaySplitChannels(const KernelSpec& spec) {
-  return spec.attrs.Int("groups") == 1 && spec.inputs.size() == 2 && !spec.attrs.Has("weight_shape") &&
-         !spec.attrs.Has("relu");
+  const ConvAttrs& attrs = spec.attrs.As<ConvAttrs>();
+  return attrs.groups == 1 && spec.inputs.size() == 2 && !attrs.packing.weight_shape && !attrs.epilogue.relu;
 }
 
 // kKept is the weight's axis of the channels that the result has; it sums over the other.
@@ -98,7 +96,7 @@ Signatures WeightGradientShardings(const KernelSpec& spec, const Parts& /*parts*
 
 void ReadsWeight(KernelSpec& spec, const Target& target) {
   UseChannelsLast(spec, target);
-  if (!spec.attrs.Has("weight_shape")) spec.inputs[1].layout = target.properties().conv_weight_layout;
+  if (!spec.attrs.As<Packing>().weight_shape) spec.inputs[1].layout = target.properties().conv_weight_layout;
 }
 
 void WritesWeight(KernelSpec& spec, const Target& target) {
@@ -113,6 +111,7 @@ double ConvFlops(const TensorType& y, const TensorType& w) {
 }  // namespace
 
 const OpDef kConv{.name = "conv",
+                  .attrs = &kAttrsType<ConvAttrs>,
                   .precision = PrecisionClass::kLow,
                   .infer = InferConv,
                   .gradient = ConvGradient,
@@ -122,6 +121,7 @@ const OpDef kConv{.name = "conv",
                   .flops = [](const KernelSpec& spec) { return ConvFlops(spec.outputs[0], WeightOf(spec)); }};
 const OpDef kConvGradInput{
     .name = "conv_grad_input",
+    .attrs = &kAttrsType<ConvAttrs>,
     .precision = PrecisionClass::kLow,
     .infer = InferConvGrad,
     .gradient = TransposedGradient,
@@ -131,6 +131,7 @@ const OpDef kConvGradInput{
     .flops = [](const KernelSpec& spec) { return ConvFlops(spec.inputs[0], WeightOf(spec)); }};
 const OpDef kConvGradWeight{
     .name = "conv_grad_weight",
+    .attrs = &kAttrsType<ConvAttrs>,
     .precision = PrecisionClass::kLow,
     .infer = InferConvGrad,
     .signatures = WeightGradientShardings,
@@ -142,9 +143,7 @@ ValueId Conv(Graph& graph, ValueId x, ValueId weight, const Window& window, cons
   // Only a rank's share of one may be.
   if (graph.type(weight).size() == 0)
     graph.Fail(Invalid("Conv2d weight ", ToString(graph.shape(weight)), " must not be empty"));
-  return graph.Add(
-      kConv, {x, weight},
-      {{"strides", window.strides}, {"pads", window.pads}, {"dilations", dilations}, {"groups", groups}});
+  return graph.Add(kConv, {x, weight}, ConvAttrs{window.strides, window.pads, dilations, groups});
 }
 
 }  // namespace sluice::ops

@@ -145,11 +145,7 @@ ValueId Transposed2d(Graph& graph, ValueId x, ValueId weight, const Axis& h, con
     before.push_back(pad - axis.before);
     after.push_back(far_pad - axis.after);
   }
-  const Attrs attrs{{"strides", Shape{h.stride, w.stride}},
-                    {"pads", pads},
-                    {"dilations", Shape{h.dilation, w.dilation}},
-                    {"groups", groups},
-                    {"shape", shape}};
+  const ConvAttrs attrs{{h.stride, w.stride}, pads, {h.dilation, w.dilation}, groups, shape};
   return Reframe(graph, graph.Add(kConvGradInput, {x, weight}, attrs), before, after);
 }
 

@@ -16,7 +16,7 @@ constexpr size_t kLabels = 1;
 absl::StatusOr<Types> InferCrossEntropy(const KernelSpec& spec) {
   RETURN_IF_ERROR(CheckFloatType("the tensor of logits", spec.inputs[0]));
   Shape shape = spec.inputs[kLabels].shape;
-  shape.push_back(spec.attrs.Int("parts"));
+  shape.push_back(spec.attrs.As<ClassSumsAttrs>().parts);
   const TensorType floats{DType::kF32, shape};
   return Types{floats, floats, floats, {DType::kI64, shape}};
 }
@@ -45,14 +45,17 @@ Signatures CrossEntropyShardings(const KernelSpec& spec, const Parts& parts) {
   }
   signatures.back().inputs[kLabels] = kBroadcast;
   // With no more classes than parts, the sums are no smaller than the logits.
-  if (parts.back() != spec.attrs.Int("parts") || logits[last] <= parts.back()) signatures.pop_back();
+  if (parts.back() != spec.attrs.As<ClassSumsAttrs>().parts || logits[last] <= parts.back())
+    signatures.pop_back();
   return signatures;
 }
 
 void KeepParts(Attrs& attrs, const Box& logits, const Box& sums) {
   const Range first = ShareOf(logits.whole.back(), sums.whole.back(), sums.starts.back());
   CHECK(first.begin == logits.starts.back() && sums.shape.back() > 0) << "the classes are cut within a part";
-  attrs.Set("start", attrs.Int("start") + first.begin).Set("parts", sums.shape.back());
+  ClassSumsAttrs& own = attrs.As<ClassSumsAttrs>();
+  own.start += first.begin;
+  own.parts = sums.shape.back();
 }
 void Localize(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& outputs) {
   KeepParts(attrs, inputs[0], outputs[0]);
@@ -69,7 +72,7 @@ struct ClassSums {
 };
 
 ClassSums SumsOf(Graph& graph, ValueId logits, ValueId labels, int parts) {
-  const ValueIds sums = graph.Add(kClassSums, {logits, labels}, {{"parts", parts}, {"start", 0}}, 4);
+  const ValueIds sums = graph.Add(kClassSums, {logits, labels}, ClassSumsAttrs{.parts = parts}, 4);
   return {sums[0], sums[1], sums[2], sums[3]};
 }
 
@@ -97,12 +100,14 @@ ClassSums Joined(Graph& graph, const ClassSums& parts) {
 }  // namespace
 
 const OpDef kClassSums{.name = "class_sums",
+                       .attrs = &kAttrsType<ClassSumsAttrs>,
                        .precision = PrecisionClass::kAny,
                        .infer = InferCrossEntropy,
                        .gradient = CrossEntropyGradient,
                        .signatures = CrossEntropyShardings,
                        .localize = Localize};
 const OpDef kClassSumsGrad{.name = "class_sums_grad",
+                           .attrs = &kAttrsType<ClassSumsAttrs>,
                            .precision = PrecisionClass::kAny,
                            .infer = InferCrossEntropyGrad,
                            .signatures = CrossEntropyShardings,

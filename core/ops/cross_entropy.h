@@ -1,16 +1,22 @@
 // Cross-entropy over classes that ranks may share among them.
 //
-// Both ops cut the last axis of the logits, [...,V], into G "parts" by ShareOf. A rank may hold just one of
-// them; the logits here are those of the classes from "start" on. The logits and their gradient are f32, f16
+// Both ops cut the last axis of the logits, [...,V], into G `parts` by ShareOf. A rank may hold just one of
+// them; the logits here are those of the classes from `start` on. The logits and their gradient are f32, f16
 // or bf16, and are computed in f32. Labels are i64 [...], and may have any value. All else is [...,G].
 //
-// If the Target `absorbs_neighbours`, the last "padding" elements of each row may be no classes. Their
+// If the Target `absorbs_neighbours`, the last `padding` elements of each row may be no classes. Their
 // gradient is 0.
 #pragma once
 
 #include "core/graph/graph.h"
 
 namespace sluice::ops {
+
+struct ClassSumsAttrs {
+  int64_t parts = 1;
+  int64_t start = 0;
+  int64_t padding = 0;
+};
 
 // (logits, labels) -> (top, log_sum, picked, i64 best), for each part of each row:
 // - top is the greatest logit, and best the first class that has it. A NaN counts as the greatest.

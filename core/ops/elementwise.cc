@@ -8,8 +8,7 @@ namespace sluice::ops {
 namespace {
 
 absl::StatusOr<Types> InferElementwise(const KernelSpec& spec) {
-  const Shape& shape = spec.attrs.Ints("shape");
-  const Expr& expr = spec.attrs.expr();
+  const auto& [expr, shape] = spec.attrs.As<ElementwiseAttrs>();
   std::vector<DType> dtypes;
   for (const TensorType& input : spec.inputs) {
     if (!BroadcastsTo(input.shape, shape)) {
@@ -136,10 +135,10 @@ ValueIds ElementwiseGradient(Graph& graph, const GradientRequest& request) {
         output_grads.push_back(grad == kNoValue ? std::nullopt : std::optional(*next++));
       }
       const auto outputs = all.end() - std::ssize(node.outputs);
-      return Scalars{Differentiate(builder, node.attrs.expr(), {all.begin() + given, outputs},
+      return Scalars{Differentiate(builder, node.attrs.As<Expr>(), {all.begin() + given, outputs},
                                    {outputs, all.end()}, output_grads, static_cast<int>(input))};
     };
-    const ValueId whole = MapMany(graph, operands, formula, node.attrs.Ints("shape"))[0];
+    const ValueId whole = MapMany(graph, operands, formula, *node.attrs.shape())[0];
     grads[input] = SumTo(graph, whole, graph.shape(node.inputs[input]));
   }
   return grads;
@@ -180,7 +179,8 @@ Signatures ElementwiseShardings(const KernelSpec& spec, const Parts& /*parts*/) 
       // Broadcasting a partial sum would only make its all-reduce larger.
       if (inputs[i].partial() && spec.inputs[i].size() != output.size()) return;
     }
-    if (IsLinear(spec.attrs.expr(), inputs)) signatures.push_back({inputs, {spec.outputs.size(), kPartial}});
+    if (IsLinear(spec.attrs.As<Expr>(), inputs))
+      signatures.push_back({inputs, {spec.outputs.size(), kPartial}});
   };
   for (size_t i = 0; i < spec.inputs.size(); ++i) {
     std::vector<Placement> inputs(spec.inputs.size(), kBroadcast);
@@ -224,6 +224,7 @@ Shape BroadcastShape(const Graph& graph, const ValueIds& inputs) {
 }  // namespace
 
 const OpDef kElementwise{.name = "elementwise",
+                         .attrs = &kAttrsType<ElementwiseAttrs>,
                          .precision = PrecisionClass::kAny,
                          .infer = InferElementwise,
                          .gradient = ElementwiseGradient,
@@ -257,7 +258,7 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
                  const std::optional<Shape>& shape) {
   const Traced traced = Trace(graph, inputs, formula);
   return graph.Add(kElementwise, traced.inputs,
-                   {{"expr", traced.expr}, {"shape", shape ? *shape : BroadcastShape(graph, inputs)}},
+                   ElementwiseAttrs{traced.expr, shape ? *shape : BroadcastShape(graph, inputs)},
                    traced.expr.results.size());
 }
 
@@ -304,7 +305,7 @@ std::optional<ScalarOp> SoleScalarOp(const Graph& graph, const Node& node) {
   for (const ValueId input : node.inputs) {
     if (graph.info(input).type != graph.info(node.outputs[0]).type) return std::nullopt;
   }
-  const Expr& expr = node.attrs.expr();
+  const Expr& expr = node.attrs.As<Expr>();
   const Instr& result = expr.code[expr.results[0]];
   if (result.op == ScalarOp::kInput) return result.op;
   if (ArityOf(result.op) != std::ssize(node.inputs)) return std::nullopt;

@@ -12,11 +12,9 @@ const TensorType& LeaderOf(std::span<const TensorType> inputs) {
 }
 
 absl::StatusOr<Types> InferElementwiseGroup(const KernelSpec& spec) {
-  const int64_t members = spec.attrs.Int("members");
+  const auto& [expr, members, summed] = spec.attrs.As<GroupAttrs>();
   if (members < 1 || spec.inputs.empty() || spec.inputs.size() % members != 0)
     return Invalid("a group cannot share ", spec.inputs.size(), " inputs among ", members, " members");
-  const Expr& expr = spec.attrs.expr();
-  const bool summed = spec.attrs.Int("summed") != 0;
   const size_t each = spec.inputs.size() / members;
   Types outputs;
   for (size_t first = 0; first < spec.inputs.size(); first += each) {
@@ -39,9 +37,10 @@ absl::StatusOr<Types> InferElementwiseGroup(const KernelSpec& spec) {
 }
 
 std::vector<InPlace> WithinMembers(const KernelSpec& spec) {
-  if (spec.attrs.Int("summed") != 0) return {};
-  const size_t results = spec.attrs.expr().results.size();
-  const size_t each = spec.inputs.size() / spec.attrs.Int("members");
+  const auto& [expr, members, summed] = spec.attrs.As<GroupAttrs>();
+  if (summed) return {};
+  const size_t results = expr.results.size();
+  const size_t each = spec.inputs.size() / members;
   std::vector<InPlace> pairs;
   for (size_t output = 0; output < spec.outputs.size(); ++output) {
     const size_t first = output / results * each;
@@ -55,7 +54,9 @@ std::vector<InPlace> WithinMembers(const KernelSpec& spec) {
 }  // namespace
 
 // It is made after placement and layouts, so it needs no rules for them.
-const OpDef kElementwiseGroup{
-    .name = "elementwise_group", .infer = InferElementwiseGroup, .in_place = WithinMembers};
+const OpDef kElementwiseGroup{.name = "elementwise_group",
+                              .attrs = &kAttrsType<GroupAttrs>,
+                              .infer = InferElementwiseGroup,
+                              .in_place = WithinMembers};
 
 }  // namespace sluice::ops

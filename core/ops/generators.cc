@@ -5,8 +5,7 @@ namespace sluice::ops {
 namespace {
 
 absl::StatusOr<Types> InferIota(const KernelSpec& spec) {
-  const Shape& shape = spec.attrs.Ints("shape");
-  const int64_t axis = spec.attrs.Int("axis");
+  const auto& [shape, axis, start] = spec.attrs.As<IotaAttrs>();
   if (axis < 0 || axis >= std::ssize(shape)) return Invalid(ToString(shape), " has no axis ", axis);
   return Types{{DType::kI64, shape}};
 }
@@ -19,39 +18,37 @@ Signatures SplitAnyAxis(const KernelSpec& spec, const Parts& /*parts*/) {
 }
 
 void LocalizeIota(Attrs& attrs, const std::vector<Box>& /*inputs*/, const std::vector<Box>& outputs) {
-  attrs.Set("start", attrs.Int("start") + outputs[0].starts[attrs.Int("axis")]);
+  IotaAttrs& own = attrs.As<IotaAttrs>();
+  own.start += outputs[0].starts[own.axis];
 }
 
 void LocalizeRandom(Attrs& attrs, const std::vector<Box>& /*inputs*/, const std::vector<Box>& outputs) {
-  Shape starts = attrs.Ints("starts");
+  Shape& starts = attrs.As<RandomAttrs>().starts;
   for (size_t dim = 0; dim < starts.size(); ++dim) starts[dim] += outputs[0].starts[dim];
-  attrs.Set("starts", starts);
 }
 
 }  // namespace
 
 const OpDef kIota{.name = "iota",
+                  .attrs = &kAttrsType<IotaAttrs>,
                   .infer = InferIota,
                   .signatures = SplitAnyAxis,
                   .cuts = Cuts::kContiguous,
                   .localize = LocalizeIota};
 const OpDef kRandom{.name = "random",
+                    .attrs = &kAttrsType<RandomAttrs>,
                     .infer = InferFromShapeAttr,
                     .signatures = SplitAnyAxis,
                     .cuts = Cuts::kContiguous,
                     .localize = LocalizeRandom};
 
 ValueId Iota(Graph& graph, const Shape& shape, int64_t axis) {
-  return graph.Add(kIota, {}, {{"shape", shape}, {"axis", axis}, {"start", 0}});
+  return graph.Add(kIota, {}, IotaAttrs{shape, axis});
 }
 
 ValueId Random(Graph& graph, const Shape& shape, uint64_t key, bool normal, ValueId step) {
   return graph.Add(kRandom, step == kNoValue ? ValueIds() : ValueIds{step},
-                   {{"shape", shape},
-                    {"whole_shape", shape},
-                    {"starts", Shape(shape.size(), 0)},
-                    {"key", static_cast<int64_t>(key)},
-                    {"normal", int64_t{normal}}});
+                   RandomAttrs{shape, shape, Shape(shape.size(), 0), key, normal});
 }
 
 ValueId Initialize(Graph& graph, const TensorType& type, const Initializer& initializer, uint64_t seed,

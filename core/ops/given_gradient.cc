@@ -20,7 +20,7 @@ ValueIds PassOn(Graph& /*graph*/, const GradientRequest& request) { return reque
 // Mixed precision may have narrowed the operands since the gradient was recorded, hence the conversions.
 ValueIds Replay(Graph& graph, const GradientRequest& request) {
   const ValueIds& operands = request.node.inputs;
-  const GivenGradient& given = graph.given_gradients[request.node.attrs.Int("op")];
+  const GivenGradient& given = graph.given_gradients[request.node.attrs.As<MarkAttrs>().op];
   std::map<ValueId, ValueId> copies;
   for (size_t i = 0; i < given.arguments.size(); ++i) {
     const ValueId actual = i == 0 ? request.output_grads[0] : operands[i - 1];
@@ -49,12 +49,14 @@ ValueIds Replay(Graph& graph, const GradientRequest& request) {
 }  // namespace
 
 const OpDef kOpInput{.name = "op_input",
+                     .attrs = &kAttrsType<MarkAttrs>,
                      .kind = OpKind::kReshard,
                      .precision = PrecisionClass::kAny,
                      .infer = LikeFirst,
                      .gradient = PassOn,
                      .signatures = AsPin};
 const OpDef kOpResult{.name = "op_result",
+                      .attrs = &kAttrsType<MarkAttrs>,
                       .kind = OpKind::kReshard,
                       .precision = PrecisionClass::kAny,
                       .infer = LikeFirst,

@@ -12,14 +12,14 @@ using Mode = GridSampleOptions::Mode;
 constexpr int64_t kMaxSampledSide = int64_t{1} << 24;
 constexpr int64_t kMaxPixels = int64_t{1} << 30;
 
-absl::Status CheckOptions(const Attrs& attrs, const TensorType& x) {
-  const int64_t mode = attrs.Int("mode");
-  const int64_t padding = attrs.Int("padding");
+absl::Status CheckOptions(const GridSampleOptions& options, const TensorType& x) {
+  const auto mode = static_cast<int64_t>(options.mode);
+  const auto padding = static_cast<int64_t>(options.padding);
   if (mode > static_cast<int64_t>(Mode::kBicubic) ||
       padding > static_cast<int64_t>(GridSampleOptions::Padding::kReflection)) {
     return Invalid("GridSample has mode ", mode, " and padding ", padding, ", which must be enumerators");
   }
-  if (static_cast<Mode>(mode) == Mode::kBicubic && x.rank() == 5)
+  if (options.mode == Mode::kBicubic && x.rank() == 5)
     return Invalid("GridSample input ", ToString(x.shape), " has 5 axes, but bicubic sampling needs 4");
   return absl::OkStatus();
 }
@@ -47,7 +47,7 @@ absl::StatusOr<Types> InferGridSample(const KernelSpec& spec) {
     }
     pixels *= x.shape[axis];
   }
-  RETURN_IF_ERROR(CheckOptions(spec.attrs, x));
+  RETURN_IF_ERROR(CheckOptions(spec.attrs.As<GridSampleOptions>(), x));
   Shape shape{x.shape[0], x.shape[1]};
   shape.insert(shape.end(), grid.begin() + 1, grid.end() - 1);
   if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()) > 0x1p48)
@@ -59,8 +59,8 @@ absl::StatusOr<Types> InferGridSample(const KernelSpec& spec) {
 template <typename T>
 std::vector<T> ForGradients(const Attrs& attrs, const T& of_input, const T& of_grid) {
   std::vector<T> chosen;
-  if (attrs.Int("input_grad") != 0) chosen.push_back(of_input);
-  if (attrs.Int("grid_grad") != 0) chosen.push_back(of_grid);
+  if (attrs.As<GridSampleAttrs>().input_grad) chosen.push_back(of_input);
+  if (attrs.As<GridSampleAttrs>().grid_grad) chosen.push_back(of_grid);
   return chosen;
 }
 
@@ -74,13 +74,13 @@ ValueIds GridSampleGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   const ValueId grid = node.inputs[1];
   const bool of_input = request.wanted[0];
-  const bool of_grid = request.wanted[1] && static_cast<Mode>(node.attrs.Int("mode")) != Mode::kNearest;
+  const GridSampleOptions options = node.attrs.As<GridSampleOptions>();
+  const bool of_grid = request.wanted[1] && options.mode != Mode::kNearest;
   ValueIds grads(2, kNoValue);
   if (of_input || of_grid) {
     const ValueIds results =
         graph.Add(kGridSampleGrad, {request.output_grads[0], node.inputs[0], grid},
-                  node.attrs.With("input_grad", int64_t{of_input}).With("grid_grad", int64_t{of_grid}),
-                  of_input && of_grid ? 2 : 1);
+                  GridSampleAttrs{options, of_input, of_grid}, of_input && of_grid ? 2 : 1);
     if (of_input) grads[0] = results.front();
     if (of_grid) grads[1] = results.back();
   }
@@ -147,20 +147,19 @@ absl::Status CheckAffine(const TensorType& theta, const Shape& size) {
 }  // namespace
 
 const OpDef kGridSample{.name = "grid_sample",
+                        .attrs = &kAttrsType<GridSampleAttrs>,
                         .infer = InferGridSample,
                         .gradient = GridSampleGradient,
                         .signatures = GridSampleShardings,
                         .layouts = GridSampleLayouts};
 const OpDef kGridSampleGrad{.name = "grid_sample_grad",
+                            .attrs = &kAttrsType<GridSampleAttrs>,
                             .infer = InferGridSampleGrad,
                             .signatures = GradShardings,
                             .layouts = GradLayouts};
 
 ValueId GridSample(Graph& graph, ValueId x, ValueId grid, const GridSampleOptions& options) {
-  return graph.Add(kGridSample, {x, grid},
-                   {{"mode", static_cast<int64_t>(options.mode)},
-                    {"padding", static_cast<int64_t>(options.padding)},
-                    {"align_corners", int64_t{options.align_corners}}});
+  return graph.Add(kGridSample, {x, grid}, GridSampleAttrs{options});
 }
 
 // The grid is a sum of one small term for each axis, so only the last addition, and two reductions of its

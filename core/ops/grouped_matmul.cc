@@ -10,8 +10,8 @@ constexpr int64_t kMaxMembers = 4096;
 
 // That of the matmul that gives a member's result without its bias, were it f32.
 KernelSpec MemberSpec(const KernelSpec& group, int64_t member) {
-  const int64_t members = group.attrs.Int("members");
-  KernelSpec spec{.attrs = group.attrs};
+  const int64_t members = group.attrs.As<GroupedMatMulAttrs>().members;
+  KernelSpec spec{&kMatMul, MatMulAttrs{group.attrs.As<Transposes>()}};
   for (const int64_t input : {member, members + member})
     spec.inputs.push_back({DType::kF32, group.inputs[input].shape});
   if (!group.outputs.empty()) spec.outputs = {group.outputs[member]};
@@ -19,7 +19,7 @@ KernelSpec MemberSpec(const KernelSpec& group, int64_t member) {
 }
 
 absl::StatusOr<TensorType> InferMember(const KernelSpec& spec, int64_t member) {
-  const int64_t members = spec.attrs.Int("members");
+  const int64_t members = spec.attrs.As<GroupedMatMulAttrs>().members;
   const DType dtype = spec.inputs[0].dtype;
   for (int64_t input = member; input < std::ssize(spec.inputs); input += members) {
     const TensorType& type = spec.inputs[input];
@@ -32,7 +32,7 @@ absl::StatusOr<TensorType> InferMember(const KernelSpec& spec, int64_t member) {
   }
   ASSIGN_OR_RETURN(const Types product, kMatMul.infer(MemberSpec(spec, member)));
   const Shape& result = product[0].shape;
-  if (spec.attrs.Int("bias") != 0) {
+  if (spec.attrs.As<GroupedMatMulAttrs>().bias) {
     const Shape& bias = spec.inputs[2 * members + member].shape;
     if (bias != Shape{result[1]}) {
       return Invalid("bias ", ToString(bias), " must be [", result[1], "], to suit the product ",
@@ -44,7 +44,7 @@ absl::StatusOr<TensorType> InferMember(const KernelSpec& spec, int64_t member) {
 
 absl::StatusOr<Types> InferGroupedMatMul(const KernelSpec& spec) {
   Types results;
-  for (int64_t member = 0; member < spec.attrs.Int("members"); ++member) {
+  for (int64_t member = 0; member < spec.attrs.As<GroupedMatMulAttrs>().members; ++member) {
     absl::StatusOr<TensorType> result = InferMember(spec, member);
     if (!result.ok()) return Annotate(absl::StrCat("GroupedMatMul member ", member), result.status());
     results.push_back(*std::move(result));
@@ -100,8 +100,7 @@ ValueIds GroupedMatMulGradient(Graph& graph, const GradientRequest& request) {
     of_bias.Add(bias, row->second, dy);
   }
 
-  const bool transpose_a = request.node.attrs.Int("transpose_a") != 0;
-  const bool transpose_b = request.node.attrs.Int("transpose_b") != 0;
+  const auto [transpose_a, transpose_b] = request.node.attrs.As<Transposes>();
   ValueIds grads(inputs.size(), kNoValue);
   if (transpose_a) {
     of_a.Swapped().Multiply(graph, transpose_b, true, grads);
@@ -124,7 +123,7 @@ ValueIds GroupedMatMulGradient(Graph& graph, const GradientRequest& request) {
 Signatures GroupedMatMulShardings(const KernelSpec& spec, const Parts& parts) {
   const size_t members = spec.outputs.size();
   KernelSpec first = MemberSpec(spec, 0);
-  if (spec.attrs.Int("bias") != 0) first.inputs.push_back(spec.inputs[2 * members]);
+  if (spec.attrs.As<GroupedMatMulAttrs>().bias) first.inputs.push_back(spec.inputs[2 * members]);
   Signatures signatures = kMatMul.signatures(first, parts);
   for (Signature& signature : signatures) {
     for (std::vector<Placement>* placements : {&signature.inputs, &signature.outputs}) {
@@ -145,6 +144,7 @@ double GroupedMatMulFlops(const KernelSpec& spec) {
 }  // namespace
 
 const OpDef kGroupedMatMul{.name = "grouped_matmul",
+                           .attrs = &kAttrsType<GroupedMatMulAttrs>,
                            .infer = InferGroupedMatMul,
                            .gradient = GroupedMatMulGradient,
                            .signatures = GroupedMatMulShardings,
@@ -163,11 +163,7 @@ ValueIds GroupedMatMul(Graph& graph, const ValueIds& a, const ValueIds& b, const
   operands.insert(operands.end(), b.begin(), b.end());
   operands.insert(operands.end(), bias.begin(), bias.end());
   return graph.Add(kGroupedMatMul, operands,
-                   {{"members", std::ssize(a)},
-                    {"bias", int64_t{!bias.empty()}},
-                    {"transpose_a", int64_t{transpose_a}},
-                    {"transpose_b", int64_t{transpose_b}}},
-                   a.size());
+                   GroupedMatMulAttrs{std::ssize(a), !bias.empty(), {transpose_a, transpose_b}}, a.size());
 }
 
 }  // namespace sluice::ops

@@ -30,13 +30,13 @@ Layout GatheredLayout(const TensorType& x, int64_t axis, const TensorType& indic
 absl::Status CheckSummable(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
   if (x.dtype == DType::kF32 || x.dtype == DType::kI64) return absl::OkStatus();
-  return Invalid(spec.op, " input is ", ToString(x), ", but must be f32 or i64");
+  return Invalid(spec.op->name, " input is ", ToString(x), ", but must be f32 or i64");
 }
 
 absl::Status CheckAxis(const KernelSpec& spec) {
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   if (axis >= 0 && axis < spec.inputs[0].rank()) return absl::OkStatus();
-  return Invalid(spec.op, " input ", ToString(spec.inputs[0].shape), " has no axis ", axis);
+  return Invalid(spec.op->name, " input ", ToString(spec.inputs[0].shape), " has no axis ", axis);
 }
 
 ValueId Widen(Graph& graph, ValueId x) {
@@ -51,10 +51,11 @@ ValueId WidenIndices(Graph& graph, ValueId indices) {
 
 // A rank that holds only some of the indexed axis needs to know which.
 void KeepPlaces(Attrs& attrs, const Box& indexed) {
-  const int64_t axis = attrs.Int("axis");
+  GatherAttrs& own = attrs.As<GatherAttrs>();
+  const int64_t axis = own.along.axis;
   if (indexed.shape[axis] == indexed.whole[axis]) return;
-  if (!attrs.Has("places")) attrs.Set("places", indexed.whole[axis]).Set("start", 0);
-  attrs.Set("start", attrs.Int("start") + indexed.starts[axis]);
+  if (!own.places) own.places = indexed.whole[axis];
+  own.start += indexed.starts[axis];
 }
 
 // ---- Gather
@@ -64,20 +65,20 @@ absl::StatusOr<Types> InferGather(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
   const TensorType& indices = spec.inputs[1];
   if (indices.dtype != DType::kI64)
-    return Invalid(spec.op, " indices are ", ToString(indices), ", but must be integers");
-  return Types{{x.dtype, Spliced(x.shape, spec.attrs.Int("axis"), indices.shape)}};
+    return Invalid(spec.op->name, " indices are ", ToString(indices), ", but must be integers");
+  return Types{{x.dtype, Spliced(x.shape, spec.attrs.As<Along>().axis, indices.shape)}};
 }
 
 ValueIds GatherGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   const TensorType x = graph.type(node.inputs[0]);
-  const Attrs attrs = node.attrs.With("combine", static_cast<int64_t>(Combine::kAdd)).With("shape", x.shape);
+  const ScatterAttrs attrs{node.attrs.As<GatherAttrs>(), Combine::kAdd, x.shape};
   const ValueId dx = graph.Add(kScatter, {node.inputs[1], Widen(graph, request.output_grads[0])}, attrs);
   return {Convert(graph, dx, x.dtype), kNoValue};
 }
 
 Signatures GatherShardings(const KernelSpec& spec, const Parts& /*parts*/) {
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   const TensorType& indices = spec.inputs[1];
   Signatures signatures{{{kPartial, kBroadcast}, {kPartial}}};
   for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
@@ -97,22 +98,22 @@ void LocalizeGather(Attrs& attrs, const std::vector<Box>& inputs, const std::vec
 
 void GatherLayouts(KernelSpec& spec, const Target& /*target*/) {
   spec.inputs[1].layout = Layout();
-  spec.outputs[0].layout = GatheredLayout(spec.inputs[0], spec.attrs.Int("axis"), spec.inputs[1]);
+  spec.outputs[0].layout = GatheredLayout(spec.inputs[0], spec.attrs.As<Along>().axis, spec.inputs[1]);
 }
 
 // ---- Scatter. As gather's gradient it has no x, and adds into zeros of "shape".
 
 bool HasBase(const KernelSpec& spec) { return spec.inputs.size() == 3; }
-Combine CombineOf(const Attrs& attrs) { return static_cast<Combine>(attrs.Int("combine")); }
+Combine CombineOf(const Attrs& attrs) { return attrs.As<ScatterAttrs>().combine; }
 
 absl::StatusOr<Types> InferScatter(const KernelSpec& spec) {
   const TensorType& updates = spec.inputs.back();
-  if (!HasBase(spec)) return Types{{updates.dtype, spec.attrs.Ints("shape")}};
+  if (!HasBase(spec)) return Types{{updates.dtype, *spec.attrs.shape()}};
   ASSIGN_OR_RETURN(const Types slices, InferGather(spec));
   const TensorType& x = spec.inputs[0];
   if (updates.dtype != x.dtype || updates.shape != slices[0].shape) {
     return Invalid("scatter updates are ", ToString(updates), ", but indices ",
-                   ToString(spec.inputs[1].shape), " along axis ", spec.attrs.Int("axis"), " of ",
+                   ToString(spec.inputs[1].shape), " along axis ", spec.attrs.As<Along>().axis, " of ",
                    ToString(x), " need ", ToString(slices[0]));
   }
   RETURN_IF_ERROR(CheckSummable(spec));
@@ -129,7 +130,7 @@ class ScatterGradients {
         updates_(node.inputs.back()),
         y_(node.outputs[0]),
         dy_(dy),
-        axis_(node.attrs.Int("axis")) {}
+        axis_(node.attrs.As<Along>().axis) {}
 
   std::pair<ValueId, ValueId> For(Combine combine) {
     if (combine == Combine::kAdd) return {dy_, Take(dy_)};
@@ -196,7 +197,7 @@ ValueIds ScatterGradient(Graph& graph, const GradientRequest& request) {
 }
 
 Signatures ScatterShardings(const KernelSpec& spec, const Parts& /*parts*/) {
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   const TensorType& indices = spec.inputs.end()[-2];
   Signatures signatures;
   const auto offer = [&](Placement whole, Placement of_indices, Placement of_updates) {
@@ -229,7 +230,7 @@ Layout ScatteredLayout(const TensorType& updates, int64_t axis, const TensorType
 }
 
 void ScatterLayouts(KernelSpec& spec, const Target& /*target*/) {
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   TensorType& indices = spec.inputs.end()[-2];
   TensorType& updates = spec.inputs.back();
   TensorType& y = spec.outputs[0];
@@ -255,14 +256,14 @@ absl::StatusOr<Types> InferCumSum(const KernelSpec& spec) {
 }
 
 ValueIds CumSumGradient(Graph& graph, const GradientRequest& request) {
-  const Attrs& attrs = request.node.attrs;
-  return {CumSum(graph, request.output_grads[0], attrs.Int("axis"), false, attrs.Int("reverse") == 0)};
+  const auto [along, reverse] = request.node.attrs.As<CumSumAttrs>();
+  return {CumSum(graph, request.output_grads[0], along.axis, false, !reverse)};
 }
 
 Signatures CumSumShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
   for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
-    if (dim != spec.attrs.Int("axis"))
+    if (dim != spec.attrs.As<Along>().axis)
       signatures.push_back({{Placement::Split(dim)}, {Placement::Split(dim)}});
   }
   return signatures;
@@ -271,6 +272,7 @@ Signatures CumSumShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 }  // namespace
 
 const OpDef kGather{.name = "gather",
+                    .attrs = &kAttrsType<GatherAttrs>,
                     .precision = PrecisionClass::kAny,
                     .infer = InferGather,
                     .gradient = GatherGradient,
@@ -279,6 +281,7 @@ const OpDef kGather{.name = "gather",
                     .localize = LocalizeGather,
                     .layouts = GatherLayouts};
 const OpDef kScatter{.name = "scatter",
+                     .attrs = &kAttrsType<ScatterAttrs>,
                      .infer = InferScatter,
                      .gradient = ScatterGradient,
                      .signatures = ScatterShardings,
@@ -287,13 +290,14 @@ const OpDef kScatter{.name = "scatter",
                      .layouts = ScatterLayouts,
                      .in_place = OverBase};
 const OpDef kCumSum{.name = "cumsum",
+                    .attrs = &kAttrsType<CumSumAttrs>,
                     .infer = InferCumSum,
                     .gradient = CumSumGradient,
                     .signatures = CumSumShardings,
                     .layouts = KeepLayout};
 
 ValueId Gather(Graph& graph, ValueId x, ValueId indices, int64_t axis) {
-  return graph.Add(kGather, {x, WidenIndices(graph, indices)}, {{"axis", axis}});
+  return graph.Add(kGather, {x, WidenIndices(graph, indices)}, GatherAttrs{{axis}});
 }
 
 ValueId Scatter(Graph& graph, ValueId x, ValueId indices, ValueId updates, int64_t axis, Combine combine) {
@@ -303,13 +307,13 @@ ValueId Scatter(Graph& graph, ValueId x, ValueId indices, ValueId updates, int64
     x = Widen(graph, x);
     updates = Widen(graph, updates);
   }
-  const Attrs attrs{{"axis", axis}, {"combine", static_cast<int64_t>(combine)}};
+  const ScatterAttrs attrs{{{axis}}, combine};
   return Convert(graph, graph.Add(kScatter, {x, WidenIndices(graph, indices), updates}, attrs), dtype);
 }
 
 ValueId CumSum(Graph& graph, ValueId x, int64_t axis, bool exclusive, bool reverse) {
   const TensorType type = graph.type(x);
-  ValueId sums = graph.Add(kCumSum, {Widen(graph, x)}, {{"axis", axis}, {"reverse", int64_t{reverse}}});
+  ValueId sums = graph.Add(kCumSum, {Widen(graph, x)}, CumSumAttrs{{axis}, reverse});
   if (sums == kNoValue) return sums;
   if (exclusive && type.size() > 0) {
     // Moved along by one. Subtracting x instead would lose digits, and make NaN of an infinity.

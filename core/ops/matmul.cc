@@ -7,19 +7,19 @@
 namespace sluice::ops {
 namespace {
 
-bool IsPacked(const Attrs& attrs) { return attrs.Has("weight_shape"); }
-bool HasEpilogue(const Attrs& attrs, size_t inputs) {
-  return inputs > 2 || (attrs.Has("relu") && attrs.Int("relu") != 0);
-}
+bool IsPacked(const Attrs& attrs) { return attrs.As<Packing>().weight_shape.has_value(); }
+bool HasEpilogue(const Attrs& attrs, size_t inputs) { return inputs > 2 || (attrs.As<Epilogue>().relu); }
 
 // Where a product's sizes are among its operands' axes.
 struct ProductAxes {
   explicit ProductAxes(const KernelSpec& spec)
-      : batch(spec.inputs[0].rank() - 2),
-        rows_of_a(batch + spec.attrs.Int("transpose_a")),
-        inner_of_a(batch + 1 - spec.attrs.Int("transpose_a")),
-        inner_of_b(batch + spec.attrs.Int("transpose_b")),
-        columns_of_b(batch + 1 - spec.attrs.Int("transpose_b")) {}
+      : ProductAxes(spec.inputs[0].rank() - 2, spec.attrs.As<Transposes>()) {}
+  ProductAxes(int64_t leading, Transposes transposes)
+      : batch(leading),
+        rows_of_a(batch + (transposes.a ? 1 : 0)),
+        inner_of_a(batch + (transposes.a ? 0 : 1)),
+        inner_of_b(batch + (transposes.b ? 1 : 0)),
+        columns_of_b(batch + (transposes.b ? 0 : 1)) {}
 
   int64_t batch;  // The number of leading axes.
   int64_t rows_of_a, inner_of_a, inner_of_b, columns_of_b;
@@ -39,7 +39,8 @@ absl::Status CheckEpilogue(const KernelSpec& spec, const Shape& result) {
 
 absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
-  const DType result_dtype = spec.attrs.Has("f32_result") ? DType::kF32 : dtype;
+  const MatMulAttrs& attrs = spec.attrs.As<MatMulAttrs>();
+  const DType result_dtype = attrs.rounding.f32_result ? DType::kF32 : dtype;
   for (size_t i = 0; i < spec.inputs.size(); ++i) {
     const TensorType& input = spec.inputs[i];
     RETURN_IF_ERROR(CheckFloatType("MatMul operand", input));
@@ -49,7 +50,7 @@ absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
     }
   }
   const Shape& a = spec.inputs[0].shape;
-  const Shape& b = IsPacked(spec.attrs) ? spec.attrs.Ints("weight_shape") : spec.inputs[1].shape;
+  const Shape b = attrs.packing.weight_shape.value_or(spec.inputs[1].shape);
   if (a.size() < 2 || a.size() != b.size() || !std::equal(a.begin(), a.end() - 2, b.begin())) {
     return Invalid("MatMul operands ", ToString(a), " and ", ToString(b),
                    " must have 2 axes each, after any that they share");
@@ -62,11 +63,11 @@ absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
   Shape result(a.begin(), a.end() - 2);
   result.insert(result.end(), {a[axes.rows_of_a], b[axes.columns_of_b]});
   RETURN_IF_ERROR(CheckEpilogue(spec, result));
-  Types outputs(spec.attrs.Has("keeps_sum") ? 2 : 1, {result_dtype, result});
-  if (spec.attrs.Has("sums")) {
+  Types outputs(attrs.epilogue.keeps_sum ? 2 : 1, {result_dtype, result});
+  if (attrs.epilogue.sums) {
     if (axes.batch > 0 || axes.inner_of_a != 0 || axes.inner_of_b != 0)
       return Failed("MatMul can sum an operand only if the inner axis is the first of both");
-    outputs.push_back({result_dtype, {result[spec.attrs.Int("sums")]}});
+    outputs.push_back({result_dtype, {result[*attrs.epilogue.sums]}});
   }
   return outputs;
 }
@@ -77,8 +78,7 @@ ValueIds MatMulGradient(Graph& graph, const GradientRequest& request) {
   const ValueId a = request.node.inputs[0];
   const ValueId b = request.node.inputs[1];
   const ValueId dy = request.output_grads[0];
-  const bool transpose_a = request.node.attrs.Int("transpose_a") != 0;
-  const bool transpose_b = request.node.attrs.Int("transpose_b") != 0;
+  const auto [transpose_a, transpose_b] = request.node.attrs.As<Transposes>();
   ValueIds grads(2, kNoValue);
   if (request.wanted[0]) {
     grads[0] =
@@ -148,6 +148,7 @@ std::optional<Shape> CommonBatch(const Shape& a, const Shape& b) {
 }  // namespace
 
 const OpDef kMatMul{.name = "matmul",
+                    .attrs = &kAttrsType<MatMulAttrs>,
                     .precision = PrecisionClass::kLow,
                     .infer = InferMatMul,
                     .gradient = MatMulGradient,
@@ -157,8 +158,7 @@ const OpDef kMatMul{.name = "matmul",
                     .flops = MatMulFlops};
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transpose_b) {
-  return graph.Add(kMatMul, {a, b},
-                   {{"transpose_a", int64_t{transpose_a}}, {"transpose_b", int64_t{transpose_b}}});
+  return graph.Add(kMatMul, {a, b}, MatMulAttrs{{transpose_a, transpose_b}});
 }
 
 ValueId MatMulRows(Graph& graph, ValueId a, ValueId b, bool transpose_b) {

@@ -10,7 +10,7 @@ namespace {
 
 absl::StatusOr<Types> InferReshape(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
-  const Shape& shape = spec.attrs.Ints("shape");
+  const Shape& shape = *spec.attrs.shape();
   if (ElementCount(shape) != x.size()) {
     return Invalid("Reshape input ", ToString(x.shape), " has ", x.size(), " elements, but ", ToString(shape),
                    " has ", ElementCount(shape));
@@ -91,7 +91,7 @@ std::vector<int64_t> Inverse(const std::vector<int64_t>& order) {
 
 absl::StatusOr<Types> InferTranspose(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
-  const Shape& order = spec.attrs.Ints("order");
+  const Shape& order = spec.attrs.As<TransposeAttrs>().order;
   if (!std::ranges::is_permutation(order, Layout().Order(x.shape.size()))) {
     return Invalid("Transpose order ", ToString(order), " must name each axis of ", ToString(x.shape),
                    " once");
@@ -102,12 +102,12 @@ absl::StatusOr<Types> InferTranspose(const KernelSpec& spec) {
 }
 
 ValueIds TransposeGradient(Graph& graph, const GradientRequest& request) {
-  return {Transpose(graph, request.output_grads[0], Inverse(request.node.attrs.Ints("order")))};
+  return {Transpose(graph, request.output_grads[0], Inverse(request.node.attrs.As<TransposeAttrs>().order))};
 }
 
 Signatures TransposeShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures{{{kPartial}, {kPartial}}};
-  const Shape& order = spec.attrs.Ints("order");
+  const Shape& order = spec.attrs.As<TransposeAttrs>().order;
   for (int64_t dim = 0; dim < std::ssize(order); ++dim) {
     signatures.push_back({{Placement::Split(order[dim])}, {Placement::Split(dim)}});
   }
@@ -116,37 +116,38 @@ Signatures TransposeShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 
 // Nothing moves: the output's layout says where the elements already are.
 void TransposeLayouts(KernelSpec& spec, const Target& /*target*/) {
-  const std::vector<int64_t> renamed = Inverse(spec.attrs.Ints("order"));
+  const std::vector<int64_t> renamed = Inverse(spec.attrs.As<TransposeAttrs>().order);
   std::vector<int64_t> order = spec.inputs[0].layout.Order(renamed.size());
   for (int64_t& axis : order) axis = renamed[axis];
   spec.outputs[0].layout = Layout(order);
 }
 
 absl::StatusOr<Types> InferBox(const KernelSpec& spec, const Shape& inner, const Shape& outer) {
-  const Shape& starts = spec.attrs.Ints("starts");
+  const Shape& starts = spec.attrs.As<BoxAttrs>().starts;
   bool inside = inner.size() == outer.size() && starts.size() == outer.size();
   for (size_t i = 0; inside && i < outer.size(); ++i)
     inside = starts[i] >= 0 && starts[i] <= outer[i] - inner[i];
   if (!inside) {
-    return Invalid(spec.op, ": the box ", ToString(inner), " at ", ToString(starts), " is not within ",
+    return Invalid(spec.op->name, ": the box ", ToString(inner), " at ", ToString(starts), " is not within ",
                    ToString(outer));
   }
-  return Types{{spec.inputs[0].dtype, spec.attrs.Ints("shape")}};
+  return Types{{spec.inputs[0].dtype, *spec.attrs.shape()}};
 }
 
 absl::StatusOr<Types> InferSlice(const KernelSpec& spec) {
-  return InferBox(spec, spec.attrs.Ints("shape"), spec.inputs[0].shape);
+  return InferBox(spec, *spec.attrs.shape(), spec.inputs[0].shape);
 }
 
 absl::StatusOr<Types> InferPad(const KernelSpec& spec) {
-  return InferBox(spec, spec.inputs[0].shape, spec.attrs.Ints("shape"));
+  return InferBox(spec, spec.inputs[0].shape, *spec.attrs.shape());
 }
 
 // Slice and pad are each other's gradient.
 ValueIds BoxGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   const auto opposite = node.op == &kSlice ? Pad : Slice;
-  return {opposite(graph, request.output_grads[0], node.attrs.Ints("starts"), graph.shape(node.inputs[0]))};
+  return {opposite(graph, request.output_grads[0], node.attrs.As<BoxAttrs>().starts,
+                   graph.shape(node.inputs[0]))};
 }
 
 // A split of each piece of `size` along the axis.
@@ -160,7 +161,8 @@ Signatures BoxShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   const TensorType& x = spec.inputs[0];
   const TensorType& y = spec.outputs[0];
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
-    const int64_t piece = std::gcd(std::gcd(x.shape[dim], y.shape[dim]), spec.attrs.Ints("starts")[dim]);
+    const int64_t piece =
+        std::gcd(std::gcd(x.shape[dim], y.shape[dim]), spec.attrs.As<BoxAttrs>().starts[dim]);
     if (x.shape[dim] == y.shape[dim]) {
       signatures.push_back({{Placement::Split(dim)}, {Placement::Split(dim)}});
     } else if (piece > 1 && std::min(x.shape[dim], y.shape[dim]) > 0) {
@@ -172,13 +174,12 @@ Signatures BoxShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 
 void LocalizeBox(Attrs& attrs, const std::vector<Box>& inputs, const std::vector<Box>& /*outputs*/) {
   const Box& x = inputs[0];
-  Shape starts = attrs.Ints("starts");
+  Shape& starts = attrs.As<BoxAttrs>().starts;
   for (size_t dim = 0; dim < starts.size(); ++dim) {
     if (x.shape[dim] == x.whole[dim]) continue;
     const int64_t common = std::gcd(x.shape[dim], x.whole[dim]);
     starts[dim] = starts[dim] / (x.whole[dim] / common) * (x.shape[dim] / common);
   }
-  attrs.Set("starts", starts);
 }
 
 // Row-major is only ever a default, so it yields to any other layout.
@@ -192,7 +193,7 @@ void ShareOneLayout(KernelSpec& spec, const Target& /*target*/) {
 absl::StatusOr<Types> InferConcat(const KernelSpec& spec) {
   if (spec.inputs.empty()) return Invalid("concat needs at least one input");
   const TensorType& first = spec.inputs[0];
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   if (axis < 0 || axis >= first.rank())
     return Invalid("concat input ", ToString(first.shape), " has no axis ", axis);
   Shape shape = first.shape;
@@ -211,7 +212,7 @@ absl::StatusOr<Types> InferConcat(const KernelSpec& spec) {
 }
 
 ValueIds ConcatGradient(Graph& graph, const GradientRequest& request) {
-  const int64_t axis = request.node.attrs.Int("axis");
+  const int64_t axis = request.node.attrs.As<Along>().axis;
   const ValueId dy = request.output_grads[0];
   Shape starts(graph.shape(dy).size(), 0);
   ValueIds grads;
@@ -224,7 +225,7 @@ ValueIds ConcatGradient(Graph& graph, const GradientRequest& request) {
 }
 
 Signatures ConcatShardings(const KernelSpec& spec, const Parts& /*parts*/) {
-  const int64_t axis = spec.attrs.Int("axis");
+  const int64_t axis = spec.attrs.As<Along>().axis;
   Signatures signatures{{{spec.inputs.size(), kPartial}, {kPartial}}};
   for (int64_t dim = 0; dim < spec.outputs[0].rank(); ++dim) {
     const Placement split = Placement::Split(dim);
@@ -244,6 +245,7 @@ Signatures ConcatShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 }  // namespace
 
 const OpDef kReshape{.name = "reshape",
+                     .attrs = &kAttrsType<ReshapeAttrs>,
                      .kind = OpKind::kView,
                      .precision = PrecisionClass::kAny,
                      .infer = InferReshape,
@@ -251,6 +253,7 @@ const OpDef kReshape{.name = "reshape",
                      .signatures = ReshapeShardings,
                      .layouts = ReshapeLayouts};
 const OpDef kTranspose{.name = "transpose",
+                       .attrs = &kAttrsType<TransposeAttrs>,
                        .kind = OpKind::kView,
                        .precision = PrecisionClass::kAny,
                        .infer = InferTranspose,
@@ -258,6 +261,7 @@ const OpDef kTranspose{.name = "transpose",
                        .signatures = TransposeShardings,
                        .layouts = TransposeLayouts};
 const OpDef kSlice{.name = "slice",
+                   .attrs = &kAttrsType<BoxAttrs>,
                    .precision = PrecisionClass::kAny,
                    .infer = InferSlice,
                    .gradient = BoxGradient,
@@ -265,6 +269,7 @@ const OpDef kSlice{.name = "slice",
                    .localize = LocalizeBox,
                    .layouts = ShareOneLayout};
 const OpDef kPad{.name = "pad",
+                 .attrs = &kAttrsType<BoxAttrs>,
                  .precision = PrecisionClass::kAny,
                  .infer = InferPad,
                  .gradient = BoxGradient,
@@ -272,6 +277,7 @@ const OpDef kPad{.name = "pad",
                  .localize = LocalizeBox,
                  .layouts = ShareOneLayout};
 const OpDef kConcat{.name = "concat",
+                    .attrs = &kAttrsType<Along>,
                     .precision = PrecisionClass::kAny,
                     .infer = InferConcat,
                     .gradient = ConcatGradient,
@@ -279,23 +285,23 @@ const OpDef kConcat{.name = "concat",
                     .layouts = ShareOneLayout};
 
 ValueId Reshape(Graph& graph, ValueId x, const Shape& shape) {
-  return graph.shape(x) == shape ? x : graph.Add(kReshape, {x}, {{"shape", shape}});
+  return graph.shape(x) == shape ? x : graph.Add(kReshape, {x}, ReshapeAttrs{shape});
 }
 
 ValueId Transpose(Graph& graph, ValueId x, const std::vector<int64_t>& order) {
-  return graph.Add(kTranspose, {x}, {{"order", order}});
+  return graph.Add(kTranspose, {x}, TransposeAttrs{order});
 }
 
 ValueId Slice(Graph& graph, ValueId x, const Shape& starts, const Shape& shape) {
-  return graph.Add(kSlice, {x}, {{"starts", starts}, {"shape", shape}});
+  return graph.Add(kSlice, {x}, BoxAttrs{starts, shape});
 }
 
 ValueId Pad(Graph& graph, ValueId x, const Shape& starts, const Shape& shape) {
-  return graph.Add(kPad, {x}, {{"starts", starts}, {"shape", shape}});
+  return graph.Add(kPad, {x}, BoxAttrs{starts, shape});
 }
 
 ValueId Concat(Graph& graph, const ValueIds& parts, int64_t axis) {
-  return graph.Add(kConcat, parts, {{"axis", axis}});
+  return graph.Add(kConcat, parts, Along{axis});
 }
 
 }  // namespace sluice::ops

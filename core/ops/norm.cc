@@ -7,14 +7,13 @@
 namespace sluice::ops {
 namespace {
 
-DType NarrowType(const KernelSpec& spec) { return static_cast<DType>(spec.attrs.Int("narrow")); }
-
 absl::StatusOr<Types> InferRowNorm(const KernelSpec& spec) {
-  const std::string_view name = spec.attrs.Int("centered") != 0 ? "LayerNorm" : "RmsNorm";
+  const auto& [eps, centered, narrow] = spec.attrs.As<RowNormAttrs>();
+  const std::string_view name = centered ? "LayerNorm" : "RmsNorm";
   const TensorType& x = spec.inputs[0];
   RETURN_IF_ERROR(CheckFloatType(absl::StrCat(name, " input"), x));
   if (x.rank() == 0) return Invalid(name, " input is a scalar, but must have an axis to normalise");
-  if (const double eps = spec.attrs.Float("eps"); !std::isfinite(eps) || eps < 0)
+  if (!std::isfinite(eps) || eps < 0)
     return Invalid(name, " eps is ", eps, ", but must be finite and not negative");
   const TensorType row{DType::kF32, {x.shape.back()}};
   for (const size_t i : {1, 2}) {
@@ -23,14 +22,15 @@ absl::StatusOr<Types> InferRowNorm(const KernelSpec& spec) {
                      ToString(spec.inputs[i]));
     }
   }
-  return Types{{spec.attrs.Has("narrow") ? NarrowType(spec) : x.dtype, x.shape}};
+  return Types{{narrow.value_or(x.dtype), x.shape}};
 }
 
 absl::StatusOr<Types> InferRowNormGrad(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[1];
   const TensorType row{DType::kF32, {x.shape.back()}};
   Types outputs{{x.dtype, x.shape}, row, row};
-  if (spec.attrs.Has("narrow")) outputs.push_back({NarrowType(spec), x.shape});
+  if (const std::optional<DType> narrow = spec.attrs.As<RowNormAttrs>().narrow)
+    outputs.push_back({*narrow, x.shape});
   return outputs;
 }
 
@@ -53,7 +53,7 @@ Signatures RowNormShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim + 1 < spec.inputs[0].rank(); ++dim) {
     const Placement rows = Placement::Split(dim);
-    signatures.push_back(spec.op == kRowNorm.name
+    signatures.push_back(spec.op == &kRowNorm
                              ? Signature{{rows, kBroadcast, kBroadcast}, {rows}}
                              : Signature{{rows, rows, kBroadcast}, {rows, kPartial, kPartial}});
   }
@@ -66,19 +66,20 @@ ValueId AddNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps
     if (given == kNoValue) return Fill(graph, {shape.empty() ? 0 : shape.back()}, DType::kF32, neutral);
     return IsFloat(graph.type(given).dtype) ? Convert(graph, given, DType::kF32) : given;
   };
-  return graph.Add(kRowNorm, {x, weight(gamma, 1), weight(beta, 0)},
-                   {{"eps", eps}, {"centered", int64_t{centered}}});
+  return graph.Add(kRowNorm, {x, weight(gamma, 1), weight(beta, 0)}, RowNormAttrs{eps, centered});
 }
 
 }  // namespace
 
 const OpDef kRowNorm{.name = "row_norm",
+                     .attrs = &kAttrsType<RowNormAttrs>,
                      .precision = PrecisionClass::kAny,
                      .infer = InferRowNorm,
                      .gradient = RowNormGradient,
                      .signatures = RowNormShardings,
                      .in_place = [](const KernelSpec& spec) { return OverLike(spec, {0}); }};
 const OpDef kRowNormGrad{.name = "row_norm_grad",
+                         .attrs = &kAttrsType<RowNormAttrs>,
                          .precision = PrecisionClass::kAny,
                          .infer = InferRowNormGrad,
                          .signatures = RowNormShardings,

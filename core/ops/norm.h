@@ -1,13 +1,20 @@
 // Layer norm and RMS norm.
 //
 // Both ops treat each row, along the last axis, by itself: xhat = (x - mean) / sqrt(mean((x - mean)^2) +
-// "eps"), where the mean of x counts as 0 unless "centered". They are right for values such as 10000 +- 1.
+// `eps`), where the mean of x counts as 0 unless `centered`. They are right for values such as 10000 +- 1.
 // x, y, dy and dx are all f32, f16 or bf16, and are computed in f32. The rest are f32 vectors, a row long.
 #pragma once
 
+#include <optional>
 #include "core/graph/graph.h"
 
 namespace sluice::ops {
+
+struct RowNormAttrs {
+  double eps = 0;
+  bool centered = false;
+  std::optional<DType> narrow;
+};
 
 // (x, gamma, beta) -> y = xhat * gamma + beta. y may be written over x.
 extern const OpDef kRowNorm;
@@ -16,7 +23,7 @@ extern const OpDef kRowNorm;
 extern const OpDef kRowNormGrad;
 
 // If the Target `absorbs_neighbours` and x is f32:
-// - "narrow", a 16-bit DType, is the type of y, or of a copy of dx that is the gradient's fourth output.
+// - `narrow`, a 16-bit DType, is the type of y, or of a copy of dx that is the gradient's fourth output.
 // - dy may have 16 bits.
 // - The gradient may have a fourth input like x, which is added to dx, and over which dx may be written.
 

@@ -8,13 +8,14 @@ namespace {
 absl::StatusOr<Types> InferReduce(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[0];
   if (x.dtype != DType::kF32 && x.dtype != DType::kI64) {
-    return Invalid(spec.op, " input is ", ToString(x), ", but must be f32 or i64; cast it first");
+    return Invalid(spec.op->name, " input is ", ToString(x), ", but must be f32 or i64; cast it first");
   }
-  const Shape& axes = spec.attrs.Ints("axes");
+  const Shape& axes = spec.attrs.As<ReduceAttrs>().axes;
   Shape shape = x.shape;
   for (size_t i = 0; i < axes.size(); ++i) {
     if (axes[i] < 0 || axes[i] >= x.rank() || (i > 0 && axes[i] <= axes[i - 1])) {
-      return Invalid(spec.op, " axes ", ToString(axes), " must be distinct axes of ", ToString(x.shape));
+      return Invalid(spec.op->name, " axes ", ToString(axes), " must be distinct axes of ",
+                     ToString(x.shape));
     }
     shape[axes[i]] = 1;
   }
@@ -28,10 +29,10 @@ ValueIds SumGradient(Graph& graph, const GradientRequest& request) {
 // Tied maxima share the gradient, as in torch.amax.
 ValueIds MaxGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
-  if (node.attrs.Has("detached")) return {kNoValue};
+  if (node.attrs.As<ReduceAttrs>().detached) return {kNoValue};
   const ValueId is_max = Map(graph, {node.inputs[0], node.outputs[0]},
                              [](const Scalars& x) { return Cast(x[0] == x[1], DType::kF32); });
-  const ValueId ties = Reduce(graph, kReduceSum, is_max, node.attrs.Ints("axes"));
+  const ValueId ties = Reduce(graph, kReduceSum, is_max, node.attrs.As<ReduceAttrs>().axes);
   return {Map(graph, {is_max, request.output_grads[0], ties},
               [](const Scalars& x) { return x[0] * x[1] / x[2]; })};
 }
@@ -39,7 +40,7 @@ ValueIds MaxGradient(Graph& graph, const GradientRequest& request) {
 Signatures KeptAxisShardings(const KernelSpec& spec, const Parts& /*parts*/) {
   Signatures signatures;
   for (int64_t dim = 0; dim < spec.inputs[0].rank(); ++dim) {
-    if (std::ranges::count(spec.attrs.Ints("axes"), dim) == 0) {
+    if (std::ranges::count(spec.attrs.As<ReduceAttrs>().axes, dim) == 0) {
       signatures.push_back({{Placement::Split(dim)}, {Placement::Split(dim)}});
     }
   }
@@ -48,7 +49,7 @@ Signatures KeptAxisShardings(const KernelSpec& spec, const Parts& /*parts*/) {
 
 Signatures SumShardings(const KernelSpec& spec, const Parts& parts) {
   Signatures signatures = KeptAxisShardings(spec, parts);
-  for (const int64_t dim : spec.attrs.Ints("axes"))
+  for (const int64_t dim : spec.attrs.As<ReduceAttrs>().axes)
     signatures.push_back({{Placement::Split(dim)}, {kPartial}});
   signatures.push_back({{kPartial}, {kPartial}});
   return signatures;
@@ -64,11 +65,13 @@ ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attr
 }  // namespace
 
 const OpDef kReduceSum{.name = "reduce_sum",
+                       .attrs = &kAttrsType<ReduceAttrs>,
                        .infer = InferReduce,
                        .gradient = SumGradient,
                        .signatures = SumShardings,
                        .layouts = KeepLayout};
 const OpDef kReduceMax{.name = "reduce_max",
+                       .attrs = &kAttrsType<ReduceAttrs>,
                        .infer = InferReduce,
                        .gradient = MaxGradient,
                        .signatures = KeptAxisShardings,
@@ -77,11 +80,11 @@ const OpDef kReduceMax{.name = "reduce_max",
 ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes) {
   if (axes.empty()) return x;
   std::ranges::sort(axes);
-  return AddReduction(graph, op, x, {{"axes", std::move(axes)}});
+  return AddReduction(graph, op, x, ReduceAttrs{std::move(axes)});
 }
 
 ValueId DetachedMax(Graph& graph, ValueId x, int64_t axis) {
-  return AddReduction(graph, kReduceMax, x, {{"axes", Shape{axis}}, {"detached", 1}});
+  return AddReduction(graph, kReduceMax, x, ReduceAttrs{.axes = {axis}, .detached = true});
 }
 
 ValueId SumAll(Graph& graph, ValueId x) { return SumTo(graph, x, {}); }

@@ -14,14 +14,13 @@ absl::Status CheckFloatType(std::string_view what, const TensorType& type) {
 }
 
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec) {
-  return Types{{DType::kF32, spec.attrs.Ints("shape")}};
+  return Types{{DType::kF32, *spec.attrs.shape()}};
 }
 
 absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const Shape& size,
-                                  const Attrs& attrs) {
+                                  const Window& window) {
   constexpr int64_t kLimit = int64_t{1} << 30;
-  const Shape& strides = attrs.Ints("strides");
-  const Shape& pads = attrs.Ints("pads");
+  const auto& [strides, pads] = window;
   Shape result(2);
   for (size_t i = 0; i < 2; ++i) {
     if (size[i] < 1 || strides[i] < 1 || pads[i] < 0 || strides[i] > kLimit || pads[i] > kLimit) {
@@ -58,7 +57,7 @@ void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
 
 std::vector<InPlace> OverResidual(const KernelSpec& spec) {
   constexpr size_t kResidual = 3;
-  if (spec.inputs.size() <= kResidual || spec.attrs.Has("apart")) return {};
+  if (spec.inputs.size() <= kResidual || spec.attrs.As<Epilogue>().apart) return {};
   return {{0, kResidual}};
 }
 

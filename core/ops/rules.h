@@ -24,12 +24,12 @@ absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t 
 // Checks that it is f32, f16 or bf16.
 absl::Status CheckFloatType(std::string_view what, const TensorType& type);
 
-// The shape rule of a gradient op, whose forward op has checked the operands: f32 of "shape".
+// The shape rule of a gradient op, whose forward op has checked the operands: f32 of `shape`.
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec);
 
-// The height and width after a window of `size` slides over `image` with "strides" and "pads".
+// The height and width after a window of `size` slides over `image`.
 absl::StatusOr<Shape> SlideWindow(std::string_view op, const Shape& image, const Shape& size,
-                                  const Attrs& attrs);
+                                  const Window& window);
 
 // The shardings of an op that treats each channel of each image by itself.
 Signatures SplitSamplesOrChannels(const KernelSpec& spec, const Parts& parts);

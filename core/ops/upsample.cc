@@ -11,7 +11,7 @@ absl::StatusOr<Types> InferUpsample(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   RETURN_IF_ERROR(CheckFloatType("UpsampleNearest input", spec.inputs[0]));
   if (x.size() != 4) return Invalid("UpsampleNearest input ", ToString(x), " must have 4 axes");
-  const Shape& y = spec.attrs.Ints("shape");
+  const Shape& y = *spec.attrs.shape();
   for (const int64_t side : {x[2], x[3], y[2], y[3]}) {
     if (side < 1 || side > kMaxUpsampledSide) {
       return Invalid("UpsampleNearest of ", ToString(x), " to ", ToString(y),
@@ -23,8 +23,7 @@ absl::StatusOr<Types> InferUpsample(const KernelSpec& spec) {
 
 ValueIds UpsampleGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
-  return {
-      graph.Add(kUpsampleGrad, request.output_grads, node.attrs.With("shape", graph.shape(node.inputs[0])))};
+  return {graph.Add(kUpsampleGrad, request.output_grads, node.attrs.WithShape(graph.shape(node.inputs[0])))};
 }
 
 // The kernels take either of the two usual layouts.
@@ -36,12 +35,14 @@ void UpsampleLayouts(KernelSpec& spec, const Target& /*target*/) {
 }  // namespace
 
 const OpDef kUpsample{.name = "upsample",
+                      .attrs = &kAttrsType<UpsampleAttrs>,
                       .precision = PrecisionClass::kAny,
                       .infer = InferUpsample,
                       .gradient = UpsampleGradient,
                       .signatures = SplitSamplesOrChannels,
                       .layouts = UpsampleLayouts};
 const OpDef kUpsampleGrad{.name = "upsample_grad",
+                          .attrs = &kAttrsType<UpsampleAttrs>,
                           .infer = InferUpsample,
                           .signatures = SplitSamplesOrChannels,
                           .layouts = UpsampleLayouts};
@@ -50,8 +51,7 @@ ValueId Upsample(Graph& graph, ValueId x, const Resampling& height, const Resamp
   Shape shape = graph.shape(x);
   shape.resize(2, 1);  // The shape rule refuses any rank but 4.
   shape.insert(shape.end(), {height.size, width.size});
-  return graph.Add(kUpsample, {x},
-                   {{"shape", shape}, {"step_y", double{height.step}}, {"step_x", double{width.step}}});
+  return graph.Add(kUpsample, {x}, UpsampleAttrs{shape, height.step, width.step});
 }
 
 }  // namespace sluice::ops

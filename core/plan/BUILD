@@ -17,5 +17,6 @@ engine_library(
         ":plan_proto",
         "//core/backend",
         "//core/backend:types",
+        "//core/graph",
     ],
 )

@@ -5,45 +5,6 @@
 #include "core/backend/target.h"
 
 namespace sluice {
-namespace {
-
-struct AttrWriter {
-  void operator()(int64_t value) const { attr->set_integer(value); }
-  void operator()(double value) const { attr->set_real(value); }
-  void operator()(const std::vector<int64_t>& values) const {
-    attr->mutable_integers()->mutable_values()->Assign(values.begin(), values.end());
-  }
-  void operator()(const Expr& expr) const {
-    for (const Instr& instr : expr.code) {
-      plan::ScalarInstr* message = attr->mutable_expr()->add_code();
-      message->set_op(static_cast<int>(instr.op));
-      message->set_dtype(static_cast<int>(instr.dtype));
-      message->mutable_args()->Assign(instr.args.begin(), instr.args.end());
-      message->set_constant(instr.constant);
-    }
-    attr->mutable_expr()->mutable_results()->Assign(expr.results.begin(), expr.results.end());
-  }
-
-  plan::Attr* attr;
-};
-
-Attrs::Value ValueOf(const plan::Attr& attr) {
-  if (attr.has_integer()) return attr.integer();
-  if (attr.has_real()) return attr.real();
-  if (attr.has_integers()) return Shape(attr.integers().values().begin(), attr.integers().values().end());
-  Expr expr{.results = {attr.expr().results().begin(), attr.expr().results().end()}};
-  for (const plan::ScalarInstr& message : attr.expr().code()) {
-    Instr& instr = expr.code.emplace_back();
-    instr.op = static_cast<ScalarOp>(message.op());
-    instr.dtype = static_cast<DType>(message.dtype());
-    std::ranges::copy(message.args(), instr.args.begin());
-    instr.constant = message.constant();
-  }
-  return expr;
-}
-
-}  // namespace
-
 TensorType TypeOf(const plan::Operand& operand) {
   return {static_cast<DType>(operand.dtype()), Shape(operand.shape().begin(), operand.shape().end()),
           Layout(Shape(operand.order().begin(), operand.order().end()))};
@@ -58,17 +19,16 @@ plan::Operand MakeOperand(int buffer, const TensorType& type) {
   return operand;
 }
 
-void SetAttrs(plan::Instruction& instruction, const Attrs& attrs) {
-  for (const auto& [name, value] : attrs.all()) {
-    plan::Attr* attr = instruction.add_attrs();
-    attr->set_name(name);
-    std::visit(AttrWriter{attr}, value);
-  }
+void SetOp(plan::Instruction& instruction, const OpDef& op, const Attrs& attrs) {
+  instruction.set_op(op.name);
+  const fields::Words words = attrs.Encode();
+  instruction.mutable_attrs()->Assign(words.begin(), words.end());
 }
 
 KernelSpec SpecOf(const plan::Instruction& instruction) {
-  KernelSpec spec{.op = instruction.op()};
-  for (const plan::Attr& attr : instruction.attrs()) spec.attrs.Set(attr.name(), ValueOf(attr));
+  KernelSpec spec{.op = FindOp(instruction.op())};
+  if (spec.op != nullptr && spec.op->attrs != nullptr)
+    spec.attrs = Attrs(*spec.op->attrs, instruction.attrs());
   for (const plan::Operand& input : instruction.inputs()) spec.inputs.push_back(TypeOf(input));
   for (const plan::Operand& output : instruction.outputs()) spec.outputs.push_back(TypeOf(output));
   return spec;

@@ -6,6 +6,7 @@
 
 #include "core/backend/kernel_spec.h"
 #include "core/backend/mesh.h"
+#include "core/graph/op.h"
 #include "core/plan/plan.pb.h"
 
 namespace sluice {
@@ -18,7 +19,8 @@ inline constexpr uint64_t kUnsharedKey = 0;
 TensorType TypeOf(const plan::Operand& operand);
 plan::Operand MakeOperand(int buffer, const TensorType& type);
 
-void SetAttrs(plan::Instruction& instruction, const Attrs& attrs);
+void SetOp(plan::Instruction& instruction, const OpDef& op, const Attrs& attrs);
+// A load, copy or consume has no op.
 KernelSpec SpecOf(const plan::Instruction& instruction);
 
 bool IsCollective(const plan::Instruction& instruction);

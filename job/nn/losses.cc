@@ -34,7 +34,7 @@ Value ExcessOfEvenTargets(Value logits, Value labels, Caller caller) {
   Recorder& recorder = Recorder::At(logits, caller);
   // The loss has this node already, so it costs nothing.
   const ValueIds sums = recorder.graph().Add(ops::kClassSums, {recorder.Id(logits), recorder.Id(labels)},
-                                             {{"parts", recorder.tensor_parts()}, {"start", 0}}, 4);
+                                             ops::ClassSumsAttrs{recorder.tensor_parts()}, 4);
   const Operand picked(Sum({recorder.Wrap(sums[kPicked]), caller}, {-1}), caller);
   const Value mean = Mean({Cast({logits, caller}, DType::kF32), caller}, {-1});
   return Sum({Where({Equal({labels, caller}, kIgnored), caller}, 0, picked - mean), caller});

@@ -69,7 +69,8 @@ class Matcher {
   ValueId Untransposed(ValueId keys) const {
     const Node* reshape = Producer(keys, ops::kReshape);
     const Node* transpose = reshape == nullptr ? nullptr : Producer(reshape->inputs[0], ops::kTranspose);
-    if (transpose == nullptr || transpose->attrs.Ints("order") != Shape{0, 2, 1}) return kNoValue;
+    if (transpose == nullptr || transpose->attrs.As<ops::TransposeAttrs>().order != Shape{0, 2, 1})
+      return kNoValue;
     const Shape merged = graph_.shape(reshape->inputs[0]);
     const Shape shape = graph_.shape(keys);
     return std::equal(merged.begin() + 1, merged.end(), shape.end() - 2) ? transpose->inputs[0] : kNoValue;
@@ -86,7 +87,7 @@ class Matcher {
   Step StepOf(ValueId value) const {
     const Node* node = Producer(value, ops::kElementwise);
     if (node == nullptr) return {};
-    const Expr& expr = node->attrs.expr();
+    const Expr& expr = node->attrs.As<Expr>();
     const Instr& result = expr.code[expr.results[0]];
     Step step{result.op};
     for (int i = 0; i < ArityOf(result.op); ++i) {
@@ -194,7 +195,7 @@ ValueId MatMulOrAttention(const Call& call, ValueId a, ValueId b) {
   if (!graph.status().ok() || (rank != 3 && rank != 4)) return plain();
   Matcher matcher(call);
   const Node* product = matcher.ProductBehind(a);
-  if (product == nullptr || product->attrs.Int("transpose_a") != 0 || product->attrs.Int("transpose_b") != 0)
+  if (product == nullptr || product->attrs.As<ops::Transposes>().a || product->attrs.As<ops::Transposes>().b)
     return plain();
   const ValueId q = matcher.Unscale(product->inputs[0]);
   const ValueId transposed = matcher.Unscale(product->inputs[1]);

@@ -37,7 +37,7 @@ ValueId AsOneExpression(Graph& graph, size_t first, ValueId result) {
     for (const Node* step : std::views::reverse(steps)) {
       ops::Scalars operands;
       for (const ValueId input : step->inputs) operands.push_back(known.at(input));
-      const Expr& expr = step->attrs.expr();
+      const Expr& expr = step->attrs.As<Expr>();
       const ops::Scalars values = builder.Inline(expr, operands);
       for (size_t i = 0; i < step->outputs.size(); ++i) known[step->outputs[i]] = values[expr.results[i]];
     }
@@ -62,7 +62,7 @@ class Call {
     // The place is taken first, since the op's functions may call other ops.
     const int64_t index = std::ssize(graph_.given_gradients);
     graph_.given_gradients.emplace_back();
-    for (ValueId& id : ids) id = graph_.Add(ops::kOpInput, {id}, {{"op", index}});
+    for (ValueId& id : ids) id = graph_.Add(ops::kOpInput, {id}, ops::MarkAttrs{index});
     const size_t first = graph_.nodes.size();
     const ValueId result = Forward(ids);
     RequireClosed("forward", first, ids, {result});
@@ -70,7 +70,7 @@ class Call {
       return Refuse("gives ", NameOf(dtype), ", but only floats can have a gradient");
     GivenGradient gradient = RecordGradient(ids, result);
     graph_.given_gradients[index] = std::move(gradient);
-    return recorder_.Wrap(graph_.Add(ops::kOpResult, {result}, {{"op", index}}));
+    return recorder_.Wrap(graph_.Add(ops::kOpResult, {result}, ops::MarkAttrs{index}));
   }
 
  private:

@@ -32,7 +32,7 @@ Value OnStage(Value x, int stage, Caller caller) {
   const ValueId input = recorder.Id(x);
   if (stage < 0 || stage >= kMaxStages)
     return recorder.Refuse("OnStage's stage is ", stage, ", but must be from 0 to ", kMaxStages - 1);
-  return recorder.Wrap(recorder.graph().Add(ops::kOnStage, {input}, {{"stage", stage}}));
+  return recorder.Wrap(recorder.graph().Add(ops::kOnStage, {input}, ops::StageAttrs{stage}));
 }
 
 }  // namespace sluice

@@ -28,8 +28,8 @@ absl::Status CheckComputable(std::string_view what, DType dtype) {
 }
 
 bool WidensIntegers(const Node& node) {
-  if (!node.attrs.Has("expr") || node.inputs.size() != 1) return false;
-  const std::vector<Instr>& code = node.attrs.expr().code;
+  if (!node.attrs.Has<Expr>() || node.inputs.size() != 1) return false;
+  const std::vector<Instr>& code = node.attrs.As<Expr>().code;
   return !IsFloat(code[0].dtype) && code.back().dtype == DType::kI64 &&
          (code.size() == 1 || (code.size() == 2 && code[1].op == ScalarOp::kCast));
 }

@@ -88,7 +88,7 @@ Cost CostOf(const Instruction& instruction, double seconds, const Rates& limits)
   for (const TensorType& type : spec.inputs) cost.bytes += static_cast<double>(type.bytes());
   if (instruction.kind() != Instruction::KERNEL) return cost;
   for (const TensorType& type : spec.outputs) cost.bytes += static_cast<double>(type.bytes());
-  if (const OpDef* op = FindOp(spec.op); op->flops != nullptr) cost.flops = op->flops(spec);
+  if (spec.op->flops != nullptr) cost.flops = spec.op->flops(spec);
   const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
   cost.least_seconds = std::max(cost.flops / (half ? limits.half_flops_per_second : limits.flops_per_second),
                                 cost.bytes / limits.bytes_per_second);

@@ -107,7 +107,7 @@ class RowCheck {
 
   static bool Same(const Node& a, const Node& b) {
     return a.op == b.op && a.inputs == b.inputs && a.outputs == b.outputs &&
-           a.attrs.With("shape", Shape()) == b.attrs.With("shape", Shape());
+           a.attrs.WithShape(Shape()) == b.attrs.WithShape(Shape());
   }
 
   void Place(const Node& node) {

@@ -13,6 +13,7 @@ engine_library(
     hdrs = ["device.h"],
     implementation_deps = [
         "//core/base",
+        "//core/graph",
         "//kernels/cpu/gemm",
         "//kernels/cpu/ops",
     ],

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "core/base/status.h"
+#include "core/graph/op.h"
 #include "kernels/cpu/gemm/onednn.h"
 #include "kernels/cpu/gemm/packing.h"
 #include "kernels/cpu/runtime/host.h"
@@ -45,6 +46,8 @@ class CpuTarget final : public Target {
                               .links_use_cores = true}} {}
 
   const Properties& properties() const override { return properties_; }
+  bool HasKernel(const KernelSpec& spec) const override { return MakeKernel(spec, context_) != nullptr; }
+
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
     const std::unique_ptr<CpuKernel> kernel = MakeKernel(spec, context_);
     return kernel ? kernel->workspace_bytes() : 0;
@@ -135,7 +138,7 @@ class CpuDevice final : public Device {
   }
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& /*stream*/) override {
     std::unique_ptr<CpuKernel> kernel = MakeKernel(spec, context_);
-    if (!kernel) return Failed("the CPU has no kernel for ", spec.op);
+    if (!kernel) return Failed("the CPU has no kernel for ", ToString(spec));
     RETURN_IF_ERROR(kernel->Prepare());
     return kernel;
   }

@@ -30,17 +30,18 @@ engine_library(
     ],
     hdrs = [
         "conv_sizes.h",
+        "op_table.h",
         "switches.h",
         "target.h",
         "tiling.h",
     ],
     implementation_deps = [
         "//core/base",
-        "//core/ops",
         "//kernels/shared",
     ],
     deps = [
         "//core/backend",
+        "//core/ops",
         "//kernels/cuda/device:geometry",
     ],
 )

@@ -1,18 +1,18 @@
 #include "kernels/cuda/conv_sizes.h"
 
 #include <algorithm>
-#include <climits>
 #include <numeric>
 
 #include "core/backend/target.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/tiling.h"
 
 namespace sluice::cuda {
 
 int64_t PaddedSize(const KernelSpec& spec, const TensorType& operand) {
   const DType dtype = spec.inputs[0].dtype;
-  if (dtype == DType::kF32 && !spec.attrs.Has("tf32")) return operand.size();
-  const int64_t groups = spec.attrs.Int("groups");
+  if (dtype == DType::kF32 && !spec.attrs.As<ops::Rounding>().tf32) return operand.size();
+  const int64_t groups = spec.attrs.As<ops::ConvAttrs>().groups;
   const TensorType& weight = WeightOf(spec);
   const int64_t depth = weight.shape[1];
   // Depthwise convolutions and ResNeXt's have engines of their own, which need no copy.
@@ -26,7 +26,7 @@ int64_t PaddedSize(const KernelSpec& spec, const TensorType& operand) {
 }
 
 int64_t SamplesInPart(const KernelSpec& spec) {
-  const int64_t limit = spec.attrs.Has("most_elements") ? spec.attrs.Int("most_elements") : INT_MAX;
+  const int64_t limit = spec.attrs.As<ops::ConvAttrs>().most_elements;
   const TensorType& x = spec.inputs[0];
   const TensorType& y = IsWeightGradient(spec) ? spec.inputs[1] : spec.outputs[0];
   const int64_t batch = x.shape[0];

@@ -4,10 +4,11 @@
 #include <cstdint>
 
 #include "core/backend/kernel_spec.h"
+#include "core/ops/ops.h"
 
 namespace sluice::cuda {
 
-inline bool IsWeightGradient(const KernelSpec& spec) { return spec.op == "conv_grad_weight"; }
+inline bool IsWeightGradient(const KernelSpec& spec) { return spec.op == &ops::kConvGradWeight; }
 inline const TensorType& WeightOf(const KernelSpec& spec) {
   return IsWeightGradient(spec) ? spec.outputs[0] : spec.inputs[1];
 }
@@ -20,8 +21,7 @@ inline bool IsImages(const KernelSpec& spec, size_t input) {
 // The elements of that copy, or else of the operand, which is a reference into `spec`.
 int64_t PaddedSize(const KernelSpec& spec, const TensorType& operand);
 
-// cuDNN's fast engines count elements in 32 bits, so a larger batch goes in parts of this many samples. A
-// test may lower the limit with the attribute "most_elements".
+// A batch that has more than `most_elements` goes in parts of this many samples.
 int64_t SamplesInPart(const KernelSpec& spec);
 // The op for so many samples. Parts of a weight's gradient are f32, to be added up.
 KernelSpec PartOfBatch(KernelSpec spec, int64_t samples);

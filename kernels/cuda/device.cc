@@ -21,45 +21,13 @@ int64_t ReserveOf(size_t total_bytes) {
 }
 
 struct OpEntry {
-  std::string_view name;
+  const OpDef* op;
   Preparer prepare;
 };
 
-constexpr OpEntry kOps[] = {
-    {"elementwise", PrepareElementwise},
-    {"elementwise_group", PrepareElementwiseGroup},
-    {"reduce_sum", PrepareReduceSum},
-    {"reduce_max", PrepareReduceMax},
-    {"slice", PrepareSlice},
-    {"pad", PreparePad},
-    {"concat", PrepareConcat},
-    {"gather", PrepareGather},
-    {"scatter", PrepareScatter},
-    {"cumsum", PrepareCumSum},
-    {"iota", PrepareIota},
-    {"random", PrepareRandom},
-    {"matmul", PrepareMatMul},
-    {"grouped_matmul", PrepareGroupedMatMul},
-    {"conv", PrepareConv},
-    {"conv_grad_input", PrepareConvGradInput},
-    {"conv_grad_weight", PrepareConvGradWeight},
-    {"max_pool", PrepareMaxPool},
-    {"max_pool_grad", PrepareMaxPoolGrad},
-    {"upsample", PrepareUpsample},
-    {"upsample_grad", PrepareUpsampleGrad},
-    {"grid_sample", PrepareGridSample},
-    {"grid_sample_grad", PrepareGridSampleGrad},
-    {"batch_moments", PrepareBatchMoments},
-    {"batch_norm", PrepareBatchNorm},
-    {"batch_norm_grad_sums", PrepareBatchNormGradSums},
-    {"batch_norm_grad_input", PrepareBatchNormGradInput},
-    {"attention", PrepareAttention},
-    {"attention_grad", PrepareAttentionGrad},
-    {"row_norm", PrepareRowNorm},
-    {"row_norm_grad", PrepareRowNormGrad},
-    {"class_sums", PrepareClassSums},
-    {"class_sums_grad", PrepareClassSumsGrad},
-};
+#define SLUICE_ENTRY(op, workspace) {&ops::k##op, Prepare##op},
+constexpr OpEntry kOps[] = {SLUICE_CUDA_OPS(SLUICE_ENTRY)};
+#undef SLUICE_ENTRY
 
 class CudaKernel final : public Kernel {
  public:
@@ -109,8 +77,8 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool timed) override { return cuda::CreateEvent(timed); }
 
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
-    const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::name);
-    if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op);
+    const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::op);
+    if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op->name);
     absl::StatusOr<Launcher> launcher = op->prepare(
         {spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_, this, name_});
     if (!launcher.ok()) return Annotate(ToString(spec), launcher.status());

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/functional/function_ref.h"
 #include "core/ops/attention.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/conv_sizes.h"
+#include "kernels/cuda/op_table.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 
@@ -25,22 +28,23 @@ int64_t ProductWorkspace(const KernelSpec& spec) {
 int64_t MatMulWorkspace(const KernelSpec& spec) {
   const TensorType& b = spec.inputs[1];
   return ProductWorkspace(spec) +
-         (spec.attrs.Has("sums") ? RoundUp(b.shape[0] * SizeOf(b.dtype), kBufferAlignment) : 0);
+         (spec.attrs.As<ops::Epilogue>().sums ? RoundUp(b.shape[0] * SizeOf(b.dtype), kBufferAlignment) : 0);
 }
 
 // Our own gradient keeps a sum for each query. So does cuDNN's, and then either dq in f32, which some engines
 // hold twice, or in order to repeat its bits the gradient of every score.
-int64_t AttentionWorkspace(const KernelSpec& spec) {
+int64_t AttentionWorkspace(const KernelSpec& given) {
+  const KernelSpec spec = ops::Unstacked(given);
   constexpr int64_t kDescriptorBytes = 4096;
   constexpr int64_t kMostForScores = 1024 * kMebibyte;
   constexpr int64_t kTile = 128;
-  const bool gradient = spec.op == "attention_grad";
+  const bool gradient = spec.op == &ops::kAttentionGrad;
   const int64_t sums = gradient ? spec.inputs[4].bytes() : 0;
   if (!cuda::ObjectionToFusing(spec).empty()) return sums;
   if (!gradient) return kDescriptorBytes;
   const Shape& q = spec.inputs[0].shape;
   const int64_t rows = q[0] * q[1] * RoundUp(q[2], kTile);
-  if (!spec.attrs.Has("repeatable"))
+  if (!spec.attrs.As<ops::Rounding>().repeatable)
     return kDescriptorBytes + sums + 2 * rows * RoundUp(q[3], kTile / 2) * SizeOf(DType::kF32);
   const int64_t scores = rows * RoundUp(spec.inputs[1].shape[2], kTile) * SizeOf(spec.inputs[0].dtype);
   return kDescriptorBytes + sums + (scores <= kMostForScores ? scores : 0);
@@ -59,68 +63,75 @@ int64_t ConvWorkspace(const KernelSpec& spec) {
 }
 
 // Enough for single elements and for wide packs, so that a plan does not depend on which its kernels take.
-int64_t ForEitherWidth(const KernelSpec& spec, int64_t (*bytes)(const KernelSpec&, int lanes)) {
-  const TensorType& x = spec.op == "row_norm_grad" ? spec.outputs[0] : spec.inputs[0];
-  return std::max(bytes(spec, 1), bytes(spec, cuda::WideLanesOf(x.dtype)));
+int64_t ForEitherWidth(const TensorType& x, absl::FunctionRef<int64_t(int lanes)> bytes) {
+  return std::max(bytes(1), bytes(cuda::WideLanesOf(x.dtype)));
 }
 
 // Two sums for each channel, of the type of the first output.
-int64_t ChannelSumsWorkspace(const KernelSpec& spec, int lanes) {
-  int64_t bytes = 0;
-  for (const cuda::SampleGroup& group : cuda::GroupsOf(spec)) {
-    bytes = std::max(bytes, cuda::PartialsBytes(cuda::TileChannelSums(group, lanes),
-                                                SizeOf(spec.outputs[0].dtype) * 2 * lanes));
-  }
-  return bytes;
+int64_t ChannelSumsWorkspace(const KernelSpec& spec) {
+  return ForEitherWidth(spec.inputs[0], [&](int lanes) {
+    int64_t bytes = 0;
+    for (const cuda::SampleGroup& group : cuda::GroupsOf(spec)) {
+      bytes = std::max(bytes, cuda::PartialsBytes(cuda::TileChannelSums(group, lanes),
+                                                  SizeOf(spec.outputs[0].dtype) * 2 * lanes));
+    }
+    return bytes;
+  });
 }
 
-int64_t ReductionWorkspace(const KernelSpec& spec, int lanes) {
-  const cuda::Tiling tiling = cuda::TileReduction(spec, lanes);
-  return cuda::PartialsBytes(tiling, SizeOf(spec.outputs[0].dtype) * (tiling.column_major ? 1 : lanes));
+int64_t ReductionWorkspace(const KernelSpec& spec) {
+  return ForEitherWidth(spec.inputs[0], [&](int lanes) {
+    const cuda::Tiling tiling = cuda::TileReduction(spec, lanes);
+    return cuda::PartialsBytes(tiling, SizeOf(spec.outputs[0].dtype) * (tiling.column_major ? 1 : lanes));
+  });
 }
 
 // Each block's sums.
 int64_t GroupWorkspace(const KernelSpec& spec) {
-  if (spec.attrs.Int("summed") == 0) return 0;
+  if (!spec.attrs.As<ops::GroupAttrs>().summed) return 0;
   int64_t blocks = 0;
   for (const int64_t size : cuda::MemberSizes(spec)) blocks += CeilDiv(size, cuda::kGroupBlockElements);
-  return blocks * std::ssize(spec.attrs.expr().results) * SizeOf(DType::kF32);
+  return blocks * std::ssize(spec.attrs.As<Expr>().results) * SizeOf(DType::kF32);
 }
 
 // A fixed-point sum for each element of the image's gradient, and a scale for each sample.
 int64_t GridSampleGradWorkspace(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[1];
-  if (spec.attrs.Int("input_grad") == 0) return 0;
+  if (!spec.attrs.As<ops::GridSampleAttrs>().input_grad) return 0;
   return x.size() * SizeOf(DType::kI64) + x.shape[0] * SizeOf(DType::kF32);
 }
 
 // Each block's sums for gamma and beta.
-int64_t RowNormGradWorkspace(const KernelSpec& spec, int lanes) {
-  return cuda::TeamsForNormGradient(spec, lanes).blocks() * 2 * spec.outputs[1].bytes();
+int64_t RowNormGradWorkspace(const KernelSpec& spec) {
+  return ForEitherWidth(spec.outputs[0], [&](int lanes) {
+    return cuda::TeamsForNormGradient(spec, lanes).blocks() * 2 * spec.outputs[1].bytes();
+  });
 }
 
 // Two lists of the indices with their turns, for sorting from one into the other.
 int64_t ScatterWorkspace(const KernelSpec& spec) { return 4 * spec.inputs.end()[-2].bytes(); }
 
+int64_t NoWorkspace(const KernelSpec& /*spec*/) { return 0; }
+
+struct WorkspaceRule {
+  const OpDef* op;
+  int64_t (*bytes)(const KernelSpec&);
+};
+
+#define SLUICE_RULE(op, workspace) {&ops::k##op, workspace},
+constexpr WorkspaceRule kWorkspaces[] = {SLUICE_CUDA_OPS(SLUICE_RULE)};
+#undef SLUICE_RULE
+
 class CudaTarget final : public Target {
  public:
   const Properties& properties() const override { return properties_; }
 
+  bool HasKernel(const KernelSpec& spec) const override {
+    return std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
+  }
+
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    if (spec.op == "matmul") return MatMulWorkspace(spec);
-    if (spec.op == "conv" || spec.op == "conv_grad_input" || spec.op == "conv_grad_weight") {
-      return ConvWorkspace(spec);
-    }
-    if (spec.op == "batch_moments" || spec.op == "batch_norm_grad_sums")
-      return ForEitherWidth(spec, ChannelSumsWorkspace);
-    if (spec.op == "reduce_sum" || spec.op == "reduce_max") return ForEitherWidth(spec, ReductionWorkspace);
-    if (spec.op == "grid_sample_grad") return GridSampleGradWorkspace(spec);
-    if (spec.op == "row_norm_grad") return ForEitherWidth(spec, RowNormGradWorkspace);
-    if (spec.op == "elementwise_group") return GroupWorkspace(spec);
-    if (spec.op == "scatter") return ScatterWorkspace(spec);
-    if (spec.op == "attention" || spec.op == "attention_grad")
-      return AttentionWorkspace(ops::Unstacked(spec));
-    return 0;
+    return HasKernel(spec) ? std::ranges::find(kWorkspaces, spec.op, &WorkspaceRule::op)->bytes(spec) : 0;
   }
 
  private:
@@ -151,9 +162,9 @@ std::string_view cuda::ObjectionToFusing(const KernelSpec& spec) {
   const TensorType& q = spec.inputs[0];
   if (!Enabled(Optimization::kFusedAttention)) return "fused_attention is turned off";
   if (q.dtype == DType::kF32) return "cuDNN's attention needs 16 bits";
-  if (spec.attrs.Float("dropout") != 0) return "it has dropout";
+  if (spec.attrs.As<ops::AttentionAttrs>().dropout != 0) return "it has dropout";
   // Kernels of this kind may take a row's maximum before they scale it.
-  if (!(spec.attrs.Float("scale") > 0)) return "the scale is not positive";
+  if (!(spec.attrs.As<ops::AttentionAttrs>().scale > 0)) return "the scale is not positive";
   if (q.shape[3] % 8 != 0 || q.shape[3] > 256) return "the head size is not a multiple of 8 up to 256";
   // PyTorch, too, keeps one key from them.
   if (q.size() == 0 || spec.inputs[1].shape[2] < 2) return "it has no query, or fewer than two keys";

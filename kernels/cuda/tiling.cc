@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/ops/ops.h"
 #include "kernels/shared/iteration.h"
 
 namespace sluice::cuda {
@@ -83,10 +84,10 @@ Teams TeamsForNormGradient(const KernelSpec& spec, int lanes) {
 std::vector<SampleGroup> GroupsOf(const KernelSpec& spec) {
   const Shape& shape = spec.inputs[0].shape;
   const int64_t positions = ElementCount(Shape(shape.begin() + 2, shape.end()));
-  const std::vector<int64_t>& counts = spec.attrs.Ints("counts");
+  const std::vector<int64_t>& counts = spec.attrs.As<ops::BatchNormAttrs>().counts;
   std::vector<SampleGroup> groups;
   int64_t first_row = 0;
-  for (const int64_t local_samples : spec.attrs.Ints("rows")) {
+  for (const int64_t local_samples : spec.attrs.As<ops::BatchNormAttrs>().rows) {
     const int64_t samples = counts[groups.size()];
     groups.push_back({.index = std::ssize(groups),
                       .first_row = first_row,
@@ -107,7 +108,7 @@ Tiling TileChannelMap(const SampleGroup& group, int lanes) {
 }
 
 std::vector<int64_t> MemberSizes(const KernelSpec& group) {
-  std::vector<int64_t> sizes(group.attrs.Int("members"), 1);
+  std::vector<int64_t> sizes(group.attrs.As<ops::GroupAttrs>().members, 1);
   const size_t each = group.inputs.size() / sizes.size();
   for (size_t i = 0; i < group.inputs.size(); ++i) {
     if (group.inputs[i].size() != 1) sizes[i / each] = group.inputs[i].size();

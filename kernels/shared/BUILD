@@ -21,5 +21,6 @@ engine_library(
         "//core/backend",
         "//core/backend:types",
         "//core/base",
+        "//core/ops",
     ],
 )

@@ -20,10 +20,9 @@ GridGeometry GridGeometryOf(const KernelSpec& spec) {
   const TensorType& x = spec.inputs[gradient ? 1 : 0];
   const TensorType& grid = spec.inputs.back();
   const TensorType& y = (gradient ? spec.inputs : spec.outputs)[0];
-  const auto mode = static_cast<Mode>(spec.attrs.Int("mode"));
-  const bool aligned = spec.attrs.Int("align_corners") != 0;
+  const auto [mode, padding, aligned] = spec.attrs.As<GridSampleOptions>();
   const int64_t last = x.rank() - 1;
-  GridGeometry geometry{.padding = static_cast<GridSampleOptions::Padding>(spec.attrs.Int("padding")),
+  GridGeometry geometry{.padding = padding,
                         .axis_taps = mode == Mode::kNearest ? 1 : (mode == Mode::kBilinear ? 2 : 4),
                         .rank = static_cast<int>(last - 1),
                         .samples = x.shape[0],

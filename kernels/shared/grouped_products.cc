@@ -1,4 +1,5 @@
 #include "kernels/shared/grouped_products.h"
+#include "core/ops/ops.h"
 
 namespace sluice {
 namespace {
@@ -13,8 +14,7 @@ DenseMatrix MatrixOf(const TensorType& type, bool transposed) {
 }  // namespace
 
 Products ProductsOf(const KernelSpec& spec) {
-  const bool transpose_a = spec.attrs.Int("transpose_a") != 0;
-  const bool transpose_b = spec.attrs.Int("transpose_b") != 0;
+  const auto [transpose_a, transpose_b] = spec.attrs.As<ops::Transposes>();
   const size_t members = spec.outputs.size();
   Products products{.dtype = spec.outputs[0].dtype};
   for (size_t i = 0; i < members; ++i) {

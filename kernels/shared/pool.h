@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/backend/kernel_spec.h"
+#include "core/ops/ops.h"
 
 namespace sluice {
 
@@ -10,8 +11,9 @@ template <typename Axis>
 Axis PoolAxisOf(const KernelSpec& spec, size_t axis) {
   const bool gradient = spec.inputs.size() == 2;
   return {(gradient ? spec.outputs : spec.inputs)[0].shape[2 + axis],
-          (gradient ? spec.inputs : spec.outputs)[0].shape[2 + axis], spec.attrs.Ints("window")[axis],
-          spec.attrs.Ints("strides")[axis], spec.attrs.Ints("pads")[axis]};
+          (gradient ? spec.inputs : spec.outputs)[0].shape[2 + axis],
+          spec.attrs.As<ops::PoolAttrs>().window[axis], spec.attrs.As<ops::PoolAttrs>().strides[axis],
+          spec.attrs.As<ops::PoolAttrs>().pads[axis]};
 }
 
 }  // namespace sluice

@@ -27,6 +27,7 @@ engine_library(
     implementation_deps = [
         "//core/backend",
         "//core/base",
+        "//core/ops",
     ],
     deps = [
         "//core/graph",

@@ -241,7 +241,7 @@ class MemoryChecker {
   }
 
   static bool WorksInPlace(const KernelSpec& spec, size_t output, size_t input) {
-    const OpDef* op = FindOp(spec.op);
+    const OpDef* op = spec.op;
     if (op == nullptr || op->in_place == nullptr) return false;
     return std::ranges::any_of(op->in_place(spec), [&](InPlace pair) {
       return pair.output == output && pair.input == input && spec.inputs[input] == spec.outputs[output];

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/status.h"
+#include "core/ops/collectives.h"
 
 namespace sluice {
 namespace {
@@ -49,16 +50,16 @@ absl::Status CheckPeers(const Shape& peers, size_t tensors, int parts) {
 }
 
 absl::Status CheckExchange(const KernelSpec& spec, int parts) {
-  RETURN_IF_ERROR(CheckPeers(spec.attrs.Ints("to"), spec.inputs.size(), parts));
-  RETURN_IF_ERROR(CheckPeers(spec.attrs.Ints("from"), spec.outputs.size(), parts));
+  const ops::ExchangeAttrs& attrs = spec.attrs.As<ops::ExchangeAttrs>();
+  RETURN_IF_ERROR(CheckPeers(attrs.to, spec.inputs.size(), parts));
+  RETURN_IF_ERROR(CheckPeers(attrs.from, spec.outputs.size(), parts));
   Shape sizes;
   for (const TensorType& output : spec.outputs) {
-    if (static_cast<int64_t>(output.dtype) != spec.attrs.Int("dtype"))
-      return Failed(ToString(output), " is not of the type that it receives");
+    if (output.dtype != attrs.dtype) return Failed(ToString(output), " is not of the type that it receives");
     sizes.insert(sizes.end(), output.shape.begin(), output.shape.end());
   }
-  if (sizes == spec.attrs.Ints("shapes")) return absl::OkStatus();
-  return Failed("it receives ", ToString(spec.attrs.Ints("shapes")), " into outputs of ", ToString(sizes));
+  if (sizes == attrs.shapes) return absl::OkStatus();
+  return Failed("it receives ", ToString(attrs.shapes), " into outputs of ", ToString(sizes));
 }
 
 }  // namespace
@@ -72,7 +73,7 @@ Shape OrderInMemory(const TensorType& type, int64_t without) {
 absl::Status CheckCollective(const Plan& plan, const Instruction& instruction) {
   const KernelSpec spec = SpecOf(instruction);
   const Mesh mesh = MeshOf(plan);
-  const auto axis = static_cast<size_t>(spec.attrs.Int("mesh_axis"));
+  const size_t axis = spec.attrs.As<ops::RankGroup>().mesh_axis;
   if (axis >= kMeshAxes || mesh.size(axis) < 2) return Failed("the mesh has no other ranks on axis ", axis);
   if (instruction.kind() == Instruction::EXCHANGE) return CheckExchange(spec, mesh.size(axis));
 
@@ -82,9 +83,7 @@ absl::Status CheckCollective(const Plan& plan, const Instruction& instruction) {
   if (!gathers) RETURN_IF_ERROR(CheckSummable(spec.inputs));
   if (instruction.kind() == Instruction::ALL_REDUCE) return absl::OkStatus();
 
-  const Shape& axes = spec.attrs.Ints("axes");
-  const Shape& blocks = spec.attrs.Ints("blocks");
-  const Shape& units = spec.attrs.Ints("units");
+  const auto& [group, bytes, axes, blocks, units, weights] = spec.attrs.As<ops::CollectiveAttrs>();
   if (axes.size() != count || blocks.size() != count || units.size() != count)
     return Failed("it needs an axis, blocks and a unit for each of its ", count, " tensors");
   for (size_t i = 0; i < count; ++i) {

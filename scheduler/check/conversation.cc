@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "core/base/hash.h"
 #include "core/base/status.h"
+#include "core/ops/collectives.h"
 #include "scheduler/check/collective_check.h"
 
 namespace sluice {
@@ -51,18 +52,18 @@ class Summarizer {
 
   Turn TurnOf(const Instruction& instruction) {
     const KernelSpec spec = SpecOf(instruction);
-    Turn turn{.axis = static_cast<size_t>(spec.attrs.Int("mesh_axis")), .origin = Text(instruction.origin())};
+    Turn turn{.axis = spec.attrs.As<ops::RankGroup>().mesh_axis, .origin = Text(instruction.origin())};
     if (instruction.kind() == Instruction::EXCHANGE) {
-      AddMessages(turn, spec.inputs, spec.attrs.Ints("to"), true);
-      AddMessages(turn, spec.outputs, spec.attrs.Ints("from"), false);
+      AddMessages(turn, spec.inputs, spec.attrs.As<ops::ExchangeAttrs>().to, true);
+      AddMessages(turn, spec.outputs, spec.attrs.As<ops::ExchangeAttrs>().from, false);
       return turn;
     }
     const auto& wholes = instruction.kind() == Instruction::ALL_GATHER ? spec.outputs : spec.inputs;
-    std::string content = spec.op + " of";
+    std::string content = absl::StrCat(spec.op->name, " of");
     for (size_t i = 0; i < wholes.size(); ++i) {
       absl::StrAppend(&content, " ", DescribeMemory(wholes[i]));
       if (instruction.kind() != Instruction::ALL_REDUCE)
-        absl::StrAppend(&content, " in ", spec.attrs.Ints("blocks")[i], " blocks");
+        absl::StrAppend(&content, " in ", spec.attrs.As<ops::CollectiveAttrs>().blocks[i], " blocks");
     }
     turn.content = Text(content);
     return turn;

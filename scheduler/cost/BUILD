@@ -13,6 +13,7 @@ engine_library(
     name = "cost",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    implementation_deps = ["//core/ops"],
     deps = [
         "//core/backend",
         "//core/backend:types",

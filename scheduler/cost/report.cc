@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/op.h"
+#include "core/ops/collectives.h"
 #include "scheduler/cost/cost_model.h"
 
 namespace sluice {
@@ -18,7 +19,7 @@ double BytesOf(const std::vector<TensorType>& types) {
   return bytes;
 }
 
-size_t AxisOf(const KernelSpec& collective) { return collective.attrs.Int("mesh_axis"); }
+size_t AxisOf(const KernelSpec& collective) { return collective.attrs.As<ops::RankGroup>().mesh_axis; }
 
 struct Traffic {
   double seconds = 0;
@@ -51,8 +52,8 @@ void AddCollective(const Plan& plan, const Instruction& instruction, const Rates
   if (rates.links_use_cores) task.core_seconds += traffic.seconds;
   if (axis != kStageAxis) return;
   if (instruction.kind() == Instruction::EXCHANGE) {
-    task.to = spec.attrs.Ints("to");
-    task.from = spec.attrs.Ints("from");
+    task.to = spec.attrs.As<ops::ExchangeAttrs>().to;
+    task.from = spec.attrs.As<ops::ExchangeAttrs>().from;
     return;
   }
   for (int stage = 0; stage < mesh.size(axis); ++stage) {
@@ -63,7 +64,7 @@ void AddCollective(const Plan& plan, const Instruction& instruction, const Rates
 
 std::string DescribeCollective(const Plan& plan, const Instruction& instruction) {
   const KernelSpec spec = SpecOf(instruction);
-  std::string text = absl::StrCat(spec.op, " over ", MeshOf(plan).axes()[AxisOf(spec)].name);
+  std::string text = absl::StrCat(spec.op->name, " over ", MeshOf(plan).axes()[AxisOf(spec)].name);
   const auto add = [&](std::string_view words, const std::vector<TensorType>& types) {
     if (types.empty()) return;
     absl::StrAppend(&text, words,
@@ -75,8 +76,9 @@ std::string DescribeCollective(const Plan& plan, const Instruction& instruction)
     add(" of ", instruction.kind() == Instruction::ALL_GATHER ? spec.outputs : spec.inputs);
     return text;
   }
-  add(absl::StrCat("; to ", absl::StrJoin(spec.attrs.Ints("to"), " "), ": "), spec.inputs);
-  add(absl::StrCat("; from ", absl::StrJoin(spec.attrs.Ints("from"), " "), ": "), spec.outputs);
+  add(absl::StrCat("; to ", absl::StrJoin(spec.attrs.As<ops::ExchangeAttrs>().to, " "), ": "), spec.inputs);
+  add(absl::StrCat("; from ", absl::StrJoin(spec.attrs.As<ops::ExchangeAttrs>().from, " "), ": "),
+      spec.outputs);
   return text;
 }
 
@@ -86,8 +88,8 @@ std::string DescribeKernel(const Instruction& instruction) {
   };
   std::string text = absl::StrCat(instruction.op(), "(", absl::StrJoin(instruction.inputs(), ", ", type),
                                   ") -> (", absl::StrJoin(instruction.outputs(), ", ", type), ")");
-  if (const Attrs attrs = SpecOf(instruction).attrs; attrs.Has("expr"))
-    absl::StrAppend(&text, " ", ToString(attrs.expr()));
+  if (const Attrs attrs = SpecOf(instruction).attrs; attrs.Has<Expr>())
+    absl::StrAppend(&text, " ", ToString(attrs.As<Expr>()));
   return text;
 }
 

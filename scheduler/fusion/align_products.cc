@@ -15,13 +15,12 @@ namespace {
 KernelSpec Aligned(KernelSpec spec, int64_t multiple) {
   Shape& a = spec.inputs[0].shape;
   Shape& b = spec.inputs[1].shape;
-  const int64_t transpose_a = spec.attrs.Int("transpose_a");
-  const int64_t transpose_b = spec.attrs.Int("transpose_b");
-  int64_t& rows = a[transpose_a];
-  int64_t& inner = a[1 - transpose_a];
-  int64_t& columns = b[1 - transpose_b];
-  if (transpose_a != 0) rows = RoundUp(rows, multiple);
-  if (transpose_a == 0 || transpose_b != 0) inner = b[transpose_b] = RoundUp(inner, multiple);
+  const ops::Transposes transposes = spec.attrs.As<ops::Transposes>();
+  int64_t& rows = a[transposes.a ? 1 : 0];
+  int64_t& inner = a[transposes.a ? 0 : 1];
+  int64_t& columns = b[transposes.b ? 0 : 1];
+  if (transposes.a) rows = RoundUp(rows, multiple);
+  if (!transposes.a || transposes.b) inner = b[transposes.b ? 1 : 0] = RoundUp(inner, multiple);
   columns = RoundUp(columns, multiple);
   if (spec.inputs.size() > 2) spec.inputs[2].shape = {columns};
   if (spec.inputs.size() > 3) spec.inputs[3].shape = {rows, columns};
@@ -58,7 +57,8 @@ class Aligner {
     if (node.op != &ops::kMatMul || node.origin.rate == Rate::kOnce) return false;
     const KernelSpec given = graph_.SpecOf(node);
     const DType dtype = given.inputs[0].dtype;
-    if (given.outputs[0].rank() != 2 || (dtype == DType::kF32 && !node.attrs.Has("tf32"))) return false;
+    if (given.outputs[0].rank() != 2 || (dtype == DType::kF32 && !node.attrs.As<ops::Rounding>().tf32))
+      return false;
     const KernelSpec aligned = Aligned(given, target_.row_alignment / SizeOf(dtype));
     if (!Pays(given, aligned, target_.rates)) return false;
 

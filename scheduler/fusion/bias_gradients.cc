@@ -26,7 +26,7 @@ std::optional<int> FindRowSum(const Rewriter& rewriter, ValueId value, int64_t c
     if (index == Graph::kResult) continue;
     const Node& reader = rewriter.node(index);
     if (reader.op == &ops::kReduceSum) {
-      const Shape& axes = reader.attrs.Ints("axes");
+      const Shape& axes = reader.attrs.As<ops::ReduceAttrs>().axes;
       if (!axes.empty() && axes.size() + 1 == shape.size() && axes.back() + 2 == std::ssize(shape) &&
           shape.back() == columns)
         return index;
@@ -49,11 +49,11 @@ void EraseIfUnread(Rewriter& rewriter, ValueId value) {
 void AbsorbSums(Rewriter& rewriter, int index) {
   Graph& graph = rewriter.graph();
   Node product = rewriter.node(index);
+  ops::MatMulAttrs& attrs = product.attrs.As<ops::MatMulAttrs>();
   const TensorType result = graph.type(product.outputs[0]);
   if (product.origin.role != Role::kBackward || product.inputs.size() != 2 || product.outputs.size() != 1 ||
-      product.attrs.Has("relu") || product.attrs.Has("gelu") || result.rank() != 2 ||
-      result.dtype != DType::kF32 || product.attrs.Int("transpose_a") == 0 ||
-      product.attrs.Int("transpose_b") != 0) {
+      attrs.epilogue.relu || attrs.epilogue.gelu || result.rank() != 2 || result.dtype != DType::kF32 ||
+      !attrs.transposes.a || attrs.transposes.b) {
     return;
   }
   for (const int64_t operand : {0, 1}) {
@@ -65,16 +65,17 @@ void AbsorbSums(Rewriter& rewriter, int index) {
     if (!sum) continue;
     const Node reduction = rewriter.node(*sum);
     // Other ranks need the same bits, and their products may have other shapes and kernels.
-    if (reduction.attrs.Has("replicated")) continue;
+    if (reduction.attrs.As<ops::ReduceAttrs>().replicated) continue;
     // An operand that is made later may depend on the sum.
     if (rewriter.producer(product.inputs[1 - operand]) > *sum ||
         !RunTogether(reduction.origin, product.origin))
       continue;
     const ValueId viewed = rewriter.Insert(index, product.origin.rate, [&] {
       product.outputs.push_back(graph.NewValue({DType::kF32, {columns}}));
-      return graph.Add(ops::kReshape, {product.outputs[1]}, {{"shape", graph.shape(reduction.outputs[0])}});
+      return graph.Add(ops::kReshape, {product.outputs[1]},
+                       ops::ReshapeAttrs{graph.shape(reduction.outputs[0])});
     });
-    product.attrs.Set("sums", operand);
+    attrs.epilogue.sums = operand;
     rewriter.Replace(index, product);
     rewriter.Bypass(*sum, viewed);
     return EraseIfUnread(rewriter, reduction.inputs[0]);

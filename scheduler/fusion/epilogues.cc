@@ -19,7 +19,7 @@ std::optional<ValueId> TermAddedTo(const Node& node, ValueId value, bool casts) 
       node.inputs[0] == node.inputs[1]) {
     return std::nullopt;
   }
-  const Expr& expr = node.attrs.expr();
+  const Expr& expr = node.attrs.As<Expr>();
   const auto uncast = [&](int index) {
     const Instr& instr = expr.code[index];
     return casts && instr.op == ScalarOp::kCast ? expr.code[instr.args[0]] : instr;
@@ -36,7 +36,8 @@ bool IsTanhGelu(const Graph& graph, const Node& node) {
   const TensorType x = graph.type(node.inputs[0]);
   ExprBuilder builder;
   return graph.type(node.outputs[0]) == x &&
-         node.attrs.expr() == builder.Finish({ops::Gelu(builder.Input(0, x.dtype), /*approximate=*/true)});
+         node.attrs.As<Expr>() ==
+             builder.Finish({ops::Gelu(builder.Input(0, x.dtype), /*approximate=*/true)});
 }
 
 // Undoes `views` on a value of the type that they end in.
@@ -48,10 +49,11 @@ ValueId ViewBackwards(const Rewriter& rewriter, const std::vector<int>& views, V
     const TensorType type = graph.type(view.inputs[0]);
     if (view.op == &ops::kTranspose) {
       Shape inverse(type.shape.size());
-      for (int64_t axis = 0; axis < type.rank(); ++axis) inverse[view.attrs.Ints("order")[axis]] = axis;
+      for (int64_t axis = 0; axis < type.rank(); ++axis)
+        inverse[view.attrs.As<ops::TransposeAttrs>().order[axis]] = axis;
       value = ops::Transpose(graph, value, inverse);
     } else {
-      value = graph.Add(ops::kReshape, {value}, {{"shape", type.shape}});
+      value = graph.Add(ops::kReshape, {value}, ops::ReshapeAttrs{type.shape});
     }
     graph.info(value).type.layout = type.layout;
   }
@@ -87,7 +89,7 @@ class Absorber {
       if (!relu && !TakeTerm(*next)) break;
       rewriter_.Bypass(*next, trail_.value());
       if (!relu) continue;
-      product_.attrs.Set("relu", 1);
+      epilogue().relu = true;
       break;
     }
     if (library_) FinishForLibrary();
@@ -95,6 +97,8 @@ class Absorber {
   }
 
  private:
+  ops::Epilogue& epilogue() { return product_.attrs.As<ops::Epilogue>(); }
+
   void Append(Rate rate, const std::function<ValueId()>& build) {
     product_.inputs.push_back(rewriter_.Insert(index_, rate, build));
   }
@@ -136,7 +140,7 @@ class Absorber {
         !TakeTerm(*next)) {
       return;
     }
-    product_.attrs.Set("f32_result", 1);
+    product_.attrs.As<ops::Rounding>().f32_result = true;
     graph_.info(product_.outputs[0]).type.dtype = DType::kF32;
     for (const int view : trail_.views())
       graph_.info(rewriter_.node(view).outputs[0]).type.dtype = DType::kF32;
@@ -145,7 +149,8 @@ class Absorber {
 
   void TakeGelu() {
     // cuBLASLt does not say how exact its tanh is.
-    if (graph_.type(product_.inputs[0]).dtype == DType::kF32 && !product_.attrs.Has("tf32")) return;
+    if (graph_.type(product_.inputs[0]).dtype == DType::kF32 && !product_.attrs.As<ops::Rounding>().tf32)
+      return;
     const std::set<int>& readers = rewriter_.readers(trail_.value());
     const auto found = std::ranges::find_if(readers, [&](int reader) {
       return reader != Graph::kResult && RunTogether(rewriter_.node(reader).origin, product_.origin) &&
@@ -153,10 +158,10 @@ class Absorber {
     });
     if (found == readers.end()) return;
     const int gelu = *found;
-    product_.attrs.Set("gelu", 1);
+    epilogue().gelu = true;
     if (readers.size() == 1) return rewriter_.Bypass(gelu, trail_.value());
     // The others, such as the gradient, go on reading the sum.
-    product_.attrs.Set("keeps_sum", 1);
+    epilogue().keeps_sum = true;
     rewriter_.Bypass(gelu, rewriter_.Insert(index_, product_.origin.rate, [&] {
       product_.outputs.insert(product_.outputs.begin(), graph_.NewValue(graph_.type(product_.outputs[0])));
       return ViewForwards(rewriter_, trail_.views(), product_.outputs[0]);
@@ -164,11 +169,11 @@ class Absorber {
   }
 
   void FinishForLibrary() {
-    if (product_.op == &ops::kMatMul && !product_.attrs.Has("relu")) {
+    if (product_.op == &ops::kMatMul && !epilogue().relu) {
       TakeWideResidual();
       TakeGelu();
     }
-    if (product_.inputs.size() > 3) product_.attrs.Set("apart", 1);
+    if (product_.inputs.size() > 3) epilogue().apart = true;
     if (product_.inputs.size() == 2) return;
     const ValueId bias = product_.inputs[2];
     product_.inputs[2] =
@@ -189,7 +194,8 @@ void AbsorbOwn(Rewriter& rewriter, int index) {
   // Of the backward pass, only an image's gradient gains: a sum with another path's then hides in the
   // product.
   const bool backward = product.origin.role != Role::kForward;
-  if (backward && (product.op != &ops::kConvGradInput || product.attrs.Int("groups") > 1)) return;
+  if (backward && (product.op != &ops::kConvGradInput || product.attrs.As<ops::ConvAttrs>().groups > 1))
+    return;
   // No 16-bit kernel has an epilogue.
   if (rewriter.graph().type(product.inputs[0]).dtype != DType::kF32) return;
   if (const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index))
@@ -198,7 +204,7 @@ void AbsorbOwn(Rewriter& rewriter, int index) {
 
 void AbsorbForLibrary(Rewriter& rewriter, int index) {
   // Those are weights' gradients.
-  if (rewriter.node(index).attrs.Has("f32_result")) return;
+  if (rewriter.node(index).attrs.As<ops::Rounding>().f32_result) return;
   if (const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index))
     Absorber(rewriter, index, *trail, /*library=*/true).Run();
 }

@@ -16,12 +16,13 @@ constexpr size_t kMaxInstructions = 96;
 // A kernel over scalars costs only its launch. The sum of the gradients' norms is a long chain of them.
 constexpr size_t kScalarAllowance = 5;
 
-bool IsElementwise(const Node& node) { return node.op != nullptr && node.attrs.Has("expr"); }
+bool IsElementwise(const Node& node) { return node.op != nullptr && node.attrs.Has<Expr>(); }
 
 // A constant or a broadcast costs nothing to repeat in each of its readers.
 bool IsFree(const Graph& graph, const Node& node) {
   if (node.inputs.empty()) return true;
-  return node.attrs.expr().code.size() == 1 && graph.shape(node.inputs[0]) != graph.shape(node.outputs[0]);
+  return node.attrs.As<Expr>().code.size() == 1 &&
+         graph.shape(node.inputs[0]) != graph.shape(node.outputs[0]);
 }
 
 bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
@@ -35,7 +36,8 @@ bool ShouldInline(const Rewriter& rewriter, ValueId value, int index) {
   const size_t allowance = graph.info(reader.outputs[0]).type.size() == 1 ? kScalarAllowance : 1;
   if (!IsElementwise(producer) || producer.outputs.size() != 1 ||
       producer.inputs.size() + reader.inputs.size() > allowance * kMaxInputs + 1 ||
-      producer.attrs.expr().code.size() + reader.attrs.expr().code.size() > allowance * kMaxInstructions) {
+      producer.attrs.As<Expr>().code.size() + reader.attrs.As<Expr>().code.size() >
+          allowance * kMaxInstructions) {
     return false;
   }
   // Across roles or micro-batches the producer's inputs would stay alive in place of its one output.
@@ -53,19 +55,19 @@ void Inline(Rewriter& rewriter, ValueId value, int index) {
   inputs.insert(inputs.end(), producer.inputs.begin(), producer.inputs.end());
   ops::Traced fused = ops::Trace(graph, inputs, [&](ExprBuilder& builder, const Scalars& x) {
     const auto boundary = x.begin() + std::ssize(reader.inputs);
-    const Expr& inner = producer.attrs.expr();
+    const Expr& inner = producer.attrs.As<Expr>();
     const Scalar inlined = builder.Inline(inner, {boundary, x.end()})[inner.results[0]];
     Scalars operands(x.begin(), boundary);
     for (size_t i = 0; i < operands.size(); ++i) {
       if (reader.inputs[i] == value) operands[i] = inlined;
     }
-    const Scalars values = builder.Inline(reader.attrs.expr(), operands);
+    const Scalars values = builder.Inline(reader.attrs.As<Expr>(), operands);
     Scalars results;
-    for (const int result : reader.attrs.expr().results) results.push_back(values[result]);
+    for (const int result : reader.attrs.As<Expr>().results) results.push_back(values[result]);
     return results;
   });
   reader.inputs = std::move(fused.inputs);
-  reader.attrs.Set("expr", std::move(fused.expr));
+  reader.attrs.As<Expr>() = std::move(fused.expr);
   rewriter.Replace(index, std::move(reader));
   if (rewriter.readers(value).empty()) rewriter.Erase(source);
 }

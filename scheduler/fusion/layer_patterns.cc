@@ -13,7 +13,7 @@ namespace {
 void AbsorbResidual(Rewriter& rewriter, int index) {
   Node norm = rewriter.node(index);
   const int add = rewriter.SoleReader(norm.outputs[0]).value_or(-1);
-  if (norm.inputs.size() != 4 || norm.attrs.Int("relu") != 0 ||
+  if (norm.inputs.size() != 4 || norm.attrs.As<ops::BatchNormAttrs>().relu ||
       !Applies(rewriter, add, ScalarOp::kAdd, index))
     return;
   const ValueIds& terms = rewriter.node(add).inputs;
@@ -29,7 +29,7 @@ void AbsorbRelu(Rewriter& rewriter, int index) {
   Node norm = rewriter.node(index);
   const int relu = rewriter.SoleReader(norm.outputs[0]).value_or(-1);
   if (!Applies(rewriter, relu, ScalarOp::kRelu, index)) return;
-  norm.attrs.Set("relu", 1);
+  norm.attrs.As<ops::BatchNormAttrs>().relu = true;
   norm.outputs[0] = rewriter.node(relu).outputs[0];
   Merge(rewriter, relu, index, std::move(norm));
 }
@@ -68,7 +68,7 @@ void DropUnreadChoice(Rewriter& rewriter, int index) {
   Node pool = rewriter.node(index);
   if (pool.outputs.size() != 2 || !rewriter.readers(pool.outputs[1]).empty()) return;
   pool.outputs.pop_back();
-  pool.attrs.Set("values_only", 1);
+  pool.attrs.As<ops::PoolAttrs>().values_only = true;
   rewriter.Replace(index, std::move(pool));
 }
 

@@ -62,8 +62,9 @@ std::optional<int> OnlyReader(const Rewriter& rewriter, int index, size_t output
 
 // A view for node `index` to read, which is made as often as the value is.
 ValueId Reshaped(Rewriter& rewriter, int index, ValueId value, const Shape& shape) {
-  return rewriter.Insert(index, rewriter.IsConstant(value) ? Rate::kOnce : rewriter.node(index).origin.rate,
-                         [&] { return rewriter.graph().Add(ops::kReshape, {value}, {{"shape", shape}}); });
+  return rewriter.Insert(
+      index, rewriter.IsConstant(value) ? Rate::kOnce : rewriter.node(index).origin.rate,
+      [&] { return rewriter.graph().Add(ops::kReshape, {value}, ops::ReshapeAttrs{shape}); });
 }
 
 // Erases node `index`. Its result becomes a view of a new value, which is returned for another node to make.
@@ -73,7 +74,7 @@ ValueId TakeOver(Rewriter& rewriter, int index, const Shape& shape) {
   ValueId made = kNoValue;
   rewriter.Bypass(index, rewriter.Insert(index, rewriter.node(index).origin.rate, [&] {
     made = graph.NewValue({result.dtype, shape});
-    return graph.Add(ops::kReshape, {made}, {{"shape", result.shape}});
+    return graph.Add(ops::kReshape, {made}, ops::ReshapeAttrs{result.shape});
   }));
   return made;
 }
@@ -90,7 +91,7 @@ bool IsNarrowing(const Graph& graph, const Node& node) {
 // Returns the output that takes the place of the cast's.
 ValueId TakeCast(Rewriter& rewriter, int cast, Node& norm) {
   const ValueId narrow = TakeOver(rewriter, cast, rewriter.graph().shape(norm.outputs[0]));
-  norm.attrs.Set("narrow", static_cast<int64_t>(rewriter.graph().type(narrow).dtype));
+  norm.attrs.As<ops::RowNormAttrs>().narrow = rewriter.graph().type(narrow).dtype;
   return narrow;
 }
 
@@ -112,13 +113,15 @@ void ReadNarrowGradient(Rewriter& rewriter, int index) {
     return;
   }
   Node product = rewriter.node(*writer);
-  if (product.inputs.size() != 2 || product.outputs.size() != 1 || !product.attrs.Has("f32_result")) return;
-  product.attrs = product.attrs.Without({"f32_result"});
+  if (product.inputs.size() != 2 || product.outputs.size() != 1 ||
+      !product.attrs.As<ops::Rounding>().f32_result)
+    return;
+  product.attrs.As<ops::Rounding>().f32_result = false;
   const Shape shape = graph.shape(norm.inputs[0]);
   norm.inputs[0] = rewriter.Insert(index, norm.origin.rate, [&] {
     product.outputs[0] =
         graph.NewValue({graph.type(product.inputs[0]).dtype, graph.shape(product.outputs[0])});
-    return graph.Add(ops::kReshape, {product.outputs[0]}, {{"shape", shape}});
+    return graph.Add(ops::kReshape, {product.outputs[0]}, ops::ReshapeAttrs{shape});
   });
   rewriter.Replace(*writer, std::move(product));
   rewriter.Replace(index, std::move(norm));
@@ -184,7 +187,7 @@ void RemakeRelu(Rewriter& rewriter, int index) {
   if (rewriter.producer(given[2]) >= 0 || rewriter.producer(given[3]) >= 0) return;
   for (const int reader : std::set(rewriter.readers(masked))) {
     Node gradient = rewriter.node(reader);
-    gradient.attrs.Set("relu", 1);
+    gradient.attrs.As<ops::BatchNormAttrs>().relu = true;
     gradient.inputs[0] = dy;
     if (reader == index) gradient.inputs.push_back(given[2]);
     gradient.inputs.push_back(given[3]);
@@ -212,7 +215,7 @@ std::optional<ValueId> StackOf(const Rewriter& rewriter, const Node& attention) 
     if (stack.value_or(slice.inputs[0]) != slice.inputs[0] || !whole.layout.row_major() ||
         whole.size() != 3 * q.size() || whole.shape[axis] != 3 * shape[axis] ||
         shape[axis] * whole.strides()[axis] != width ||
-        slice.attrs.Ints("starts")[axis] != part * shape[axis]) {
+        slice.attrs.As<ops::BoxAttrs>().starts[axis] != part * shape[axis]) {
       return std::nullopt;
     }
     stack = slice.inputs[0];
@@ -232,8 +235,9 @@ std::optional<int> JoinerOf(const Rewriter& rewriter, int index, int64_t width) 
       return std::nullopt;
     }
   }
-  return ElementCount({shape.begin() + joiner.attrs.Int("axis"), shape.end()}) == width ? concat
-                                                                                        : std::nullopt;
+  return ElementCount({shape.begin() + joiner.attrs.As<ops::Along>().axis, shape.end()}) == width
+             ? concat
+             : std::nullopt;
 }
 
 void KeepStacked(Rewriter& rewriter, int index) {
@@ -249,7 +253,7 @@ void KeepStacked(Rewriter& rewriter, int index) {
   }
   attention.inputs.erase(attention.inputs.begin(), attention.inputs.begin() + 2);
   attention.inputs[0] = Reshaped(rewriter, index, *stack, stacked);
-  attention.attrs.Set("stacked", 1);
+  attention.attrs.As<ops::AttentionAttrs>().stacked = true;
   rewriter.Replace(index, std::move(attention));
 }
 
@@ -260,7 +264,7 @@ std::optional<int64_t> PaddingOf(const Graph& graph, const Node& node, ValueId p
   Shape shape = graph.shape(part);
   const Shape padded = graph.shape(whole);
   const int64_t padding = padded.back() - std::exchange(shape.back(), padded.back());
-  const bool starts_rows = shape == padded && node.attrs.Ints("starts") == Shape(shape.size());
+  const bool starts_rows = shape == padded && node.attrs.As<ops::BoxAttrs>().starts == Shape(shape.size());
   return starts_rows && AreRowMajor(graph, {part, whole}) ? std::optional(padding) : std::nullopt;
 }
 
@@ -286,7 +290,7 @@ void KeepPadded(Rewriter& rewriter, int index) {
   shape.back() += *padding;
   if (sums.op == &ops::kClassSumsGrad) sums.outputs[0] = TakeOver(rewriter, *pad, shape);
   sums.inputs[0] = Reshaped(rewriter, index, slice.inputs[0], shape);
-  sums.attrs.Set("padding", *padding);
+  sums.attrs.As<ops::ClassSumsAttrs>().padding = *padding;
   rewriter.Replace(index, std::move(sums));
 }
 

@@ -40,7 +40,8 @@ class Bucketer {
     for (const Node& node : nodes_) {
       if (!CanWait(node) || (node.op != &ops::kAllReduce && node.op != &ops::kReduceScatter)) continue;
       totals[node.origin.micro_batch] +=
-          node.attrs.Int("bytes") / (node.op == &ops::kAllReduce ? kBucketsWanted : kShardedBucketsWanted);
+          node.attrs.As<ops::CollectiveAttrs>().bytes /
+          (node.op == &ops::kAllReduce ? kBucketsWanted : kShardedBucketsWanted);
     }
     capacity_ = std::clamp(totals.rbegin()->second, kMinBucketBytes, kMaxBucketBytes);
   }
@@ -79,10 +80,11 @@ class Bucketer {
   void Join(const Node& collective) {
     const auto dtype = [&](const Node& node) { return graph_.info(node.inputs[0]).type.dtype; };
     const auto bucket = std::ranges::find_if(open_, [&](const Node& open) {
-      return open.op == collective.op && open.attrs.Int("mesh_axis") == collective.attrs.Int("mesh_axis") &&
+      return open.op == collective.op &&
+             open.attrs.As<ops::RankGroup>().mesh_axis == collective.attrs.As<ops::RankGroup>().mesh_axis &&
              dtype(open) == dtype(collective);
     });
-    open_bytes_ += collective.attrs.Int("bytes");
+    open_bytes_ += collective.attrs.As<ops::CollectiveAttrs>().bytes;
     if (bucket == open_.end())
       open_.push_back(collective);
     else
@@ -116,13 +118,12 @@ void MergeCollectives(Node& into, const Node& other) {
   into.inputs.insert(into.inputs.end(), other.inputs.begin(), other.inputs.end());
   into.outputs.insert(into.outputs.end(), other.outputs.begin(), other.outputs.end());
   into.origin = other.origin;
-  into.attrs.Set("bytes", into.attrs.Int("bytes") + other.attrs.Int("bytes"));
-  for (const auto& [name, value] : other.attrs.all()) {
-    if (!std::holds_alternative<Shape>(value)) continue;
-    Shape list = into.attrs.Ints(name);
-    list.insert(list.end(), std::get<Shape>(value).begin(), std::get<Shape>(value).end());
-    into.attrs.Set(name, std::move(list));
-  }
+  ops::CollectiveAttrs& merged = into.attrs.As<ops::CollectiveAttrs>();
+  const ops::CollectiveAttrs& added = other.attrs.As<ops::CollectiveAttrs>();
+  merged.bytes += added.bytes;
+  for (const auto list :
+       {&ops::CollectiveAttrs::axes, &ops::CollectiveAttrs::blocks, &ops::CollectiveAttrs::units})
+    std::ranges::copy(added.*list, std::back_inserter(merged.*list));
 }
 
 void Bucket(Graph& graph) { Bucketer(graph).Run(); }

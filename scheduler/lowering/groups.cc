@@ -38,7 +38,7 @@ bool CanBeMember(const Graph& graph, const Node& node) {
 
 Node GroupOfOne(Node node, bool summed) {
   node.op = &ops::kElementwiseGroup;
-  node.attrs = {{"expr", node.attrs.expr()}, {"members", 1}, {"summed", summed ? 1 : 0}};
+  node.attrs = ops::GroupAttrs{node.attrs.As<Expr>(), 1, summed};
   return node;
 }
 
@@ -171,7 +171,7 @@ class Grouper {
   int KindOf(const Node& node) {
     const bool summed = node.op == &ops::kElementwiseGroup;
     if (!summed && !CanBeMember(graph_, node)) return -1;
-    Kind kind{node.attrs.expr(), summed};
+    Kind kind{node.attrs.As<Expr>(), summed};
     for (const ValueId input : node.inputs) {
       const TensorType& type = graph_.info(input).type;
       kind.inputs.emplace_back(type.dtype, type.size() == 1);
@@ -253,7 +253,7 @@ class Grouper {
     Node node = entries_[members[0]].node;
     if (members.size() > 1) {
       node = GroupOfOne(node, kinds_[entries_[members[0]].kind].summed);
-      node.attrs.Set("members", std::ssize(members));
+      node.attrs.As<ops::GroupAttrs>().members = std::ssize(members);
       absl::StrAppend(&node.origin.scope, " and ", members.size() - 1, " more");
     }
     for (const int index : members | std::views::drop(1)) {

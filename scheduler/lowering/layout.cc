@@ -102,7 +102,7 @@ class LayoutAssigner {
         converted_.try_emplace({value, layout.Order(type.shape.size()), graph_.origin.rate});
     if (!is_new) return entry->second;
     if (!type.SameOrderAs(layout)) return entry->second = ops::Copy(graph_, value, layout);
-    const ValueId view = graph_.Add(ops::kReshape, {value}, {{"shape", type.shape}});
+    const ValueId view = graph_.Add(ops::kReshape, {value}, ops::ReshapeAttrs{type.shape});
     graph_.info(view).type.layout = layout;
     return entry->second = view;
   }

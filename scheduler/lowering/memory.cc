@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/ops/collectives.h"
 #include "scheduler/lowering/plan_passes.h"
 #include "scheduler/lowering/storage.h"
 
@@ -87,8 +88,11 @@ class MemoryPlanner {
   int64_t PeakOfGathered() const {
     std::map<int, int64_t> changes;
     for (int position = 0; position < std::ssize(sequence_); ++position) {
-      if (std::ranges::count(sequence_[position]->attrs(), "weights", &plan::Attr::name) == 0) continue;
-      for (const plan::Operand& output : sequence_[position]->outputs()) {
+      const Instruction& instruction = *sequence_[position];
+      if (instruction.kind() != Instruction::ALL_GATHER ||
+          !SpecOf(instruction).attrs.As<ops::CollectiveAttrs>().weights)
+        continue;
+      for (const plan::Operand& output : instruction.outputs()) {
         changes[position] += Footprint(plan_.buffers(output.buffer()));
         changes[last_use_[output.buffer()] + 1] -= Footprint(plan_.buffers(output.buffer()));
       }

@@ -24,7 +24,7 @@ void PackWeights(Graph& graph, const Target& target) {
       entry->second =
           rewriter.Insert(index, Rate::kOnce, [&] { return graph.Add(ops::kPack, {weight}, *attrs); });
     node.inputs[1] = entry->second;
-    node.attrs.Set("weight_shape", graph.shape(weight));
+    node.attrs.As<ops::Packing>().weight_shape = graph.shape(weight);
     rewriter.Replace(index, std::move(node));
   }
   rewriter.Finish();

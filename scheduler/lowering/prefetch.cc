@@ -13,7 +13,8 @@ constexpr int64_t kGatherGroupsWanted = 24;
 constexpr int64_t kMaxGroupBytes = int64_t{64} << 20;
 
 bool GathersWeight(const Node& node) {
-  return node.op == &ops::kAllGather && node.origin.transient && node.attrs.Int("mesh_axis") == kDataAxis;
+  return node.op == &ops::kAllGather && node.origin.transient &&
+         node.attrs.As<ops::RankGroup>().mesh_axis == kDataAxis;
 }
 
 struct Group {
@@ -32,7 +33,8 @@ bool HasRoom(const Group& group, int64_t bytes, int64_t capacity) {
 std::vector<Group> FormGroups(const Graph& graph) {
   int64_t first_micro_batch = 0;
   for (const Node& node : graph.nodes)
-    first_micro_batch += GathersWeight(node) && node.origin.micro_batch == 0 ? node.attrs.Int("bytes") : 0;
+    first_micro_batch +=
+        GathersWeight(node) && node.origin.micro_batch == 0 ? node.attrs.As<ops::CollectiveAttrs>().bytes : 0;
   const int64_t capacity = std::min(first_micro_batch / kGatherGroupsWanted, kMaxGroupBytes);
 
   std::vector<Group> groups;
@@ -44,7 +46,7 @@ std::vector<Group> FormGroups(const Graph& graph) {
     for (const ValueId output : node.outputs)
       needs[output] = node.op->kind == OpKind::kCollective ? index : after;
     if (!GathersWeight(node)) continue;
-    const int64_t bytes = node.attrs.Int("bytes");
+    const int64_t bytes = node.attrs.As<ops::CollectiveAttrs>().bytes;
     if (groups.empty() || after >= groups.back().gathers[0] || !HasRoom(groups.back(), bytes, capacity))
       groups.emplace_back();
     groups.back().gathers.push_back(index);

@@ -280,9 +280,10 @@ class TaskMaker {
   void AddNode(CycleBuilder& cycle, const Node& node) {
     if (node.op->kind == OpKind::kView) return;
     Instruction instruction;
-    instruction.set_op(node.op->name);
+    Attrs attrs = node.attrs;
+    if (node.op == &ops::kAllGather) attrs.As<ops::CollectiveAttrs>().weights = node.origin.transient;
+    SetOp(instruction, *node.op, attrs);
     instruction.set_origin(ToString(node.origin));
-    SetAttrs(instruction, node.attrs);
     for (const ValueId input : node.inputs) *instruction.add_inputs() = OperandOf(input);
     for (const ValueId output : node.outputs) {
       if (buffers_[output] < 0)
@@ -291,7 +292,6 @@ class TaskMaker {
     }
     if (node.op->kind == OpKind::kCollective) {
       instruction.set_kind(KindOf(*node.op));
-      if (node.op == &ops::kAllGather && node.origin.transient) SetAttrs(instruction, {{"weights", 1}});
       cycle.AddCollective(std::move(instruction));
       return;
     }

@@ -40,14 +40,14 @@ std::optional<int> ChannelTrail::NextMap() {
 
 std::optional<int64_t> ChannelTrail::AxisAfter(const Node& view) const {
   if (view.op == &ops::kTranspose) {
-    const Shape& order = view.attrs.Ints("order");
+    const Shape& order = view.attrs.As<ops::TransposeAttrs>().order;
     return std::ranges::find(order, axis_) - order.begin();
   }
   if (view.op != &ops::kReshape) return std::nullopt;
   const auto outer = [](const Shape& shape, int64_t axis) {
     return ElementCount({shape.begin(), shape.begin() + axis});
   };
-  const Shape& shape = view.attrs.Ints("shape");
+  const Shape& shape = *view.attrs.shape();
   const int64_t before = outer(rewriter_->graph().shape(value_), axis_);
   for (int64_t axis = std::ssize(shape) - 1; axis >= 0; --axis) {
     if (shape[axis] == channels_ && outer(shape, axis) == before) return axis;

@@ -47,7 +47,7 @@ std::optional<Line> Extend(const Line& line, const Link& link,
   Scalars inputs;
   for (const ValueId input : link.node.inputs)
     inputs.push_back(input == link.value ? line.offset : coefficient(input));
-  const Expr& expr = link.node.attrs.expr();
+  const Expr& expr = link.node.attrs.As<Expr>();
   const Scalars values = line.offset.builder->Inline(expr, inputs);
   std::vector<std::optional<Scalar>> slopes(expr.code.size());
   for (size_t i = 0; i < slopes.size(); ++i) {
@@ -127,14 +127,14 @@ ValueId AlongFilters(Graph& graph, const Node& /*conv*/, ValueId vector) {
 // The weights are [C,O/groups,KH,KW], and each group of their rows has output channels of its own.
 ValueId AlongTransposedFilters(Graph& graph, const Node& conv, ValueId vector) {
   const Shape w = graph.shape(conv.inputs[1]);
-  const int64_t groups = conv.attrs.Int("groups");
+  const int64_t groups = conv.attrs.As<ops::ConvAttrs>().groups;
   vector =
       ops::BroadcastTo(graph, ops::Reshape(graph, vector, {groups, 1, w[1]}), {groups, w[0] / groups, w[1]});
   return ops::Reshape(graph, vector, {w[0], w[1], 1, 1});
 }
 
 ValueId AlongColumns(Graph& graph, const Node& matmul, ValueId vector) {
-  if (matmul.attrs.Int("transpose_b") == 0) return vector;
+  if (!matmul.attrs.As<ops::Transposes>().b) return vector;
   return ops::Reshape(graph, vector, {graph.type(vector).size(), 1});
 }
 

@@ -133,7 +133,7 @@ Trunk FindTrunk(const Graph& graph) {
 int CountLayers(const Graph& forward) {
   int count = FindTrunk(forward).counted_layers;
   for (const Node& node : forward.nodes) {
-    if (node.op == &ops::kOnStage) count = std::max(count, static_cast<int>(node.attrs.Int("stage")) + 1);
+    if (node.op == &ops::kOnStage) count = std::max(count, node.attrs.As<ops::StageAttrs>().stage + 1);
   }
   return count;
 }

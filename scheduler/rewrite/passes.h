@@ -1,9 +1,14 @@
 // Passes over the global graph that need no backward pass and no placement.
 #pragma once
 
+#include "core/backend/target.h"
 #include "core/graph/graph.h"
 
 namespace sluice {
+
+// Replaces each op that the Target has no kernel for, and that has a decomposition, with that. In
+// decompose.cc.
+void Decompose(Graph& graph, const Target& target);
 
 // Removes plain copies, repeated computations and dead code.
 void Simplify(Graph& graph);

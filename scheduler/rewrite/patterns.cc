@@ -15,7 +15,7 @@ bool IsSquare(const Graph& graph, const Node& node) {
   if (node.inputs.size() != 1 || graph.type(node.inputs[0]) != graph.type(node.outputs[0])) return false;
   // A power of 2 is built as this product too.
   const auto square = [](ExprBuilder&, const ops::Scalars& x) { return ops::Scalars{x[0] * x[0]}; };
-  return node.attrs.expr() == ops::Trace(graph, node.inputs, square).expr;
+  return node.attrs.As<Expr>() == ops::Trace(graph, node.inputs, square).expr;
 }
 
 // relu(x) squared. Apart, the ReLU's result would have to be stored for the gradient.
@@ -28,7 +28,7 @@ void RecognizeSquaredRelu(Rewriter& rewriter, int index) {
   const auto formula = [](ExprBuilder&, const ops::Scalars& x) {
     return ops::Scalars{ops::SquaredRelu(x[0])};
   };
-  square.attrs.Set("expr", ops::Trace(rewriter.graph(), square.inputs, formula).expr);
+  square.attrs.As<Expr>() = ops::Trace(rewriter.graph(), square.inputs, formula).expr;
   Merge(rewriter, relu, index, std::move(square));
 }
 
@@ -42,7 +42,7 @@ const Node* ProducerOf(const Rewriter& rewriter, ValueId value, const OpDef& op)
 void MergeReshapes(Rewriter& rewriter, int index) {
   Node outer = rewriter.node(index);
   if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kReshape)) outer.inputs = inner->inputs;
-  if (rewriter.graph().shape(outer.inputs[0]) == outer.attrs.Ints("shape"))
+  if (rewriter.graph().shape(outer.inputs[0]) == *outer.attrs.shape())
     return rewriter.Bypass(index, outer.inputs[0]);
   rewriter.Replace(index, std::move(outer));
 }
@@ -50,13 +50,13 @@ void MergeReshapes(Rewriter& rewriter, int index) {
 // transpose(transpose(x))
 void MergeTransposes(Rewriter& rewriter, int index) {
   Node outer = rewriter.node(index);
-  Shape order = outer.attrs.Ints("order");
+  Shape order = outer.attrs.As<ops::TransposeAttrs>().order;
   if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kTranspose)) {
-    for (int64_t& axis : order) axis = inner->attrs.Ints("order")[axis];
+    for (int64_t& axis : order) axis = inner->attrs.As<ops::TransposeAttrs>().order[axis];
     outer.inputs = inner->inputs;
   }
   if (std::ranges::is_sorted(order)) return rewriter.Bypass(index, outer.inputs[0]);
-  outer.attrs.Set("order", order);
+  outer.attrs.As<ops::TransposeAttrs>().order = order;
   rewriter.Replace(index, std::move(outer));
 }
 
@@ -66,12 +66,12 @@ void AbsorbTransposes(Rewriter& rewriter, int index) {
   for (size_t i = 0; i < 2; ++i) {
     const Node* transpose = ProducerOf(rewriter, product.inputs[i], ops::kTranspose);
     if (transpose == nullptr) continue;
-    Shape order = transpose->attrs.Ints("order");
+    Shape order = transpose->attrs.As<ops::TransposeAttrs>().order;
     std::swap(order.back(), order[order.size() - 2]);
     if (!std::ranges::is_sorted(order)) continue;
-    const std::string flag = i == 0 ? "transpose_a" : "transpose_b";
     product.inputs[i] = transpose->inputs[0];
-    product.attrs.Set(flag, int64_t{product.attrs.Int(flag) == 0});
+    ops::Transposes& transposes = product.attrs.As<ops::Transposes>();
+    (i == 0 ? transposes.a : transposes.b) ^= true;
   }
   rewriter.Replace(index, std::move(product));
 }
@@ -101,7 +101,7 @@ std::optional<int64_t> TiledAxis(const Graph& graph, const std::vector<const Nod
   int64_t filled = 0;
   for (const Node* pad : pads) {
     Shape part = graph.shape(pad->inputs[0]);
-    if (pad->attrs.Ints("starts")[axis] != filled) return std::nullopt;
+    if (pad->attrs.As<ops::BoxAttrs>().starts[axis] != filled) return std::nullopt;
     filled += std::exchange(part[axis], shape[axis]);
     if (part != shape) return std::nullopt;
   }
@@ -125,8 +125,8 @@ void JoinPads(Rewriter& rewriter, int index) {
       others.push_back(term);
     }
   }
-  std::ranges::stable_sort(pads, {},
-                           [](const Node* pad) -> const Shape& { return pad->attrs.Ints("starts"); });
+  std::ranges::stable_sort(
+      pads, {}, [](const Node* pad) -> const Shape& { return pad->attrs.As<ops::BoxAttrs>().starts; });
   const std::optional<int64_t> axis = pads.empty() ? std::nullopt : TiledAxis(graph, pads, graph.shape(sum));
   if (!axis) return;
   ValueIds parts(pads.size());

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/ops/build.h"
+#include "core/ops/ops.h"
 
 namespace sluice {
 namespace {
@@ -31,8 +32,8 @@ std::vector<bool> FindActivations(const Graph& graph) {
 }
 
 bool CastsToFloat(const Node& node, std::initializer_list<DType> from) {
-  if (!node.attrs.Has("expr")) return false;
-  const std::vector<Instr>& code = node.attrs.expr().code;
+  if (!node.attrs.Has<Expr>()) return false;
+  const std::vector<Instr>& code = node.attrs.As<Expr>().code;
   return std::ranges::any_of(code, [&](const Instr& instr) {
     return instr.op == ScalarOp::kCast && IsFloat(instr.dtype) &&
            std::ranges::count(from, code[instr.args[0]].dtype) > 0;
@@ -61,9 +62,9 @@ std::vector<bool> FindFromIntegers(const Graph& graph, const std::vector<bool>& 
   };
   for (const Node& node : graph.nodes) {
     if (node.op->precision == PrecisionClass::kLow) continue;
-    const bool computes = node.attrs.Has("expr") || node.op->precision == PrecisionClass::kFull;
+    const bool computes = node.attrs.Has<Expr>() || node.op->precision == PrecisionClass::kFull;
     if (computes && std::ranges::any_of(node.inputs, is_other)) continue;
-    const bool sums = computes && !node.attrs.Has("expr");
+    const bool sums = computes && !node.attrs.Has<Expr>();
     const bool integers = ReadsAny(node, from_integers) || CastsToFloat(node, {DType::kI64, DType::kI32}) ||
                           (sums && ReadsAny(node, masks));
     const bool mask = std::ranges::none_of(node.inputs, is_other) &&
@@ -112,7 +113,7 @@ class Lowering {
     for (const ValueId result : graph_.ResultValues()) is_result[result] = true;
     for (Node& node : std::exchange(graph_.nodes, {})) {
       graph_.origin = node.origin;
-      if (node.attrs.Has("expr")) {
+      if (node.attrs.Has<Expr>()) {
         LowerExpression(node);
       } else {
         LowerOperands(node);
@@ -169,7 +170,7 @@ class Lowering {
   }
 
   bool StaysNarrow(const Node& node) const {
-    return !NeedsRange(node.attrs.expr()) &&
+    return !NeedsRange(node.attrs.As<Expr>()) &&
            std::ranges::none_of(node.outputs, [&](ValueId output) { return wanted_wide_[output]; }) &&
            std::ranges::all_of(node.inputs,
                                [&](ValueId input) { return !IsWide(input) || IsWeightVector(input); });
@@ -185,7 +186,7 @@ class Lowering {
       return;
     }
     const bool narrow = StaysNarrow(node);
-    Expr expr = node.attrs.expr();
+    Expr expr = node.attrs.As<Expr>();
     if (narrow && std::ranges::none_of(node.inputs, [&](ValueId input) { return IsWide(input); }) &&
         std::ranges::count(expr.code, ScalarOp::kCast, &Instr::op) == 0) {
       // Without casts, a ReLU or a sum is still one that patterns know, and gradients can use its result.
@@ -194,7 +195,7 @@ class Lowering {
       expr = WithCasts(node, narrow);
     }
     for (size_t i = 0; i < node.outputs.size(); ++i) Store(node.outputs[i], expr.code[expr.results[i]].dtype);
-    node.attrs.Set("expr", std::move(expr));
+    node.attrs.As<Expr>() = std::move(expr);
   }
 
   Expr WithCasts(const Node& node, bool narrow) const {
@@ -204,9 +205,9 @@ class Lowering {
       const Scalar stored = builder.Input(static_cast<int>(operands.size()), graph_.type(input).dtype);
       operands.push_back(lowered_[input] ? Cast(stored, DType::kF32) : stored);
     }
-    const ops::Scalars values = builder.Inline(node.attrs.expr(), operands);
+    const ops::Scalars values = builder.Inline(node.attrs.As<Expr>(), operands);
     ops::Scalars results;
-    for (const int index : node.attrs.expr().results) {
+    for (const int index : node.attrs.As<Expr>().results) {
       const Scalar result = values[index];
       results.push_back(narrow && result.dtype() == DType::kF32 ? Cast(result, half_) : result);
     }
@@ -226,8 +227,8 @@ class Lowering {
 }  // namespace
 
 ValueId SourceOfCast(const Graph& graph, const Node& node) {
-  if (!node.attrs.Has("expr") || node.inputs.size() != 1 || node.outputs.size() != 1) return kNoValue;
-  const std::vector<Instr>& code = node.attrs.expr().code;
+  if (!node.attrs.Has<Expr>() || node.inputs.size() != 1 || node.outputs.size() != 1) return kNoValue;
+  const std::vector<Instr>& code = node.attrs.As<Expr>().code;
   const bool casts = code.size() == 2 && code[1].op == ScalarOp::kCast && IsFloat(code[0].dtype) &&
                      IsFloat(code[1].dtype) && graph.shape(node.inputs[0]) == graph.shape(node.outputs[0]);
   return casts ? node.inputs[0] : kNoValue;
@@ -240,7 +241,7 @@ void LowerPrecision(Graph& graph, const CompileOptions& options) {
     const std::vector<bool> from_integers = FindFromIntegers(graph, FindActivations(graph));
     for (Node& node : graph.nodes) {
       if (node.op->precision == PrecisionClass::kLow && !ReadsAny(node, from_integers))
-        node.attrs.Set("tf32", 1);
+        node.attrs.As<ops::Rounding>().tf32 = true;
     }
   }
 }

@@ -23,9 +23,10 @@ void RemoveDeadCode(Graph& graph) {
   };
   for (const Node& node : std::views::reverse(graph.nodes)) {
     // A user's gradient may read an input that the op itself does not.
-    if (node.op == &ops::kOpInput && live_ops[node.attrs.Int("op")]) live[node.outputs[0]] = true;
+    if (node.op == &ops::kOpInput && live_ops[node.attrs.As<ops::MarkAttrs>().op])
+      live[node.outputs[0]] = true;
     if (dead(node)) continue;
-    if (node.op == &ops::kOpResult) live_ops[node.attrs.Int("op")] = true;
+    if (node.op == &ops::kOpResult) live_ops[node.attrs.As<ops::MarkAttrs>().op] = true;
     for (const ValueId input : node.inputs) live[input] = true;
   }
   std::erase_if(graph.nodes, dead);

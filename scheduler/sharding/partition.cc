@@ -85,7 +85,8 @@ class Partitioner {
   // statistics or norms, nor of what the backward pass itself goes on with.
   bool SumsGradient(const Node& reshard) const {
     const ValueId input = reshard.inputs[0];
-    if (reshard.origin.role != Role::kUpdate || reshard.attrs.Int("mesh_axis") != kDataAxis ||
+    if (reshard.origin.role != Role::kUpdate ||
+        reshard.attrs.As<ops::ReshardAttrs>().mesh_axis != kDataAxis ||
         !global_.info(input).sharding[kDataAxis].partial())
       return false;
     int maker = producers_[input];
@@ -106,7 +107,7 @@ class Partitioner {
   // The runs that make an input which is still missing, or none. Those belong to no stage, and come only now.
   std::vector<Instance> Missing(Instance instance) {
     const Node& node = global_.nodes[instance.node];
-    if (node.op == &ops::kTransfer && node.attrs.Int("from") != stage_) return {};
+    if (node.op == &ops::kTransfer && node.attrs.As<ops::TransferAttrs>().from != stage_) return {};
     const int count = Joins(node) ? micro_batches_ : 1;
     for (const ValueId input : node.inputs) {
       for (int micro = instance.micro_batch; micro < instance.micro_batch + count; ++micro) {
@@ -140,7 +141,7 @@ class Partitioner {
     Node node{whole.op, {}, {}, whole.attrs, local_.graph.origin};
     for (const ValueId input : whole.inputs) node.inputs.push_back(Part(input, micro));
     for (const ValueId output : whole.outputs) node.outputs.push_back(Declare(output, micro));
-    if (node.attrs.Has("shape")) node.attrs.Set("shape", local_.graph.shape(node.outputs[0]));
+    if (node.attrs.shape() != nullptr) node.attrs = node.attrs.WithShape(local_.graph.shape(node.outputs[0]));
     if (node.op->localize != nullptr) {
       const auto boxes = [&](const ValueIds& values) {
         std::vector<Box> all;
@@ -161,7 +162,7 @@ class Partitioner {
     if (node.op == &ops::kPin) {
       output = input;
     } else if (node.op == &ops::kTransfer) {
-      const auto source = static_cast<int>(node.attrs.Int("from"));
+      const int source = node.attrs.As<ops::TransferAttrs>().from;
       if (source == stage_) resharder.Send(input, Destinations(node));
       output = source == stage_ ? input : resharder.Receive(from.sharding, source);
     } else if (Accumulates(global_, node)) {
@@ -175,7 +176,7 @@ class Partitioner {
                              kDataAxis, DType::kBF16);
     } else {
       output = resharder.Change(input, from.sharding, global_.info(node.outputs[0]).sharding,
-                                node.attrs.Int("mesh_axis"));
+                                node.attrs.As<ops::ReshardAttrs>().mesh_axis);
     }
   }
 

@@ -84,7 +84,7 @@ class Reshards {
         return each.inputs[0] == value && graph_.info(each.outputs[0]).sharding == next;
       });
       if (node == nodes.end()) {
-        const Attrs attrs{{"mesh_axis", static_cast<int64_t>(step.axis)}};
+        const ops::ReshardAttrs attrs{step.axis};
         node = nodes.insert(
             node, {&ops::kReshard, {value}, {graph_.NewValue(graph_.type(value), next)}, attrs, reader});
         node->origin.stage = stage_of_[source];

@@ -19,11 +19,11 @@ void MarkRepeatable(Graph& graph, const CompileOptions& options) {
   if (!options.target->properties().results_vary || !graph.status().ok()) return;
   const Mesh mesh = options.strategy.mesh();
   for (Node& node : graph.nodes) {
-    if (node.op->flops != nullptr && (options.deterministic || IsReplicated(graph, node, mesh)))
-      node.attrs.Set("repeatable", 1);
+    if (node.attrs.Has<ops::Rounding>() && (options.deterministic || IsReplicated(graph, node, mesh)))
+      node.attrs.As<ops::Rounding>().repeatable = true;
     // Such as a row-parallel layer's bias gradient, which must stay out of that rank's own product.
     if (node.op == &ops::kReduceSum && node.origin.role == Role::kBackward && IsReplicated(graph, node, mesh))
-      node.attrs.Set("replicated", 1);
+      node.attrs.As<ops::ReduceAttrs>().replicated = true;
   }
 }
 

@@ -9,15 +9,10 @@ namespace {
 // With a split's groups as an axis of their own, each rank's part is one range of the axis after that.
 int64_t FactoredDim(Placement cut) { return cut.dim + (cut.groups > 1 ? 1 : 0); }
 
-Attrs WithCut(Attrs attrs, Placement cut, int64_t size) {
-  attrs.Set("axes", Shape{FactoredDim(cut)})
-      .Set("blocks", Shape{size / (cut.groups * cut.unit)})
-      .Set("units", Shape{cut.unit});
-  return attrs;
-}
-
-Attrs WithRoutes(Attrs attrs, DType dtype, const Shape& to, const Shape& from, const Shape& shapes) {
-  attrs.Set("dtype", static_cast<int64_t>(dtype)).Set("to", to).Set("from", from).Set("shapes", shapes);
+ops::CollectiveAttrs WithCut(ops::CollectiveAttrs attrs, Placement cut, int64_t size) {
+  attrs.axes = {FactoredDim(cut)};
+  attrs.blocks = {size / (cut.groups * cut.unit)};
+  attrs.units = {cut.unit};
   return attrs;
 }
 
@@ -50,16 +45,13 @@ ValueId Resharder::Merged(ValueId value, Placement cut) {
   return Noted(ops::Reshape(graph_, value, shape), whole_.shape);
 }
 
-Attrs Resharder::GroupAttrs(size_t axis) const {
-  return {{"mesh_axis", static_cast<int64_t>(axis)},
-          {"parts", int64_t{mesh_.size(axis)}},
-          {"index", int64_t{mesh_.Coordinate(rank_, axis)}}};
+ops::RankGroup Resharder::GroupOn(size_t axis) const {
+  return {axis, mesh_.size(axis), mesh_.Coordinate(rank_, axis)};
 }
 
-// "bytes" is the first rank's size, by which all ranks fill their buckets alike.
-Attrs Resharder::SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const {
+ops::CollectiveAttrs Resharder::SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const {
   const int64_t elements = ElementCount(mesh_.BoxOf(whole_.shape, sharding, 0).shape);
-  return GroupAttrs(axis).With("bytes", elements * SizeOf(dtype));
+  return {GroupOn(axis), elements * SizeOf(dtype)};
 }
 
 ValueId Resharder::Slice(ValueId value, Placement cut, size_t axis, int coordinate) {
@@ -115,8 +107,9 @@ ValueId Resharder::AllToAll(ValueId value, Placement from, const Sharding& to, s
     shapes.insert(shapes.end(), piece.begin(), piece.end());
   }
   const ValueId kept = Slice(value, to[axis], axis, own);
-  ValueIds parts = graph_.Add(ops::kExchange, sent,
-                              WithRoutes(GroupAttrs(axis), whole_.dtype, peers, peers, shapes), peers.size());
+  ValueIds parts =
+      graph_.Add(ops::kExchange, sent, ops::ExchangeAttrs{GroupOn(axis), whole_.dtype, peers, peers, shapes},
+                 peers.size());
   parts.insert(parts.begin() + own, Noted(kept, whole_.shape));
   return Join(std::move(parts), from);
 }
@@ -129,14 +122,14 @@ ValueId Resharder::Change(ValueId value, const Sharding& from, const Sharding& t
 
 void Resharder::Send(ValueId value, const Shape& stages) {
   graph_.Add(ops::kExchange, ValueIds(stages.size(), value),
-             WithRoutes(GroupAttrs(kStageAxis), whole_.dtype, stages, {}, {}), 0);
+             ops::ExchangeAttrs{GroupOn(kStageAxis), whole_.dtype, stages, {}, {}}, 0);
 }
 
 ValueId Resharder::Receive(const Sharding& sharding, int stage) {
   const Shape shape = mesh_.BoxOf(whole_.shape, sharding, rank_).shape;
-  return Noted(
-      graph_.Add(ops::kExchange, {}, WithRoutes(GroupAttrs(kStageAxis), whole_.dtype, {}, {stage}, shape)),
-      whole_.shape);
+  return Noted(graph_.Add(ops::kExchange, {},
+                          ops::ExchangeAttrs{GroupOn(kStageAxis), whole_.dtype, {}, {stage}, shape}),
+               whole_.shape);
 }
 
 }  // namespace sluice

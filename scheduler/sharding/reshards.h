@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/graph/graph.h"
+#include "core/ops/collectives.h"
 
 namespace sluice {
 
@@ -40,8 +41,8 @@ class Resharder {
   ValueId Slice(ValueId value, Placement cut, size_t axis, int coordinate);
   ValueId Gather(ValueId value, Placement from, const Sharding& to, size_t axis);
   ValueId AllToAll(ValueId value, Placement from, const Sharding& to, size_t axis);
-  Attrs GroupAttrs(size_t axis) const;
-  Attrs SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const;
+  ops::RankGroup GroupOn(size_t axis) const;
+  ops::CollectiveAttrs SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const;
 
   RankGraph& local_;
   Graph& graph_;

@@ -65,8 +65,8 @@ class Clock {
 // A collective over what the batch alone decides, such as the count of its targets, is then long over when
 // needed.
 bool StartsEarly(const Graph& graph, const Node& node) {
-  return node.op == &ops::kReshard && node.attrs.Int("mesh_axis") != kMicroAxis &&
-         !graph.info(node.inputs[0]).sharding[node.attrs.Int("mesh_axis")].broadcast() &&
+  return node.op == &ops::kReshard && node.attrs.As<ops::ReshardAttrs>().mesh_axis != kMicroAxis &&
+         !graph.info(node.inputs[0]).sharding[node.attrs.As<ops::ReshardAttrs>().mesh_axis].broadcast() &&
          !Repeats(graph, node);
 }
 
@@ -91,8 +91,9 @@ std::vector<Instance> ScheduleStage(const Graph& graph, const Mesh& mesh, int st
     const std::vector<int> ticks = clock.Time(node);
     const bool transfer = node.op == &ops::kTransfer;
     const bool everywhere = node.origin.stage == kEveryStage;
-    if (transfer ? everywhere || node.origin.stage == stage || node.attrs.Int("from") == stage
-                 : node.origin.stage == stage) {
+    if (transfer
+            ? everywhere || node.origin.stage == stage || node.attrs.As<ops::TransferAttrs>().from == stage
+            : node.origin.stage == stage) {
       for (int micro = 0; micro < std::ssize(ticks); ++micro)
         keys.emplace_back(ticks[micro], transfer, index, micro);
     } else if (everywhere && ticks[0] == 0 && StartsEarly(graph, node)) {

@@ -28,7 +28,7 @@ std::vector<StagePin> TakePins(Graph& graph) {
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const Node& node = rewriter.node(index);
     if (node.op != &ops::kOnStage) continue;
-    pins.push_back({node.inputs[0], static_cast<int>(node.attrs.Int("stage")), node.origin});
+    pins.push_back({node.inputs[0], node.attrs.As<ops::StageAttrs>().stage, node.origin});
     rewriter.Bypass(index, pins.back().value);
   }
   rewriter.Finish();

@@ -81,8 +81,11 @@ class Transfers {
     if (node == nodes.end()) {
       const Origin origin{
           .scope = reader.scope, .location = reader.location, .role = reader.role, .stage = reader.stage};
-      node = nodes.insert(
-          node, {&ops::kTransfer, {value}, {graph_.NewValue(graph_.type(value))}, {{"from", from}}, origin});
+      node = nodes.insert(node, {&ops::kTransfer,
+                                 {value},
+                                 {graph_.NewValue(graph_.type(value))},
+                                 ops::TransferAttrs{from},
+                                 origin});
     }
     node->origin.role = std::min(node->origin.role, reader.role);
     return node->outputs[0];

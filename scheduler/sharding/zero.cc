@@ -44,7 +44,7 @@ void GatherBeforeUse(Graph& graph, std::vector<bool> sharded) {
   for (Node& node : std::exchange(graph.nodes, {})) {
     const bool unary = node.inputs.size() == 1 && node.outputs.size() == 1;
     // Casting first halves the traffic.
-    if (unary && sharded[node.inputs[0]] && node.attrs.Has("expr") &&
+    if (unary && sharded[node.inputs[0]] && node.attrs.Has<Expr>() &&
         graph.shape(node.inputs[0]) == graph.shape(node.outputs[0])) {
       sharded[node.outputs[0]] = true;
     } else if (!DataPinOf(node)) {

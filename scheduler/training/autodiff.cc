@@ -5,6 +5,7 @@
 #include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
+#include "core/ops/ops.h"
 #include "scheduler/rewrite/precision.h"
 #include "scheduler/training/passes.h"
 
@@ -62,9 +63,10 @@ std::vector<bool> FindNarrowCopies(const Graph& graph) {
 // unrounded, which also keeps any sum over ranks from coming before the cast.
 ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
   for (size_t index = first; index < graph.nodes.size(); ++index) {
-    const Node node = graph.nodes[index];  // A copy, since the list grows.
+    Node node = graph.nodes[index];  // A copy, since the list grows.
     if (node.op->precision != PrecisionClass::kLow || node.outputs != ValueIds{gradient}) continue;
-    const ValueId wide = graph.Add(*node.op, node.inputs, node.attrs.With("f32_result", 1));
+    node.attrs.As<ops::Rounding>().f32_result = true;
+    const ValueId wide = graph.Add(*node.op, node.inputs, node.attrs);
     if (graph.type(wide).dtype == DType::kF32) return wide;
     break;
   }
@@ -85,8 +87,10 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     const size_t first = graph.nodes.size();
     const ValueIds input_grads =
         Narrows(graph, node) ? request.output_grads : node.op->gradient(graph, request);
+    const ops::Rounding* rounding = node.attrs.Find<ops::Rounding>();
     for (Node& added : graph.nodes | std::views::drop(first)) {
-      if (node.attrs.Has("tf32") && added.op->precision == PrecisionClass::kLow) added.attrs.Set("tf32", 1);
+      if (rounding != nullptr && added.op->precision == PrecisionClass::kLow)
+        added.attrs.As<ops::Rounding>().tf32 = rounding->tf32;
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;

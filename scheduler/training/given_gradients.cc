@@ -8,9 +8,9 @@ namespace sluice {
 void LinkGivenGradients(Graph& graph) {
   std::vector<ValueIds> marked(graph.given_gradients.size());
   for (Node& node : graph.nodes) {
-    if (node.op == &ops::kOpInput) marked[node.attrs.Int("op")].push_back(node.outputs[0]);
+    if (node.op == &ops::kOpInput) marked[node.attrs.As<ops::MarkAttrs>().op].push_back(node.outputs[0]);
     if (node.op != &ops::kOpResult) continue;
-    const ValueIds& inputs = marked[node.attrs.Int("op")];
+    const ValueIds& inputs = marked[node.attrs.As<ops::MarkAttrs>().op];
     node.inputs.insert(node.inputs.end(), inputs.begin(), inputs.end());
   }
 }

@@ -10,6 +10,8 @@
 #include "actor/trace.h"
 #include "comm/control/peers.h"
 #include "core/base/status.h"
+#include "core/ops/collectives.h"
+#include "core/ops/ops.h"
 #include "test/actor/trace_check.h"
 #include "test/scheduler/small_graph.h"
 
@@ -56,7 +58,7 @@ class Puppet : public Device, public Stream, public Event, public Kernel, public
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return Make(false); }
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool /*timed*/) override { return Make(false); }
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& /*stream*/) override {
-    return Make(spec.op == "matmul");
+    return Make(spec.op == &ops::kMatMul);
   }
 
   absl::Status Copy(void* destination, const void* source, int64_t bytes) override {
@@ -266,7 +268,7 @@ Plan SendsAndWaits(int count) {
   plan::Instruction send;
   send.set_kind(plan::Instruction::EXCHANGE);
   *send.add_inputs() = MakeOperand(0, {DType::kF32, {0}});
-  SetAttrs(send, {{"mesh_axis", int64_t{kStageAxis}}, {"to", Shape{2}}, {"from", Shape{}}});
+  SetOp(send, ops::kExchange, ops::ExchangeAttrs{.group = {kStageAxis}, .to = {2}});
   for (int i = 0; i < count; ++i) {
     *add("send", plan::COLLECTIVES).add_instructions() = send;
     add("wait", plan::COMPUTE).add_producers(2 * i);

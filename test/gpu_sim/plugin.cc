@@ -1,6 +1,7 @@
 // The plug-in's entry point, in a program that links the simulated libraries.
 #include "comm/nccl/communicator.h"
 #include "core/base/status.h"
+#include "core/graph/op.h"
 #include "job/cuda/loader.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/device/geometry.h"
@@ -19,7 +20,7 @@ std::vector<Access> OperandsOf(const KernelSpec& spec, int64_t workspace_bytes, 
     operands.push_back({args.outputs[i], spec.outputs[i].bytes(), true});
   for (const Access& operand : operands) {
     if (operand.bytes > 0 && operand.begin() % kBufferAlignment != 0) {
-      Call()->Report(FaultKind::kMisuse, spec.op, " has an operand that is not aligned");
+      Call()->Report(FaultKind::kMisuse, spec.op->name, " has an operand that is not aligned");
     }
   }
   return operands;
@@ -35,11 +36,11 @@ class ObservedDevice final : public ForwardingDevice {
     const auto launch = [spec, workspace_bytes = target().WorkspaceBytes(spec), own_stream = &stream](
                             Kernel& real, Stream& stream, const KernelArgs& args) {
       if (&stream != own_stream)
-        Call()->Report(FaultKind::kMisuse, spec.op, " was prepared for another stream");
+        Call()->Report(FaultKind::kMisuse, spec.op->name, " was prepared for another stream");
       std::vector<Access> operands = OperandsOf(spec, workspace_bytes, args);
       if (const Memory& counts = static_cast<cuda::CudaStream&>(stream).arrival_counts())
         operands.push_back({counts.get(), cuda::kArrivalBytes, true});
-      const OpScope scope(spec.op, std::move(operands));
+      const OpScope scope(std::string(spec.op->name), std::move(operands));
       return real.Launch(stream, args);
     };
     return std::make_unique<WrappedKernel>(std::move(kernel), launch);

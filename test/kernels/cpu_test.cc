@@ -38,7 +38,7 @@ OpCase WithPackedWeights(Device& device, OpCase entry, const Attrs& packing) {
 
   entry.inputs[1] = Array(DType::kF32, spec.outputs[0].shape);
   std::ranges::copy(packed, entry.inputs[1].values.begin());
-  entry.attrs.Set("weight_shape", weights.shape);
+  entry.attrs.As<ops::Packing>().weight_shape = weights.shape;
   // That it writes all of its output and nothing else.
   EXPECT_EQ(RunCase(device, pack, {entry.inputs[1]}), absl::OkStatus());
   return entry;
@@ -74,12 +74,10 @@ class ConvSweep : public testing::Test {
       input.dtype = DType::kBF16;
       for (double& value : input.values) value = RoundTo(DType::kBF16, value);
     }
-    for (const OpCase& each : {entry, OpCase{.op = entry.op,
-                                             .attrs = entry.attrs.With("f32_result", 1),
-                                             .inputs = entry.inputs,
-                                             .layouts = entry.layouts}}) {
-      const Arrays expected = each.Expected();
-      for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, each, expected), absl::OkStatus());
+    for (const bool wide : {false, true}) {
+      entry.attrs.As<ops::Rounding>().f32_result = wide;
+      const Arrays expected = entry.Expected();
+      for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, entry, expected), absl::OkStatus());
     }
   }
   void CheckInBf16(const ConvSizes& sizes) {
@@ -110,7 +108,7 @@ class ConvSweep : public testing::Test {
     const Array residual = RandomArray(random_, y.shape);
     if (terms > 0) entry.inputs.push_back(bias);
     if (terms > 1) entry.inputs.push_back(residual);
-    entry.attrs.Set("relu", int64_t{relu});
+    entry.attrs.As<ops::Epilogue>().relu = relu;
     ForEachIndex(y.shape, [&](const Shape& i) {
       const double sum = y[i] + (terms > 0 ? bias.values[i[1]] : 0) + (terms > 1 ? residual[i] : 0);
       y[i] = relu && sum < 0 ? 0 : sum;
@@ -119,7 +117,7 @@ class ConvSweep : public testing::Test {
 
   OpCase MatMulCase(int64_t rows, int64_t depth, int64_t columns, bool transpose_a, bool transpose_b) {
     return {.op = &ops::kMatMul,
-            .attrs = {{"transpose_a", int64_t{transpose_a}}, {"transpose_b", int64_t{transpose_b}}},
+            .attrs = ops::MatMulAttrs{{transpose_a, transpose_b}},
             .inputs = {RandomArray(random_, transpose_a ? Shape{depth, rows} : Shape{rows, depth}),
                        RandomArray(random_, transpose_b ? Shape{columns, depth} : Shape{depth, columns})}};
   }
@@ -182,8 +180,8 @@ TEST_F(ConvSweep, MatrixProducts) {
 
 TEST(CpuTargetTest, PacksAlikeForAnyBatchAndThreads) {
   const auto packing = [](int64_t batch, int threads) {
-    const KernelSpec spec{"matmul",
-                          {{"transpose_a", 0}, {"transpose_b", 1}},
+    const KernelSpec spec{&ops::kMatMul,
+                          ops::MatMulAttrs{{.b = true}},
                           {{DType::kF32, {batch, 700}}, {DType::kF32, {90, 700}}},
                           {{DType::kF32, {batch, 90}}}};
     return CreateCpuTarget(threads)->WeightPacking(spec);

@@ -12,7 +12,7 @@
 namespace sluice::test {
 
 struct Family {
-  std::map<const OpDef*, Arrays (*)(const Attrs&, const Arrays&)> references;
+  std::map<const OpDef*, OpReference> references;
   std::vector<OpCase> (*cases)() = nullptr;
 };
 

@@ -34,7 +34,7 @@ OpCase WithEpilogue(OpCase entry) {
   std::mt19937 random(entry.name.size());
   const Array y = entry.Expected()[0];
   entry.name += "_residual_relu";
-  entry.attrs.Set("relu", 1).Set("apart", 1);
+  entry.attrs.As<ops::Epilogue>() = {.relu = true, .apart = true};
   entry.inputs.push_back(RandomArray(random, {y.shape[1]}, y.dtype));
   entry.inputs.push_back(RandomArray(random, y.shape, y.dtype));
   return entry;
@@ -42,7 +42,7 @@ OpCase WithEpilogue(OpCase entry) {
 
 OpCase WithWideResult(OpCase entry) {
   entry.name += "_wide";
-  entry.attrs.Set("f32_result", 1);
+  entry.attrs.As<ops::Rounding>().f32_result = true;
   return entry;
 }
 
@@ -54,9 +54,8 @@ OpCase LowScores(std::string_view name, int64_t queries, int64_t keys, bool caus
   // The first feature takes 112 from every score.
   for (size_t i = 0; i < inputs[0].values.size(); i += kSize) inputs[0].values[i] = -224;
   for (size_t i = 0; i < inputs[1].values.size(); i += kSize) inputs[1].values[i] = 1;
-  const Attrs attrs{{"scale", 0.5},      {"causal", int64_t{causal}}, {"dropout", 0.0}, {"key", 0},
-                    {"first_sample", 0}, {"first_head", 0},           {"all_heads", 2}};
-  Arrays saved = Reference(ops::kAttention.name, attrs, inputs);
+  const ops::AttentionAttrs attrs{.scale = 0.5, .causal = causal, .all_heads = 2};
+  Arrays saved = Reference(ops::kAttention, attrs, inputs);
   RoundAll(saved[0], DType::kBF16);
   inputs.insert(inputs.end(), {saved[0], saved[1], any(queries)});
   return {.name = absl::StrCat("attention_grad_low_scores_", name),
@@ -80,8 +79,9 @@ std::vector<OpCase> LowScoreCases() {
 
 std::vector<OpCase> NanEpilogueCases() {
   std::vector<OpCase> cases = LibraryEpilogueCases();
-  std::erase_if(
-      cases, [](const OpCase& entry) { return !entry.attrs.Has("relu") || entry.inputs[0].values.empty(); });
+  std::erase_if(cases, [](const OpCase& entry) {
+    return !entry.attrs.As<ops::Epilogue>().relu || entry.inputs[0].values.empty();
+  });
   for (OpCase& entry : cases) {
     entry.name += "_nan";
     // All of a row or sample, since Winograd's method would spread one NaN further than the window.
@@ -101,7 +101,7 @@ std::vector<OpCase> PartedConvCases() {
     cases.push_back(WithEpilogue(plain[0]));
     if (dtype != DType::kF32) cases.push_back(WithWideResult(plain[2]));
   }
-  for (OpCase& entry : cases) entry.attrs.Set("most_elements", 5 * 8 * 6 * 4);
+  for (OpCase& entry : cases) entry.attrs.As<ops::ConvAttrs>().most_elements = 5 * 8 * 6 * 4;
   return cases;
 }
 
@@ -110,7 +110,7 @@ std::vector<OpCase> PatchConvCases() {
       ConvCasesIn(DType::kBF16, "patches", {.x = {3, 3, 6, 8}, .w = {16, 3, 2, 4}, .strides = {2, 4}});
   std::vector<OpCase> cases{plain[0], plain[2], WithWideResult(plain[2])};
   // So the first candidate is taken, whichever is the fastest.
-  for (OpCase& entry : cases) entry.attrs.Set("repeatable", 1);
+  for (OpCase& entry : cases) entry.attrs.As<ops::Rounding>().repeatable = true;
   return cases;
 }
 

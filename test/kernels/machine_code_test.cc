@@ -15,6 +15,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/ops/build.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/device/kernels.h"
 #include "kernels/cuda/ops/elementwise_source.h"
 #include "kernels/cuda/runtime/compiler.h"
@@ -184,7 +185,8 @@ TEST_F(MachineCode, SquaredReluIsOneWideLoadAndOneWideStore) {
     const TensorType x{dtype, {256, 4096}};
     const Expr expr = ExprOver(
         {x}, [](ExprBuilder&, const ops::Scalars& in) { return ops::Scalars{ops::SquaredRelu(in[0])}; });
-    const std::string source = PrintElementwise({"elementwise", {{"expr", expr}}, {x}, {x}}, true).text;
+    const std::string source =
+        PrintElementwise({&ops::kElementwise, ops::ElementwiseAttrs{expr}, {x}, {x}}, true).text;
     for (const int architecture : kArchitectures) {
       const Code code = Generated(absl::StrCat("squared ReLU, ", NameOf(dtype), ", sm_", architecture),
                                   source, architecture);
@@ -200,9 +202,9 @@ TEST_F(MachineCode, BroadcastingDoesNotDivide) {
   const Expr expr = ExprOver(inputs, [](ExprBuilder&, const ops::Scalars& in) {
     return ops::Scalars{Cast(Cast(in[0], kF32) + in[1], kBF16)};
   });
-  const Code code =
-      Generated("bf16 plus an f32 row",
-                PrintElementwise({"elementwise", {{"expr", expr}}, inputs, {inputs[0]}}, true).text);
+  const Code code = Generated(
+      "bf16 plus an f32 row",
+      PrintElementwise({&ops::kElementwise, ops::ElementwiseAttrs{expr}, inputs, {inputs[0]}}, true).text);
   EXPECT_EQ(code.WideLoads(), 3);
   EXPECT_EQ(code.WideStores(), 1);
   ExpectNoDivision(code);
@@ -216,7 +218,7 @@ TEST_F(MachineCode, TheOptimizersGroupMoves128BitsAtATime) {
     const Scalar square = 0.99 * x[2] + 0.01 * x[3] * x[3];
     return ops::Scalars{x[0] - x[4] * mean / (Apply(ScalarOp::kSqrt, square) + 1e-8), mean, square};
   });
-  KernelSpec spec{"elementwise_group", {{"expr", adam}, {"members", 150}, {"summed", 0}}};
+  KernelSpec spec{&ops::kElementwiseGroup, ops::GroupAttrs{adam, 150}};
   for (int member = 0; member < 150; ++member) {
     spec.inputs.insert(spec.inputs.end(), inputs.begin(), inputs.end());
     spec.outputs.insert(spec.outputs.end(), 3, weight);

@@ -20,7 +20,7 @@ Array StoredAs(DType dtype, Array array) {
 OpCase Narrowed(OpCase entry, DType dtype) {
   absl::StrAppend(&entry.name, "_into_", NameOf(dtype));
   entry.composed = {StoredAs(dtype, entry.Expected()[0])};
-  entry.attrs.Set("narrow", static_cast<int64_t>(dtype));
+  entry.attrs.As<ops::RowNormAttrs>().narrow = dtype;
   return entry;
 }
 
@@ -40,7 +40,7 @@ OpCase BetweenProducts(OpCase entry, DType dtype) {
   entry.inputs[0].dtype = dtype;
   entry = WithOtherPath(entry);
   entry.composed.push_back(StoredAs(dtype, entry.composed[0]));
-  entry.attrs.Set("narrow", static_cast<int64_t>(dtype));
+  entry.attrs.As<ops::RowNormAttrs>().narrow = dtype;
   return entry;
 }
 
@@ -51,20 +51,22 @@ std::vector<OpCase> RemakingRelu(OpCase entry) {
   const Array& moments = entry.inputs[2];
   const Array& gamma = entry.inputs[3];
   const Array beta = RandomArray(random, gamma.shape);
-  const Attrs forward = entry.attrs.With("relu", 1).With("total", 1).With("variance_total", 1);
-  const Array y = Reference(ops::kBatchNorm.name, forward, {x, moments, gamma, beta})[0];
+  ops::BatchNormAttrs forward = entry.attrs.As<ops::BatchNormAttrs>();
+  forward.relu = true;
+  forward.total = forward.variance_total = 1;
+  const Array y = Reference(ops::kBatchNorm, forward, {x, moments, gamma, beta})[0];
   OpCase sums = entry;
   sums.name += "_sums_relu";
   sums.op = &ops::kBatchNormGradSums;
-  sums.composed = Reference(sums.op->name, entry.attrs, {entry.inputs[0], x, moments, y});
+  sums.composed = Reference(*sums.op, entry.attrs, {entry.inputs[0], x, moments, y});
   sums.inputs.back() = beta;
   Arrays masked = entry.inputs;
   masked[0] = sums.composed.back();
   sums.composed.pop_back();
   entry.name += "_relu";
-  entry.composed = Reference(entry.op->name, entry.attrs, masked);
+  entry.composed = Reference(*entry.op, entry.attrs, masked);
   entry.inputs.push_back(beta);
-  for (OpCase* each : {&sums, &entry}) each->attrs.Set("relu", 1);
+  for (OpCase* each : {&sums, &entry}) each->attrs.As<ops::BatchNormAttrs>().relu = true;
   return {sums, entry};
 }
 
@@ -84,7 +86,7 @@ OpCase Stacked(OpCase entry) {
   if (entry.op == &ops::kAttentionGrad) Stack(entry.composed);
   Stack(entry.inputs);
   entry.layouts.erase(entry.layouts.begin(), entry.layouts.begin() + 2);
-  entry.attrs.Set("stacked", 1);
+  entry.attrs.As<ops::AttentionAttrs>().stacked = true;
   return entry;
 }
 
@@ -102,7 +104,7 @@ OpCase WithPadding(OpCase entry) {
   entry.composed = entry.Expected();
   if (entry.op == &ops::kClassSumsGrad) entry.composed[0] = WithLongerRows(entry.composed[0], kPadding, 0);
   entry.inputs[0] = WithLongerRows(entry.inputs[0], kPadding, NAN);
-  entry.attrs.Set("padding", kPadding);
+  entry.attrs.As<ops::ClassSumsAttrs>().padding = kPadding;
   return entry;
 }
 

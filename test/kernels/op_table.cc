@@ -52,7 +52,7 @@ class Table : CaseList {
     for (const Array& input : inputs)
       scalars.push_back(builder.Input(static_cast<int>(scalars.size()), input.dtype));
     return Add(ops::kElementwise, name,
-               {{"shape", shape}, {"expr", builder.Finish(formula(builder, scalars))}}, std::move(inputs));
+               ops::ElementwiseAttrs{builder.Finish(formula(builder, scalars)), shape}, std::move(inputs));
   }
 
   // `on_integers` for the ops that have an integer formula.
@@ -199,7 +199,7 @@ class Table : CaseList {
   void AddReductions() {
     for (const OpDef* op : {&ops::kReduceSum, &ops::kReduceMax}) {
       const auto add = [&](std::string_view name, const Array& x, const Shape& axes) -> OpCase& {
-        return Add(*op, name, {{"axes", axes}}, {x});
+        return Add(*op, name, ops::ReduceAttrs{axes}, {x});
       };
       add("rows", Any({5, 37}), {1});
       add("columns", Any({37, 5}), {0});
@@ -225,20 +225,20 @@ class Table : CaseList {
   }
 
   void AddMovement() {
-    Add(ops::kReshape, "merge", {{"shape", Shape{6, 20}}}, {Any({6, 4, 5})});
-    Add(ops::kReshape, "split", {{"shape", Shape{2, 3, 1, 4}}}, {Any({6, 4})});
+    Add(ops::kReshape, "merge", ops::ReshapeAttrs{{6, 20}}, {Any({6, 4, 5})});
+    Add(ops::kReshape, "split", ops::ReshapeAttrs{{2, 3, 1, 4}}, {Any({6, 4})});
     for (const Shape& shape : {Shape{2, 6, 20}, Shape{2, 2, 3, 1, 10, 2}, Shape{12, 4, 5}, Shape{2, 24, 5}}) {
-      Add(ops::kReshape, absl::StrCat("image_", absl::StrJoin(shape, "x")), {{"shape", shape}},
+      Add(ops::kReshape, absl::StrCat("image_", absl::StrJoin(shape, "x")), ops::ReshapeAttrs{shape},
           {Any({2, 6, 4, 5})})
           .layouts = {Layout::ChannelsLast(4)};
     }
-    Add(ops::kTranspose, "rotate", {{"order", Shape{2, 0, 1}}}, {Any({2, 3, 4})});
-    Add(ops::kTranspose, "image", {{"order", Shape{0, 3, 1, 2}}}, {Any({2, 3, 4, 5})}).layouts = {
+    Add(ops::kTranspose, "rotate", ops::TransposeAttrs{{2, 0, 1}}, {Any({2, 3, 4})});
+    Add(ops::kTranspose, "image", ops::TransposeAttrs{{0, 3, 1, 2}}, {Any({2, 3, 4, 5})}).layouts = {
         Layout::ChannelsLast(4)};
     const auto add = [&](std::string_view name, DType dtype, const Shape& whole, const Shape& starts,
                          const Shape& box, const Layout& layout = {}) {
-      Add(ops::kSlice, name, {{"starts", starts}, {"shape", box}}, {Any(whole, dtype)}).layouts = {layout};
-      Add(ops::kPad, name, {{"starts", starts}, {"shape", whole}}, {Any(box, dtype)}).layouts = {layout};
+      Add(ops::kSlice, name, ops::BoxAttrs{starts, box}, {Any(whole, dtype)}).layouts = {layout};
+      Add(ops::kPad, name, ops::BoxAttrs{starts, whole}, {Any(box, dtype)}).layouts = {layout};
     };
     for (const DType dtype : {kF32, kI64, kI32, kF16, kU8})
       add(NameOf(dtype), dtype, {4, 5, 6}, {0, 1, 2}, {4, 3, 3});
@@ -256,19 +256,13 @@ class Table : CaseList {
 
   void AddGenerators() {
     for (const int64_t axis : {0, 1, 2}) {
-      Add(ops::kIota, absl::StrCat(axis), {{"shape", Shape{3, 4, 5}}, {"axis", axis}, {"start", axis - 1}},
-          {});
+      Add(ops::kIota, absl::StrCat(axis), ops::IotaAttrs{{3, 4, 5}, axis, axis - 1}, {});
     }
-    for (const int64_t normal : {0, 1}) {
+    for (const bool normal : {false, true}) {
       const auto add = [&](std::string_view name, const Shape& whole, const Shape& starts,
                            const Shape& shape) -> OpCase& {
-        const Attrs attrs{{"shape", shape},
-                          {"whole_shape", whole},
-                          {"starts", starts},
-                          {"key", -0x123456789ABCD},
-                          {"normal", normal}};
-        OpCase& entry =
-            Add(ops::kRandom, absl::StrCat(name, normal != 0 ? "_normal" : "_uniform"), attrs, {});
+        const ops::RandomAttrs attrs{shape, whole, starts, static_cast<uint64_t>(-0x123456789ABCD), normal};
+        OpCase& entry = Add(ops::kRandom, absl::StrCat(name, normal ? "_normal" : "_uniform"), attrs, {});
         entry.tolerance = 0;  // Ranks make their own weights, on whatever device they have.
         return entry;
       };
@@ -310,11 +304,12 @@ class Table : CaseList {
   void AddPools() {
     const auto add = [&](std::string_view name, const Array& x, const Shape& window, const Shape& strides,
                          const Shape& pads) {
-      const Attrs attrs{{"window", window}, {"strides", strides}, {"pads", pads}};
+      const Attrs attrs = ops::PoolAttrs{window, strides, pads};
       const Arrays outputs = Add(ops::kMaxPool, name, attrs, {x}).Expected();
-      Add(ops::kMaxPool, absl::StrCat(name, "_values_only"), attrs.With("values_only", 1), {x}).smooth =
-          false;
-      Add(ops::kMaxPoolGrad, name, attrs.With("shape", x.shape), {Any(outputs[0].shape), outputs[1]});
+      Add(ops::kMaxPool, absl::StrCat(name, "_values_only"),
+          ops::PoolAttrs{window, strides, pads, /*values_only=*/true}, {x})
+          .smooth = false;
+      Add(ops::kMaxPoolGrad, name, attrs.WithShape(x.shape), {Any(outputs[0].shape), outputs[1]});
     };
     add("overlapping", Any({2, 19, 9, 8}), {3, 3}, {2, 2}, {1, 1});
     add("with_gaps", Any({3, 3, 9, 11}), {2, 3}, {3, 4}, {0, 1});
@@ -329,8 +324,8 @@ class Table : CaseList {
   void AddBatchNorm(const std::string& name, const Array& x, const Shape& rows, int64_t elsewhere = 0) {
     Shape counts = rows;
     counts[0] += elsewhere;
-    const Attrs groups{{"rows", rows}, {"counts", counts}};
-    OpCase& first = Add(ops::kBatchMoments, name, groups, {x});
+    const ops::BatchNormAttrs attrs{rows, counts, 1e-3};
+    OpCase& first = Add(ops::kBatchMoments, name, attrs, {x});
     // Far from 0, a variance needs many more digits of its moments.
     const bool far = !x.values.empty() && x.values[0] > 1000;
     first.tolerance = far ? 1e-11 : 1e-6;
@@ -339,17 +334,16 @@ class Table : CaseList {
     const int64_t per_sample = ElementCount({x.shape.begin() + 2, x.shape.end()});
     for (int64_t c = 0; c < channels; ++c) moments[{0, 1, c}] += static_cast<double>(elsewhere * per_sample);
 
-    const Attrs attrs = groups.With("eps", 1e-3);
-    int64_t variance_total = 0;
-    for (const int64_t count : counts) variance_total += count * per_sample > 1 ? count : 0;
-    const Attrs forward =
-        attrs.With("total", std::reduce(counts.begin(), counts.end())).With("variance_total", variance_total);
+    ops::BatchNormAttrs forward = attrs;
+    forward.total = std::reduce(counts.begin(), counts.end());
+    for (const int64_t count : counts) forward.variance_total += count * per_sample > 1 ? count : 0;
     const Array gamma = Any({channels});
     const Arrays inputs{x, moments, gamma, Any({channels})};
     const bool smooth = elsewhere == 0 && !far;
-    Add(ops::kBatchNorm, name, forward.With("relu", 0), inputs).smooth = smooth;
-    Add(ops::kBatchNorm, name + "_relu", forward.With("relu", 1), inputs).smooth = smooth;
-    OpCase& fused = Add(ops::kBatchNorm, name + "_add_relu", forward.With("relu", 1), inputs);
+    Add(ops::kBatchNorm, name, forward, inputs).smooth = smooth;
+    forward.relu = true;
+    Add(ops::kBatchNorm, name + "_relu", forward, inputs).smooth = smooth;
+    OpCase& fused = Add(ops::kBatchNorm, name + "_add_relu", forward, inputs);
     fused.inputs.push_back(Any(x.shape));
     fused.smooth = smooth;
     const Array y = fused.Expected()[0];
@@ -394,14 +388,11 @@ Array RandomArray(std::mt19937& random, const Shape& shape, DType dtype, double 
 }
 
 std::vector<OpCase> ConvCases(std::mt19937& random, const std::string& name, const ConvSizes& sizes) {
-  const Attrs attrs{{"strides", sizes.strides},
-                    {"pads", sizes.pads},
-                    {"dilations", sizes.dilations},
-                    {"groups", sizes.groups}};
+  const Attrs attrs = ops::ConvAttrs{sizes.strides, sizes.pads, sizes.dilations, sizes.groups};
   const Array x = RandomArray(random, sizes.x);
   const Array w = RandomArray(random, sizes.w);
   const Array no_images(kF32, {0, sizes.x[1], sizes.x[2], sizes.x[3]});
-  const Shape y = Reference(ops::kConv.name, attrs, {no_images, w})[0].shape;
+  const Shape y = Reference(ops::kConv, attrs, {no_images, w})[0].shape;
   const Array dy = RandomArray(random, {sizes.x[0], sizes.w[0], y[2], y[3]});
   const auto make = [&](const OpDef& op, Attrs own, Arrays inputs) {
     // Leaves room for Winograd's method, which rounds more than a plain sum does.
@@ -411,8 +402,8 @@ std::vector<OpCase> ConvCases(std::mt19937& random, const std::string& name, con
                   .inputs = std::move(inputs),
                   .tolerance = 5e-5};
   };
-  return {make(ops::kConv, attrs, {x, w}), make(ops::kConvGradInput, attrs.With("shape", sizes.x), {dy, w}),
-          make(ops::kConvGradWeight, attrs.With("shape", sizes.w), {x, dy})};
+  return {make(ops::kConv, attrs, {x, w}), make(ops::kConvGradInput, attrs.WithShape(sizes.x), {dy, w}),
+          make(ops::kConvGradWeight, attrs.WithShape(sizes.w), {x, dy})};
 }
 
 }  // namespace sluice::test

@@ -32,7 +32,7 @@ struct OpCase {
   // For a fused form: what the references of its parts give.
   Arrays composed;
 
-  Arrays Expected() const { return composed.empty() ? Reference(op->name, attrs, inputs) : composed; }
+  Arrays Expected() const { return composed.empty() ? Reference(*op, attrs, inputs) : composed; }
   friend std::ostream& operator<<(std::ostream& out, const OpCase& self) { return out << self.name; }
 };
 

@@ -39,7 +39,7 @@ Values Evaluate(const Graph& graph, Values values) {
   for (const Node& node : graph.nodes) {
     Arrays inputs;
     for (const ValueId input : node.inputs) inputs.push_back(values.at(input));
-    const Arrays outputs = Reference(node.op->name, node.attrs, inputs);
+    const Arrays outputs = Reference(*node.op, node.attrs, inputs);
     for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]] = outputs[i];
   }
   return values;
@@ -133,7 +133,7 @@ class Ranks {
       for (size_t k = 0; k < expected.size(); ++k)
         outputs.push_back(BoxOf(expected[k], signature.outputs[k], rank));
       Attrs& attrs = cases_[rank].attrs;
-      if (attrs.Has("shape")) attrs.Set("shape", outputs[0].shape);
+      attrs = attrs.WithShape(outputs[0].shape);
       if (whole.op->localize != nullptr) whole.op->localize(attrs, inputs[rank], outputs);
     }
   }
@@ -148,11 +148,10 @@ class Ranks {
     box.shape[placement.dim] /= placement.groups;
     Arrays pieces;
     for (int64_t group = 0; group < placement.groups; ++group) {
-      pieces.push_back(
-          Reference(ops::kSlice.name, {{"starts", box.starts}, {"shape", box.shape}}, {whole})[0]);
+      pieces.push_back(Reference(ops::kSlice, ops::BoxAttrs{box.starts, box.shape}, {whole})[0]);
       box.starts[placement.dim] += whole.shape[placement.dim] / placement.groups;
     }
-    return Reference(ops::kConcat.name, {{"axis", placement.dim}}, pieces)[0];
+    return Reference(ops::kConcat, ops::Along{placement.dim}, pieces)[0];
   }
 
  private:
@@ -277,7 +276,7 @@ TEST_F(BuilderTest, MultipliesOutSquaresAndCubes) {
   };
   Expect(power(2), DType::kF32, {4, 9});
   Expect(power(3), DType::kF32, {-8, 27});
-  EXPECT_EQ(graph_.nodes.back().attrs.expr().code.back().op, ScalarOp::kMul);
+  EXPECT_EQ(graph_.nodes.back().attrs.As<Expr>().code.back().op, ScalarOp::kMul);
 }
 
 TEST_F(BuilderTest, IndexesNarrowTypes) {
@@ -354,7 +353,7 @@ TEST(OpTableTest, CoversEveryScalarOp) {
   std::set<ScalarOp> used;
   for (const OpCase& entry : OpTable()) {
     if (entry.op != &ops::kElementwise) continue;
-    for (const Instr& instr : entry.attrs.expr().code) used.insert(instr.op);
+    for (const Instr& instr : entry.attrs.As<Expr>().code) used.insert(instr.op);
   }
 #define SLUICE_LIST(enumerator, ...) ScalarOp::enumerator,
   for (const ScalarOp op : {SLUICE_ARITHMETIC_OPS(SLUICE_LIST) SLUICE_COMPARISON_OPS(SLUICE_LIST)

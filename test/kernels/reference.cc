@@ -87,12 +87,12 @@ double Stored(DType dtype, double value) {
   return dtype == DType::kI32 ? static_cast<int32_t>(static_cast<int64_t>(value)) : value;
 }
 
-Arrays Elementwise(const Attrs& attrs, const Arrays& inputs) {
-  const Expr& expr = attrs.expr();
+Arrays Elementwise(const ops::ElementwiseAttrs& attrs, const Arrays& inputs) {
+  const Expr& expr = attrs.expr;
   Arrays outputs;
-  for (const int result : expr.results) outputs.emplace_back(expr.code[result].dtype, attrs.Ints("shape"));
+  for (const int result : expr.results) outputs.emplace_back(expr.code[result].dtype, attrs.shape);
   std::vector<double> values(expr.code.size());
-  ForEachIndex(attrs.Ints("shape"), [&](const Shape& index) {
+  ForEachIndex(attrs.shape, [&](const Shape& index) {
     for (size_t i = 0; i < values.size(); ++i) {
       const Instr& instr = expr.code[i];
       const auto [a, b, c] = instr.args;
@@ -106,26 +106,26 @@ Arrays Elementwise(const Attrs& attrs, const Arrays& inputs) {
 }
 
 template <bool kMax>
-Arrays Reduce(const Attrs& attrs, const Arrays& inputs) {
+Arrays Reduce(const ops::ReduceAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   Shape shape = x.shape;
-  for (const int64_t axis : attrs.Ints("axes")) shape[axis] = 1;
+  for (const int64_t axis : attrs.axes) shape[axis] = 1;
   const double lowest = IsFloat(x.dtype) ? -kInfinity : -0x1p63;
   Array y(x.dtype, shape, kMax ? lowest : 0);
   ForEachIndex(x.shape, [&](const Shape& i) { y[i] = kMax ? MaxOrNan(y[i], x[i]) : y[i] + x[i]; });
   return {y};
 }
 
-Arrays Reshape(const Attrs& attrs, const Arrays& inputs) {
+Arrays Reshape(const ops::ReshapeAttrs& attrs, const Arrays& inputs) {
   Array y = inputs[0];
-  y.shape = attrs.Ints("shape");
+  y.shape = attrs.shape;
   return {y};
 }
 
-Arrays Transpose(const Attrs& attrs, const Arrays& inputs) {
+Arrays Transpose(const ops::TransposeAttrs& attrs, const Arrays& inputs) {
   const auto permuted = [&](const Shape& values) {
     Shape result;
-    for (const int64_t axis : attrs.Ints("order")) result.push_back(values[axis]);
+    for (const int64_t axis : attrs.order) result.push_back(values[axis]);
     return result;
   };
   Array y(inputs[0].dtype, permuted(inputs[0].shape));
@@ -133,46 +133,46 @@ Arrays Transpose(const Attrs& attrs, const Arrays& inputs) {
   return {y};
 }
 
-Shape InWhole(const Attrs& attrs, Shape index) {
-  for (size_t i = 0; i < index.size(); ++i) index[i] += attrs.Ints("starts")[i];
+Shape InWhole(const Shape& starts, Shape index) {
+  for (size_t i = 0; i < index.size(); ++i) index[i] += starts[i];
   return index;
 }
 
-Arrays Slice(const Attrs& attrs, const Arrays& inputs) {
-  return {Generate(inputs[0].dtype, attrs.Ints("shape"),
-                   [&](const Shape& i) { return inputs[0][InWhole(attrs, i)]; })};
+Arrays Slice(const ops::BoxAttrs& attrs, const Arrays& inputs) {
+  return {Generate(inputs[0].dtype, attrs.shape,
+                   [&](const Shape& i) { return inputs[0][InWhole(attrs.starts, i)]; })};
 }
 
-Arrays Pad(const Attrs& attrs, const Arrays& inputs) {
-  Array y(inputs[0].dtype, attrs.Ints("shape"));
-  ForEachIndex(inputs[0].shape, [&](const Shape& i) { y[InWhole(attrs, i)] = inputs[0][i]; });
+Arrays Pad(const ops::BoxAttrs& attrs, const Arrays& inputs) {
+  Array y(inputs[0].dtype, attrs.shape);
+  ForEachIndex(inputs[0].shape, [&](const Shape& i) { y[InWhole(attrs.starts, i)] = inputs[0][i]; });
   return {y};
 }
 
-Arrays Iota(const Attrs& attrs, const Arrays& /*inputs*/) {
-  return {Generate(DType::kI64, attrs.Ints("shape"), [&](const Shape& i) {
-    return static_cast<double>(attrs.Int("start") + i[attrs.Int("axis")]);
-  })};
+Arrays Iota(const ops::IotaAttrs& attrs, const Arrays& /*inputs*/) {
+  return {Generate(DType::kI64, attrs.shape,
+                   [&](const Shape& i) { return static_cast<double>(attrs.start + i[attrs.axis]); })};
 }
 
 // The generator has tests of its own; this says which of its values goes where.
-Arrays Random(const Attrs& attrs, const Arrays& inputs) {
-  uint64_t key = attrs.Int("key");
+Arrays Random(const ops::RandomAttrs& attrs, const Arrays& inputs) {
+  uint64_t key = attrs.key;
   if (!inputs.empty()) key = KeyAtStep(key, static_cast<int64_t>(inputs[0].values[0]));
   Array whole;
-  whole.shape = attrs.Ints("whole_shape");
-  return {Generate(DType::kF32, attrs.Ints("shape"), [&](const Shape& i) {
-    return RandomValue(key, whole.OffsetOf(InWhole(attrs, i)), attrs.Int("normal") != 0);
+  whole.shape = attrs.whole_shape;
+  return {Generate(DType::kF32, attrs.shape, [&](const Shape& i) {
+    return RandomValue(key, whole.OffsetOf(InWhole(attrs.starts, i)), attrs.normal);
   })};
 }
 
 // Calls `visit` with the offsets in x, w and y of each term of y += x w.
 template <typename Visit>
-void ForEachConvTerm(const Attrs& attrs, const Shape& x, const Shape& w, const Shape& y, Visit visit) {
-  const Shape& strides = attrs.Ints("strides");
-  const Shape& pads = attrs.Ints("pads");
-  const Shape& dilations = attrs.Ints("dilations");
-  const int64_t per_group = w[0] / attrs.Int("groups");
+void ForEachConvTerm(const ops::ConvAttrs& attrs, const Shape& x, const Shape& w, const Shape& y,
+                     Visit visit) {
+  const Shape& strides = attrs.strides;
+  const Shape& pads = attrs.pads;
+  const Shape& dilations = attrs.dilations;
+  const int64_t per_group = w[0] / attrs.groups;
   int64_t at = 0;
   ForEachIndex(y, [&](const Shape& i) {
     for (int64_t tap = 0; tap < w[2] * w[3]; ++tap) {
@@ -188,42 +188,42 @@ void ForEachConvTerm(const Attrs& attrs, const Shape& x, const Shape& w, const S
   });
 }
 
-int64_t WindowCount(const Attrs& attrs, size_t axis, int64_t pixels, int64_t span) {
+int64_t WindowCount(const auto& attrs, size_t axis, int64_t pixels, int64_t span) {
   int64_t count = 0;
-  while (count * attrs.Ints("strides")[axis] + span <= pixels + 2 * attrs.Ints("pads")[axis]) ++count;
+  while (count * attrs.strides[axis] + span <= pixels + 2 * attrs.pads[axis]) ++count;
   return count;
 }
 
-DType ProductType(const Attrs& attrs, const Arrays& inputs) {
-  return attrs.Has("f32_result") ? DType::kF32 : inputs[0].dtype;
+DType ProductType(const ops::ConvAttrs& attrs, const Arrays& inputs) {
+  return attrs.rounding.f32_result ? DType::kF32 : inputs[0].dtype;
 }
 
-Arrays Conv(const Attrs& attrs, const Arrays& inputs) {
+Arrays Conv(const ops::ConvAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   const Array& w = inputs[1];
   const auto size = [&](size_t i) {
-    return WindowCount(attrs, i, x.shape[2 + i], (w.shape[2 + i] - 1) * attrs.Ints("dilations")[i] + 1);
+    return WindowCount(attrs, i, x.shape[2 + i], (w.shape[2 + i] - 1) * attrs.dilations[i] + 1);
   };
   Array y(ProductType(attrs, inputs), {x.shape[0], w.shape[0], size(0), size(1)});
   ForEachConvTerm(attrs, x.shape, w.shape, y.shape,
                   [&](int64_t i, int64_t j, int64_t k) { y.values[k] += x.values[i] * w.values[j]; });
   ForEachIndex(y.shape, [&](const Shape& i) {
     y[i] += (inputs.size() > 2 ? inputs[2].values[i[1]] : 0) + (inputs.size() > 3 ? inputs[3][i] : 0);
-    if (attrs.Has("relu") && attrs.Int("relu") != 0 && y[i] < 0) y[i] = 0;
+    if (attrs.epilogue.relu && y[i] < 0) y[i] = 0;
   });
   return {y};
 }
 
-Arrays ConvGradInput(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(ProductType(attrs, inputs), attrs.Ints("shape"));
+Arrays ConvGradInput(const ops::ConvAttrs& attrs, const Arrays& inputs) {
+  Array dx(ProductType(attrs, inputs), attrs.shape);
   ForEachConvTerm(attrs, dx.shape, inputs[1].shape, inputs[0].shape, [&](int64_t i, int64_t j, int64_t k) {
     dx.values[i] += inputs[0].values[k] * inputs[1].values[j];
   });
   return {dx};
 }
 
-Arrays ConvGradWeight(const Attrs& attrs, const Arrays& inputs) {
-  Array dw(ProductType(attrs, inputs), attrs.Ints("shape"));
+Arrays ConvGradWeight(const ops::ConvAttrs& attrs, const Arrays& inputs) {
+  Array dw(ProductType(attrs, inputs), attrs.shape);
   ForEachConvTerm(attrs, inputs[0].shape, dw.shape, inputs[1].shape, [&](int64_t i, int64_t j, int64_t k) {
     dw.values[j] += inputs[0].values[i] * inputs[1].values[k];
   });
@@ -231,18 +231,17 @@ Arrays ConvGradWeight(const Attrs& attrs, const Arrays& inputs) {
 }
 
 // The input element at position `tap` of the window of output element `index`.
-Shape InWindow(const Attrs& attrs, Shape index, int64_t tap) {
-  const int64_t width = attrs.Ints("window")[1];
+Shape InWindow(const ops::PoolAttrs& attrs, Shape index, int64_t tap) {
+  const int64_t width = attrs.window[1];
   for (size_t i = 0; i < 2; ++i) {
-    index[2 + i] = index[2 + i] * attrs.Ints("strides")[i] - attrs.Ints("pads")[i] +
-                   (i == 0 ? tap / width : tap % width);
+    index[2 + i] = index[2 + i] * attrs.strides[i] - attrs.pads[i] + (i == 0 ? tap / width : tap % width);
   }
   return index;
 }
 
-Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
+Arrays MaxPool(const ops::PoolAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
-  const Shape& window = attrs.Ints("window");
+  const Shape& window = attrs.window;
   Array y(x.dtype, {x.shape[0], x.shape[1], WindowCount(attrs, 0, x.shape[2], window[0]),
                     WindowCount(attrs, 1, x.shape[3], window[1])});
   Array choice(DType::kU8, y.shape, -1);
@@ -256,11 +255,11 @@ Arrays MaxPool(const Attrs& attrs, const Arrays& inputs) {
       }
     }
   });
-  return attrs.Has("values_only") ? Arrays{y} : Arrays{y, choice};
+  return attrs.values_only ? Arrays{y} : Arrays{y, choice};
 }
 
-Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(inputs[0].dtype, attrs.Ints("shape"));
+Arrays MaxPoolGrad(const ops::PoolAttrs& attrs, const Arrays& inputs) {
+  Array dx(inputs[0].dtype, attrs.shape);
   ForEachIndex(inputs[0].shape, [&](const Shape& i) {
     dx[InWindow(attrs, i, static_cast<int64_t>(inputs[1][i]))] += inputs[0][i];
   });
@@ -268,21 +267,21 @@ Arrays MaxPoolGrad(const Attrs& attrs, const Arrays& inputs) {
 }
 
 // Calls `visit` with each element's offset, group and channel.
-void ForEachSample(const Attrs& attrs, const Shape& x,
+void ForEachSample(const ops::BatchNormAttrs& attrs, const Shape& x,
                    const std::function<void(int64_t, int64_t, int64_t)>& visit) {
   std::vector<int64_t> groups;
-  const Shape& rows = attrs.Ints("rows");
+  const Shape& rows = attrs.rows;
   for (int64_t g = 0; g < std::ssize(rows); ++g) groups.insert(groups.end(), rows[g], g);
   int64_t offset = 0;
   ForEachIndex(x, [&](const Shape& i) { visit(offset++, groups[i[0]], i[1]); });
 }
 
 struct Statistics {
-  Statistics(const Attrs& attrs, const Shape& x, const Array& moments, int64_t g, int64_t c)
-      : n(static_cast<double>(attrs.Ints("counts")[g] * ElementCount({x.begin() + 2, x.end()}))),
+  Statistics(const ops::BatchNormAttrs& attrs, const Shape& x, const Array& moments, int64_t g, int64_t c)
+      : n(static_cast<double>(attrs.counts[g] * ElementCount({x.begin() + 2, x.end()}))),
         mean(moments[{g, 0, c}] / n),
         variance(MaxOrNan(moments[{g, 1, c}] / n - mean * mean, 0)),
-        deviation(std::sqrt(variance + attrs.Float("eps"))) {}
+        deviation(std::sqrt(variance + attrs.eps)) {}
   double Normalize(double value) const { return (value - mean) / deviation; }
 
   double n;
@@ -291,9 +290,9 @@ struct Statistics {
   double deviation;
 };
 
-Arrays BatchMoments(const Attrs& attrs, const Arrays& inputs) {
+Arrays BatchMoments(const ops::BatchNormAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
-  Array moments(DType::kF64, {std::ssize(attrs.Ints("rows")), 2, x.shape[1]});
+  Array moments(DType::kF64, {std::ssize(attrs.rows), 2, x.shape[1]});
   ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
     moments[{g, 0, c}] += x.values[i];
     moments[{g, 1, c}] += x.values[i] * x.values[i];
@@ -301,29 +300,29 @@ Arrays BatchMoments(const Attrs& attrs, const Arrays& inputs) {
   return {moments};
 }
 
-Arrays BatchNorm(const Attrs& attrs, const Arrays& inputs) {
+Arrays BatchNorm(const ops::BatchNormAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   Array y(x.dtype, x.shape);
   ForEachSample(attrs, x.shape, [&](int64_t i, int64_t g, int64_t c) {
     const double xhat = Statistics(attrs, x.shape, inputs[1], g, c).Normalize(x.values[i]);
     const double z =
         xhat * inputs[2].values[c] + inputs[3].values[c] + (inputs.size() > 4 ? inputs[4].values[i] : 0);
-    y.values[i] = attrs.Int("relu") != 0 ? MaxOrNan(z, 0) : z;
+    y.values[i] = attrs.relu ? MaxOrNan(z, 0) : z;
   });
   Array mean(DType::kF32, {x.shape[1]});
   Array variance = mean;
   ForEachIndex({inputs[1].shape[0], x.shape[1]}, [&](const Shape& i) {
     const Statistics s(attrs, x.shape, inputs[1], i[0], i[1]);
-    const auto share = [&](const char* total) {
-      return static_cast<double>(attrs.Ints("counts")[i[0]]) / static_cast<double>(attrs.Int(total));
+    const auto share = [&](int64_t total) {
+      return static_cast<double>(attrs.counts[i[0]]) / static_cast<double>(total);
     };
-    if (s.n > 0) mean[i] += s.mean * share("total");
-    if (s.n > 1) variance[i] += s.variance * s.n / (s.n - 1) * share("variance_total");
+    if (s.n > 0) mean[i] += s.mean * share(attrs.total);
+    if (s.n > 1) variance[i] += s.variance * s.n / (s.n - 1) * share(attrs.variance_total);
   });
   return {y, mean, variance};
 }
 
-Arrays BatchNormGradSums(const Attrs& attrs, const Arrays& inputs) {
+Arrays BatchNormGradSums(const ops::BatchNormAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[1];
   const Array channels(DType::kF32, {x.shape[1]});
   Arrays out{Array(DType::kF32, inputs[2].shape), channels, channels, inputs[0]};
@@ -341,7 +340,7 @@ Arrays BatchNormGradSums(const Attrs& attrs, const Arrays& inputs) {
   return out;
 }
 
-Arrays BatchNormGradInput(const Attrs& attrs, const Arrays& inputs) {
+Arrays BatchNormGradInput(const ops::BatchNormAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[1];
   const Array& sums = inputs[4];
   Array dx(x.dtype, x.shape);
@@ -392,8 +391,8 @@ void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& v
   }
 }
 
-Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) {
-  static const std::map<const OpDef*, Arrays (*)(const Attrs&, const Arrays&)> kReferences = {
+Arrays Reference(const OpDef& op, const Attrs& attrs, const Arrays& inputs) {
+  static const std::map<const OpDef*, OpReference> kReferences = {
       {&ops::kElementwise, Elementwise},
       {&ops::kReduceSum, Reduce<false>},
       {&ops::kReduceMax, Reduce<true>},
@@ -414,9 +413,9 @@ Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs) 
       {&ops::kBatchNormGradInput, BatchNormGradInput},
   };
   for (const Family& family : Families()) {
-    if (family.references.contains(FindOp(op))) return family.references.at(FindOp(op))(attrs, inputs);
+    if (family.references.contains(&op)) return family.references.at(&op)(attrs, inputs);
   }
-  return kReferences.at(FindOp(op))(attrs, inputs);
+  return kReferences.at(&op)(attrs, inputs);
 }
 
 }  // namespace sluice::test

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/backend/kernel_spec.h"
+#include "core/ops/ops.h"
 
 namespace sluice::test {
 
@@ -39,6 +40,21 @@ void ForEachIndex(const Shape& shape, const std::function<void(const Shape&)>& v
 Array Generate(DType dtype, const Shape& shape, const std::function<double(const Shape&)>& value);
 
 // The op's outputs on one rank. Their shapes owe nothing to the op's shape rule.
-Arrays Reference(std::string_view op, const Attrs& attrs, const Arrays& inputs);
+Arrays Reference(const OpDef& op, const Attrs& attrs, const Arrays& inputs);
+
+// One op's reference, which takes the op's attributes or a trait of them.
+class OpReference {
+ public:
+  template <typename Own>
+  OpReference(Arrays (*compute)(const Own&, const Arrays&))  // NOLINT(google-explicit-constructor)
+      : compute_([compute](const Attrs& attrs, const Arrays& inputs) {
+          return compute(attrs.As<Own>(), inputs);
+        }) {}
+
+  Arrays operator()(const Attrs& attrs, const Arrays& inputs) const { return compute_(attrs, inputs); }
+
+ private:
+  std::function<Arrays(const Attrs&, const Arrays&)> compute_;
+};
 
 }  // namespace sluice::test

@@ -169,7 +169,7 @@ double RootMeanSquare(const Array& array) {
 }  // namespace
 
 absl::StatusOr<KernelSpec> SpecOf(const OpCase& entry, const Target& target) {
-  KernelSpec spec{.op = std::string(entry.op->name), .attrs = entry.attrs};
+  KernelSpec spec{.op = entry.op, .attrs = entry.attrs};
   for (const Array& input : entry.inputs) spec.inputs.push_back({input.dtype, input.shape});
   ASSIGN_OR_RETURN(spec.outputs, entry.op->infer(spec));
   for (size_t i = 0; i < entry.layouts.size(); ++i) spec.inputs[i].layout = entry.layouts[i];

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/ops/ops.h"
 #include "scheduler/lowering/passes.h"
 #include "scheduler/rewrite/passes.h"
 #include "scheduler/training/passes.h"
@@ -31,7 +32,7 @@ TEST_F(AttentionGraph, JoinsPadsThatFillAnAxis) {
   ASSERT_EQ(Ops(), "concat elementwise");
   const auto input = [&](size_t i) { return graph_.inputs[i].value; };
   EXPECT_EQ(graph_.nodes[0].inputs, (ValueIds{input(1), input(2), input(0)}));
-  EXPECT_EQ(graph_.nodes[0].attrs.Int("axis"), 1);
+  EXPECT_EQ(graph_.nodes[0].attrs.As<ops::Along>().axis, 1);
   EXPECT_EQ(graph_.nodes[1].inputs, (ValueIds{graph_.nodes[0].outputs[0], input(3)}));
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "core/ops/collectives.h"
 #include "scheduler/check/conversation.h"
 #include "test/scheduler/small_graph.h"
 
@@ -126,10 +127,7 @@ class Script {
                {part});
   }
   Script& Exchange(size_t axis, const Shape& to, const Shape& from, int64_t size = 4) {
-    const Attrs attrs{{"to", to},
-                      {"from", from},
-                      {"dtype", static_cast<int64_t>(DType::kF32)},
-                      {"shapes", Shape(from.size(), size)}};
+    const ops::ExchangeAttrs attrs{.to = to, .from = from, .shapes = Shape(from.size(), size)};
     return Add(plan::Instruction::EXCHANGE, "exchange", axis, attrs, std::vector(to.size(), F32({size})),
                std::vector(from.size(), F32({size})));
   }
@@ -145,7 +143,7 @@ class Script {
 
  private:
   static Attrs Cut(const TensorType& whole, int64_t blocks) {
-    return {{"axes", Shape{0}}, {"blocks", Shape{blocks}}, {"units", Shape{whole.shape[0] / blocks}}};
+    return ops::CollectiveAttrs{.axes = {0}, .blocks = {blocks}, .units = {whole.shape[0] / blocks}};
   }
 
   static plan::Actor& AddActor(Plan& plan, const std::string& name, plan::Lane lane) {
@@ -170,13 +168,13 @@ class Script {
     return MakeOperand(plan_.buffers_size() - 1, type);
   }
 
-  Script& Add(plan::Instruction::Kind kind, const std::string& op, size_t axis, const Attrs& attrs,
+  Script& Add(plan::Instruction::Kind kind, const std::string& op, size_t axis, Attrs attrs,
               const std::vector<TensorType>& inputs, const std::vector<TensorType>& outputs) {
     plan::Instruction& instruction = *AddActor(plan_, op, plan::COLLECTIVES).add_instructions();
     instruction.set_kind(kind);
-    instruction.set_op(op);
     instruction.set_origin(absl::StrCat("line ", plan_.step().actors_size() - 1));
-    SetAttrs(instruction, attrs.With("mesh_axis", static_cast<int64_t>(axis)));
+    attrs.As<ops::RankGroup>().mesh_axis = axis;
+    SetOp(instruction, *FindOp(op), attrs);
     for (const TensorType& type : inputs) *instruction.add_inputs() = AddBuffer(type, true);
     for (const TensorType& type : outputs) *instruction.add_outputs() = AddBuffer(type, false);
     return *this;

@@ -1,6 +1,7 @@
 // What the passes for inference make of small graphs. test/job/folding checks the values.
 #include <algorithm>
 
+#include "core/ops/ops.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {
@@ -12,10 +13,11 @@ using enum ScalarOp;
 class EagerTarget : public Target {
  public:
   const Properties& properties() const override { return properties_; }
+  bool HasKernel(const KernelSpec& /*spec*/) const override { return true; }
   int64_t WorkspaceBytes(const KernelSpec& /*spec*/) const override { return 0; }
   std::optional<Attrs> WeightPacking(const KernelSpec& spec) const override {
-    if (FindOp(spec.op)->flops == nullptr || spec.op == "conv_grad_weight") return std::nullopt;
-    return Attrs{{"shape", Shape{spec.inputs[1].size()}}};
+    if (spec.op->flops == nullptr || spec.op == &ops::kConvGradWeight) return std::nullopt;
+    return ops::PackAttrs{{spec.inputs[1].size()}};
   }
 
  private:
@@ -43,10 +45,11 @@ class Folding : public SmallGraph {
       for (const plan::Instruction& instruction : actor.instructions()) {
         if (instruction.kind() != plan::Instruction::KERNEL) continue;
         const KernelSpec spec = SpecOf(instruction);
-        std::string& name = names.emplace_back(spec.op);
-        if (FindOp(spec.op)->flops == nullptr) continue;
+        std::string& name = names.emplace_back(spec.op->name);
+        if (spec.op->flops == nullptr) continue;
         absl::StrAppend(&name, ":", std::string(spec.inputs.size() - 2, '+'),
-                        spec.attrs.Has("relu") ? "r" : "", spec.attrs.Has("weight_shape") ? "p" : "");
+                        spec.attrs.As<ops::Epilogue>().relu ? "r" : "",
+                        spec.attrs.As<ops::Packing>().weight_shape ? "p" : "");
       }
     }
     return absl::StrJoin(names, " ");
@@ -161,8 +164,8 @@ TEST_F(Folding, MergesAndCancelsViews) {
   EXPECT_EQ(graph_.outputs[0].value, x);
   EXPECT_EQ(graph_.outputs[1].value, x);
   ASSERT_EQ(graph_.nodes.size(), 3);
-  EXPECT_EQ(graph_.nodes[0].attrs.Ints("order"), (Shape{2, 1, 0}));
-  EXPECT_EQ(graph_.nodes[2].attrs.Int("transpose_b"), 1);
+  EXPECT_EQ(graph_.nodes[0].attrs.As<ops::TransposeAttrs>().order, (Shape{2, 1, 0}));
+  EXPECT_TRUE(graph_.nodes[2].attrs.As<ops::Transposes>().b);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/ops/ops.h"
 #include "core/plan/plan.h"
 #include "test/scheduler/small_graph.h"
 
@@ -35,9 +36,9 @@ class Groups : public SmallGraph {
   static Sizes MembersOf(const Plan& plan, size_t results, DType dtype = DType::kF32, int64_t summed = 0) {
     Sizes members;
     for (const KernelSpec& spec : SpecsOf(plan, "elementwise_group")) {
-      if (spec.attrs.expr().results.size() == results && spec.outputs[0].dtype == dtype &&
-          spec.attrs.Int("summed") == summed) {
-        members.push_back(spec.attrs.Int("members"));
+      if (spec.attrs.As<Expr>().results.size() == results && spec.outputs[0].dtype == dtype &&
+          spec.attrs.As<ops::GroupAttrs>().summed == summed) {
+        members.push_back(spec.attrs.As<ops::GroupAttrs>().members);
       }
     }
     return members;

@@ -1,4 +1,5 @@
 // The passes for a Target whose products are those of NVIDIA's libraries.
+#include "core/ops/ops.h"
 #include "core/plan/plan.h"
 #include "test/scheduler/small_graph.h"
 
@@ -10,6 +11,7 @@ using enum ScalarOp;
 class LibraryTarget : public Target {
  public:
   const Properties& properties() const override { return properties_; }
+  bool HasKernel(const KernelSpec& /*spec*/) const override { return true; }
   int64_t WorkspaceBytes(const KernelSpec& /*spec*/) const override { return 0; }
 
  private:
@@ -41,7 +43,7 @@ class Libraries : public SmallGraph {
     const Plan plan = Compile(ranks);
     for (const plan::Actor& actor : plan.step().actors()) {
       for (const plan::Instruction& instruction : actor.instructions()) {
-        if (instruction.kind() == plan::Instruction::KERNEL && SpecOf(instruction).op == op)
+        if (instruction.kind() == plan::Instruction::KERNEL && instruction.op() == op)
           specs.push_back(SpecOf(instruction));
       }
     }
@@ -56,7 +58,8 @@ TEST_F(Libraries, OnlyProductsThatRanksReplicateMustRepeat) {
   Train(ops::MatMul(graph_, Input({64, 3}), of_weights));
   const auto repeatable = [&](int ranks) {
     std::vector<bool> marks;
-    for (const KernelSpec& spec : Step("matmul", ranks)) marks.push_back(spec.attrs.Has("repeatable"));
+    for (const KernelSpec& spec : Step("matmul", ranks))
+      marks.push_back(spec.attrs.As<ops::Rounding>().repeatable);
     marks.resize(2);  // The forward pass.
     return marks;
   };
@@ -72,7 +75,7 @@ TEST_F(Libraries, AWeightsGradientGivesThatOfItsBias) {
   Train(Linear(Input({2, 3, 4}), 5));
   const std::vector<KernelSpec> products = Step("matmul");
   ASSERT_EQ(products.size(), 2);
-  EXPECT_EQ(products[1].attrs.Int("sums"), 0);
+  EXPECT_EQ(products[1].attrs.As<ops::Epilogue>().sums, 0);
   EXPECT_EQ(products[1].outputs[1], (TensorType{DType::kF32, {5}}));
   EXPECT_EQ(Step("reduce_sum").size(), 1);  // The loss.
 }
@@ -84,7 +87,7 @@ TEST_F(Libraries, OnlyTheTanhFormOfGeluIsAnEpilogueAndNotInTrueF32) {
                   2));
   const auto gelus = [&] {
     return std::ranges::count_if(Step("matmul"), [](const KernelSpec& spec) {
-      return spec.attrs.Has("gelu") && spec.outputs.size() == 1;
+      return spec.attrs.As<ops::Epilogue>().gelu && spec.outputs.size() == 1;
     });
   };
   EXPECT_EQ(gelus(), 0);

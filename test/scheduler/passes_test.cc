@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/ops/ops.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {
@@ -59,7 +60,7 @@ TEST_F(Passes, PatternsJoinReluAndItsSquare) {
   Output(power(relu(), 2));
   RecognizePatterns(graph_);
   EXPECT_EQ(Ops(), "elementwise elementwise");
-  EXPECT_EQ(ToString(graph_.nodes[1].attrs.expr()), "{t1=relu(x0) t2=mul(t1,t1) t2}");
+  EXPECT_EQ(ToString(graph_.nodes[1].attrs.As<Expr>()), "{t1=relu(x0) t2=mul(t1,t1) t2}");
 
   const ValueId shared = relu();
   Output(shared);
@@ -119,7 +120,7 @@ TEST_F(Passes, PlacementMakesOnlyThisRanksShareOfRandomNumbers) {
   Place(graph_, DataMesh(2));
   Partition(graph_, DataMesh(2), 1);
   EXPECT_EQ(Ops(), "random elementwise elementwise reduce_sum all_reduce");
-  EXPECT_EQ(graph_.nodes[0].attrs.Ints("starts"), (Shape{4, 0}));
+  EXPECT_EQ(graph_.nodes[0].attrs.As<ops::RandomAttrs>().starts, (Shape{4, 0}));
   EXPECT_EQ(graph_.shape(graph_.nodes[0].outputs[0]), (Shape{3, 4}));
 }
 
@@ -204,9 +205,8 @@ TEST_F(Passes, BucketsAreSentWhileTheBackwardPassGoesOn) {
 }
 
 TEST_F(Passes, CopiesKeepSharedMomentsFromACollective) {
-  const ValueId moments =
-      graph_.Add(ops::kBatchMoments, {Input({4, 2})}, {{"rows", Shape{4}}, {"counts", Shape{4}}});
-  Output(graph_.Add(ops::kAllReduce, {moments}));
+  const ValueId moments = graph_.Add(ops::kBatchMoments, {Input({4, 2})}, ops::BatchNormAttrs{{4}, {4}});
+  Output(graph_.Add(ops::kAllReduce, {moments}, ops::CollectiveAttrs{}));
   Output(moments);
   InsertCopies(graph_);
   EXPECT_EQ(Ops(), "batch_moments slice all_reduce slice");

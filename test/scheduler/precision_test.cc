@@ -5,6 +5,8 @@
 #include "scheduler/training/passes.h"
 
 #include "absl/strings/str_cat.h"
+#include "core/ops/collectives.h"
+#include "core/ops/ops.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {
@@ -83,7 +85,7 @@ TEST_F(PrecisionPass, CastsEachValueOnceWhereItsReaderIs) {
   const ValueId x = Input({4, 4});
   graph_.origin = {.scope = "layer", .stage = 3};
   const ValueId pinned = ops::Pin(graph_, ops::MatMul(graph_, x, x), {kDataAxis, Placement::Split(0)});
-  Output(ops::MatMul(graph_, graph_.Add(ops::kOnStage, {pinned}, {{"stage", 3}}), x));
+  Output(ops::MatMul(graph_, graph_.Add(ops::kOnStage, {pinned}, ops::StageAttrs{3}), x));
   Lower();
   EXPECT_EQ(Ops(), "elementwise matmul pin on_stage matmul elementwise");
   for (const Node& node : graph_.nodes)

@@ -21,8 +21,9 @@ namespace sluice::test {
 class PaperTarget : public Target {
  public:
   const Properties& properties() const override { return properties_; }
+  bool HasKernel(const KernelSpec& spec) const override { return spec.op->decomposition == nullptr; }
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    return FindOp(spec.op)->flops != nullptr ? 1000 : 0;
+    return spec.op->flops != nullptr ? 1000 : 0;
   }
 
  private:

@@ -63,7 +63,7 @@ stage_licences() {
     # shellcheck disable=SC2062  # The patterns come from the pipe.
     realpath --relative-to=.. "${bundled[@]}" | sed 's/.*/"&"/' | grep -lF --file=- -- ../conda-meta/*.json |
       xargs realpath
-    ls "$env"/conda-meta/{dlpack,nlohmann_json}-*.json
+    ls "$env"/conda-meta/{dlpack,libboost-headers,nlohmann_json}-*.json
   ) >"$folder/README"
   if [[ -e $1/lib/libsluice_cuda.so ]]; then
     echo "NVIDIA's CUDA runtime, linked into libsluice_cuda.so: the CUDA Toolkit's licence agreement" >>"$folder/README"

@@ -5,6 +5,7 @@
 #include "kernels/cpu/gemm/depthwise_conv.h"
 #include "kernels/cpu/gemm/direct_conv.h"
 #include "kernels/cpu/gemm/epilogue.h"
+#include "kernels/cpu/gemm/grouped_matmul.h"
 #include "kernels/cpu/gemm/onednn.h"
 #include "kernels/cpu/gemm/packing.h"
 #include "kernels/cpu/gemm/winograd_conv.h"
@@ -34,47 +35,51 @@ struct Product {
   bool transposed_dy = false;
 };
 
-Product ConvProduct(const Attrs& attrs, const Shape& x, const Shape& w, const Shape& y, ConvPass pass) {
+Product ConvProduct(const ops::ConvAttrs& attrs, const Shape& x, const Shape& w, const Shape& y,
+                    ConvPass pass) {
   const auto axis = [&](size_t i) {
     return PatchAxis{.pixels = x[2 + i],
                      .points = y[2 + i],
                      .taps = w[2 + i],
-                     .step = attrs.Ints("strides")[i],
-                     .origin = -attrs.Ints("pads")[i],
-                     .tap_step = attrs.Ints("dilations")[i]};
+                     .step = attrs.strides[i],
+                     .origin = -attrs.pads[i],
+                     .tap_step = attrs.dilations[i]};
   };
-  return {{x[0], {axis(0), axis(1), x[1]}, y[1], attrs.Int("groups")}, pass};
+  return {{x[0], {axis(0), axis(1), x[1]}, y[1], attrs.groups}, pass};
 }
 
 // Each way to transpose is one pass of a convolution whose images are single pixels.
-Product MatrixProduct(const Attrs& attrs, const Shape& a, int64_t columns) {
-  const bool transpose_b = attrs.Int("transpose_b") != 0;
+Product MatrixProduct(ops::Transposes transposes, const Shape& a, int64_t columns) {
   const ConvShape forward{a[0], {.channels = a[1]}, columns};
-  if (attrs.Int("transpose_a") != 0) return {forward, ConvPass::kGradWeight, transpose_b};
-  if (transpose_b) return {{a[0], {.channels = columns}, a[1]}, ConvPass::kGradInput};
+  if (transposes.a) return {forward, ConvPass::kGradWeight, transposes.b};
+  if (transposes.b) return {{a[0], {.channels = columns}, a[1]}, ConvPass::kGradInput};
   return {forward, ConvPass::kForward};
 }
 
 // Nothing for other ops, and for batches of matrices.
 std::optional<Product> ProductOf(const KernelSpec& spec) {
-  if (spec.inputs.size() < 2) return std::nullopt;
-  const Attrs& attrs = spec.attrs;
+  const ops::Packing* packing = spec.attrs.Find<ops::Packing>();
+  if (packing == nullptr) return std::nullopt;
   const Shape& a = spec.inputs[0].shape;
-  const Shape& b = attrs.Has("weight_shape") ? attrs.Ints("weight_shape") : spec.inputs[1].shape;
+  const Shape b = packing->weight_shape.value_or(spec.inputs[1].shape);
   const Shape& result = spec.outputs[0].shape;
-  if (spec.op == ops::kConv.name) return ConvProduct(attrs, a, b, result, ConvPass::kForward);
-  if (spec.op == ops::kConvGradInput.name) return ConvProduct(attrs, result, b, a, ConvPass::kGradInput);
-  if (spec.op == ops::kConvGradWeight.name) return ConvProduct(attrs, a, result, b, ConvPass::kGradWeight);
-  if (spec.op == ops::kMatMul.name && a.size() == 2) return MatrixProduct(attrs, a, result[1]);
-  return std::nullopt;
+  if (spec.op == &ops::kMatMul) {
+    if (a.size() != 2) return std::nullopt;
+    return MatrixProduct(spec.attrs.As<ops::Transposes>(), a, result[1]);
+  }
+  const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
+  if (spec.op == &ops::kConv) return ConvProduct(attrs, a, b, result, ConvPass::kForward);
+  if (spec.op == &ops::kConvGradInput) return ConvProduct(attrs, result, b, a, ConvPass::kGradInput);
+  return ConvProduct(attrs, a, result, b, ConvPass::kGradWeight);
 }
 
 std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
   if (!product) return MakeGroupedMatMul(spec, context);
   const auto& [shape, pass, transposed_dy] = *product;
-  const ConvOptions options{
-      .packed = spec.attrs.Has("weight_shape"), .relu = HasRelu(spec), .transposed_dy = transposed_dy};
+  const ConvOptions options{.packed = spec.attrs.As<ops::Packing>().weight_shape.has_value(),
+                            .relu = HasRelu(spec),
+                            .transposed_dy = transposed_dy};
   if (shape.groups > 1) {
     if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
         shape.groups == shape.out_channels)
@@ -101,6 +106,25 @@ std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Conte
   return MakeDirectConv(shape, pass, options, context);
 }
 
+std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
+  // A sum with no terms is zero.
+  if (spec.inputs[0].size() == 0 || spec.inputs[1].size() == 0 || spec.outputs[0].size() == 0)
+    return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
+  std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context);
+  if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
+    const std::optional<Product> product = ProductOf(spec);
+    native = spec.op == &ops::kMatMul ? MakeOneDnnMatMul(spec, context)
+                                      : MakeOneDnnConv(spec, product->shape, product->pass, context);
+  }
+  return native ? std::move(native) : Widening(MakeF32Product, spec, context);
+}
+
+const KernelEntry kMatMulEntry(ops::kMatMul, MakeProduct);
+const KernelEntry kConvEntry(ops::kConv, MakeProduct);
+const KernelEntry kConvGradInputEntry(ops::kConvGradInput, MakeProduct);
+const KernelEntry kConvGradWeightEntry(ops::kConvGradWeight, MakeProduct);
+const KernelEntry kGroupedMatMulEntry(ops::kGroupedMatMul, MakeGroupedMatMul);
+
 }  // namespace
 
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
@@ -109,20 +133,7 @@ std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& contex
       spec.inputs[0].dtype != DType::kF32 || spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
     return std::nullopt;
   }
-  return PackAttrs(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
-}
-
-std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
-  // A sum with no terms is zero.
-  if (spec.inputs[0].size() == 0 || spec.inputs[1].size() == 0 || spec.outputs[0].size() == 0)
-    return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
-  std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context);
-  if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
-    const std::optional<Product> product = ProductOf(spec);
-    native = spec.op == ops::kMatMul.name ? MakeOneDnnMatMul(spec, context)
-                                          : MakeOneDnnConv(spec, product->shape, product->pass, context);
-  }
-  return native ? std::move(native) : Widening(MakeF32Product, spec, context);
+  return PackingFor(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
 }
 
 }  // namespace sluice::cpu

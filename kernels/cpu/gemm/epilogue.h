@@ -3,11 +3,12 @@
 
 #include <memory>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
 
 namespace sluice::cpu {
 
-inline bool HasRelu(const KernelSpec& spec) { return spec.attrs.Has("relu") && spec.attrs.Int("relu") != 0; }
+inline bool HasRelu(const KernelSpec& spec) { return spec.attrs.As<ops::Epilogue>().relu; }
 
 // A launch's epilogue for the result `offset` floats into the output, which is in channel `channel`.
 inline Epilogue EpilogueAt(const KernelArgs& args, bool relu, int64_t channel, int64_t offset) {

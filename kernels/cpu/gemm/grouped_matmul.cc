@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "kernels/cpu/gemm/blocking.h"
+#include "kernels/cpu/gemm/grouped_matmul.h"
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/shared/grouped_products.h"
 

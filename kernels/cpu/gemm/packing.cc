@@ -1,29 +1,28 @@
 #include "kernels/cpu/gemm/packing.h"
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/gemm/direct_conv.h"
 #include "kernels/cpu/gemm/winograd_conv.h"
 
 namespace sluice::cpu {
 namespace {
 
-// A kernel for the least image whose weights have the same form.
-std::unique_ptr<PackingKernel> MakePacker(const Attrs& attrs, const Context& context) {
-  const auto axis = [&](size_t i) {
-    return PatchAxis{.pixels = attrs.Ints("phases")[i],
-                     .taps = attrs.Ints("taps")[i],
-                     .step = attrs.Ints("strides")[i],
-                     .origin = -attrs.Ints("pads")[i],
-                     .tap_step = attrs.Ints("dilations")[i]};
-  };
-  const ConvShape shape{1, {axis(0), axis(1), attrs.Int("channels")}, attrs.Int("out_channels")};
-  const auto make = attrs.Int("winograd") != 0 ? MakeWinogradConv : MakeDirectConv;
-  return make(shape, attrs.Int("transposed") != 0 ? ConvPass::kGradInput : ConvPass::kForward, {}, context);
+// All that the packed weights depend on.
+struct PackedForm {
+  ConvShape least;  // The least image whose weights have the same form.
+  ConvPass pass = ConvPass::kForward;
+  bool winograd = false;
+};
+
+std::unique_ptr<PackingKernel> MakePacker(const PackedForm& form, const Context& context) {
+  return (form.winograd ? MakeWinogradConv : MakeDirectConv)(form.least, form.pass, {}, context);
 }
 
 class PackKernel final : public CpuKernel {
  public:
   PackKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context), packer_(MakePacker(spec.attrs, context)) {
+      : CpuKernel(context),
+        packer_(MakePacker(fields::Decoded<PackedForm>(spec.attrs.As<ops::PackAttrs>().form), context)) {
     Reserve<std::byte>(packer_->workspace_bytes());
   }
 
@@ -36,25 +35,23 @@ class PackKernel final : public CpuKernel {
   std::unique_ptr<PackingKernel> packer_;
 };
 
+const KernelEntry kPackEntry(ops::kPack, Make<PackKernel>);
+
 }  // namespace
 
-Attrs PackAttrs(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context) {
-  const PatchAxis& y = shape.input.y;
-  const PatchAxis& x = shape.input.x;
-  const Attrs attrs{{"winograd", int64_t{winograd}},
-                    {"transposed", int64_t{pass == ConvPass::kGradInput}},
-                    {"channels", shape.input.channels},
-                    {"out_channels", shape.out_channels},
-                    {"taps", Shape{y.taps, x.taps}},
-                    {"strides", Shape{y.step, x.step}},
-                    {"pads", Shape{-y.origin, -x.origin}},
-                    {"dilations", Shape{y.tap_step, x.tap_step}},
-                    {"phases", Shape{std::min(y.pixels, y.step), std::min(x.pixels, x.step)}}};
-  return attrs.With("shape", Shape{MakePacker(attrs, context)->packed_floats()});
-}
-
-std::unique_ptr<CpuKernel> MakePack(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<PackKernel>(spec, context);
+Attrs PackingFor(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context) {
+  const auto least = [](const PatchAxis& axis) {
+    return PatchAxis{.pixels = std::min(axis.pixels, axis.step),
+                     .taps = axis.taps,
+                     .step = axis.step,
+                     .origin = axis.origin,
+                     .tap_step = axis.tap_step};
+  };
+  const PackedForm form{
+      {1, {least(shape.input.y), least(shape.input.x), shape.input.channels}, shape.out_channels},
+      pass,
+      winograd};
+  return ops::PackAttrs{{MakePacker(form, context)->packed_floats()}, fields::Encoded(form)};
 }
 
 }  // namespace sluice::cpu

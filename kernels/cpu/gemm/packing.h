@@ -20,7 +20,7 @@ class PackingKernel : public CpuKernel {
 };
 
 // kPack's attributes for the weights of a direct or a Winograd kernel.
-Attrs PackAttrs(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context);
+Attrs PackingFor(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context);
 
 // Target::WeightPacking. In conv.cc.
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context);

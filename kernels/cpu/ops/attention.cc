@@ -3,6 +3,7 @@
 #include <atomic>
 #include <limits>
 
+#include "core/ops/attention.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/cpu/vector/attention_loops.h"
 #include "kernels/cpu/vector/element_loops.h"
@@ -302,14 +303,9 @@ class AttentionGradKernel final : public AttentionBase {
   Scratch<float> key_grads_, value_grads_, dy_rows_, dy_columns_, score_grads_;
 };
 
+const KernelEntry kAttentionEntry(ops::kAttention, Make<AttentionKernel>);
+const KernelEntry kAttentionGradEntry(ops::kAttentionGrad, Make<AttentionGradKernel>);
+
 }  // namespace
-
-std::unique_ptr<CpuKernel> MakeAttention(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<AttentionKernel>(spec, context);
-}
-
-std::unique_ptr<CpuKernel> MakeAttentionGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<AttentionGradKernel>(spec, context);
-}
 
 }  // namespace sluice::cpu

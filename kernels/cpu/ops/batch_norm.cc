@@ -1,6 +1,8 @@
 #include <numeric>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
+#include "kernels/cpu/runtime/widening.h"
 #include "kernels/shared/norm_math.h"
 
 namespace sluice::cpu {
@@ -22,15 +24,15 @@ class BatchKernel : public CpuKernel {
       : CpuKernel(context),
         loops_(LoopsFor(spec, *context.code->batch_norm)),
         channels_(spec.inputs[0].shape[1]),
-        eps_(spec.attrs.Has("eps") ? spec.attrs.Float("eps") : 0) {
+        eps_(spec.attrs.As<ops::BatchNormAttrs>().eps) {
     const Shape& shape = spec.inputs[0].shape;
     per_sample_ = ElementCount(Shape(shape.begin() + 2, shape.end()));
     width_ = channels_ >= kLine ? channels_ : RoundUp(kLine, std::lcm(std::max<int64_t>(channels_, 1), 16));
-    const std::vector<int64_t>& rows = spec.attrs.Ints("rows");
+    const std::vector<int64_t>& rows = spec.attrs.As<ops::BatchNormAttrs>().rows;
     int64_t begin = 0;
     for (size_t g = 0; g < rows.size(); ++g) {
       const int64_t size = rows[g] * per_sample_ * channels_;
-      const int64_t count = spec.attrs.Has("counts") ? spec.attrs.Ints("counts")[g] : 0;
+      const int64_t count = spec.attrs.As<ops::BatchNormAttrs>().counts[g];
       groups_.push_back({{begin, size}, static_cast<double>(count), context.PartsFor(size)});
       most_parts_ = std::max(most_parts_, groups_.back().parts);
       begin += size;
@@ -134,9 +136,9 @@ class NormalizeKernel final : public BatchKernel {
  public:
   NormalizeKernel(const KernelSpec& spec, const Context& context)
       : BatchKernel(spec, context),
-        relu_(spec.attrs.Int("relu") != 0),
-        total_(static_cast<double>(spec.attrs.Int("total"))),
-        variance_total_(static_cast<double>(spec.attrs.Int("variance_total"))),
+        relu_(spec.attrs.As<ops::BatchNormAttrs>().relu),
+        total_(static_cast<double>(spec.attrs.As<ops::BatchNormAttrs>().total)),
+        variance_total_(static_cast<double>(spec.attrs.As<ops::BatchNormAttrs>().variance_total)),
         affine_(Reserve<float>(3 * width())) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
@@ -236,19 +238,11 @@ class GradInputKernel final : public BatchKernel {
   Scratch<float> factors_;
 };
 
-}  // namespace
+const KernelEntry kBatchMomentsEntry(ops::kBatchMoments, WideningTheRest<Make<MomentsKernel>>);
+const KernelEntry kBatchNormEntry(ops::kBatchNorm, WideningTheRest<Make<NormalizeKernel>>);
+const KernelEntry kBatchNormGradSumsEntry(ops::kBatchNormGradSums, WideningTheRest<Make<GradSumsKernel>>);
+const KernelEntry kBatchNormGradInputEntry(ops::kBatchNormGradInput, WideningTheRest<Make<GradInputKernel>>);
 
-std::unique_ptr<CpuKernel> MakeBatchMoments(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<MomentsKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeBatchNorm(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<NormalizeKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeBatchNormGradSums(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GradSumsKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeBatchNormGradInput(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GradInputKernel>(spec, context);
-}
+}  // namespace
 
 }  // namespace sluice::cpu

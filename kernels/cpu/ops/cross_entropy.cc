@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/ops/cross_entropy.h"
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/cpu/vector/cross_entropy_loops.h"
@@ -32,8 +33,8 @@ class PartKernel : public CpuKernel {
         runs_(*code().elements, spec.inputs[0].dtype),
         rows_(spec.inputs[1].size()),
         classes_(spec.inputs[0].shape.back()),
-        parts_(spec.attrs.Int("parts")),
-        start_(spec.attrs.Int("start")) {}
+        parts_(spec.attrs.As<ops::ClassSumsAttrs>().parts),
+        start_(spec.attrs.As<ops::ClassSumsAttrs>().start) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) final {
     const int threads = context().PartsFor(rows_ * classes_);
@@ -128,13 +129,9 @@ class GradientKernel final : public PartKernel {
   }
 };
 
-}  // namespace
+const KernelEntry kClassSumsEntry(ops::kClassSums, Make<SumsKernel>);
+const KernelEntry kClassSumsGradEntry(ops::kClassSumsGrad, Make<GradientKernel>);
 
-std::unique_ptr<CpuKernel> MakeClassSums(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<SumsKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeClassSumsGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GradientKernel>(spec, context);
-}
+}  // namespace
 
 }  // namespace sluice::cpu

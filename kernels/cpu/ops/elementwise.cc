@@ -122,12 +122,19 @@ class CopyKernel final : public CpuKernel {
   int parts_;
 };
 
+std::unique_ptr<CpuKernel> MakeElementwise(const KernelSpec& spec, const Context& context) {
+  if (spec.inputs.size() == 1 && spec.outputs.size() == 1 &&
+      spec.attrs.As<Expr>().code.back().op == ScalarOp::kInput)
+    return std::make_unique<CopyKernel>(spec, context);
+  return std::make_unique<ElementwiseKernel>(spec, context);
+}
+
 // Member by member. A CPU's plans have no groups: they update each weight while its gradient is in the cache.
 class GroupKernel final : public CpuKernel {
  public:
   GroupKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context), results_(spec.attrs.expr().results.size()) {
-    const int64_t each = std::ssize(spec.inputs) / spec.attrs.Int("members");
+      : CpuKernel(context), results_(spec.attrs.As<Expr>().results.size()) {
+    const int64_t each = std::ssize(spec.inputs) / spec.attrs.As<ops::GroupAttrs>().members;
     for (auto first = spec.inputs.begin(); first != spec.inputs.end(); first += each) {
       KernelSpec own{.attrs = spec.attrs, .inputs = {first, first + each}};
       const TensorType leader =
@@ -136,7 +143,7 @@ class GroupKernel final : public CpuKernel {
       Member& member = members_.emplace_back();
       for (const TensorType& output : std::span(outputs, results_)) {
         own.outputs.push_back({output.dtype, leader.shape, leader.layout});
-        if (spec.attrs.Int("summed") != 0) member.terms.push_back(Reserve<float>(leader.size()));
+        if (spec.attrs.As<ops::GroupAttrs>().summed) member.terms.push_back(Reserve<float>(leader.size()));
       }
       member.size = leader.size();
       if (member.size == 0) continue;
@@ -178,14 +185,9 @@ class GroupKernel final : public CpuKernel {
   std::vector<void*> stored_ = std::vector<void*>(results_);
 };
 
-}  // namespace
+const KernelEntry kElementwiseEntry(ops::kElementwise, MakeElementwise);
+const KernelEntry kElementwiseGroupEntry(ops::kElementwiseGroup, Make<GroupKernel>);
 
-std::unique_ptr<CpuKernel> MakeElementwise(const KernelSpec& spec, const Context& context) {
-  if (spec.op == ops::kElementwiseGroup.name) return std::make_unique<GroupKernel>(spec, context);
-  if (spec.inputs.size() == 1 && spec.outputs.size() == 1 &&
-      spec.attrs.expr().code.back().op == ScalarOp::kInput)
-    return std::make_unique<CopyKernel>(spec, context);
-  return std::make_unique<ElementwiseKernel>(spec, context);
-}
+}  // namespace
 
 }  // namespace sluice::cpu

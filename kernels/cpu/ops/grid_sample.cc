@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/ops/grid_sample_staging.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/cpu/vector/sampling_loops.h"
@@ -23,8 +24,8 @@ class GridSampleKernel final : public CpuKernel {
       : CpuKernel(context),
         geometry_(GridGeometryOf(spec)),
         gradient_(gradient),
-        input_grad_(gradient && spec.attrs.Int("input_grad") != 0),
-        grid_grad_(gradient && spec.attrs.Int("grid_grad") != 0),
+        input_grad_(gradient && spec.attrs.As<ops::GridSampleAttrs>().input_grad),
+        grid_grad_(gradient && spec.attrs.As<ops::GridSampleAttrs>().grid_grad),
         width_(BlockWidthFor(geometry_.channels)),
         // With no channels, one empty block gives the grid its gradient of zeros.
         blocks_(std::max<int64_t>(CeilDiv(geometry_.channels, width_), 1)) {
@@ -182,13 +183,17 @@ class GridSampleKernel final : public CpuKernel {
   Scratch<float> image_, listed_, image_grad_, grid_sums_;
 };
 
-}  // namespace
-
 std::unique_ptr<CpuKernel> MakeGridSample(const KernelSpec& spec, const Context& context) {
   return std::make_unique<GridSampleKernel>(spec, context, false);
 }
+
 std::unique_ptr<CpuKernel> MakeGridSampleGrad(const KernelSpec& spec, const Context& context) {
   return std::make_unique<GridSampleKernel>(spec, context, true);
 }
+
+const KernelEntry kGridSampleEntry(ops::kGridSample, MakeGridSample);
+const KernelEntry kGridSampleGradEntry(ops::kGridSampleGrad, MakeGridSampleGrad);
+
+}  // namespace
 
 }  // namespace sluice::cpu

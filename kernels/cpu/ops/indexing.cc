@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
 
 namespace sluice::cpu {
@@ -164,7 +165,9 @@ template <typename T>
 class CumSumKernel final : public CpuKernel {
  public:
   CumSumKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context), x_(SplitAtAxis(spec, spec.inputs[0])), reverse_(spec.attrs.Int("reverse") != 0) {}
+      : CpuKernel(context),
+        x_(SplitAtAxis(spec, spec.inputs[0])),
+        reverse_(spec.attrs.As<ops::CumSumAttrs>().reverse) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
     ShareMatrix(context(), x_.outer, x_.inner, x_.outer * x_.size * x_.inner, [&](Range rows, Range columns) {
@@ -208,16 +211,10 @@ std::unique_ptr<CpuKernel> MakeForType(const KernelSpec& spec, const Context& co
   return std::make_unique<Typed<int64_t>>(spec, context);
 }
 
-}  // namespace
+const KernelEntry kGatherEntry(ops::kGather, Make<GatherKernel>);
+const KernelEntry kScatterEntry(ops::kScatter, MakeForType<ScatterKernel>);
+const KernelEntry kCumSumEntry(ops::kCumSum, MakeForType<CumSumKernel>);
 
-std::unique_ptr<CpuKernel> MakeGather(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GatherKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeScatter(const KernelSpec& spec, const Context& context) {
-  return MakeForType<ScatterKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeCumSum(const KernelSpec& spec, const Context& context) {
-  return MakeForType<CumSumKernel>(spec, context);
-}
+}  // namespace
 
 }  // namespace sluice::cpu

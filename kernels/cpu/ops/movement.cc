@@ -1,6 +1,7 @@
 // Slice, pad and concat, and the two generators: each visits a box in a larger whole.
 #include <cstring>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/shared/indexing.h"
@@ -32,7 +33,8 @@ class BoxKernel : public CpuKernel {
 class SliceKernel final : public BoxKernel {
  public:
   SliceKernel(const KernelSpec& spec, const Context& context)
-      : BoxKernel(LoopsOverBox(spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts")), context),
+      : BoxKernel(LoopsOverBox(spec.outputs[0], spec.inputs[0], spec.attrs.As<ops::BoxAttrs>().starts),
+                  context),
         width_(SizeOf(spec.outputs[0].dtype)) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
@@ -110,8 +112,8 @@ class RandomKernel final : public BoxKernel {
  public:
   RandomKernel(const KernelSpec& spec, const Context& context)
       : BoxKernel(RandomLoops(spec), context),
-        key_(spec.attrs.Int("key")),
-        normal_(spec.attrs.Int("normal") != 0) {}
+        key_(spec.attrs.As<ops::RandomAttrs>().key),
+        normal_(spec.attrs.As<ops::RandomAttrs>().normal) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
     const uint64_t key = args.inputs.empty() ? key_ : KeyAtStep(key_, *Input<int64_t>(args, 0));
@@ -129,22 +131,21 @@ class RandomKernel final : public BoxKernel {
   bool normal_;
 };
 
-}  // namespace
-
-std::unique_ptr<CpuKernel> MakeSlice(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<SliceKernel>(spec, context);
-}
 std::unique_ptr<CpuKernel> MakePad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<PlaceKernel>(spec, std::vector<Shape>{spec.attrs.Ints("starts")}, context);
+  return std::make_unique<PlaceKernel>(spec, std::vector<Shape>{spec.attrs.As<ops::BoxAttrs>().starts},
+                                       context);
 }
+
 std::unique_ptr<CpuKernel> MakeConcat(const KernelSpec& spec, const Context& context) {
   return std::make_unique<PlaceKernel>(spec, StartsOfParts(spec), context);
 }
-std::unique_ptr<CpuKernel> MakeIota(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<IotaKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeRandom(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<RandomKernel>(spec, context);
-}
+
+const KernelEntry kSliceEntry(ops::kSlice, Make<SliceKernel>);
+const KernelEntry kPadEntry(ops::kPad, MakePad);
+const KernelEntry kConcatEntry(ops::kConcat, MakeConcat);
+const KernelEntry kIotaEntry(ops::kIota, Make<IotaKernel>);
+const KernelEntry kRandomEntry(ops::kRandom, Make<RandomKernel>);
+
+}  // namespace
 
 }  // namespace sluice::cpu

@@ -1,4 +1,5 @@
 // Layer norm and RMS norm. Threads share the rows, and each row comes from memory once.
+#include "core/ops/norm.h"
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/cpu/vector/norm_loops.h"
@@ -10,8 +11,8 @@ class RowKernel : public CpuKernel {
  protected:
   RowKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
-        norm_{spec.inputs[0].shape.back(), static_cast<float>(spec.attrs.Float("eps")),
-              spec.attrs.Int("centered") != 0},
+        norm_{spec.inputs[0].shape.back(), static_cast<float>(spec.attrs.As<ops::RowNormAttrs>().eps),
+              spec.attrs.As<ops::RowNormAttrs>().centered},
         rows_(spec.inputs[0].size() / std::max<int64_t>(norm_.width, 1)),
         parts_(context.PartsFor(spec.inputs[0].size())),
         runs_(*code().elements, spec.inputs[0].dtype) {}
@@ -100,13 +101,9 @@ class RowNormGradKernel final : public RowKernel {
   Scratch<double> totals_;
 };
 
-}  // namespace
+const KernelEntry kRowNormEntry(ops::kRowNorm, Make<NormKernel>);
+const KernelEntry kRowNormGradEntry(ops::kRowNormGrad, Make<RowNormGradKernel>);
 
-std::unique_ptr<CpuKernel> MakeRowNorm(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<NormKernel>(spec, context);
-}
-std::unique_ptr<CpuKernel> MakeRowNormGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<RowNormGradKernel>(spec, context);
-}
+}  // namespace
 
 }  // namespace sluice::cpu

@@ -1,5 +1,7 @@
 #include "kernels/shared/pool.h"
+#include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
+#include "kernels/cpu/runtime/widening.h"
 
 namespace sluice::cpu {
 namespace {
@@ -38,13 +40,17 @@ class PoolKernel final : public CpuKernel {
   int parts_ = 1;
 };
 
-}  // namespace
-
 std::unique_ptr<CpuKernel> MakeMaxPool(const KernelSpec& spec, const Context& context) {
   return std::make_unique<PoolKernel>(spec, context, false);
 }
+
 std::unique_ptr<CpuKernel> MakeMaxPoolGrad(const KernelSpec& spec, const Context& context) {
   return std::make_unique<PoolKernel>(spec, context, true);
 }
+
+const KernelEntry kMaxPoolEntry(ops::kMaxPool, WideningTheRest<MakeMaxPool>);
+const KernelEntry kMaxPoolGradEntry(ops::kMaxPoolGrad, WideningTheRest<MakeMaxPoolGrad>);
+
+}  // namespace
 
 }  // namespace sluice::cpu

@@ -2,6 +2,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/shared/indexing_math.h"
@@ -102,17 +103,21 @@ std::unique_ptr<CpuKernel> MakeReduce(const KernelSpec& spec, const Context& con
   return std::make_unique<ReduceKernel<kHow, T, Total>>(spec, context, loops);
 }
 
-}  // namespace
-
 std::unique_ptr<CpuKernel> MakeReduceSum(const KernelSpec& spec, const Context& context) {
   const BlockLoops& loops = *context.code->elements->blocks;
   if (spec.inputs[0].dtype == DType::kF32) return MakeReduce<Update::kAdd>(spec, context, loops.sum_floats);
   return MakeReduce<Update::kAdd>(spec, context, loops.sum_integers);
 }
+
 std::unique_ptr<CpuKernel> MakeReduceMax(const KernelSpec& spec, const Context& context) {
   const BlockLoops& loops = *context.code->elements->blocks;
   if (spec.inputs[0].dtype == DType::kF32) return MakeReduce<Update::kMax>(spec, context, loops.max_floats);
   return MakeReduce<Update::kMax>(spec, context, loops.max_integers);
 }
+
+const KernelEntry kReduceSumEntry(ops::kReduceSum, MakeReduceSum);
+const KernelEntry kReduceMaxEntry(ops::kReduceMax, MakeReduceMax);
+
+}  // namespace
 
 }  // namespace sluice::cpu

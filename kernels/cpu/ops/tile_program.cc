@@ -36,7 +36,7 @@ class Compiler {
   }
 
   TileProgram Compile() && {
-    const Expr& expr = spec_.attrs.expr();
+    const Expr& expr = spec_.attrs.As<Expr>();
     std::vector<Value> values;
     values.reserve(expr.code.size());
     bool integers = false;
@@ -131,7 +131,7 @@ class Compiler {
   }
 
   bool IsRead(int64_t index) const {
-    return std::ranges::any_of(spec_.attrs.expr().code, [&](const Instr& reader) {
+    return std::ranges::any_of(spec_.attrs.As<Expr>().code, [&](const Instr& reader) {
       return std::count(reader.args.begin(), reader.args.begin() + ArityOf(reader.op), index) > 0;
     });
   }

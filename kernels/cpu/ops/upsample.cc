@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
 #include "kernels/cpu/vector/quad_loops.h"
 #include "kernels/shared/float_format.h"
@@ -200,19 +201,23 @@ class UpsampleKernel final : public CpuKernel {
   std::vector<int64_t> first_x_;
 };
 
-std::unique_ptr<CpuKernel> Make(const KernelSpec& spec, const Context& context, bool gradient) {
+std::unique_ptr<CpuKernel> MakeUpsampling(const KernelSpec& spec, const Context& context, bool gradient) {
   return WithElement(FormatOf(spec.inputs[0].dtype), [&]<typename T>(T) -> std::unique_ptr<CpuKernel> {
     return std::make_unique<UpsampleKernel<T>>(spec, context, gradient);
   });
 }
 
-}  // namespace
-
 std::unique_ptr<CpuKernel> MakeUpsample(const KernelSpec& spec, const Context& context) {
-  return Make(spec, context, false);
+  return MakeUpsampling(spec, context, false);
 }
+
 std::unique_ptr<CpuKernel> MakeUpsampleGrad(const KernelSpec& spec, const Context& context) {
-  return Make(spec, context, true);
+  return MakeUpsampling(spec, context, true);
 }
+
+const KernelEntry kUpsampleEntry(ops::kUpsample, MakeUpsample);
+const KernelEntry kUpsampleGradEntry(ops::kUpsampleGrad, MakeUpsampleGrad);
+
+}  // namespace
 
 }  // namespace sluice::cpu

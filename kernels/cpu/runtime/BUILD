@@ -16,7 +16,6 @@ engine_library(
     hdrs = glob(["*.h"]),
     implementation_deps = [
         "//core/base",
-        "//core/ops",
         "//kernels/cpu/vector:avx2",
         "//kernels/cpu/vector:avx512",
         "//kernels/cpu/vector:baseline",

@@ -1,61 +1,13 @@
 #include "kernels/cpu/runtime/kernel.h"
-
-#include <utility>
-
-#include "core/ops/attention.h"
-#include "core/ops/cross_entropy.h"
-#include "core/ops/norm.h"
-#include "core/ops/ops.h"
-#include "kernels/cpu/runtime/widening.h"
+#include <map>
 
 namespace sluice::cpu {
 namespace {
 
-// For kernels with loops for f32 and for bf16, but for no mixture of them.
-template <KernelFactory* kMake>
-std::unique_ptr<CpuKernel> WideningTheRest(const KernelSpec& spec, const Context& context) {
-  const bool all_bf16 = std::ranges::all_of(spec.inputs, [&](const TensorType& type) {
-    return type.dtype == DType::kBF16 || !IsFloat(type.dtype) || type.shape != spec.inputs[0].shape;
-  });
-  return all_bf16 ? kMake(spec, context) : Widening(kMake, spec, context);
+std::map<const OpDef*, KernelFactory*>& Factories() {
+  static auto* const factories = new std::map<const OpDef*, KernelFactory*>;
+  return *factories;
 }
-
-constexpr std::pair<const OpDef*, KernelFactory*> kFactories[] = {
-    {&ops::kElementwise, MakeElementwise},
-    {&ops::kElementwiseGroup, MakeElementwise},
-    {&ops::kReduceSum, MakeReduceSum},
-    {&ops::kReduceMax, MakeReduceMax},
-    {&ops::kSlice, MakeSlice},
-    {&ops::kPad, MakePad},
-    {&ops::kConcat, MakeConcat},
-    {&ops::kGather, MakeGather},
-    {&ops::kScatter, MakeScatter},
-    {&ops::kCumSum, MakeCumSum},
-    {&ops::kIota, MakeIota},
-    {&ops::kRandom, MakeRandom},
-    {&ops::kMatMul, MakeProduct},
-    {&ops::kGroupedMatMul, MakeGroupedMatMul},
-    {&ops::kPack, MakePack},
-    {&ops::kConv, MakeProduct},
-    {&ops::kConvGradInput, MakeProduct},
-    {&ops::kConvGradWeight, MakeProduct},
-    {&ops::kMaxPool, WideningTheRest<MakeMaxPool>},
-    {&ops::kMaxPoolGrad, WideningTheRest<MakeMaxPoolGrad>},
-    {&ops::kUpsample, MakeUpsample},
-    {&ops::kUpsampleGrad, MakeUpsampleGrad},
-    {&ops::kGridSample, MakeGridSample},
-    {&ops::kGridSampleGrad, MakeGridSampleGrad},
-    {&ops::kBatchMoments, WideningTheRest<MakeBatchMoments>},
-    {&ops::kBatchNorm, WideningTheRest<MakeBatchNorm>},
-    {&ops::kBatchNormGradSums, WideningTheRest<MakeBatchNormGradSums>},
-    {&ops::kBatchNormGradInput, WideningTheRest<MakeBatchNormGradInput>},
-    {&ops::kAttention, MakeAttention},
-    {&ops::kAttentionGrad, MakeAttentionGrad},
-    {&ops::kRowNorm, MakeRowNorm},
-    {&ops::kRowNormGrad, MakeRowNormGrad},
-    {&ops::kClassSums, MakeClassSums},
-    {&ops::kClassSumsGrad, MakeClassSumsGrad},
-};
 
 }  // namespace
 
@@ -69,11 +21,11 @@ void Context::Parallel(int parts, absl::FunctionRef<void(int)> run) const {
   for (int part = 0; part < parts; ++part) run(part);
 }
 
+KernelEntry::KernelEntry(const OpDef& op, KernelFactory* make) { Factories()[&op] = make; }
+
 std::unique_ptr<CpuKernel> MakeKernel(const KernelSpec& spec, const Context& context) {
-  for (const auto& [op, make] : kFactories) {
-    if (op->name == spec.op) return make(spec, context);
-  }
-  return nullptr;
+  const auto found = Factories().find(spec.op);
+  return found == Factories().end() ? nullptr : found->second(spec, context);
 }
 
 }  // namespace sluice::cpu

@@ -83,15 +83,16 @@ const Loops& LoopsFor(const KernelSpec& spec, const ByElement<Loops>& loops) {
 
 using KernelFactory = std::unique_ptr<CpuKernel>(const KernelSpec& spec, const Context& context);
 
-KernelFactory MakeElementwise, MakeReduceSum, MakeReduceMax, MakeIota, MakeRandom;
-KernelFactory MakeSlice, MakePad, MakeConcat, MakeGather, MakeScatter, MakeCumSum;
-KernelFactory MakeProduct;  // For matmul and the three convolution ops.
-KernelFactory MakeGroupedMatMul;
-KernelFactory MakePack, MakeMaxPool, MakeMaxPoolGrad;
-KernelFactory MakeUpsample, MakeUpsampleGrad, MakeGridSample, MakeGridSampleGrad;
-KernelFactory MakeBatchMoments, MakeBatchNorm, MakeBatchNormGradSums, MakeBatchNormGradInput;
-KernelFactory MakeAttention, MakeAttentionGrad, MakeRowNorm, MakeRowNormGrad;
-KernelFactory MakeClassSums, MakeClassSumsGrad;
+template <typename Class>
+std::unique_ptr<CpuKernel> Make(const KernelSpec& spec, const Context& context) {
+  return std::make_unique<Class>(spec, context);
+}
+
+// Defining one, beside its kernel, gives an op that kernel. `make` returns null for a case that it leaves to
+// the op's decomposition.
+struct KernelEntry {
+  KernelEntry(const OpDef& op, KernelFactory* make);
+};
 
 // The kernel for any op, or null if it has none.
 KernelFactory MakeKernel;

@@ -19,11 +19,11 @@ class AttentionPlaces {
   enum Role : uint8_t { kQueries, kKeys, kValues, kResult, kLogSums, kResultGradient };
 
   explicit AttentionPlaces(const KernelSpec& given)
-      : spec_(ops::Unstacked(given)), stacked_(given.attrs.Has("stacked")) {}
+      : spec_(ops::Unstacked(given)), stacked_(given.attrs.As<ops::AttentionAttrs>().stacked) {}
 
   // With an operand for each.
   const KernelSpec& spec() const { return spec_; }
-  bool gradient() const { return spec_.op == ops::kAttentionGrad.name; }
+  bool gradient() const { return spec_.op == &ops::kAttentionGrad; }
 
   // By their numbers in that spec.
   HeadsPlace Input(size_t number) const { return Place(spec_.inputs, number, stacked_); }

@@ -1,6 +1,7 @@
 // Convolutions through cuDNN's graph API. Sums are in f32, and f32 operands are rounded only with "tf32".
 #include <array>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/libraries/conv_forms.h"
 #include "kernels/cuda/libraries/cudnn_operations.h"
@@ -47,15 +48,15 @@ OperationGraph::Form ChannelsLast(DType dtype, const Shape& shape) {
 }
 
 // There is no attribute for groups: cuDNN divides the image's channels by the weight's.
-Descriptor DescribeConvolution(const Attrs& attrs) {
+Descriptor DescribeConvolution(const ops::ConvAttrs& attrs) {
   return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
       .Set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
       .Set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
       .Set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{2})
-      .Set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, attrs.Ints("strides"))
-      .Set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, attrs.Ints("pads"))
-      .Set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, attrs.Ints("pads"))
-      .Set(CUDNN_ATTR_CONVOLUTION_DILATIONS, attrs.Ints("dilations"));
+      .Set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, attrs.strides)
+      .Set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, attrs.pads)
+      .Set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, attrs.pads)
+      .Set(CUDNN_ATTR_CONVOLUTION_DILATIONS, attrs.dilations);
 }
 
 // The residual comes before the bias, since that is the graph which cuDNN has compiled engines for.
@@ -75,7 +76,7 @@ absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation
                   graph.Input(i, ChannelsLast(spec.inputs[i].dtype, spec.inputs[i].shape)).descriptor);
   OperationGraph::Tensor y = result(epilogue.empty());
   graph.Add(operation.Set(direction.tensors[2], y.descriptor)
-                .Set(direction.convolution, graph.Part(DescribeConvolution(spec.attrs)))
+                .Set(direction.convolution, graph.Part(DescribeConvolution(spec.attrs.As<ops::ConvAttrs>())))
                 .Set(direction.alpha, CUDNN_TYPE_FLOAT, 1.0F)
                 .Set(direction.beta, CUDNN_TYPE_FLOAT, 0.0F));
   if (epilogue.residual)

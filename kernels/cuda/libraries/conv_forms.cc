@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/runtime/choice_log.h"
 #include "kernels/cuda/runtime/ops.h"
@@ -37,11 +38,10 @@ absl::StatusOr<Launcher> PrepareProductOfPatches(const Preparation& preparation,
   const TensorType patches{x.dtype, {blocks[0] * blocks[2], blocks[1] * blocks[3]}};
   const TensorType filters{weight.dtype, {weight.shape[0], patches.shape[1]}};
   const TensorType responses{x.dtype, {patches.shape[0], weight.shape[0]}};
-  const KernelSpec product{
-      "matmul",
-      spec.attrs.With("transpose_a", int64_t{gradient}).With("transpose_b", int64_t{!gradient}),
-      {gradient ? responses : patches, gradient ? patches : filters},
-      {gradient ? filters : responses}};
+  const KernelSpec product{&ops::kMatMul,
+                           ops::MatMulAttrs{{gradient, !gradient}, spec.attrs.As<ops::Rounding>()},
+                           {gradient ? responses : patches, gradient ? patches : filters},
+                           {gradient ? filters : responses}};
   const int64_t kept = RoundUp(patches.bytes(), kBufferAlignment);
   ASSIGN_OR_RETURN(const Launcher cut,
                    PrepareSum(preparation, {{x.dtype, blocks}}, {x.dtype, blocks, Layout({0, 2, 1, 3})}));
@@ -86,13 +86,13 @@ absl::StatusOr<Launcher> PrepareInParts(const Preparation& preparation, Preparer
 std::optional<Candidate> ProductOfPatches(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const TensorType& x = spec.inputs[0];
-  if (spec.op == "conv_grad_input" || spec.attrs.Int("groups") > 1 || PaddedSize(spec, x) == x.size())
+  const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
+  if (spec.op == &ops::kConvGradInput || attrs.groups > 1 || PaddedSize(spec, x) == x.size())
     return std::nullopt;
   const TensorType& weight = WeightOf(spec);
   const Shape window{weight.shape[2], weight.shape[3]};
-  const bool tiles = spec.attrs.Ints("strides") == window && spec.attrs.Ints("pads") == Shape{0, 0} &&
-                     spec.attrs.Ints("dilations") == Shape{1, 1} && x.shape[2] % window[0] == 0 &&
-                     x.shape[3] % window[1] == 0;
+  const bool tiles = attrs.strides == window && attrs.pads == Shape{0, 0} && attrs.dilations == Shape{1, 1} &&
+                     x.shape[2] % window[0] == 0 && x.shape[3] % window[1] == 0;
   const auto aligned = [&](int64_t row) { return row % WideLanesOf(x.dtype) == 0; };
   if (!tiles || !aligned(weight.shape[0]) || !aligned(weight.size() / weight.shape[0])) return std::nullopt;
   return Candidate{"a matrix product of the patches",

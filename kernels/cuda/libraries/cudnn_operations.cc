@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/choice_log.h"
 
 namespace sluice::cuda {
@@ -95,7 +96,7 @@ absl::StatusOr<Engine> EngineOf(const Descriptor& configuration) {
 
 // Empty if the engine is as exact as the spec asks, and does not say that its bits vary.
 std::string_view ObjectionTo(const Engine& engine, const KernelSpec& spec) {
-  const bool true_f32 = spec.inputs[0].dtype == DType::kF32 && !spec.attrs.Has("tf32");
+  const bool true_f32 = spec.inputs[0].dtype == DType::kF32 && !spec.attrs.As<ops::Rounding>().tf32;
   if (true_f32 && engine.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) return "it rounds f32 to TF32";
   if (engine.Has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS)) return "it narrows its inputs";
   if (engine.Has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)) return "it adds in less than f32";

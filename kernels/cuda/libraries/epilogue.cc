@@ -6,21 +6,18 @@
 #include <array>
 
 #include "core/ops/build.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/choice_log.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
 namespace {
 
-bool IsSet(const KernelSpec& spec, std::string_view name) {
-  return spec.attrs.Has(name) && spec.attrs.Int(name) != 0;
-}
-
 // (the product, then the spec's bias and residual) -> the spec's outputs
 KernelSpec Finish(const KernelSpec& spec) {
   const Epilogue epilogue(spec);
   const TensorType& result = spec.outputs[0];
-  KernelSpec finish{.op = "elementwise", .inputs = {result}, .outputs = spec.outputs};
+  KernelSpec finish{.op = &ops::kElementwise, .inputs = {result}, .outputs = spec.outputs};
   if (epilogue.bias) {
     Shape channels(result.rank() - 1, 1);
     channels[0] = result.shape[1];
@@ -37,26 +34,24 @@ KernelSpec Finish(const KernelSpec& spec) {
                                            : sum;
   std::vector<Scalar> results{Cast(activated, result.dtype)};
   if (epilogue.keeps_sum) results.push_back(Cast(sum, result.dtype));
-  finish.attrs = {{"expr", builder.Finish(results)}, {"shape", result.shape}};
+  finish.attrs = ops::ElementwiseAttrs{builder.Finish(results), result.shape};
   return finish;
 }
 
 }  // namespace
 
 Epilogue::Epilogue(const KernelSpec& spec)
-    : bias(spec.inputs.size() > kBias),
-      residual(spec.inputs.size() > kResidual),
-      relu(IsSet(spec, "relu")),
-      gelu(IsSet(spec, "gelu")),
-      keeps_sum(IsSet(spec, "keeps_sum")) {
-  CHECK(!residual || spec.attrs.Has("apart")) << "on a GPU a product may not be written over its residual";
+    : ops::Epilogue(spec.attrs.As<ops::Epilogue>()),
+      bias(spec.inputs.size() > kBias),
+      residual(spec.inputs.size() > kResidual) {
+  CHECK(!residual || apart) << "on a GPU a product may not be written over its residual";
 }
 
-KernelSpec PlainProduct(const KernelSpec& spec) {
-  return {.op = spec.op,
-          .attrs = spec.attrs.Without({"relu", "gelu", "keeps_sum", "apart", "sums"}),
-          .inputs = {spec.inputs[0], spec.inputs[1]},
-          .outputs = {spec.outputs[0]}};
+KernelSpec PlainProduct(KernelSpec spec) {
+  spec.attrs.As<ops::Epilogue>() = {};
+  spec.inputs.resize(2);
+  spec.outputs.resize(1);
+  return spec;
 }
 
 Preparing Unfused(const Preparation& preparation, Preparer prepare) {

@@ -1,11 +1,12 @@
 // A product's epilogue, as core/ops/ops.h describes it.
 #pragma once
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/tuning.h"
 
 namespace sluice::cuda {
 
-struct Epilogue {
+struct Epilogue : ops::Epilogue {
   static constexpr size_t kBias = 2;  // Among the inputs.
   static constexpr size_t kResidual = 3;
 
@@ -14,13 +15,10 @@ struct Epilogue {
 
   bool bias;
   bool residual;
-  bool relu;
-  bool gelu;
-  bool keeps_sum;
 };
 
 // The product alone, with one output.
-KernelSpec PlainProduct(const KernelSpec& spec);
+KernelSpec PlainProduct(KernelSpec spec);
 
 // The product alone, by `prepare`, and then one elementwise kernel over its result.
 Preparing Unfused(const Preparation& preparation, Preparer prepare);

@@ -6,6 +6,8 @@
 
 #include <limits>
 
+#include "core/ops/attention.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/libraries/attention_places.h"
 #include "kernels/cuda/libraries/cudnn_operations.h"
 #include "kernels/cuda/runtime/choice_log.h"
@@ -17,8 +19,6 @@ namespace {
 using Form = OperationGraph::Form;
 using Tensor = OperationGraph::Tensor;
 
-bool IsGradient(const KernelSpec& spec) { return spec.op == "attention_grad"; }
-
 // Empty if there is none.
 std::string_view ObjectionToCudnn(const Preparation& preparation) {
   constexpr int kHopper = 90;
@@ -28,18 +28,18 @@ std::string_view ObjectionToCudnn(const Preparation& preparation) {
   if (cudnnGetVersion() < 91002) return "cuDNN is older than 9.10.2";
   if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper)
     return "cuDNN takes a head size above 128 only on sm_90";
-  if (!IsGradient(spec)) return "";
+  if (spec.op != &ops::kAttentionGrad) return "";
   const int64_t queries = spec.inputs[0].shape[2];
   const int64_t keys = spec.inputs[1].shape[2];
   if (cudnnGetVersion() <= 91500 && keys % kTile != 0)
     return "up to 9.15.0, cuDNN needs a mask for a ragged tile";
   // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
   // row's scores are low. A causal mask hides those zeros only from the queries before them.
-  const bool sees_past_keys = spec.attrs.Int("causal") == 0 || queries > keys;
+  const bool sees_past_keys = !spec.attrs.As<ops::AttentionAttrs>().causal || queries > keys;
   if (preparation.architecture == kHopper && keys % kTile == kTile / 2 && sees_past_keys)
     return "on sm_90, cuDNN's gradient may be NaN if the keys end in half a tile";
   if (queries == 1) return "cuDNN's gradient may be NaN for one query";
-  if (spec.attrs.Has("repeatable") && preparation.architecture > kHopper)
+  if (spec.attrs.As<ops::Rounding>().repeatable && preparation.architecture > kHopper)
     return "after sm_90, cuDNN's gradient may not repeat its bits";
   return "";
 }
@@ -65,7 +65,7 @@ Tensor HeadsOut(OperationGraph& graph, const AttentionPlaces& places, size_t num
 }
 
 Tensor Mask(OperationGraph& graph, const KernelSpec& spec, const Tensor& scores) {
-  if (spec.attrs.Int("causal") == 0) return scores;
+  if (!spec.attrs.As<ops::AttentionAttrs>().causal) return scores;
   const Tensor seen =
       graph.Pointwise(CUDNN_POINTWISE_CMP_GE, {graph.Index(scores, 2), graph.Index(scores, 3)},
                       graph.Virtual(scores.form.As(DType::kBool)));
@@ -79,7 +79,7 @@ void DescribeAttention(OperationGraph& graph, const AttentionPlaces& places) {
   const Tensor q = HeadsIn(graph, places, kQueries);
   const Tensor k_transposed = HeadsIn(graph, places, kKeys, /*transposed=*/true);
   const Tensor v = HeadsIn(graph, places, kValues);
-  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
+  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.As<ops::AttentionAttrs>().scale));
 
   const Tensor scores =
       Mask(graph, spec, graph.Pointwise(CUDNN_POINTWISE_MUL, {graph.MatMul(q, k_transposed), scale}));
@@ -103,7 +103,7 @@ void DescribeGradient(OperationGraph& graph, const AttentionPlaces& places) {
   const Tensor y = HeadsIn(graph, places, kResult);
   const Tensor log_sums = graph.Input(places.Input(kLogSums).number, PerQuery(spec.inputs[0]));
   const Tensor dy = HeadsIn(graph, places, kResultGradient);
-  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.Float("scale")));
+  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.As<ops::AttentionAttrs>().scale));
   const auto output = [&](size_t i) { return HeadsOut(graph, places, i); };
   const auto times = [&](const Tensor& a, const Tensor& b) {
     return graph.Pointwise(CUDNN_POINTWISE_MUL, {a, b});
@@ -127,7 +127,7 @@ void DescribeGradient(OperationGraph& graph, const AttentionPlaces& places) {
   graph.MatMul(graph.Transpose(slopes, q.form.dtype), q, output(1));
 
   const Tensor k = graph.Transpose(k_transposed, DType::kF32);
-  if (spec.attrs.Has("repeatable")) {
+  if (spec.attrs.As<ops::Rounding>().repeatable) {
     graph.MatMul(slopes, k, output(0));
   } else {
     // This asks for the faster kernel, whose blocks add to dq in any order. No note of the engine says so.
@@ -144,15 +144,16 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
     return Launcher();
   }
   OperationGraph graph(preparation);
-  (IsGradient(preparation.spec) ? DescribeGradient : DescribeAttention)(graph,
-                                                                        AttentionPlaces(preparation.spec));
+  (preparation.spec.op == &ops::kAttentionGrad ? DescribeGradient : DescribeAttention)(
+      graph, AttentionPlaces(preparation.spec));
   const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
   // Not timed: each of these engines is compiled as its plan is built.
   absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
   if (IsFinal(launcher.status())) return launcher;
   LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", launcher.status().message()));
   // The command shows no lower severity.
-  LOG(ERROR) << "cuDNN does not run " << preparation.spec.op << " of " << ToString(preparation.spec.inputs[0])
+  LOG(ERROR) << "cuDNN does not run " << preparation.spec.op->name << " of "
+             << ToString(preparation.spec.inputs[0])
              << ", so a slower kernel does: " << launcher.status().message();
   return Launcher();
 }

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/libraries/epilogue.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/shared/grouped_products.h"
@@ -30,9 +31,8 @@ cudaDataType TypeOf(const TensorType& type) {
 }
 
 cublasLtEpilogue_t EpilogueOf(const KernelSpec& spec) {
-  if (spec.attrs.Has("sums"))
-    return spec.attrs.Int("sums") == 0 ? CUBLASLT_EPILOGUE_BGRADB : CUBLASLT_EPILOGUE_BGRADA;
   const Epilogue epilogue(spec);
+  if (epilogue.sums) return epilogue.sums == 0 ? CUBLASLT_EPILOGUE_BGRADB : CUBLASLT_EPILOGUE_BGRADA;
   if (epilogue.keeps_sum) return epilogue.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   if (epilogue.gelu) return epilogue.bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
   return epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
@@ -42,10 +42,10 @@ cublasLtEpilogue_t EpilogueOf(const KernelSpec& spec) {
 // c' = b' a': its A is our b.
 class Product {
  public:
-  explicit Product(const KernelSpec& spec) : epilogue_(spec), sums_(spec.attrs.Has("sums")) {}
+  explicit Product(const KernelSpec& spec) : epilogue_(spec) {}
 
   absl::Status Describe(const KernelSpec& spec) {
-    const bool tf32 = spec.attrs.Has("tf32") && spec.inputs[0].dtype == DType::kF32;
+    const bool tf32 = spec.attrs.As<ops::Rounding>().tf32 && spec.inputs[0].dtype == DType::kF32;
     const cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
     RETURN_IF_ERROR(
@@ -146,12 +146,12 @@ class Product {
   // An epilogue's addresses go by way of the descriptor.
   absl::Status Bind(const KernelArgs& args) {
     if (epilogue_.keeps_sum) RETURN_IF_ERROR(Set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, args.outputs[1]));
-    if (!epilogue_.bias && !sums_) return absl::OkStatus();
-    return Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, sums_ ? args.outputs[1] : args.inputs[Epilogue::kBias]);
+    if (!epilogue_.bias && !epilogue_.sums) return absl::OkStatus();
+    return Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+               epilogue_.sums ? args.outputs[1] : args.inputs[Epilogue::kBias]);
   }
 
   Epilogue epilogue_;
-  bool sums_;
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
   MatrixLayout a_;
   MatrixLayout b_;
@@ -210,17 +210,18 @@ absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparat
 // The sums are a second product, with a row of ones that lies in the workspace.
 absl::StatusOr<Launcher> MultiplyAndSum(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  const int64_t summed = spec.attrs.Int("sums");
+  const int64_t summed = *Epilogue(spec).sums;
   const TensorType& matrix = spec.inputs[summed];
   const TensorType ones{matrix.dtype, {1, matrix.shape[0]}};
   const int64_t kept = RoundUp(ones.bytes(), kBufferAlignment);
   ExprBuilder builder;
   const KernelSpec filling{
-      .attrs = {{"expr", builder.Finish({builder.Constant(1, ones.dtype)})}, {"shape", ones.shape}},
+      .op = &ops::kElementwise,
+      .attrs = ops::ElementwiseAttrs{builder.Finish({builder.Constant(1, ones.dtype)}), ones.shape},
       .outputs = {ones}};
   const KernelSpec plain = PlainProduct(spec);
   const KernelSpec summing{spec.op,
-                           plain.attrs.With("transpose_a", 0),
+                           ops::MatMulAttrs{.rounding = spec.attrs.As<ops::Rounding>()},
                            {ones, matrix},
                            {{spec.outputs[1].dtype, {1, matrix.shape[1]}}}};
   ASSIGN_OR_RETURN(const Launcher multiply, PrepareMatMul(preparation.For(plain)));
@@ -239,7 +240,7 @@ absl::StatusOr<Launcher> MultiplyAndSum(const Preparation& preparation) {
 absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const std::string library = absl::StrCat("cuBLASLt ", cublasLtGetVersion());
-  const bool sums = spec.attrs.Has("sums");
+  const bool sums = Epilogue(spec).sums.has_value();
   if (Epilogue(spec).empty() && !sums) {
     if (HasEmptyInput(spec)) return ZeroOutput(spec);
     ASSIGN_OR_RETURN(std::vector<Candidate> algorithms, AlgorithmsFor(preparation));

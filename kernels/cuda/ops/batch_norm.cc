@@ -1,4 +1,5 @@
 // Groups are launched one after another. A rank of a data-parallel job has just one.
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/cuda/tiling.h"
 
@@ -59,11 +60,11 @@ absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
-  const Attrs& attrs = preparation.spec.attrs;
-  const double eps = attrs.Float("eps");
-  const auto total = static_cast<double>(attrs.Int("total"));
-  const auto variance_total = static_cast<double>(attrs.Int("variance_total"));
-  const bool relu = attrs.Int("relu") != 0;
+  const ops::BatchNormAttrs& attrs = preparation.spec.attrs.As<ops::BatchNormAttrs>();
+  const double eps = attrs.eps;
+  const auto total = static_cast<double>(attrs.total);
+  const auto variance_total = static_cast<double>(attrs.variance_total);
+  const bool relu = attrs.relu;
   return ForEachGroup(preparation.spec,
                       [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
                         const Normalize kernel{.tiling = TileChannelMap(group, group.lanes),
@@ -86,8 +87,8 @@ absl::StatusOr<Launcher> PrepareBatchNorm(const Preparation& preparation) {
 }
 
 absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation) {
-  const double eps = preparation.spec.attrs.Float("eps");
-  const bool relu = preparation.spec.attrs.Has("relu");
+  const double eps = preparation.spec.attrs.As<ops::BatchNormAttrs>().eps;
+  const bool relu = preparation.spec.attrs.As<ops::BatchNormAttrs>().relu;
   ASSIGN_OR_RETURN(unsigned* const arrived, ArrivalCounts(preparation));
   return ForEachGroup(preparation.spec,
                       [=](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
@@ -111,7 +112,7 @@ absl::StatusOr<Launcher> PrepareBatchNormGradSums(const Preparation& preparation
 }
 
 absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparation) {
-  const double eps = preparation.spec.attrs.Float("eps");
+  const double eps = preparation.spec.attrs.As<ops::BatchNormAttrs>().eps;
   return ForEachGroup(preparation.spec,
                       [eps](const TypedGroup& group, CudaStream& stream, const KernelArgs& args) {
                         const NormalizeGradient kernel{.tiling = TileChannelMap(group, group.lanes),

@@ -1,3 +1,4 @@
+#include "core/ops/cross_entropy.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/cuda/tiling.h"
 
@@ -11,8 +12,8 @@ struct PackedParts {
 
 PackedParts PartsOf(const KernelSpec& spec) {
   const TensorType& logits = spec.inputs[0];
-  const int64_t classes = logits.shape.back() - (spec.attrs.Has("padding") ? spec.attrs.Int("padding") : 0);
-  const int64_t parts = spec.attrs.Int("parts");
+  const int64_t classes = logits.shape.back() - spec.attrs.As<ops::ClassSumsAttrs>().padding;
+  const int64_t parts = spec.attrs.As<ops::ClassSumsAttrs>().parts;
   // Rows of any length will do, since the kernels find the packs in them.
   const int lanes = LanesFor(spec, logits.dtype, /*row_length=*/0);
   return {{.teams = TeamForEachRow(spec.inputs[1].size() * parts, CeilDiv(classes, parts * lanes)),
@@ -21,7 +22,7 @@ PackedParts PartsOf(const KernelSpec& spec) {
            .parts = DivisorOf(parts),
            .share = classes / parts,
            .longer = classes % parts,
-           .start = spec.attrs.Int("start"),
+           .start = spec.attrs.As<ops::ClassSumsAttrs>().start,
            .format = FormatOf(logits.dtype)},
           lanes};
 }

@@ -2,6 +2,7 @@
 #include <map>
 #include <mutex>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/ops/elementwise_source.h"
 #include "kernels/cuda/runtime/compiler.h"
 #include "kernels/cuda/runtime/ops.h"
@@ -61,7 +62,7 @@ class GroupLauncher {
         table_(source.table),
         words_(source.words),
         sizes_(MemberSizes(spec)),
-        summed_(spec.attrs.Int("summed") != 0) {}
+        summed_(spec.attrs.As<ops::GroupAttrs>().summed) {}
 
   absl::Status operator()(CudaStream& stream, const KernelArgs& args) {
     for (size_t first = 0; first < sizes_.size(); first += table_.capacity) {
@@ -122,7 +123,10 @@ absl::StatusOr<Launcher> PrepareSum(const Preparation& preparation, const std::v
   Scalar total = term(0);
   for (int number = 1; number < std::ssize(terms); ++number) total = total + term(number);
   return PrepareElementwise(
-      preparation.For({"elementwise", {{"expr", builder.Finish({Cast(total, sum.dtype)})}}, terms, {sum}}));
+      preparation.For({&ops::kElementwise,
+                       ops::ElementwiseAttrs{builder.Finish({Cast(total, sum.dtype)}), sum.shape},
+                       terms,
+                       {sum}}));
 }
 
 absl::StatusOr<Launcher> PrepareElementwiseGroup(const Preparation& preparation) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/tiling.h"
 #include "kernels/shared/cast.h"
 #include "kernels/shared/iteration.h"
@@ -218,7 +219,7 @@ class Printer {
     for (size_t input = 0; input < spec_.inputs.size(); ++input) {
       absl::StrAppend(&before, "  const auto x", input, " = ", LoadOf(input), ";\n");
     }
-    const Expr& expr = spec_.attrs.expr();
+    const Expr& expr = spec_.attrs.As<Expr>();
     std::string lane;
     for (size_t index = 0; index < expr.code.size(); ++index) absl::StrAppend(&lane, Statement(expr, index));
     std::string after;
@@ -316,9 +317,9 @@ class Printer {
 // An elementwise op over vectors that stands for each of the group's members.
 KernelSpec AnyMemberOf(const KernelSpec& group) {
   const Shape vector{kGroupBlockElements};
-  const Expr& expr = group.attrs.expr();
+  const Expr& expr = group.attrs.As<Expr>();
   KernelSpec member{.attrs = group.attrs};
-  member.inputs.resize(group.inputs.size() / group.attrs.Int("members"));
+  member.inputs.resize(group.inputs.size() / group.attrs.As<ops::GroupAttrs>().members);
   for (size_t i = 0; i < group.inputs.size(); ++i) {
     TensorType& input = member.inputs[i % member.inputs.size()];
     input.dtype = group.inputs[i].dtype;
@@ -354,8 +355,8 @@ GroupSource PrintElementwiseGroup(const KernelSpec& spec, bool wide) {
   const KernelSpec member = AnyMemberOf(spec);
   const std::vector<int64_t> sizes = MemberSizes(spec);
   const size_t operands = member.inputs.size() + member.outputs.size();
-  const GroupTable table{CapacityFor(sizes.size(), operands, spec.attrs.expr().code.size()), operands};
-  const bool summed = spec.attrs.Int("summed") != 0;
+  const GroupTable table{CapacityFor(sizes.size(), operands, spec.attrs.As<Expr>().code.size()), operands};
+  const bool summed = spec.attrs.As<ops::GroupAttrs>().summed;
   Printer printer(member, table.RowOf(table.capacity));
   const std::string common =
       printer.Print(std::ranges::max(sizes), wide ? WidestFor(member) : 1, /*ragged=*/wide, summed);

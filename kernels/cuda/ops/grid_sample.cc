@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
@@ -57,25 +58,25 @@ absl::StatusOr<Launcher> PrepareGridSample(const Preparation& preparation) {
 
 absl::StatusOr<Launcher> PrepareGridSampleGrad(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  return
-      [arranged = Arrange(spec), input_grad = spec.attrs.Int("input_grad") != 0 && spec.inputs[1].size() > 0,
-       grid_grad = spec.attrs.Int("grid_grad") != 0,
-       workspace_bytes = preparation.workspace_bytes](CudaStream& stream, const KernelArgs& args) {
-        const GridGeometry& geometry = arranged.geometry;
-        const void* dy = args.inputs[0];
-        const FixedPointSums sums = input_grad ? SumsIn(args.workspace, geometry) : FixedPointSums{};
-        if (input_grad) {
-          RETURN_IF_ERROR(stream.Zero(args.workspace, workspace_bytes));
-          const int64_t blocks = BlocksFor(geometry.channels * geometry.points, kPeakElements);
-          RETURN_IF_ERROR(
-              Launch(FindPeaks{geometry.y, blocks, dy, sums.peaks}, geometry.samples * blocks, stream));
-        }
-        RETURN_IF_ERROR(LaunchOverPoints<SampleGridGrad>(
-            stream, {geometry, arranged.lane_bits, args.inputs[1], args.inputs[2]}, dy, sums,
-            grid_grad ? args.outputs.back() : nullptr));
-        const int64_t count = input_grad ? geometry.samples * geometry.channels * geometry.pixels : 0;
-        return Launch(FinishSums{geometry.x, count, sums, args.outputs[0]}, BlocksFor(count), stream);
-      };
+  return [arranged = Arrange(spec),
+          input_grad = spec.attrs.As<ops::GridSampleAttrs>().input_grad && spec.inputs[1].size() > 0,
+          grid_grad = spec.attrs.As<ops::GridSampleAttrs>().grid_grad,
+          workspace_bytes = preparation.workspace_bytes](CudaStream& stream, const KernelArgs& args) {
+    const GridGeometry& geometry = arranged.geometry;
+    const void* dy = args.inputs[0];
+    const FixedPointSums sums = input_grad ? SumsIn(args.workspace, geometry) : FixedPointSums{};
+    if (input_grad) {
+      RETURN_IF_ERROR(stream.Zero(args.workspace, workspace_bytes));
+      const int64_t blocks = BlocksFor(geometry.channels * geometry.points, kPeakElements);
+      RETURN_IF_ERROR(
+          Launch(FindPeaks{geometry.y, blocks, dy, sums.peaks}, geometry.samples * blocks, stream));
+    }
+    RETURN_IF_ERROR(LaunchOverPoints<SampleGridGrad>(
+        stream, {geometry, arranged.lane_bits, args.inputs[1], args.inputs[2]}, dy, sums,
+        grid_grad ? args.outputs.back() : nullptr));
+    const int64_t count = input_grad ? geometry.samples * geometry.channels * geometry.pixels : 0;
+    return Launch(FinishSums{geometry.x, count, sums, args.outputs[0]}, BlocksFor(count), stream);
+  };
 }
 
 }  // namespace sluice::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
@@ -62,7 +63,7 @@ Launcher CumSum(const KernelSpec& spec) {
   // A shorter segment is not worth reading twice.
   constexpr int64_t kLeastTerms = 16;
   RunningSums<T> kernel{.around = SplitAtAxis(spec, spec.inputs[0]),
-                        .reverse = spec.attrs.Int("reverse") != 0};
+                        .reverse = spec.attrs.As<ops::CumSumAttrs>().reverse};
   const int64_t lines = kernel.around.outer * kernel.around.inner;
   kernel.segments = static_cast<int>(
       ThreadsPerLine(lines, std::min<int64_t>(kernel.around.size / kLeastTerms, kBlockThreads)));

@@ -1,5 +1,6 @@
 #include <type_traits>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/shared/indexing.h"
 
@@ -43,13 +44,14 @@ Launcher Generate(Generator kernel, const void* function) {
 
 absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  return PrepareCopy(spec, spec.outputs[0], spec.inputs[0], spec.attrs.Ints("starts"), /*into_whole=*/false);
+  return PrepareCopy(spec, spec.outputs[0], spec.inputs[0], spec.attrs.As<ops::BoxAttrs>().starts,
+                     /*into_whole=*/false);
 }
 
 absl::StatusOr<Launcher> PreparePad(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   ASSIGN_OR_RETURN(Launcher copy,
-                   PrepareCopy(spec, spec.inputs[0], spec.outputs[0], spec.attrs.Ints("starts"),
+                   PrepareCopy(spec, spec.inputs[0], spec.outputs[0], spec.attrs.As<ops::BoxAttrs>().starts,
                                /*into_whole=*/true));
   return [zero = ZeroOutput(spec), copy](CudaStream& stream, const KernelArgs& args) {
     RETURN_IF_ERROR(zero(stream, args));
@@ -85,9 +87,9 @@ absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation) {
   const int lanes = LanesFor(spec, DType::kF32, GrainOf(elements));
   const BoxLoops place = InPacks(elements, lanes);
   Random kernel{.count = place.loops.size(),
-                .key = static_cast<uint64_t>(spec.attrs.Int("key")),
+                .key = spec.attrs.As<ops::RandomAttrs>().key,
                 .first_index = place.offset,
-                .normal = spec.attrs.Int("normal") != 0};
+                .normal = spec.attrs.As<ops::RandomAttrs>().normal};
   ASSIGN_OR_RETURN(kernel.offset_in_whole, MakeIndexMap(place.loops.sizes, place.loops.strides[0]));
   return Generate(kernel, EntryAmong<Random, 1, kWideLanes>(lanes));
 }

@@ -1,17 +1,20 @@
+#include "core/ops/norm.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/cuda/tiling.h"
 
 namespace sluice::cuda {
 namespace {
 
-const TensorType& NormedInput(const KernelSpec& spec) { return spec.inputs[spec.op == "row_norm" ? 0 : 1]; }
+const TensorType& NormedInput(const KernelSpec& spec) {
+  return spec.inputs[spec.op == &ops::kRowNorm ? 0 : 1];
+}
 
 NormRows RowsOf(const KernelSpec& spec, const Teams& teams) {
   const TensorType& x = NormedInput(spec);
-  return {
-      .teams = teams,
-      .norm = {x.shape.back(), static_cast<float>(spec.attrs.Float("eps")), spec.attrs.Int("centered") != 0},
-      .format = FormatOf(x.dtype)};
+  return {.teams = teams,
+          .norm = {x.shape.back(), static_cast<float>(spec.attrs.As<ops::RowNormAttrs>().eps),
+                   spec.attrs.As<ops::RowNormAttrs>().centered},
+          .format = FormatOf(x.dtype)};
 }
 
 int LanesOf(const KernelSpec& spec) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
@@ -9,13 +10,13 @@ namespace {
 
 int PoolLanes(const KernelSpec& spec) {
   // Wide kernels also count a padded image's rows and columns in 32 bits.
-  if (std::ranges::max(spec.attrs.Ints("window")) > UINT16_MAX) return 1;
+  if (std::ranges::max(spec.attrs.As<ops::PoolAttrs>().window) > UINT16_MAX) return 1;
   return LanesFor(spec, spec.inputs[0].dtype, spec.inputs[0].shape[1]);
 }
 
 PoolGeometry GeometryOf(const KernelSpec& spec, int lanes) {
   const Shape& shape = spec.outputs[0].shape;
-  const Shape& strides = spec.attrs.Ints("strides");
+  const Shape& strides = spec.attrs.As<ops::PoolAttrs>().strides;
   return {.packs = spec.outputs[0].size() / lanes,
           .sizes = {DivisorOf(shape[2]), DivisorOf(shape[3]), DivisorOf(shape[1] / lanes)},
           .height = PoolAxisOf<PoolAxis>(spec, 0),

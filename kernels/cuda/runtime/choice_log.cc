@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "absl/strings/str_replace.h"
+#include "core/graph/op.h"
 
 namespace sluice::cuda {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/base/cache_folder.h"
+#include "core/ops/ops.h"
 #include "kernels/cuda/runtime/choice_log.h"
 #include "kernels/cuda/runtime/disk_cache.h"
 #include "kernels/cuda/runtime/trial.h"
@@ -159,7 +160,8 @@ absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_vie
                                  const std::optional<Candidate>& fallback) {
   if (fallback) candidates.push_back(*fallback);
   DropRepeats(candidates);
-  if (candidates.size() < 2 || preparation.spec.attrs.Has("repeatable") || !Enabled(Optimization::kTuning))
+  if (candidates.size() < 2 || preparation.spec.attrs.As<ops::Rounding>().repeatable ||
+      !Enabled(Optimization::kTuning))
     return FirstThatRuns(preparation, std::move(candidates));
 
   static auto* const choices = new Choices;

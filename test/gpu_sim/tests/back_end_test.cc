@@ -40,7 +40,7 @@ TEST(SimulatedKernels, SumMoreThanFillsAGpu) {
     std::mt19937 random(shape[0]);
     const test::OpCase sum{"sum",
                            &ops::kReduceSum,
-                           {{"axes", Shape{0}}},
+                           ops::ReduceAttrs{{0}},
                            {test::RandomArray(random, shape, DType::kI64, -99, 99)}};
     EXPECT_EQ(test::RunCase(*device, sum), absl::OkStatus());
   }
@@ -56,8 +56,9 @@ TEST(SimulatedKernels, TakeMoreThanFourBillionElements) {
   const Expr sum = builder.Finish({builder.Input(0, DType::kF32) + builder.Input(1, DType::kF32)});
   const TensorType whole{DType::kF32, {1 << 20, 4100}};
   const TensorType row{DType::kF32, {1, 4100}};
-  for (const KernelSpec& spec : {KernelSpec{"elementwise", {{"expr", sum}}, {whole, row}, {whole}},
-                                 KernelSpec{"reduce_sum", {}, {whole}, {row}}}) {
+  for (const KernelSpec& spec :
+       {KernelSpec{&ops::kElementwise, ops::ElementwiseAttrs{sum}, {whole, row}, {whole}},
+        KernelSpec{&ops::kReduceSum, ops::ReduceAttrs{{0}}, {whole}, {row}}}) {
     const Memory memory = device->Allocate(whole.bytes(), MemoryKind::kDevice).value();
     const std::vector<void*> inputs(spec.inputs.size(), memory.get());
     const auto kernel = device->Prepare(spec, *stream).value();
@@ -101,7 +102,7 @@ TEST(SimulatedKernelsDeathTest, MayNotReadBesideAnOperand) {
   const auto device = Plugin().create_device(0).value();
   const auto stream = device->CreateStream().value();
   const TensorType type{DType::kF32, {5}};
-  const auto kernel = device->Prepare({"slice", {{"starts", Shape{1}}}, {type}, {type}}, *stream).value();
+  const auto kernel = device->Prepare({&ops::kSlice, ops::BoxAttrs{{1}}, {type}, {type}}, *stream).value();
   const Memory memory = device->Allocate(2 * kBufferAlignment, MemoryKind::kDevice).value();
   void* const input = memory.get();
   void* const output = static_cast<char*>(input) + kBufferAlignment;

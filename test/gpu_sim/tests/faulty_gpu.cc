@@ -8,6 +8,7 @@
 #include <map>
 
 #include "core/base/status.h"
+#include "core/graph/op.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/simulation.h"
 
@@ -18,7 +19,7 @@ extern Simulation simulation;
 
 bool IsPlanted(const char* variable, const KernelSpec& spec) {
   const char* op = std::getenv(variable);
-  return op != nullptr && spec.op == op;
+  return op != nullptr && spec.op->name == op;
 }
 
 // Says which process hangs, so that the test need not wait to find out.

@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "core/base/status.h"
+#include "core/ops/ops.h"
 #include "job/ranks/cluster_state.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/tests/expectations.h"
@@ -156,7 +157,7 @@ class QueryingDevice final : public ForwardingDevice {
 
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
     ASSIGN_OR_RETURN(auto real, ForwardingDevice::Prepare(spec, stream));
-    if (spec.op != "matmul") return real;
+    if (spec.op != &ops::kMatMul) return real;
     ASSIGN_OR_RETURN(const std::shared_ptr<Event> event, CreateEvent(/*timed=*/false));
     return std::make_unique<WrappedKernel>(std::move(real),
                                            [event](Kernel& kernel, Stream& on, const KernelArgs& args) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "core/base/half.h"
+#include "core/ops/attention.h"
 #include "core/ops/ops.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"
@@ -106,15 +107,15 @@ class Libraries : public testing::Test {
 
 KernelSpec Convolution() {
   const TensorType image{DType::kBF16, {16, 64, 56, 56}, Layout::ChannelsLast(4)};
-  return {"conv",
-          {{"strides", Shape{1, 1}}, {"pads", Shape{1, 1}}, {"dilations", Shape{1, 1}}, {"groups", 1}},
+  return {&ops::kConv,
+          ops::ConvAttrs{.pads = {1, 1}},
           {image, {DType::kBF16, {64, 64, 3, 3}, Layout::ChannelsLast(4)}},
           {image}};
 }
 
 KernelSpec Product() {
   const TensorType matrix{DType::kBF16, {64, 64}};
-  return {"matmul", {{"transpose_a", 0}, {"transpose_b", 1}}, {matrix, matrix}, {matrix}};
+  return {&ops::kMatMul, ops::MatMulAttrs{{.b = true}}, {matrix, matrix}, {matrix}};
 }
 
 // The simulated times of a plain product on tensor cores.
@@ -129,7 +130,7 @@ TEST_F(Libraries, TheFastestIsTakenAndTimedOnlyOnce) {
     EXPECT_EQ(tuned.library_microseconds, kFastestMicroseconds);
     EXPECT_GE(tuned.trials, 8);
     for (const bool from_disk : {false, true}) {
-      if (from_disk) UseCopyOfCache(spec.op);
+      if (from_disk) UseCopyOfCache(std::string(spec.op->name));
       const Counts again = bench.Launch(spec);
       EXPECT_EQ(again.library_microseconds, kFastestMicroseconds);
       EXPECT_EQ(again.trials, 1);  // Which loads its code.
@@ -180,7 +181,7 @@ TEST_F(Libraries, AChoiceMadeOnABusyGpuServesOnlyThisProcess) {
 // In f32, cuDNN's two heuristics both suggest its generic engine.
 TEST_F(Libraries, EachKernelIsTimedOnceAndTheLogTellsOfAll) {
   KernelSpec spec = Convolution();
-  spec.op = "conv_grad_weight";
+  spec.op = &ops::kConvGradWeight;
   std::swap(spec.inputs[1], spec.outputs[0]);
   for (TensorType* type : {&spec.inputs[0], &spec.inputs[1], &spec.outputs[0]}) type->dtype = DType::kF32;
   Bench({.arithmetic = false}).Launch(spec);
@@ -221,7 +222,7 @@ TEST_F(Libraries, ADamagedChoiceIsMadeAgain) {
 
 TEST_F(Libraries, AChoiceThatTheLibraryNoLongerOffersIsMadeAgain) {
   KernelSpec spec = Product();
-  spec.attrs.Set("gelu", 1);
+  spec.attrs.As<ops::Epilogue>().gelu = true;
   EXPECT_EQ(Bench({.arithmetic = false}).Launch(spec).epilogues, 1);
   EXPECT_EQ(Bench({.refuses_fusion = true, .arithmetic = false}).Launch(spec).epilogues, 0);
 }
@@ -239,7 +240,7 @@ TEST_F(Libraries, WhatMustRepeatOrIsNotTunedTakesTheFirstWhateverIsCached) {
       const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
       expect_first();
     }
-    spec.attrs.Set("repeatable", 1);
+    spec.attrs.As<ops::Rounding>().repeatable = true;
     expect_first();
   }
 }
@@ -251,7 +252,7 @@ TEST_F(Libraries, EpiloguesAreRightFusedOrNot) {
     for (const OpCase& entry : test::LibraryEpilogueCases()) {
       bench.Check(entry);
       const bool fused = !refuses && !absl::StrContains(entry.name, "unfused") &&
-                         (entry.op != &ops::kMatMul || !entry.attrs.Has("relu"));
+                         (entry.op != &ops::kMatMul || !entry.attrs.As<ops::Epilogue>().relu);
       EXPECT_EQ(bench.Launch(entry).epilogues, fused ? 1 : 0) << entry;
       const std::vector<std::string> log = TakeLog();
       EXPECT_THAT(log.back(), ContainsRegex(fused ? "takes .*, with the epilogue" : "takes .*, unfused"))
@@ -318,13 +319,10 @@ TEST_F(Libraries, OddChannelsAndHugeBatchesStayOnTensorCores) {
     const TensorType x = images(sizes.x);
     const TensorType w = images({sizes.channels, sizes.x[1] / sizes.groups, sizes.window, sizes.window});
     const TensorType y = images({sizes.x[0], sizes.channels, side, side});
-    const Attrs attrs = Convolution()
-                            .attrs.With("strides", Shape(2, sizes.stride))
-                            .With("pads", Shape{0, 0})
-                            .With("groups", sizes.groups);
+    const ops::ConvAttrs attrs{.strides = Shape(2, sizes.stride), .groups = sizes.groups};
     for (const KernelSpec& spec :
-         {KernelSpec{"conv", attrs, {x, w}, {y}}, KernelSpec{"conv_grad_input", attrs, {y, w}, {x}},
-          KernelSpec{"conv_grad_weight", attrs, {x, y}, {images(w.shape, DType::kF32)}}}) {
+         {KernelSpec{&ops::kConv, attrs, {x, w}, {y}}, KernelSpec{&ops::kConvGradInput, attrs, {y, w}, {x}},
+          KernelSpec{&ops::kConvGradWeight, attrs, {x, y}, {images(w.shape, DType::kF32)}}}) {
       EXPECT_EQ(bench.Launch(spec).tensor_core_products, sizes.launches)
           << ToString(spec) << testing::PrintToString(TakeLog("refuses"));
       TakeLog();
@@ -374,11 +372,13 @@ TEST_F(Libraries, CudnnHasPlansForTheAttentionOfGpt2AndVit) {
     const Shape shape = gpt2 ? Shape{8, 12, 1024, 64} : Shape{64, 12, 197, 64};
     const TensorType x{gpt2 ? DType::kBF16 : DType::kF16, shape, Layout({0, 2, 1, 3})};
     const TensorType sums{DType::kF32, {shape[0], shape[1], shape[2]}};
-    const Attrs attrs{{"scale", 0.125}, {"causal", int64_t{gpt2}}, {"dropout", 0.0}};
+    const ops::AttentionAttrs attrs{.scale = 0.125, .causal = gpt2};
+    ops::AttentionAttrs repeatable = attrs;
+    repeatable.rounding.repeatable = true;
     for (const KernelSpec& spec :
-         {KernelSpec{"attention", attrs, {x, x, x}, {x, sums}},
-          KernelSpec{"attention_grad", attrs, {x, x, x, x, sums, x}, {x, x, x}},
-          KernelSpec{"attention_grad", attrs.With("repeatable", 1), {x, x, x, x, sums, x}, {x, x, x}}}) {
+         {KernelSpec{&ops::kAttention, attrs, {x, x, x}, {x, sums}},
+          KernelSpec{&ops::kAttentionGrad, attrs, {x, x, x, x, sums, x}, {x, x, x}},
+          KernelSpec{&ops::kAttentionGrad, repeatable, {x, x, x, x, sums, x}, {x, x, x}}}) {
       EXPECT_EQ(bench.Launch(spec).fused_attentions, 1) << ToString(spec);
     }
   }

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "absl/strings/match.h"
+#include "core/ops/ops.h"
 #include "test/gpu_sim/forwarding.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/gpu_sim/tests/resnet_run.h"
@@ -97,13 +98,54 @@ TEST(LibraryJobs, Gpt2WithEpiloguesAndFusedAttentionFollowsTheCpu) {
     });
     ExpectNoFaults(simulation);
     EXPECT_GT(simulation.TakeCounts().fused_attentions, 0);
-    EXPECT_GT(census.Count({"keeps_sum=1"}), 0);
+    EXPECT_GT(census.Count({"keeps_sum"}), 0);
     EXPECT_GT(census.Count({"sums=1"}), 0);
     // Each tensor rank has all of a row-parallel layer's bias, but a product of its own.
     const auto sums_whole_bias = [](const KernelSpec& spec) {
-      return spec.attrs.Has("sums") && spec.outputs[1].size() == kTinyGpt2.width;
+      return spec.op == &ops::kMatMul && spec.attrs.As<ops::Epilogue>().sums &&
+             spec.outputs[1].size() == kTinyGpt2.width;
     };
     EXPECT_EQ(std::ranges::any_of(census.specs(), sums_whole_bias), !parallel.tensor.has_value());
+  }
+}
+
+// Its products seem so slow that even a tiny one is worth padding.
+class SlowProducts final : public ForwardingDevice, Target {
+ public:
+  explicit SlowProducts(std::unique_ptr<Device> real) : ForwardingDevice(std::move(real)) {
+    properties_.rates.half_flops_per_second = 1;
+  }
+
+  const Target& target() const override { return *this; }
+  const Properties& properties() const override { return properties_; }
+  bool HasKernel(const KernelSpec& spec) const override { return real_.HasKernel(spec); }
+  int64_t WorkspaceBytes(const KernelSpec& spec) const override { return real_.WorkspaceBytes(spec); }
+
+ private:
+  const Target& real_ = ForwardingDevice::target();
+  Properties properties_ = real_.properties();
+};
+
+TEST(LibraryJobs, Gpt2WithPaddedLogitsAndAbsorbedNeighboursFollowsTheCpu) {
+  for (const Precision precision : {Precision::kBf16, Precision::kF16}) {
+    test::Example example = test::Gpt2Example(kTinyGpt2, 4);
+    const Tensors start = Must(Must(example.job.Compile()).Weights());
+    const Tensors expected = test::Train(example, {});
+    example.job.MixedPrecision(precision);
+    const double cpu_error = WorstUpdateError(start, test::Train(example, {}), expected);
+
+    Census census;
+    Options options = census.Watching({});
+    options.wrap_device = [watch = options.wrap_device](std::unique_ptr<Device> real) {
+      return std::make_unique<SlowProducts>(watch(std::move(real)));
+    };
+    Simulation simulation(options);
+    const Tensors actual = test::Train(Gpt2OnGpus(kTinyGpt2, 4, precision), {});
+    EXPECT_LT(WorstUpdateError(start, actual, expected), 2 * cpu_error);
+    ExpectNoFaults(simulation);
+    EXPECT_EQ(census.Count({"class_sums", "padding=5"}), 2);
+    EXPECT_EQ(census.Count({"attention", "stacked"}), 2);
+    EXPECT_GT(census.Count({"row_norm", "narrow="}), 0);
   }
 }
 
@@ -127,8 +169,8 @@ TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
   EXPECT_EQ(counts.tensor_core_products, 3 * 5);
   EXPECT_EQ(counts.epilogues, 2 * 4);  // Forward, and in the weight's gradient.
   EXPECT_EQ(counts.fused_attentions, 2);
-  EXPECT_EQ(census.Count({"matmul(", "gelu=1", "keeps_sum=1"}), 1);
-  EXPECT_EQ(census.Count({"matmul(", "apart=1", "f32_result=1"}), 2);
+  EXPECT_EQ(census.Count({"matmul(", "gelu", "keeps_sum"}), 1);
+  EXPECT_EQ(census.Count({"matmul(", "apart", "f32_result"}), 2);
   EXPECT_EQ(census.Count({"matmul(", "50264"}), 3);
   EXPECT_EQ(census.Count({"matmul(", "50257"}), 0);
 }
@@ -146,8 +188,8 @@ TEST(LibraryJobs, EveryProductOfADeterministicJobRepeats) {
     Census census;
     const Simulation simulation(census.Watching({.arithmetic = false}));
     Must(Gpt2OnGpus(kTinyGpt2, 2, Precision::kF32).job.Deterministic(deterministic).Compile());
-    EXPECT_EQ(census.Count({"matmul(", "repeatable=1"}), deterministic ? census.Count({"matmul("}) : 0);
-    EXPECT_EQ(census.Count({"attention", "repeatable=1"}), deterministic ? 2 : 0);
+    EXPECT_EQ(census.Count({"matmul(", "repeatable"}), deterministic ? census.Count({"matmul("}) : 0);
+    EXPECT_EQ(census.Count({"attention", "repeatable"}), deterministic ? 2 : 0);
   }
 }
 

@@ -134,7 +134,7 @@ TEST(GpuSteps, AResNetNeedsUnderNineKernelsALayerAndFewCollectives) {
 bool IsCopy(const Instruction& kernel) {
   const KernelSpec spec = SpecOf(kernel);
   if (kernel.op() == "slice") return spec.inputs[0].shape == spec.outputs[0].shape;
-  return spec.attrs.Has("expr") && !spec.inputs.empty() && spec.attrs.expr().code.size() == 1;
+  return spec.attrs.Has<Expr>() && !spec.inputs.empty() && spec.attrs.As<Expr>().code.size() == 1;
 }
 
 // One span of the arena, summed in place, that no kernel copies into or out of. Returns its tensors' bytes.

@@ -1,5 +1,6 @@
 // Upsampling on the CPU to more than 2^31 elements, and its gradient from there.
 #include "core/base/half.h"
+#include "core/ops/ops.h"
 #include "kernels/cpu/device.h"
 #include "test/job/api/support.h"
 
@@ -30,20 +31,20 @@ TEST(HugeUpsampling, HasTheRightTailInBothLayouts) {
   const Memory large_memory = Must(device->Allocate(large.bytes(), MemoryKind::kDevice));
   auto* x = static_cast<BFloat*>(small_memory.get());
   auto* y = static_cast<BFloat*>(large_memory.get());
-  const Attrs steps{{"step_y", 0.5}, {"step_x", 0.5}};
+  const ops::UpsampleAttrs steps{.step_y = 0.5, .step_x = 0.5};
 
   for (const int64_t depth : {int64_t{1}, kChannels}) {
     small.layout = large.layout = depth == 1 ? Layout() : Layout::ChannelsLast(4);
     const auto value = [&](int64_t index) { return static_cast<float>((index + depth) % 251 + 1); };
     for (int64_t i = first; i < small.size(); ++i) x[i] = Narrow<BFloat>(value(i));
-    Launch(*device, {"upsample", steps, {small}, {large}}, x, y);
+    Launch(*device, {&ops::kUpsample, steps, {small}, {large}}, x, y);
     for (int64_t i = 4 * first; i < large.size(); ++i) {
       const int64_t line = i / depth / (2 * kWidth);
       const int64_t column = i / depth % (2 * kWidth);
       ASSERT_EQ(Widen(y[i]), value((line / 2 * kWidth + column / 2) * depth + i % depth))
           << i << ", " << depth;
     }
-    Launch(*device, {"upsample_grad", steps, {large}, {small}}, y, x);
+    Launch(*device, {&ops::kUpsampleGrad, steps, {large}, {small}}, y, x);
     for (int64_t i = first; i < small.size(); ++i) ASSERT_EQ(Widen(x[i]), 4 * value(i)) << i << ", " << depth;
   }
 }

@@ -27,12 +27,11 @@ struct Query {
   }
 };
 
-Row Gains(const Attrs& attrs, const Arrays& inputs, const Shape& at, int64_t keys) {
-  const double rate = attrs.Float("dropout");
-  auto key = static_cast<uint64_t>(attrs.Int("key"));
+Row Gains(const ops::AttentionAttrs& attrs, const Arrays& inputs, const Shape& at, int64_t keys) {
+  const double rate = attrs.dropout;
+  uint64_t key = attrs.key;
   if (inputs.back().shape.empty()) key = KeyAtStep(key, static_cast<int64_t>(inputs.back().values[0]));
-  const int64_t head =
-      (attrs.Int("first_sample") + at[0]) * attrs.Int("all_heads") + attrs.Int("first_head") + at[1];
+  const int64_t head = (attrs.first_sample + at[0]) * attrs.all_heads + attrs.first_head + at[1];
   const RandomBlock<uint32_t> seed = Philox(key, head * inputs[0].shape[2] + at[2]);
   Row gains;
   for (uint32_t i = 0; i < keys; ++i) {
@@ -42,13 +41,14 @@ Row Gains(const Attrs& attrs, const Arrays& inputs, const Shape& at, int64_t key
   return gains;
 }
 
-void ForEachQuery(const Attrs& attrs, const Arrays& inputs, const std::function<void(const Query&)>& visit) {
+void ForEachQuery(const ops::AttentionAttrs& attrs, const Arrays& inputs,
+                  const std::function<void(const Query&)>& visit) {
   const Shape& shape = inputs[0].shape;
   const int64_t keys = inputs[1].shape[2];
-  const double scale = attrs.Float("scale");
+  const double scale = attrs.scale;
   int64_t index = 0;
   ForEachIndex({shape[0], shape[1], shape[2]}, [&](const Shape& at) {
-    const int64_t seen = attrs.Int("causal") != 0 ? std::min(keys, at[2] + 1) : keys;
+    const int64_t seen = attrs.causal ? std::min(keys, at[2] + 1) : keys;
     Query query{.size = shape[3],
                 .index = index++,
                 .first_key = (at[0] * shape[1] + at[1]) * keys,
@@ -71,7 +71,7 @@ void AddRow(Array& to, int64_t to_row, double factor, const Array& from, int64_t
     to.values[to_row * size + i] += factor * from.values[from_row * size + i];
 }
 
-Arrays Attention(const Attrs& attrs, const Arrays& inputs) {
+Arrays Attention(const ops::AttentionAttrs& attrs, const Arrays& inputs) {
   const Shape& shape = inputs[0].shape;
   Arrays results{{inputs[0].dtype, shape}, {DType::kF32, {shape[0], shape[1], shape[2]}}};
   ForEachQuery(attrs, inputs, [&](const Query& query) {
@@ -85,9 +85,9 @@ Arrays Attention(const Attrs& attrs, const Arrays& inputs) {
 }
 
 // It makes its own probabilities, but takes y as given, since that may have been rounded to 16 bits.
-Arrays AttentionGrad(const Attrs& attrs, const Arrays& inputs) {
+Arrays AttentionGrad(const ops::AttentionAttrs& attrs, const Arrays& inputs) {
   const Array& dy = inputs[5];
-  const double scale = attrs.Float("scale");
+  const double scale = attrs.scale;
   Arrays grads;
   for (size_t i = 0; i < 3; ++i) grads.emplace_back(inputs[i].dtype, inputs[i].shape);
   ForEachQuery(attrs, inputs, [&](const Query& query) {
@@ -191,11 +191,12 @@ class AttentionCaseList : CaseList {
   // The op and its gradient.
   void AddPair(std::string_view name, const Variant& variant) {
     const Shape k{variant.q[0], variant.q[1], variant.keys, variant.q[3]};
-    Attrs attrs{{"scale", variant.scale},     {"causal", int64_t{variant.causal}},
-                {"dropout", variant.dropout}, {"key", -77},
-                {"first_sample", 0},          {"first_head", 0},
-                {"all_heads", variant.q[1]}};
-    if (variant.repeatable) attrs.Set("repeatable", 1);
+    const ops::AttentionAttrs attrs{.scale = variant.scale,
+                                    .causal = variant.causal,
+                                    .dropout = variant.dropout,
+                                    .key = static_cast<uint64_t>(-77),
+                                    .all_heads = variant.q[1],
+                                    .rounding = {.repeatable = variant.repeatable}};
     Arrays inputs{Any(variant.q, variant.dtype), Any(k, variant.dtype), Any(k, variant.dtype)};
     if (variant.nan) inputs[0].values[0] = NAN;
     if (variant.dropout > 0 && variant.step) inputs.push_back(Values(DType::kI64, {}, {12}));

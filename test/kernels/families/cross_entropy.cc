@@ -22,23 +22,23 @@ struct Part {
   double ClassAt(int64_t i) const { return first_class + static_cast<double>(i); }
 };
 
-std::vector<Part> PartsOf(const Attrs& attrs, const Arrays& inputs) {
+std::vector<Part> PartsOf(const ops::ClassSumsAttrs& attrs, const Arrays& inputs) {
   const int64_t classes = inputs[0].shape.back();
-  const int64_t count = attrs.Int("parts");
+  const int64_t count = attrs.parts;
   std::vector<Part> parts(inputs[1].values.size() * count);
   for (int64_t at = 0; at < std::ssize(parts); ++at) {
     const Range share = ShareOf(classes, count, at % count);
     parts[at] = {at,
                  {at / count * classes + share.begin, share.size},
-                 static_cast<double>(attrs.Int("start") + share.begin),
+                 static_cast<double>(attrs.start + share.begin),
                  inputs[1].values[at / count]};
   }
   return parts;
 }
 
-Arrays ClassSums(const Attrs& attrs, const Arrays& inputs) {
+Arrays ClassSums(const ops::ClassSumsAttrs& attrs, const Arrays& inputs) {
   Shape shape = inputs[1].shape;
-  shape.push_back(attrs.Int("parts"));
+  shape.push_back(attrs.parts);
   Arrays outputs{{kF32, shape, -kInf}, {kF32, shape}, {kF32, shape}, {kI64, shape}};
   for (const Part& part : PartsOf(attrs, inputs)) {
     const double* x = inputs[0].values.data() + part.elements.begin;
@@ -58,7 +58,7 @@ Arrays ClassSums(const Attrs& attrs, const Arrays& inputs) {
   return outputs;
 }
 
-Arrays ClassSumsGrad(const Attrs& attrs, const Arrays& inputs) {
+Arrays ClassSumsGrad(const ops::ClassSumsAttrs& attrs, const Arrays& inputs) {
   Array dlogits = inputs[0];
   for (const Part& part : PartsOf(attrs, inputs)) {
     const auto given = [&](size_t input) { return inputs[input].values[part.at]; };
@@ -112,7 +112,7 @@ class CrossEntropyCaseList : CaseList {
 
   // Returns the forward case.
   OpCase& AddBoth(std::string_view name, const Array& logits, int64_t parts, int64_t start = 0) {
-    const Attrs attrs{{"parts", parts}, {"start", start}};
+    const ops::ClassSumsAttrs attrs{parts, start};
     const auto end = static_cast<double>(start + logits.shape.back());
     Array labels = RandomArray(random_, {logits.shape.begin(), logits.shape.end() - 1}, kI64, 0, end + 1);
     Arrays sums = ClassSums(attrs, {logits, labels});

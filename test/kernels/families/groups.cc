@@ -11,8 +11,8 @@ using enum DType;
 using ops::Formula;
 using ops::Scalars;
 
-Arrays Group(const Attrs& attrs, const Arrays& inputs) {
-  const int64_t each = std::ssize(inputs) / attrs.Int("members");
+Arrays Group(const ops::GroupAttrs& attrs, const Arrays& inputs) {
+  const int64_t each = std::ssize(inputs) / attrs.members;
   Arrays outputs;
   for (auto first = inputs.begin(); first != inputs.end(); first += each) {
     // In these cases the first input is never the one that is broadcast.
@@ -20,9 +20,8 @@ Arrays Group(const Attrs& attrs, const Arrays& inputs) {
     Shape axes(shape.size());
     for (size_t axis = 0; axis < axes.size(); ++axis) axes[axis] = static_cast<int64_t>(axis);
     for (const Array& y :
-         Reference(ops::kElementwise.name, attrs.With("shape", shape), {first, first + each}))
-      outputs.push_back(attrs.Int("summed") != 0 ? Reference(ops::kReduceSum.name, {{"axes", axes}}, {y})[0]
-                                                 : y);
+         Reference(ops::kElementwise, ops::ElementwiseAttrs{attrs.expr, shape}, {first, first + each}))
+      outputs.push_back(attrs.summed ? Reference(ops::kReduceSum, ops::ReduceAttrs{axes}, {y})[0] : y);
   }
   return outputs;
 }
@@ -44,10 +43,10 @@ class GroupCaseList : CaseList {
       const Scalar wide = Cast(x[0], kF32);
       return Scalars{wide * wide, Apply(ScalarOp::kAbs, wide * x[1])};
     };
-    AddGroup("sums", shapes, {kBF16}, 1, sums).attrs.Set("summed", 1);
-    AddGroup("sums_of_one", {{9001}}, {kF32}, 1, sums).attrs.Set("summed", 1);
+    AddGroup("sums", shapes, {kBF16}, 1, sums).attrs.As<ops::GroupAttrs>().summed = true;
+    AddGroup("sums_of_one", {{9001}}, {kF32}, 1, sums).attrs.As<ops::GroupAttrs>().summed = true;
     OpCase& not_finite = AddGroup("sums_not_finite", {{9}, {5}, {7}}, {kF32}, 1, sums);
-    not_finite.attrs.Set("summed", 1);
+    not_finite.attrs.As<ops::GroupAttrs>().summed = true;
     not_finite.inputs[0].values[8] = INFINITY;
     not_finite.inputs[4].values[2] = NAN;
     AddGroup("scalars", {{}, {1}, {1, 1}}, {kI64}, 0,
@@ -74,8 +73,7 @@ class GroupCaseList : CaseList {
     Scalars operands(dtypes.size() + scalars);
     for (int i = 0; i < std::ssize(operands); ++i) operands[i] = builder.Input(i, inputs[i].dtype);
     const Expr expr = builder.Finish(formula(builder, operands));
-    return Add(ops::kElementwiseGroup, name, {{"expr", expr}, {"members", std::ssize(shapes)}, {"summed", 0}},
-               std::move(inputs));
+    return Add(ops::kElementwiseGroup, name, ops::GroupAttrs{expr, std::ssize(shapes)}, std::move(inputs));
   }
 };
 

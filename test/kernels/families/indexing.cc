@@ -19,12 +19,11 @@ Shape GatheredShape(Shape x, int64_t axis, const Shape& indices) {
 
 // Calls `visit` in order with each position in gather(x, indices) whose index is in range, and its place in
 // x.
-void ForEachNamed(const Shape& x, const Attrs& attrs, const Array& indices,
+void ForEachNamed(const Shape& x, const ops::GatherAttrs& attrs, const Array& indices,
                   const std::function<void(const Shape&, const Shape&)>& visit) {
-  const int64_t axis = attrs.Int("axis");
-  const bool partial = attrs.Has("places");
-  const auto whole = static_cast<double>(partial ? attrs.Int("places") : x[axis]);
-  const auto start = static_cast<double>(partial ? attrs.Int("start") : 0);
+  const int64_t axis = attrs.along.axis;
+  const auto whole = static_cast<double>(attrs.places.value_or(x[axis]));
+  const auto start = static_cast<double>(attrs.start);
   ForEachIndex(GatheredShape(x, axis, indices.shape), [&](const Shape& i) {
     const auto after = i.begin() + axis + std::ssize(indices.shape);
     const double index = indices[Shape(i.begin() + axis, after)];
@@ -37,9 +36,9 @@ void ForEachNamed(const Shape& x, const Attrs& attrs, const Array& indices,
   });
 }
 
-Arrays Gather(const Attrs& attrs, const Arrays& inputs) {
+Arrays Gather(const ops::GatherAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
-  Array y(x.dtype, GatheredShape(x.shape, attrs.Int("axis"), inputs[1].shape));
+  Array y(x.dtype, GatheredShape(x.shape, attrs.along.axis, inputs[1].shape));
   ForEachNamed(x.shape, attrs, inputs[1], [&](const Shape& i, const Shape& place) { y[i] = x[place]; });
   return {y};
 }
@@ -51,20 +50,20 @@ double Combined(Combine combine, double a, double b) {
   return combine == Combine::kMax ? std::max(a, b) : std::min(a, b);
 }
 
-Arrays Scatter(const Attrs& attrs, const Arrays& inputs) {
+Arrays Scatter(const ops::ScatterAttrs& attrs, const Arrays& inputs) {
   const Array& updates = inputs.back();
-  const auto combine = static_cast<Combine>(attrs.Int("combine"));
-  Array y = inputs.size() == 3 ? inputs[0] : Array(updates.dtype, attrs.Ints("shape"));
-  ForEachNamed(y.shape, attrs, inputs.end()[-2], [&](const Shape& i, const Shape& place) {
+  const auto combine = attrs.combine;
+  Array y = inputs.size() == 3 ? inputs[0] : Array(updates.dtype, attrs.shape);
+  ForEachNamed(y.shape, attrs.gather, inputs.end()[-2], [&](const Shape& i, const Shape& place) {
     y[place] = Combined(combine, y[place], updates[i]);
   });
   return {y};
 }
 
-Arrays CumSum(const Attrs& attrs, const Arrays& inputs) {
+Arrays CumSum(const ops::CumSumAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
-  const int64_t axis = attrs.Int("axis");
-  const bool reverse = attrs.Int("reverse") != 0;
+  const int64_t axis = attrs.along.axis;
+  const bool reverse = attrs.reverse;
   Array y = x;
   ForEachIndex(x.shape, [&](Shape i) {
     if (i[axis] == 0) return;
@@ -76,8 +75,8 @@ Arrays CumSum(const Attrs& attrs, const Arrays& inputs) {
   return {y};
 }
 
-Arrays Concat(const Attrs& attrs, const Arrays& inputs) {
-  const int64_t axis = attrs.Int("axis");
+Arrays Concat(const ops::Along& attrs, const Arrays& inputs) {
+  const int64_t axis = attrs.axis;
   Shape shape = inputs[0].shape;
   shape[axis] = 0;
   for (const Array& part : inputs) shape[axis] += part.shape[axis];
@@ -107,10 +106,9 @@ class IndexingCaseList : CaseList {
   // With the scatter that is its gradient.
   void AddGather(std::string_view name, const Array& x, int64_t axis, const Array& indices,
                  const Layout& layout = {}, const Layout& gathered_layout = {}) {
-    Add(ops::kGather, name, {{"axis", axis}}, {x, indices}).layouts = {layout};
+    Add(ops::kGather, name, ops::GatherAttrs{{axis}}, {x, indices}).layouts = {layout};
     if (x.dtype != kF32) return;
-    Add(ops::kScatter, absl::StrCat("into_zeros_", name),
-        {{"axis", axis}, {"combine", static_cast<int64_t>(Combine::kAdd)}, {"shape", x.shape}},
+    Add(ops::kScatter, absl::StrCat("into_zeros_", name), ops::ScatterAttrs{{{axis}}, Combine::kAdd, x.shape},
         {indices, Any(GatheredShape(x.shape, axis, indices.shape))})
         .layouts = {{}, gathered_layout};
   }
@@ -130,10 +128,10 @@ class IndexingCaseList : CaseList {
     AddGather("many_slices", Any({7, 41, 50}), 1, Indices({73}, 41));
     AddGather("long_slices", Any({2, 12301}), 0, Values(kI64, {3}, {1, 2, 1}));
 
-    const Attrs held{{"axis", 0}, {"start", 4}, {"places", 11}};
+    const ops::GatherAttrs held{.places = 11, .start = 4};
     const Array tokens = Values(kI64, {9}, {3, 4, 8, 9, -2, -3, -7, -8, -0x1p63});
     Add(ops::kGather, "some_places", held, {Any({5, 4}), tokens});
-    Add(ops::kScatter, "some_places", held.With("combine", static_cast<int64_t>(Combine::kAdd)),
+    Add(ops::kScatter, "some_places", ops::ScatterAttrs{held, Combine::kAdd},
         {Any({5, 4}), tokens, Any({9, 4})})
         .smooth = false;
   }
@@ -148,7 +146,7 @@ class IndexingCaseList : CaseList {
     for (const auto& named : combines) {
       const auto add = [&](std::string_view name, int64_t axis, Arrays inputs) -> OpCase& {
         return Add(ops::kScatter, absl::StrCat(named.first, "_", name),
-                   {{"axis", axis}, {"combine", static_cast<int64_t>(named.second)}}, std::move(inputs));
+                   ops::ScatterAttrs{{{axis}}, named.second}, std::move(inputs));
       };
       add("rows", 2, {Any({2, 9, 4, 3}), Indices({3, 2}, 4), Any({2, 9, 3, 2, 3})}).layouts = {last_};
       add("i64", 1, {Any({3, 5}, kI64), Indices({8}, 5), Any({3, 8}, kI64)});
@@ -156,7 +154,7 @@ class IndexingCaseList : CaseList {
       add("zeros", 0, {Values(kF32, {3}, {2, 3, 4}), indices, Values(kF32, {5}, {0, 5, 0, -1, 0})});
       add("nan", 0, {Values(kF32, {3}, {kNan, 3, 4}), indices, Values(kF32, {5}, {1, 5, 2, kNan, 7})});
     }
-    const Attrs assign{{"axis", 0}, {"combine", static_cast<int64_t>(Combine::kAssign)}};
+    const ops::ScatterAttrs assign{.combine = Combine::kAssign};
     Add(ops::kScatter, "scalar_index", assign, {Any({4, 3}), Values(kI64, {}, {2}), Any({3})});
     Add(ops::kScatter, "many_slices", assign, {Any({200, 70}), Indices({160}, 200), Any({160, 70})});
     Add(ops::kScatter, "many_indices", assign, {Any({900}), Indices({4500}, 900), Any({4500})}).large = true;
@@ -164,10 +162,10 @@ class IndexingCaseList : CaseList {
   }
 
   void AddCumSums() {
-    for (const int64_t reverse : {0, 1}) {
+    for (const bool reverse : {false, true}) {
       const auto add = [&](std::string_view name, const Array& x, int64_t axis) -> OpCase& {
-        return Add(ops::kCumSum, absl::StrCat(name, reverse != 0 ? "_reverse" : ""),
-                   {{"axis", axis}, {"reverse", reverse}}, {x});
+        return Add(ops::kCumSum, absl::StrCat(name, reverse ? "_reverse" : ""),
+                   ops::CumSumAttrs{{axis}, reverse}, {x});
       };
       add("rows", Any({3, 7}), 1);
       add("image", Any({2, 3, 70, 2}), 2).layouts = {last_};
@@ -185,7 +183,7 @@ class IndexingCaseList : CaseList {
         shape[axis] = size;
         parts.push_back(Any(shape, dtype));
       }
-      return Add(ops::kConcat, name, {{"axis", axis}}, std::move(parts));
+      return Add(ops::kConcat, name, ops::Along{axis}, std::move(parts));
     };
     for (const DType dtype : {kF32, kI64, kF16, kBool})
       add(NameOf(dtype), dtype, {3, 0, 4}, 1, {0, 2, 0, 1, 5});

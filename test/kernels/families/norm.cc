@@ -12,7 +12,7 @@ using enum DType;
 using RowView = std::span<const double>;
 
 // Calls `visit` with each row's first element, its xhat, and what its deviations were divided by.
-void ForEachRow(const Attrs& attrs, const Array& x,
+void ForEachRow(const ops::RowNormAttrs& attrs, const Array& x,
                 const std::function<void(size_t, RowView, double)>& visit) {
   const auto width = static_cast<size_t>(x.shape.back());
   const auto n = static_cast<double>(width);
@@ -20,17 +20,17 @@ void ForEachRow(const Attrs& attrs, const Array& x,
     const RowView row = RowView(x.values).subspan(first, width);
     double sum = 0;
     for (const double value : row) sum += value;
-    const double mean = attrs.Int("centered") != 0 ? sum / n : 0;
+    const double mean = attrs.centered ? sum / n : 0;
     double squares = 0;
     for (const double value : row) squares += (value - mean) * (value - mean);
-    const double deviation = std::sqrt(squares / n + attrs.Float("eps"));
+    const double deviation = std::sqrt(squares / n + attrs.eps);
     std::vector<double> xhat(width);
     for (size_t i = 0; i < width; ++i) xhat[i] = (row[i] - mean) / deviation;
     visit(first, xhat, deviation);
   }
 }
 
-Arrays Norm(const Attrs& attrs, const Arrays& inputs) {
+Arrays Norm(const ops::RowNormAttrs& attrs, const Arrays& inputs) {
   Array y = inputs[0];
   ForEachRow(attrs, inputs[0], [&](size_t first, RowView xhat, double /*deviation*/) {
     for (size_t i = 0; i < xhat.size(); ++i)
@@ -39,7 +39,7 @@ Arrays Norm(const Attrs& attrs, const Arrays& inputs) {
   return {y};
 }
 
-Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
+Arrays NormGrad(const ops::RowNormAttrs& attrs, const Arrays& inputs) {
   const std::vector<double>& gamma = inputs[2].values;
   Array dx = inputs[1];
   Array dgamma(kF32, inputs[2].shape);
@@ -51,7 +51,7 @@ Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
     for (size_t i = 0; i < xhat.size(); ++i) {
       dgamma.values[i] += dy[i] * xhat[i];
       dbeta.values[i] += dy[i];
-      through_mean += attrs.Int("centered") != 0 ? dy[i] * gamma[i] : 0;
+      through_mean += attrs.centered ? dy[i] * gamma[i] : 0;
       through_variance += dy[i] * gamma[i] * xhat[i];
     }
     for (size_t i = 0; i < xhat.size(); ++i) {
@@ -65,7 +65,7 @@ Arrays NormGrad(const Attrs& attrs, const Arrays& inputs) {
 class NormCaseList : CaseList {
  public:
   std::vector<OpCase> Build() && {
-    for (const int64_t centered : {0, 1}) {
+    for (const bool centered : {false, true}) {
       centered_ = centered;
       AddBoth("sequences", Any({4, 3, 20}));
       AddBoth("odd", Any({6, 37}));
@@ -89,8 +89,8 @@ class NormCaseList : CaseList {
 
  private:
   void AddBoth(std::string_view name, const Array& x, bool smooth = true, bool large = false) {
-    const std::string full = absl::StrCat(centered_ != 0 ? "layer_" : "rms_", name);
-    const Attrs attrs{{"eps", 1e-3}, {"centered", centered_}};
+    const std::string full = absl::StrCat(centered_ ? "layer_" : "rms_", name);
+    const ops::RowNormAttrs attrs{1e-3, centered_};
     const Array gamma = Any({x.shape.back()});
     OpCase& forward = Add(ops::kRowNorm, full, attrs, {x, gamma, Any(gamma.shape)});
     forward.smooth = smooth;
@@ -98,7 +98,7 @@ class NormCaseList : CaseList {
     Add(ops::kRowNormGrad, full, attrs, {Any(x.shape, x.dtype), x, gamma}).large = large;
   }
 
-  int64_t centered_ = 0;
+  bool centered_ = false;
 };
 
 }  // namespace

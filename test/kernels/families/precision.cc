@@ -19,7 +19,7 @@ class PrecisionCaseList : CaseList {
       // Each operand of a term may lose all but 10 bits of its mantissa.
       OpCase& tf32 = cases_.emplace_back(product);
       tf32.name += "_tf32";
-      tf32.attrs.Set("tf32", 1);
+      tf32.attrs.As<ops::Rounding>().tf32 = true;
       tf32.tolerance = 0x1p-8;
       tf32.smooth = false;
     }
@@ -51,7 +51,7 @@ class PrecisionCaseList : CaseList {
     const auto matmul = [&](const char* name, const Shape& a, const Shape& b, int64_t flags) {
       products.push_back({absl::StrCat("matmul_mixed_", name),
                           &ops::kMatMul,
-                          {{"transpose_a", flags / 2}, {"transpose_b", flags % 2}},
+                          ops::MatMulAttrs{{flags / 2 != 0, flags % 2 != 0}},
                           {Any(a), Any(b)}});
     };
     matmul("forward", {7, 20}, {19, 20}, 1);
@@ -66,7 +66,7 @@ class PrecisionCaseList : CaseList {
     for (Array& input : entry.inputs) input = Rounded(input, dtype);
     cases_.push_back(entry);
     entry.name += "_to_f32";
-    entry.attrs.Set("f32_result", 1);
+    entry.attrs.As<ops::Rounding>().f32_result = true;
     // cuDNN rounds its result once on the way.
     if (entry.op != &ops::kMatMul) entry.tolerance = dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
     cases_.push_back(entry);
@@ -74,25 +74,25 @@ class PrecisionCaseList : CaseList {
 
   // Summed in 16 bits, these would stop growing long before their end. Threads share the conversions.
   void AddLongSums(DType dtype) {
-    Add(ops::kMatMul, absl::StrCat("long_sums_", NameOf(dtype)), {{"transpose_a", 0}, {"transpose_b", 0}},
+    Add(ops::kMatMul, absl::StrCat("long_sums_", NameOf(dtype)), ops::MatMulAttrs{},
         {Rounded(Positive({3, 9001}), dtype), Rounded(Positive({9001, 2}), dtype)});
   }
 
   static std::string NameFor(const Array& x) { return absl::StrCat(NameOf(x.dtype), "_", x.shape[1]); }
 
   void AddPools(const Array& x) {
-    const Attrs attrs{{"window", Shape{3, 3}}, {"strides", Shape{2, 2}}, {"pads", Shape{1, 1}}};
+    const Attrs attrs = ops::PoolAttrs{{3, 3}, {2, 2}, {1, 1}};
     const Array choice = Add(ops::kMaxPool, NameFor(x), attrs, {x}).Expected()[1];
-    Add(ops::kMaxPoolGrad, NameFor(x), attrs.With("shape", x.shape), {Any(choice.shape, x.dtype), choice});
+    Add(ops::kMaxPoolGrad, NameFor(x), attrs.WithShape(x.shape), {Any(choice.shape, x.dtype), choice});
   }
 
   void AddBatchNorms(const Array& x) {
     const auto another = [&] { return Any(x.shape, x.dtype); };
     const std::string name = NameFor(x);
-    const Attrs attrs{{"rows", Shape{3, 2}}, {"counts", Shape{3, 2}}, {"eps", 1e-3}};
+    const ops::BatchNormAttrs attrs{{3, 2}, {3, 2}, 1e-3};
     const Array moments = Add(ops::kBatchMoments, name, attrs, {x}).Expected()[0];
     const Array gamma = Any({x.shape[1]});
-    Add(ops::kBatchNorm, name, attrs.With("total", 5).With("variance_total", 5).With("relu", 1),
+    Add(ops::kBatchNorm, name, ops::BatchNormAttrs{attrs.rows, attrs.counts, attrs.eps, /*relu=*/true, 5, 5},
         {x, moments, gamma, Any(gamma.shape), another()})
         .smooth = false;
     const Array sums =

@@ -9,23 +9,23 @@ namespace sluice::test {
 namespace {
 
 // Any inputs after the first two are added.
-Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
+Arrays MatMul(const ops::MatMulAttrs& attrs, const Arrays& inputs) {
   const size_t batch_axes = inputs[0].shape.size() - 2;
-  const auto operand = [&](size_t i, const char* flag) {
+  const auto operand = [&](size_t i, bool transposed) {
     Shape order = Layout().Order(batch_axes + 2);
     std::swap(order[batch_axes], order.back());
-    return attrs.Int(flag) != 0 ? Reference("transpose", {{"order", order}}, {inputs[i]})[0] : inputs[i];
+    return transposed ? Reference(ops::kTranspose, ops::TransposeAttrs{order}, {inputs[i]})[0] : inputs[i];
   };
-  const Array a = operand(0, "transpose_a");
-  const Array b = operand(1, "transpose_b");
-  const bool relu = attrs.Has("relu") && attrs.Int("relu") != 0;
+  const Array a = operand(0, attrs.transposes.a);
+  const Array b = operand(1, attrs.transposes.b);
+  const bool relu = attrs.epilogue.relu;
   const int64_t rows = a.shape[batch_axes];
   const int64_t depth = a.shape.back();
   const int64_t columns = b.shape.back();
   Shape shape = a.shape;
   shape.back() = columns;
   int64_t next = 0;
-  Arrays results{Generate(attrs.Has("f32_result") ? DType::kF32 : a.dtype, shape, [&](const Shape& index) {
+  Arrays results{Generate(attrs.rounding.f32_result ? DType::kF32 : a.dtype, shape, [&](const Shape& index) {
     const int64_t row = next++ / columns;  // Over the whole batch.
     double sum = 0;
     for (int64_t k = 0; k < depth; ++k)
@@ -33,13 +33,13 @@ Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
     for (size_t i = 2; i < inputs.size(); ++i) sum += inputs[i][index];
     return relu && sum < 0 ? 0 : sum;
   })};
-  if (attrs.Has("keeps_sum")) results.push_back(results[0]);
-  if (attrs.Has("gelu")) {
+  if (attrs.epilogue.keeps_sum) results.push_back(results[0]);
+  if (attrs.epilogue.gelu) {
     for (double& x : results[0].values)
       x *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
   }
-  if (attrs.Has("sums")) {
-    const Array& summed = inputs[attrs.Int("sums")];
+  if (attrs.epilogue.sums) {
+    const Array& summed = inputs[*attrs.epilogue.sums];
     Array sums(results[0].dtype, {summed.shape[1]});
     ForEachIndex(summed.shape, [&](const Shape& index) { sums[index] += summed[index]; });
     results.push_back(sums);
@@ -47,13 +47,13 @@ Arrays MatMul(const Attrs& attrs, const Arrays& inputs) {
   return results;
 }
 
-Arrays GroupedMatMul(const Attrs& attrs, const Arrays& inputs) {
-  const int64_t members = attrs.Int("members");
+Arrays GroupedMatMul(const ops::GroupedMatMulAttrs& attrs, const Arrays& inputs) {
+  const int64_t members = attrs.members;
   Arrays results;
   for (int64_t member = 0; member < members; ++member) {
     Arrays own;
     for (int64_t i = member; i < std::ssize(inputs); i += members) own.push_back(inputs[i]);
-    results.push_back(MatMul(attrs, own)[0]);
+    results.push_back(MatMul({attrs.transposes}, own)[0]);
   }
   return results;
 }
@@ -67,7 +67,7 @@ struct Sizes {
 };
 
 // Two bits: for a, and for b.
-Attrs Transposes(int64_t flags) { return {{"transpose_a", flags / 2}, {"transpose_b", flags % 2}}; }
+ops::Transposes Transposes(int64_t flags) { return {flags / 2 != 0, flags % 2 != 0}; }
 
 class ProductCaseList : CaseList {
  public:
@@ -94,13 +94,13 @@ class ProductCaseList : CaseList {
     for (const Sizes& sizes : {Sizes{1, 1, 1}, Sizes{7, 5, 3}, Sizes{13, 70, 37}, Sizes{4, 0, 3},
                                Sizes{2, 1100, 210}, Sizes{530, 33, 65}}) {
       for (const int64_t flags : {0, 1, 2, 3})
-        Add(ops::kMatMul, absl::StrCat(sizes.Name(), "_", flags), Transposes(flags),
+        Add(ops::kMatMul, absl::StrCat(sizes.Name(), "_", flags), ops::MatMulAttrs{Transposes(flags)},
             Operands({}, sizes, flags));
     }
   }
 
   OpCase& AddBatch(std::string_view name, const Shape& batch, const Sizes& sizes, int64_t flags) {
-    return Add(ops::kMatMul, absl::StrCat("batch_", name, "_", flags), Transposes(flags),
+    return Add(ops::kMatMul, absl::StrCat("batch_", name, "_", flags), ops::MatMulAttrs{Transposes(flags)},
                Operands(batch, sizes, flags));
   }
 
@@ -128,8 +128,7 @@ class ProductCaseList : CaseList {
       if (bias) inputs[2 * count + i] = Any({members[i].columns}, dtype);
     }
     return Add(ops::kGroupedMatMul, absl::StrCat(name, bias ? "_bias_" : "_", NameOf(dtype), "_", flags),
-               Transposes(flags).Set("members", std::ssize(members)).Set("bias", int64_t{bias}),
-               std::move(inputs));
+               ops::GroupedMatMulAttrs{std::ssize(members), bias, Transposes(flags)}, std::move(inputs));
   }
 
   void AddGroups() {

@@ -9,22 +9,22 @@
 namespace sluice::test {
 namespace {
 
-Shape NearestSource(const Attrs& attrs, Shape index, const Shape& source) {
-  for (const auto& [axis, name] : {std::pair{2, "step_y"}, std::pair{3, "step_x"}}) {
-    const float position = static_cast<float>(index[axis]) * static_cast<float>(attrs.Float(name));
+Shape NearestSource(const ops::UpsampleAttrs& attrs, Shape index, const Shape& source) {
+  for (const auto& [axis, step] : {std::pair{2, attrs.step_y}, std::pair{3, attrs.step_x}}) {
+    const float position = static_cast<float>(index[axis]) * step;
     index[axis] = std::min(static_cast<int64_t>(std::floor(position)), source[axis] - 1);
   }
   return index;
 }
 
-Arrays Upsample(const Attrs& attrs, const Arrays& inputs) {
-  Array y(inputs[0].dtype, attrs.Ints("shape"));
+Arrays Upsample(const ops::UpsampleAttrs& attrs, const Arrays& inputs) {
+  Array y(inputs[0].dtype, attrs.shape);
   ForEachIndex(y.shape, [&](const Shape& i) { y[i] = inputs[0][NearestSource(attrs, i, inputs[0].shape)]; });
   return {y};
 }
 
-Arrays UpsampleGrad(const Attrs& attrs, const Arrays& inputs) {
-  Array dx(inputs[0].dtype, attrs.Ints("shape"));
+Arrays UpsampleGrad(const ops::UpsampleAttrs& attrs, const Arrays& inputs) {
+  Array dx(inputs[0].dtype, attrs.shape);
   ForEachIndex(inputs[0].shape,
                [&](const Shape& i) { dx[NearestSource(attrs, i, dx.shape)] += inputs[0][i]; });
   return {dx};
@@ -49,11 +49,11 @@ struct Tap {
 // One axis of an image, as PyTorch's documentation describes it.
 class Axis {
  public:
-  Axis(const Attrs& attrs, int64_t size)
-      : mode_(static_cast<Mode>(attrs.Int("mode"))),
-        padding_(static_cast<Padding>(attrs.Int("padding"))),
+  Axis(const ops::GridSampleAttrs& attrs, int64_t size)
+      : mode_(attrs.options.mode),
+        padding_(attrs.options.padding),
         last_(static_cast<double>(size - 1)),
-        low_(attrs.Int("align_corners") != 0 ? 0 : -0.5),
+        low_(attrs.options.align_corners ? 0 : -0.5),
         span_(last_ - 2 * low_) {}
 
   std::vector<Tap> TapsAt(double coordinate) const {
@@ -91,7 +91,8 @@ class Axis {
   double span_;
 };
 
-std::vector<Tap> TapsAt(const Attrs& attrs, const Shape& image, const std::vector<double>& point) {
+std::vector<Tap> TapsAt(const ops::GridSampleAttrs& attrs, const Shape& image,
+                        const std::vector<double>& point) {
   std::vector<Tap> taps{{0, 1}};
   for (size_t axis = 2; axis < image.size(); ++axis) {
     const std::vector<Tap> along = Axis(attrs, image[axis]).TapsAt(point[image.size() - 1 - axis]);
@@ -143,7 +144,7 @@ Shape SampledShape(const Shape& x, const Shape& grid) {
   return shape;
 }
 
-Arrays GridSample(const Attrs& attrs, const Arrays& inputs) {
+Arrays GridSample(const ops::GridSampleAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   const Points points(x, inputs[1]);
   Array y(x.dtype, SampledShape(x.shape, inputs[1].shape));
@@ -156,7 +157,7 @@ Arrays GridSample(const Attrs& attrs, const Arrays& inputs) {
 
 // The grid's gradient is a difference quotient, so no formula for it is shared with the kernels. It looks
 // forward, as they do from a pixel's centre.
-Arrays GridSampleGrad(const Attrs& attrs, const Arrays& inputs) {
+Arrays GridSampleGrad(const ops::GridSampleAttrs& attrs, const Arrays& inputs) {
   constexpr double kStep = 0x1p-28;
   const Array& dy = inputs[0];
   const Array& x = inputs[1];
@@ -172,7 +173,7 @@ Arrays GridSampleGrad(const Attrs& attrs, const Arrays& inputs) {
           dx.values[points.InX(point, c) + tap.pixel] += tap.weight * dy.values[points.InY(point, c)];
       }
     }
-    for (size_t axis = 0; attrs.Int("grid_grad") != 0 && axis < coordinates.size(); ++axis) {
+    for (size_t axis = 0; attrs.grid_grad && axis < coordinates.size(); ++axis) {
       std::vector<double> moved = coordinates;
       moved[axis] += kStep;
       const std::vector<Tap> moved_taps = TapsAt(attrs, x.shape, moved);
@@ -183,8 +184,8 @@ Arrays GridSampleGrad(const Attrs& attrs, const Arrays& inputs) {
     }
   }
   Arrays results;
-  if (attrs.Int("input_grad") != 0) results.push_back(dx);
-  if (attrs.Int("grid_grad") != 0) results.push_back(dgrid);
+  if (attrs.input_grad) results.push_back(dx);
+  if (attrs.grid_grad) results.push_back(dgrid);
   return results;
 }
 
@@ -218,11 +219,11 @@ class SamplingCaseList : CaseList {
     const auto add = [&](std::string_view name, const Shape& x, const Shape& size, float step_y, float step_x,
                          DType dtype = DType::kF32) {
       const Shape y{x[0], x[1], size[0], size[1]};
-      const Attrs steps{{"step_y", double{step_y}}, {"step_x", double{step_x}}};
+      const Attrs steps = ops::UpsampleAttrs{.step_y = step_y, .step_x = step_x};
       for (const Layout& layout : {Layout(), Layout::ChannelsLast(4)}) {
         const std::string full_name = absl::StrCat(name, layout.row_major() ? "_planar" : "_channels_last");
-        Add(ops::kUpsample, full_name, steps.With("shape", y), {Any(x, dtype)}).layouts = {layout};
-        Add(ops::kUpsampleGrad, full_name, steps.With("shape", x), {Any(y, dtype)}).layouts = {layout};
+        Add(ops::kUpsample, full_name, steps.WithShape(y), {Any(x, dtype)}).layouts = {layout};
+        Add(ops::kUpsampleGrad, full_name, steps.WithShape(x), {Any(y, dtype)}).layouts = {layout};
       }
     };
     add("twice_wide", {2, 8, 3, 12}, {6, 24}, 0.5F, 0.5F);
@@ -252,9 +253,6 @@ class SamplingCaseList : CaseList {
 
   // The op and its gradient.
   void AddSampling(const std::string& name, const Sampling& how, const Array& x, const Array& grid) {
-    const Attrs attrs{{"mode", static_cast<int64_t>(how.options.mode)},
-                      {"padding", static_cast<int64_t>(how.options.padding)},
-                      {"align_corners", int64_t{how.options.align_corners}}};
     const Layout image = how.channels_last ? Layout::ChannelsLast(x.shape.size()) : Layout();
     const Layout planar = x.shape.size() == 4 ? Layout({0, 3, 1, 2}) : Layout({0, 4, 1, 2, 3});
     const auto add = [&](const OpDef& op, const Attrs& own, const Arrays& inputs) {
@@ -264,10 +262,9 @@ class SamplingCaseList : CaseList {
       entry.large = how.large;
       entry.smooth = how.smooth;
     };
-    add(ops::kGridSample, attrs, {x, grid});
+    add(ops::kGridSample, ops::GridSampleAttrs{how.options}, {x, grid});
     const bool grid_grad = how.grid_grad && how.options.mode != Mode::kNearest;
-    add(ops::kGridSampleGrad,
-        attrs.With("input_grad", int64_t{how.input_grad}).With("grid_grad", int64_t{grid_grad}),
+    add(ops::kGridSampleGrad, ops::GridSampleAttrs{how.options, how.input_grad, grid_grad},
         {Any(SampledShape(x.shape, grid.shape), x.dtype), x, grid});
   }
 
