@@ -58,8 +58,13 @@ using Axes = std::vector<int64_t>;
 Value Sum(const Operand& x, const Axes& axes = {}, bool keep_axes = false);
 Value Mean(const Operand& x, const Axes& axes = {}, bool keep_axes = false);
 Value Max(const Operand& x, const Axes& axes = {}, bool keep_axes = false);
-// The i64 index of the first maximum.
+Value Min(const Operand& x, const Axes& axes = {}, bool keep_axes = false);
+Value Prod(const Operand& x, const Axes& axes = {}, bool keep_axes = false);
+// The i64 index of the first maximum, or minimum.
 Value ArgMax(const Operand& x, int64_t axis);
+Value ArgMin(const Operand& x, int64_t axis);
+// Running sums. Integers and bools give i64.
+Value CumSum(const Operand& x, int64_t axis);
 Value LogSoftmax(const Operand& x, int64_t axis);
 Value Softmax(const Operand& x, int64_t axis);
 
@@ -71,9 +76,30 @@ Value Transpose(const Operand& x, const Axes& order);
 // Elements [begin, end) of one axis.
 Value Slice(const Operand& x, int64_t axis, int64_t begin, int64_t end);
 Value Concat(const std::vector<Value>& parts, int64_t axis, Caller caller = Caller::current());
+// Joins tensors of one shape along a new axis.
+Value Stack(const std::vector<Value>& parts, int64_t axis, Caller caller = Caller::current());
+Value BroadcastTo(const Operand& x, const Shape& shape);
+
+// Lengthens one axis at both ends: with `value`, or as the mode of that name in PyTorch does.
+enum class PadMode : uint8_t { kConstant, kReplicate, kReflect, kCircular };
+Value Pad(const Operand& x, int64_t axis, int64_t before, int64_t after, PadMode mode = PadMode::kConstant,
+          double value = 0);
+
+// The matrices in the last two axes, with zeros above, or below, a diagonal.
+Value Tril(const Operand& x, int64_t diagonal = 0);
+Value Triu(const Operand& x, int64_t diagonal = 0);
+
+// The i64 vector 0, 1, ..., count - 1.
+Value Arange(int64_t count, Caller caller = Caller::current());
+
 // x with `axis` replaced by the axes of the integer `indices`, of which a negative one counts from the end.
 // One that is out of range is an error: before the step if it is an input, and otherwise of the step.
 Value Gather(const Operand& x, Value indices, int64_t axis);
+// The reverse, as index_copy and index_reduce: x with `updates`, which have the shape of Gather's result, put
+// into the slices that the indices name, in the indices' order.
+enum class ScatterMode : uint8_t { kReplace, kAdd, kMultiply, kMax, kMin };
+Value Scatter(const Operand& x, Value indices, Value updates, int64_t axis,
+              ScatterMode mode = ScatterMode::kReplace);
 
 // As torch.matmul: the axes before the last two broadcast.
 Value MatMul(const Operand& a, const Operand& b);

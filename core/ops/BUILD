@@ -8,6 +8,7 @@ PUBLIC = [
     "attention.h",
     "build.h",
     "collectives.h",
+    "composed.h",
     "cross_entropy.h",
     "given_gradient.h",
     "norm.h",

@@ -91,7 +91,8 @@ absl::Status Call::CheckIndices(size_t i, const Shape& sizes) const {
   if (!state_.from_constants.contains(input(i)) || ElementCount(shape(i)) > kMaxCheckedIndices) {
     const bool alike = std::ranges::count(sizes, sizes[0]) == std::ssize(sizes);
     for (int64_t column = 0; column < (alike ? 1 : std::ssize(sizes)); ++column)
-      recorder().RequireIndices(alike ? input(i) : Part(input(i), rank(i) - 1, column, 1), sizes[column]);
+      recorder().RequireIndices(alike ? input(i) : ops::Part(graph(), input(i), rank(i) - 1, column, 1),
+                                sizes[column]);
   } else {
     ASSIGN_OR_RETURN(const Tensor given, ValuesOf(state_, input(i), "the indices"));
     const Tensor wide = given.Cast(DType::kI64);
@@ -147,69 +148,16 @@ ValueId Call::Convert(ValueId value, DType dtype) const {
   return ops::Convert(graph(), value, dtype);
 }
 
-ValueId Call::Mean(ValueId x, const Shape& axes) const {
-  const ValueId sum = ops::Reduce(graph(), ops::kReduceSum, x, axes);
-  if (!graph().status().ok()) return kNoValue;
-  int64_t count = 1;
-  for (const int64_t axis : axes) count *= graph().shape(x)[axis];
-  return Map({sum}, [&](const Scalars& v) { return v[0] / static_cast<double>(count); });
-}
-
-ValueId Call::IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis, bool last) const {
-  const double sign = last ? 1 : -1;
-  const ValueId candidates = Map({x, extreme, indices}, [&](const Scalars& v) {
-    const Scalar index = v[2] * sign;
-    return Select(v[0] == v[1], index, Select(v[0] == v[0], index.Like(-kMaxSize), index));
-  });
-  return Map({ops::Reduce(graph(), ops::kReduceMax, candidates, {axis})},
-             [&](const Scalars& v) { return v[0] * sign; });
-}
-
 ValueId Call::Softmax(ValueId x, int64_t axis, SoftmaxForm form) const {
-  using enum ScalarOp;
-  const double lowest = Lowest(DType::kF32);
-  const ValueId shift = Map({ops::DetachedMax(graph(), x, axis)},
-                            [&](const Scalars& v) { return Select(v[0] == lowest, v[0].Like(0), v[0]); });
-  const ValueId shifted = ops::Map(graph(), kSub, {x, shift});
-  const ValueId powers = ops::Map(graph(), kExp, {shifted});
-  const ValueId total = ops::Reduce(graph(), ops::kReduceSum, powers, {axis});
-  if (form == SoftmaxForm::kLogarithm)
-    return ops::Map(graph(), kSub, {shifted, ops::Map(graph(), kLog, {total})});
-  // Only a row of -inf has a total below 1. Its NaN is added last, so that none arises in the gradient of a
-  // model that replaces it, as PyTorch's exported attention does.
-  const ValueId inverse =
-      Map({total}, [](const Scalars& v) { return 1 / Select(v[0] == 0, v[0].Like(1), v[0]); });
-  ValueId result = ops::Map(graph(), kMul, {powers, inverse});
-  if (form == SoftmaxForm::kPlain) {
-    const ValueId undefined =
-        Map({total}, [](const Scalars& v) { return Select(v[0] == 0, v[0].Like(NAN), v[0].Like(0)); });
-    result = ops::Map(graph(), kAdd, {result, undefined});
-  }
-  if (axis == graph().type(x).rank() - 1) state_.softmax_inputs[result] = x;
+  const ValueId result = ops::Softmax(graph(), x, axis, form);
+  if (form != SoftmaxForm::kLogarithm && axis == graph().type(x).rank() - 1)
+    state_.softmax_inputs[result] = x;
   return result;
 }
 
 ValueId Call::SoftmaxInput(ValueId value) const {
   const auto found = state_.softmax_inputs.find(value);
   return found == state_.softmax_inputs.end() ? kNoValue : found->second;
-}
-
-ValueId Call::Part(ValueId x, int64_t axis, int64_t start, int64_t count) const {
-  Shape shape = graph().shape(x);
-  if (!graph().status().ok() || count == shape[axis]) return x;
-  Shape starts(shape.size(), 0);
-  starts[axis] = start;
-  shape[axis] = count;
-  return ops::Slice(graph(), x, starts, shape);
-}
-
-ValueId Call::Stack(ValueIds parts, int64_t axis) const {
-  for (ValueId& part : parts) {
-    Shape shape = graph().shape(part);
-    shape.insert(shape.begin() + std::min(axis, std::ssize(shape)), 1);
-    part = Reshape(part, shape);
-  }
-  return ops::Concat(graph(), parts, axis);
 }
 
 ValueId Call::NewSequence(ValueIds elements) const {
@@ -223,16 +171,8 @@ ValueId Call::Positions(int64_t count, const std::function<Scalar(Scalar)>& form
 }
 
 ValueId Call::PadWith(ValueId x, const Shape& starts, const Shape& shape, ValueId fill) const {
-  Shape inner = graph().shape(x);
-  if (inner == shape || !graph().status().ok()) return x;
-  const ValueId padded = ops::Pad(graph(), x, starts, shape);
-  if (fill == kNoValue || (Known(fill) != nullptr && Known(fill)->At(0) == 0)) return padded;
-  Shape outer = shape;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (inner[axis] == outer[axis]) inner[axis] = outer[axis] = 1;
-  }
-  const ValueId inside = ops::Pad(graph(), ops::Fill(graph(), inner, DType::kBool, 1), starts, outer);
-  return Map({inside, padded, fill}, [](const Scalars& v) { return Select(v[0], v[1], v[2]); });
+  const bool zero = fill != kNoValue && Known(fill) != nullptr && Known(fill)->At(0) == 0;
+  return ops::PadWith(graph(), x, starts, shape, zero ? kNoValue : fill);
 }
 
 absl::StatusOr<Shape> NormalizeAxes(Shape axes, int64_t rank) {

@@ -12,6 +12,7 @@
 
 #include "core/base/status.h"
 #include "core/ops/build.h"
+#include "core/ops/composed.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
 #include "job/record/recorder.h"
@@ -19,6 +20,7 @@
 namespace sluice::onnx {
 
 using ops::Scalars;
+using ops::SoftmaxForm;
 
 // No tensor has a longer axis, and a sum of a few such sizes cannot overflow.
 inline constexpr int64_t kMaxSize = int64_t{1} << 48;
@@ -34,12 +36,6 @@ struct ImportState {
   std::map<ValueId, ValueId> softmax_inputs;
 
   ValueId Constant(const Tensor& tensor);
-};
-
-enum class SoftmaxForm : uint8_t {
-  kPlain,
-  kLogarithm,
-  kZeroIfAllMasked,  // Where kPlain gives NaN.
 };
 
 class Call {
@@ -101,17 +97,9 @@ class Call {
   ValueId Map(const ValueIds& operands, const std::function<Scalar(const Scalars&)>& formula) const;
   ValueId Convert(ValueId value, DType dtype) const;
   ValueId Reshape(ValueId value, const Shape& shape) const { return ops::Reshape(graph(), value, shape); }
-  // These two keep the reduced axes, with size 1.
-  ValueId Mean(ValueId x, const Shape& axes) const;
-  // The least, or the greatest, of the `indices` at which x is `extreme` or NaN.
-  ValueId IndexOf(ValueId x, ValueId extreme, ValueId indices, int64_t axis, bool last) const;
   ValueId Softmax(ValueId x, int64_t axis, SoftmaxForm form) const;
   // What `value` is the softmax of, along the last axis, or else kNoValue.
   ValueId SoftmaxInput(ValueId value) const;
-  // The `count` elements from `start` on, along one axis.
-  ValueId Part(ValueId x, int64_t axis, int64_t start, int64_t count) const;
-  // Joins tensors of one shape along a new axis.
-  ValueId Stack(ValueIds parts, int64_t axis) const;
   // The i64 vector of `formula` over 0, 1, ..., count - 1.
   ValueId Positions(int64_t count, const std::function<Scalar(Scalar)>& formula) const;
   // `x` at `starts` in a tensor of `shape`, and the scalar `fill` around it.

@@ -41,7 +41,7 @@ Lowered Loop(const Call& call, const SubgraphImporter& add) {
   for (const ValueIds& scan : scans) {
     if (scan.empty() || std::ranges::any_of(scan, [&](ValueId value) { return call.IsSequence(value); }))
       return Invalid("a scan output needs one trip or more, and a tensor from each");
-    outputs.push_back(call.Stack(scan, 0));
+    outputs.push_back(ops::Stack(call.graph(), scan, 0));
   }
   return outputs;
 }
@@ -78,7 +78,8 @@ Lowered ConcatFromSequence(Call& call) {
   const bool stacks = call.Int("new_axis") != 0;
   ASSIGN_OR_RETURN(const Shape axis,
                    NormalizeAxes({call.Int("axis")}, call.graph().type(parts[0]).rank() + (stacks ? 1 : 0)));
-  return ValueIds{stacks ? call.Stack(parts, axis[0]) : ops::Concat(call.graph(), parts, axis[0])};
+  return ValueIds{stacks ? ops::Stack(call.graph(), parts, axis[0])
+                         : ops::Concat(call.graph(), parts, axis[0])};
 }
 
 Lowered SplitToSequence(Call& call) {
@@ -94,7 +95,7 @@ Lowered SplitToSequence(Call& call) {
   while (listed ? parts.size() < split.size() : start < whole) {
     const int64_t size = listed ? split[parts.size()] : std::min(split.empty() ? 1 : split[0], whole - start);
     if (size < 0 || size > whole - start || std::ssize(parts) == kMaxSequenceLength) break;
-    const ValueId part = call.Part(call.input(0), axis, start, size);
+    const ValueId part = ops::Part(call.graph(), call.input(0), axis, start, size);
     parts.push_back(call.HasInput(1) || call.Int("keepdims", 1) != 0 ? part : call.Reshape(part, shape));
     start += size;
   }

@@ -37,7 +37,7 @@ Lowered Slice(Call& call) {
     const int64_t span = (bound(ends[i], -back) - start) * (1 - 2 * back);
     const int64_t count = CeilDiv(std::max<int64_t>(span, 0), std::abs(step));
     if (step == 1 || count <= 1) {
-      x = call.Part(x, axes[i], start, count);
+      x = ops::Part(call.graph(), x, axes[i], start, count);
     } else {
       const auto position = [&](Scalar n) {
         return n * static_cast<double>(step) + static_cast<double>(start);
@@ -64,7 +64,7 @@ Lowered Split(Call& call) {
   int64_t start = 0;
   for (const int64_t size : sizes) {
     if (size < 0 || size > whole - start) break;
-    parts.push_back(call.Part(call.input(0), axis, start, size));
+    parts.push_back(ops::Part(call.graph(), call.input(0), axis, start, size));
     start += size;
   }
   if (start == whole && std::ssize(parts) == count && std::ssize(sizes) == count) return parts;
@@ -75,15 +75,6 @@ Lowered Split(Call& call) {
 Lowered Concat(Call& call) {
   ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis")));
   return ValueIds{ops::Concat(call.graph(), call.inputs(), axis)};
-}
-
-// Where position n, which may lie outside an axis of `size`, reads from.
-Scalar Inside(Scalar n, int64_t size, std::string_view mode) {
-  const Scalar last = n.Like(static_cast<double>(size - 1));
-  if (mode == "edge" || size == 1) return Apply(ScalarOp::kMin, Apply(ScalarOp::kMax, n, n.Like(0)), last);
-  const Scalar period = n.Like(static_cast<double>(mode == "wrap" ? size : 2 * (size - 1)));
-  const Scalar phase = Apply(ScalarOp::kRem, Apply(ScalarOp::kRem, n, period) + period, period);
-  return Select(phase <= last, phase, period - phase);
 }
 
 Lowered Pad(Call& call) {
@@ -110,11 +101,14 @@ Lowered Pad(Call& call) {
     const int64_t kept = shape[axis] + std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0);
     shape[axis] += before + after;
     if (kept < 0 || (kept == 0 && shape[axis] > 0 && mode != "constant")) return misfit();
-    x = call.Part(x, axis, std::max<int64_t>(-before, 0), kept);
+    x = ops::Part(call.graph(), x, axis, std::max<int64_t>(-before, 0), kept);
     starts[axis] = std::max<int64_t>(before, 0);
-    if (mode == "constant" || shape[axis] == kept) continue;
-    const auto source = [&](Scalar n) { return Inside(n - static_cast<double>(starts[axis]), kept, mode); };
-    x = ops::Gather(call.graph(), x, call.Positions(shape[axis], source), axis);
+    if (mode == "constant") continue;
+    using enum ops::Continuation;
+    x = ops::Continue(call.graph(), x, axis, starts[axis], shape[axis],
+                      mode == "edge"   ? kEdge
+                      : mode == "wrap" ? kWrap
+                                       : kReflect);
   }
   ValueId fill = call.input(2);
   if (call.rank(2) > call.rank(0)) fill = call.Reshape(fill, {});
@@ -127,13 +121,7 @@ Lowered Trilu(Call& call) {
     return Invalid("the input ", ToString(shape), " must have two axes or more, and k must be one number");
   Graph& graph = call.graph();
   const ValueId k = call.HasInput(1) ? call.Reshape(call.input(1), {}) : ops::Fill(graph, {}, DType::kI64, 0);
-  const ValueId kept =
-      call.Map({ops::Iota(graph, {shape[shape.size() - 2], 1}, 0), ops::Iota(graph, {shape.back()}, 0), k},
-               [&](const Scalars& x) {
-                 return call.Int("upper", 1) != 0 ? x[2] <= x[1] - x[0] : x[1] - x[0] <= x[2];
-               });
-  return ValueIds{
-      call.Map({kept, call.input(0)}, [](const Scalars& x) { return Select(x[0], x[1], x[1].Like(0)); })};
+  return ValueIds{ops::Triangle(graph, call.input(0), k, call.Int("upper", 1) != 0)};
 }
 
 Lowered Gather(Call& call) {
@@ -144,7 +132,8 @@ Lowered Gather(Call& call) {
   if (known == nullptr || !known->shape().empty())
     return ValueIds{ops::Gather(call.graph(), call.input(0), call.input(1), axis)};
   const auto index = static_cast<int64_t>(known->At(0));
-  const ValueId part = call.Part(call.input(0), axis, index < 0 ? index + shape[axis] : index, 1);
+  const ValueId part =
+      ops::Part(call.graph(), call.input(0), axis, index < 0 ? index + shape[axis] : index, 1);
   shape.erase(shape.begin() + axis);
   return ValueIds{call.Reshape(part, shape)};
 }
@@ -188,9 +177,10 @@ absl::StatusOr<Rows> FindRows(const Call& call, int64_t batch_axes) {
   RETURN_IF_ERROR(call.CheckIndices(1, Sizes(data, batch_axes, depth)));
   ValueIds columns;
   for (int64_t axis = 0; axis < depth; ++axis) {
-    columns.push_back(axis < batch_axes
-                          ? ops::Iota(call.graph(), Along(axis, rank, data[axis]), 0)
-                          : call.Reshape(call.Part(call.input(1), rank, axis - batch_axes, 1), tuples));
+    columns.push_back(
+        axis < batch_axes
+            ? ops::Iota(call.graph(), Along(axis, rank, data[axis]), 0)
+            : call.Reshape(ops::Part(call.graph(), call.input(1), rank, axis - batch_axes, 1), tuples));
   }
   Shape table = Sizes(data, depth - 1, call.rank(0));
   table[0] = ElementCount(Sizes(data, 0, depth));

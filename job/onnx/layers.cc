@@ -128,7 +128,7 @@ Standardized Standardize(const Call& call, ValueId x, const std::function<ValueI
 }
 
 Standardized Standardize(const Call& call, ValueId x, const Shape& axes) {
-  return Standardize(call, x, [&](ValueId value) { return call.Mean(value, axes); });
+  return Standardize(call, x, [&](ValueId value) { return ops::Mean(call.graph(), value, axes); });
 }
 
 ValueId Affine(const Call& call, ValueId x, ValueId scale, ValueId bias) {
@@ -214,9 +214,9 @@ Lowered GroupNorm(Call& call) {
   const int64_t width = shape[1] / groups;
   // Only the channels' means are regrouped, so the image keeps its shape and layout.
   const auto group_mean = [&](ValueId value) {
-    const ValueId channels = call.Mean(value, AxisRange(2, call.rank(0)));
+    const ValueId channels = ops::Mean(call.graph(), value, AxisRange(2, call.rank(0)));
     const Shape grouped{shape[0], groups, width};
-    const ValueId mean = call.Mean(call.Reshape(channels, grouped), {2});
+    const ValueId mean = ops::Mean(call.graph(), call.Reshape(channels, grouped), {2});
     return call.Reshape(ops::BroadcastTo(graph, mean, grouped), graph.shape(channels));
   };
   const auto per_channel = [&](ValueId weight) {

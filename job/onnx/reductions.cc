@@ -23,39 +23,19 @@ ValueId Max(const Call& call, ValueId x, const Shape& axes) {
   return call.Map({max}, [&](const Scalars& v) { return v[0].Like(Lowest(call.dtype(0))); });
 }
 
-// Reverses the order of a type's values, without overflow.
-ValueId Mirror(const Call& call, ValueId x) {
-  const DType dtype = call.dtype(0);
-  return call.Map({x}, [&](const Scalars& v) {
-    if (IsFloat(dtype)) return -v[0];
-    return (dtype == DType::kBool ? 1 : dtype == DType::kU8 ? 255 : -1) - v[0];
-  });
-}
-
 ValueId Min(const Call& call, ValueId x, const Shape& axes) {
-  return Mirror(call, Max(call, Mirror(call, x), axes));
+  const ValueId min = ops::Min(call.graph(), x, axes);
+  const DType dtype = call.dtype(0);
+  if (IsFloat(dtype) || ElementCount(call.shape(0)) > 0 || dtype == DType::kI64) return min;
+  // Likewise.
+  const double highest = dtype == DType::kBool ? 1 : dtype == DType::kU8 ? 255 : -1 - Lowest(dtype);
+  return call.Map({min}, [&](const Scalars& v) { return v[0].Like(highest); });
 }
-ValueId Mean(const Call& call, ValueId x, const Shape& axes) { return call.Mean(x, axes); }
 
-// By halves, since no kernel multiplies along an axis.
+ValueId Mean(const Call& call, ValueId x, const Shape& axes) { return ops::Mean(call.graph(), x, axes); }
+
 ValueId Product(const Call& call, ValueId x, const Shape& axes) {
-  Graph& graph = call.graph();
-  for (const int64_t axis : axes) {
-    while (graph.status().ok() && graph.shape(x)[axis] != 1) {
-      Shape shape = graph.shape(x);
-      const int64_t size = std::exchange(shape[axis], 1);
-      if (size % 2 != 0 || size == 0) {
-        x = ops::Concat(graph, {x, ops::Fill(graph, shape, graph.type(x).dtype, 1)}, axis);
-        continue;
-      }
-      Shape starts(shape.size(), 0);
-      shape[axis] = size / 2;
-      const ValueId first = ops::Slice(graph, x, starts, shape);
-      starts[axis] = size / 2;
-      x = ops::Map(graph, kMul, {first, ops::Slice(graph, x, starts, shape)});
-    }
-  }
-  return x;
+  return ops::Product(call.graph(), x, axes);
 }
 
 ValueId SumSquare(const Call& call, ValueId x, const Shape& axes) {
@@ -111,8 +91,8 @@ Lowered ArgExtreme(Call& call) {
   if (size == 0) return Invalid("axis ", axis, " of ", ToString(call.shape(0)), " is empty");
   const ValueId x = Widened(call);
   const ValueId index =
-      call.IndexOf(x, kReducer(call, x, {axis}), ops::Iota(call.graph(), Along(axis, call.rank(0), size), 0),
-                   axis, call.Int("select_last_index") != 0);
+      ops::IndexOf(call.graph(), x, kReducer(call, x, {axis}), ops::PlacesAlong(call.graph(), x, axis), axis,
+                   call.Int("select_last_index") != 0);
   return ValueIds{DropAxes(call, index, {axis})};
 }
 

@@ -154,7 +154,7 @@ Lowered AveragePool(Call& call) {
     uniform &= counted.pads_before[i] == 0 && counted.pads_after[i] == 0;
     elements *= static_cast<double>(s.kernel[i]);
   }
-  if (whole) return ValueIds{call.Mean(call.input(0), AxisRange(2, call.rank(0)))};
+  if (whole) return ValueIds{ops::Mean(call.graph(), call.input(0), AxisRange(2, call.rank(0)))};
   if (uniform) return ValueIds{convolve(call.input(0), sums, channels, 1 / elements)};
   const ValueId counts =
       convolve(ops::Fill(graph, Joined({1, 1}, counted.input), DType::kF32, 1), counted, 1, 1);
@@ -225,8 +225,9 @@ ValueIds GeneralMaxPool(const Call& call, const Sliding& s, ValueId x) {
     const ValueId max = ops::Reduce(graph, ops::kReduceMax, windows, {axis});
     x = call.Reshape(max, shape);
     if (call.Wants(1))
-      indices = call.Reshape(call.IndexOf(windows, max, ops::Gather(graph, indices, taps, axis), axis, false),
-                             shape);
+      indices = call.Reshape(
+          ops::IndexOf(call.graph(), windows, max, ops::Gather(graph, indices, taps, axis), axis, false),
+          shape);
   }
   if (call.Wants(1) && call.Int("storage_order") != 0)
     indices = call.Map({indices}, [&](const Scalars& n) { return ColumnMajor(n[0], s.input); });
