@@ -40,5 +40,7 @@
   X(AttentionGrad, AttentionWorkspace)       \
   X(RowNorm, NoWorkspace)                    \
   X(RowNormGrad, RowNormGradWorkspace)       \
+  X(GroupNorm, NoWorkspace)                  \
+  X(GroupNormGrad, NoWorkspace)              \
   X(ClassSums, NoWorkspace)                  \
   X(ClassSumsGrad, NoWorkspace)

@@ -20,6 +20,7 @@ Family AttentionFamily();
 Family NormFamily();
 Family CrossEntropyFamily();
 Family GroupFamily();
+Family GroupNormFamily();
 Family IndexingFamily();
 Family InferenceFamily();
 Family PrecisionFamily();
@@ -27,9 +28,9 @@ Family ProductFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
-  static const std::vector<Family> kAll{GroupFamily(),     CrossEntropyFamily(), NormFamily(),
-                                        AttentionFamily(), IndexingFamily(),     InferenceFamily(),
-                                        PrecisionFamily(), ProductFamily(),      SamplingFamily()};
+  static const std::vector<Family> kAll{
+      GroupFamily(),     CrossEntropyFamily(), NormFamily(),    AttentionFamily(), IndexingFamily(),
+      InferenceFamily(), PrecisionFamily(),    ProductFamily(), SamplingFamily(),  GroupNormFamily()};
   return kAll;
 }
 

@@ -103,6 +103,25 @@ TEST_P(GradientTest, MatchesFiniteDifferences) {
   }
 }
 
+using DecompositionTest = OpTest;
+
+// The kernels are held to the same reference.
+TEST_P(DecompositionTest, MatchesTheReference) {
+  Graph graph;
+  Values given;
+  ValueIds inputs;
+  for (const Array& input : entry_.inputs)
+    given[inputs.emplace_back(graph.NewValue({input.dtype, input.shape}))] = input;
+  const Arrays expected = entry_.Expected();
+  graph.Add(*entry_.op, inputs, entry_.attrs, expected.size());
+  const ValueIds results = entry_.op->decomposition(graph, std::exchange(graph.nodes, {})[0]);
+  ASSERT_EQ(graph.status(), absl::OkStatus());
+  const Values values = Evaluate(graph, given);
+  Arrays actual;
+  for (const ValueId result : results) actual.push_back(values.at(result));
+  EXPECT_EQ(Compare(actual, expected, entry_.tolerance), absl::OkStatus());
+}
+
 // The ranks of one mesh axis, each with its part of a case.
 class Ranks {
  public:
@@ -226,10 +245,13 @@ bool HasGradient(const OpCase& entry) {
          std::ranges::any_of(entry.inputs, is_float) && std::ranges::any_of(entry.Expected(), is_float);
 }
 bool HasShardings(const OpCase& entry) { return entry.op->signatures != nullptr && !entry.large; }
+bool HasDecomposition(const OpCase& entry) { return entry.op->decomposition != nullptr; }
+
 std::string NameOfCase(const testing::TestParamInfo<size_t>& info) { return OpTable()[info.param].name; }
 
 INSTANTIATE_TEST_SUITE_P(Table, OpTest, CasesWhere(Always), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, GradientTest, CasesWhere(HasGradient), NameOfCase);
+INSTANTIATE_TEST_SUITE_P(Table, DecompositionTest, CasesWhere(HasDecomposition), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, ShardingTest, CasesWhere(HasShardings), NameOfCase);
 
 // What builders do beyond adding one node, run through the references.

@@ -233,4 +233,139 @@ __device__ __forceinline__ void Run(const SumNormPartials& args) {
   });
 }
 
+// ---- Group norm. Passes after the first find a group in the cache.
+
+// A thread's packs of its block's group: the same in every pass, so that it may write over its inputs.
+template <typename T, int kLanes>
+class GroupPlace {
+ public:
+  using I = Index<kLanes>;
+
+  __device__ __forceinline__ explicit GroupPlace(const NormGroups& groups)
+      : groups_(groups),
+        row_packs_(static_cast<I>(groups.groups * groups.packs)),
+        sample_(blockIdx.x / static_cast<unsigned>(groups.groups)),
+        first_(static_cast<I>(blockIdx.x % static_cast<unsigned>(groups.groups) * groups.packs)) {}
+
+  // Calls visit(column, whether it is the group's) as often in all threads, so that it may have barriers.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachColumn(Visit visit) const {
+#pragma unroll 1
+    for (I tile = 0; tile < static_cast<I>(groups_.packs); tile += groups_.across) {
+      const I own = tile + (threadIdx.x & (groups_.across - 1));
+      visit(first_ + own, own < static_cast<I>(groups_.packs));
+    }
+  }
+
+  // Calls visit(pack, x there) for this thread's pixels.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachPixel(I column, Visit visit) const {
+    const I pixels = static_cast<I>(groups_.pixels);
+    const auto at = [&](I pixel) { return (sample_ * pixels + pixel) * row_packs_ + column; };
+    Sweep<I>(
+        threadIdx.x >> Log2(groups_.across), pixels, kBlockThreads >> Log2(groups_.across),
+        [&](I pixel) { return Load<T, kLanes>(groups_.x, at(pixel)); },
+        [&](I pixel, const auto& x) { visit(at(pixel), WidenPack<T, kLanes>(x)); });
+  }
+
+  // The group's sums of x - center and of its square.
+  __device__ __forceinline__ Pack<float, 2> SumsAbout(float center) const {
+    Pack<float, 2> sums{};
+    ForEachColumn([&](I column, bool own) {
+      if (!own) return;
+      ForEachPixel(column, [&](I /*pack*/, const auto& x) {
+        for (const float value : x.lane) {
+          sums.lane[0] += value - center;
+          sums.lane[1] += (value - center) * (value - center);
+        }
+      });
+    });
+    return CombineThreads<Sum<float>>({1, kBlockThreads}, sums);
+  }
+
+  __device__ __forceinline__ CenteredAffine Normalizer() const {
+    const float center = SumsAbout(0).lane[0] / static_cast<float>(groups_.norm.width);
+    const Pack<float, 2> sums = SumsAbout(center);
+    return RowNormalizer(groups_.norm, {center, sums.lane[0], sums.lane[1]});
+  }
+
+  // In a tensor of [N,C].
+  __device__ __forceinline__ I OfSample(I column) const { return sample_ * row_packs_ + column; }
+
+ private:
+  const NormGroups& groups_;
+  I row_packs_;
+  I sample_;
+  I first_;
+};
+
+template <int kLanes>
+__device__ __forceinline__ void Run(const NormalizeGroups& args) {
+  WithPackedElement<kLanes>(args.groups.format, [&]<typename T>(T) {
+    const GroupPlace<T, kLanes> place(args.groups);
+    const CenteredAffine xhat = place.Normalizer();
+    place.ForEachColumn([&](auto column, bool own) {
+      if (!own) return;
+      const auto gamma = Load<float, kLanes>(args.groups.gamma, column);
+      const auto beta = Load<float, kLanes>(args.beta, column);
+      place.ForEachPixel(column, [&](auto pack, Pack<float, kLanes> y) {
+        for (int i = 0; i < kLanes; ++i) y.lane[i] = xhat(y.lane[i]) * gamma.lane[i] + beta.lane[i];
+        PacksOf<T, kLanes>(args.y)[pack] = NarrowPack<T>(y);
+      });
+    });
+  });
+}
+
+// Stores the sample's dgamma and dbeta, and returns what dx needs of them.
+template <typename T, int kLanes>
+__device__ __forceinline__ RowGradient SumGroupGradient(const NormalizeGroupsGradient& args,
+                                                        const GroupPlace<T, kLanes>& place) {
+  const NormGroups& groups = args.groups;
+  const CenteredAffine xhat = place.Normalizer();
+  Pack<float, 2> totals{};
+  place.ForEachColumn([&](auto column, bool own) {
+    Pack<float, kLanes> dgamma{};
+    Pack<float, kLanes> dbeta{};
+    if (own) {
+      place.ForEachPixel(column, [&](auto pack, const auto& x) {
+        const auto dy = WidenPack<T, kLanes>(Load<T, kLanes>(args.dy, pack));
+        for (int i = 0; i < kLanes; ++i) {
+          dgamma.lane[i] += dy.lane[i] * xhat(x.lane[i]);
+          dbeta.lane[i] += dy.lane[i];
+        }
+      });
+    }
+    dgamma = CombineThreads<Sum<float>>({groups.across, kBlockThreads}, dgamma);
+    dbeta = CombineThreads<Sum<float>>({groups.across, kBlockThreads}, dbeta);
+    if (!own || static_cast<int>(threadIdx.x) >= groups.across) return;
+    PacksOf<float, kLanes>(args.dgamma)[place.OfSample(column)] = dgamma;
+    PacksOf<float, kLanes>(args.dbeta)[place.OfSample(column)] = dbeta;
+    const auto gamma = Load<float, kLanes>(groups.gamma, column);
+    for (int i = 0; i < kLanes; ++i) {
+      totals.lane[0] += gamma.lane[i] * dbeta.lane[i];
+      totals.lane[1] += gamma.lane[i] * dgamma.lane[i];
+    }
+  });
+  totals = CombineThreads<Sum<float>>({1, kBlockThreads}, totals);
+  const auto values = static_cast<float>(groups.norm.width);
+  return {xhat, totals.lane[0] / values, totals.lane[1] / values};
+}
+
+template <int kLanes>
+__device__ __forceinline__ void Run(const NormalizeGroupsGradient& args) {
+  WithPackedElement<kLanes>(args.groups.format, [&]<typename T>(T) {
+    const GroupPlace<T, kLanes> place(args.groups);
+    const RowGradient gradient = SumGroupGradient(args, place);
+    place.ForEachColumn([&](auto column, bool own) {
+      if (!own) return;
+      const auto gamma = Load<float, kLanes>(args.groups.gamma, column);
+      place.ForEachPixel(column, [&](auto pack, const auto& x) {
+        auto dx = WidenPack<T, kLanes>(Load<T, kLanes>(args.dy, pack));
+        for (int i = 0; i < kLanes; ++i) dx.lane[i] = gradient.Dx(dx.lane[i] * gamma.lane[i], x.lane[i]);
+        PacksOf<T, kLanes>(args.dx)[pack] = NarrowPack<T>(dx);
+      });
+    });
+  });
+}
+
 }  // namespace sluice::cuda

@@ -1,4 +1,4 @@
-// The arguments of the kernels in norm.cuh. A team takes one row at a time.
+// The arguments of the kernels in norm.cuh. In a layer norm, a team takes one row at a time.
 #pragma once
 
 #include "kernels/cuda/device/geometry.h"
@@ -41,7 +41,37 @@ struct SumNormPartials {
   float* dbeta = nullptr;
 };
 
-#define SLUICE_NORM_KERNELS(X) \
-  SLUICE_FLOAT_WIDTHS(X, NormalizeRows) SLUICE_FLOAT_WIDTHS(X, NormalizeRowsGradient) X(SumNormPartials, 1)
+// Group norm. A block takes one group of one sample.
+struct NormGroups {
+  RowNorm norm;  // Over all of a group's values.
+  FloatFormat format = FloatFormat::kF32;
+  int64_t groups = 0;
+  int64_t pixels = 0;
+  int64_t packs = 0;  // Of a group, in each pixel.
+  int across = 1;     // The threads along those: a power of two.
+  const void* x = nullptr;
+  const float* gamma = nullptr;
+};
+
+struct NormalizeGroups {
+  NormGroups groups;
+  const float* beta = nullptr;
+  void* y = nullptr;
+};
+
+struct NormalizeGroupsGradient {
+  NormGroups groups;
+  const void* dy = nullptr;
+  void* dx = nullptr;
+  float* dgamma = nullptr;
+  float* dbeta = nullptr;
+};
+
+#define SLUICE_NORM_KERNELS(X)                  \
+  SLUICE_FLOAT_WIDTHS(X, NormalizeRows)         \
+  SLUICE_FLOAT_WIDTHS(X, NormalizeRowsGradient) \
+  X(SumNormPartials, 1)                         \
+  SLUICE_FLOAT_WIDTHS(X, NormalizeGroups)       \
+  SLUICE_FLOAT_WIDTHS(X, NormalizeGroupsGradient)
 
 }  // namespace sluice::cuda

@@ -1,0 +1,132 @@
+// Group norm, with batch norm's loops. Threads share the samples.
+#include <numeric>
+
+#include "core/ops/norm.h"
+#include "kernels/cpu/runtime/widening.h"
+#include "kernels/shared/norm_math.h"
+
+namespace sluice::cpu {
+namespace {
+
+class GroupNormKernel : public CpuKernel {
+ public:
+  GroupNormKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context),
+        loops_(LoopsFor(spec, *context.code->batch_norm)),
+        attrs_(spec.attrs.As<ops::GroupNormAttrs>()),
+        gradient_(spec.op == &ops::kGroupNormGrad),
+        samples_(spec.inputs[0].shape[0]),
+        channels_(spec.inputs[0].shape[1]),
+        width_(channels_ / attrs_.groups),
+        sample_size_(spec.inputs[0].size() / std::max<int64_t>(samples_, 1)),
+        parts_(context.PartsFor(spec.inputs[0].size())),
+        moments_(Reserve<double>(2 * channels_, parts_)),
+        sums_(Reserve<double>(2 * channels_, parts_)),
+        factors_(Reserve<float>(4 * channels_, parts_)) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    context().Parallel(parts_, [&](int part) {
+      const Range own = ShareOf(samples_, parts_, part);
+      for (int64_t sample = own.begin; sample < own.begin + own.size; ++sample) {
+        const Work work{args,
+                        sample,
+                        {sample * sample_size_, (sample + 1) * sample_size_, channels_},
+                        moments_.In(args, part),
+                        sums_.In(args, part),
+                        factors_.In(args, part)};
+        std::fill_n(work.moments, 2 * channels_, 0);
+        loops_.moments(work.lines, Input(args, gradient_ ? 1 : 0), work.moments);
+        gradient_ ? Differentiate(work) : Normalize(work);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Work {
+    const KernelArgs& args;
+    int64_t sample;
+    Lines lines;
+    double* moments;
+    double* sums;
+    float* factors;  // A CenteredAffine's three arrays, and the gradient's fourth.
+  };
+
+  // Calls `visit` with each group's first channel and statistics.
+  void ForEachGroup(const Work& work, absl::FunctionRef<void(int64_t, const ChannelStats&)> visit) const {
+    const auto total = [&](const double* first) { return std::accumulate(first, first + width_, 0.0); };
+    const int64_t values = sample_size_ / attrs_.groups;
+    for (int64_t first = 0; first < channels_; first += width_)
+      visit(first, StatsFromMoments(total(work.moments + first), total(work.moments + channels_ + first),
+                                    static_cast<double>(values), attrs_.eps));
+  }
+
+  void SetFactors(const Work& work, int64_t channel, const CenteredAffine& affine) const {
+    work.factors[channel] = affine.center;
+    work.factors[channels_ + channel] = affine.scale;
+    work.factors[2 * channels_ + channel] = affine.shift;
+  }
+
+  void Normalize(const Work& work) const {
+    ForEachGroup(work, [&](int64_t first, const ChannelStats& stats) {
+      for (int64_t c = first; c < first + width_; ++c)
+        SetFactors(work, c, Normalizer(stats, Input(work.args, 1)[c], Input(work.args, 2)[c]));
+    });
+    loops_.normalize(work.lines, Input(work.args, 0), work.factors, nullptr, /*relu=*/false,
+                     Output(work.args));
+  }
+
+  void Differentiate(const Work& work) const {
+    const KernelArgs& args = work.args;
+    const float* gamma = Input(args, 2);
+    float* dgamma = Output(args, 1) + work.sample * channels_;
+    float* dbeta = Output(args, 2) + work.sample * channels_;
+    ForEachGroup(work, [&](int64_t first, const ChannelStats& stats) {
+      std::fill_n(work.factors + first, width_, Normalizer(stats, 1, 0).center);
+    });
+    std::fill_n(work.sums, 2 * channels_, 0);
+    loops_.grad_sums(work.lines, {Input(args, 0)}, Input(args, 1), work.factors, work.sums);
+    ForEachGroup(work, [&](int64_t first, const ChannelStats& stats) {
+      const CenteredAffine xhat = Normalizer(stats, 1, 0);
+      double sum = 0;
+      double with_xhat = 0;
+      for (int64_t c = first; c < first + width_; ++c) {
+        dbeta[c] = static_cast<float>(work.sums[c]);
+        dgamma[c] = static_cast<float>(work.sums[channels_ + c] * xhat.scale + work.sums[c] * xhat.shift);
+        sum += double{gamma[c]} * dbeta[c];
+        with_xhat += double{gamma[c]} * dgamma[c];
+      }
+      const InputGradient gradient = InputGradientOf(stats, 1, sum, with_xhat);
+      for (int64_t c = first; c < first + width_; ++c) {
+        SetFactors(work, c, gradient.of_x);
+        work.factors[3 * channels_ + c] = gradient.dz_scale * gamma[c];
+      }
+    });
+    loops_.grad_input(work.lines, Input(args, 0), Input(args, 1), work.factors, Output(args));
+  }
+
+  const BatchNormLoops& loops_;
+  ops::GroupNormAttrs attrs_;
+  bool gradient_;
+  int64_t samples_;
+  int64_t channels_;
+  int64_t width_;  // Of a group.
+  int64_t sample_size_;
+  int parts_;
+  Scratch<double> moments_;
+  Scratch<double> sums_;
+  Scratch<float> factors_;
+};
+
+// With fewer channels than a vector holds, the loops would be mostly idle.
+std::unique_ptr<CpuKernel> MakeGroupNorm(const KernelSpec& spec, const Context& context) {
+  constexpr int64_t kFewestChannels = 16;
+  if (spec.inputs[0].shape[1] < kFewestChannels) return nullptr;
+  return WideningTheRest<Make<GroupNormKernel>>(spec, context);
+}
+
+const KernelEntry kGroupNormEntry(ops::kGroupNorm, MakeGroupNorm);
+const KernelEntry kGroupNormGradEntry(ops::kGroupNormGrad, MakeGroupNorm);
+
+}  // namespace
+}  // namespace sluice::cpu
