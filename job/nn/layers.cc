@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/ops/build.h"
+#include "core/ops/norm.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
 
@@ -134,6 +135,18 @@ Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options) {
   scope.Assign("num_batches_tracked",
                recorder.Wrap(ops::Map(graph, {batches}, [](const Scalars& v) { return v[0] + 1; })));
   return recorder.Wrap(result.y);
+}
+
+Value GroupNorm(const Scope& scope, Value x, int64_t groups, const GroupNormOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const Shape channels{x.dim(1)};
+  const auto weight = [&](std::string_view name, double first) {
+    return options.affine ? recorder.Id(scope.Parameter(name, channels, Initializer::Constant(first)))
+                          : ops::Fill(recorder.graph(), channels, DType::kF32, first);
+  };
+  return recorder.Wrap(recorder.graph().Add(ops::kGroupNorm,
+                                            {recorder.Id(x), weight("weight", 1), weight("bias", 0)},
+                                            ops::GroupNormAttrs{groups, options.eps}));
 }
 
 Value Dropout(const Scope& scope, Value x, double rate) {

@@ -57,6 +57,13 @@ struct BatchNormOptions {
 // unless the job asks for SyncBatchNorm. With its weight and bias frozen, it runs as in evaluation.
 Value BatchNorm(const Scope& scope, Value x, const BatchNormOptions& options = {});
 
+struct GroupNormOptions {
+  double eps = 1e-5;
+  bool affine = true;
+};
+// Over each of `groups` runs of a sample's channels in [N,C,...].
+Value GroupNorm(const Scope& scope, Value x, int64_t groups, const GroupNormOptions& options = {});
+
 // In training, zeroes each element with the probability `rate`, and scales up the others. The draws depend on
 // the seed, the scope and the step, and not on the number of ranks.
 Value Dropout(const Scope& scope, Value x, double rate);

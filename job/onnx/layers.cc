@@ -117,18 +117,14 @@ struct Standardized {
 };
 
 // The variance is that of the centred values, so nothing cancels.
-Standardized Standardize(const Call& call, ValueId x, const std::function<ValueId(ValueId)>& mean_of) {
+Standardized Standardize(const Call& call, ValueId x, const Shape& axes) {
   Graph& graph = call.graph();
-  const ValueId mean = mean_of(x);
+  const ValueId mean = ops::Mean(graph, x, axes);
   const ValueId centred = ops::Map(graph, kSub, {x, mean});
-  const ValueId variance = mean_of(ops::Map(graph, kMul, {centred, centred}));
+  const ValueId variance = ops::Mean(graph, ops::Map(graph, kMul, {centred, centred}), axes);
   const ValueId inverse = call.Map(
       {variance}, [&](const Scalars& v) { return 1 / Apply(kSqrt, v[0] + call.Float("epsilon", kEpsilon)); });
   return {ops::Map(graph, kMul, {centred, inverse}), mean, variance, inverse};
-}
-
-Standardized Standardize(const Call& call, ValueId x, const Shape& axes) {
-  return Standardize(call, x, [&](ValueId value) { return ops::Mean(call.graph(), value, axes); });
 }
 
 ValueId Affine(const Call& call, ValueId x, ValueId scale, ValueId bias) {
@@ -212,18 +208,13 @@ Lowered GroupNorm(Call& call) {
   const bool per_group = call.opset() < 21;
   RETURN_IF_ERROR(CheckVectors(call, per_group ? groups : shape[1]));
   const int64_t width = shape[1] / groups;
-  // Only the channels' means are regrouped, so the image keeps its shape and layout.
-  const auto group_mean = [&](ValueId value) {
-    const ValueId channels = ops::Mean(call.graph(), value, AxisRange(2, call.rank(0)));
-    const Shape grouped{shape[0], groups, width};
-    const ValueId mean = ops::Mean(call.graph(), call.Reshape(channels, grouped), {2});
-    return call.Reshape(ops::BroadcastTo(graph, mean, grouped), graph.shape(channels));
-  };
   const auto per_channel = [&](ValueId weight) {
-    return per_group ? ops::BroadcastTo(graph, call.Reshape(weight, {groups, 1}), {groups, width}) : weight;
+    if (per_group) weight = ops::BroadcastTo(graph, call.Reshape(weight, {groups, 1}), {groups, width});
+    return call.Reshape(call.Convert(weight, DType::kF32), {shape[1]});
   };
-  const ValueId y = Standardize(call, call.input(0), group_mean).y;
-  return ValueIds{ChannelAffine(call, y, per_channel(call.input(1)), per_channel(call.input(2)))};
+  return ValueIds{graph.Add(ops::kGroupNorm,
+                            {call.input(0), per_channel(call.input(1)), per_channel(call.input(2))},
+                            ops::GroupNormAttrs{groups, call.Float("epsilon", kEpsilon)})};
 }
 
 // By its parameters, or if it has none, by its running statistics.

@@ -65,6 +65,18 @@ TEST(Ops, Scatter) {
   EXPECT_EQ(onto_last_column(ScatterMode::kMin), (List{3, 1, 1, -4, 5, -4}));
 }
 
+// Two channels take the decomposition, and 32 the kernel.
+TEST(Ops, GroupNormStandardizesEachGroup) {
+  for (const int64_t channels : {2, 32}) {
+    const Tensor y = Must(OfMatrix([&](const Scope& scope, Value x) {
+      const Value pixels = BroadcastTo(Reshape(x, {1, 2, 1, 3}), {1, 2, channels / 2, 3});
+      return nn::GroupNorm(scope / "norm", Reshape(pixels, {1, channels, 3}), 2, {.eps = 0});
+    }));
+    EXPECT_NEAR(y.At(0), std::sqrt(1.5), 1e-6);
+    EXPECT_NEAR(y.At(y.size() - 2), std::sqrt(2), 1e-6);
+  }
+}
+
 TEST(Ops, SayWhatIsWrong) {
   const auto refuses = [](const std::function<Value(Value)>& op, const std::string& message) {
     return Refused(OfMatrix(op).status(), {message, "ops_test.cc"});
