@@ -2,26 +2,57 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <variant>
 
 namespace sluice {
 
+// Each `NextWeight` takes the Update of job/optimizer.h, and is written with the ops of job/ops.h. `kKey` and
+// the settings' names are those of job files.
 struct Sgd {
+  static constexpr char kKey[] = "sgd";
   double lr = 1e-3;
   double momentum = 0;
   double weight_decay = 0;
   bool nesterov = false;
+
+  auto NextWeight(const auto& update) const {
+    update.Check("weight_decay", weight_decay);
+    update.Check("momentum", momentum);
+    if (nesterov && momentum == 0) update.Fail("nesterov needs a momentum above 0");
+    auto step = weight_decay == 0 ? update.gradient : update.gradient + weight_decay * update.weight;
+    if (momentum != 0) {
+      const auto velocity = update.Assign("momentum", momentum * update.State("momentum") + step);
+      step = nesterov ? step + momentum * velocity : velocity;
+    }
+    return update.weight - update.lr * step;
+  }
 };
 
 struct AdamW {
+  static constexpr char kKey[] = "adamw";
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0.01;
+
+  auto NextWeight(const auto& update) const {
+    update.Check("weight_decay", weight_decay);
+    update.Check("beta1", beta1, /*below=*/1);
+    update.Check("beta2", beta2, /*below=*/1);
+    update.Check("eps", eps);
+    const auto gradient = update.gradient;
+    const auto mean = update.Assign("exp_avg", beta1 * update.State("exp_avg") + (1 - beta1) * gradient);
+    const auto square =
+        update.Assign("exp_avg_sq", beta2 * update.State("exp_avg_sq") + (1 - beta2) * gradient * gradient);
+    const auto denominator = Sqrt(square) * (1 / Sqrt(update.BiasCorrection(beta2))) + eps;
+    return update.weight * (1 - update.lr * weight_decay) -
+           update.lr / update.BiasCorrection(beta1) * mean / denominator;
+  }
 };
 
-using Optimizer = std::variant<Sgd, AdamW>;
+using StockOptimizers = std::tuple<Sgd, AdamW>;
 
 // A schedule scales `lr` by a function of t, the number of updates already made. During warm-up, while
 // t < warmup_steps, the factor is (t + 1) / warmup_steps.

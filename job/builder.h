@@ -5,12 +5,14 @@
 #include <memory>
 #include <string>
 
+#include <optional>
+#include <vector>
 #include "absl/status/statusor.h"
 #include "core/initializer.h"
-#include "core/optimizer.h"
 #include "core/parallel.h"
 #include "core/tensor.h"
 #include "job/cluster.h"
+#include "job/optimizer.h"
 #include "job/predictor.h"
 #include "job/program.h"
 #include "job/scope.h"
@@ -65,6 +67,10 @@ class JobBuilder {
   // `loss` names a scalar output of the model. A job has one, so a second call is an error.
   JobBuilder& Minimize(const std::string& loss, const Optimizer& optimizer,
                        const Schedule& schedule = ConstantSchedule{});
+  // Parameters whose names match any of these shell patterns get this optimizer, and this schedule if there
+  // is one, in place of Minimize's. The first group that matches wins. Each pattern must match a parameter.
+  JobBuilder& Group(const std::vector<std::string>& patterns, const Optimizer& optimizer,
+                    const std::optional<Schedule>& schedule = std::nullopt);
   // Scales all gradients together so that their 2-norm is at most this.
   JobBuilder& ClipGradients(double max_norm);
   // Parameters whose names match this shell pattern are not trained; at least one must match. A batch

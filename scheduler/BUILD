@@ -15,6 +15,8 @@ engine_library(
         "//core:tensor",
         "//core/backend",
         "//core/backend:types",
+        "//core/base",
+        "//core/graph",
     ],
 )
 

@@ -9,8 +9,11 @@
 #include <string_view>
 #include <vector>
 
+#include <cmath>
 #include "core/backend/mesh.h"
 #include "core/backend/target.h"
+#include "core/base/status.h"
+#include "core/graph/op.h"
 #include "core/optimizer.h"
 #include "core/parallel.h"
 
@@ -19,13 +22,39 @@ namespace sluice {
 // The output that training adds.
 inline constexpr std::string_view kLearningRateOutput = "lr";
 
+// What an optimizer's rule reads and writes for one weight. As Update in job/optimizer.h.
+struct RuleOperands {
+  ValueId weight = kNoValue;
+  ValueId gradient = kNoValue;
+  ValueId lr = kNoValue;
+  ValueId updates = kNoValue;
+  std::function<ValueId(std::string_view name)> state;
+  std::function<void(std::string_view name, ValueId next)> assign;
+};
+
+struct ParameterGroup {
+  std::vector<std::string> patterns;
+  double lr = 0;
+  std::optional<Schedule> schedule;  // By default, that of the parameters in no group.
+  // Adds the nodes that give the next weight.
+  std::function<ValueId(Graph&, const RuleOperands&)> rule;
+};
+
 struct Training {
-  std::string loss;  // The name of an output.
-  Optimizer optimizer;
-  Schedule schedule;
+  std::string loss;     // The name of an output.
+  ParameterGroup rest;  // For the parameters that none of the groups matches.
+  std::vector<ParameterGroup> groups;
   std::optional<double> max_gradient_norm;
   std::vector<std::string> frozen;  // Shell patterns over parameter names.
 };
+
+// Refuses a number that is not in [least, below).
+inline absl::Status CheckSetting(std::string_view name, double value, double least, double below = HUGE_VAL) {
+  if (value >= least && value < below) return absl::OkStatus();
+  const bool bounded = std::isfinite(below);
+  return Invalid(name, " is ", value, ", but must be ", bounded || std::isfinite(value) ? "" : "finite and ",
+                 "at least ", least, bounded ? absl::StrCat(" and below ", below) : "");
+}
 
 // A Parallel with all its choices made.
 struct Strategy {

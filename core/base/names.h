@@ -3,8 +3,10 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace sluice {
 
@@ -14,6 +16,11 @@ inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
 // As a shell would match it, but that * also stands for dots and slashes.
 inline bool NameMatches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+inline bool AnyMatches(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns,
+                             [&](const std::string& pattern) { return NameMatches(pattern, name); });
 }
 
 }  // namespace sluice

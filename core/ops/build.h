@@ -32,6 +32,11 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
 ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula);
 ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
 
+// Gives `results`, which have one shape, as the outputs of one node. That repeats those of the elementwise
+// nodes from `first` on which lead to them and which `joins` accepts; it is asked about other nodes that lead
+// there too.
+ValueIds AsOneNode(Graph& graph, size_t first, const ValueIds& results,
+                   const std::function<bool(const Node&)>& joins);
 // As one formula, its gradient needs only x.
 inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(ScalarOp::kRelu, x); }
 // exp(-|x|), which cannot overflow, in the value or in its gradient.

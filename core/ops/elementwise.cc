@@ -1,6 +1,9 @@
 #include <algorithm>
 #include <numbers>
 
+#include <map>
+#include <ranges>
+#include <set>
 #include "absl/strings/str_join.h"
 #include "core/ops/rules.h"
 
@@ -260,6 +263,46 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
   return graph.Add(kElementwise, traced.inputs,
                    ElementwiseAttrs{traced.expr, shape ? *shape : BroadcastShape(graph, inputs)},
                    traced.expr.results.size());
+}
+
+ValueIds AsOneNode(Graph& graph, size_t first, const ValueIds& results,
+                   const std::function<bool(const Node&)>& joins) {
+  std::vector<const Node*> steps;
+  std::set<ValueId> leaves(results.begin(), results.end());
+  for (const Node& node : graph.nodes | std::views::drop(first) | std::views::reverse) {
+    if (std::ranges::none_of(node.outputs, [&](ValueId output) { return leaves.contains(output); })) continue;
+    // A narrow integer wraps only when it is stored.
+    const DType dtype = graph.type(node.outputs[0]).dtype;
+    if (!joins(node) || node.op != &kElementwise || dtype == DType::kU8 || dtype == DType::kI32) continue;
+    for (const ValueId output : node.outputs) leaves.erase(output);
+    leaves.insert(node.inputs.begin(), node.inputs.end());
+    steps.push_back(&node);
+  }
+  if (steps.size() < 2) return results;
+
+  // In the order of their use, so that the same steps on other tensors give the same expression.
+  std::ranges::reverse(steps);
+  ValueIds inputs;
+  for (const Node* step : steps)
+    std::ranges::copy_if(step->inputs, std::back_inserter(inputs),
+                         [&](ValueId input) { return leaves.erase(input) > 0; });
+  inputs.insert(inputs.end(), leaves.begin(), leaves.end());
+  const auto formula = [&](ExprBuilder& builder, const Scalars& x) {
+    std::map<ValueId, Scalar> known;
+    for (size_t i = 0; i < inputs.size(); ++i) known[inputs[i]] = x[i];
+    const auto scalars_of = [&](const ValueIds& values) {
+      Scalars scalars;
+      for (const ValueId value : values) scalars.push_back(known.at(value));
+      return scalars;
+    };
+    for (const Node* step : steps) {
+      const Expr& expr = step->attrs.As<Expr>();
+      const Scalars values = builder.Inline(expr, scalars_of(step->inputs));
+      for (size_t i = 0; i < step->outputs.size(); ++i) known[step->outputs[i]] = values[expr.results[i]];
+    }
+    return scalars_of(results);
+  };
+  return MapMany(graph, inputs, formula, graph.shape(results[0]));
 }
 
 ValueId Map(Graph& graph, const ValueIds& inputs, const std::function<Scalar(const Scalars&)>& formula) {

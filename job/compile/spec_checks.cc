@@ -37,6 +37,8 @@ absl::Status CheckSettings(const JobSpec& spec) {
   if (!spec.trains() && (spec.training.max_gradient_norm || !spec.training.frozen.empty())) {
     return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
   }
+  if (!spec.trains() && !spec.training.groups.empty())
+    return Invalid("the job has a Group, but no loss to minimise");
   if (const int threads = spec.threads.value_or(1); threads < 1 || threads > kMaxThreads) {
     return Invalid("threads is ", threads, ", but must be from 1 to ", kMaxThreads);
   }

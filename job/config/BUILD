@@ -34,11 +34,13 @@ engine_library(
 engine_library(
     name = "config",
     srcs = [
+        "binding.cc",
         "job_file.cc",
         "schema.cc",
         "yaml_tree.cc",
     ],
     hdrs = [
+        "binding.h",
         "job_file.h",
         "schema.h",
         "yaml_tree.h",
@@ -51,7 +53,10 @@ engine_library(
         "@env//:glog",
         "@env//:yaml",
     ],
-    deps = [":job_proto"],
+    deps = [
+        ":job_proto",
+        "@env//:pfr",
+    ],
 )
 
 engine_library(

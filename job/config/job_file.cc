@@ -9,7 +9,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
-#include "core/optimizer.h"
 #include "job/config/schema.h"
 #include "job/config/yaml_tree.h"
 #include "job/io/file_system.h"
@@ -176,6 +175,17 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
   return Invalid(places.Of(key), ": ", key, " needs one of ", config::ListKeys(kinds));
 }
 
+void FillLists(Section& section) {
+  const google::protobuf::Reflection& reflection = *section.GetReflection();
+  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
+    if (ValueCount(section, *field) == 0) {
+      for (const double item : RuleOf(*field).usual()) reflection.AddDouble(&section, field, item);
+    } else if (field->message_type() != nullptr) {
+      FillLists(*reflection.MutableMessage(&section, field));
+    }
+  }
+}
+
 void EmitScalar(const Section& section, const Field& field, int index, YAML::Emitter& out) {
   if (field.cpp_type() == Field::CPPTYPE_STRING) out << YAML::DoubleQuoted;
   out << config::ScalarText(section, field, index);
@@ -295,11 +305,7 @@ absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector
   }
   for (const std::string& change : overrides) RETURN_IF_ERROR(ApplyOverride(change, file));
   RETURN_IF_ERROR(CheckSection(file.job, "", file.places, use));
-  if (file.job.optimizer().has_adamw() && file.job.optimizer().adamw().betas().empty()) {
-    for (const double beta : {AdamW().beta1, AdamW().beta2}) {
-      file.job.mutable_optimizer()->mutable_adamw()->add_betas(beta);
-    }
-  }
+  FillLists(file.job);
   return file;
 }
 

@@ -115,6 +115,15 @@ bool IsOnlyForTraining(std::string_view key) {
 
 bool NeedsMember(const google::protobuf::OneofDescriptor& oneof) { return oneof.name() == "kind"; }
 
+const Field& KindOf(const Section& section) {
+  return *section.GetReflection()->GetOneofFieldDescriptor(section,
+                                                           section.GetDescriptor()->FindOneofByName("kind"));
+}
+
+const Section& KeysOfKind(const Section& section) {
+  return section.GetReflection()->GetMessage(section, &KindOf(section));
+}
+
 // A bare `sgd:` chooses SGD with its defaults, and a bare `lr:` is more likely a slip than a wish.
 bool EmptyMeansUnset(const Field& field) {
   const bool choice = field.containing_oneof() != nullptr && field.message_type() != nullptr;
@@ -198,11 +207,7 @@ absl::Status SetScalar(Section& section, const Field& field, const YamlNode& nod
 
 std::string ScalarText(const Section& section, const Field& field, int index) {
   using google::protobuf::Reflection;
-  const auto load = [&](auto get, auto get_item) {
-    const Reflection* reflection = section.GetReflection();
-    return field.is_repeated() ? (reflection->*get_item)(section, &field, index)
-                               : (reflection->*get)(section, &field);
-  };
+  const auto load = [&](auto get, auto get_item) { return Load(section, field, index, get, get_item); };
   switch (field.cpp_type()) {
     case Field::CPPTYPE_INT32:
       return absl::StrCat(load(&Reflection::GetInt32, &Reflection::GetRepeatedInt32));

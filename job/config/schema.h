@@ -27,6 +27,9 @@ bool IsRequired(const Field& field);
 bool IsOnlyForTraining(std::string_view key);
 // Whether one of the oneof's members must be given.
 bool NeedsMember(const google::protobuf::OneofDescriptor& oneof);
+// The member that a section has of its oneof `kind`, as a key and as a section.
+const Field& KindOf(const Section& section);
+const Section& KeysOfKind(const Section& section);
 // Whether a key with an empty value counts as left out.
 bool EmptyMeansUnset(const Field& field);
 // As a job file spells them.
@@ -39,6 +42,12 @@ std::string UnknownKey(const SectionType& type, const std::string& section, cons
 
 // Sets a field that is not a section, or adds to it if it is a list. An error begins "must be".
 absl::Status SetScalar(Section& section, const Field& field, const YamlNode& node);
+// A field's value by one of Reflection's getters, or a list's item by the other.
+auto Load(const Section& section, const Field& field, int index, auto get, auto get_item) {
+  const google::protobuf::Reflection* reflection = section.GetReflection();
+  return field.is_repeated() ? (reflection->*get_item)(section, &field, index)
+                             : (reflection->*get)(section, &field);
+}
 // As a job file spells it. `index` is for lists.
 std::string ScalarText(const Section& section, const Field& field, int index = -1);
 

@@ -18,32 +18,12 @@ using Values = std::vector<Value>;
 
 // `result` as one node, if those that made it, from the node `first` on, are all elementwise.
 ValueId AsOneExpression(Graph& graph, size_t first, ValueId result) {
-  std::vector<const Node*> steps;
-  std::set<ValueId> leaves{result};
-  for (const Node& node : graph.nodes | std::views::drop(first) | std::views::reverse) {
-    if (std::ranges::none_of(node.outputs, [&](ValueId output) { return leaves.contains(output); })) continue;
-    // A narrow integer wraps only when it is stored.
-    const DType dtype = graph.type(node.outputs[0]).dtype;
-    if (node.op != &ops::kElementwise || dtype == DType::kU8 || dtype == DType::kI32) return result;
-    for (const ValueId output : node.outputs) leaves.erase(output);
-    leaves.insert(node.inputs.begin(), node.inputs.end());
-    steps.push_back(&node);
-  }
-  if (steps.size() < 2) return result;
-  const ValueIds inputs(leaves.begin(), leaves.end());
-  const auto formula = [&](ExprBuilder& builder, const ops::Scalars& x) {
-    std::map<ValueId, Scalar> known;
-    for (size_t i = 0; i < inputs.size(); ++i) known[inputs[i]] = x[i];
-    for (const Node* step : std::views::reverse(steps)) {
-      ops::Scalars operands;
-      for (const ValueId input : step->inputs) operands.push_back(known.at(input));
-      const Expr& expr = step->attrs.As<Expr>();
-      const ops::Scalars values = builder.Inline(expr, operands);
-      for (size_t i = 0; i < step->outputs.size(); ++i) known[step->outputs[i]] = values[expr.results[i]];
-    }
-    return ops::Scalars{known.at(result)};
-  };
-  return ops::MapMany(graph, inputs, formula, graph.shape(result))[0];
+  bool all = true;
+  const ValueIds joined = ops::AsOneNode(graph, first, {result}, [&](const Node& node) {
+    all = all && node.op == &ops::kElementwise;
+    return all;
+  });
+  return all ? joined[0] : result;
 }
 
 // One application of an op.

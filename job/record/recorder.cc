@@ -21,6 +21,11 @@ namespace {
 constexpr std::string_view kDrawCounter = "optimizer/draws";
 
 thread_local Recorder* current_recorder = nullptr;
+std::atomic<int64_t> next_serial = 1;
+
+[[nodiscard]] auto MakeCurrent(Recorder& recorder) {
+  return absl::Cleanup([outer = std::exchange(current_recorder, &recorder)] { current_recorder = outer; });
+}
 
 absl::Status CheckComputable(std::string_view what, DType dtype) {
   if (dtype != DType::kF64) return absl::OkStatus();
@@ -36,11 +41,13 @@ bool WidensIntegers(const Node& node) {
 
 }  // namespace
 
-Recorder::Recorder() : evaluator_(std::make_unique<Evaluator>(graph_)) {}
+Recorder::Recorder(Graph& graph)
+    : graph_(graph), serial_(next_serial++), evaluator_(std::make_unique<Evaluator>(graph_)) {}
 Recorder::~Recorder() = default;
 
 absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, const Strategy& strategy) {
-  Recorder recorder;
+  Graph graph;
+  Recorder recorder(graph);
   recorder.training_ = kind.mode == Mode::kTrain;
   recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
   recorder.tensor_parts_ = strategy.tensor;
@@ -50,21 +57,30 @@ absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, const
 }
 
 absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, Example& example) {
-  Recorder recorder;
+  Graph graph;
+  Recorder recorder(graph);
   recorder.example_ = &example;
   return recorder.Run(spec, example.shapes);
 }
 
+ValueId Recorder::Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code) {
+  Recorder recorder(graph);
+  const auto restore = MakeCurrent(recorder);
+  const size_t rules = graph.index_rules.size();
+  const ValueId result = recorder.Id(code(recorder));
+  if (graph.index_rules.size() > rules)
+    recorder.Refuse("only a model may look up indices, since no others are checked");
+  return result;
+}
+
 absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes) {
-  static std::atomic<int64_t> next_serial = 1;
-  serial_ = next_serial++;
   seed_ = spec.seed;
   location_ = spec.location;
   frozen_ = spec.training.frozen;
   for (const InputSpec& input : spec.inputs) DeclareInput(input, shapes.at(input.name));
   graph_.origin = {};
 
-  const absl::Cleanup restore = [outer = std::exchange(current_recorder, this)] { current_recorder = outer; };
+  const auto restore = MakeCurrent(*this);
   for (const auto& [name, value] : spec.model(Scope("", Caller()), Inputs())) {
     graph_.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
     graph_.outputs.push_back({name, Id(value)});
@@ -123,7 +139,8 @@ void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
 
 Recorder& Recorder::Current() {
   if (current_recorder != nullptr) return *current_recorder;
-  thread_local Recorder idle;
+  thread_local Graph ignored;
+  thread_local Recorder idle(ignored);
   idle.Refuse("no model function is running");
   return idle;
 }

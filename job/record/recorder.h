@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "core/graph/graph.h"
@@ -26,6 +27,8 @@ class Recorder {
   static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, const Strategy& strategy);
   // Likewise for a prediction.
   static absl::StatusOr<Graph> Record(const JobSpec& spec, Example& example);
+  // Lets `code` add nodes to a graph that has been recorded already, and returns its result.
+  static ValueId Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code);
   ~Recorder();
 
   // That of the model function which this thread is running. Outside one, a recorder that ignores all.
@@ -81,7 +84,7 @@ class Recorder {
   Draw NextDraw();
 
  private:
-  Recorder();
+  explicit Recorder(Graph& graph);
   absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
   bool MatchFrozen(const std::string& full_name);
   absl::Status CheckFrozenMatch();
@@ -92,8 +95,8 @@ class Recorder {
   void Locate(std::string scope, Caller caller);
   std::string FullName(std::string_view name) const;
 
-  Graph graph_;
-  int64_t serial_ = -1;  // Tells this call's values from those of others.
+  Graph& graph_;
+  int64_t serial_;  // Tells this call's values from those of others.
   bool training_ = false;
   Parts batch_norm_groups_;
   int tensor_parts_ = 1;

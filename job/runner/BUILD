@@ -26,6 +26,7 @@ engine_library(
         "//core/base",
         "//job/checkpoint:manifest",
         "//job/nn:headers",
+        "//job/optim",
         "//job/record",
         "//kernels/cuda:target",
         "//scheduler/check",

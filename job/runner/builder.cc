@@ -1,6 +1,7 @@
 #include "job/builder.h"
 
 #include "core/base/status.h"
+#include "job/optim/rule_recorder.h"
 #include "job/planner/detailed_plan.h"
 #include "job/record/job_spec.h"
 #include "job/runner/program_impl.h"
@@ -36,8 +37,13 @@ JobBuilder& JobBuilder::Minimize(const std::string& loss, const Optimizer& optim
                                  const Schedule& schedule) {
   spec_->losses.push_back(loss);
   spec_->training.loss = loss;
-  spec_->training.optimizer = optimizer;
-  spec_->training.schedule = schedule;
+  spec_->training.rest = RuleRecorder::GroupOf(optimizer, schedule);
+  return *this;
+}
+
+JobBuilder& JobBuilder::Group(const std::vector<std::string>& patterns, const Optimizer& optimizer,
+                              const std::optional<Schedule>& schedule) {
+  spec_->training.groups.emplace_back(RuleRecorder::GroupOf(optimizer, schedule)).patterns = patterns;
   return *this;
 }
 

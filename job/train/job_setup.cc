@@ -7,6 +7,7 @@
 
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
+#include "job/config/binding.h"
 #include "job/nn/losses.h"
 #include "job/ops.h"
 #include "job/planner/detailed_plan.h"
@@ -42,13 +43,13 @@ Model WithLoss(const JobModel& model, const config::Job& job, const Dataset& dat
   };
 }
 
-Optimizer OptimizerOf(const config::Optimizer& optimizer) {
-  if (optimizer.has_sgd()) {
-    const config::Optimizer::Sgd& sgd = optimizer.sgd();
-    return Sgd{sgd.lr(), sgd.momentum(), sgd.weight_decay(), sgd.nesterov()};
-  }
-  const config::Optimizer::AdamW& adamw = optimizer.adamw();
-  return AdamW{adamw.lr(), adamw.betas(0), adamw.betas(1), adamw.eps(), adamw.weight_decay()};
+Optimizer OptimizerOf(const config::Optimizer& keys) {
+  Optimizer optimizer;
+  const auto offer = [&]<typename Rule>(const Rule&) {
+    if (config::KindOf(keys).name() == Rule::kKey) optimizer = config::Bind<Rule>(config::KeysOfKind(keys));
+  };
+  std::apply([&](const auto&... rules) { (offer(rules), ...); }, StockOptimizers());
+  return optimizer;
 }
 
 Schedule ScheduleOf(const config::Schedule& schedule, int64_t steps) {

@@ -29,18 +29,13 @@ absl::StatusOr<ValueId> FindLoss(const Graph& graph, const std::string& name) {
 // For each value, whether it is a parameter that is not frozen.
 absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vector<std::string>& frozen) {
   std::vector<bool> trained(graph.value_count());
-  std::vector<const Variable*> parameters;
+  bool any = false;
   for (const Variable& variable : graph.variables) {
     if (variable.kind != Variable::Kind::kParameter) continue;
-    parameters.push_back(&variable);
-    trained[variable.value] = true;
+    any = true;
+    trained[variable.value] = !AnyMatches(frozen, variable.name);
   }
-  if (parameters.empty()) return Invalid("the model has no parameter to train");
-  for (const std::string& pattern : frozen) {
-    for (const Variable* parameter : parameters) {
-      if (NameMatches(pattern, parameter->name)) trained[parameter->value] = false;
-    }
-  }
+  if (!any) return Invalid("the model has no parameter to train");
   return trained;
 }
 

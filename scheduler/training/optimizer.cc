@@ -1,9 +1,8 @@
 #include <algorithm>
-#include <cmath>
 #include <limits>
-#include <numbers>
 #include <ranges>
 
+#include <map>
 #include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
@@ -13,97 +12,6 @@ namespace sluice {
 namespace {
 
 using ops::Scalars;
-
-absl::Status AtLeast(std::string_view name, double value, double least) {
-  if (!std::isfinite(value)) return Invalid(name, " is ", value, ", but must be finite and at least ", least);
-  if (value >= least) return absl::OkStatus();
-  return Invalid(name, " is ", value, ", but must be at least ", least);
-}
-
-absl::Status AtLeast(std::string_view name, int64_t value, double least) {
-  return AtLeast(name, static_cast<double>(value), least);
-}
-
-absl::Status Fraction(std::string_view name, double value) {
-  if (value >= 0 && value < 1) return absl::OkStatus();
-  return Invalid(name, " is ", value, ", but must be at least 0 and below 1");
-}
-
-absl::Status Check(const Sgd& sgd) {
-  if (sgd.nesterov && sgd.momentum == 0) return Invalid("nesterov needs a momentum above 0");
-  return AtLeast("momentum", sgd.momentum, 0);
-}
-
-absl::Status Check(const AdamW& adam) {
-  RETURN_IF_ERROR(Fraction("beta1", adam.beta1));
-  RETURN_IF_ERROR(Fraction("beta2", adam.beta2));
-  return AtLeast("eps", adam.eps, 0);
-}
-
-absl::Status Check(const ConstantSchedule& /*schedule*/) { return absl::OkStatus(); }
-
-absl::Status Check(const CosineSchedule& cosine) {
-  RETURN_IF_ERROR(AtLeast("total_steps", cosine.total_steps, 1));
-  return AtLeast("min_lr", cosine.min_lr, 0);
-}
-
-absl::Status Check(const StepSchedule& step) {
-  RETURN_IF_ERROR(AtLeast("step_size", step.step_size, 1));
-  return AtLeast("gamma", step.gamma, 0);
-}
-
-absl::Status Check(const Training& training) {
-  RETURN_IF_ERROR(std::visit(
-      [](const auto& optimizer) {
-        RETURN_IF_ERROR(AtLeast("lr", optimizer.lr, 0));
-        RETURN_IF_ERROR(AtLeast("weight_decay", optimizer.weight_decay, 0));
-        return Check(optimizer);
-      },
-      training.optimizer));
-  RETURN_IF_ERROR(std::visit(
-      [](const auto& schedule) {
-        RETURN_IF_ERROR(AtLeast("warmup_steps", schedule.warmup_steps, 0));
-        return Check(schedule);
-      },
-      training.schedule));
-  if (const double norm = training.max_gradient_norm.value_or(1); !(norm > 0)) {
-    return Invalid("the gradient norm to clip at is ", norm, ", but must be above 0");
-  }
-  return absl::OkStatus();
-}
-
-// The learning rate after warm-up, given the updates made as an i64.
-Scalar RateAt(Scalar step, double peak, const ConstantSchedule& /*schedule*/) {
-  return step.builder->Constant(peak, DType::kF32);
-}
-
-Scalar RateAt(Scalar step, double peak, const CosineSchedule& cosine) {
-  const auto length = static_cast<double>(std::max<int64_t>(cosine.total_steps - cosine.warmup_steps, 1));
-  const Scalar progress = Cast(step - static_cast<double>(cosine.warmup_steps), DType::kF32) / length;
-  // (1 + cos x) / 2 written as a square, which keeps its precision near the end.
-  const Scalar left = Apply(ScalarOp::kMax, 1 - progress, progress.Like(0));
-  const Scalar root = Apply(ScalarOp::kSin, left * (std::numbers::pi / 2));
-  return cosine.min_lr + (peak - cosine.min_lr) * root * root;
-}
-
-Scalar RateAt(Scalar step, double peak, const StepSchedule& schedule) {
-  const Scalar drops = Cast(step / static_cast<double>(schedule.step_size), DType::kF32);
-  return peak * Apply(ScalarOp::kPow, drops.Like(schedule.gamma), drops);
-}
-
-ValueId LearningRate(Graph& graph, const Training& training, ValueId step) {
-  const double peak = std::visit([](const auto& optimizer) { return optimizer.lr; }, training.optimizer);
-  return ops::Map(graph, {step}, [&](const Scalars& x) {
-    return std::visit(
-        [&](const auto& schedule) {
-          const Scalar rate = RateAt(x[0], peak, schedule);
-          if (schedule.warmup_steps == 0) return rate;
-          const auto warmup = static_cast<double>(schedule.warmup_steps);
-          return Select(x[0] < warmup, Cast(x[0] + 1, DType::kF32) * (peak / warmup), rate);
-        },
-        training.schedule);
-  });
-}
 
 ValueId SumOfSquares(Graph& graph, const std::vector<ParameterGradient>& gradients) {
   ValueId total = ops::Fill(graph, {}, DType::kF32, 0);
@@ -140,46 +48,6 @@ Verdict Judge(Graph& graph, const std::vector<ParameterGradient>& gradients, std
   return {results[0], results[1]};
 }
 
-// An optimizer: scalars computed once a step, the names of its state for each parameter, and a formula
-// from (gradient, scalars, {weight, state...}) to the next {weight, state...}.
-struct UpdateRule {
-  ValueIds scalars;
-  std::vector<std::string> state;
-  std::function<Scalars(Scalar gradient, const Scalars& scalars, const Scalars& variables)> formula;
-};
-
-UpdateRule RuleFor(Graph& /*graph*/, const Sgd& sgd, ValueId /*step*/, ValueId rate) {
-  UpdateRule rule{.scalars = {rate}};
-  if (sgd.momentum != 0) rule.state = {"momentum"};
-  rule.formula = [sgd](Scalar gradient, const Scalars& scalars, const Scalars& variables) -> Scalars {
-    const Scalar weight = variables[0];
-    if (sgd.weight_decay != 0) gradient = gradient + sgd.weight_decay * weight;
-    if (sgd.momentum == 0) return {weight - scalars[0] * gradient};
-    const Scalar momentum = sgd.momentum * variables[1] + gradient;
-    return {weight - scalars[0] * (sgd.nesterov ? gradient + sgd.momentum * momentum : momentum), momentum};
-  };
-  return rule;
-}
-
-UpdateRule RuleFor(Graph& graph, const AdamW& adam, ValueId step, ValueId rate) {
-  UpdateRule rule{.state = {"exp_avg", "exp_avg_sq"}};
-  rule.scalars = ops::MapMany(graph, {step, rate}, [&](ExprBuilder&, const Scalars& x) -> Scalars {
-    // 1 - beta^t, without the cancellation that f32 would suffer for a beta near 1.
-    const auto correction = [&](double beta) {
-      return -Apply(ScalarOp::kExpm1, Cast(x[0] + 1, DType::kF32) * std::log(beta));
-    };
-    return {1 - x[1] * adam.weight_decay, x[1] / correction(adam.beta1),
-            1 / Apply(ScalarOp::kSqrt, correction(adam.beta2))};
-  });
-  rule.formula = [adam](Scalar gradient, const Scalars& scalars, const Scalars& variables) -> Scalars {
-    const Scalar mean = adam.beta1 * variables[1] + (1 - adam.beta1) * gradient;
-    const Scalar square = adam.beta2 * variables[2] + (1 - adam.beta2) * gradient * gradient;
-    const Scalar denominator = Apply(ScalarOp::kSqrt, square) * scalars[2] + adam.eps;
-    return {variables[0] * scalars[0] - scalars[1] * mean / denominator, mean, square};
-  };
-  return rule;
-}
-
 size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
   graph.AddVariable(std::string(kOptimizerPrefix) + name, type, Variable::Kind::kOptimizer,
                     Initializer::Constant(0));
@@ -194,28 +62,102 @@ void Count(Graph& graph, size_t counter, ValueId condition) {
   });
 }
 
-// One node, so that the weight and its state are each read and written once.
-void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gradient,
-               const Verdict& verdict) {
-  const Variable parameter = graph.variables[gradient.variable];
-  graph.origin.scope = parameter.name;
-  std::vector<size_t> variables{gradient.variable};
-  for (const std::string& state : rule.state) {
-    variables.push_back(
-        AddState(graph, absl::StrCat(state, "/", parameter.name), graph.type(parameter.value)));
+// One parameter's update.
+class UpdateBuilder {
+ public:
+  UpdateBuilder(Graph& graph, size_t variable)
+      : graph_(graph),
+        name_(graph.variables[variable].name),
+        origin_{.scope = name_, .role = Role::kUpdate},
+        type_{DType::kF32, graph.shape(graph.variables[variable].value)},
+        first_(graph.nodes.size()),
+        changes_{{.variable = variable}} {}
+
+  // `operands` has the gradient and the scalars.
+  void Add(const ParameterGroup& group, RuleOperands operands, const Verdict& verdict) {
+    graph_.origin = origin_;
+    if (verdict.factor != kNoValue)
+      operands.gradient = ops::Map(graph_, ScalarOp::kMul, {operands.gradient, verdict.factor});
+    operands.weight = ValueOf(changes_[0]);
+    operands.state = [&](std::string_view state) { return ValueOf(StateCalled(state)); };
+    operands.assign = [&](std::string_view state, ValueId next) {
+      StateCalled(state).next = Checked(state, next);
+    };
+    const ValueId next = Checked("weight", group.rule(graph_, operands));
+    changes_[0].next = next;
+    graph_.origin = origin_;
+    if (graph_.status().ok()) Finish(verdict.finite);
   }
-  ValueIds inputs{gradient.gradient, verdict.factor, verdict.finite};
-  inputs.insert(inputs.end(), rule.scalars.begin(), rule.scalars.end());
-  for (const size_t variable : variables) inputs.push_back(graph.variables[variable].value);
-  const ValueIds updated = ops::MapMany(graph, inputs, [&](ExprBuilder&, const Scalars& x) {
-    const auto old = x.end() - std::ssize(variables);
-    Scalars next =
-        rule.formula(verdict.factor == kNoValue ? x[0] : x[0] * x[1], {x.begin() + 3, old}, {old, x.end()});
-    for (int i = 0; verdict.finite != kNoValue && i < std::ssize(next); ++i)
-      next[i] = Select(x[2], next[i], old[i]);
+
+ private:
+  struct Change {
+    size_t variable = 0;
+    std::string state;
+    ValueId next = kNoValue;
+  };
+
+  ValueId ValueOf(const Change& change) const { return graph_.variables[change.variable].value; }
+
+  Change& StateCalled(std::string_view state) {
+    const auto known = std::ranges::find(changes_.begin() + 1, changes_.end(), state, &Change::state);
+    if (known != changes_.end()) return *known;
+    if (state.empty() || state.find('/') != std::string_view::npos)
+      graph_.Fail(
+          Invalid("the optimizer calls its state \"", state, "\", but that must be a name without a slash"));
+    return changes_.emplace_back(AddState(graph_, absl::StrCat(state, "/", name_), type_),
+                                 std::string(state));
+  }
+
+  ValueId Checked(std::string_view what, ValueId next) {
+    if (graph_.type(next) != type_)
+      graph_.Fail(Invalid("the optimizer's next ", what, " is ", ToString(graph_.type(next)),
+                          ", but must be ", ToString(type_)));
     return next;
-  });
-  for (size_t i = 0; i < variables.size(); ++i) graph.variables[variables[i]].updated = updated[i];
+  }
+
+  // The last steps become one node, so that the weight and its state are each read and written once.
+  void Finish(ValueId finite) {
+    std::erase_if(changes_, [](const Change& change) { return change.next == kNoValue; });
+    ValueIds results;
+    for (const Change& change : changes_)
+      results.push_back(finite == kNoValue
+                            ? change.next
+                            : ops::Map(graph_, ScalarOp::kSelect, {finite, change.next, ValueOf(change)}));
+    results = ops::AsOneNode(graph_, first_, results,
+                             [&](const Node& node) { return graph_.shape(node.outputs[0]) == type_.shape; });
+    for (size_t i = 0; i < results.size(); ++i) graph_.variables[changes_[i].variable].updated = results[i];
+    for (Node& node : graph_.nodes | std::views::drop(first_)) node.origin = origin_;
+  }
+
+  Graph& graph_;
+  std::string name_;
+  Origin origin_;
+  TensorType type_;
+  size_t first_;                 // Of its nodes.
+  std::vector<Change> changes_;  // The weight's comes first.
+};
+
+absl::Status CheckTraining(const Graph& graph, const Training& training) {
+  if (const double norm = training.max_gradient_norm.value_or(1); !(norm > 0))
+    return Invalid("the gradient norm to clip at is ", norm, ", but must be above 0");
+  for (const ParameterGroup& group : training.groups) {
+    if (group.patterns.empty()) return Invalid("a group has no patterns");
+    for (const std::string& pattern : group.patterns) {
+      const auto matches = [&](const Variable& variable) {
+        return variable.kind == Variable::Kind::kParameter && NameMatches(pattern, variable.name);
+      };
+      if (std::ranges::none_of(graph.variables, matches))
+        return Invalid("the group's pattern \"", pattern,
+                       "\" matches no parameter; it must match whole names, with * for any text");
+    }
+  }
+  return absl::OkStatus();
+}
+
+const ParameterGroup& GroupOf(const Training& training, const std::string& parameter) {
+  const auto group = std::ranges::find_if(
+      training.groups, [&](const ParameterGroup& each) { return AnyMatches(each.patterns, parameter); });
+  return group == training.groups.end() ? training.rest : *group;
 }
 
 }  // namespace
@@ -223,7 +165,7 @@ void AddUpdate(Graph& graph, const UpdateRule& rule, const ParameterGradient& gr
 void AddOptimizer(Graph& graph, const Training& training, Precision precision,
                   const std::vector<ParameterGradient>& gradients) {
   graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
-  graph.Fail(Check(training));
+  graph.Fail(CheckTraining(graph, training));
   const auto reserve = [&](std::string_view name, std::string_view what) {
     if (std::ranges::count(graph.outputs, name, &GraphOutput::name) > 0)
       graph.Fail(Invalid("the model has an output \"", name, "\", which is the ", what, "'s name"));
@@ -237,21 +179,29 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   const size_t steps = AddState(graph, "step", counter);
   // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
   const size_t updates = scaled ? AddState(graph, "updates", counter) : steps;
-  const ValueId rate = LearningRate(graph, training, graph.variables[steps].value);
-  graph.outputs.push_back({std::string(kLearningRateOutput), rate});
-  const UpdateRule rule = std::visit(
-      [&](const auto& optimizer) { return RuleFor(graph, optimizer, graph.variables[updates].value, rate); },
-      training.optimizer);
-  Count(graph, steps, kNoValue);
+  std::map<const ParameterGroup*, ValueId> rates;
+  const auto add_rate = [&](const ParameterGroup& group) {
+    const Schedule schedule = group.schedule.value_or(training.rest.schedule.value_or(Schedule()));
+    return rates[&group] = LearningRate(graph, group.lr, schedule, graph.variables[steps].value);
+  };
+  graph.outputs.push_back({std::string(kLearningRateOutput), add_rate(training.rest)});
+  for (const ParameterGroup& group : training.groups) add_rate(group);
 
   const Verdict verdict =
       Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph) : kNoValue);
+  if (scaled) AdaptLossScale(graph, verdict.finite);
+  for (const auto& [variable, gradient] : gradients) {
+    const ParameterGroup& group = GroupOf(training, graph.variables[variable].name);
+    UpdateBuilder(graph, variable)
+        .Add(group, {.gradient = gradient, .lr = rates.at(&group), .updates = graph.variables[updates].value},
+             verdict);
+  }
+  graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
+  Count(graph, steps, kNoValue);
   if (scaled) {
     Count(graph, updates, verdict.finite);
     graph.outputs.push_back({graph.variables[updates].name, graph.variables[updates].updated});
-    AdaptLossScale(graph, verdict.finite);
   }
-  for (const ParameterGradient& gradient : gradients) AddUpdate(graph, rule, gradient, verdict);
 }
 
 }  // namespace sluice

@@ -32,6 +32,11 @@ void MarkUpdates(Graph& graph);
 // Makes the backward pass gather weights again and, with `activations`, compute most of those again.
 void Recompute(Graph& graph, bool activations);
 
+// ---- schedules.cc
+
+// An f32 scalar, given the number of steps so far.
+ValueId LearningRate(Graph& graph, double peak, const Schedule& schedule, ValueId step);
+
 // ---- loss_scaling.cc
 
 // The output that training in f16 adds: the scale that the step used.

@@ -98,14 +98,15 @@ TEST_F(Folding, NeverTouchesATrainedWeightButGivesItAnEpilogue) {
   const ValueId scaled = Map(kMul, {Conv(frozen), Weight({4, 1, 1})});
   const ValueId biased = Conv(scaled);
   Output(ops::SumAll(graph_, Map(kRelu, {Map(kAdd, {biased, Weight({4, 1, 1})})})));
-  options_.training = Training{.loss = "y0", .optimizer = Sgd{}, .frozen = {"w[0-46]"}};
+  options_.training = Descent(/*moments=*/0);
+  options_.training->frozen = {"w[0-46]"};
   EXPECT_NE(Step().find("conv:+rp conv: elementwise conv:+r reduce_sum"), std::string::npos) << Step();
 }
 
 TEST_F(Folding, AddsTheGradientsOfTwoPathsInTheLaterProduct) {
   const ValueId x = Conv(Image());
   Output(ops::SumAll(graph_, Map(kExp, {Map(kMul, {Conv(x), Conv(x)})})));
-  options_.training = Training{.loss = "y0", .optimizer = Sgd{}};
+  options_.training = Descent(/*moments=*/0);
   const std::string step = Step();
   const size_t plain = step.find("conv_grad_input: ");
   const size_t adding = step.find("conv_grad_input:++ ");

@@ -66,7 +66,7 @@ TEST_F(Groups, OnlyATargetThatAsksGetsThem) {
 
 TEST_F(Groups, EachBucketHasOneUpdate) {
   TrainChain(16, 128);
-  options_.training->optimizer = AdamW{};
+  options_.training = Descent(/*moments=*/2);
   const Plan plan = Compile(4);
   Sizes buckets;
   for (const KernelSpec& bucket : SpecsOf(plan, "all_reduce")) {

@@ -35,7 +35,7 @@ class Libraries : public SmallGraph {
   }
   void Train(ValueId y) {
     Output(ops::SumAll(graph_, Map(kMul, {y, y})));
-    options_.training = Training{.loss = "y0", .optimizer = Sgd{}};
+    options_.training = Descent(/*moments=*/0);
   }
 
   std::vector<KernelSpec> Step(std::string_view op, int ranks = 1) {

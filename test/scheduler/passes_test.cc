@@ -94,7 +94,7 @@ TEST_F(Passes, AutodiffSkipsInputsAndFrozenLayers) {
 }
 
 TEST_F(Passes, OptimizerSaysWhyAnInfiniteRateIsWrong) {
-  const Training training{.optimizer = Sgd{.lr = std::numeric_limits<double>::infinity()}};
+  const Training training = Descent(/*moments=*/0, std::numeric_limits<double>::infinity());
   AddOptimizer(graph_, training, Precision::kF32, {});
   EXPECT_EQ(graph_.status().message(), "optimizer: lr is inf, but must be finite and at least 0");
 }
@@ -165,7 +165,7 @@ TEST_F(Passes, FusionLeavesNoElementwiseKernelInResidualBlocks) {
   ValueId x = Map(kRelu, {layer(Input({2, 4, 3, 3}))});
   for (int block = 0; block < 3; ++block) x = Map(kRelu, {Map(kAdd, {layer(Map(kRelu, {layer(x)})), x})});
   Output(ops::SumAll(graph_, ops::Conv(graph_, x, Weight({1, 4, 3, 3}), {})));
-  options_.training = Training{.loss = "y0", .optimizer = AdamW{}};
+  options_.training = Descent(/*moments=*/2);
   const auto on_images = [](const Plan& plan) {
     int count = 0;
     for (const plan::Actor& actor : plan.step().actors()) {

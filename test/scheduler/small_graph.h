@@ -31,6 +31,20 @@ class PaperTarget : public Target {
       .name = "paper", .separate_memory = true, .conv_weight_layout = Layout({2, 3, 1, 0})};
 };
 
+// Minimises "y0" along the last of a chain of so many running sums of the gradient.
+inline Training Descent(int moments, double lr = 1e-3) {
+  const auto rule = [moments](Graph& graph, const RuleOperands& x) {
+    ValueId step = x.gradient;
+    for (int moment = 0; moment < moments; ++moment) {
+      const std::string name = "moment" + std::to_string(moment);
+      step = ops::Map(graph, {x.state(name), step}, [](const ops::Scalars& v) { return 0.9 * v[0] + v[1]; });
+      x.assign(name, step);
+    }
+    return ops::Map(graph, {x.weight, x.lr, step}, [](const ops::Scalars& v) { return v[0] - v[1] * v[2]; });
+  };
+  return {.loss = "y0", .rest = {.lr = lr, .rule = rule}};
+}
+
 class SmallGraph : public testing::Test {
  protected:
   ValueId Input(const Shape& shape) {
@@ -51,7 +65,7 @@ class SmallGraph : public testing::Test {
     for (int layer = 0; layer < layers; ++layer)
       x = Map(ScalarOp::kRelu, {ops::MatMul(graph_, x, Weight({width, width}))});
     Output(ops::SumAll(graph_, x));
-    options_.training = Training{.loss = "y0", .optimizer = Sgd{.momentum = 0.9}};
+    options_.training = Descent(/*moments=*/1);
   }
 
   // The nodes' ops in order, views left out. Also checks the graph.

@@ -20,10 +20,6 @@ constexpr char kNormEps[] = "norm_eps";
 constexpr char kMetadataKey[] = "architecture";
 constexpr double kTransformersVitEps = 1e-12;
 
-const config::Field& KindOf(const config::Model& model) {
-  return *config::Model::descriptor()->FindFieldByNumber(model.kind_case());
-}
-
 bool IsTransformer(const config::Model& model) { return model.has_vit() || model.has_gpt2(); }
 
 // Printing a structure would recurse as deep as the file nests.

@@ -323,8 +323,7 @@ std::string JobModel::DescribeTraining() const {
   std::vector<std::string> trained;
   std::vector<std::string> fixed;
   for (const std::string& name : onnx_->parameters()) {
-    const auto freezes = [&](const std::string& pattern) { return NameMatches(pattern, name); };
-    (std::ranges::any_of(file_->job.model().freeze(), freezes) ? fixed : trained).push_back(name);
+    (AnyMatches(FreezePatterns(), name) ? fixed : trained).push_back(name);
   }
   for (const auto& [name, tensor] : onnx_->buffers()) {
     if (IsFloat(tensor.dtype())) fixed.push_back(name);

@@ -17,7 +17,7 @@ void ExpectSuccess(const Outcome& outcome) {
   for (const absl::Status& status : outcome.statuses) EXPECT_TRUE(status.ok()) << status;
 }
 
-void ExpectSameAsCpu(ResNetJob job, uint64_t seed) {
+void ExpectSameAsCpu(ResNetJob job, uint64_t seed, bool weights_too = true) {
   job.reads_weights = true;
   const Outcome cpu = Train(job, nullptr);
   ExpectSuccess(cpu);
@@ -31,8 +31,7 @@ void ExpectSameAsCpu(ResNetJob job, uint64_t seed) {
     for (size_t step = 0; step < losses.size(); ++step)
       EXPECT_NEAR(losses[step], cpu.losses[0].at(step), 1e-4) << step;
   }
-  // AdamW turns a gradient that is only rounding error into a full step.
-  if (std::holds_alternative<AdamW>(job.optimizer)) return;
+  if (!weights_too) return;
   ASSERT_FALSE(cpu.weights.empty());
   for (const auto& [name, expected] : cpu.weights) {
     for (int64_t i = 0; i < expected.size(); ++i)
@@ -49,9 +48,11 @@ TEST(SimulatedTraining, BottlenecksWithSynchronisedBatchNormMatchTheCpu) {
                   1);
 }
 
+// AdamW turns a gradient that is only rounding error into a full step.
 TEST(SimulatedTraining, AdamWWithAnIdleRankMatchesTheCpu) {
   ExpectSameAsCpu(
-      {.batch = 2, .image_size = 32, .ranks = 3, .steps = 3, .optimizer = AdamW{}, .traces = true}, 2);
+      {.batch = 2, .image_size = 32, .ranks = 3, .steps = 3, .optimizer = AdamW{}, .traces = true}, 2,
+      /*weights_too=*/false);
 }
 
 TEST(SimulatedTraining, ATraceFollowsSlotsAcrossStreams) {

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "job/compile/job_compiler.h"
+#include "job/optim/rule_recorder.h"
 #include "kernels/cuda/target.h"
 #include "scheduler/cost/report.h"
 #include "test/job/parallel/jobs.h"
@@ -50,14 +51,15 @@ const std::map<std::string_view, Workload> kWorkloads = {
 Plan PlanOf(std::string_view name, Precision precision, int ranks,
             GradientTraffic traffic = GradientTraffic::kF32) {
   const Workload& work = kWorkloads.at(name);
-  JobSpec spec{.model = [&](const Scope& scope, const Inputs& in) -> Outputs {
-                 return {{"loss", CrossEntropy(work.model(scope, in["x"]), in["y"])}};
-               },
-               .inputs = {work.samples, {"y", work.targets, DType::kI64}},
-               .training = {"loss", work.optimizer},
-               .parallel = {.gradient_traffic = traffic},
-               .precision = precision,
-               .device = DeviceKind::kCuda};
+  JobSpec spec;
+  spec.model = [&](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", CrossEntropy(work.model(scope, in["x"]), in["y"])}};
+  };
+  spec.inputs = {work.samples, {"y", work.targets, DType::kI64}};
+  spec.training = {"loss", RuleRecorder::GroupOf(work.optimizer, ConstantSchedule{})};
+  spec.parallel.gradient_traffic = traffic;
+  spec.precision = precision;
+  spec.device = DeviceKind::kCuda;
   for (InputSpec& input : spec.inputs) input.shape[0] *= ranks;
   const std::unique_ptr<Target> target = CreateCudaTarget();
   JobCompiler compiler(spec, *target, target->properties().rates, {.data = ranks}, /*rank=*/0);

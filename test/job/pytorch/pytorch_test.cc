@@ -45,6 +45,8 @@ struct Case {
   bool mse = false;
   bool ids = false;  // Each input is a token, and has a target.
   double loss_tolerance = 1e-3;
+  // An optimizer that divides by the gradients' size turns one that is only rounding error into a full step.
+  bool compares_updates = true;
 };
 
 void ExpectUpdates(const Case& test, const Tensors& start, const Tensors& end) {
@@ -100,7 +102,7 @@ void Train(const Case& test, DeviceKind device, const Cluster& cluster) {
         Must(step + 1 < losses.size() ? program.Step(batch_of(step)) : program.Evaluate(batch_of(step)));
     EXPECT_NEAR(Must(results.Number("loss")), losses.At(step), test.loss_tolerance) << "step " << step;
   }
-  if (std::holds_alternative<Sgd>(test.optimizer)) ExpectUpdates(test, start, Must(program.Weights()));
+  if (test.compares_updates) ExpectUpdates(test, start, Must(program.Weights()));
 }
 
 auto ResNet(int depth) {
@@ -208,11 +210,12 @@ TEST_P(MatchesPyTorch, EveryTransformerLayer) {
 }
 
 TEST_P(MatchesPyTorch, AdamWWithWarmUpAndCosine) {
-  Check({"adamw",
-         {7, 12},
-         Mlp,
-         AdamW{.lr = 0.05, .beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0.3},
-         CosineSchedule{.total_steps = 12, .warmup_steps = 3}});
+  Check({.name = "adamw",
+         .shape = {7, 12},
+         .network = Mlp,
+         .optimizer = AdamW{.lr = 0.05, .beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0.3},
+         .schedule = CosineSchedule{.total_steps = 12, .warmup_steps = 3},
+         .compares_updates = false});
 }
 
 TEST_P(MatchesPyTorch, ClippingWithStepScheduleAndMse) {

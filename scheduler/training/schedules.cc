@@ -1,0 +1,64 @@
+// The learning rate, as a node that reads the step count.
+#include <algorithm>
+#include <numbers>
+
+#include "core/base/status.h"
+#include "core/ops/build.h"
+#include "scheduler/training/passes.h"
+
+namespace sluice {
+namespace {
+
+absl::Status CheckSteps(std::string_view name, int64_t steps, double least) {
+  return CheckSetting(name, static_cast<double>(steps), least);
+}
+
+absl::Status CheckSchedule(const ConstantSchedule& /*schedule*/) { return absl::OkStatus(); }
+
+absl::Status CheckSchedule(const CosineSchedule& cosine) {
+  RETURN_IF_ERROR(CheckSteps("total_steps", cosine.total_steps, 1));
+  return CheckSetting("min_lr", cosine.min_lr, 0);
+}
+
+absl::Status CheckSchedule(const StepSchedule& step) {
+  RETURN_IF_ERROR(CheckSteps("step_size", step.step_size, 1));
+  return CheckSetting("gamma", step.gamma, 0);
+}
+
+// The learning rate after warm-up, given the updates made as an i64.
+Scalar RateAt(Scalar step, double peak, const ConstantSchedule& /*schedule*/) {
+  return step.builder->Constant(peak, DType::kF32);
+}
+
+Scalar RateAt(Scalar step, double peak, const CosineSchedule& cosine) {
+  const auto length = static_cast<double>(std::max<int64_t>(cosine.total_steps - cosine.warmup_steps, 1));
+  const Scalar progress = Cast(step - static_cast<double>(cosine.warmup_steps), DType::kF32) / length;
+  // (1 + cos x) / 2 written as a square, which keeps its precision near the end.
+  const Scalar left = Apply(ScalarOp::kMax, 1 - progress, progress.Like(0));
+  const Scalar root = Apply(ScalarOp::kSin, left * (std::numbers::pi / 2));
+  return cosine.min_lr + (peak - cosine.min_lr) * root * root;
+}
+
+Scalar RateAt(Scalar step, double peak, const StepSchedule& schedule) {
+  const Scalar drops = Cast(step / static_cast<double>(schedule.step_size), DType::kF32);
+  return peak * Apply(ScalarOp::kPow, drops.Like(schedule.gamma), drops);
+}
+
+}  // namespace
+
+ValueId LearningRate(Graph& graph, double peak, const Schedule& schedule, ValueId step) {
+  const auto rate_by = [&](const auto& kind) {
+    graph.Fail(CheckSetting("lr", peak, 0));
+    graph.Fail(CheckSteps("warmup_steps", kind.warmup_steps, 0));
+    graph.Fail(CheckSchedule(kind));
+    return ops::Map(graph, {step}, [&](const ops::Scalars& x) {
+      const Scalar rate = RateAt(x[0], peak, kind);
+      if (kind.warmup_steps == 0) return rate;
+      const auto warmup = static_cast<double>(kind.warmup_steps);
+      return Select(x[0] < warmup, Cast(x[0] + 1, DType::kF32) * (peak / warmup), rate);
+    });
+  };
+  return std::visit(rate_by, schedule);
+}
+
+}  // namespace sluice
