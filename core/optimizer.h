@@ -52,7 +52,36 @@ struct AdamW {
   }
 };
 
-using StockOptimizers = std::tuple<Sgd, AdamW>;
+struct RmsProp {
+  static constexpr char kKey[] = "rmsprop";
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+
+  auto NextWeight(const auto& update) const {
+    update.Check("alpha", alpha, /*below=*/1);
+    update.Check("eps", eps);
+    update.Check("weight_decay", weight_decay);
+    update.Check("momentum", momentum);
+    const auto gradient =
+        weight_decay == 0 ? update.gradient : update.gradient + weight_decay * update.weight;
+    auto variance =
+        update.Assign("square_avg", alpha * update.State("square_avg") + (1 - alpha) * gradient * gradient);
+    if (centered) {
+      const auto mean = update.Assign("grad_avg", alpha * update.State("grad_avg") + (1 - alpha) * gradient);
+      // Rounding can take the difference below 0.
+      variance = Maximum(variance - mean * mean, 0);
+    }
+    auto step = gradient / (Sqrt(variance) + eps);
+    if (momentum != 0) step = update.Assign("momentum", momentum * update.State("momentum") + step);
+    return update.weight - update.lr * step;
+  }
+};
+
+using StockOptimizers = std::tuple<Sgd, AdamW, RmsProp>;
 
 // A schedule scales `lr` by a function of t, the number of updates already made. During warm-up, while
 // t < warmup_steps, the factor is (t + 1) / warmup_steps.

@@ -204,6 +204,14 @@ def main():
             steps=12,
             factor=cosine,
         ),
+        "rmsprop": train(mlp(), (7, 12), lambda p: torch.optim.RMSprop(p, eps=1e-3)),
+        "centered_rmsprop": train(
+            mlp(),
+            (7, 12),
+            lambda p: torch.optim.RMSprop(
+                p, alpha=0.9, eps=1e-3, weight_decay=0.1, momentum=0.5, centered=True
+            ),
+        ),
         "clipped": train(
             mlp(), (7, 12), sgd(lr=1), steps=6, factor=lambda t: 0.5 ** (t // 2), clip=0.1, mse=True
         ),

@@ -218,6 +218,14 @@ TEST_P(MatchesPyTorch, AdamWWithWarmUpAndCosine) {
          .compares_updates = false});
 }
 
+TEST_P(MatchesPyTorch, RmsProp) {
+  Check({"rmsprop", {7, 12}, Mlp, RmsProp{.eps = 1e-3}});
+  Check({"centered_rmsprop",
+         {7, 12},
+         Mlp,
+         RmsProp{.alpha = 0.9, .eps = 1e-3, .weight_decay = 0.1, .momentum = 0.5, .centered = true}});
+}
+
 TEST_P(MatchesPyTorch, ClippingWithStepScheduleAndMse) {
   Check({"clipped",
          {7, 12},
