@@ -232,10 +232,7 @@ TEST_F(Passes, EachIsDumpedByName) {
   Compile(2);
   EXPECT_EQ(
       absl::StrJoin(names, " "),
-      "simplify patterns precision stages tensor_search zero autodiff optimizer patterns simplify dead_code "
-      "mark_updates "
-      "simplify transfers recompute placement partition layout fusion prefetch copies order buckets groups "
-      "plan");
+      "decompose simplify patterns precision stages tensor_search zero autodiff optimizer patterns simplify dead_code mark_updates simplify transfers recompute placement partition layout fusion prefetch copies order buckets groups plan");
 }
 
 }  // namespace

@@ -112,9 +112,9 @@ TEST(GpuSteps, AreAsPinned) {
       {"resnet50", Precision::kF32, 1, {400, 0, 23655, 0}},
       {"resnet50", Precision::kBf16, 1, {404, 0, 12338, 0}},
       {"resnet50", Precision::kBf16, 8, {405, 5, 12338, 179}},
-      {"vit", Precision::kBf16, 8, {299, 14, 16577, 605}},
-      {"gpt2", Precision::kBf16, 1, {278, 0, 27530, 0}},
-      {"gpt2", Precision::kBf16, 8, {279, 14, 27530, 871}},
+      {"vit", Precision::kBf16, 8, {301, 14, 16577, 605}},
+      {"gpt2", Precision::kBf16, 1, {280, 0, 27530, 0}},
+      {"gpt2", Precision::kBf16, 8, {281, 14, 27530, 871}},
   };
   for (const auto& [model, precision, ranks, step] : pins)
     EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;
