@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
-#include <span>
 #include <string_view>
 
 #include "absl/strings/escaping.h"
@@ -11,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "core/base/hash.h"
 #include "core/base/status.h"
+#include "job/config/schema.h"
 #include "job/onnx/graph_hash.h"
 #include "job/ranks/cluster_state.h"
 
@@ -21,30 +21,29 @@ using Values = std::map<std::string, std::string>;
 
 constexpr char kUnset[] = "not set";
 
-// Each entry stands for the keys that begin with it.
-using Keys = std::span<const std::string_view>;
-constexpr std::string_view kOfOneHost[] = {"data.threads",          "device",  "launch.",
-                                           "parallel.memory_limit", "threads", "timeout"};
-// A resumed run may change these, with a notice. "optimizer" itself, the choice of one, is not among them.
-constexpr std::string_view kChangeResults[] = {"data.image.max_pixels",
-                                               "data.image.skip_unreadable",
-                                               "data.train.contents",
-                                               "data.train.modified",
-                                               "data.train.tokens.format",
-                                               "data.train.values",
-                                               "epochs",
-                                               "label_smoothing",
-                                               "optimizer.",
-                                               "parallel.gradient_traffic",
-                                               "parallel.sync_batch_norm",
-                                               "precision",
-                                               "steps"};
-// The hash of an imported graph shows whether its declarations still name the same parameters.
-constexpr std::string_view kHarmless[] = {"checkpoint.", "data.eval",        "deterministic",
-                                          "eval_every",  "model.onnx.train", "parallel."};
+using Rule = config::Rule;
 
-bool IsAmong(Keys keys, std::string_view key) {
-  return std::ranges::any_of(keys, [&](std::string_view start) { return key.starts_with(start); });
+// Of a key of the job file, or of one that DataValues adds.
+Rule::Resuming ResumingOf(std::string_view key) {
+  if (key == "data.train.contents" || key == "data.train.modified" || key == "data.train.values")
+    return Rule::NOTICED;
+  const config::SectionType* section = config::Job::descriptor();
+  for (const std::string_view name : absl::StrSplit(key, '.')) {
+    const config::Field* field = section != nullptr ? section->FindFieldByName(std::string(name)) : nullptr;
+    if (field == nullptr) break;
+    if (config::RuleOf(*field).has_resuming()) return config::RuleOf(*field).resuming();
+    section = field->message_type();
+  }
+  return Rule::REFUSED;
+}
+
+// The name of the job's schedule, if that takes its length from the run's; or "".
+std::string ScheduleOfOpenLength(const config::Job& job, const Notes& now) {
+  const config::Schedule& schedule = job.optimizer().schedule();
+  if (schedule.kind_case() == config::Schedule::KIND_NOT_SET) return "";
+  std::string name(config::KindOf(schedule).name());
+  const auto length = now.find(absl::StrCat("optimizer.schedule.", name, ".total_steps"));
+  return length != now.end() && length->second == kUnset ? name : "";
 }
 
 struct Difference {
@@ -59,7 +58,7 @@ std::vector<Difference> Differences(Values first, Values second) {
   std::vector<Difference> differences;
   for (const auto& [key, value] : second) {
     const std::string& other = first.try_emplace(key, kUnset).first->second;
-    if (other != value && !IsAmong(kOfOneHost, key)) differences.push_back({key, other, value});
+    if (other != value && ResumingOf(key) != Rule::OF_ONE_HOST) differences.push_back({key, other, value});
   }
   return differences;
 }
@@ -149,7 +148,7 @@ absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster) {
 Notes DescribeKeys(const config::Job& job) {
   Notes notes = ValuesWithDefaults(job);
   AddUnsetKeys(job, "", notes);
-  std::erase_if(notes, [](const auto& note) { return IsAmong(kOfOneHost, note.first); });
+  std::erase_if(notes, [](const auto& note) { return ResumingOf(note.first) == Rule::OF_ONE_HOST; });
   return notes;
 }
 
@@ -170,17 +169,18 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, con
     return std::vector{
         absl::StrCat(path, " does not say what job it is from, so only its tensors were checked")};
   const config::Job& job = setup.file().job;
-  const config::Schedule& schedule = job.optimizer().schedule();
-  const bool follows_length = schedule.has_cosine() && !schedule.cosine().has_total_steps();
+  const std::string schedule = ScheduleOfOpenLength(job, now);
   std::vector<std::string> notices;
   for (const auto& [key, then, value] : Differences(earlier, now)) {
     if (!earlier.contains(key) || !now.contains(key)) continue;
-    // An imported model's buffers are declared by freezing them.
-    if (IsAmong(kChangeResults, key) || (key == "model.freeze" && job.model().has_onnx())) {
+    // An imported model's buffers are declared by freezing them. Its hash shows whether its declarations
+    // still name the same parameters.
+    if (ResumingOf(key) == Rule::NOTICED || (key == "model.freeze" && setup.model().onnx())) {
       notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", value));
-      if (follows_length && (key == "steps" || key == "epochs"))
-        notices.back() += ", and the cosine schedule's length with it; set its total_steps to keep that";
-    } else if (!IsAmong(kHarmless, key)) {
+      if (!schedule.empty() && (key == "steps" || key == "epochs"))
+        notices.back() +=
+            ", and the " + schedule + " schedule's length with it; set its total_steps to keep that";
+    } else if (ResumingOf(key) == Rule::REFUSED) {
       return Invalid(setup.file().places.Of(key), ": ", key, " is ", value, " here, but ", then, " in ", path,
                      "; a run can resume only with the same model, optimizer and order of samples");
     }
