@@ -103,6 +103,15 @@ struct StepSchedule {
   int64_t warmup_steps = 0;
 };
 
-using Schedule = std::variant<ConstantSchedule, CosineSchedule, StepSchedule>;
+// Warm-up, stable, decay: a straight line from `lr` at t = total_steps - decay_steps to `min_lr` at t =
+// total_steps and after.
+struct WsdSchedule {
+  int64_t total_steps = 0;
+  int64_t decay_steps = 0;
+  int64_t warmup_steps = 0;
+  double min_lr = 0;
+};
+
+using Schedule = std::variant<ConstantSchedule, CosineSchedule, StepSchedule, WsdSchedule>;
 
 }  // namespace sluice

@@ -60,6 +60,12 @@ Schedule ScheduleOf(const config::Schedule& schedule, int64_t steps) {
         cosine.has_total_steps() ? cosine.total_steps() : std::max(steps - 1, cosine.warmup_steps()) + 1;
     return CosineSchedule{total, cosine.warmup_steps(), cosine.min_lr()};
   }
+  if (schedule.has_wsd()) {
+    auto wsd = config::Bind<WsdSchedule>(schedule.wsd());
+    if (!schedule.wsd().has_total_steps())
+      wsd.total_steps = std::max(steps, wsd.warmup_steps + wsd.decay_steps);
+    return wsd;
+  }
   if (schedule.has_step()) {
     return StepSchedule{schedule.step().step_size(), schedule.step().gamma(), schedule.step().warmup_steps()};
   }

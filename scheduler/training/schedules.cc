@@ -25,6 +25,15 @@ absl::Status CheckSchedule(const StepSchedule& step) {
   return CheckSetting("gamma", step.gamma, 0);
 }
 
+absl::Status CheckSchedule(const WsdSchedule& wsd) {
+  RETURN_IF_ERROR(CheckSteps("decay_steps", wsd.decay_steps, 1));
+  if (wsd.decay_steps > wsd.total_steps || wsd.warmup_steps > wsd.total_steps - wsd.decay_steps) {
+    return Invalid("total_steps is ", wsd.total_steps, ", but must have room for ", wsd.warmup_steps,
+                   " steps of warm-up and ", wsd.decay_steps, " of decay");
+  }
+  return CheckSetting("min_lr", wsd.min_lr, 0);
+}
+
 // The learning rate after warm-up, given the updates made as an i64.
 Scalar RateAt(Scalar step, double peak, const ConstantSchedule& /*schedule*/) {
   return step.builder->Constant(peak, DType::kF32);
@@ -42,6 +51,13 @@ Scalar RateAt(Scalar step, double peak, const CosineSchedule& cosine) {
 Scalar RateAt(Scalar step, double peak, const StepSchedule& schedule) {
   const Scalar drops = Cast(step / static_cast<double>(schedule.step_size), DType::kF32);
   return peak * Apply(ScalarOp::kPow, drops.Like(schedule.gamma), drops);
+}
+
+Scalar RateAt(Scalar step, double peak, const WsdSchedule& wsd) {
+  const Scalar left =
+      Cast(static_cast<double>(wsd.total_steps) - step, DType::kF32) / static_cast<double>(wsd.decay_steps);
+  const Scalar share = Apply(ScalarOp::kMin, Apply(ScalarOp::kMax, left, left.Like(0)), left.Like(1));
+  return wsd.min_lr + (peak - wsd.min_lr) * share;
 }
 
 }  // namespace

@@ -73,6 +73,15 @@ TEST(Optimizers, TheFirstGroupThatMatchesGivesTheRuleAndTheSchedule) {
                    {{"v", Descended(2.5)}, {"w", kStart}}, 1e-5));
 }
 
+TEST(Optimizers, WsdRisesStaysAndFalls) {
+  const WsdSchedule wsd{.total_steps = 8, .decay_steps = 4, .warmup_steps = 2, .min_lr = 0.2};
+  Program program = Must(SlopesJob().Minimize("loss", Sgd{.lr = 1}, wsd).Compile());
+  for (const double rate : {0.5, 1.0, 1.0, 1.0, 1.0, 0.8, 0.6, 0.4, 0.2, 0.2})
+    EXPECT_NEAR(Must(Must(program.Step({{"x", kSlopes}})).Number("lr")), rate, 1e-6);
+  EXPECT_TRUE(Refused(SlopesJob().Minimize("loss", Sgd{}, WsdSchedule{5, 4, 2}).Compile().status(),
+                      {"total_steps is 5", "2 steps of warm-up and 4 of decay"}));
+}
+
 struct Shrinking {
   double lr = 0;
 
