@@ -18,8 +18,26 @@ namespace sluice {
 
 class Recorder;
 
-// The line that called a function, which errors quote. Always left to its default.
-using Caller = std::source_location;
+// The line that called a function, which errors quote. C++ leaves it to its default; another language's
+// binding gives its own.
+class Caller {
+ public:
+  Caller() = default;
+  // `file` must last until the model function returns.
+  constexpr Caller(const char* file, int line) : file_(file), line_(line) {}
+  // NOLINTNEXTLINE(google-explicit-constructor): it is the same fact.
+  constexpr Caller(std::source_location place) : Caller(place.file_name(), static_cast<int>(place.line())) {}
+  static constexpr Caller current(std::source_location place = std::source_location::current()) {
+    return place;
+  }
+
+  const char* file_name() const { return file_; }
+  int line() const { return line_; }
+
+ private:
+  const char* file_ = "";
+  int line_ = 0;
+};
 
 // A whole tensor in the model, as if on one device. Valid only until the model function returns.
 class Value {

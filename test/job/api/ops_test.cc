@@ -90,5 +90,12 @@ TEST(Ops, SayWhatIsWrong) {
   EXPECT_TRUE(refuses([](Value /*x*/) { return Arange(-2); }, "negative size"));
 }
 
+TEST(Ops, QuoteTheLineThatAnotherLanguageGives) {
+  const Model model = [](const Scope&, const Inputs& in) -> Outputs {
+    return {{"y", Reshape({in["x"], Caller("models/net.py", 41)}, {7})}};
+  };
+  EXPECT_TRUE(Refused(CpuJob(model).Input("x", {2, 3}).Compile().status(), {"net.py:41"}));
+}
+
 }  // namespace
 }  // namespace sluice::test
