@@ -11,15 +11,7 @@
 namespace sluice {
 namespace {
 
-using plan::Buffer;
 using plan::Instruction;
-
-void* AddressOf(const Plan& plan, int index, const Spaces& spaces, int64_t firing) {
-  const Buffer& buffer = plan.buffers(index);
-  if (buffer.space() == Buffer::VARIABLE || buffer.space() == Buffer::CONSTANT)
-    return spaces.stored[index].get();
-  return (buffer.space() == Buffer::ARENA ? spaces.arena : spaces.host) + OffsetOf(buffer, firing);
-}
 
 std::vector<CutTensor> CutTensorsOf(const Instruction& instruction, std::span<void* const> inputs,
                                     std::span<void* const> outputs) {
@@ -91,7 +83,7 @@ absl::StatusOr<Actor> Actor::Create(const Plan& plan, const plan::Actor& spec, K
   return actor;
 }
 
-void Actor::Bind(const Spaces& spaces) {
+void Actor::Bind(AddressOf address_of) {
   replays_.clear();
   for (Action& action : actions_) {
     const Instruction& instruction = *action.instruction;
@@ -102,7 +94,7 @@ void Actor::Bind(const Spaces& spaces) {
     }
     action.by_firing.assign(period, {});
     for (int firing = 0; firing < period; ++firing) {
-      const auto address = [&](int buffer) { return AddressOf(*plan_, buffer, spaces, firing); };
+      const auto address = [&](int buffer) { return address_of(buffer, firing); };
       Addresses& addresses = action.by_firing[firing];
       for (const plan::Operand& input : instruction.inputs())
         addresses.inputs.push_back(address(input.buffer()));
@@ -163,7 +155,8 @@ absl::Status Actor::Perform(const Action& action, const Addresses& addresses, St
     case Instruction::COPY:
       for (int i = 0; i < instruction.inputs_size(); ++i) {
         const int64_t bytes = plan_->buffers(instruction.inputs(i).buffer()).bytes();
-        if (bytes > 0) RETURN_IF_ERROR(stream->Copy(addresses.outputs[i], addresses.inputs[i], bytes));
+        if (bytes > 0 && addresses.outputs[i] != addresses.inputs[i])
+          RETURN_IF_ERROR(stream->Copy(addresses.outputs[i], addresses.inputs[i], bytes));
       }
       return absl::OkStatus();
     case Instruction::ALL_REDUCE: {

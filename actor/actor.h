@@ -40,14 +40,13 @@ struct StepCallbacks {
   // No other actor fires for the step until `load` is done. If that returns Cancelled, the step and those
   // behind it are dropped and the job goes on. It must then do so on all ranks.
   bool may_withdraw = false;
+  // The thread that starts the step fires all its actors, which saves a tiny step the hand-offs. For one
+  // rank.
+  bool on_caller = false;
 };
 
-// Where a plan's spaces are.
-struct Spaces {
-  char* arena = nullptr;
-  char* host = nullptr;
-  std::span<const std::shared_ptr<void>> stored;  // For each buffer that is in neither.
-};
+// Where a plan's buffer is for a firing.
+using AddressOf = absl::FunctionRef<void*(int buffer, int64_t firing)>;
 
 // Prepares each distinct kernel once, for as long as some actor has it.
 class KernelCache {
@@ -67,8 +66,8 @@ class Actor {
  public:
   static absl::StatusOr<Actor> Create(const Plan& plan, const plan::Actor& spec, KernelCache& kernels);
 
-  // Needed before the first firing, and again whenever a space moves.
-  void Bind(const Spaces& spaces);
+  // Needed before the first firing, and again whenever a buffer moves.
+  void Bind(AddressOf address_of);
 
   // Lets later firings on `stream` be one launch each, until the next Bind. After an error they stay as they
   // were. While no step runs.

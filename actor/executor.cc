@@ -34,12 +34,34 @@ absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
   return absl::OkStatus();
 }
 
+// By buffer. A loan stands in for the host's copy of an operand, which is then copied within the device. If
+// kernels can use its address, it stands in for the device's copy too, and nothing is copied.
+std::map<int, void*> LentBuffers(const Plan& plan, const Loans& loans) {
+  std::map<int, void*> lent;
+  for (const plan::Actor& actor : plan.step().actors()) {
+    const bool in = actor.lane() == plan::COPY_IN;
+    if (!in && actor.lane() != plan::COPY_OUT) continue;
+    const plan::Instruction& copy = actor.instructions(0);
+    for (int i = -1; void* address : in ? loans.inputs : loans.outputs) {
+      ++i;
+      if (address == nullptr) continue;
+      lent[(in ? copy.inputs(i) : copy.outputs(i)).buffer()] = address;
+      // Two outputs may be one value.
+      if (reinterpret_cast<uintptr_t>(address) % kBufferAlignment == 0)
+        lent.try_emplace((in ? copy.outputs(i) : copy.inputs(i)).buffer(), address);
+    }
+  }
+  return lent;
+}
+
 }  // namespace
 
 struct Executor::LoadedPlan {
   std::shared_ptr<ResidentPlan> resident;
   RunningCycle once;
   RunningCycle step;
+  std::map<int, Memory> slots;  // By buffer, if it has its own.
+  Loans loans;                  // With which it is bound.
   bool wants_capture = false;
   bool captured = false;  // Or tried to be, at the present addresses.
 };
@@ -63,6 +85,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(Device& device, Peers
   if (executor->store_ == nullptr) {
     ASSIGN_OR_RETURN(executor->store_, VariableStore::Create(device));
   }
+  executor->link_ = std::make_unique<HostLink>(device, stream);
   executor->kernels_ = std::make_unique<KernelCache>(device, stream);
   if (options.trace) {
     ASSIGN_OR_RETURN(executor->trace_, Trace::Start(device, stream));
@@ -81,31 +104,55 @@ absl::Status Executor::Grow(SharedMemory& shared, int64_t bytes, MemoryKind kind
     return memory.status();
   }
   shared = {*std::move(memory), bytes};
-  for (const auto& [number, plan] : plans_) Bind(*plan);
+  for (const auto& [number, plan] : plans_) {
+    plan->loans = {};  // They may have ended.
+    Bind(*plan);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::GiveOwnSlots(LoadedPlan& plan) {
+  for (int index = 0; const plan::Buffer& buffer : plan.resident->plan.buffers()) {
+    if (IsSlot(buffer)) {
+      const MemoryKind kind = buffer.space() == plan::Buffer::HOST ? MemoryKind::kHost : MemoryKind::kDevice;
+      ASSIGN_OR_RETURN(plan.slots[index], device_.Allocate(Footprint(buffer), kind));
+    }
+    ++index;
+  }
+  plan.once.owns_slots = plan.step.owns_slots = true;
   return absl::OkStatus();
 }
 
 void Executor::Bind(LoadedPlan& plan) const {
-  const Spaces spaces{static_cast<char*>(arena_.memory.get()), static_cast<char*>(host_.memory.get()),
-                      plan.resident->stored};
+  const std::map<int, void*> lent = LentBuffers(plan.resident->plan, plan.loans);
+  const auto address_of = [&](int index, int64_t firing) -> void* {
+    const plan::Buffer& buffer = plan.resident->plan.buffers(index);
+    if (buffer.space() == plan::Buffer::VARIABLE || buffer.space() == plan::Buffer::CONSTANT)
+      return plan.resident->stored[index].get();
+    if (const auto loan = lent.find(index); loan != lent.end()) return loan->second;
+    if (const auto own = plan.slots.find(index); own != plan.slots.end())
+      return static_cast<char*>(own->second.get()) + (OffsetOf(buffer, firing) - buffer.offset());
+    const SharedMemory& space = buffer.space() == plan::Buffer::ARENA ? arena_ : host_;
+    return static_cast<char*>(space.memory.get()) + OffsetOf(buffer, firing);
+  };
   for (RunningCycle* cycle : {&plan.once, &plan.step}) {
-    for (RunningCycle::Member& member : cycle->members) member.actor.Bind(spaces);
+    for (RunningCycle::Member& member : cycle->members) member.actor.Bind(address_of);
   }
   plan.captured = false;
 }
 
 absl::StatusOr<int> Executor::Add(Plan plan) {
   RETURN_IF_ERROR(Wait());
-  if (communicator_ != nullptr) RETURN_IF_ERROR(PrepareExchanges(*communicator_, plan));
   ASSIGN_OR_RETURN(std::shared_ptr<ResidentPlan> resident, store_->Admit(std::move(plan)));
   return Add(std::move(resident));
 }
 
-absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan) {
+absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan, bool own_slots) {
   RETURN_IF_ERROR(Wait());
   RETURN_IF_ERROR(device_.AttachThread());
   auto loaded = std::make_unique<LoadedPlan>(std::move(plan));
   const Plan& own = loaded->resident->plan;
+  if (communicator_ != nullptr) RETURN_IF_ERROR(PrepareExchanges(*communicator_, own));
   // Kernels first: preparing one may take scratch memory for a moment.
   const auto load = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(loaded->once, lanes_->Load(own, own.once(), *kernels_));
@@ -121,7 +168,7 @@ absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan) {
   }
   RETURN_IF_ERROR(status);
   RETURN_IF_ERROR(Grow(arena_, own.arena_bytes(), MemoryKind::kDevice));
-  RETURN_IF_ERROR(Grow(host_, own.host_bytes(), MemoryKind::kHost));
+  RETURN_IF_ERROR(own_slots ? GiveOwnSlots(*loaded) : Grow(host_, own.host_bytes(), MemoryKind::kHost));
   Bind(*loaded);
   plans_[next_plan_] = std::move(loaded);
   return next_plan_++;
@@ -157,17 +204,41 @@ void Executor::Remove(int plan) {
   Grow(arena_, needed, MemoryKind::kDevice).IgnoreError();  // Likewise.
 }
 
-absl::Status Executor::Submit(int plan, StepCallbacks callbacks) {
+absl::Status Executor::Ready(int plan, const Loans& loans) {
   LoadedPlan& loaded = *plans_.at(plan);
-  if (const absl::Status status = loaded.wants_capture ? Capture(plan) : absl::OkStatus(); !status.ok())
-    lanes_->Fail(status);  // Start returns it, and tells the callbacks.
+  if (loans == loaded.loans) return loaded.wants_capture ? Capture(plan) : absl::OkStatus();
+  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(device_.AttachThread());
+  // Only addresses that come again are worth new replays.
+  loaded.loans = loans;
+  Bind(loaded);
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Submit(int plan, StepCallbacks callbacks, const Loans& loans) {
+  LoadedPlan& loaded = *plans_.at(plan);
+  absl::Status ready = Ready(plan, loans);
+  if (callbacks.on_caller) ready.Update(device_.AttachThread());
+  if (!ready.ok()) lanes_->Fail(ready);  // Start returns it, and tells the callbacks.
   const bool stale = !loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident);
   // An error here comes back from the next Start as well, which tells the callbacks.
   if (!stale || lanes_->Start(loaded.once, {}).ok()) store_->NoteStep(*loaded.resident);
   return lanes_->Start(loaded.step, std::move(callbacks));
 }
 
-absl::Status Executor::Wait() { return lanes_->Drain(); }
+absl::Status Executor::Wait() {
+  absl::Status status = lanes_->Drain();
+  // What was dropped may have been due to compute constants.
+  if (absl::IsCancelled(status)) store_->Invalidate();
+  return status;
+}
+
+absl::StatusOr<Tensor> Executor::Download(const Tensor& tensor) {
+  RETURN_IF_ERROR(Wait());
+  Tensor copy(tensor.dtype(), tensor.shape());
+  RETURN_IF_ERROR(link_->Download(copy.data(), tensor.gpu_data(), copy.bytes()));
+  return copy;
+}
 
 absl::StatusOr<const Trace*> Executor::AwaitTrace() {
   if (trace_ == nullptr) return Invalid("there is no trace: the job was compiled without tracing");

@@ -19,6 +19,15 @@ namespace sluice {
 class Lanes;
 class Trace;
 
+// Memory of the caller's on the device, which a step uses in place of its own. Null, or no entry, keeps its
+// own.
+struct Loans {
+  std::vector<void*> inputs;   // As `load` gets them. It must not touch these, nor `consume` those.
+  std::vector<void*> outputs;  // As `consume` gets them.
+
+  bool operator==(const Loans&) const = default;
+};
+
 // Owns the memory that the plans share. One thread uses it at a time. An error while a step runs, on any
 // rank, stops all actors, and every later call returns it.
 class Executor {
@@ -38,7 +47,8 @@ class Executor {
   // Prepares a checked plan's kernels and memory, so that its steps allocate none. Returns its number. The
   // ranks with which it has exchanges add theirs at the same time.
   absl::StatusOr<int> Add(Plan plan);
-  absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan);
+  // Steps of plans that have `own_slots` follow each other as closely as those of one plan do.
+  absl::StatusOr<int> Add(std::shared_ptr<ResidentPlan> plan, bool own_slots = false);
   // For a plan of many steps: makes each of its compute tasks one launch, where the device can. Submit does
   // it again if memory has moved since. A task that cannot be captured runs as before, with a warning.
   absl::Status Capture(int plan);
@@ -46,9 +56,12 @@ class Executor {
   void Remove(int plan);
   int64_t arena_bytes() const { return arena_.bytes; }
 
-  // Starts a step. Blocks while the host is two steps ahead, or while another plan runs.
-  absl::Status Submit(int plan, StepCallbacks callbacks);
+  // Starts a step. Blocks while the host is two steps ahead, or while a plan with the same slots runs. Loans
+  // must last until the step has ended.
+  absl::Status Submit(int plan, StepCallbacks callbacks, const Loans& loans = {});
   absl::Status Wait();
+  // Waits, and copies a tensor from the device to the host.
+  absl::StatusOr<Tensor> Download(const Tensor& tensor);
 
   // For use after a Wait that succeeded.
   VariableStore& store() const { return *store_; }
@@ -64,7 +77,10 @@ class Executor {
 
   Executor(Device& device, Peers& peers, Communicator* communicator);
   absl::Status Grow(SharedMemory& shared, int64_t bytes, MemoryKind kind);
+  absl::Status GiveOwnSlots(LoadedPlan& plan);
   void Bind(LoadedPlan& plan) const;
+  // Brings the plan's addresses and replays up to date.
+  absl::Status Ready(int plan, const Loans& loans);
 
   Device& device_;
   Peers& peers_;
@@ -74,6 +90,7 @@ class Executor {
   std::shared_ptr<VariableStore> store_;
   std::unique_ptr<Trace> trace_;
   std::unique_ptr<Lanes> lanes_;
+  std::unique_ptr<HostLink> link_;
   std::unique_ptr<KernelCache> kernels_;
   std::map<int, std::unique_ptr<LoadedPlan>> plans_;
   int next_plan_ = 0;

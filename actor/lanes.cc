@@ -128,22 +128,52 @@ absl::StatusOr<RunningCycle> Lanes::Load(const Plan& plan, const plan::Cycle& cy
 
 absl::Status Lanes::Start(RunningCycle& cycle, StepCallbacks callbacks) {
   std::unique_lock lock(mutex_);
-  const bool same_cycle = !running_.empty() && running_.back()->cycle == &cycle;
-  absl::Status status = AwaitRoom(lock, same_cycle ? kMaxRunningSteps - 1 : 0);
+  const auto may_overlap = [&](const RunningCycle& last) {
+    return &last == &cycle || (last.owns_slots && cycle.owns_slots);
+  };
+  const bool overlaps = !callbacks.on_caller && !running_.empty() && may_overlap(*running_.back()->cycle);
+  absl::Status status = AwaitRoom(lock, overlaps ? kMaxRunningSteps - 1 : 0);
   status.Update(withdrawal_);
   if (!status.ok()) {
     if (callbacks.done) callbacks.done(status);
     return status;
   }
   if (running_.empty()) last_progress_ = Clock::now();
-  const std::shared_ptr<Step>& step =
+  const std::shared_ptr<Step> step =
       running_.emplace_back(std::make_shared<Step>(&cycle, cycle.started++, std::move(callbacks)));
   step->held = step->callbacks.may_withdraw;
   for (size_t id = 0; id < lanes_.size(); ++id) {
     if (!cycle.by_lane[id].empty()) lanes_[id].steps.push_back(step);
   }
+  if (step->callbacks.on_caller) FireOnCaller(lock, step);
   Signal();
   return absl::OkStatus();
+}
+
+// In the plan's order, in which no actor waits for a later one.
+void Lanes::FireOnCaller(std::unique_lock<std::mutex>& lock, const std::shared_ptr<Step>& step) {
+  for (int actor = 0; actor < std::ssize(step->cycle->members); ++actor) {
+    Lane& lane = lanes_[step->cycle->spec->actors(actor).lane()];
+    if (stopping_ || !FireWhenReady(lock, lane, *step, actor)) return;
+    lane.actor = -1;
+  }
+  for (Lane& lane : lanes_) lane.steps.clear();
+  End(*step);
+}
+
+bool Lanes::IsOpen(const Step& step, plan::Lane id) const {
+  if (step.callbacks.on_caller) return false;
+  for (const std::shared_ptr<Step>& earlier : running_) {
+    if (earlier->held) return id == plan::LOADER;
+    if (earlier.get() == &step) break;
+  }
+  return true;
+}
+
+void Lanes::End(const Step& step) {
+  running_.pop_front();
+  if (step.callbacks.done) step.callbacks.done(absl::OkStatus());
+  Signal();
 }
 
 absl::Status Lanes::Drain() {
@@ -189,9 +219,8 @@ void Lanes::RunLane(plan::Lane id) {
   Lane& lane = lanes_[id];
   std::unique_lock lock(mutex_);
   while (true) {
-    Await(lock, lane.waiter, [&] {
-      return stopping_ || (!lane.steps.empty() && (id == plan::LOADER || !lane.steps.front()->held));
-    });
+    Await(lock, lane.waiter,
+          [&] { return stopping_ || (!lane.steps.empty() && IsOpen(*lane.steps.front(), id)); });
     if (stopping_) return;
     const std::shared_ptr<Step> step = lane.steps.front();
     const auto fire = [&](int actor) { return FireWhenReady(lock, lane, *step, actor); };
@@ -199,10 +228,7 @@ void Lanes::RunLane(plan::Lane id) {
     lane.actor = -1;
     lane.steps.pop_front();
     // The consumer waits for all other actors, so its firing ends the step.
-    if (id != plan::CONSUMER) continue;
-    running_.pop_front();
-    if (step->callbacks.done) step->callbacks.done(absl::OkStatus());
-    Signal();
+    if (id == plan::CONSUMER) End(*step);
   }
 }
 
@@ -237,14 +263,14 @@ bool Lanes::FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, Step& 
 
 void Lanes::Withdraw(const Step& step, const absl::Status& status) {
   if (stopping_) return;
-  const auto dropped = [&](const std::shared_ptr<Step>& other) { return other->firing >= step.firing; };
-  for (const std::shared_ptr<Step>& other : running_) {
-    if (dropped(other) && other->callbacks.done) other->callbacks.done(status);
+  const auto first = std::ranges::find_if(running_, [&](const auto& other) { return other.get() == &step; });
+  for (const std::shared_ptr<Step>& dropped : std::ranges::subrange(first, running_.end())) {
+    if (dropped->callbacks.done) dropped->callbacks.done(status);
+    for (Lane& lane : lanes_) std::erase(lane.steps, dropped);
+    --dropped->cycle->started;
   }
-  std::erase_if(running_, dropped);
-  for (Lane& lane : lanes_) std::erase_if(lane.steps, dropped);
+  running_.erase(first, running_.end());
   lanes_[plan::LOADER].actor = -1;
-  step.cycle->started = step.firing;
   withdrawal_ = status;
 }
 
@@ -327,10 +353,9 @@ void Lanes::Fail(const absl::Status& status) {
 
 std::string Lanes::DescribeWaits() const {
   std::string text;
-  const auto describe = [&](const Actor& actor, bool running) {
+  const auto describe = [&](const Step& step, const Actor& actor, bool running) {
     const plan::Actor& spec = actor.spec();
-    // All running steps are of one cycle.
-    absl::StrAppend(&text, "; \"", spec.name(), "\"", PlaceOf(*running_.front()->cycle, actor));
+    absl::StrAppend(&text, "; \"", spec.name(), "\"", PlaceOf(*step.cycle, actor));
     if (running)
       text += spec.lane() == plan::COLLECTIVES ? " waits for " + actor.DescribePeers() : " is running";
   };
@@ -340,13 +365,13 @@ std::string Lanes::DescribeWaits() const {
     if (member.fired <= oldest.firing || member.events.empty() ||
         member.actor.spec().instructions().empty() || EventOf(member, oldest.firing).Done().value_or(true))
       continue;
-    describe(member.actor, true);
+    describe(oldest, member.actor, true);
     break;
   }
   for (const Lane& lane : lanes_) {
     if (lane.actor < 0) continue;
     const Step& step = *lane.steps.front();
-    describe(step.cycle->members[lane.actor].actor, lane.firing);
+    describe(step, step.cycle->members[lane.actor].actor, lane.firing);
     bool described = lane.firing;
     ForEachAwaited(*step.cycle, lane.actor, step.firing,
                    [&](const RunningCycle::Member& other, int64_t firing, bool is_producer) {

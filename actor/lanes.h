@@ -38,6 +38,8 @@ struct RunningCycle {
   std::vector<Member> members;
   std::array<std::vector<int>, plan::Lane_ARRAYSIZE> by_lane;
   int64_t started = 0;
+  // No other cycle uses the memory of its slots. The compute lane's order keeps all else apart.
+  bool owns_slots = false;
 };
 
 // One thread uses the public methods at a time. After the first failure, on any rank, they all return it.
@@ -53,8 +55,8 @@ class Lanes {
   void set_trace(Trace* trace) { trace_ = trace; }
   absl::StatusOr<RunningCycle> Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels);
 
-  // Lets each of the cycle's actors fire once more. Blocks while the host is two steps ahead; and, since
-  // cycles share the arena, while steps of another one run.
+  // Lets each of the cycle's actors fire once more. Blocks while the host is two steps ahead; and while steps
+  // of another cycle run, unless both own their slots.
   absl::Status Start(RunningCycle& cycle, StepCallbacks callbacks);
   // Waits for all steps. Once this or Start has returned a failure, no callback is running or will run. After
   // a step is withdrawn, Start returns Cancelled until this has.
@@ -98,6 +100,10 @@ class Lanes {
   void Signal();
   // False once the lanes are stopping, or the step is withdrawn.
   bool FireWhenReady(std::unique_lock<std::mutex>& lock, Lane& lane, Step& step, int actor);
+  // Whether a lane's thread may begin on the step.
+  bool IsOpen(const Step& step, plan::Lane id) const;
+  void FireOnCaller(std::unique_lock<std::mutex>& lock, const std::shared_ptr<Step>& step);
+  void End(const Step& step);
   void Withdraw(const Step& step, const absl::Status& status);
   absl::Status AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps);
   // Each part begins with "; ".

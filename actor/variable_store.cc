@@ -45,12 +45,22 @@ absl::Status VariableStore::PlaceVariables(ResidentPlan& resident) {
     variables_[added[i]->name()] = {TypeOf(added[i]->before()), pieces[i]};
 
   for (const plan::Variable& variable : plan.variables()) {
-    const Entry& entry = variables_.at(variable.name());
+    Entry& entry = variables_.at(variable.name());
     CHECK(entry.type == TypeOf(variable.before())) << "plans disagree on " << variable.name();
     resident.stored[variable.before().buffer()] = entry.memory;
     if (!variable.has_after()) continue;
     resident.stored[variable.after()] = entry.memory;
-    resident.changes_variables = true;
+    resident.changed.push_back(&entry.version);
+  }
+  for (const plan::Actor& actor : plan.once().actors()) {
+    for (const plan::Instruction& instruction : actor.instructions()) {
+      for (const plan::Operand& input : instruction.inputs()) {
+        const Buffer& buffer = plan.buffers(input.buffer());
+        if (buffer.space() == Buffer::VARIABLE)
+          resident.folded.push_back(
+              &variables_.at(plan.variables(static_cast<int>(buffer.offset())).name()).version);
+      }
+    }
   }
   return absl::OkStatus();
 }
@@ -96,14 +106,22 @@ absl::StatusOr<std::shared_ptr<ResidentPlan>> VariableStore::Admit(Plan plan) {
   return resident;
 }
 
+bool VariableStore::IsCurrent(const ResidentPlan& plan) const {
+  const auto is_older = [&](const int64_t* version) { return *version <= plan.constants_version; };
+  return plan.constants_version == version_ ||
+         (is_older(&oldest_valid_) && std::ranges::all_of(plan.folded, is_older));
+}
+
 void VariableStore::NoteStep(ResidentPlan& plan) {
+  // Such a step writes nothing here, so that many may run at once.
+  if (plan.changed.empty() && IsCurrent(plan)) return;
   // A plan's constants never depend on the variables that it changes itself.
-  if (plan.changes_variables) Invalidate();
-  if (!IsCurrent(plan)) plan.constants_version = version_;
+  plan.constants_version = ++version_;
+  for (int64_t* version : plan.changed) *version = version_;
 }
 
 absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) {
-  const auto& [type, memory] = variables_.at(name);
+  const auto& [type, memory, version] = variables_.at(name);
   Tensor stored(type.dtype, type.shape);
   RETURN_IF_ERROR(link_.Download(stored.data(), memory.get(), type.bytes()));
   if (type.SameOrderAs(Layout())) return stored;
@@ -115,7 +133,7 @@ absl::StatusOr<Tensor> VariableStore::Read(const std::string& name) {
 absl::Status VariableStore::CopyOut(const std::vector<std::pair<std::string, void*>>& destinations) {
   RETURN_IF_ERROR(device_.AttachThread());
   for (const auto& [name, destination] : destinations) {
-    const auto& [type, memory] = variables_.at(name);
+    const auto& [type, memory, version] = variables_.at(name);
     RETURN_IF_ERROR(stream_->Copy(destination, memory.get(), type.bytes()));
   }
   return stream_->Synchronize();
@@ -123,11 +141,11 @@ absl::Status VariableStore::CopyOut(const std::vector<std::pair<std::string, voi
 
 absl::Status VariableStore::Write(const std::string& name, const Tensor& tensor) {
   if (!variables_.contains(name)) return Failed("there was no memory for ", name);
-  const auto& [type, memory] = variables_.at(name);
+  auto& [type, memory, version] = variables_.at(name);
   CHECK(tensor.dtype() == type.dtype && tensor.shape() == type.shape) << name;
   const Tensor stored(type.dtype, type.shape);
   Relayout({type.dtype, type.shape}, tensor.data(), type.layout, stored.data());
-  Invalidate();
+  version = ++version_;
   return link_.Upload(memory.get(), stored.data(), type.bytes());
 }
 

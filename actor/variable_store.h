@@ -21,8 +21,11 @@ struct ResidentPlan {
   Plan plan;
   // For each buffer, its memory if it is a variable or a constant.
   std::vector<std::shared_ptr<void>> stored;
-  bool changes_variables = false;
-  int64_t constants_version = -1;  // Of the variables from which the constants were computed.
+  // For the variables that its constants follow from, and those that its step changes: their versions in the
+  // store.
+  std::vector<const int64_t*> folded;
+  std::vector<int64_t*> changed;
+  int64_t constants_version = -1;  // The store's, when the constants were computed.
 };
 
 // One thread uses it at a time, and only Admit may be called while steps run.
@@ -43,16 +46,17 @@ class VariableStore {
   absl::Status CopyOut(const std::vector<std::pair<std::string, void*>>& destinations);
 
   // Whether the plan's constants follow from the variables as they are now.
-  bool IsCurrent(const ResidentPlan& plan) const { return plan.constants_version == version_; }
+  bool IsCurrent(const ResidentPlan& plan) const;
   // For a step that is about to start, after its constants were brought up to date.
   void NoteStep(ResidentPlan& plan);
   // Makes every plan compute its constants again.
-  void Invalidate() { ++version_; }
+  void Invalidate() { oldest_valid_ = ++version_; }
 
  private:
   struct Entry {
     TensorType type;
     std::shared_ptr<void> memory;
+    int64_t version = 0;
   };
 
   VariableStore(Device& device, std::unique_ptr<Stream> stream)
@@ -68,7 +72,8 @@ class VariableStore {
   HostLink link_;
   std::map<std::string, Entry> variables_;
   std::map<uint64_t, std::weak_ptr<void>> constants_;
-  int64_t version_ = 0;
+  int64_t version_ = 0;  // Counts the changes to any variable.
+  int64_t oldest_valid_ = 0;
 };
 
 }  // namespace sluice

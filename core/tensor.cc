@@ -98,6 +98,12 @@ Tensor::Tensor(DType dtype, Shape shape, std::shared_ptr<void> data)
   RequireValidShape(shape_);
 }
 
+Tensor Tensor::OnGpu(int gpu, DType dtype, Shape shape, std::shared_ptr<void> data) {
+  Tensor tensor(dtype, std::move(shape), std::move(data));
+  tensor.gpu_ = gpu;
+  return tensor;
+}
+
 Tensor Tensor::Copy(DType dtype, Shape shape, const void* values, size_t count) {
   Tensor tensor(dtype, std::move(shape));
   if (static_cast<int64_t>(count) != tensor.size()) {
@@ -109,6 +115,7 @@ Tensor Tensor::Copy(DType dtype, Shape shape, const void* values, size_t count) 
 }
 
 void* Tensor::DataAs(DType dtype) const {
+  if (gpu_) throw std::invalid_argument(absl::StrCat("a tensor on GPU ", *gpu_, " was read by the host"));
   if (dtype != dtype_) {
     throw std::invalid_argument(absl::StrCat("a tensor of ", NameOf(dtype_), " was read as ", NameOf(dtype)));
   }
@@ -120,11 +127,11 @@ double Tensor::At(int64_t index) const {
     throw std::out_of_range(absl::StrCat("a tensor of shape ", ToString(shape_), " has no element ", index));
   }
   return WithType(dtype_, [&]<typename T>(T) {
-    return static_cast<double>(Exactly(static_cast<const T*>(data())[index]));
+    return static_cast<double>(Exactly(static_cast<const T*>(DataAs(dtype_))[index]));
   });
 }
 
-Tensor Tensor::Clone() const { return Copy(dtype_, shape_, data(), size()); }
+Tensor Tensor::Clone() const { return Copy(dtype_, shape_, DataAs(dtype_), size()); }
 
 Tensor Tensor::AsReadOnly() const {
   Tensor marked = *this;
@@ -137,7 +144,7 @@ Tensor Tensor::Cast(DType dtype) const {
   Tensor result(dtype, shape_);
   const int64_t count = size();
   WithType(dtype_, [&]<typename From>(From) {
-    const auto* from = static_cast<const From*>(data());
+    const auto* from = static_cast<const From*>(DataAs(dtype_));
     WithType(dtype, [&]<typename To>(To) {
       auto* to = static_cast<To*>(result.data());
       for (int64_t i = 0; i < count; ++i) {

@@ -1,4 +1,4 @@
-// Tensors in host memory, as users pass and receive them.
+// Tensors, as users pass and receive them.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -54,6 +55,10 @@ class Tensor {
   // Uses the caller's memory. `data` keeps it alive, and must be aligned for `dtype`.
   Tensor(DType dtype, Shape shape, std::shared_ptr<void> data);
 
+  // Likewise in the memory of a GPU, by its CUDA ordinal. Only steps and predictions on that GPU take it:
+  // `data()` is null, and reading its elements throws std::invalid_argument.
+  static Tensor OnGpu(int gpu, DType dtype, Shape shape, std::shared_ptr<void> data);
+
   // Copies `values`. Throws std::invalid_argument unless there is one for each element.
   template <typename T>
   static Tensor Of(Shape shape, const std::vector<T>& values) {
@@ -64,7 +69,9 @@ class Tensor {
   const Shape& shape() const { return shape_; }
   int64_t size() const { return ElementCount(shape_); }
   int64_t bytes() const { return size() * SizeOf(dtype_); }
-  void* data() const { return data_.get(); }
+  void* data() const { return gpu_ ? nullptr : data_.get(); }
+  std::optional<int> gpu() const { return gpu_; }
+  void* gpu_data() const { return gpu_ ? data_.get() : nullptr; }
 
   // The elements. Throws std::invalid_argument if T is not the tensor's type; Cast converts.
   template <typename T>
@@ -90,10 +97,12 @@ class Tensor {
 
   DType dtype_ = DType::kF32;
   bool read_only_ = false;
+  std::optional<int> gpu_;
   Shape shape_{0};
   std::shared_ptr<void> data_;
 };
 
 using Tensors = std::map<std::string, Tensor>;
+using Shapes = std::map<std::string, Shape>;
 
 }  // namespace sluice

@@ -55,16 +55,26 @@ class JobBuilder {
   JobBuilder& operator=(const JobBuilder& other);
   ~JobBuilder();
 
-  // Axis 0 is the batch, over all ranks, and is the same for every input.
+  // Adds a further model function over the same weights and state, which Call runs by this name. It trains if
+  // it has a loss. The calls from Input to Freeze that follow are about it.
+  JobBuilder& Entry(const std::string& name, Model model);
+
+  // Axis 0 is the batch, over all ranks, and is the same for every input. A further size may be -1, for one
+  // that varies between steps; each set of sizes gets a plan, so pad to a few.
   JobBuilder& Input(const std::string& name, const Shape& shape, DType dtype = DType::kF32);
+  // An input with no batch axis, such as a position or a coefficient. Every rank must pass the same values.
+  JobBuilder& SharedInput(const std::string& name, const Shape& shape, DType dtype = DType::kF32);
   // An input that is drawn once and stays on the device, so steps do not pass it. For benchmarks.
   JobBuilder& SyntheticInput(const std::string& name, const Shape& shape, DType dtype,
                              const Initializer& values);
   // Also compiles for this mode and batch size before the first step. The inputs' own batch size is always
   // prepared: for training if there is a loss, and otherwise for evaluation.
   JobBuilder& Prepare(Mode mode, int64_t batch);
+  // Likewise for the inputs' whole shapes, where they are not the declared ones. A program whose inputs have
+  // a -1 needs it at least once, and plans its layout for the first.
+  JobBuilder& Prepare(Mode mode, const Shapes& shapes);
 
-  // `loss` names a scalar output of the model. A job has one, so a second call is an error.
+  // `loss` names a scalar output of the model. Each entry has one, so a second call is an error.
   JobBuilder& Minimize(const std::string& loss, const Optimizer& optimizer,
                        const Schedule& schedule = ConstantSchedule{});
   // Parameters whose names match any of these shell patterns get this optimizer, and this schedule if there
@@ -81,6 +91,10 @@ class JobBuilder {
   // Without this, all ranks are data parallel.
   JobBuilder& Parallelize(const Parallel& parallel);
   JobBuilder& MixedPrecision(Precision precision);
+  // Keeps the parameters whose names match this shell pattern in f16 or bf16, or again in f32. The last
+  // pattern that matches wins. A model still sees f32. Those that train keep the rest of their digits as
+  // optimizer state.
+  JobBuilder& StoreParameters(const std::string& pattern, DType dtype);
 
   JobBuilder& Seed(uint64_t seed);
   JobBuilder& Device(DeviceKind device);
@@ -104,8 +118,9 @@ class JobBuilder {
 
   // Every rank calls this with the same job, and all get the same error if any fails.
   absl::StatusOr<Program> Compile(const Cluster& cluster = {}) const;
-  // For inference on this process alone. Here inputs need share no batch axis, and a size may be -1, for any.
-  absl::StatusOr<Predictor> CompilePredictor(const PredictorOptions& options = {}) const;
+  // For inference. Here inputs need share no batch axis. The cluster's ranks are all tensor parallel.
+  absl::StatusOr<Predictor> CompilePredictor(const PredictorOptions& options = {},
+                                             const Cluster& cluster = {}) const;
   // Compiles and checks the job for this many ranks, without devices and without allocating its tensors.
   absl::StatusOr<PlanSummary> Plan(int ranks = 1) const;
 

@@ -1,4 +1,4 @@
-// A model compiled for inference on one device.
+// A model compiled for inference.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +15,13 @@ struct PredictorOptions {
   int max_plans = 16;
 };
 
-// Any number of threads may call it at once. They share the weights; each running call has its own arena.
-// A call that is refused changes nothing.
+class Runner;
+
+// Any number of threads may call it at once. They share the weights; each running call has its own arena. A
+// call that assigns to Scope::State runs alone. On several ranks, all make the same calls in the same order.
+//
+// A call that is refused changes nothing, except that one whose computed index is out of range has changed
+// the state. Tensors on the predictor's GPU are used where they are.
 class Predictor {
  public:
   Predictor(Predictor&&) noexcept;
@@ -28,6 +33,12 @@ class Predictor {
   // Writes into the caller's tensors, which may be any of the outputs, each of its exact type and shape.
   absl::Status Run(const Tensors& inputs, const Tensors& outputs) const;
 
+  // The same two for a JobBuilder::Entry.
+  absl::StatusOr<Tensors> Call(const std::string& entry, const Tensors& inputs) const;
+  absl::Status Call(const std::string& entry, const Tensors& inputs, const Tensors& outputs) const;
+
+  // Gives all of Scope::State its first values again.
+  absl::Status ResetState();
   // As Program::SetWeights. Waits for the calls that are running.
   absl::Status SetWeights(const Tensors& weights);
 
@@ -36,10 +47,9 @@ class Predictor {
 
  private:
   friend class JobBuilder;
-  class Impl;
-  explicit Predictor(std::unique_ptr<Impl> impl);
+  explicit Predictor(std::unique_ptr<Runner> runner);
 
-  std::unique_ptr<Impl> impl_;
+  std::unique_ptr<Runner> runner_;
 };
 
 }  // namespace sluice

@@ -40,7 +40,7 @@ struct StepRequest {
   Mode mode = Mode::kTrain;
   int64_t batch = 0;  // Over all ranks.
   // Fills each input with this rank's rows of a micro-batch, which begin at `first_row` of the batch and may
-  // be none. It is called once for each micro-batch.
+  // be none. It is called once for each micro-batch, and fills a shared input whole each time.
   std::function<absl::Status(int64_t first_row, const Tensors& inputs)> load;
   // Gets the outputs, in step order. While it is slow, later steps wait.
   std::function<absl::Status(const Tensors& outputs)> consume;
@@ -50,6 +50,10 @@ struct StepRequest {
   // queued behind it are dropped, this gets the error on every rank, and Submit returns Cancelled until Wait
   // has. The price is a control message from each rank before the step.
   std::function<void(const absl::Status& cause)> withdrawn;
+  std::string entry;  // That of JobBuilder::Entry, if any.
+  Shapes shapes;      // Whole, of the inputs that were declared with a -1.
+  // The callbacks take next to no time, so a tiny step may run within Submit, on the caller's thread.
+  bool quick = false;
 };
 
 // What the caller wants kept with a checkpoint, such as where its data has got to.
@@ -75,6 +79,8 @@ struct Checkpoint {
   std::vector<std::string> skipped;  // For each newer one that is not whole: its path, and what is wrong.
 };
 
+class Runner;
+
 class Program {
  public:
   Program(Program&&) noexcept;
@@ -82,7 +88,8 @@ class Program {
   // Lets the steps that were started finish.
   ~Program();
 
-  // Starts a training step, and returns once the inputs are copied.
+  // Starts a training step, and returns once the inputs are copied. Inputs on the GPU are used where they
+  // are, and then it returns when the step has ended.
   //
   // Pass the whole batch or just this rank's rows. A row count that is the size of a prepared batch means
   // the whole one; where that would mistake a rank's rows, give the whole size as `batch`. A new size is
@@ -93,6 +100,12 @@ class Program {
   absl::StatusOr<Results> Step(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
   // Likewise, with the model in evaluation mode and no update.
   absl::StatusOr<Results> Evaluate(const Tensors& inputs, std::optional<int64_t> batch = std::nullopt);
+
+  // Likewise for a JobBuilder::Entry.
+  absl::StatusOr<Results> Call(const std::string& entry, const Tensors& inputs,
+                               std::optional<int64_t> batch = std::nullopt);
+  // Gives all of Scope::State its first values again.
+  absl::Status ResetState();
 
   // This rank's rows of a batch: a run of each micro-batch. Ranks that share a model's layers have the same.
   std::vector<int64_t> Rows(int64_t batch) const;
@@ -140,11 +153,11 @@ class Program {
  private:
   friend class JobBuilder;
   friend class Profiler;
-  class Impl;
-  explicit Program(std::unique_ptr<Impl> impl);
-  absl::StatusOr<Results> Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch);
+  explicit Program(std::unique_ptr<Runner> runner);
+  absl::StatusOr<Results> Run(Mode mode, const std::string& entry, const Tensors& inputs,
+                              std::optional<int64_t> given_batch);
 
-  std::unique_ptr<Impl> impl_;
+  std::unique_ptr<Runner> runner_;
 };
 
 }  // namespace sluice

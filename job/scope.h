@@ -1,4 +1,5 @@
-// What a model is written with. A model is a function that is called once for each batch size and mode.
+// What a model is written with. A model is a function that is called once for each mode and set of input
+// shapes.
 //
 // Nothing here returns an error: the first one is kept, and JobBuilder::Compile returns it.
 #pragma once
@@ -80,7 +81,11 @@ class Scope {
   // A weight that only Assign changes, such as a running mean.
   Value Statistic(std::string_view name, const Shape& shape, const Initializer& initializer,
                   DType dtype = DType::kF32) const;
-  // Gives a Statistic its value for the next step. Asking for it again in this step gives `value`.
+  // Like a Statistic, but no weight, as a cache of keys and values is none. Predictors keep it too,
+  // checkpoints hold it, and ResetState gives it its first values again.
+  Value State(std::string_view name, const Shape& shape,
+              const Initializer& initializer = Initializer::Constant(0), DType dtype = DType::kF32) const;
+  // Gives a Statistic or State its value for the next step. Asking for it again in this step gives `value`.
   void Assign(std::string_view name, Value value) const;
 
   // Floats of any width become f32.

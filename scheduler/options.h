@@ -46,6 +46,7 @@ struct Training {
   std::vector<ParameterGroup> groups;
   std::optional<double> max_gradient_norm;
   std::vector<std::string> frozen;  // Shell patterns over parameter names.
+  std::string state_prefix;         // Keeps its state apart from that of the job's other optimizers.
 };
 
 // Refuses a number that is not in [least, below).

@@ -11,10 +11,14 @@ engine_library(
         "tensor_type.cc",
     ],
     hdrs = [
+        "host_tensor.h",
         "mesh.h",
         "tensor_type.h",
     ],
-    deps = ["//core:tensor"],
+    deps = [
+        "//core:tensor",
+        "//core/base",
+    ],
 )
 
 engine_library(

@@ -35,7 +35,7 @@ class Peers {
   virtual bool HasLeft(int /*rank*/) const { return false; }
 
   // Conversations that different threads hold at the same time.
-  enum class Channel : uint8_t { kMain, kSaves, kInterruption };
+  enum class Channel : uint8_t { kMain, kSaves, kInterruption, kLoading };
 
   // Every rank's message, in rank order. On a channel all ranks call it in the same order, one thread at a
   // time. Returns an error rather than wait for a rank that has failed or left.

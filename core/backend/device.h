@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include <optional>
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/backend/kernel_spec.h"
@@ -83,6 +84,8 @@ class Device {
 
   virtual const Target& target() const = 0;
   virtual std::string Describe() const = 0;  // "cpu (AVX2, 2 threads)"
+  // Its CUDA ordinal, if it is a GPU.
+  virtual std::optional<int> gpu() const { return std::nullopt; }
   // What this rank could still allocate on the device.
   virtual int64_t AvailableBytes() const = 0;
 

@@ -13,6 +13,11 @@ namespace sluice {
 // Before the names of all variables that are no weights. Checkpoints store it.
 inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
 
+// Before a weight's name: what an f32 copy of it would have beyond the 16 bits that are stored.
+inline constexpr std::string_view kLowBitsPrefix = "optimizer/low_bits/";
+// Before the name that a model gives to its state.
+inline constexpr std::string_view kStatePrefix = "optimizer/state/";
+
 // As a shell would match it, but that * also stands for dots and slashes.
 inline bool NameMatches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;

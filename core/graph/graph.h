@@ -53,7 +53,7 @@ struct ValueInfo {
   Sharding sharding;  // Empty until placement.
 };
 
-// Data that enters each step, with its samples on axis 0.
+// Data that enters each step.
 struct GraphInput {
   std::string name;
   ValueId value = kNoValue;
@@ -62,6 +62,7 @@ struct GraphInput {
   // If it indexes an axis: the size of that axis, and whether a negative index may count from its end.
   std::optional<int64_t> indexed;
   bool from_end = true;
+  bool batched = true;  // It has its samples on axis 0. Otherwise every rank gets all of it.
 };
 
 // The range that some indices must lie in.
@@ -92,8 +93,9 @@ struct Variable {
     kParameter,  // A weight that the optimizer trains unless it is frozen.
     kStatistic,  // A weight that the model updates itself.
     kOptimizer,  // No part of the model: momentum, the step count.
+    kState,      // The model updates it too, but it is no weight: a cache of keys and values.
   };
-  std::string name;  // Those of the optimizer's kind begin with kOptimizerPrefix.
+  std::string name;  // Those that are no weights begin with kOptimizerPrefix.
   Kind kind = Kind::kParameter;
   Initializer initializer;
   ValueId value = kNoValue;

@@ -6,6 +6,7 @@
 
 #include "core/backend/kernel_spec.h"
 #include "core/backend/mesh.h"
+#include "core/backend/target.h"
 #include "core/graph/op.h"
 #include "core/plan/plan.pb.h"
 
@@ -29,6 +30,13 @@ Mesh MeshOf(const Plan& plan);
 
 // Such a kernel is not launched. It stays in the plan, since it may be what waits for a collective.
 bool WritesNothing(const plan::Instruction& instruction);
+
+// Whether the buffer hands inputs or outputs from one lane to another, and so is in use beside other steps.
+inline bool IsSlot(const plan::Buffer& buffer) { return buffer.copies() > 1; }
+// Of all its copies.
+inline int64_t Footprint(const plan::Buffer& buffer) {
+  return buffer.copies() * RoundUp(buffer.bytes(), kBufferAlignment);
+}
 
 // Of the copy that `firing` uses, within the buffer's space. Not for variables or constants.
 int64_t OffsetOf(const plan::Buffer& buffer, int64_t firing);

@@ -32,7 +32,8 @@ std::string OptimizerStateOf(const Variables& variables) {
   std::set<std::string_view> kinds;
   for (const auto& [name, variable] : variables) {
     std::string_view rest = name;
-    if (absl::ConsumePrefix(&rest, kOptimizerPrefix) && rest.find('/') != std::string_view::npos)
+    if (absl::ConsumePrefix(&rest, kOptimizerPrefix) && rest.find('/') != std::string_view::npos &&
+        !name.starts_with(kStatePrefix))
       kinds.insert(rest.substr(0, rest.find('/')));
   }
   return kinds.empty() ? "nothing" : absl::StrJoin(kinds, " and ");
@@ -55,7 +56,7 @@ std::string Differences(const Manifest& manifest, const JobCompiler& compiler, b
     if (name.starts_with(kOptimizerPrefix) != of_optimizer) continue;
     const auto saved = manifest.variables.find(name);
     if (saved == manifest.variables.end()) {
-      if (FindOptional(name) == nullptr) missing.push_back(name);
+      if (FindOptional(name) == nullptr && !name.starts_with(kStatePrefix)) missing.push_back(name);
     } else if (saved->second.type != variable.type) {
       misshapen.push_back(absl::StrCat(name, " was saved as ", ToString(saved->second.type), " but is now ",
                                        ToString(variable.type)));
@@ -163,6 +164,8 @@ absl::Status ReadParts(Loaded& loaded, const JobCompiler& compiler,
     Tensor part;
     if (loaded.reader.Has(name)) {
       ASSIGN_OR_RETURN(part, loaded.reader.Read(name));
+    } else if (name.starts_with(kStatePrefix)) {
+      continue;  // The caller resets it.
     } else if (FindOptional(name)->counts_steps) {
       part = Tensor::Of<int64_t>({}, {loaded.checkpoint.step});
     } else {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/base/hash.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
 #include "job/io/file_system.h"
@@ -61,14 +62,6 @@ void MarkReadInputs(const Plan& plan, std::vector<Port>& inputs) {
 
 }  // namespace
 
-std::vector<StepKind> KindsToPrepare(const JobSpec& spec) {
-  std::vector<StepKind> kinds{{spec.trains() ? Mode::kTrain : Mode::kEvaluate, spec.batch()}};
-  for (const StepKind kind : spec.prepared) {
-    if (std::ranges::count(kinds, kind) == 0) kinds.push_back(kind);
-  }
-  return kinds;
-}
-
 JobCompiler::JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates,
                          const Strategy& strategy, int rank)
     : spec_(&spec), target_(&target), rates_(rates), strategy_(strategy), rank_(rank) {}
@@ -96,6 +89,8 @@ absl::Status JobCompiler::LearnVariables(const Graph& graph) {
     const TensorType type = graph.type(variable.value);
     const auto known =
         variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer}).first;
+    if (known->second.kind != variable.kind)
+      return Invalid("the model makes ", variable.name, " both a parameter and a statistic");
     if (known->second.type != type) {
       return Invalid("the model makes ", variable.name, " both ", ToString(known->second.type), " and ",
                      ToString(type), "; a weight must not depend on the mode or the batch size");
@@ -123,10 +118,13 @@ absl::StatusOr<Plan> JobCompiler::Lower(Graph graph, const CompileOptions& optio
   return plan;
 }
 
-CompileOptions JobCompiler::OptionsFor(StepKind kind) const {
+CompileOptions JobCompiler::OptionsFor(const StepKind& kind) const {
   const bool train = kind.mode == Mode::kTrain;
-  CompileOptions options = OptionsFor(absl::StrCat(train ? "train" : "evaluate", "-", kind.batch));
-  if (train) options.training = spec_->training;
+  std::string name =
+      spec_->predicts ? "predict" : absl::StrCat(train ? "train" : "evaluate", "-", kind.batch);
+  if (!kind.entry.empty()) name = absl::StrCat(kind.entry, "-", name);
+  CompileOptions options = OptionsFor(name);
+  if (train) options.training = (*spec_->FindEntry(kind.entry))->training;
   options.precision = spec_->precision;
   options.deterministic = spec_->deterministic;
   options.gradient_traffic = spec_->parallel.gradient_traffic;
@@ -139,60 +137,64 @@ JobCompiler JobCompiler::ForRank(int rank) const {
   return other;
 }
 
-absl::StatusOr<CompiledStep> JobCompiler::CompileStep(StepKind kind) {
-  ASSIGN_OR_RETURN(Graph global, CompileGlobalStep(kind));
+absl::StatusOr<CompiledStep> JobCompiler::CompileStep(const StepKind& kind, Example* example) {
+  ASSIGN_OR_RETURN(Graph global, CompileGlobalStep(kind, example));
   return CompileRankStep(kind, std::move(global));
 }
 
-absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(StepKind kind) {
-  if (kind.mode == Mode::kTrain && !spec_->trains())
+absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(const StepKind& kind, Example* example) {
+  ASSIGN_OR_RETURN(const EntrySpec* entry, spec_->FindEntry(kind.entry));
+  if (kind.mode == Mode::kTrain && !entry->trains())
     return Invalid("the job cannot train: it has no loss to minimise");
-  if (kind.batch < 1) return Invalid("the batch size is ", kind.batch, ", but must be at least 1");
-  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_));
-  return Place(std::move(graph), OptionsFor(kind));
-}
-
-absl::StatusOr<CompiledStep> JobCompiler::CompileRankStep(StepKind kind, Graph global) {
-  return LowerStep(std::move(global), OptionsFor(kind));
-}
-
-absl::StatusOr<CompiledStep> JobCompiler::CompilePrediction(Example& example) {
-  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, example));
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_, example));
   for (const Variable& variable : graph.variables) {
-    if (variable.updated != kNoValue)
+    if (spec_->predicts && variable.updated != kNoValue && variable.kind != Variable::Kind::kState)
       return Invalid("the model assigns to ", variable.name,
-                     " in evaluation, but a predictor's weights are fixed");
+                     " in evaluation, but a predictor's weights are fixed; see Scope::State");
   }
-  CompileOptions options = OptionsFor("predict");
-  options.precision = spec_->precision;
-  options.deterministic = spec_->deterministic;
-  ASSIGN_OR_RETURN(graph, Place(std::move(graph), options));
-  return LowerStep(std::move(graph), options);
-}
-
-absl::StatusOr<Graph> JobCompiler::Place(Graph graph, const CompileOptions& options) {
   RETURN_IF_ERROR(LearnVariables(graph));
-  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), options, homes_));
+  ASSIGN_OR_RETURN(graph, CompileGlobal(std::move(graph), OptionsFor(kind), homes_));
   RETURN_IF_ERROR(LearnVariables(graph));  // The optimizer's.
   return graph;
 }
 
-absl::StatusOr<CompiledStep> JobCompiler::LowerStep(Graph graph, const CompileOptions& options) {
+absl::StatusOr<CompiledStep> JobCompiler::CompileRankStep(const StepKind& kind, Graph graph) {
   CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
     step.inputs.push_back(
-        {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end});
+        {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end, input.batched});
   MoveIndexVerdictLast(graph);
   for (const GraphOutput& output : graph.outputs)
     step.outputs.push_back({output.name, graph.type(output.value)});
   step.index_rules = graph.index_rules;
   if (!step.index_rules.empty()) step.outputs.pop_back();
-  ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), options));
+  ASSIGN_OR_RETURN(step.plan, Lower(std::move(graph), OptionsFor(kind)));
   MarkReadInputs(step.plan, step.inputs);
+  for (const plan::Buffer& buffer : step.plan.buffers()) {
+    if (IsSlot(buffer) && buffer.space() == plan::Buffer::ARENA && PlansOwnSlots(*spec_))
+      memory_.constants += Footprint(buffer);
+  }
   return step;
 }
 
+absl::Status JobCompiler::CheckParameterTypesMatch() const {
+  for (const auto& [pattern, dtype] : spec_->parameter_types) {
+    const auto matches = [&](const auto& known) {
+      return known.second.kind == Variable::Kind::kParameter && NameMatches(pattern, known.first);
+    };
+    if (std::ranges::none_of(variables_, matches))
+      return Invalid("StoreParameters' pattern \"", pattern,
+                     "\" matches no parameter; it must match whole names, with * for any text");
+  }
+  return absl::OkStatus();
+}
+
+void JobCompiler::ForgetValues(std::string_view prefix) {
+  for (auto& [name, known] : variables_) known.initialized &= !name.starts_with(prefix);
+}
+
 absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
+  RETURN_IF_ERROR(CheckParameterTypesMatch());
   Initialization initialization;
   Graph graph;
   for (auto& [name, known] : variables_) {
@@ -276,7 +278,7 @@ void JobCompiler::ForgetPlans() {
 std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
   std::map<std::string, TensorType> types;
   for (const auto& [name, variable] : variables_) {
-    if (variable.kind != Variable::Kind::kOptimizer) types[name] = variable.type;
+    if (!name.starts_with(kOptimizerPrefix)) types[name] = variable.type;
   }
   return types;
 }

@@ -25,7 +25,10 @@ struct Port {
   std::optional<int64_t> classes;
   std::optional<int64_t> indexed;
   bool from_end = true;
+  bool batched = true;
   bool read = false;  // Whether this rank's plan uses the input.
+
+  bool holds_indices() const { return classes || indexed; }
 };
 
 struct CompiledStep {
@@ -57,12 +60,12 @@ struct MemoryNeed {
   int64_t total() const { return variables + constants + arena + saving; }
 };
 
-// These check what can be told without calling the model.
+// Checks what can be told without calling the model.
 absl::Status CheckSpec(const JobSpec& spec);
-absl::Status CheckPredictorSpec(const JobSpec& spec);
 
-// The kinds of step to compile before the first one, the main one first.
-std::vector<StepKind> KindsToPrepare(const JobSpec& spec);
+// Whether each plan has memory of its own for its inputs and outputs, so that a change of plans costs no
+// time.
+inline bool PlansOwnSlots(const JobSpec& spec) { return spec.varies() && !spec.predicts; }
 
 // Copyable, so that a failed attempt can be dropped. The spec and the target must outlive it.
 class JobCompiler {
@@ -78,14 +81,15 @@ class JobCompiler {
   JobCompiler(const JobSpec& spec, const Target& target, const Rates& rates, const Strategy& strategy,
               int rank);
 
-  absl::StatusOr<CompiledStep> CompileStep(StepKind kind);
+  absl::StatusOr<CompiledStep> CompileStep(const StepKind& kind, Example* example = nullptr);
   // The same in two halves. The first is alike on all ranks, so a copy for another rank may do the second.
-  absl::StatusOr<Graph> CompileGlobalStep(StepKind kind);
-  absl::StatusOr<CompiledStep> CompileRankStep(StepKind kind, Graph global);
+  absl::StatusOr<Graph> CompileGlobalStep(const StepKind& kind, Example* example = nullptr);
+  absl::StatusOr<CompiledStep> CompileRankStep(const StepKind& kind, Graph global);
   // Before any second half.
   JobCompiler ForRank(int rank) const;
-  absl::StatusOr<CompiledStep> CompilePrediction(Example& example);
   absl::StatusOr<Initialization> CompileInitialization();
+  // Leaves the variables whose names begin so to the next initialization.
+  void ForgetValues(std::string_view prefix);
   // A plan whose outputs are these variables, whole.
   absl::StatusOr<Plan> CompileGather(const std::vector<std::string>& names) const;
 
@@ -121,9 +125,8 @@ class JobCompiler {
   // The least memory with which the job's saves can be made.
   absl::StatusOr<int64_t> BytesForSaving() const;
   CompileOptions OptionsFor(const std::string& plan_name) const;
-  CompileOptions OptionsFor(StepKind kind) const;
-  absl::StatusOr<Graph> Place(Graph graph, const CompileOptions& options);
-  absl::StatusOr<CompiledStep> LowerStep(Graph graph, const CompileOptions& options);
+  CompileOptions OptionsFor(const StepKind& kind) const;
+  absl::Status CheckParameterTypesMatch() const;
   absl::StatusOr<Plan> Lower(Graph graph, const CompileOptions& options);
   absl::Status LearnVariables(const Graph& graph);
 

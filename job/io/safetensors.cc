@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "core/backend/host_tensor.h"
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/io/safetensors_file.h"
@@ -251,6 +252,7 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Begin(const std::string& pa
 
 absl::Status SafetensorsWriter::Write(const std::string& name, const Tensor& rows, int64_t first_row) {
   if (rows.size() == 0) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckOnHost(name, rows));
   const int64_t before = first_row == 0 ? 0 : first_row * (rows.bytes() / rows.shape()[0]);
   RETURN_IF_ERROR(file_->Seek(offsets_.at(name) + before));
   return file_->Append({static_cast<const char*>(rows.data()), static_cast<size_t>(rows.bytes())});

@@ -27,10 +27,13 @@ Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
     return recorder.Refuse("Embedding's ids are ", NameOf(ids.dtype()), ", but must be integers");
   if (count < 1 || width < 1)
     return recorder.Refuse("Embedding has ", count, " rows of width ", width, "; both must be positive");
-  const ValueId table = recorder.Id(scope.Parameter("weight", {count, width}, options.weight_initializer));
+  // So that only the rows that are read need be widened.
+  const ValueId table =
+      recorder.AsStored(scope.Parameter("weight", {count, width}, options.weight_initializer), "weight");
   if (!recorder.graph().status().ok()) return {};
   recorder.RequireIndices(indices, count, /*from_end=*/false);
-  return recorder.Wrap(ops::Gather(recorder.graph(), table, indices, 0));
+  return recorder.Wrap(
+      ops::Convert(recorder.graph(), ops::Gather(recorder.graph(), table, indices, 0), DType::kF32));
 }
 
 Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options) {

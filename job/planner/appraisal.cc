@@ -46,7 +46,7 @@ absl::StatusOr<CompiledRank> CompileOneRank(const Problem& problem, JobCompiler 
                                             const std::vector<Graph>& globals, bool listed, bool kept,
                                             bool thorough) {
   CompiledRank rank;
-  for (size_t i = 0; const StepKind kind : KindsToPrepare(problem.spec)) {
+  for (size_t i = 0; const StepKind& kind : KindsToPrepare(problem.spec)) {
     ASSIGN_OR_RETURN(CompiledStep step, compiler.CompileRankStep(kind, globals[i]));
     rank.conversations.push_back(ConversationOf(step.plan));
     if (i++ > 0) continue;
@@ -103,7 +103,7 @@ absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strat
   if (!thorough) spec.dump_folder.clear();
   JobCompiler compiler(spec, problem.target, problem.rates, strategy, 0);
   std::vector<Graph> globals;
-  for (const StepKind kind : KindsToPrepare(spec)) {
+  for (const StepKind& kind : KindsToPrepare(spec)) {
     ASSIGN_OR_RETURN(globals.emplace_back(), compiler.CompileGlobalStep(kind));
   }
   const std::vector<int> ranks = RanksToCompile(strategy, thorough, std::ssize(globals[0].nodes));

@@ -29,7 +29,7 @@ std::vector<T> Choices(const std::optional<T>& given, std::vector<T> all) {
 }
 
 absl::Status CheckCounts(const Problem& problem, const Strategy& given) {
-  const int64_t batch = problem.spec.batch();
+  const int64_t batch = KindsToPrepare(problem.spec)[0].batch;
   if (given.tensor < 1)
     return WithCause({Cause::Kind::kTensor}, Invalid("the number of tensor-parallel ranks is ", given.tensor,
                                                      ", but must be at least 1"));
@@ -143,7 +143,8 @@ absl::StatusOr<std::vector<Strategy>> AllLayouts(const Problem& problem, const P
   const int layers = CountLayers(forward);
   const bool trains = problem.spec.trains();
   const std::vector<int> micro_batches =
-      Choices(keys.micro_batches, Divisors(std::max<int64_t>(problem.spec.batch(), 1), kMostMicroBatches));
+      Choices(keys.micro_batches,
+              Divisors(std::max<int64_t>(KindsToPrepare(problem.spec)[0].batch, 1), kMostMicroBatches));
   std::vector<Strategy> layouts;
   const auto add_variants = [&](int data, int tensor, int pipeline) {
     std::vector<Shard> shards{Shard::kNone};

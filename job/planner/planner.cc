@@ -58,8 +58,8 @@ std::string DescribeSearch(const Problem& problem, const Ranking& ranking) {
 
 // The sizes of the groups that have any samples.
 Shape BatchNormGroups(const JobSpec& spec, const Strategy& strategy) {
-  Shape groups =
-      NestedShares(spec.batch(), {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data});
+  Shape groups = NestedShares(KindsToPrepare(spec)[0].batch,
+                              {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data});
   std::erase(groups, 0);
   return groups;
 }

@@ -29,7 +29,7 @@ absl::StatusOr<Sketch> Sketch::Of(const Problem& problem) {
   sketch.layers_ = std::max(CountLayers(forward), 1);
   sketch.plans_ = std::ssize(kinds);
   sketch.trains_ = problem.spec.trains();
-  for (const StepKind kind : kinds)
+  for (const StepKind& kind : kinds)
     sketch.nodes_ += std::ssize((kind.mode == Mode::kTrain ? step : forward).nodes);
   sketch.AddVariables(step);
   sketch.AddNodes(step);

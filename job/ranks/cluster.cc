@@ -59,8 +59,13 @@ absl::Status Cluster::status() const { return state_->peers->status(); }
 void Cluster::Fail(const absl::Status& status) const { state_->peers->Fail(status); }
 
 absl::Status Cluster::Agree(const absl::Status& status) const {
-  RETURN_IF_ERROR(this->status());
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, state_->peers->AllGather(PackStatus(status)));
+  return AgreeOn(Peers::Channel::kMain, *this, status);
+}
+
+absl::Status AgreeOn(Peers::Channel channel, const Cluster& cluster, const absl::Status& status) {
+  RETURN_IF_ERROR(cluster.status());
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   StateOf(cluster).peers->AllGatherOn(channel, PackStatus(status)));
   for (const std::string& message : all) RETURN_IF_ERROR(UnpackStatus(message));
   return absl::OkStatus();
 }

@@ -18,6 +18,9 @@ struct Cluster::State {
 
 inline Cluster::State& StateOf(const Cluster& cluster) { return *cluster.state_; }
 
+// Cluster::Agree, for a thread that talks beside the main one.
+absl::Status AgreeOn(Peers::Channel channel, const Cluster& cluster, const absl::Status& status);
+
 // By how many to divide AvailableCores. A launcher may have bound each rank to cores of its own already.
 int RanksSharingCores(const Cluster& cluster);
 

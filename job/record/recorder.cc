@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "core/backend/host_tensor.h"
 #include "core/base/hash.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
@@ -17,9 +18,6 @@
 namespace sluice {
 namespace {
 
-// The names of variables that are no part of the model begin so.
-constexpr std::string_view kDrawCounter = "optimizer/draws";
-
 thread_local Recorder* current_recorder = nullptr;
 std::atomic<int64_t> next_serial = 1;
 
@@ -30,6 +28,11 @@ std::atomic<int64_t> next_serial = 1;
 absl::Status CheckComputable(std::string_view what, DType dtype) {
   if (dtype != DType::kF64) return absl::OkStatus();
   return Invalid(what, " is f64, but a model's float types are f32, f16 and bf16");
+}
+
+std::string_view KindInWords(Variable::Kind kind) {
+  if (kind == Variable::Kind::kState) return "state";
+  return kind == Variable::Kind::kParameter ? "a parameter" : "a statistic";
 }
 
 bool WidensIntegers(const Node& node) {
@@ -45,22 +48,17 @@ Recorder::Recorder(Graph& graph)
     : graph_(graph), serial_(next_serial++), evaluator_(std::make_unique<Evaluator>(graph_)) {}
 Recorder::~Recorder() = default;
 
-absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, StepKind kind, const Strategy& strategy) {
+absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, const StepKind& kind, const Strategy& strategy,
+                                       Example* example) {
+  ASSIGN_OR_RETURN(const EntrySpec* entry, spec.FindEntry(kind.entry));
   Graph graph;
   Recorder recorder(graph);
   recorder.training_ = kind.mode == Mode::kTrain;
+  recorder.predicting_ = spec.predicts;
   recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
   recorder.tensor_parts_ = strategy.tensor;
-  std::map<std::string, Shape> shapes;
-  for (const InputSpec& input : spec.inputs) (shapes[input.name] = input.shape)[0] = kind.batch;
-  return recorder.Run(spec, shapes);
-}
-
-absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, Example& example) {
-  Graph graph;
-  Recorder recorder(graph);
-  recorder.example_ = &example;
-  return recorder.Run(spec, example.shapes);
+  recorder.example_ = example;
+  return recorder.Run(spec, *entry, kind);
 }
 
 ValueId Recorder::Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code) {
@@ -73,15 +71,16 @@ ValueId Recorder::Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code)
   return result;
 }
 
-absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes) {
+absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const EntrySpec& entry, const StepKind& kind) {
   seed_ = spec.seed;
   location_ = spec.location;
-  frozen_ = spec.training.frozen;
-  for (const InputSpec& input : spec.inputs) DeclareInput(input, shapes.at(input.name));
+  frozen_ = entry.training.frozen;
+  parameter_types_ = spec.parameter_types;
+  for (const InputSpec& input : entry.inputs) DeclareInput(input, kind.ShapeOf(input));
   graph_.origin = {};
 
   const auto restore = MakeCurrent(*this);
-  for (const auto& [name, value] : spec.model(Scope("", Caller()), Inputs())) {
+  for (const auto& [name, value] : entry.model(Scope("", Caller()), Inputs())) {
     graph_.origin = {.scope = absl::StrCat("output \"", name, "\""), .location = spec.location};
     graph_.outputs.push_back({name, Id(value)});
   }
@@ -126,6 +125,7 @@ void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
   graph_.Fail(CheckComputable("the input", type.dtype));
   if (!input.synthetic) {
     inputs_[input.name] = graph_.AddInput(input.name, type);
+    if (graph_.status().ok()) graph_.inputs.back().batched = input.batched && !predicting_;
     return;
   }
   if (input.synthetic->kind == Initializer::Kind::kValues)
@@ -195,6 +195,13 @@ std::string Recorder::FullName(std::string_view name) const {
   return absl::StrCat(graph_.origin.scope, graph_.origin.scope.empty() ? "" : ".", name);
 }
 
+DType Recorder::StoredType(const std::string& parameter) const {
+  for (const auto& [pattern, dtype] : std::views::reverse(parameter_types_)) {
+    if (NameMatches(pattern, parameter)) return dtype;
+  }
+  return DType::kF32;
+}
+
 Value Recorder::FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
                              const Initializer& initializer) {
   const std::string full_name = FullName(name);
@@ -206,23 +213,36 @@ Value Recorder::FindVariable(std::string_view name, const TensorType& type, Vari
     Refuse(full_name, " is ", ToString(type.shape), ", but its first values are ",
            ToString(initializer.values.shape()));
   }
+  if (initializer.kind == Initializer::Kind::kValues) graph_.Fail(CheckOnHost(full_name, initializer.values));
   if (!graph_.status().ok()) return {};
+  const TensorType stored{kind == Variable::Kind::kParameter ? StoredType(full_name) : type.dtype,
+                          type.shape};
   const auto [entry, is_new] = variables_.try_emplace(full_name, graph_.variables.size());
-  if (is_new) return Wrap(graph_.AddVariable(full_name, type, kind, initializer));
+  if (is_new)
+    graph_.AddVariable(absl::StrCat(kind == Variable::Kind::kState ? kStatePrefix : "", full_name), stored,
+                       kind, initializer);
+  if (!graph_.status().ok()) return {};
   const Variable& known = graph_.variables[entry->second];
-  if (known.kind != kind) return Refuse(full_name, " is asked for as both a parameter and a statistic");
-  if (graph_.type(known.value) != type) {
+  if (known.kind != kind)
+    return Refuse(full_name, " is asked for as both ", KindInWords(std::min(known.kind, kind)), " and ",
+                  KindInWords(std::max(known.kind, kind)));
+  if (graph_.type(known.value) != stored) {
     return Refuse(full_name, " is ", ToString(graph_.type(known.value)), " already, so it cannot be ",
-                  ToString(type), "; give each layer a scope of its own");
+                  ToString(stored), "; give each layer a scope of its own");
   }
-  return Wrap(known.updated == kNoValue ? known.value : known.updated);
+  return Wrap(ops::Convert(graph_, known.updated == kNoValue ? known.value : known.updated, type.dtype));
+}
+
+ValueId Recorder::AsStored(Value parameter, std::string_view name) {
+  if (!graph_.status().ok() || (training_ && !Freezes(name))) return Id(parameter);
+  return graph_.variables[variables_.at(FullName(name))].value;
 }
 
 void Recorder::Assign(std::string_view name, Value value) {
   const ValueId id = Id(value);
   const auto found = variables_.find(FullName(name));
-  if (found == variables_.end() || graph_.variables[found->second].kind != Variable::Kind::kStatistic) {
-    Refuse(FullName(name), " cannot be assigned: it is not a Statistic");
+  if (found == variables_.end() || graph_.variables[found->second].kind == Variable::Kind::kParameter) {
+    Refuse(FullName(name), " cannot be assigned: it is not a Statistic or State");
     return;
   }
   Variable& variable = graph_.variables[found->second];
@@ -273,6 +293,8 @@ absl::Status Recorder::GiveToEvaluator(ValueId unknown) {
   if (example_ != nullptr) example_->bound.insert(name);
   if (example_ == nullptr || example_->tensors == nullptr)
     return Invalid("it depends on the values of the input \"", name, "\", which only a predictor allows");
+  RETURN_IF_ERROR(CheckOnHost(absl::StrCat("the input \"", name, "\", on which it depends,"),
+                              example_->tensors->at(name)));
   evaluator_->Give(unknown, example_->tensors->at(name));
   return absl::OkStatus();
 }
@@ -296,9 +318,10 @@ ValueId Recorder::Uniform(const Shape& shape) {
 
 Recorder::Draw Recorder::NextDraw() {
   if (step_ == kNoValue && predicting()) {
-    step_ = graph_.AddInput(std::string(kDrawCounter), {DType::kI64, {}});
+    step_ = graph_.AddInput(kDrawCounter, {DType::kI64, {}});
+    if (graph_.status().ok()) graph_.inputs.back().batched = false;
   } else if (step_ == kNoValue) {
-    step_ = graph_.AddVariable(std::string(kDrawCounter), {DType::kI64, {}}, Variable::Kind::kOptimizer,
+    step_ = graph_.AddVariable(kDrawCounter, {DType::kI64, {}}, Variable::Kind::kOptimizer,
                                Initializer::Constant(0));
     const ValueId next = ops::Map(graph_, {step_}, [](const ops::Scalars& x) { return x[0] + 1; });
     graph_.variables.back().updated = next;

@@ -21,12 +21,14 @@ namespace sluice {
 
 class Evaluator;
 
+// What keys random numbers: a variable, or a predictor's last input.
+inline constexpr char kDrawCounter[] = "optimizer/draws";
+
 class Recorder {
  public:
   // The forward graph for one kind of step, with the groups that `strategy` gives batch norm.
-  static absl::StatusOr<Graph> Record(const JobSpec& spec, StepKind kind, const Strategy& strategy);
-  // Likewise for a prediction.
-  static absl::StatusOr<Graph> Record(const JobSpec& spec, Example& example);
+  static absl::StatusOr<Graph> Record(const JobSpec& spec, const StepKind& kind, const Strategy& strategy,
+                                      Example* example = nullptr);
   // Lets `code` add nodes to a graph that has been recorded already, and returns its result.
   static ValueId Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code);
   ~Recorder();
@@ -40,7 +42,7 @@ class Recorder {
 
   Graph& graph() { return graph_; }
   bool training() const { return training_; }
-  bool predicting() const { return example_ != nullptr; }
+  bool predicting() const { return predicting_; }
   const Parts& batch_norm_groups() const { return batch_norm_groups_; }
   // The ranks that may share one layer.
   int tensor_parts() const { return tensor_parts_; }
@@ -60,6 +62,8 @@ class Recorder {
   // `name` is within the current scope.
   Value FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
                      const Initializer& initializer);
+  // A parameter in the type in which it is stored, unless this step trains it.
+  ValueId AsStored(Value parameter, std::string_view name);
   void Assign(std::string_view name, Value value);
   // Whether a pattern of Freeze matches `name`, within the current scope. That pattern then need not match a
   // parameter, so ask only about a tensor that freezing keeps unchanged.
@@ -85,7 +89,8 @@ class Recorder {
 
  private:
   explicit Recorder(Graph& graph);
-  absl::StatusOr<Graph> Run(const JobSpec& spec, const std::map<std::string, Shape>& shapes);
+  absl::StatusOr<Graph> Run(const JobSpec& spec, const EntrySpec& entry, const StepKind& kind);
+  DType StoredType(const std::string& parameter) const;
   bool MatchFrozen(const std::string& full_name);
   absl::Status CheckFrozenMatch();
   void DeclareInput(const InputSpec& input, const Shape& shape);
@@ -98,11 +103,13 @@ class Recorder {
   Graph& graph_;
   int64_t serial_;  // Tells this call's values from those of others.
   bool training_ = false;
+  bool predicting_ = false;
   Parts batch_norm_groups_;
   int tensor_parts_ = 1;
   uint64_t seed_ = 0;
   std::vector<std::string> frozen_;  // Shell patterns.
   std::set<std::string> matched_frozen_;
+  std::vector<std::pair<std::string, DType>> parameter_types_;
   Example* example_ = nullptr;
   std::unique_ptr<Evaluator> evaluator_;
   ValueId step_ = kNoValue;           // What keys random numbers, once some are drawn.

@@ -1,5 +1,6 @@
 #include "job/scope.h"
 
+#include "core/backend/host_tensor.h"
 #include "job/record/recorder.h"
 
 namespace sluice {
@@ -31,10 +32,17 @@ Value Scope::Statistic(std::string_view name, const Shape& shape, const Initiali
   return Recorder::At(*this).FindVariable(name, {dtype, shape}, Variable::Kind::kStatistic, initializer);
 }
 
+Value Scope::State(std::string_view name, const Shape& shape, const Initializer& initializer,
+                   DType dtype) const {
+  return Recorder::At(*this).FindVariable(name, {dtype, shape}, Variable::Kind::kState, initializer);
+}
+
 void Scope::Assign(std::string_view name, Value value) const { Recorder::At(*this).Assign(name, value); }
 
 Value Scope::Constant(const Tensor& tensor) const {
   Recorder& recorder = Recorder::At(*this);
+  if (const absl::Status status = CheckOnHost("a constant", tensor); !status.ok())
+    return recorder.Refuse(status.message());
   return recorder.Wrap(
       recorder.graph().AddConstant(IsFloat(tensor.dtype()) ? tensor.Cast(DType::kF32) : tensor));
 }

@@ -8,7 +8,11 @@ package(default_visibility = [
     "//test:__subpackages__",
 ])
 
-PUBLIC = ["program_impl.h"]
+PUBLIC = [
+    "fair_shared_mutex.h",
+    "ready_step.h",
+    "runner.h",
+]
 
 engine_library(
     name = "runner",
@@ -30,6 +34,7 @@ engine_library(
         "//job/record",
         "//kernels/cuda:target",
         "//scheduler/check",
+        "//scheduler/cost",
         "@env//:dlpack",
     ],
     deps = [

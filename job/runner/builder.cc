@@ -4,9 +4,14 @@
 #include "job/optim/rule_recorder.h"
 #include "job/planner/detailed_plan.h"
 #include "job/record/job_spec.h"
-#include "job/runner/program_impl.h"
+#include "job/runner/runner.h"
 
 namespace sluice {
+namespace {
+
+EntrySpec& LastEntry(JobSpec& spec) { return spec.further.empty() ? spec : spec.further.back(); }
+
+}  // namespace
 
 JobBuilder::JobBuilder(Model model) : spec_(std::make_unique<JobSpec>()) { spec_->model = std::move(model); }
 JobBuilder::JobBuilder(const JobBuilder& other) : spec_(std::make_unique<JobSpec>(*other.spec_)) {}
@@ -17,43 +22,62 @@ JobBuilder& JobBuilder::operator=(const JobBuilder& other) {
   return *this;
 }
 
+JobBuilder& JobBuilder::Entry(const std::string& name, Model model) {
+  spec_->further.push_back(
+      {.name = name, .model = std::move(model), .training = {.state_prefix = name + "/"}});
+  return *this;
+}
+
+JobBuilder& JobBuilder::SharedInput(const std::string& name, const Shape& shape, DType dtype) {
+  LastEntry(*spec_).inputs.push_back({.name = name, .shape = shape, .dtype = dtype, .batched = false});
+  return *this;
+}
+
 JobBuilder& JobBuilder::Input(const std::string& name, const Shape& shape, DType dtype) {
-  spec_->inputs.push_back({name, shape, dtype});
+  LastEntry(*spec_).inputs.push_back({name, shape, dtype});
   return *this;
 }
 
 JobBuilder& JobBuilder::SyntheticInput(const std::string& name, const Shape& shape, DType dtype,
                                        const Initializer& values) {
-  spec_->inputs.push_back({name, shape, dtype, values});
+  LastEntry(*spec_).inputs.push_back({name, shape, dtype, values});
   return *this;
 }
 
 JobBuilder& JobBuilder::Prepare(Mode mode, int64_t batch) {
-  spec_->prepared.push_back({mode, batch});
+  EntrySpec& entry = LastEntry(*spec_);
+  entry.prepared.push_back({mode, batch, entry.name});
+  return *this;
+}
+
+JobBuilder& JobBuilder::Prepare(Mode mode, const Shapes& shapes) {
+  EntrySpec& entry = LastEntry(*spec_);
+  entry.prepared.push_back({mode, kAnySize, entry.name, shapes});
   return *this;
 }
 
 JobBuilder& JobBuilder::Minimize(const std::string& loss, const Optimizer& optimizer,
                                  const Schedule& schedule) {
-  spec_->losses.push_back(loss);
-  spec_->training.loss = loss;
-  spec_->training.rest = RuleRecorder::GroupOf(optimizer, schedule);
+  LastEntry(*spec_).losses.push_back(loss);
+  LastEntry(*spec_).training.loss = loss;
+  LastEntry(*spec_).training.rest = RuleRecorder::GroupOf(optimizer, schedule);
   return *this;
 }
 
 JobBuilder& JobBuilder::Group(const std::vector<std::string>& patterns, const Optimizer& optimizer,
                               const std::optional<Schedule>& schedule) {
-  spec_->training.groups.emplace_back(RuleRecorder::GroupOf(optimizer, schedule)).patterns = patterns;
+  LastEntry(*spec_).training.groups.emplace_back(RuleRecorder::GroupOf(optimizer, schedule)).patterns =
+      patterns;
   return *this;
 }
 
 JobBuilder& JobBuilder::ClipGradients(double max_norm) {
-  spec_->training.max_gradient_norm = max_norm;
+  LastEntry(*spec_).training.max_gradient_norm = max_norm;
   return *this;
 }
 
 JobBuilder& JobBuilder::Freeze(const std::string& pattern) {
-  spec_->training.frozen.push_back(pattern);
+  LastEntry(*spec_).training.frozen.push_back(pattern);
   return *this;
 }
 
@@ -69,6 +93,11 @@ JobBuilder& JobBuilder::Parallelize(const Parallel& parallel) {
 
 JobBuilder& JobBuilder::MixedPrecision(Precision precision) {
   spec_->precision = precision;
+  return *this;
+}
+
+JobBuilder& JobBuilder::StoreParameters(const std::string& pattern, DType dtype) {
+  spec_->parameter_types.emplace_back(pattern, dtype);
   return *this;
 }
 
@@ -123,8 +152,17 @@ JobBuilder& JobBuilder::Location(const std::string& location) {
 }
 
 absl::StatusOr<Program> JobBuilder::Compile(const Cluster& cluster) const {
-  ASSIGN_OR_RETURN(auto impl, Program::Impl::Create(*spec_, cluster));
-  return Program(std::move(impl));
+  ASSIGN_OR_RETURN(auto runner, Runner::Create(*spec_, cluster));
+  return Program(std::move(runner));
+}
+
+absl::StatusOr<Predictor> JobBuilder::CompilePredictor(const PredictorOptions& options,
+                                                       const Cluster& cluster) const {
+  JobSpec spec = *spec_;
+  spec.predicts = true;
+  spec.max_plans = options.max_plans;
+  ASSIGN_OR_RETURN(auto runner, Runner::Create(spec, cluster));
+  return Predictor(std::move(runner));
 }
 
 absl::StatusOr<PlanSummary> JobBuilder::Plan(int ranks) const {

@@ -56,10 +56,9 @@ absl::StatusOr<Shape> ShapeOf(const DLTensor& tensor) {
 
 absl::StatusOr<Tensor> View(const DLTensor& tensor, const std::shared_ptr<void>& owner) {
   const DLDeviceType device = tensor.device.device_type;
-  if (device != kDLCPU && device != kDLCUDAHost && device != kDLCUDAManaged) {
+  if (device != kDLCPU && device != kDLCUDA && device != kDLCUDAHost && device != kDLCUDAManaged) {
     return Invalid("the DLPack tensor is on a device of type ", int{device},
-                   device == kDLCUDA ? " (CUDA)" : "",
-                   ", but must be in memory that the host can read: the CPU's, pinned or managed");
+                   ", but must be in the CPU's memory or in CUDA's");
   }
   ASSIGN_OR_RETURN(const DType dtype, DTypeOf(tensor.dtype));
   ASSIGN_OR_RETURN(const Shape shape, ShapeOf(tensor));
@@ -70,6 +69,7 @@ absl::StatusOr<Tensor> View(const DLTensor& tensor, const std::shared_ptr<void>&
     return Invalid("the DLPack tensor of ", NameOf(dtype), " begins at an address that is no multiple of ",
                    SizeOf(dtype));
   }
+  if (device == kDLCUDA) return Tensor::OnGpu(tensor.device.device_id, dtype, shape, {owner, first});
   return Tensor(dtype, shape, {owner, first});
 }
 
@@ -92,8 +92,10 @@ Managed* Lend(const Tensor& tensor) {
   auto* loan = new Loan{tensor, tensor.shape(), TensorType{tensor.dtype(), tensor.shape()}.strides(), {}};
   const DLDataTypeCode code = std::ranges::find(kTypeCodes, tensor.dtype(), &TypeCode::dtype)->code;
   loan->managed.dl_tensor = {
-      .data = tensor.size() == 0 ? nullptr : tensor.data(),
-      .device = {kDLCPU, 0},
+      .data = tensor.size() == 0 ? nullptr
+              : tensor.gpu()     ? tensor.gpu_data()
+                                 : tensor.data(),
+      .device = {tensor.gpu() ? kDLCUDA : kDLCPU, tensor.gpu().value_or(0)},
       .ndim = static_cast<int32_t>(loan->shape.size()),
       .dtype = {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1},
       .shape = loan->shape.data(),

@@ -10,7 +10,7 @@
 #include "core/base/status.h"
 #include "job/checkpoint/manifest.h"
 #include "job/ranks/cluster_state.h"
-#include "job/runner/program_impl.h"
+#include "job/runner/runner.h"
 
 namespace sluice {
 namespace {
@@ -220,9 +220,9 @@ absl::StatusOr<std::optional<std::string>> Compare(const Inspector& own, const C
 
 absl::StatusOr<std::optional<std::string>> Program::FindNotFinite(StepRequest request) {
   RETURN_IF_ERROR(Wait());
-  RETURN_IF_ERROR(impl_->Find({request.mode, request.batch}).status());
-  const Cluster& cluster = impl_->cluster();
-  Device& device = impl_->device();
+  RETURN_IF_ERROR(runner_->Find({request.mode, request.batch, request.entry, request.shapes}).status());
+  const Cluster& cluster = runner_->cluster();
+  Device& device = runner_->device();
   // After a failure, lanes may still be using it when this returns.
   std::shared_ptr<Inspector> inspector;
   const auto prepare = [&]() -> absl::Status {
@@ -236,7 +236,7 @@ absl::StatusOr<std::optional<std::string>> Program::FindNotFinite(StepRequest re
   const auto inspect = [inspector](const Operation& operation, absl::FunctionRef<absl::Status()> perform) {
     return inspector->Inspect(operation, perform);
   };
-  RETURN_IF_ERROR(impl_->Submit(std::move(request), {.inspect = inspect}));
+  RETURN_IF_ERROR(runner_->Submit(std::move(request), {.inspect = inspect}));
   RETURN_IF_ERROR(Wait());
   RETURN_IF_ERROR(cluster.Agree(inspector->UndoUpdate(device)));
   return Compare(*inspector, cluster);

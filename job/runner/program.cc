@@ -11,8 +11,8 @@
 #include "core/base/status.h"
 #include "job/checkpoint/restore.h"
 #include "job/ranks/cluster_state.h"
-#include "job/record/index_checks.h"
-#include "job/runner/program_impl.h"
+#include "job/runner/feed.h"
+#include "job/runner/runner.h"
 #include "job/runner/step_inputs.h"
 #include "job/runner/weights.h"
 
@@ -54,61 +54,36 @@ absl::StatusOr<double> Results::Number(const std::string& name) const {
 
 namespace {
 
-// A run for each micro-batch.
-std::vector<Range> RowsOf(const Strategy& strategy, int rank, int64_t batch) {
-  const Mesh mesh = strategy.mesh();
-  const Sharding samples{Placement::Split(0), {}, Placement::Split(0), {}};
-  std::vector<Range> runs;
-  for (int micro = 0; micro < strategy.micro_batches; ++micro) {
-    const Box box = mesh.BoxOf({batch}, samples, mesh.Neighbour(rank, kMicroAxis, micro));
-    runs.push_back({box.starts[0], box.shape[0]});
-  }
-  return runs;
-}
-
 int64_t CountRows(const Strategy& strategy, int rank, int64_t batch) {
   int64_t count = 0;
   for (const Range run : RowsOf(strategy, rank, batch)) count += run.size;
   return count;
 }
 
-// The runtime's buffers as tensors, with `rows` on axis 0 if that is given.
-Tensors Borrow(const std::vector<Port>& ports, std::span<void* const> buffers, std::optional<int64_t> rows) {
-  Tensors tensors;
-  for (size_t i = 0; i < ports.size(); ++i) {
-    Shape shape = ports[i].type.shape;
-    if (rows) shape[0] = *rows;
-    tensors.emplace(ports[i].name, Tensor(ports[i].type.dtype, shape, {std::shared_ptr<void>(), buffers[i]}));
+// On axis 0 of the first input that has a batch axis.
+std::optional<int64_t> RowsIn(const EntrySpec& entry, const Tensors& inputs) {
+  for (const InputSpec& input : entry.inputs) {
+    const auto given = inputs.find(input.name);
+    if (input.batched && given != inputs.end() && !given->second.shape().empty())
+      return given->second.shape()[0];
   }
-  return tensors;
+  return std::nullopt;
 }
 
-// Fills `to` with the rows of `from` that begin at `first_row`.
-void CopyRows(const Tensor& from, int64_t first_row, const Tensor& to) {
-  if (to.size() == 0) return;
-  const int64_t offset = first_row == 0 ? 0 : first_row * (to.bytes() / to.shape()[0]);
-  std::memcpy(to.data(), static_cast<const char*>(from.data()) + offset, to.bytes());
-}
-
-// For inputs that hold these runs of the batch, one after another.
-absl::Status CheckRuns(const std::vector<Port>& ports, const Tensors& inputs,
-                       const std::vector<Range>& runs) {
-  std::vector<void*> next;
-  next.reserve(ports.size());
-  for (const Port& port : ports) next.push_back(inputs.at(port.name).data());
-  for (const Range run : runs) {
-    const Tensors rows = Borrow(ports, next, run.size);
-    RETURN_IF_ERROR(CheckIndices(ports, rows, run.begin));
-    for (size_t i = 0; i < ports.size(); ++i)
-      next[i] = static_cast<char*>(next[i]) + rows.at(ports[i].name).bytes();
+Shapes VaryingShapes(const EntrySpec& entry, const Tensors& inputs, int64_t batch) {
+  Shapes shapes;
+  for (const InputSpec& input : entry.inputs) {
+    if (!input.varies() || !inputs.contains(input.name)) continue;
+    Shape& shape = shapes[input.name] = inputs.at(input.name).shape();
+    if (input.batched && !shape.empty()) shape[0] = batch;
   }
-  return absl::OkStatus();
+  return shapes;
 }
 
 // The whole batch's size, for inputs of `rows` rows. Every rank must come to the same answer unaided.
 absl::StatusOr<int64_t> InferBatch(const Strategy& strategy, int rank, const std::vector<int64_t>& known,
                                    int64_t rows) {
-  if (strategy.data == 1 || std::ranges::count(known, rows) > 0) return rows;
+  if (std::ranges::count(known, rows) > 0) return rows;
   const int64_t batch = known[0];
   const int64_t own = CountRows(strategy, rank, batch);
   const int64_t fewest = CountRows(strategy, strategy.ranks() - 1, batch);
@@ -123,127 +98,103 @@ absl::StatusOr<int64_t> InferBatch(const Strategy& strategy, int rank, const std
 
 }  // namespace
 
-Program::Program(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Program::Program(std::unique_ptr<Runner> runner) : runner_(std::move(runner)) {}
 Program::Program(Program&&) noexcept = default;
 Program& Program::operator=(Program&&) noexcept = default;
 Program::~Program() = default;
 
-absl::Status Program::Impl::Submit(StepRequest request, StepCallbacks callbacks) {
-  ASSIGN_OR_RETURN(const Prepared* step, Find({request.mode, request.batch}));
-  if (!request.load && !step->inputs.empty())
-    return Invalid("a step with the input \"", step->inputs[0].name, "\" needs a load callback");
-  if (request.load) {
-    callbacks.load = [step, runs = RowsOf(decision().strategy, cluster().rank(), request.batch),
-                      only_read = request.only_read_inputs,
-                      load = std::move(request.load)](std::span<void* const> buffers) {
-      for (const Range rows : runs) {
-        Tensors inputs = Borrow(step->inputs, buffers, rows.size);
-        for (const Port& port : step->inputs) {
-          if (only_read && !port.read) inputs.erase(port.name);
-        }
-        RETURN_IF_ERROR(load(rows.begin, inputs));
-        RETURN_IF_ERROR(CheckIndices(step->inputs, inputs, rows.begin));
-        buffers = buffers.subspan(step->inputs.size());
-      }
-      return absl::OkStatus();
-    };
-  }
-  if (callbacks.load && request.withdrawn) {
-    callbacks.may_withdraw = true;
-    // Nothing else uses the main channel while steps run.
-    callbacks.load = [this, load = std::move(callbacks.load),
-                      withdrawn = std::move(request.withdrawn)](std::span<void* const> buffers) {
-      absl::Status status = load(buffers);
-      if (cluster().size() > 1) status = cluster().Agree(status);
-      if (status.ok() || !cluster().status().ok()) return status;
-      withdrawn(status);
-      return absl::CancelledError(status.message());
-    };
-  }
-  if (request.consume || !step->index_rules.empty()) {
-    callbacks.consume = [step, consume = std::move(request.consume)](std::span<void* const> buffers) {
-      RETURN_IF_ERROR(ReadIndexVerdict(step->index_rules, buffers));
-      return consume ? consume(Borrow(step->outputs, buffers, std::nullopt)) : absl::OkStatus();
-    };
-  }
-  return executor().Submit(step->plan, std::move(callbacks));
-}
+absl::Status Program::Submit(StepRequest request) { return runner_->Submit(std::move(request), {}); }
 
-absl::Status Program::Submit(StepRequest request) { return impl_->Submit(std::move(request), {}); }
-
-absl::StatusOr<Results> Program::Run(Mode mode, const Tensors& inputs, std::optional<int64_t> given_batch) {
-  const Cluster& cluster = impl_->cluster();
-  const Strategy& strategy = impl_->decision().strategy;
+absl::StatusOr<Results> Program::Run(Mode mode, const std::string& entry_name, const Tensors& inputs,
+                                     std::optional<int64_t> given_batch) {
+  const Cluster& cluster = runner_->cluster();
+  const Strategy& strategy = runner_->decision().strategy;
   const auto refuse_for_all = [&](const absl::Status& status) {
     if (!status.ok()) cluster.Fail(status);
     return status;
   };
-  const Shape first = inputs.empty() ? Shape() : inputs.begin()->second.shape();
-  const int64_t rows = first.empty() ? given_batch.value_or(impl_->spec().batch()) : first[0];
+  ASSIGN_OR_RETURN(const EntrySpec* entry, runner_->spec().FindEntry(entry_name));
+  const int64_t rows = RowsIn(*entry, inputs).value_or(given_batch.value_or(entry->batch()));
   const absl::StatusOr<int64_t> batch =
-      given_batch ? *given_batch : InferBatch(strategy, cluster.rank(), impl_->KnownBatches(mode), rows);
+      given_batch || strategy.data == 1
+          ? given_batch.value_or(rows)
+          : InferBatch(strategy, cluster.rank(), runner_->KnownBatches(*entry, mode), rows);
   RETURN_IF_ERROR(refuse_for_all(batch.status()));
-  ASSIGN_OR_RETURN(const Impl::Prepared* step, impl_->Find({mode, *batch}));
+  ASSIGN_OR_RETURN(const Runner::Step step,
+                   runner_->Find({mode, *batch, entry_name, VaryingShapes(*entry, inputs, *batch)}));
 
   const bool whole = rows == *batch || strategy.data == 1;
-  const std::vector<Range> runs = RowsOf(strategy, cluster.rank(), *batch);
-  absl::Status checked =
-      CheckTensors(step->inputs, inputs, whole ? *batch : CountRows(strategy, cluster.rank(), *batch));
-  if (checked.ok())
-    checked = whole ? CheckIndices(step->inputs, inputs, 0) : CheckRuns(step->inputs, inputs, runs);
-  RETURN_IF_ERROR(whole ? checked : refuse_for_all(checked));
+  const absl::Status checked =
+      CheckTensors(step->inputs, inputs, whole ? *batch : CountRows(strategy, cluster.rank(), *batch),
+                   runner_->device().gpu());
+  const absl::StatusOr<Feed> feed =
+      checked.ok() ? Feed::Of(*step, inputs, whole, cluster.size(), runner_->executor()) : checked;
+  RETURN_IF_ERROR(whole ? feed.status() : refuse_for_all(feed.status()));
 
   const auto state = std::make_shared<Results::State>();
-  const auto load = [state, inputs, whole, runs, next = size_t{0}, taken = int64_t{0}](
-                        int64_t first_row, const Tensors& buffers) mutable {
-    for (const auto& [name, buffer] : buffers) CopyRows(inputs.at(name), whole ? first_row : taken, buffer);
-    taken += runs[next++].size;
-    if (next == runs.size()) state->Update([&] { state->loaded = true; });
+  const auto load = [state = state.get(), &feed](std::span<void* const> buffers) {
+    feed->CopyTo(buffers);
+    state->Update([&] { state->loaded = true; });
     return absl::OkStatus();
   };
-  const auto consume = [state](const Tensors& buffers) {
-    for (const auto& [name, buffer] : buffers)
-      CopyRows(buffer, 0, state->outputs[name] = Tensor(buffer.dtype(), buffer.shape()));
+  const auto consume = [state = state.get(), step = step.get()](std::span<void* const> buffers) {
+    for (size_t i = 0; const Port& port : step->outputs) {
+      const Tensor& output = state->outputs[port.name] = Tensor(port.type.dtype, port.type.shape);
+      if (output.size() > 0) std::memcpy(output.data(), buffers[i], output.bytes());
+      ++i;
+    }
     return absl::OkStatus();
   };
+  // It keeps the state alive for the other two.
   const auto done = [state](const absl::Status& status) {
     state->Update([&] {
       state->status = status;
       state->ended = true;
     });
   };
-  RETURN_IF_ERROR(impl_->Submit({mode, *batch, load, consume}, {.done = done}));
+  RETURN_IF_ERROR(runner_->Start(step, {.load = load, .consume = consume, .done = done, .on_caller = true},
+                                 {feed->loans()}));
+  if (!feed->loans().empty()) RETURN_IF_ERROR(runner_->executor().Wait());
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [&] { return state->loaded || state->ended; });
   if (state->loaded) return Results(state);
   lock.unlock();
-  return impl_->executor().Wait();  // The failure, once no callback can be reading the inputs.
+  return runner_->executor().Wait();  // The failure, once no callback can be reading the inputs.
 }
 
 absl::StatusOr<Results> Program::Step(const Tensors& inputs, std::optional<int64_t> batch) {
-  return Run(Mode::kTrain, inputs, batch);
-}
-absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<int64_t> batch) {
-  return Run(Mode::kEvaluate, inputs, batch);
+  return Run(Mode::kTrain, "", inputs, batch);
 }
 
+absl::StatusOr<Results> Program::Evaluate(const Tensors& inputs, std::optional<int64_t> batch) {
+  return Run(Mode::kEvaluate, "", inputs, batch);
+}
+
+absl::StatusOr<Results> Program::Call(const std::string& entry, const Tensors& inputs,
+                                      std::optional<int64_t> batch) {
+  ASSIGN_OR_RETURN(const EntrySpec* found, runner_->spec().FindEntry(entry));
+  return Run(found->mode(), entry, inputs, batch);
+}
+
+absl::Status Program::ResetState() { return runner_->ResetState(); }
+
 absl::Status Program::Wait() {
-  absl::Status status = impl_->executor().Wait();
-  status.Update(impl_->saver().Wait());
+  absl::Status status = runner_->executor().Wait();
+  status.Update(runner_->saver().Wait());
   return status;
 }
 
 std::vector<int64_t> Program::Rows(int64_t batch) const {
   std::vector<int64_t> rows;
   for (const Range run :
-       RowsOf(impl_->decision().strategy, impl_->cluster().rank(), std::max<int64_t>(batch, 0))) {
+       RowsOf(runner_->decision().strategy, runner_->cluster().rank(), std::max<int64_t>(batch, 0))) {
     for (int64_t row = run.begin; row < run.begin + run.size; ++row) rows.push_back(row);
   }
   return rows;
 }
 
 absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
-  const Cluster& cluster = impl_->cluster();
+  const Cluster& cluster = runner_->cluster();
   const int reader = only_rank.value_or(cluster.rank());
   if (reader < 0 || reader >= cluster.size())
     return Invalid("the weights are asked for on rank ", reader, ", but ranks are 0 to ", cluster.size() - 1);
@@ -257,27 +208,24 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
 }
 
 absl::Status Program::VisitWeights(const WeightVisitor& visit) {
-  RETURN_IF_ERROR(impl_->executor().Wait());
-  absl::Status status = ReadWeights(impl_->executor(), impl_->compiler(), visit);
+  RETURN_IF_ERROR(runner_->executor().Wait());
+  absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), visit);
   // The other ranks may be waiting for this one's parts.
-  if (!status.ok()) impl_->cluster().Fail(status);
+  if (!status.ok()) runner_->cluster().Fail(status);
   return status;
 }
 
 Tensors Program::WeightShapes() const {
   Tensors shapes;
-  for (const auto& [name, type] : impl_->compiler().WeightTypes())
+  for (const auto& [name, type] : runner_->compiler().WeightTypes())
     shapes.emplace(name, Tensor(type.dtype, type.shape, nullptr));
   return shapes;
 }
 
-absl::Status Program::SetWeights(const Tensors& weights) {
-  RETURN_IF_ERROR(impl_->executor().Wait());
-  return ReplaceWeights(impl_->executor().store(), impl_->compiler(), weights);
-}
+absl::Status Program::SetWeights(const Tensors& weights) { return runner_->SetWeights(weights); }
 
 absl::Status Program::Save(const std::string& folder, const SaveOptions& options) {
-  if (!impl_->spec().trains())
+  if (!runner_->spec().trains())
     return Invalid("the job does not train, so it has no run to save; use Weights");
   if (folder.empty()) return Invalid("the folder for checkpoints has an empty name");
   if (options.keep < 1)
@@ -285,34 +233,35 @@ absl::Status Program::Save(const std::string& folder, const SaveOptions& options
   RETURN_IF_ERROR(Wait());
   absl::Status started =
       Annotate("cannot save in " + folder,
-               impl_->saver().Start(impl_->executor().store(), impl_->compiler(), folder, options));
-  if (!started.ok()) impl_->cluster().Fail(started);
+               runner_->saver().Start(runner_->executor().store(), runner_->compiler(), folder, options));
+  if (!started.ok()) runner_->cluster().Fail(started);
   return started;
 }
 
 absl::StatusOr<std::optional<Checkpoint>> Program::Restore(const std::string& folder) {
-  const Cluster& cluster = impl_->cluster();
+  const Cluster& cluster = runner_->cluster();
   if (folder.empty()) return Invalid("the folder for checkpoints has an empty name");
   RETURN_IF_ERROR(Wait());
   ASSIGN_OR_RETURN(std::optional<checkpoint::Loaded> loaded,
-                   checkpoint::LoadNewest(folder, impl_->compiler(), cluster));
+                   checkpoint::LoadNewest(folder, runner_->compiler(), cluster));
   if (!loaded) return std::nullopt;
+  RETURN_IF_ERROR(cluster.Agree(ResetState()));  // It may have none.
   const auto write = [&](const std::string& name, const Tensor& part) {
-    return impl_->executor().store().Write(name, part);
+    return runner_->executor().store().Write(name, part);
   };
-  if (absl::Status written = cluster.Agree(checkpoint::ReadParts(*loaded, impl_->compiler(), write));
+  if (absl::Status written = cluster.Agree(checkpoint::ReadParts(*loaded, runner_->compiler(), write));
       !written.ok()) {
     cluster.Fail(written);  // The state is now half of each.
     return written;
   }
-  for (const std::string& path : loaded->damaged) impl_->saver().Distrust(path);
-  for (const std::string& notice : loaded->notices) impl_->AddNotice(notice);
+  for (const std::string& path : loaded->damaged) runner_->saver().Distrust(path);
+  for (const std::string& notice : loaded->notices) runner_->AddNotice(notice);
   return std::move(loaded->checkpoint);
 }
 
 absl::StatusOr<std::string> Program::Trace() {
-  Peers& peers = *StateOf(impl_->cluster()).peers;
-  ASSIGN_OR_RETURN(const auto* trace, impl_->executor().AwaitTrace());
+  Peers& peers = *StateOf(runner_->cluster()).peers;
+  ASSIGN_OR_RETURN(const auto* trace, runner_->executor().AwaitTrace());
   ASSIGN_OR_RETURN(const std::vector<std::string> starts, peers.AllGather(absl::StrCat(trace->started_at())));
   int64_t earliest = trace->started_at();
   for (const std::string& text : starts) {
@@ -323,8 +272,8 @@ absl::StatusOr<std::string> Program::Trace() {
   return absl::StrCat("{\"traceEvents\":[\n", absl::StrJoin(all, ",\n"), "\n]}\n");
 }
 
-std::vector<std::string> Program::notices() const { return impl_->decision().notices; }
+std::vector<std::string> Program::notices() const { return runner_->decision().notices; }
 
-std::string Program::device() const { return impl_->device().Describe(); }
+std::string Program::device() const { return runner_->device().Describe(); }
 
 }  // namespace sluice

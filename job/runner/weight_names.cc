@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/runner/weights.h"
 
@@ -46,6 +47,7 @@ bool SameValues(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given) {
+  for (const auto& [name, tensor] : given) RETURN_IF_ERROR(CheckOnHost(name, tensor));
   Tensors matched;
   std::vector<std::string> missing;
   std::vector<std::string> extra;

@@ -48,11 +48,4 @@ absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const 
   return absl::OkStatus();
 }
 
-absl::Status Initialize(Executor& executor, Initialization initialization) {
-  if (!initialization.plan.variables().empty())
-    RETURN_IF_ERROR(RunOnce(executor, std::move(initialization.plan), {}));
-  for (const auto& [name, part] : initialization.values) RETURN_IF_ERROR(executor.store().Write(name, part));
-  return absl::OkStatus();
-}
-
 }  // namespace sluice

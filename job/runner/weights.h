@@ -1,4 +1,4 @@
-// Moves a model's weights in and out: the first ones, those from outside, and the trained ones.
+// Moves a model's weights in and out: those from outside, and the trained ones.
 #pragma once
 
 #include <functional>
@@ -24,6 +24,5 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
 // All ranks call it together. Those without a `visit` only help the others to get the weights.
 using WeightVisitor = std::function<absl::Status(const std::string& name, const Tensor& weight)>;
 absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const WeightVisitor& visit);
-absl::Status Initialize(Executor& executor, Initialization initialization);
 
 }  // namespace sluice

@@ -164,7 +164,11 @@ StepRequest Dataset::Request(int64_t step) const {
   const auto load = [this, step](int64_t first_row, const Tensors& rows) {
     return Read(step, first_row, rows);
   };
-  return {.mode = mode_, .batch = batches_.Size(step), .load = load, .only_read_inputs = true};
+  return {.mode = mode_,
+          .batch = batches_.Size(step),
+          .load = load,
+          .only_read_inputs = true,
+          .quick = !reads_files()};
 }
 
 bool Dataset::classifies() const { return file_->job.loss() == config::Job::CROSS_ENTROPY; }

@@ -100,7 +100,7 @@ class StoredInputs {
 absl::Status InferTensors(const JobFile& file, const JobModel& model, const JobOptions& options,
                           const std::string& input_path, const std::string& output_path) {
   ASSIGN_OR_RETURN(const StoredInputs stored, StoredInputs::Open(model, input_path));
-  JobSpec spec{.model = ForwardOf(model), .inputs = stored.specs()};
+  JobSpec spec{{.model = ForwardOf(model), .inputs = stored.specs()}};
   if (file.job.parallel().has_memory_limit()) spec.memory_limit = file.job.parallel().memory_limit();
   const RowPieces pieces = RowPieces::Of(spec).value_or(RowPieces());
   ASSIGN_OR_RETURN(Tensors inputs, stored.Read(pieces, 0));

@@ -10,7 +10,7 @@
 #include "core/base/status.h"
 #include "core/graph/op.h"
 #include "job/planner/calibration.h"
-#include "job/runner/program_impl.h"
+#include "job/runner/runner.h"
 #include "job/train/timing.h"
 
 namespace sluice {
@@ -153,21 +153,21 @@ std::string Tables(const Timers& timers, const Rates& limits) {
 
 absl::StatusOr<std::string> Profiler::Run(Program& program, int64_t steps,
                                           const std::function<StepRequest(int64_t step)>& request) {
-  Program::Impl& impl = *program.impl_;
+  Runner& runner = *program.runner_;
   RETURN_IF_ERROR(program.Wait());
-  RETURN_IF_ERROR(impl.cluster().Agree(impl.device().AttachThread()));
+  RETURN_IF_ERROR(runner.cluster().Agree(runner.device().AttachThread()));
   // After a failure, lanes may still be using them when this returns.
-  const auto timers = std::make_shared<Timers>(impl.device());
+  const auto timers = std::make_shared<Timers>(runner.device());
   const auto time = [timers](const Operation& operation, absl::FunctionRef<absl::Status()> perform) {
     return timers->Time(operation, perform);
   };
   for (int64_t step = 0; step < steps; ++step) {
-    RETURN_IF_ERROR(impl.Submit(request(step), {.inspect = time}));
+    RETURN_IF_ERROR(runner.Submit(request(step), {.inspect = time}));
     RETURN_IF_ERROR(program.Wait());
     RETURN_IF_ERROR(timers->Read());
   }
-  Rates limits = impl.device().target().properties().rates;
-  RETURN_IF_ERROR(MeasureKernels(impl.device(), impl.cluster(), limits));
+  Rates limits = runner.device().target().properties().rates;
+  RETURN_IF_ERROR(MeasureKernels(runner.device(), runner.cluster(), limits));
   return Tables(*timers, limits);
 }
 

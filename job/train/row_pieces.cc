@@ -20,13 +20,14 @@ constexpr int64_t kMostPieceBytes = int64_t{256} << 20;
 // With one row, an exporter's reshapes and squeezes may mean something else.
 constexpr int64_t kLeastRows = 2;
 
-absl::StatusOr<Graph> Record(const JobSpec& spec, const RowPieces& pieces, int64_t rows) {
-  Example example;
+absl::StatusOr<Graph> Record(JobSpec spec, const RowPieces& pieces, int64_t rows) {
+  spec.predicts = true;
+  StepKind kind{Mode::kEvaluate};
   for (const InputSpec& input : spec.inputs) {
-    Shape& shape = example.shapes[input.name] = input.shape;
+    Shape& shape = kind.shapes[input.name] = input.shape;
     if (pieces.cut.contains(input.name)) shape[0] = rows;
   }
-  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(spec, example));
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(spec, kind, Strategy()));
   // The verdict on the indices covers all rows, but each piece has its own.
   if (!graph.index_rules.empty()) graph.outputs.pop_back();
   return graph;

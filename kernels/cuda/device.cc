@@ -49,6 +49,8 @@ class CudaDevice final : public Device {
   const Target& target() const override { return *target_; }
   std::string Describe() const override { return absl::StrCat("cuda (", name_, ", GPU ", ordinal_, ")"); }
 
+  std::optional<int> gpu() const override { return ordinal_; }
+
   int64_t AvailableBytes() const override {
     size_t free = 0;
     size_t total = 0;

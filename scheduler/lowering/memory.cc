@@ -14,10 +14,6 @@ namespace {
 using plan::Buffer;
 using plan::Instruction;
 
-int64_t Footprint(const Buffer& buffer) {
-  return buffer.copies() * RoundUp(buffer.bytes(), kBufferAlignment);
-}
-
 // Memory that is placed as a whole: a buffer and those written over it, or a bucket.
 struct Block : Lifetime {
   Buffer::Space space = Buffer::ARENA;
@@ -103,7 +99,7 @@ class MemoryPlanner {
   }
 
   bool IsTransient(int buffer) const {
-    return plan_.buffers(buffer).space() == Buffer::ARENA && plan_.buffers(buffer).copies() == 1;
+    return plan_.buffers(buffer).space() == Buffer::ARENA && !IsSlot(plan_.buffers(buffer));
   }
 
   // The kernels write straight into the bucket, so nothing is copied to send it.

@@ -23,7 +23,8 @@ std::vector<bool> FindActivations(const Graph& graph) {
   std::vector<bool> active(graph.value_count());
   for (const GraphInput& input : graph.inputs) active[input.value] = true;
   for (const Variable& variable : graph.variables)
-    active[variable.value] = variable.kind == Variable::Kind::kOptimizer;
+    active[variable.value] =
+        variable.kind == Variable::Kind::kOptimizer || variable.kind == Variable::Kind::kState;
   for (const Node& node : graph.nodes) {
     const bool any = ReadsAny(node, active);
     for (const ValueId output : node.outputs) active[output] = any || node.origin.synthetic;

@@ -44,7 +44,9 @@ AxisPlacer::AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis,
       placements_(graph.value_count(), Placement()),
       chosen_(graph.nodes.size()) {
   if (parts_ > 1 && axis != kTensorAxis) {
-    for (const GraphInput& input : graph.inputs) placements_[input.value] = Placement::Split(0);
+    for (const GraphInput& input : graph.inputs) {
+      if (input.batched) placements_[input.value] = Placement::Split(0);
+    }
   }
   for (const Variable& variable : graph.variables) {
     const Sharding& stored = graph.info(variable.value).sharding;

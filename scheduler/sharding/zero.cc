@@ -45,7 +45,8 @@ void GatherBeforeUse(Graph& graph, std::vector<bool> sharded) {
     const bool unary = node.inputs.size() == 1 && node.outputs.size() == 1;
     // Casting first halves the traffic.
     if (unary && sharded[node.inputs[0]] && node.attrs.Has<Expr>() &&
-        graph.shape(node.inputs[0]) == graph.shape(node.outputs[0])) {
+        graph.shape(node.inputs[0]) == graph.shape(node.outputs[0]) &&
+        graph.type(node.outputs[0]).bytes() <= graph.type(node.inputs[0]).bytes()) {
       sharded[node.outputs[0]] = true;
     } else if (!DataPinOf(node)) {
       node.origin.transient =

@@ -44,15 +44,28 @@ bool Narrows(const Graph& graph, const Node& node) {
   return source != kNoValue && graph.type(source).dtype == DType::kF32;
 }
 
-// For each value, whether it is a 16-bit copy of an f32 one, however viewed or placed. Its gradient is f32.
-std::vector<bool> FindNarrowCopies(const Graph& graph) {
-  std::vector<bool> copies(graph.value_count());
-  for (const Node& node : graph.nodes) {
-    copies[node.outputs[0]] =
-        node.op->kind == OpKind::kKernel ? Narrows(graph, node) : copies[node.inputs[0]];
+// 16-bit values, however viewed or placed, whose gradients are f32 all the same.
+struct NarrowValues {
+  explicit NarrowValues(const Graph& graph) : copies(graph.value_count()), parameters(graph.value_count()) {
+    for (const Variable& variable : graph.variables)
+      parameters[variable.value] = graph.type(variable.value).dtype != DType::kF32;
+    for (const Node& node : graph.nodes) {
+      const bool computes = node.op->kind == OpKind::kKernel;
+      copies[node.outputs[0]] = computes ? Narrows(graph, node) : copies[node.inputs[0]];
+      parameters[node.outputs[0]] = !computes && parameters[node.inputs[0]];
+    }
   }
-  return copies;
-}
+
+  bool Has(ValueId value) const { return copies[value] || parameters[value]; }
+  // Whether the node only casts to or from such a value, so that its gradient passes unchanged.
+  bool OnlyCasts(const Graph& graph, const Node& node) const {
+    const ValueId source = SourceOfCast(graph, node);
+    return Narrows(graph, node) || (source != kNoValue && parameters[source]);
+  }
+
+  std::vector<bool> copies;  // Of f32 values.
+  std::vector<bool> parameters;
+};
 
 // A gradient as f32. If a product among the nodes from `first` on makes it, that stores its sums
 // unrounded, which also keeps any sum over ranks from coming before the cast.
@@ -69,7 +82,7 @@ ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
 }
 
 void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& varies, ValueIds& grads) {
-  const std::vector<bool> narrow_copies = FindNarrowCopies(graph);
+  const NarrowValues narrow(graph);
   for (size_t index = forward_nodes; index-- > 0;) {
     const Node node = graph.nodes[index];  // A copy, since the list grows.
     GradientRequest request{.node = node};
@@ -81,7 +94,7 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     graph.origin.stage = node.origin.stage;
     const size_t first = graph.nodes.size();
     const ValueIds input_grads =
-        Narrows(graph, node) ? request.output_grads : node.op->gradient(graph, request);
+        narrow.OnlyCasts(graph, node) ? request.output_grads : node.op->gradient(graph, request);
     const ops::Rounding* rounding = node.attrs.Find<ops::Rounding>();
     for (Node& added : graph.nodes | std::views::drop(first)) {
       if (rounding != nullptr && added.op->precision == PrecisionClass::kLow)
@@ -90,7 +103,7 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
       const ValueId term =
-          narrow_copies[node.inputs[i]] ? Widened(graph, first, input_grads[i]) : input_grads[i];
+          narrow.Has(node.inputs[i]) ? Widened(graph, first, input_grads[i]) : input_grads[i];
       ValueId& sum = grads[node.inputs[i]];
       sum = sum == kNoValue ? term : ops::Map(graph, ScalarOp::kAdd, {sum, term});
     }

@@ -45,7 +45,7 @@ void AdaptLossScale(Graph& graph, ValueId finite) {
   ScaleVariable(graph).updated = next[0];
 
   for (Variable& variable : graph.variables) {
-    if (variable.kind != Variable::Kind::kStatistic || variable.updated == kNoValue) continue;
+    if (variable.kind == Variable::Kind::kOptimizer || variable.updated == kNoValue) continue;
     graph.origin.scope = variable.name;
     variable.updated = ops::Map(graph, ScalarOp::kSelect, {finite, variable.updated, variable.value});
   }

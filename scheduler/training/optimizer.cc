@@ -49,8 +49,7 @@ Verdict Judge(Graph& graph, const std::vector<ParameterGradient>& gradients, std
 }
 
 size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
-  graph.AddVariable(std::string(kOptimizerPrefix) + name, type, Variable::Kind::kOptimizer,
-                    Initializer::Constant(0));
+  graph.AddVariable(name, type, Variable::Kind::kOptimizer, Initializer::Constant(0));
   return graph.variables.size() - 1;
 }
 
@@ -65,8 +64,9 @@ void Count(Graph& graph, size_t counter, ValueId condition) {
 // One parameter's update.
 class UpdateBuilder {
  public:
-  UpdateBuilder(Graph& graph, size_t variable)
+  UpdateBuilder(Graph& graph, size_t variable, std::string prefix)
       : graph_(graph),
+        prefix_(std::move(prefix)),
         name_(graph.variables[variable].name),
         origin_{.scope = name_, .role = Role::kUpdate},
         type_{DType::kF32, graph.shape(graph.variables[variable].value)},
@@ -78,14 +78,23 @@ class UpdateBuilder {
     graph_.origin = origin_;
     if (verdict.factor != kNoValue)
       operands.gradient = ops::Map(graph_, ScalarOp::kMul, {operands.gradient, verdict.factor});
-    operands.weight = ValueOf(changes_[0]);
+    const DType stored = graph_.type(ValueOf(changes_[0])).dtype;
+    operands.weight = ops::Convert(graph_, ValueOf(changes_[0]), DType::kF32);
+    // Most updates are too small to change 16 bits, so they add up beside them.
+    if (stored != DType::kF32) {
+      changes_.emplace_back(AddState(graph_, absl::StrCat(kLowBitsPrefix, name_), type_), "/");
+      operands.weight = ops::Map(graph_, ScalarOp::kAdd, {operands.weight, ValueOf(changes_[1])});
+    }
     operands.state = [&](std::string_view state) { return ValueOf(StateCalled(state)); };
     operands.assign = [&](std::string_view state, ValueId next) {
       StateCalled(state).next = Checked(state, next);
     };
     const ValueId next = Checked("weight", group.rule(graph_, operands));
-    changes_[0].next = next;
     graph_.origin = origin_;
+    changes_[0].next = ops::Convert(graph_, next, stored);
+    if (stored != DType::kF32)
+      changes_[1].next =
+          ops::Map(graph_, ScalarOp::kSub, {next, ops::Convert(graph_, changes_[0].next, DType::kF32)});
     if (graph_.status().ok()) Finish(verdict.finite);
   }
 
@@ -99,13 +108,15 @@ class UpdateBuilder {
   ValueId ValueOf(const Change& change) const { return graph_.variables[change.variable].value; }
 
   Change& StateCalled(std::string_view state) {
+    const std::string start = absl::StrCat(prefix_, state, "/");
+    if (state.empty() || state.find('/') != std::string_view::npos || start == kLowBitsPrefix ||
+        start == kStatePrefix) {
+      graph_.Fail(Invalid("the optimizer calls its state \"", state,
+                          "\", but that must be a name without a slash, and not low_bits or state"));
+    }
     const auto known = std::ranges::find(changes_.begin() + 1, changes_.end(), state, &Change::state);
     if (known != changes_.end()) return *known;
-    if (state.empty() || state.find('/') != std::string_view::npos)
-      graph_.Fail(
-          Invalid("the optimizer calls its state \"", state, "\", but that must be a name without a slash"));
-    return changes_.emplace_back(AddState(graph_, absl::StrCat(state, "/", name_), type_),
-                                 std::string(state));
+    return changes_.emplace_back(AddState(graph_, start + name_, type_), std::string(state));
   }
 
   ValueId Checked(std::string_view what, ValueId next) {
@@ -130,6 +141,7 @@ class UpdateBuilder {
   }
 
   Graph& graph_;
+  std::string prefix_;
   std::string name_;
   Origin origin_;
   TensorType type_;
@@ -176,9 +188,10 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   if (!graph.status().ok()) return;
 
   const TensorType counter{DType::kI64, {}};
-  const size_t steps = AddState(graph, "step", counter);
+  const std::string prefix = absl::StrCat(kOptimizerPrefix, training.state_prefix);
+  const size_t steps = AddState(graph, prefix + "step", counter);
   // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
-  const size_t updates = scaled ? AddState(graph, "updates", counter) : steps;
+  const size_t updates = scaled ? AddState(graph, prefix + "updates", counter) : steps;
   std::map<const ParameterGroup*, ValueId> rates;
   const auto add_rate = [&](const ParameterGroup& group) {
     const Schedule schedule = group.schedule.value_or(training.rest.schedule.value_or(Schedule()));
@@ -192,7 +205,7 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   if (scaled) AdaptLossScale(graph, verdict.finite);
   for (const auto& [variable, gradient] : gradients) {
     const ParameterGroup& group = GroupOf(training, graph.variables[variable].name);
-    UpdateBuilder(graph, variable)
+    UpdateBuilder(graph, variable, prefix)
         .Add(group, {.gradient = gradient, .lr = rates.at(&group), .updates = graph.variables[updates].value},
              verdict);
   }
@@ -200,7 +213,7 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   Count(graph, steps, kNoValue);
   if (scaled) {
     Count(graph, updates, verdict.finite);
-    graph.outputs.push_back({graph.variables[updates].name, graph.variables[updates].updated});
+    graph.outputs.push_back({absl::StrCat(kOptimizerPrefix, "updates"), graph.variables[updates].updated});
   }
 }
 

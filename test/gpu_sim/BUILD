@@ -115,6 +115,7 @@ engine_test(
         "tests/prediction_test.cc",
         "tests/resnet_run.cc",
         "tests/resnet_run.h",
+        "tests/runner_test.cc",
         "tests/training_test.cc",
     ],
     data = ["//examples:fashion_mnist.yaml"],

@@ -15,6 +15,7 @@ class ForwardingDevice : public Device {
 
   const Target& target() const override { return device_->target(); }
   std::string Describe() const override { return device_->Describe(); }
+  std::optional<int> gpu() const override { return device_->gpu(); }
   int64_t AvailableBytes() const override { return device_->AvailableBytes(); }
   absl::Status AttachThread() override { return device_->AttachThread(); }
   absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind kind) override {

@@ -213,8 +213,8 @@ absl::StatusOr<Graph> JobModel::Record(const Shape& batch) const {
   const auto forward = [&](const Scope& scope, const Inputs& inputs) {
     return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
   };
-  const JobSpec spec{
-      .model = forward, .inputs = {{kInput, batch, input_type()}}, .location = file_->places.Of(key())};
+  JobSpec spec{{.model = forward, .inputs = {{kInput, batch, input_type()}}}};
+  spec.location = file_->places.Of(key());
   return Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy());
 }
 

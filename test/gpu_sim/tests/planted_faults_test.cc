@@ -12,8 +12,8 @@
 namespace sluice::gpu_sim {
 namespace {
 
-// A rank's streams are numbered as the runtime makes them; the communicator's own comes first.
-enum class Lane : uint8_t { kNone, kWarmUp, kCopyIn, kCompute, kCollectives, kCopyOut };
+// A rank's streams are numbered as the runtime makes them; the store's and the communicator's come first.
+enum class Lane : uint8_t { kNone, kStore, kWarmUp, kCopyIn, kCompute, kCollectives, kCopyOut };
 
 struct Sabotage {
   Lane skips_waits = Lane::kNone;

@@ -21,6 +21,7 @@ engine_test(
     ],
     deps = [
         ":support",
+        "//test/job/files:scratch",
         "@env//:dlpack",
         "@env//:gtest_main",
     ],

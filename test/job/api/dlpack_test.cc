@@ -78,10 +78,30 @@ TEST(DLPack, PinnedMemoryAndAnyStrideOfAnAxisOfOneAreTaken) {
   EXPECT_EQ(ValuesOf(Must(FromDLPack(&row.managed))), (std::vector<double>{1, 2, 3}));
 }
 
+TEST(DLPack, AGpusMemoryPassesThroughButIsNeverReadByTheHost) {
+  Foreign foreign;
+  foreign.managed.dl_tensor.device = {kDLCUDA, 1};
+  const Tensor tensor = Must(FromDLPack(&foreign.managed));
+  DLManagedTensorVersioned* lent = ToDLPack(tensor);
+  const DLTensor& original = foreign.managed.dl_tensor;
+  EXPECT_EQ(lent->dl_tensor.data, static_cast<char*>(original.data) + original.byte_offset);
+  EXPECT_EQ(lent->dl_tensor.device.device_type, kDLCUDA);
+  EXPECT_EQ(lent->dl_tensor.device.device_id, 1);
+  lent->deleter(lent);
+
+  EXPECT_THROW(tensor.At(0), std::invalid_argument);
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"y", in["x"] + scope.Parameter("w", {2, 3}, Initializer::Constant(0))}};
+  };
+  Predictor predictor = Must(CpuJob(model).Input("x", {2, 3}).CompilePredictor());
+  EXPECT_TRUE(Refused(predictor.Run({{"x", tensor}}).status(), {"on GPU 1", "runs on the CPU"}));
+  EXPECT_TRUE(Refused(predictor.SetWeights({{"w", tensor}}), {"w is on GPU 1"}));
+}
+
 TEST(DLPack, WhatWouldNeedACopyIsRefusedAndFreed) {
   const std::map<std::string, void (*)(Foreign&)> faults{
       {"strides [1,2]", [](Foreign& f) { f.strides = {1, 2}; }},
-      {"(CUDA)", [](Foreign& f) { f.managed.dl_tensor.device.device_type = kDLCUDA; }},
+      {"device of type 10", [](Foreign& f) { f.managed.dl_tensor.device.device_type = kDLROCM; }},
       {"type code 0 with 16 bits", [](Foreign& f) { f.managed.dl_tensor.dtype = {kDLInt, 16, 1}; }},
       {"4 lanes", [](Foreign& f) { f.managed.dl_tensor.dtype.lanes = 4; }},
       {"no multiple of 4", [](Foreign& f) { f.managed.dl_tensor.byte_offset = 2; }},

@@ -15,8 +15,9 @@ TEST(RowPieces, OnlyIndependentRowsAreCut) {
     const auto forward = [&](const Scope& scope, const Inputs& in) {
       return Outputs{{"y", model(scope, in["x"])}};
     };
-    return RowPieces::Of({.model = forward, .inputs = {{"x", shape, dtype}}, .memory_limit = 1 << 14})
-        .has_value();
+    JobSpec spec{{.model = forward, .inputs = {{"x", shape, dtype}}}};
+    spec.memory_limit = 1 << 14;
+    return RowPieces::Of(spec).has_value();
   };
   EXPECT_TRUE(cuts([](const Scope&, Value x) { return Softmax(x, 1); }));
   EXPECT_FALSE(cuts([](const Scope&, Value x) { return Softmax(x, 0); }));
