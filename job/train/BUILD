@@ -15,8 +15,10 @@ PUBLIC = [
     "image_settings.h",
     "job_setup.h",
     "model/class_names.h",
+    "model/family.h",
     "model/job_model.h",
     "model/pretrained.h",
+    "objective.h",
     "report.h",
     "row_pieces.h",
     "save_clock.h",
@@ -47,6 +49,7 @@ engine_library(
         "//job/cuda:loader",
         "//job/files",
         "//job/models",
+        "//job/nn",
         "//job/nn:headers",
         "//job/observe",
         "//job/planner",
@@ -55,7 +58,6 @@ engine_library(
         "//kernels/cpu",
         "//kernels/cpu/runtime",
         "@env//:glog",
-        "@env//:json",
     ],
     deps = [
         "//core:tensor",
@@ -69,5 +71,6 @@ engine_library(
         "//job/io",
         "//job/onnx",
         "//job/record",
+        "@env//:json",
     ],
 )

@@ -16,6 +16,7 @@
 #include "job/io/file_system.h"
 #include "job/io/safetensors_file.h"
 #include "job/train/image_settings.h"
+#include "job/train/objective.h"
 #include "job/train/report.h"
 
 namespace sluice {
@@ -40,7 +41,7 @@ absl::StatusOr<std::vector<std::string>> ImagesAt(const std::string& path) {
 
 // An exporter may have written its batch size into the model's shapes.
 int64_t BatchFor(const JobModel& model, int64_t images) {
-  const Shape declared = model.onnx() ? model.onnx()->inputs()[0].shape.value_or(Shape()) : Shape();
+  const Shape declared = model.traits().inputs[0].shape.value_or(Shape());
   return !declared.empty() && declared[0] > 0 ? declared[0] : std::min(kBatch, images);
 }
 
@@ -61,9 +62,9 @@ using Meaning = OnnxModel::Meaning;
 Meaning MeaningOf(const JobFile& file, const JobModel& model, DType dtype, const Shape& shape) {
   // Some models end in a pooling, which leaves [classes,1,1].
   const bool row = IsFloat(dtype) && !shape.empty() && shape[0] == ElementCount(shape);
-  if (!row || shape[0] == 0 || file.job.loss() != config::Job::CROSS_ENTROPY) return Meaning::kUnknown;
+  if (!row || shape[0] == 0 || !ObjectiveOf(file.job).classifies) return Meaning::kUnknown;
   if (model.pretrained() != nullptr && !model.pretrained()->has_one_class) return Meaning::kUnknown;
-  const Meaning own = model.onnx() ? model.onnx()->outputs()[0].meaning : Meaning::kLogits;
+  const Meaning own = model.traits().outputs[0].meaning;
   // A sigmoid may as well bound a box or a score.
   const bool named = !model.class_names().empty();
   if (own == Meaning::kSigmoids) return named ? own : Meaning::kUnknown;

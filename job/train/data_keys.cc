@@ -32,7 +32,8 @@ absl::Status CheckDataKeys(const JobFile& file, Mode mode) {
                       {"data.image.max_pixels", image.max_pixels() != config::Image().max_pixels()},
                       {"data.image.skip_unreadable", image.skip_unreadable()}};
   for (const Key& key : keys) {
-    if (!key.used || (key.suits_idx && source.has_idx())) continue;
+    if (!key.used || (key.suits_idx && SourceKindOf(source).content == SourceKind::Content::kHeldImages))
+      continue;
     return file.places.Blame(
         key.name,
         Invalid(

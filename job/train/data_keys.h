@@ -6,10 +6,6 @@
 
 namespace sluice {
 
-inline bool HasPhotos(const config::Source& source) {
-  return source.has_image_folder() || source.has_webdataset();
-}
-
 // Refuses any key of `data` that this mode's source could not honour.
 absl::Status CheckDataKeys(const JobFile& file, Mode mode);
 

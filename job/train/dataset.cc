@@ -8,6 +8,7 @@
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/train/data_keys.h"
+#include "job/train/objective.h"
 
 namespace sluice {
 namespace {
@@ -49,19 +50,14 @@ absl::Status Dataset::OpenSource(const JobModel& model) {
     input_sample_ = *shape;
     return absl::OkStatus();
   }
-  if (HasPhotos(keys)) {
-    ASSIGN_OR_RETURN(std::unique_ptr<PhotoSource> photos, PhotoSource::Open(*file_, model, mode_));
-    photos_ = photos.get();
-    source_ = std::move(photos);
-  } else {
-    ASSIGN_OR_RETURN(source_, OpenArraySource(*file_, model, mode_));
-  }
+  ASSIGN_OR_RETURN(source_, SourceKindOf(keys).open(*file_, model, mode_));
+  photos_ = dynamic_cast<const PhotoSource*>(source_.get());
   input_sample_ = source_->inputs().sample_shape;
   target_sample_ = source_->targets().sample_shape;
   return absl::OkStatus();
 }
 
-absl::Status Dataset::FindClasses() {
+absl::Status Dataset::FindClasses(const JobModel& model) {
   const config::Job& job = file_->job;
   const auto refuse = [&](const char* key, const auto&... parts) {
     return file_->places.Blame(key, Invalid(parts...));
@@ -71,13 +67,14 @@ absl::Status Dataset::FindClasses() {
   if (!classifies() || outputs_.size() == 1) return absl::OkStatus();
   if (outputs_.empty())
     return refuse("loss", "cross_entropy needs classes, but the model gives one number for each sample");
-  if (job.model().has_gpt2()) {
-    if (job.class_axis() == 1) return refuse("class_axis", "GPT-2 has its classes on axis -1, not 1");
+  if (model.traits().language) {
+    if (job.class_axis() == 1)
+      return refuse("class_axis", "a language model has its classes on axis -1, not 1");
     return absl::OkStatus();
   }
   const bool first_fits = target_sample_ == Shape(outputs_.begin() + 1, outputs_.end());
   const bool last_fits = target_sample_ == Shape(outputs_.begin(), outputs_.end() - 1);
-  if (first_fits && last_fits && !job.has_class_axis() && !SourceKeys(*file_, mode_).has_tokens()) {
+  if (first_fits && last_fits && !job.has_class_axis() && content() != SourceKind::Content::kSequences) {
     return refuse("loss", "the model gives ", ToString(outputs_),
                   " for each sample, whose first or last axis could ",
                   "be the classes; set class_axis to 1, as in PyTorch, or to -1");
@@ -97,7 +94,7 @@ absl::Status Dataset::FitTo(const JobModel& model) {
                    model.Probe(InputShape(std::min(batches_.batch, batches_.samples))));
   outputs_ = sample.output;
   vocabulary_ = sample.vocabulary;
-  RETURN_IF_ERROR(FindClasses());
+  RETURN_IF_ERROR(FindClasses(model));
   const Shape wanted(outputs_.begin(), outputs_.end() - (classifies() ? 1 : 0));
   if (synthetic()) target_sample_ = wanted;
   if (synthetic()) return absl::OkStatus();
@@ -171,6 +168,6 @@ StepRequest Dataset::Request(int64_t step) const {
           .quick = !reads_files()};
 }
 
-bool Dataset::classifies() const { return file_->job.loss() == config::Job::CROSS_ENTROPY; }
+bool Dataset::classifies() const { return ObjectiveOf(file_->job).classifies; }
 
 }  // namespace sluice

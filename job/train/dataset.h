@@ -33,7 +33,7 @@ class Dataset {
   // One batch that is drawn on the device and stays there.
   bool synthetic() const { return source_ == nullptr; }
   // Whether a step's rows come from files, which may turn out to be bad.
-  bool reads_files() const { return !synthetic() && !SourceKeys(*file_, mode_).has_idx(); }
+  bool reads_files() const { return !synthetic() && content() != SourceKind::Content::kHeldImages; }
   // After Load: values that change with the samples, by the last part of a key.
   Notes identity() const { return synthetic() ? Notes() : source_->identity(); }
   const Batches& batches() const { return batches_; }
@@ -61,9 +61,10 @@ class Dataset {
  private:
   Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
   absl::Status OpenSource(const JobModel& model);
-  absl::Status FindClasses();
+  absl::Status FindClasses(const JobModel& model);
   absl::Status FitTo(const JobModel& model);
   bool classifies() const;
+  SourceKind::Content content() const { return SourceKindOf(SourceKeys(*file_, mode_)).content; }
 
   const JobFile* file_;
   Mode mode_;

@@ -15,11 +15,10 @@ namespace sluice {
 class Evaluation {
  public:
   void Add(int64_t rows, const Tensors& outputs) {
-    const bool classifies = outputs.contains(kCorrect);
-    const double count = classifies ? outputs.at(kCount).At(0) : static_cast<double>(rows);
+    const double count = outputs.contains(kCount) ? outputs.at(kCount).At(0) : static_cast<double>(rows);
     count_ += count;
     loss_ += outputs.at(kLoss).At(0) * count;
-    if (classifies) correct_ = correct_.value_or(0) + outputs.at(kCorrect).At(0);
+    if (outputs.contains(kCorrect)) correct_ = correct_.value_or(0) + outputs.at(kCorrect).At(0);
   }
 
   void AddSkipped(int64_t samples) { skipped_ = skipped_.value_or(0) + samples; }

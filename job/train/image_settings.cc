@@ -14,23 +14,14 @@ using image::Recipe;
 
 constexpr double kCentreShare = 0.875;  // 224 of 256.
 
-// The shape of one sample, with -1 for a size that may be any.
-Shape SampleOf(const JobFile& file, const JobModel& model) {
-  if (file.job.model().has_resnet()) return {file.job.model().resnet().channels(), -1, -1};
-  if (!model.onnx()) return model.UsualSample().value_or(Shape());
-  Shape shape = model.onnx()->inputs()[0].shape.value_or(Shape(4, -1));
-  if (!shape.empty()) shape.erase(shape.begin());
-  return shape;
-}
-
 absl::StatusOr<image::Size> SizeFor(const JobFile& file, const JobModel& model) {
   const config::Image& keys = file.job.data().image();
   const int side = keys.has_size() ? keys.size() : Recipe().size.width;
-  const Shape sample = SampleOf(file, model);
-  if (file.job.model().has_mlp()) {
+  const Shape& sample = model.traits().sample;
+  if (const std::string& key = model.traits().flat_sample_key; !key.empty()) {
     const int64_t values = int64_t{kChannels} * side * side;
     if (sample[0] == values) return image::Size{side, side};
-    return file.places.Blame("model.mlp.widths",
+    return file.places.Blame(model.key() + "." + key,
                              Invalid("the first width is ", sample[0], ", but a photograph of ", side, "x",
                                      side, " in 3 channels has ", values, " values; see data.image.size"));
   }

@@ -23,26 +23,19 @@ namespace {
 
 constexpr int64_t kDefaultTimedSteps = 10;
 
-std::vector<OnnxModel::Port> InputsOf(const JobModel& model) {
-  return model.onnx() ? model.onnx()->inputs()
-                      : std::vector<OnnxModel::Port>{{.name = kInput, .dtype = model.input_type()}};
-}
-
 Model ForwardOf(const JobModel& model) {
   return [model](const Scope& scope, const Inputs& given) {
-    if (!model.onnx()) return Outputs{{kOutput, model(scope, given[kInput])}};
     std::map<std::string, Value> inputs;
-    for (const OnnxModel::Port& port : model.onnx()->inputs()) inputs[port.name] = given[port.name];
-    return (*model.onnx())(scope, inputs);
+    for (const Family::Port& port : model.traits().inputs) inputs[port.name] = given[port.name];
+    return model.family().Forward(scope, inputs, /*logits=*/false);
   };
 }
 
 // For inputs like `inputs`.
 absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& options, const Tensors& inputs) {
-  JobBuilder builder = model.onnx() ? model.onnx()->Job() : JobBuilder(ForwardOf(model));
-  for (const OnnxModel::Port& port : InputsOf(model)) {
-    if (!port.shape) builder.Input(port.name, inputs.at(port.name).shape(), port.dtype);
-  }
+  JobBuilder builder(ForwardOf(model));
+  for (const Family::Port& port : model.traits().inputs)
+    builder.Input(port.name, port.shape ? *port.shape : inputs.at(port.name).shape(), port.dtype);
   model.Configure(builder, options);
   ASSIGN_OR_RETURN(Predictor predictor, builder.CompilePredictor());
   RETURN_IF_ERROR(model.LoadWeights(predictor));
@@ -60,13 +53,13 @@ class StoredInputs {
       for (const auto& [name, entry] : file.entries) unused[name] = &file;
     }
     const std::string held = ListNames(unused);
-    for (const OnnxModel::Port& port : InputsOf(model)) {
+    for (const Family::Port& port : model.traits().inputs) {
       if (!unused.contains(port.name))
         return Invalid(path, " has no tensor \"", port.name, "\", which the model needs; it holds ", held);
       const SafetensorsFile* file = stored.file_of_[port.name] = unused.extract(port.name).mapped();
       const SafetensorsFile::Entry& entry = file->entries.at(port.name);
       const bool converts =
-          IsFloat(entry.dtype) == IsFloat(port.dtype) && (IsFloat(port.dtype) || !model.onnx());
+          IsFloat(entry.dtype) == IsFloat(port.dtype) && (IsFloat(port.dtype) || !model.traits().imported);
       stored.specs_.push_back({port.name, entry.shape, converts ? port.dtype : entry.dtype});
     }
     for (const auto& [name, file] : unused)
@@ -157,7 +150,7 @@ absl::Status CheckWeightsAreTrained(const JobFile& file, const JobModel& model, 
                 ", and only training replaces a head", advice));
   }
   const bool has_weights = file.job.model().has_weights();
-  if (!has_weights && !model.onnx()) {
+  if (!has_weights && !model.traits().imported) {
     Notice("the job gives no model.weights, so the model is untrained" + advice);
   } else if (file.job.has_optimizer() &&
              !(has_weights && file.places.Of("model.weights").starts_with("--set"))) {
@@ -174,7 +167,7 @@ absl::Status InferImages(JobFile& file, const JobModel& model, const JobOptions&
                    Classify(file, model, input_path, /*keep=*/!output_path.empty(),
                             [&](const Tensors& inputs) { return Compile(model, options, inputs); }));
   if (output_path.empty()) return absl::OkStatus();
-  return SaveSafetensors(output_path, {{model.onnx() ? model.onnx()->outputs()[0].name : kOutput, logits}});
+  return SaveSafetensors(output_path, {{model.traits().outputs[0].name, logits}});
 }
 
 // The first batch of the job's data. For synthetic data: noise, or random ids if the model takes integers.

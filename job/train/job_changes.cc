@@ -11,7 +11,6 @@
 #include "core/base/hash.h"
 #include "core/base/status.h"
 #include "job/config/schema.h"
-#include "job/onnx/graph_hash.h"
 #include "job/ranks/cluster_state.h"
 
 namespace sluice {
@@ -156,10 +155,8 @@ absl::StatusOr<Notes> DescribeJob(const JobSetup& setup) {
   const config::Job& job = setup.file().job;
   Notes notes = DescribeKeys(job);
   notes.merge(DataValues(setup));
-  if (const std::optional<OnnxModel>& onnx = setup.model().onnx()) {
-    ASSIGN_OR_RETURN(const uint64_t hash, HashOfGraph(job.model().onnx().path(), *onnx));
-    notes["model.onnx.graph"] = absl::StrCat("hash ", absl::Hex(hash));
-  }
+  ASSIGN_OR_RETURN(Notes of_model, setup.model().family().Identity());
+  notes.merge(of_model);
   return notes;
 }
 
@@ -175,7 +172,7 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, con
     if (!earlier.contains(key) || !now.contains(key)) continue;
     // An imported model's buffers are declared by freezing them. Its hash shows whether its declarations
     // still name the same parameters.
-    if (ResumingOf(key) == Rule::NOTICED || (key == "model.freeze" && setup.model().onnx())) {
+    if (ResumingOf(key) == Rule::NOTICED || (key == "model.freeze" && setup.model().traits().imported)) {
       notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", value));
       if (!schedule.empty() && (key == "steps" || key == "epochs"))
         notices.back() +=

@@ -8,7 +8,6 @@
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/config/binding.h"
-#include "job/nn/losses.h"
 #include "job/ops.h"
 #include "job/planner/detailed_plan.h"
 #include "job/ranks/cluster_state.h"
@@ -33,11 +32,7 @@ Model WithLoss(const JobModel& model, const config::Job& job, const Dataset& dat
     Value output = model(scope, input);
     if (classes_first && output.shape().size() > 2) output = MoveAxis1Last(output);
     const Value target = inputs[kTarget];
-    if (job.loss() == config::Job::MSE) return {{kLoss, MeanSquaredError(output, target)}};
-    const double smoothing = scope.training() ? job.label_smoothing() : 0;
-    Outputs outputs{{kLoss, CrossEntropy(output, target, {.label_smoothing = smoothing})}};
-    if (!scope.training())
-      outputs.insert({{kCount, CountTargets(target)}, {kCorrect, CountCorrect(output, target)}});
+    Outputs outputs = ObjectiveOf(job).measure(job, output, target, scope.training());
     if (job.data().image().skip_unreadable()) outputs[kTargetsSeen] = target;
     return outputs;
   };
@@ -140,7 +135,7 @@ absl::Status JobSetup::CheckKeysAgree() const {
     return refuse("data.batch", "data.train has only ", train_.batches().samples, " samples, so a batch of ",
                   job.data().batch(), " is never full; lower it, or set drop_last to false");
   }
-  if (job.label_smoothing() > 0 && job.loss() == config::Job::MSE)
+  if (job.label_smoothing() > 0 && !ObjectiveOf(job).classifies)
     return refuse("label_smoothing", "mse has no labels");
   if (job.has_eval_every() && !eval_) return refuse("eval_every", "the job has no data.eval");
   if (job.optimizer().sgd().nesterov() && job.optimizer().sgd().momentum() == 0) {

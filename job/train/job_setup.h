@@ -12,16 +12,13 @@
 #include "job/config/job_file.h"
 #include "job/train/commands.h"
 #include "job/train/dataset.h"
+#include "job/train/objective.h"
 
 namespace sluice {
 
 struct DetailedPlan;
 
-// The model's outputs. Only the evaluation of a classifier has the last two.
-inline constexpr char kLoss[] = "loss";
-inline constexpr char kCount[] = "count";
-inline constexpr char kCorrect[] = "correct";
-// With `data.image.skip_unreadable`, the whole batch's targets as well.
+// With `data.image.skip_unreadable`, a step's output of the whole batch's targets.
 inline constexpr char kTargetsSeen[] = "targets";
 
 // Errors quote the key at fault.

@@ -12,13 +12,13 @@
 #include "job/io/file_system.h"
 #include "job/ranks/cluster_state.h"
 #include "job/train/commands.h"
-#include "job/train/data_keys.h"
 #include "job/train/image_settings.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
 #include "job/train/model/architecture.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
+#include "job/train/sources/sample_source.h"
 #include "job/train/trainer.h"
 
 namespace sluice {

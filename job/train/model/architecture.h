@@ -1,7 +1,9 @@
 // What weights say of their model's arithmetic, where their tensors' shapes would not show it.
 #pragma once
 
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,16 +13,38 @@
 
 namespace sluice {
 
-// Each of these two gives a built-in `model` the heads and the epsilon that it leaves out. It refuses other
-// values than the model has, and arithmetic that the model lacks.
+// ---- For a family that reads a config.json
 
-// From the config.json of timm or of transformers.
-absl::Status FollowConfig(const nlohmann::json& config, config::Model& model);
-// From what RecordArchitecture left.
-absl::Status FollowMetadata(const Metadata& metadata, config::Model& model);
+// Gives the family's `key` the value that the weights call `field`, unless that is null. Refuses another
+// value than the job has.
+absl::Status Follow(std::string_view field, const nlohmann::json& value, const std::string& key,
+                    config::Model& model);
+// Likewise from transformers' config.json, where a field that is missing has that library's `usual` value.
+absl::Status FollowField(const nlohmann::json& config, std::string_view field, const nlohmann::json& usual,
+                         const std::string& key, config::Model& model);
+
+// A field that changes the arithmetic, with the values that we implement, as JSON, between spaces.
+struct Fixed {
+  std::string_view field;
+  std::string_view values;
+};
+absl::Status CheckImplemented(const nlohmann::json& json, std::span<const Fixed> fields);
+// These two add what holds for all models of their library.
+absl::Status CheckTransformers(const nlohmann::json& config, std::span<const Fixed> fields);
+// `known` says whether the family is its architecture. Others have the same weights and other arithmetic, as
+// resnetblur50 does.
+absl::Status CheckTimm(const nlohmann::json& config, bool known, std::span<const Fixed> fields,
+                       const config::Model& model);
+
+bool IsTimm(const nlohmann::json& config);
+// `names` are between spaces.
+bool HasTimmArchitecture(const nlohmann::json& config, std::string_view names);
+
+// ---- A family's recorded keys, in the files that we save
 
 void RecordArchitecture(const config::Model& model, Metadata& metadata);
-// Those of the two that the job leaves out, as "model.vit.heads".
+absl::Status FollowMetadata(const Metadata& metadata, config::Model& model);
+// Those that the job leaves out, as "model.vit.heads".
 std::vector<std::string> OpenArchitectureKeys(const config::Model& model);
 
 }  // namespace sluice

@@ -10,8 +10,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
+#include "job/config/schema.h"
 #include "job/data/image_set.h"
 #include "job/io/file_system.h"
+#include "job/train/model/family.h"
 #include "job/train/report.h"
 
 namespace sluice {
@@ -31,6 +33,10 @@ absl::StatusOr<std::vector<std::string>> ReadNames(const std::string& path) {
     if (names[i].empty()) return Invalid(path, ":", i + 1, ": the line is empty, but must name a class");
   }
   return names;
+}
+
+const config::Field* ClassesField(const config::Model& model) {
+  return KindOf(model).message_type()->FindFieldByName("classes");
 }
 
 }  // namespace
@@ -63,17 +69,23 @@ absl::Status ClassNames::CheckFit(const JobFile& file, const std::string& key, i
                                    ", but the model has ", Plural(outputs, "output")));
 }
 
-std::string ClassCountKey(const config::Model& model) {
-  return model.has_vit() ? "model.vit.classes" : "model.resnet.classes";
-}
+std::string ClassCountKey(const config::Model& model) { return FamilyKey(model) + ".classes"; }
 
 std::optional<int> GivenClassCount(const config::Model& model) {
-  if (model.vit().has_classes() || model.resnet().has_classes()) return ClassCount(model);
-  return std::nullopt;
+  const config::Section& keys = KeysOfKind(model);
+  if (ClassesField(model) == nullptr || !keys.GetReflection()->HasField(keys, ClassesField(model)))
+    return std::nullopt;
+  return ClassCount(model);
 }
 
 int ClassCount(const config::Model& model) {
-  return model.has_vit() ? model.vit().classes() : model.resnet().classes();
+  const config::Section& keys = KeysOfKind(model);
+  return keys.GetReflection()->GetInt32(keys, ClassesField(model));
+}
+
+void SetClassCount(config::Model& model, int count) {
+  config::Section* keys = config::Model::GetReflection()->MutableMessage(&model, &KindOf(model));
+  keys->GetReflection()->SetInt32(keys, ClassesField(model), count);
 }
 
 std::string Printable(const std::string& name) {

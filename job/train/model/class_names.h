@@ -25,7 +25,9 @@ struct ClassNames {
 // The key of a built-in classifier's count, as "model.vit.classes", and its value if the job gives one.
 std::string ClassCountKey(const config::Model& model);
 std::optional<int> GivenClassCount(const config::Model& model);
+// These two are for a family with a head.
 int ClassCount(const config::Model& model);
+void SetClassCount(config::Model& model, int count);
 
 // UTF-8 on one line: the name itself, or else with C's escapes.
 std::string Printable(const std::string& name);

@@ -7,21 +7,17 @@
 #include <string>
 #include <vector>
 
+#include <memory>
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
 #include "job/builder.h"
 #include "job/config/job_file.h"
-#include "job/onnx/model.h"
 #include "job/train/commands.h"
 #include "job/train/model/class_names.h"
+#include "job/train/model/family.h"
 #include "job/train/model/pretrained.h"
 
 namespace sluice {
-
-// What a built-in model calls its tensors, and what a `tensors` file calls its own.
-inline constexpr char kInput[] = "input";
-inline constexpr char kOutput[] = "output";
-inline constexpr char kTarget[] = "target";
 
 // Errors quote the key at fault.
 class JobModel {
@@ -29,10 +25,11 @@ class JobModel {
   // `file` must outlive the model. It gets the keys that it leaves to the training folder and the weights:
   // the number of classes, a transformer's heads and epsilon, and the mean and deviation of photographs.
   static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining,
-                                       std::set<std::string> saved = {});
+                                       const std::set<std::string>& saved = {});
 
-  const std::optional<OnnxModel>& onnx() const { return onnx_; }
-  std::string key() const;  // "model.resnet"
+  const Family& family() const { return *family_; }
+  const Family::Traits& traits() const { return traits_; }
+  std::string key() const { return FamilyKey(file_->job.model()); }
 
   // Those of `model.class_names` or `data.train`'s folder. For inference, the weights' own go before the
   // folder's. There may be fewer than the model has outputs, or none.
@@ -48,8 +45,8 @@ class JobModel {
 
   // The rest is for a model that a data set can feed, which this checks: one input and one output.
   absl::Status CheckTakesSamples() const;
-  std::string input_name() const { return onnx_ ? onnx_->inputs()[0].name : kInput; }
-  DType input_type() const;
+  std::string input_name() const { return traits_.inputs[0].name; }
+  DType input_type() const { return traits_.inputs[0].dtype; }
   // The shape of one sample, if the model is made for one.
   std::optional<Shape> UsualSample() const;
   // In f32, and as the job's loss takes it: for cross-entropy, probabilities become their logarithms.
@@ -69,28 +66,26 @@ class JobModel {
   // number of classes.
   absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
   absl::Status LoadWeights(Predictor& predictor) const;
-  // A pattern of `model.freeze` in the model's own names; GPT-2's may be written as its files have them.
-  std::string FullPattern(const std::string& pattern) const;
+  // Those of `model.freeze`, in the model's own names.
   std::vector<std::string> FreezePatterns() const;
-  // Which of an imported model's tensors are trained.
-  std::string DescribeTraining() const;
+  std::string DescribeTraining() const { return family_->DescribeTraining(FreezePatterns()); }
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`. It may be given any part of the weights.
-  Tensors AsSaved(Tensors weights) const;
+  Tensors AsSaved(Tensors weights) const { return family_->ToFile(std::move(weights), naming_); }
   // Which of a model's forms those names have, so that a resumed run needs no `model.weights`.
   const std::string& naming() const { return naming_; }
   void set_naming(std::string naming) const { naming_ = std::move(naming); }
 
  private:
-  explicit JobModel(const JobFile& file) : file_(&file) {}
+  explicit JobModel(const JobFile& file) : file_(&file), family_(Family::Of(file.job.model())) {}
 
   absl::Status SettleClasses(config::Model& model, JobFile::Use use);
   std::optional<int64_t> StoredHeadSize() const;
-  absl::StatusOr<Tensors> UnderOwnNames(Tensors weights) const;
   absl::Status GiveWeights(const Cluster& cluster, const std::function<absl::Status(Tensors)>& set) const;
 
   const JobFile* file_;
-  std::optional<OnnxModel> onnx_;
+  std::shared_ptr<Family> family_;
+  Family::Traits traits_;
   ClassNames classes_;
   absl::StatusOr<Pretrained> pretrained_;
   mutable std::string naming_;

@@ -10,6 +10,7 @@
 #include "job/data/column.h"
 #include "job/train/model/architecture.h"
 #include "job/train/model/class_names.h"
+#include "job/train/model/family.h"
 #include "job/train/model/json_member.h"
 #include "job/train/saved_model.h"
 
@@ -117,7 +118,7 @@ absl::Status ReadImageProcessor(const Json& config, Pretrained& weights) {
 absl::Status ReadFolder(const fs::path& folder, Pretrained& weights) {
   const std::string config_path = folder / "config.json";
   ASSIGN_OR_RETURN(const Json config, ReadConfig(config_path));
-  RETURN_IF_ERROR(Annotate(config_path, FollowConfig(config, weights.model)));
+  RETURN_IF_ERROR(Annotate(config_path, Family::Of(weights.model)->FollowConfig(config, weights.model)));
   const Json& vocabulary = Member(config, "vocab_size");
   weights.has_tokenizer = (vocabulary.is_number() && vocabulary != kByteValues) ||
                           Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
@@ -125,7 +126,7 @@ absl::Status ReadFolder(const fs::path& folder, Pretrained& weights) {
   weights.has_one_class = problem != "regression" && problem != "multi_label_classification";
   weights.class_names = NamesIn(Member(config, config.contains("id2label") ? "id2label" : "label_names"));
   // timm's older folders have these keys at the top.
-  if (config.contains("pretrained_cfg") || config.contains("architecture")) {
+  if (config.contains("pretrained_cfg") || IsTimm(config)) {
     return Annotate(
         config_path,
         ReadTimm(config.contains("pretrained_cfg") ? config["pretrained_cfg"] : config, weights.image));

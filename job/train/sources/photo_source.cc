@@ -12,6 +12,7 @@
 #include "job/data/batches.h"
 #include "job/data/changes.h"
 #include "job/train/image_settings.h"
+#include "job/train/objective.h"
 #include "kernels/cpu/device.h"
 
 namespace sluice {
@@ -75,11 +76,16 @@ Notes IdentityOf(const ImageSet& images, const image::Recipe& recipe) {
           {kContents, absl::StrCat("hash ", absl::Hex(DigestOf(images)))}};
 }
 
+const bool kImageFolderIsKnown =
+    RegisterSource({"image_folder", SourceKind::Content::kPhotos, PhotoSource::Open});
+const bool kWebDatasetIsKnown =
+    RegisterSource({"webdataset", SourceKind::Content::kPhotos, PhotoSource::Open});
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<PhotoSource>> PhotoSource::Open(const JobFile& file, const JobModel& model,
-                                                               Mode mode) {
-  if (file.job.loss() != config::Job::CROSS_ENTROPY)
+absl::StatusOr<std::unique_ptr<SampleSource>> PhotoSource::Open(const JobFile& file, const JobModel& model,
+                                                                Mode mode) {
+  if (!ObjectiveOf(file.job).classifies)
     return file.places.Blame("loss", Invalid("photographs have classes, so it must be cross_entropy"));
   ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(file, model, mode));
   std::unique_ptr<PhotoSource> source(new PhotoSource(file, mode, recipe));

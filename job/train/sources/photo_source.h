@@ -14,8 +14,8 @@ namespace sluice {
 class PhotoSource final : public SampleSource {
  public:
   // Lists the images, and opens none.
-  static absl::StatusOr<std::unique_ptr<PhotoSource>> Open(const JobFile& file, const JobModel& model,
-                                                           Mode mode);
+  static absl::StatusOr<std::unique_ptr<SampleSource>> Open(const JobFile& file, const JobModel& model,
+                                                            Mode mode);
 
   int64_t samples() const override { return images_->size(); }
   absl::Status Load(const Needs& needs) override;

@@ -2,9 +2,28 @@
 
 #include <utility>
 
+#include <map>
 #include "core/base/status.h"
+#include "job/config/schema.h"
 
 namespace sluice {
+namespace {
+
+std::map<std::string_view, SourceKind>& SourceKinds() {
+  static std::map<std::string_view, SourceKind> kinds;
+  return kinds;
+}
+
+}  // namespace
+
+bool RegisterSource(const SourceKind& kind) { return SourceKinds().emplace(kind.key, kind).second; }
+
+const SourceKind& SourceKindOf(const config::Source& keys) {
+  static constexpr SourceKind kNoFile;
+  // A job for inference may have no data.
+  if (keys.kind_case() == config::Source::KIND_NOT_SET || keys.has_synthetic()) return kNoFile;
+  return SourceKinds().at(config::KindOf(keys).name());
+}
 
 absl::Status SampleSource::Blame(const Part& part, const absl::Status& status) const {
   return file_.places.Blame(part.key, Annotate(part.path, status));

@@ -68,8 +68,28 @@ class SampleSource {
 const config::Source& SourceKeys(const JobFile& file, Mode mode);
 std::string SourceKey(Mode mode, std::string_view name);
 
-// For `idx`, `tokens` and `tensors`. Reads headers only.
-absl::StatusOr<std::unique_ptr<SampleSource>> OpenArraySource(const JobFile& file, const JobModel& model,
-                                                              Mode mode);
+// A key of `data.train`. Each is one file in this folder, but that photographs share one.
+struct SourceKind {
+  enum class Content : uint8_t {
+    kArrays,
+    kSequences,   // Of tokens, whose classes are on the last axis.
+    kHeldImages,  // Arrays in memory, which take some keys of `data.image`.
+    kPhotos,
+  };
+
+  std::string_view key;
+  Content content = Content::kArrays;
+  // Reads headers only. Null for a batch that is drawn on the device.
+  absl::StatusOr<std::unique_ptr<SampleSource>> (*open)(const JobFile& file, const JobModel& model,
+                                                        Mode mode) = nullptr;
+};
+
+// For a variable's initializer.
+bool RegisterSource(const SourceKind& kind);
+const SourceKind& SourceKindOf(const config::Source& keys);
+
+inline bool HasPhotos(const config::Source& keys) {
+  return SourceKindOf(keys).content == SourceKind::Content::kPhotos;
+}
 
 }  // namespace sluice

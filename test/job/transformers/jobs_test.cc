@@ -115,7 +115,7 @@ TEST_F(TransformerJob, RefusesDataThatDoesNotSuitTheModel) {
       Refused(Train({"model.gpt2.vocab=3"}).status(), {"job.yaml:3:", "ids.txt", "token 2 ", "is 3"}));
   EXPECT_TRUE(Refused(Train({"data.train.tokens.length=5"}).status(), {"job.yaml:2:", "`context` is 4"}));
   EXPECT_TRUE(Refused(Train({"data.train.tokens.format=uint16"}).status(), {"13 bytes"}));
-  EXPECT_TRUE(Refused(Train({"class_axis=1"}).status(), {"class_axis", "GPT-2"}));
+  EXPECT_TRUE(Refused(Train({"class_axis=1"}).status(), {"class_axis", "a language model"}));
   EXPECT_TRUE(Refused(Train({kVitJob}).status(), {"data.train.tokens", "model.vit takes f32"}));
   WriteIds({0, 0, 0, 0, 0, -1, 0, 0}, {0, 0, 0, 0, 0, -100, 0, 0});
   EXPECT_TRUE(Refused(Train({kTensors}).status(), {"ids.st", "sample 1 has the token -1"}));
