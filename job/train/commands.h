@@ -18,7 +18,8 @@ struct JobOptions {
   std::vector<std::string> overrides;  // KEY=VALUE
   std::vector<std::string> disabled_passes;
   std::optional<std::string> dump_folder;
-  std::set<std::string> resumed;  // The tensors of the checkpoint that the run goes on from.
+  // If the run is to resume: the tensors of its checkpoint, if it has one.
+  std::optional<std::set<std::string>> resumed;
 };
 
 // Checks the file, but not the files that it names, and returns its `launch.nproc_per_node`.

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include <filesystem>
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/config/binding.h"
@@ -90,7 +91,11 @@ absl::StatusOr<int> RanksOfJob(const JobOptions& options) {
 absl::StatusOr<JobSetup> JobSetup::Open(const JobOptions& options) {
   ASSIGN_OR_RETURN(JobFile read, JobFile::Read(options.path, options.overrides));
   auto file = std::make_unique<JobFile>(std::move(read));
-  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(*file, JobFile::Use::kTraining, options.resumed));
+  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(*file, JobFile::Use::kTraining,
+                                                  options.resumed.value_or(std::set<std::string>())));
+  // Weights that were refused have not decided the model's size. A plan may come before their download.
+  if (std::error_code error; !options.resumed && std::filesystem::exists(file->job.model().weights(), error))
+    RETURN_IF_ERROR(model.CheckWeights());
   RETURN_IF_ERROR(model.CheckTakesSamples());
   ASSIGN_OR_RETURN(Dataset train, Dataset::Open(*file, model, Mode::kTrain));
   JobSetup setup(options, std::move(file), std::move(model), std::move(train));
@@ -150,6 +155,7 @@ absl::Status JobSetup::CheckKeysAgree() const {
 }
 
 absl::Status JobSetup::LoadData(int local_ranks) {
+  if (!options_.resumed) RETURN_IF_ERROR(model_.CheckWeights());
   if (file_->job.length_case() == config::Job::LENGTH_NOT_SET) {
     return Invalid(file_->places.Of(""), ": missing key \"steps\" or \"epochs\"");
   }

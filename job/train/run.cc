@@ -104,10 +104,11 @@ absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folde
   ASSIGN_OR_RETURN(const std::vector<std::string> all, StateOf(cluster).peers->AllGather(own));
   for (const std::string_view key : absl::StrSplit(all[0], '\n', absl::SkipEmpty()))
     options.overrides.emplace_back(key);
+  options.resumed.emplace();
   // Restore reports any fault in the checkpoint.
   const auto newest = CheckpointWeights::Find(folder.checkpoints_path());
   if (newest.ok() && newest->has_value()) {
-    for (const auto& [name, shape] : (*newest)->shapes) options.resumed.insert(name);
+    for (const auto& [name, shape] : (*newest)->shapes) options.resumed->insert(name);
   }
   return JobSetup::Load(options, cluster);
 }

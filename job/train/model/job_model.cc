@@ -53,8 +53,7 @@ absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use, const s
   if (file.job.model().has_weights()) {
     model.pretrained_ = Pretrained::Open(file.job.model());
     if (model.pretrained_.ok()) *file.job.mutable_model() = model.pretrained_->model;
-    if (use == JobFile::Use::kInference)
-      RETURN_IF_ERROR(file.places.Blame("model.weights", model.pretrained_.status()));
+    if (use == JobFile::Use::kInference) RETURN_IF_ERROR(model.CheckWeights());
   }
   RETURN_IF_ERROR(model.family_->Open(file, use, model.pretrained(), saved));
   model.traits_ = model.family_->traits();
@@ -65,6 +64,11 @@ absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use, const s
       weights->image.mean_size() + weights->image.std_size() > 0)
     weights->FillIn(*file.job.mutable_data()->mutable_image(), /*all=*/false);
   return model;
+}
+
+absl::Status JobModel::CheckWeights() const {
+  return file_->job.model().has_weights() ? file_->places.Blame("model.weights", pretrained_.status())
+                                          : absl::OkStatus();
 }
 
 absl::Status JobModel::SettleClasses(config::Model& model, JobFile::Use use) {
@@ -127,15 +131,13 @@ absl::StatusOr<Graph> JobModel::Record(const Shape& batch) const {
 }
 
 absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
-  const config::Model& model = file_->job.model();
   if (traits_.sample_outputs) {
     RETURN_IF_ERROR(CheckClassesFit(*traits_.sample_outputs));
     return Sample{{*traits_.sample_outputs}};
   }
   absl::StatusOr<Graph> recorded = Record(batch);
   // Weights that were refused have not filled in the keys that the job leaves to them.
-  if (!recorded.ok() && model.has_weights())
-    RETURN_IF_ERROR(file_->places.Blame("model.weights", pretrained_.status()));
+  if (!recorded.ok()) RETURN_IF_ERROR(CheckWeights());
   ASSIGN_OR_RETURN(const Graph graph, std::move(recorded));
   const Shape shape = graph.shape(graph.outputs[0].value);
   if (shape.size() == 2) RETURN_IF_ERROR(CheckClassesFit(shape[1]));

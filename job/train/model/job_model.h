@@ -37,6 +37,8 @@ class JobModel {
   absl::Status CheckClassesFit(int64_t outputs) const { return classes_.CheckFit(*file_, key(), outputs); }
   // Null without `model.weights`. Also if they cannot be read, which a resumed run does not mind.
   const Pretrained* pretrained() const { return pretrained_.ok() ? &*pretrained_ : nullptr; }
+  // Why they cannot, if the job names any.
+  absl::Status CheckWeights() const;
   // The number of classes in their head, if it is not the model's.
   std::optional<int64_t> OtherHeadSize() const;
   std::string DescribeOtherEvaluation(const image::Recipe& recipe) const {
