@@ -23,6 +23,7 @@ class Architecture : public FineTuning {
       WriteBytes("hub/" + file.path().filename().string(), ReadBytes(file.path()));
     example_ = Must(LoadSafetensors("hub/example.safetensors"));
     Must(SaveSafetensors("input.st", {{"input", example_.at("input")}}));
+    if (folder == "llama") return "model={llama: {}}";
     return folder == "gpt2" ? kSmallGpt2 : kSmallVit;
   }
 
@@ -49,6 +50,43 @@ TEST_F(Architecture, TheFolderGivesHeadsAndEpsilonAndARunKeepsThem) {
     Must(Train({model, kHub, kSynthetic, "steps=2"}, {.folder = "out", .resume = true}));
     EXPECT_EQ(ReadBytes("out/model.safetensors"), ReadBytes("whole/model.safetensors")) << folder;
   }
+}
+
+constexpr char kExampleData[] = "data={train: {tensors: {path: hub/example.safetensors}}, batch: 4}";
+
+TEST_F(Architecture, LlamaFollowsTransformersOnAnyLayout) {
+  const std::string model = Download("llama");
+  EXPECT_TRUE(GivesItsLogits({model, kHub}));
+  Tensors trained;
+  for (const auto& [name, tensor] : example_) {
+    if (name.starts_with("trained.")) trained[name.substr(name.find('.') + 1)] = tensor;
+  }
+  const std::pair<int, std::string> layouts[] = {
+      {1, "parallel={}"}, {8, "parallel={tensor: 2, pipeline: 2, micro_batches: 2, shard: parameters}"}};
+  for (const auto& [ranks, layout] : layouts) {
+    const Overrides job{model, kHub, kExampleData, "optimizer={sgd: {lr: 0.1}}", "steps=3", layout};
+    OnRanks(ranks, [&](const Cluster& cluster) {
+      Must(RunJob({"job.yaml", job}, {.folder = "out", .overwrite = true}, cluster));
+    });
+    EXPECT_TRUE(Near(Saved(), trained, 2e-5)) << layout;
+  }
+  // The run's folder has no config.json.
+  Must(Train({model, kHub, kExampleData}));
+  EXPECT_TRUE(GivesItsLogits({model, kTrained}));
+}
+
+TEST_F(Architecture, ALlamaThatWeLackIsRefused) {
+  const Overrides job{Download("llama"), kHub, kExampleData};
+  for (const auto& [fields, cause] :
+       {std::pair{R"("rope_scaling": {"rope_type": "llama3"})", R"(rope_type is "llama3")"},
+        {R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_type is "yarn")"},
+        {R"("model_type": "mistral")", R"(model_type is "mistral")"},
+        {R"("attention_dropout": 0.1)", "attention_dropout is 0.1"}}) {
+    WriteBytes("hub/config.json", absl::StrCat("{", fields, "}"));
+    EXPECT_TRUE(Refused(Train(job), {"config.json", cause})) << fields;
+  }
+  EXPECT_TRUE(Refused(Train({"model={llama: {layers: 1, width: 8, heads: 4, kv_heads: 3}}", kExampleData}),
+                      {"`kv_heads`, which must divide them, is 3"}));
 }
 
 TEST_F(Architecture, AVitKeepsTheNamesThatTransformersHasInMemory) {

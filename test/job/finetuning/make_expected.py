@@ -46,6 +46,29 @@ def main():
     (FOLDER / "gpt2/generation_config.json").unlink()
     save_file({"input": ids, "output": model(ids).logits}, FOLDER / "gpt2/example.safetensors")
 
+    make_llama()
+
+
+def make_llama():
+    """With its weights after three steps of SGD, under "trained." in the example."""
+    config = transformers.LlamaConfig(
+        **{"vocab_size": 6, "hidden_size": 16, "intermediate_size": 6, "num_hidden_layers": 2},
+        **{"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 0.01, "rope_theta": 30.0},
+        **{"tie_word_embeddings": True, "pad_token_id": 2},
+    )
+    model = scrambled(transformers.LlamaForCausalLM(config))
+    model.save_pretrained(FOLDER / "llama")
+    (FOLDER / "llama/generation_config.json").unlink()
+    ids, targets = torch.randint(6, (2, 4, 5))
+    example = {"input": ids.clone(), "target": targets.clone(), "output": model(ids).logits}
+    optimizer = torch.optim.SGD(model.double().train().parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), targets.flatten()).backward()
+        optimizer.step()
+    example |= {f"trained.{name}": weight.float() for name, weight in model.named_parameters()}
+    save_file(example, FOLDER / "llama/example.safetensors")
+
 
 if __name__ == "__main__":
     main()
