@@ -12,10 +12,10 @@
 namespace sluice {
 namespace {
 
-class TensorColumn final : public Column {
+class FileColumn final : public Column {
  public:
-  TensorColumn(std::unique_ptr<InputFile> file, const SafetensorsFile::Entry& entry)
-      : Column(entry.dtype, entry.shape, /*pixels=*/false), file_(std::move(file)), start_(entry.offset) {}
+  FileColumn(std::unique_ptr<InputFile> file, DType dtype, Shape shape, int64_t start)
+      : Column(dtype, std::move(shape), /*pixels=*/false), file_(std::move(file)), start_(start) {}
 
  private:
   absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
@@ -73,6 +73,11 @@ absl::Status Column::Read(std::span<const int64_t> samples, const Tensor& rows) 
   return absl::OkStatus();
 }
 
+std::unique_ptr<Column> ColumnOfFile(std::unique_ptr<InputFile> file, DType dtype, Shape shape,
+                                     int64_t start) {
+  return std::make_unique<FileColumn>(std::move(file), dtype, std::move(shape), start);
+}
+
 absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name) {
   ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(path));
   const auto found = file.entries.find(name);
@@ -82,7 +87,7 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path
   if (found->second.shape.empty()) {
     return Invalid(path, ": \"", name, "\" is a scalar, but needs its samples on axis 0");
   }
-  return std::make_unique<TensorColumn>(std::move(file.file), found->second);
+  return ColumnOfFile(std::move(file.file), found->second.dtype, found->second.shape, found->second.offset);
 }
 
 absl::Status Column::CheckTokens(int64_t vocabulary) {

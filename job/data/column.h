@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
+#include "job/io/file_system.h"
 
 namespace sluice {
 
@@ -54,8 +55,11 @@ class Column {
 absl::StatusOr<std::unique_ptr<Column>> OpenIdxImages(const std::string& path);
 absl::StatusOr<std::unique_ptr<Column>> OpenIdxLabels(const std::string& path);
 
-// One tensor of a safetensors file. Rows are read from the file when they are needed, so it may be larger
-// than memory.
+// A row-major array that begins at byte `start`. Rows are read when they are needed, so it may be larger than
+// memory.
+std::unique_ptr<Column> ColumnOfFile(std::unique_ptr<InputFile> file, DType dtype, Shape shape,
+                                     int64_t start);
+// Such a tensor of a safetensors file.
 absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name);
 
 // A file of token ids, cut into sequences of `length` that do not overlap; the `targets` are one token
