@@ -5,6 +5,7 @@ tools/pytorch --onnx test/job/finetuning/make_expected.py
 
 import pathlib
 
+import numpy as np
 import timm
 import torch
 import transformers
@@ -47,6 +48,16 @@ def main():
     save_file({"input": ids, "output": model(ids).logits}, FOLDER / "gpt2/example.safetensors")
 
     make_llama()
+    make_arrays()
+
+
+def make_arrays():
+    (FOLDER / "npy").mkdir(exist_ok=True)
+    values = np.arange(24).reshape(4, 2, 3) / 8
+    np.save(FOLDER / "npy/input.npy", values)
+    np.save(FOLDER / "npy/target.npy", np.array([2, 0, 1, 1], np.int32))
+    np.save(FOLDER / "npy/fortran.npy", np.asfortranarray(values))
+    np.save(FOLDER / "npy/int16.npy", values.astype(np.int16))
 
 
 def make_llama():
