@@ -1,3 +1,5 @@
+# Scripts that build, test, lint and package.
+
 filegroup(
     name = "scripts",
     srcs = [

@@ -73,6 +73,45 @@ TEST_F(Manual, TrainsAndSaves) {
   EXPECT_EQ(Must(program->Restore("checkpoints")).value_or(Checkpoint()).notes.at("epoch"), "3");
 }
 
+TEST_F(Manual, KeepsStateAcrossEntries) {
+  const auto add = [](const sluice::Scope& scope, const sluice::Inputs& in) -> sluice::Outputs {
+    scope.Assign("total", scope.State("total", {}) + Sum(in["x"]));
+    return {};
+  };
+  const auto read = [](const sluice::Scope& scope, const sluice::Inputs& in) -> sluice::Outputs {
+    return {{"total", scope.State("total", {}) * in["scale"]}};
+  };
+  absl::StatusOr<sluice::Program> program =
+      sluice::JobBuilder(add)
+          .Input("x", {8, -1})  // Of any length.
+          .Prepare(sluice::Mode::kEvaluate, {{"x", {8, 16}}})
+          .Entry("read", read)  // The calls that follow are about this one.
+          .SharedInput("scale", {})
+          .Compile();
+  for (const int64_t length : {16, 3})
+    Must(program->Evaluate({{"x", Tensor::Of({8, length}, std::vector<float>(8 * length, 1))}}));
+  EXPECT_EQ(Must(Must(program->Call("read", {{"scale", Tensor::Of<float>({}, {2})}})).Number("total")),
+            2 * 8 * 19);
+}
+
+struct SignDescent {
+  double lr = 1e-3;
+
+  static sluice::Value NextWeight(const sluice::Update& update) {
+    const sluice::Value mean = update.Assign("mean", 0.9 * update.State("mean") + 0.1 * update.gradient);
+    return update.weight - update.lr * mean / (Abs(mean) + 1e-12);
+  }
+};
+
+TEST_F(Manual, HasAnOptimizerOfItsOwn) {
+  const auto model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", Sum(in["x"] * scope.Parameter("w", {2}, Initializer::Constant(0)))}};
+  };
+  Program program = Must(CpuJob(model).Input("x", {1, 2}).Minimize("loss", SignDescent{0.5}).Compile());
+  Must(program.Step({{"x", Tensor::Of<float>({1, 2}, {3, -7})}}));
+  EXPECT_TRUE(Near(Must(program.Weights()), {{"w", Tensor::Of<float>({2}, {-0.5, 0.5})}}, 1e-6));
+}
+
 TEST_F(Manual, LendsATensor) {
   DLManagedTensorVersioned* lent = sluice::ToDLPack(images);       // The receiver calls its deleter.
   absl::StatusOr<sluice::Tensor> same = sluice::FromDLPack(lent);  // Takes it over.

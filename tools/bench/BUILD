@@ -1,3 +1,5 @@
+# Benchmarks beside other programs.
+
 cc_binary(
     name = "conv_floor",
     srcs = ["conv_floor.cc"],

@@ -1,3 +1,5 @@
+# Runs jobs while it breaks them.
+
 exports_files(
     ["chaos.py"],
     visibility = ["//test/cli:__pkg__"],

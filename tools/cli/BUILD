@@ -1,3 +1,5 @@
+# The sluice command.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 
 engine_library(

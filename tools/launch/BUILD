@@ -1,3 +1,5 @@
+# Starts and watches the ranks of a node.
+
 load("//tools/bazel:rules.bzl", "engine_library")
 
 engine_library(
