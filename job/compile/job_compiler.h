@@ -84,7 +84,7 @@ class JobCompiler {
   absl::StatusOr<CompiledStep> CompileStep(const StepKind& kind, Example* example = nullptr);
   // The same in two halves. The first is alike on all ranks, so a copy for another rank may do the second.
   absl::StatusOr<Graph> CompileGlobalStep(const StepKind& kind, Example* example = nullptr);
-  absl::StatusOr<CompiledStep> CompileRankStep(const StepKind& kind, Graph global);
+  absl::StatusOr<CompiledStep> CompileRankStep(const StepKind& kind, Graph graph);
   // Before any second half.
   JobCompiler ForRank(int rank) const;
   absl::StatusOr<Initialization> CompileInitialization();

@@ -48,8 +48,8 @@ TEST_F(Npy, SaysWhatIsWrong) {
 }
 
 TEST_F(Npy, ADamagedHeaderIsRefusedOrHarmless) {
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
     std::string bytes = Recorded("input");
     constexpr std::string_view kLetters = "'(),:-9 \xff";
     bytes[8 + random() % 64] = kLetters[random() % kLetters.size()];
