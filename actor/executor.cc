@@ -142,13 +142,13 @@ void Executor::Bind(LoadedPlan& plan) const {
 }
 
 absl::StatusOr<int> Executor::Add(Plan plan) {
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   ASSIGN_OR_RETURN(std::shared_ptr<ResidentPlan> resident, store_->Admit(std::move(plan)));
   return Add(std::move(resident));
 }
 
 absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan, bool own_slots) {
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
   auto loaded = std::make_unique<LoadedPlan>(std::move(plan));
   const Plan& own = loaded->resident->plan;
@@ -179,7 +179,7 @@ absl::Status Executor::Capture(int plan) {
   LoadedPlan& loaded = *plans_.at(plan);
   loaded.wants_capture = true;
   if (loaded.captured) return absl::OkStatus();
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
   for (const int index : loaded.step.by_lane[plan::COMPUTE]) {
     const absl::Status status = loaded.step.members[index].actor.Capture(lanes_->compute_stream());
@@ -207,7 +207,7 @@ void Executor::Remove(int plan) {
 absl::Status Executor::Ready(int plan, const Loans& loans) {
   LoadedPlan& loaded = *plans_.at(plan);
   if (loans == loaded.loans) return loaded.wants_capture ? Capture(plan) : absl::OkStatus();
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
   // Only addresses that come again are worth new replays.
   loaded.loans = loans;
@@ -219,22 +219,25 @@ absl::Status Executor::Submit(int plan, StepCallbacks callbacks, const Loans& lo
   LoadedPlan& loaded = *plans_.at(plan);
   absl::Status ready = Ready(plan, loans);
   if (callbacks.on_caller) ready.Update(device_.AttachThread());
-  if (!ready.ok()) lanes_->Fail(ready);  // Start returns it, and tells the callbacks.
+  // Start returns it, and tells the callbacks.
+  if (!ready.ok() && !absl::IsCancelled(ready)) lanes_->Fail(ready);
   const bool stale = !loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident);
   // An error here comes back from the next Start as well, which tells the callbacks.
   if (!stale || lanes_->Start(loaded.once, {}).ok()) store_->NoteStep(*loaded.resident);
   return lanes_->Start(loaded.step, std::move(callbacks));
 }
 
+absl::Status Executor::Settle() { return lanes_->Drain(); }
+
 absl::Status Executor::Wait() {
-  absl::Status status = lanes_->Drain();
+  absl::Status status = lanes_->Drain(/*go_on=*/true);
   // What was dropped may have been due to compute constants.
   if (absl::IsCancelled(status)) store_->Invalidate();
   return status;
 }
 
 absl::StatusOr<Tensor> Executor::Download(const Tensor& tensor) {
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   Tensor copy(tensor.dtype(), tensor.shape());
   RETURN_IF_ERROR(link_->Download(copy.data(), tensor.gpu_data(), copy.bytes()));
   return copy;
@@ -242,7 +245,7 @@ absl::StatusOr<Tensor> Executor::Download(const Tensor& tensor) {
 
 absl::StatusOr<const Trace*> Executor::AwaitTrace() {
   if (trace_ == nullptr) return Invalid("there is no trace: the job was compiled without tracing");
-  RETURN_IF_ERROR(Wait());
+  RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
   return trace_.get();
 }

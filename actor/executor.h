@@ -59,7 +59,10 @@ class Executor {
   // Starts a step. Blocks while the host is two steps ahead, or while a plan with the same slots runs. Loans
   // must last until the step has ended.
   absl::Status Submit(int plan, StepCallbacks callbacks, const Loans& loans = {});
+  // After a step is withdrawn, every call returns Cancelled until this one has.
   absl::Status Wait();
+  // Likewise, but that it leaves a withdrawal for Wait to report.
+  absl::Status Settle();
   // Waits, and copies a tensor from the device to the host.
   absl::StatusOr<Tensor> Download(const Tensor& tensor);
 

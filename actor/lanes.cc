@@ -81,6 +81,7 @@ absl::StatusOr<std::unique_ptr<Lanes>> Lanes::Create(Device& device, Peers& peer
 
 void Lanes::Stop() {
   if (!watchdog_.joinable()) return;
+  Drain(/*go_on=*/true).IgnoreError();
   const bool failed = !Drain().ok();
   {
     const std::lock_guard lock(mutex_);
@@ -176,10 +177,10 @@ void Lanes::End(const Step& step) {
   Signal();
 }
 
-absl::Status Lanes::Drain() {
+absl::Status Lanes::Drain(bool go_on) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(AwaitRoom(lock, 0));
-  return std::exchange(withdrawal_, absl::OkStatus());
+  return go_on ? std::exchange(withdrawal_, absl::OkStatus()) : withdrawal_;
 }
 
 absl::Status Lanes::AwaitRoom(std::unique_lock<std::mutex>& lock, size_t steps) {

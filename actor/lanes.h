@@ -59,8 +59,8 @@ class Lanes {
   // of another cycle run, unless both own their slots.
   absl::Status Start(RunningCycle& cycle, StepCallbacks callbacks);
   // Waits for all steps. Once this or Start has returned a failure, no callback is running or will run. After
-  // a step is withdrawn, Start returns Cancelled until this has.
-  absl::Status Drain();
+  // a step is withdrawn, both return Cancelled until this has been called to `go_on`.
+  absl::Status Drain(bool go_on = false);
   // Stops all actors on all ranks. From any thread.
   void Fail(const absl::Status& status);
   // Lets the steps that were started finish, unless the job has failed, and leaves the device idle.

@@ -22,7 +22,7 @@ class Update {
 
   // A tensor like the weight, which lasts from step to step and begins as zeros.
   Value State(std::string_view name) const;
-  // Gives such a tensor its next value, and returns that.
+  // Gives such a tensor its next value, which this and State then return.
   Value Assign(std::string_view name, Value value) const;
   // 1 - beta^t, in update number t from 1.
   Value BiasCorrection(double beta) const;

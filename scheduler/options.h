@@ -12,6 +12,7 @@
 #include <cmath>
 #include "core/backend/mesh.h"
 #include "core/backend/target.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/graph/op.h"
 #include "core/optimizer.h"
@@ -45,8 +46,8 @@ struct Training {
   ParameterGroup rest;  // For the parameters that none of the groups matches.
   std::vector<ParameterGroup> groups;
   std::optional<double> max_gradient_norm;
-  std::vector<std::string> frozen;  // Shell patterns over parameter names.
-  std::string state_prefix;         // Keeps its state apart from that of the job's other optimizers.
+  std::vector<std::string> frozen;             // Shell patterns over parameter names.
+  std::string state_prefix{kOptimizerPrefix};  // Each of a job's optimizers has its own.
 };
 
 // Refuses a number that is not in [least, below).

@@ -19,24 +19,41 @@ struct OptionalState {
   bool counts_steps;  // Then it would have reached the step by now. The others start afresh.
 };
 constexpr OptionalState kOptionalState[] = {
-    {"optimizer/draws", true}, {kUpdates, true}, {kLossScale, false}, {"optimizer/good_steps", false}};
+    {"draws", true}, {"updates", true}, {"loss_scale", false}, {"good_steps", false}};
 
-const OptionalState* FindOptional(std::string_view name) {
-  const OptionalState* found = std::ranges::find(kOptionalState, name, &OptionalState::name);
+// How the names of a variable's optimizer begin: "optimizer/", or "optimizer/ENTRY/" if that has a step
+// count.
+std::string PrefixOf(const std::string& name, const auto& variables) {
+  const std::string longer = name.substr(0, name.find('/', kOptimizerPrefix.size()) + 1);
+  const auto steps = variables.find(longer + "step");
+  const bool of_entry =
+      !longer.empty() && steps != variables.end() && steps->second.type.dtype == DType::kI64;
+  return of_entry ? longer : std::string(kOptimizerPrefix);
+}
+
+const OptionalState* FindOptional(const std::string& name, const auto& variables) {
+  const std::string prefix = PrefixOf(name, variables);
+  const OptionalState* found = std::ranges::find_if(
+      kOptionalState, [&](const OptionalState& state) { return name == absl::StrCat(prefix, state.name); });
   return found == std::end(kOptionalState) ? nullptr : found;
 }
 
 // "exp_avg and exp_avg_sq", from names such as "optimizer/exp_avg/fc.weight".
-template <typename Variables>
-std::string OptimizerStateOf(const Variables& variables) {
+std::string OptimizerStateOf(const auto& variables) {
   std::set<std::string_view> kinds;
   for (const auto& [name, variable] : variables) {
     std::string_view rest = name;
-    if (absl::ConsumePrefix(&rest, kOptimizerPrefix) && rest.find('/') != std::string_view::npos &&
-        !name.starts_with(kStatePrefix))
+    if (!name.starts_with(kStatePrefix) && absl::ConsumePrefix(&rest, PrefixOf(name, variables)) &&
+        rest.find('/') != std::string_view::npos)
       kinds.insert(rest.substr(0, rest.find('/')));
   }
   return kinds.empty() ? "nothing" : absl::StrJoin(kinds, " and ");
+}
+
+// Whether the checkpoint has it, as the job needs it.
+bool Holds(const Manifest& manifest, const std::string& name, const JobCompiler::KnownVariable& variable) {
+  const auto saved = manifest.variables.find(name);
+  return saved != manifest.variables.end() && saved->second.type == variable.type;
 }
 
 std::string ListSome(std::string_view what, std::span<const std::string> items) {
@@ -55,8 +72,11 @@ std::string Differences(const Manifest& manifest, const JobCompiler& compiler, b
   for (const auto& [name, variable] : compiler.variables()) {
     if (name.starts_with(kOptimizerPrefix) != of_optimizer) continue;
     const auto saved = manifest.variables.find(name);
+    // A job that does not train may serve another batch.
+    if (name.starts_with(kStatePrefix) && !compiler.variables().contains(kStepVariable)) continue;
     if (saved == manifest.variables.end()) {
-      if (FindOptional(name) == nullptr && !name.starts_with(kStatePrefix)) missing.push_back(name);
+      if (FindOptional(name, compiler.variables()) == nullptr && !name.starts_with(kStatePrefix))
+        missing.push_back(name);
     } else if (saved->second.type != variable.type) {
       misshapen.push_back(absl::StrCat(name, " was saved as ", ToString(saved->second.type), " but is now ",
                                        ToString(variable.type)));
@@ -66,7 +86,8 @@ std::string Differences(const Manifest& manifest, const JobCompiler& compiler, b
   const bool wanted = !of_optimizer || compiler.variables().contains(kStepVariable);
   for (const auto& [name, variable] : manifest.variables) {
     if (wanted && name.starts_with(kOptimizerPrefix) == of_optimizer &&
-        !compiler.variables().contains(name) && FindOptional(name) == nullptr) {
+        !compiler.variables().contains(name) && FindOptional(name, manifest.variables) == nullptr &&
+        !name.starts_with(kStatePrefix)) {
       extra.push_back(name);
     }
   }
@@ -81,27 +102,41 @@ absl::Status CheckFit(const std::string& path, const Manifest& manifest, const J
   if (state.empty()) return absl::OkStatus();
   const std::string saved = OptimizerStateOf(manifest.variables);
   const std::string wanted = OptimizerStateOf(compiler.variables());
-  if (saved == wanted) return Invalid(path, " does not fit the job, which trains other parameters", state);
+  if (saved == wanted)
+    return Invalid(path, " does not fit the job, which trains other parameters or keeps other state", state);
   return Invalid(path, " does not fit the job's optimizer, which keeps ", wanted,
                  " for each parameter; the checkpoint has ", saved);
 }
 
 std::vector<std::string> NoticesFor(const std::string& path, const Manifest& manifest,
                                     const JobCompiler& compiler) {
-  const bool scaled = compiler.variables().contains(kLossScale);
-  if (scaled == manifest.variables.contains(kLossScale) || !compiler.variables().contains(kStepVariable))
-    return {};
-  return {path + (scaled
-                      ? " was not trained in f16, so the loss scale starts afresh"
-                      : " was trained in f16; its loss scale is dropped, and the steps that it skipped now "
-                        "count as updates")};
+  std::vector<std::string> notices;
+  const bool trains = compiler.variables().contains(kStepVariable);
+  if (const bool scaled = compiler.variables().contains(kLossScale);
+      trains && scaled != manifest.variables.contains(kLossScale)) {
+    notices.push_back(path + (scaled ? " was not trained in f16, so the loss scale starts afresh"
+                                     : " was trained in f16; its loss scale is dropped, and the steps that "
+                                       "it skipped now count as updates"));
+  }
+  std::vector<std::string> fresh;
+  std::vector<std::string> unused;
+  for (const auto& [name, variable] : compiler.variables()) {
+    if (name.starts_with(kStatePrefix) && !Holds(manifest, name, variable)) fresh.push_back(name);
+  }
+  for (const auto& [name, variable] : manifest.variables) {
+    if (trains && name.starts_with(kStatePrefix) && !compiler.variables().contains(name))
+      unused.push_back(name);
+  }
+  const std::string state = ListSome("starting afresh", fresh) + ListSome("left unused", unused);
+  if (!state.empty()) notices.push_back(path + " has other state than the job" + state);
+  return notices;
 }
 
 std::map<std::string, Region> OwnRegions(const Manifest& manifest, const JobCompiler& compiler) {
   std::map<std::string, Region> regions;
   for (const auto& [name, variable] : compiler.variables()) {
     std::optional<Region> region = compiler.RegionOf(name, compiler.rank());
-    if (region && manifest.variables.contains(name)) regions[name] = *std::move(region);
+    if (region && Holds(manifest, name, variable)) regions[name] = *std::move(region);
   }
   return regions;
 }
@@ -166,8 +201,10 @@ absl::Status ReadParts(Loaded& loaded, const JobCompiler& compiler,
       ASSIGN_OR_RETURN(part, loaded.reader.Read(name));
     } else if (name.starts_with(kStatePrefix)) {
       continue;  // The caller resets it.
-    } else if (FindOptional(name)->counts_steps) {
-      part = Tensor::Of<int64_t>({}, {loaded.checkpoint.step});
+    } else if (FindOptional(name, compiler.variables())->counts_steps) {
+      const std::string steps = PrefixOf(name, compiler.variables()) + "step";
+      ASSIGN_OR_RETURN(part, loaded.reader.Has(steps) ? loaded.reader.Read(steps)
+                                                      : Tensor::Of<int64_t>({}, {loaded.checkpoint.step}));
     } else {
       part = Tensor::Of<double>({}, {variable.initializer.offset}).Cast(variable.type.dtype);
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "core/backend/host_tensor.h"
 #include "core/base/hash.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
@@ -89,6 +91,9 @@ absl::Status JobCompiler::LearnVariables(const Graph& graph) {
     const TensorType type = graph.type(variable.value);
     const auto known =
         variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer}).first;
+    const std::string own(absl::StripPrefix(variable.name, kStatePrefix));
+    if (variables_.contains(own) && variables_.contains(absl::StrCat(kStatePrefix, own)))
+      return Invalid("the model makes ", own, " both a weight and state");
     if (known->second.kind != variable.kind)
       return Invalid("the model makes ", variable.name, " both a parameter and a statistic");
     if (known->second.type != type) {
@@ -189,8 +194,14 @@ absl::Status JobCompiler::CheckParameterTypesMatch() const {
   return absl::OkStatus();
 }
 
-void JobCompiler::ForgetValues(std::string_view prefix) {
-  for (auto& [name, known] : variables_) known.initialized &= !name.starts_with(prefix);
+bool JobCompiler::ForgetState() {
+  bool any = false;
+  for (auto& [name, known] : variables_) {
+    if (known.kind != Variable::Kind::kState) continue;
+    known.initialized = false;
+    any = true;
+  }
+  return any;
 }
 
 absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
@@ -200,6 +211,7 @@ absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
   for (auto& [name, known] : variables_) {
     if (std::exchange(known.initialized, true)) continue;
     if (known.initializer.kind == Initializer::Kind::kValues) {
+      RETURN_IF_ERROR(CheckFits(name, known.initializer.values, known.type.dtype));
       initialization.values[name] = known.initializer.values.Cast(known.type.dtype);
       continue;
     }

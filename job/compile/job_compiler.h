@@ -88,8 +88,8 @@ class JobCompiler {
   // Before any second half.
   JobCompiler ForRank(int rank) const;
   absl::StatusOr<Initialization> CompileInitialization();
-  // Leaves the variables whose names begin so to the next initialization.
-  void ForgetValues(std::string_view prefix);
+  // Leaves the model's state to the next initialization, and says whether it has any.
+  bool ForgetState();
   // A plan whose outputs are these variables, whole.
   absl::StatusOr<Plan> CompileGather(const std::vector<std::string>& names) const;
 

@@ -63,7 +63,7 @@ absl::Status CheckRanksMatch(const Cluster& cluster, const JobSpec& spec, const 
 
 absl::Status CheckSameKind(const Cluster& cluster, const absl::StatusOr<StepKind>& kind, bool compiled) {
   return CheckSameFacts(
-      cluster, Peers::Channel::kMain, "all ranks must take the same step",
+      cluster, Peers::Channel::kLoading, "all ranks must take the same step",
       {kind.ok() ? ToString(*kind) : absl::StrCat("the error \"", kind.status().message(), "\""),
        compiled ? "inputs that it has a plan for" : "inputs that need a new plan"});
 }

@@ -14,7 +14,8 @@ absl::Status CheckRanksMatch(const Cluster& cluster, const JobSpec& spec, const 
                              const Strategy& strategy, const std::vector<StepKind>& kinds,
                              const std::vector<CompiledStep>& steps);
 
-// That the next step is of one kind, which all have `compiled` or none, or is refused for one reason.
+// That the next step is of one kind, which all have `compiled` or none, or is refused for one reason. For the
+// loader's thread, or any while no step runs.
 absl::Status CheckSameKind(const Cluster& cluster, const absl::StatusOr<StepKind>& kind, bool compiled);
 
 // That the inputs with no batch axis are equal, once a step's buffers are loaded. For the loader's thread.

@@ -23,8 +23,9 @@ JobBuilder& JobBuilder::operator=(const JobBuilder& other) {
 }
 
 JobBuilder& JobBuilder::Entry(const std::string& name, Model model) {
-  spec_->further.push_back(
-      {.name = name, .model = std::move(model), .training = {.state_prefix = name + "/"}});
+  spec_->further.push_back({.name = name,
+                            .model = std::move(model),
+                            .training = {.state_prefix = absl::StrCat(kOptimizerPrefix, name, "/")}});
   return *this;
 }
 

@@ -154,12 +154,12 @@ absl::StatusOr<Results> Program::Run(Mode mode, const std::string& entry_name, c
   };
   RETURN_IF_ERROR(runner_->Start(step, {.load = load, .consume = consume, .done = done, .on_caller = true},
                                  {feed->loans()}));
-  if (!feed->loans().empty()) RETURN_IF_ERROR(runner_->executor().Wait());
+  if (!feed->loans().empty()) RETURN_IF_ERROR(runner_->executor().Settle());
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [&] { return state->loaded || state->ended; });
   if (state->loaded) return Results(state);
   lock.unlock();
-  return runner_->executor().Wait();  // The failure, once no callback can be reading the inputs.
+  return runner_->executor().Settle();  // The failure, once no callback can be reading the inputs.
 }
 
 absl::StatusOr<Results> Program::Step(const Tensors& inputs, std::optional<int64_t> batch) {
@@ -208,7 +208,7 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
 }
 
 absl::Status Program::VisitWeights(const WeightVisitor& visit) {
-  RETURN_IF_ERROR(runner_->executor().Wait());
+  RETURN_IF_ERROR(runner_->executor().Settle());
   absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), visit);
   // The other ranks may be waiting for this one's parts.
   if (!status.ok()) runner_->cluster().Fail(status);

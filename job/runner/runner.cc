@@ -6,7 +6,6 @@
 #include <ranges>
 
 #include "core/backend/host_tensor.h"
-#include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/agreement.h"
@@ -92,9 +91,14 @@ absl::StatusOr<Runner::Step> Runner::Find(StepKind kind, const Tensors* inputs) 
   };
   const absl::StatusOr<StepKind> wanted = complete();
   Step step = wanted.ok() ? Cached(*wanted, inputs) : nullptr;
-  // Unlike a batch's size, a length is easily taken from a rank's own rows.
-  if (cluster_.size() > 1 && (spec_.predicts || spec_.varies()))
-    RETURN_IF_ERROR(CheckSameKind(cluster_, wanted, step != nullptr));
+  // Ranks learn of a withdrawal at different calls, so none may talk until it knows.
+  if (!spec_.predicts && step == nullptr) RETURN_IF_ERROR(executor().Settle());
+  // For the same reason a program's loader checks the steps that have a plan.
+  if (cluster_.size() > 1 && (spec_.predicts || (spec_.varies() && step == nullptr))) {
+    const absl::Status same = CheckSameKind(cluster_, wanted, step != nullptr);
+    if (!same.ok() && !spec_.predicts) cluster_.Fail(same);  // Another rank may have begun its step.
+    RETURN_IF_ERROR(same);
+  }
   RETURN_IF_ERROR(wanted.status());
   if (step != nullptr) return step;
   const std::lock_guard lock(compiling_);
@@ -135,7 +139,7 @@ absl::Status Runner::Prepare(const std::vector<StepKind>& kinds, Example& exampl
     RETURN_IF_ERROR(Connect());
     return compiler.CheckMemory(available_bytes_);
   };
-  if (!pools_workers()) RETURN_IF_ERROR(cluster_.Agree(sole_ == nullptr ? connect() : executor().Wait()));
+  if (!pools_workers() && sole_ == nullptr) RETURN_IF_ERROR(cluster_.Agree(connect()));
 
   // Even if the rest fails, the store may have these variables in these layouts.
   compiler_ = *std::move(uninitialized);
@@ -208,15 +212,6 @@ absl::Status Runner::Initialize(Initialization initialization) {
   return absl::OkStatus();
 }
 
-absl::Status Runner::InitializeAgain(std::string_view prefix) {
-  const auto begins_so = [&](const std::string& name) { return name.starts_with(prefix); };
-  if (std::ranges::none_of(std::views::keys(compiler_.variables()), begins_so)) return absl::OkStatus();
-  JobCompiler compiler = compiler_;
-  compiler.ForgetValues(prefix);
-  ASSIGN_OR_RETURN(Initialization initialization, compiler.CompileInitialization());
-  return Initialize(std::move(initialization));
-}
-
 absl::Status Runner::SetWeights(const Tensors& weights) {
   const std::scoped_lock lock(calling_, compiling_);
   if (!compiled_any_) {
@@ -225,18 +220,18 @@ absl::Status Runner::SetWeights(const Tensors& weights) {
     for (const auto& [name, tensor] : weights) early_weights_->emplace(name, tensor.Clone());
     return absl::OkStatus();
   }
-  if (sole_ != nullptr) RETURN_IF_ERROR(executor().Wait());
-  {
-    const auto exclusive = running_.Own();
-    RETURN_IF_ERROR(ReplaceWeights(*store_, compiler_, weights));
-  }
-  return InitializeAgain(kLowBitsPrefix);
+  if (sole_ != nullptr) RETURN_IF_ERROR(executor().Settle());
+  const auto exclusive = running_.Own();
+  return ReplaceWeights(*store_, compiler_, weights);
 }
 
 absl::Status Runner::ResetState() {
   const std::scoped_lock lock(calling_, compiling_);
-  if (sole_ != nullptr) RETURN_IF_ERROR(executor().Wait());
-  return InitializeAgain(kStatePrefix);
+  if (sole_ != nullptr) RETURN_IF_ERROR(executor().Settle());
+  JobCompiler compiler = compiler_;
+  if (!compiler.ForgetState()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Initialization initialization, compiler.CompileInitialization());
+  return Initialize(std::move(initialization));
 }
 
 std::vector<int64_t> Runner::KnownBatches(const EntrySpec& entry, Mode mode) const {

@@ -80,7 +80,6 @@ class Runner {
   absl::Status UseEarlyWeights(const JobCompiler& compiler, Initialization& initialization) const;
   absl::StatusOr<Step> Admit(const StepKind& kind, CompiledStep compiled, const Example& example);
   absl::Status Initialize(Initialization initialization);
-  absl::Status InitializeAgain(std::string_view prefix);
   void Remember(const std::vector<Step>& steps);
 
   // ---- workers.cc

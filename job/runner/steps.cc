@@ -73,6 +73,17 @@ absl::Status Runner::StartOn(Worker& worker, const Step& step, StepCallbacks cal
       return CheckSameShared(cluster_, step->inputs, buffers);
     };
   }
+  // Unlike a batch's size, a length is easily taken from a rank's own rows.
+  if (cluster_.size() > 1 && spec_.varies() && !spec_.predicts) {
+    // So that no collective starts before the check.
+    const bool withdraws = std::exchange(callbacks.may_withdraw, true);
+    callbacks.load = [this, step, withdraws,
+                      load = std::move(callbacks.load)](std::span<void* const> buffers) {
+      RETURN_IF_ERROR(CheckSameKind(cluster_, step->kind, /*compiled=*/true));
+      absl::Status status = load ? load(buffers) : absl::OkStatus();
+      return withdraws || !absl::IsCancelled(status) ? status : absl::AbortedError(status.message());
+    };
+  }
   callbacks.on_caller &= step->tiny && !callbacks.may_withdraw;
   return worker.executor->Submit(worker.plans.at(step), std::move(callbacks), loans);
 }
@@ -137,18 +148,21 @@ absl::Status Runner::Predict(const std::string& entry, const Tensors& inputs, Te
   for (const Port& port : step->outputs) {
     if (allocate) outputs[port.name] = Tensor(port.type.dtype, port.type.shape);
   }
-  if (!allocate) RETURN_IF_ERROR(CheckOutputs(step->outputs, outputs, inputs, device().gpu()));
 
   const bool draws = step->inputs.size() > inputs.size();
   Tensors with_counter = draws ? inputs : Tensors();
   if (draws) with_counter.emplace(kDrawCounter, Tensor(DType::kI64, {}));
   ASSIGN_OR_RETURN(const Lease worker, TakeWorker());
-  ASSIGN_OR_RETURN(const Feed feed, Feed::Of(*step, draws ? with_counter : inputs, /*whole=*/true,
-                                             cluster_.size(), *worker->executor));
+  const absl::Status fit =
+      allocate ? absl::OkStatus() : CheckOutputs(step->outputs, outputs, inputs, device().gpu());
+  const absl::StatusOr<Feed> feed = fit.ok() ? Feed::Of(*step, draws ? with_counter : inputs, /*whole=*/true,
+                                                        cluster_.size(), *worker->executor)
+                                             : fit;
+  RETURN_IF_ERROR(pools_workers() ? feed.status() : cluster_.Agree(feed.status()));
   if (draws) with_counter.at(kDrawCounter).values<int64_t>()[0] = random_calls_++;
 
   const auto load = [&](std::span<void* const> buffers) {
-    feed.CopyTo(buffers);
+    feed->CopyTo(buffers);
     return absl::OkStatus();
   };
   absl::Status indices;  // A bad one is the call's fault, and leaves the worker sound.
@@ -162,7 +176,7 @@ absl::Status Runner::Predict(const std::string& entry, const Tensors& inputs, Te
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(RunOn(*worker, step, {.load = load, .consume = consume, .on_caller = true},
-                        {feed.loans(), LentOutputs(*step, outputs)}));
+                        {feed->loans(), LentOutputs(*step, outputs)}));
   return indices;
 }
 

@@ -103,6 +103,7 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given)
   list("not in the model", extra);
   list("of another shape or type", misshapen);
   if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
+  for (const auto& [name, tensor] : matched) RETURN_IF_ERROR(CheckFits(name, tensor, wanted.at(name).dtype));
   return matched;
 }
 

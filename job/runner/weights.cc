@@ -1,11 +1,23 @@
 #include "job/runner/weights.h"
 
-#include <cstring>
 #include <vector>
 
+#include <algorithm>
+#include "core/base/names.h"
 #include "core/base/status.h"
 
 namespace sluice {
+namespace {
+
+Tensor LostByRounding(const Tensor& tensor, DType dtype) {
+  const Tensor exact = tensor.Cast(DType::kF32);
+  Tensor lost = tensor.Cast(dtype).Cast(DType::kF32);
+  std::ranges::transform(exact.values<float>(), lost.values<float>(), lost.values<float>().begin(),
+                         std::minus());
+  return lost;
+}
+
+}  // namespace
 
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
   ASSIGN_OR_RETURN(const int number, executor.Add(std::move(plan)));
@@ -18,9 +30,14 @@ absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given) {
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
   ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given));
-  for (const auto& weight : matched) {
-    for (const auto& [name, part] : compiler.OwnParts({weight}))
-      RETURN_IF_ERROR(store.Write(name, part.Cast(types.at(name).dtype)));
+  for (const auto& [name, weight] : matched) {
+    const DType stored = types.at(name).dtype;
+    for (const auto& [own, part] : compiler.OwnParts({{name, weight}}))
+      RETURN_IF_ERROR(store.Write(own, part.Cast(stored)));
+    const std::string low_bits = absl::StrCat(kLowBitsPrefix, name);
+    if (!compiler.variables().contains(low_bits)) continue;
+    for (const auto& [own, part] : compiler.OwnParts({{low_bits, weight}}))
+      RETURN_IF_ERROR(store.Write(own, LostByRounding(part, stored)));
   }
   return absl::OkStatus();
 }

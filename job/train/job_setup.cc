@@ -146,6 +146,14 @@ absl::Status JobSetup::CheckKeysAgree() const {
   if (job.optimizer().sgd().nesterov() && job.optimizer().sgd().momentum() == 0) {
     return refuse("optimizer.sgd.nesterov", "needs a momentum above 0");
   }
+  if (const config::Schedule::Wsd& wsd = job.optimizer().schedule().wsd(); wsd.has_decay_steps()) {
+    const bool has_length = job.steps() + job.epochs() > 0;
+    const int64_t total = wsd.has_total_steps() ? wsd.total_steps() : steps();
+    if ((has_length || wsd.has_total_steps()) && total < wsd.warmup_steps() + wsd.decay_steps()) {
+      return refuse("optimizer.schedule.wsd", "its ", total, " steps have no room for ", wsd.warmup_steps(),
+                    " of warm-up and ", wsd.decay_steps(), " of decay; see total_steps");
+    }
+  }
   const config::Schedule::Cosine& cosine = job.optimizer().schedule().cosine();
   if (cosine.has_total_steps() && cosine.total_steps() <= cosine.warmup_steps()) {
     return refuse("optimizer.schedule.cosine.total_steps", "must be above warmup_steps, which is ",

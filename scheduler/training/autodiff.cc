@@ -127,8 +127,9 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
 
   const size_t forward_nodes = graph.nodes.size();
   graph.origin = {.scope = training.loss, .role = Role::kBackward};
-  const ValueId seed = precision == Precision::kF16 ? ops::Reshape(graph, LossScale(graph), graph.shape(loss))
-                                                    : ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
+  const ValueId seed = precision == Precision::kF16
+                           ? ops::Reshape(graph, LossScale(graph, training), graph.shape(loss))
+                           : ops::Fill(graph, graph.shape(loss), DType::kF32, 1);
   ValueIds grads(graph.value_count(), kNoValue);
   grads[loss] = seed;
   Backpropagate(graph, forward_nodes, varies, grads);

@@ -11,28 +11,27 @@ namespace {
 
 using ops::Scalars;
 
-constexpr std::string_view kScaleName = "optimizer/loss_scale";
 constexpr double kFirstScale = 65536;
 constexpr double kStepsToGrow = 2000;
 // Halved without end, the scale would reach 0, and dividing by it would ruin the weights.
 constexpr double kLeastScale = 0x1p-14;
 
-Variable& ScaleVariable(Graph& graph) {
-  const auto known = std::ranges::find(graph.variables, kScaleName, &Variable::name);
+Variable& ScaleVariable(Graph& graph, const Training& training) {
+  const std::string name = training.state_prefix + "loss_scale";
+  const auto known = std::ranges::find(graph.variables, name, &Variable::name);
   if (known != graph.variables.end()) return *known;
-  graph.AddVariable(std::string(kScaleName), {DType::kF32, {}}, Variable::Kind::kOptimizer,
-                    Initializer::Constant(kFirstScale));
+  graph.AddVariable(name, {DType::kF32, {}}, Variable::Kind::kOptimizer, Initializer::Constant(kFirstScale));
   return graph.variables.back();
 }
 
 }  // namespace
 
-ValueId LossScale(Graph& graph) { return ScaleVariable(graph).value; }
+ValueId LossScale(Graph& graph, const Training& training) { return ScaleVariable(graph, training).value; }
 
-void AdaptLossScale(Graph& graph, ValueId finite) {
-  const ValueId scale = LossScale(graph);
+void AdaptLossScale(Graph& graph, const Training& training, ValueId finite) {
+  const ValueId scale = LossScale(graph, training);
   graph.outputs.push_back({std::string(kLossScaleOutput), scale});
-  const ValueId good_steps = graph.AddVariable("optimizer/good_steps", {DType::kI64, {}},
+  const ValueId good_steps = graph.AddVariable(training.state_prefix + "good_steps", {DType::kI64, {}},
                                                Variable::Kind::kOptimizer, Initializer::Constant(0));
   const ValueIds next = ops::MapMany(graph, {finite, scale, good_steps}, [](ExprBuilder&, const Scalars& x) {
     const Scalar run = Select(x[0], x[2] + 1, x[2].Like(0));
@@ -42,7 +41,7 @@ void AdaptLossScale(Graph& graph, ValueId finite) {
     return Scalars{Select(x[0], Select(grows, doubled, x[1]), halved), Select(grows, run.Like(0), run)};
   });
   graph.variables.back().updated = next[1];
-  ScaleVariable(graph).updated = next[0];
+  ScaleVariable(graph, training).updated = next[0];
 
   for (Variable& variable : graph.variables) {
     if (variable.kind == Variable::Kind::kOptimizer || variable.updated == kNoValue) continue;

@@ -85,7 +85,10 @@ class UpdateBuilder {
       changes_.emplace_back(AddState(graph_, absl::StrCat(kLowBitsPrefix, name_), type_), "/");
       operands.weight = ops::Map(graph_, ScalarOp::kAdd, {operands.weight, ValueOf(changes_[1])});
     }
-    operands.state = [&](std::string_view state) { return ValueOf(StateCalled(state)); };
+    operands.state = [&](std::string_view state) {
+      const Change& change = StateCalled(state);
+      return change.next == kNoValue ? ValueOf(change) : change.next;
+    };
     operands.assign = [&](std::string_view state, ValueId next) {
       StateCalled(state).next = Checked(state, next);
     };
@@ -188,7 +191,7 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   if (!graph.status().ok()) return;
 
   const TensorType counter{DType::kI64, {}};
-  const std::string prefix = absl::StrCat(kOptimizerPrefix, training.state_prefix);
+  const std::string& prefix = training.state_prefix;
   const size_t steps = AddState(graph, prefix + "step", counter);
   // As in PyTorch, a skipped step counts for the schedule, but not for the optimizer.
   const size_t updates = scaled ? AddState(graph, prefix + "updates", counter) : steps;
@@ -201,8 +204,8 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   for (const ParameterGroup& group : training.groups) add_rate(group);
 
   const Verdict verdict =
-      Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph) : kNoValue);
-  if (scaled) AdaptLossScale(graph, verdict.finite);
+      Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph, training) : kNoValue);
+  if (scaled) AdaptLossScale(graph, training, verdict.finite);
   for (const auto& [variable, gradient] : gradients) {
     const ParameterGroup& group = GroupOf(training, graph.variables[variable].name);
     UpdateBuilder(graph, variable, prefix)

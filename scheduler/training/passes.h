@@ -43,10 +43,10 @@ ValueId LearningRate(Graph& graph, double peak, const Schedule& schedule, ValueI
 inline constexpr std::string_view kLossScaleOutput = "loss_scale";
 
 // The f32 scalar that the backward pass starts from. The first call adds its variable.
-ValueId LossScale(Graph& graph);
+ValueId LossScale(Graph& graph, const Training& training);
 
 // Given the bool scalar that says whether all gradients are finite: gives the scale its next value, and
 // makes the model's statistics keep theirs if not.
-void AdaptLossScale(Graph& graph, ValueId finite);
+void AdaptLossScale(Graph& graph, const Training& training, ValueId finite);
 
 }  // namespace sluice

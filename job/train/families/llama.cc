@@ -174,11 +174,37 @@ class LlamaFamily final : public Family {
       RETURN_IF_ERROR(Annotate(section, CheckImplemented(rope, kRopeFields)));
       if (rope.contains("rope_theta")) theta = &rope["rope_theta"];
     }
+    // Some folders have -1, which PyTorch counts from the end.
+    Json pad = Member(config, "pad_token_id");
+    if (pad == -1 && Member(config, "vocab_size").is_number_unsigned())
+      pad = config["vocab_size"].get<uint64_t>() - 1;
+    for (const auto& [key, field] : kFollowed) {
+      const std::string_view name = key;
+      RETURN_IF_ERROR(Follow(field,
+                             name == "rope_theta"  ? *theta
+                             : name == "pad_token" ? pad
+                                                   : Member(config, field),
+                             key, keys));
+    }
+    if (!config.contains("model_type")) return absl::OkStatus();
     // A field that is missing has transformers' default, which is ours.
-    for (const auto& [key, field] : kFollowed)
-      RETURN_IF_ERROR(
-          Follow(field, std::string_view(key) == "rope_theta" ? *theta : Member(config, field), key, keys));
-    return absl::OkStatus();
+    config::Llama& own = *keys.mutable_llama();
+    own.set_heads(own.heads());
+    own.set_rope_theta(own.rope_theta());
+    own.set_norm_eps(own.norm_eps());
+    const std::string size = absl::StrCat(own.width() / own.heads());
+    const Fixed head_size[] = {{"head_dim", size}};
+    return CheckImplemented(config, head_size);
+  }
+
+  absl::Status Open(const JobFile& file, JobFile::Use /*use*/, const Pretrained* weights,
+                    const std::set<std::string>& /*saved*/) override {
+    const config::Llama& keys = model().llama();
+    if (weights == nullptr || (keys.has_heads() && keys.has_rope_theta() && keys.has_norm_eps()))
+      return absl::OkStatus();
+    return file.places.Blame("model.llama",
+                             Invalid("model.weights come with no config.json, and their shapes do not show "
+                                     "heads, rope_theta and norm_eps; give those keys"));
   }
 
   // A state_dict has a tied head under both names.

@@ -74,7 +74,32 @@ TEST_F(Entries, TakeTurnsOnOneSetOfWeightsAndResume) {
   }
 }
 
+TEST_F(Entries, EachHasItsOwnLossScaleWhichACheckpointMayLack) {
+  Program half = Must(TwoPlayers().MixedPrecision(Precision::kF16).Compile());
+  const auto scale = [](const absl::StatusOr<Results>& step) {
+    return Must(Must(step).Number("loss_scale"));
+  };
+  for (const double expected : {65536, 32768}) {
+    EXPECT_EQ(scale(half.Call("second", {{"x", Filled({6}, 3e38F)}})), expected);
+    EXPECT_EQ(scale(half.Step({{"x", Filled({4}, 1)}})), 65536);
+  }
+  Must(half.Save("half"));
+  Must(half.Wait());
+  Program full = Must(TwoPlayers().Compile());
+  Must(full.Restore("half"));
+  Must(full.Call("second", {{"x", Filled({6}, 1)}}));
+  Must(full.Save("full"));
+  Must(full.Wait());
+  Must(half.Restore("full"));
+  EXPECT_EQ(Must(Must(half.Call("second", {{"x", Filled({6}, 1)}})).Number("optimizer/updates")), 4);
+}
+
 TEST_F(Entries, SayWhatIsWrong) {
+  const Model clashing = [](const Scope& scope, const Inputs& /*in*/) -> Outputs {
+    return {{"a", scope.State("a", {})}};
+  };
+  EXPECT_TRUE(
+      Refused(TwoPlayers().Entry("read", clashing).Compile().status(), {"a both a weight and state"}));
   EXPECT_TRUE(Refused(Must(TwoPlayers().Compile()).Call("third", {}).status(),
                       {"no entry \"third\"", "second, sum"}));
   for (const char* name : {"", "sum", "a/b", "state"})
@@ -173,18 +198,47 @@ TEST(Lengths, AWithdrawnStepTakesThoseOfOtherPlansWithIt) {
   });
 }
 
-TEST(Lengths, RanksThatDifferAreToldSo) {
+TEST(Lengths, RanksLearnOfAWithdrawalAtDifferentCallsAndGoOn) {
   OnRanks(2, [](const Cluster& cluster) {
+    std::promise<void> withdrawn;
     Program program = Must(VaryingJob().Compile(cluster));
-    const auto step = [&](int64_t length, int scale) {
-      return program.Step({{"x", Filled({4, length}, 1)}, {"scale", Filled({}, static_cast<float>(scale))}});
-    };
-    EXPECT_TRUE(
-        Refused(step(cluster.rank() == 0 ? 2 : 5, 1).status(), {"the same step", "x [4,2]", "x [4,5]"}));
-    EXPECT_EQ(Must(Must(step(2, 1)).Number("loss")), 8);
-    step(2, cluster.rank()).IgnoreError();
-    EXPECT_TRUE(Refused(program.Wait(), {"must be equal on all", "\"scale\""}));
+    StepRequest bad = RequestOfLength(5);
+    bad.load = [](int64_t, const Tensors&) { return absl::DataLossError("bad"); };
+    bad.withdrawn = [&](const absl::Status& /*cause*/) { withdrawn.set_value(); };
+    Must(program.Submit(bad));
+    if (cluster.rank() == 1) {
+      program.Submit(RequestOfLength(2)).IgnoreError();
+      // None of these takes the place of Wait.
+      EXPECT_TRUE(absl::IsCancelled(program.Submit(RequestOfLength(7))));
+      EXPECT_TRUE(absl::IsCancelled(program.ResetState()));
+      EXPECT_TRUE(absl::IsCancelled(program.Submit(RequestOfLength(2))));
+    }
+    withdrawn.get_future().wait();
+    EXPECT_TRUE(absl::IsCancelled(program.Wait()));
+    for (const int64_t length : {7, 2}) Must(program.Submit(RequestOfLength(length)));
+    EXPECT_NEAR(WeightOf(program, "w"), 1 - 0.01 * (28 + 8), 1e-6);
   });
+}
+
+TEST(Lengths, RanksThatDifferStopTheJob) {
+  struct Case {
+    int64_t length;
+    float scale;
+    std::vector<std::string> message;
+  };
+  // Of rank 1. The length 3 has no plan.
+  for (const Case& other :
+       {Case{5, 1, {"the same step", "x [4,2]", "x [4,5]"}}, Case{3, 1, {"the same step", "x [4,3]"}},
+        Case{2, 2, {"must be equal on all", "\"scale\""}}}) {
+    OnRanks(2, [&](const Cluster& cluster) {
+      Program program = Must(VaryingJob().Compile(cluster));
+      const Case own = cluster.rank() == 1 ? other : Case{2, 1};
+      absl::Status status =
+          program.Step({{"x", Filled({4, own.length}, 1)}, {"scale", Filled({}, own.scale)}}).status();
+      status.Update(program.Wait());
+      EXPECT_TRUE(Refused(status, other.message));
+    });
+  }
 }
 
 TEST(Lengths, MustBeGivenAndFit) {
@@ -274,6 +328,26 @@ TEST_F(Entries, StateIsNoWeightButIsSaved) {
     Must(program.Restore("saved"));
     EXPECT_EQ(step(), 8);
   });
+}
+
+TEST_F(Entries, StateThatOnlyOneSideHasGetsANotice) {
+  const auto compile = [](const Model& model) {
+    return Must(CpuJob(model).Input("x", {4}).Minimize("loss", Sgd{}).Compile());
+  };
+  Program with = compile(Counting);
+  Program without = compile([](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", Sum(in["x"] * Weight(scope, "w"))}};
+  });
+  Must(with.Step({{"x", Filled({4}, 1)}}));
+  Must(with.Save("with"));
+  Must(with.Wait());
+  Must(without.Restore("with"));
+  EXPECT_TRUE(Mentions(without.notices().back(), {"left unused", "seen"}));
+  Must(without.Save("without"));
+  Must(without.Wait());
+  Must(with.Restore("without"));
+  EXPECT_TRUE(Mentions(with.notices().back(), {"starting afresh", "seen"}));
+  EXPECT_EQ(Must(Must(with.Step({{"x", Filled({4}, 1)}})).Number("seen")), 4);
 }
 
 // ---- Tiny steps

@@ -66,6 +66,8 @@ TEST(StoredParameters, KeepUpdatesThatAreTooSmallForThem) {
   // With the 7 steps that were left over, these would round down.
   Must(program.SetWeights({{"w", Tensor::Of<float>({1}, {1})}}));
   EXPECT_EQ(after(7).At(0), 1);
+  Must(program.SetWeights({{"w", Tensor::Of<float>({1}, {1 - 7 * 0x1p-12})}}));
+  EXPECT_EQ(after(2).At(0), 1 - 0x1p-8);
 }
 
 TEST(StoredParameters, HaveUnroundedGradientsOnAnyLayout) {
@@ -101,6 +103,10 @@ TEST(StoredParameters, HaveUnroundedGradientsOnAnyLayout) {
 }
 
 TEST(StoredParameters, SayWhatIsWrong) {
+  Tensors weights = RoundedWeights();
+  weights.at("transformer.ln_f.bias").values<float>()[0] = 1e5;
+  EXPECT_TRUE(Refused(Must(LanguageJob().StoreParameters("*", DType::kF16).Compile()).SetWeights(weights),
+                      {"ln_f.bias has the value 100000", "f16"}));
   EXPECT_TRUE(Refused(LanguageJob().StoreParameters("head*", DType::kF16).Compile().status(),
                       {"\"head*\" matches no parameter"}));
   EXPECT_TRUE(
@@ -119,6 +125,8 @@ TEST(ParallelPredictor, GivesWhatOneRankDoes) {
       const Tensors inputs{{"x", TokensOf("x", 3, length)}};
       EXPECT_TRUE(Near(Must(shared.Run(inputs)), Must(alone.Run(inputs)), 1e-5));
     }
+    const Tensors outputs{{"loss", Tensor(cluster.rank() == 0 ? DType::kF32 : DType::kI32, {})}};
+    EXPECT_TRUE(Refused(shared.Run({{"x", TokensOf("x", 3, 5)}}, outputs), {"must be f32[]"}));
     EXPECT_TRUE(
         Refused(shared.Run({{"x", TokensOf("x", 1 + cluster.rank(), 5)}}).status(), {"the same step"}));
     EXPECT_TRUE(Refused(shared.Run({{"x", TokensOf(cluster.rank() == 0 ? "x" : "y", 3, 5)}}).status(),

@@ -81,10 +81,13 @@ TEST_F(Architecture, ALlamaThatWeLackIsRefused) {
        {std::pair{R"("rope_scaling": {"rope_type": "llama3"})", R"(rope_type is "llama3")"},
         {R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_type is "yarn")"},
         {R"("model_type": "mistral")", R"(model_type is "mistral")"},
+        {R"("model_type": "llama", "head_dim": 64)", "head_dim is 64"},
         {R"("attention_dropout": 0.1)", "attention_dropout is 0.1"}}) {
     WriteBytes("hub/config.json", absl::StrCat("{", fields, "}"));
     EXPECT_TRUE(Refused(Train(job), {"config.json", cause})) << fields;
   }
+  fs::remove("hub/config.json");
+  EXPECT_TRUE(Refused(Train(job), {"model.llama", "no config.json", "heads, rope_theta and norm_eps"}));
   EXPECT_TRUE(Refused(Train({"model={llama: {layers: 1, width: 8, heads: 4, kv_heads: 3}}", kExampleData}),
                       {"`kv_heads`, which must divide them, is 3"}));
 }
@@ -144,6 +147,13 @@ TEST_F(Architecture, TextIsNotTakenAsBytesForAFoldersOwnVocabulary) {
   EXPECT_TRUE(Refused(Train(job), {"book.txt", "vocabulary of its own", "format: bytes"}));
   job.emplace_back("data.train.tokens.format=bytes");
   Must(Train(job));
+}
+
+TEST_F(FineTuning, ARunMustHaveRoomForItsDecay) {
+  const std::string wsd = "optimizer.schedule={wsd: {decay_steps: 2}}";
+  EXPECT_TRUE(Refused(Train({wsd, "steps=1"}), {"optimizer.schedule.wsd", "no room"}));
+  Must(Train({wsd, "steps=3"}));
+  EXPECT_TRUE(Mentions(ReadBytes("out/metrics.jsonl"), {R"("lr": 0.02)", R"("lr": 0.01)"}));
 }
 
 TEST_F(FineTuning, FrozenLayersKeepTheirRunningStatistics) {
