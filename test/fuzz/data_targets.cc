@@ -51,7 +51,12 @@ void MutateSafetensors(Mutator& mutator, std::string& bytes) {
   if (mutator.Below(8) == 0 || end == std::string::npos || end < sizeof(uint64_t))
     return mutator.Bytes(bytes);
   std::string header = bytes.substr(sizeof(uint64_t), end + 2 - sizeof(uint64_t));
-  mutator.Text(header);
+  // Nearly any other change is refused. This one mostly is not, and moves the data off its alignment.
+  if (mutator.Below(4) == 0) {
+    header.insert(mutator.Below(header.size()), " ");
+  } else {
+    mutator.Text(header);
+  }
   bytes = SafetensorsBytes(header, bytes.substr(end + 2));
 }
 
