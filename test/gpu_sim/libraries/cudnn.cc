@@ -26,17 +26,17 @@ struct cudnnContext {
 namespace sluice::gpu_sim {
 namespace {
 
-// From the data sheet of the H100 SXM, in the form that cuDNN exports.
+// As cuDNN 9.19 exports them for an H100 SXM.
 constexpr std::string_view kH100 = R"({
   "deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000,
-  "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1,
+  "cudaDeviceId": 0, "pciDeviceId": 6, "isTccDriver": 0, "supportCoopLaunch": 1,
   "multiProcessorCount": 132, "smClockRateKHz": 1980000, "warpSize": 32,
   "maxCtasPerSM": 32, "maxThreadsPerSM": 2048, "maxRegistersPerSM": 65536,
   "maxThreadsPerBlock": 1024, "regsPerBlock": 65536,
   "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535],
   "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
   "reservedSharedMemoryPerBlock": 1024,
-  "totalGlobalMem": 85000000000, "memClockRateKHz": 2619000, "l2CacheSize": 52428800})";
+  "totalGlobalMem": 85017493504, "memClockRateKHz": 2619000, "l2CacheSize": 52428800})";
 
 cudnnStatus_t UseH100(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name) {
   static void* const properties = [] {
