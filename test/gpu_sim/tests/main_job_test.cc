@@ -1,4 +1,4 @@
-// examples/fashion_mnist.yaml, as `sluice run` takes it, on two simulated GPUs.
+// Job files, as `sluice run` takes them, on two simulated GPUs.
 #include <filesystem>
 
 #include "absl/strings/match.h"
@@ -66,6 +66,24 @@ TEST_F(SimulatedFashionMnist, RunsItsOwnBatchAndEpochsInOrderAndSaysWhatItsPreci
     EXPECT_EQ(says, precision == "f32") << printed;
     EXPECT_EQ(says, simulation.TakeCounts().tensor_core_products == 0);
   }
+}
+
+using SimulatedLlama = SimulatedFashionMnist;
+
+TEST_F(SimulatedLlama, TrainsToTheCpusWeights) {
+  WriteBytes("job.yaml", R"(
+model: {llama: {layers: 1, heads: 4, kv_heads: 2, width: 16, mlp_width: 6, vocab: 6, tied: true, pad_token: 2}}
+data: {train: {synthetic: {shape: [5]}}, batch: 4}
+optimizer: {rmsprop: {lr: 0.01, eps: 0.01}, schedule: {wsd: {decay_steps: 2}}}
+steps: 3
+launch: {nproc_per_node: 2}
+parallel: {tensor: 2}
+)");
+  std::filesystem::current_path(start());
+  const Tensors expected = Train("cpu", {"device=cpu", "threads=1"});
+  Simulation simulation({.gpus = 2, .seed = 1});
+  EXPECT_TRUE(test::Near(Train("cuda", {"device=cuda"}), expected, 1e-5));
+  ExpectNoFaults(simulation);
 }
 
 }  // namespace
