@@ -1,8 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include <string_view>
 
-#include <cmath>
+#include <cstring>
 #include "core/base/status.h"
 #include "core/tensor.h"
 
@@ -14,6 +15,12 @@ inline absl::Status CheckOnHost(std::string_view what, const Tensor& tensor) {
   if (tensor.data() == nullptr && tensor.size() != 0)
     return Invalid(what, " has the shape ", ToString(tensor.shape()), ", but its data is null");
   return absl::OkStatus();
+}
+
+// Bit for bit, with `b` in the type of `a`.
+inline bool SameValues(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() &&
+         (a.size() == 0 || std::memcmp(a.data(), b.Cast(a.dtype()).data(), a.bytes()) == 0);
 }
 
 // That storing it as `dtype` makes no finite element infinite.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <ranges>
 
 #include "core/backend/host_tensor.h"
@@ -36,8 +35,7 @@ absl::StatusOr<Decision> DecideLayout(const JobSpec& spec, const Device& device,
 bool HasValues(const Tensors& given, const Tensors& bound) {
   return std::ranges::all_of(bound, [&](const auto& entry) {
     const Tensor& tensor = given.at(entry.first);
-    return tensor.size() == 0 ||
-           (!tensor.gpu() && std::memcmp(tensor.data(), entry.second.data(), tensor.bytes()) == 0);
+    return (tensor.size() == 0 || !tensor.gpu()) && SameValues(entry.second, tensor);
   });
 }
 

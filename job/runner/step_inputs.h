@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
-#include <optional>
 #include "absl/status/status.h"
 #include "job/compile/job_compiler.h"
 

@@ -1,5 +1,4 @@
 // Finds a model's weights among tensors from outside, whose names follow the habits of other programs.
-#include <cstring>
 #include <vector>
 
 #include "absl/strings/str_join.h"
@@ -37,11 +36,6 @@ std::string Sibling(std::string_view name, std::string_view suffix, std::string_
 bool IsNoWeight(std::string_view name, const Wanted& wanted) {
   return name.ends_with(kBatchCount) || !Sibling(name, "attn.bias", "attn.c_attn.weight", wanted).empty() ||
          !Sibling(name, "attn.masked_bias", "attn.c_attn.weight", wanted).empty();
-}
-
-bool SameValues(const Tensor& a, const Tensor& b) {
-  return a.shape() == b.shape() &&
-         (a.size() == 0 || std::memcmp(a.data(), b.Cast(a.dtype()).data(), a.bytes()) == 0);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include "job/runner/weights.h"
 
+#include <algorithm>
 #include <vector>
 
-#include <algorithm>
 #include "core/base/names.h"
 #include "core/base/status.h"
 

@@ -1,11 +1,11 @@
 #include "job/train/job_setup.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 #include <utility>
 #include <vector>
 
-#include <filesystem>
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
 #include "job/config/binding.h"

@@ -1,11 +1,11 @@
 #include "job/train/row_pieces.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <utility>
 #include <vector>
 
+#include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "core/graph/graph.h"
 #include "core/graph/signatures.h"
@@ -101,9 +101,7 @@ class RowCheck {
 
  private:
   static bool Same(const GraphConstant& a, const GraphConstant& b) {
-    return a.value == b.value && a.tensor.shape() == b.tensor.shape() &&
-           a.tensor.dtype() == b.tensor.dtype() &&
-           (a.tensor.size() == 0 || std::memcmp(a.tensor.data(), b.tensor.data(), a.tensor.bytes()) == 0);
+    return a.value == b.value && a.tensor.dtype() == b.tensor.dtype() && SameValues(a.tensor, b.tensor);
   }
 
   static bool Same(const Node& a, const Node& b) {

@@ -1,5 +1,6 @@
 // `model.gpt2`, whose own names are those of transformers' GPT2LMHeadModel.
 #include <algorithm>
+
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "job/config/binding.h"

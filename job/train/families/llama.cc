@@ -1,7 +1,7 @@
 // `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM.
 #include <cmath>
-#include <cstring>
 
+#include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/custom_op.h"
 #include "job/nn/layers.h"
@@ -175,17 +175,14 @@ class LlamaFamily final : public Family {
       if (rope.contains("rope_theta")) theta = &rope["rope_theta"];
     }
     // Some folders have -1, which PyTorch counts from the end.
-    Json pad = Member(config, "pad_token_id");
-    if (pad == -1 && Member(config, "vocab_size").is_number_unsigned())
-      pad = config["vocab_size"].get<uint64_t>() - 1;
-    for (const auto& [key, field] : kFollowed) {
-      const std::string_view name = key;
-      RETURN_IF_ERROR(Follow(field,
-                             name == "rope_theta"  ? *theta
-                             : name == "pad_token" ? pad
-                                                   : Member(config, field),
-                             key, keys));
-    }
+    const Json& vocabulary = Member(config, "vocab_size");
+    const Json last = vocabulary.is_number_unsigned() ? Json(vocabulary.get<uint64_t>() - 1) : Json(-1);
+    const Json& pad = Member(config, "pad_token_id");
+    const std::map<std::string_view, const Json*> resolved{{"rope_theta", theta},
+                                                           {"pad_token", pad == -1 ? &last : &pad}};
+    for (const auto& [key, field] : kFollowed)
+      RETURN_IF_ERROR(
+          Follow(field, resolved.contains(key) ? *resolved.at(key) : Member(config, field), key, keys));
     if (!config.contains("model_type")) return absl::OkStatus();
     // A field that is missing has transformers' default, which is ours.
     config::Llama& own = *keys.mutable_llama();
@@ -211,9 +208,7 @@ class LlamaFamily final : public Family {
   absl::StatusOr<Tensors> FromFile(Tensors weights, const std::string& /*naming*/) const override {
     if (!model().llama().tied() || !weights.contains(kHead)) return weights;
     const Tensor head = weights.extract(kHead).mapped();
-    const Tensor table = weights.try_emplace(kTable, head).first->second.Cast(head.dtype());
-    if (table.shape() != head.shape() ||
-        (head.size() > 0 && std::memcmp(table.data(), head.data(), head.bytes()) != 0))
+    if (!SameValues(head, weights.try_emplace(kTable, head).first->second))
       return Invalid(kHead, " differs from ", kTable, ", but the model's head is tied to that embedding");
     return weights;
   }

@@ -1,6 +1,6 @@
 // `model.onnx`: whatever model a file holds.
-#include <cstring>
 #include "absl/strings/str_join.h"
+#include "core/backend/host_tensor.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/onnx/graph_hash.h"
@@ -51,9 +51,7 @@ class OnnxFamily final : public Family {
     for (const auto& [name, buffer] : onnx_->buffers()) {
       const auto given = weights.find(name);
       if (given == weights.end()) continue;
-      const Tensor tensor = given->second.Cast(buffer.dtype());
-      if (tensor.shape() != buffer.shape() ||
-          (buffer.size() > 0 && std::memcmp(tensor.data(), buffer.data(), buffer.bytes()) != 0))
+      if (!SameValues(buffer, given->second))
         return Invalid(
             name, " differs from the model's, which is a constant and no weight; export the model again");
       weights.erase(given);

@@ -1,5 +1,6 @@
 // `model.vit`, whose own names are timm's.
 #include <algorithm>
+
 #include "core/base/status.h"
 #include "job/config/binding.h"
 #include "job/models/transformers.h"

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include <memory>
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
 #include "job/builder.h"

@@ -2,8 +2,8 @@
 
 #include <optional>
 #include <utility>
-
 #include <vector>
+
 #include "absl/crc/crc32c.h"
 #include "core/base/status.h"
 #include "job/data/changes.h"

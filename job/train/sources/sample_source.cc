@@ -1,8 +1,8 @@
 #include "job/train/sources/sample_source.h"
 
+#include <map>
 #include <utility>
 
-#include <map>
 #include "core/base/status.h"
 #include "job/config/schema.h"
 
