@@ -8,38 +8,16 @@ package(default_visibility = [
     "//tools:__subpackages__",
 ])
 
-PUBLIC = [
-    "commands.h",
-    "data_wait.h",
-    "dataset.h",
-    "image_settings.h",
-    "job_setup.h",
-    "model/class_names.h",
-    "model/family.h",
-    "model/job_model.h",
-    "model/pretrained.h",
-    "objective.h",
-    "report.h",
-    "row_pieces.h",
-    "save_clock.h",
-    "saved_model.h",
-    "sources/photo_loader.h",
-    "sources/photo_source.h",
-    "sources/pixel_input.h",
-    "sources/sample_source.h",
-    "timing.h",
+MOVED = [
+    "//job/data/sources",
+    "//job/setup",
+    "//tools/cli/commands",
 ]
 
 engine_library(
     name = "train",
-    srcs = glob(
-        [
-            "**/*.cc",
-            "**/*.h",
-        ],
-        exclude = PUBLIC,
-    ),
-    hdrs = PUBLIC,
+    srcs = glob(["*.cc"]) + [package + ":srcs" for package in MOVED],
+    hdrs = glob(["*.h"]) + [package + ":hdrs" for package in MOVED],
     implementation_deps = [
         "//core/base",
         "//core/ops",
@@ -59,6 +37,7 @@ engine_library(
         "//kernels/cpu/runtime",
         "@env//:glog",
     ],
+    joined = False,
     deps = [
         "//core:tensor",
         "//core/backend:types",

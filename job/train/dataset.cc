@@ -7,8 +7,8 @@
 
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
-#include "job/train/data_keys.h"
-#include "job/train/objective.h"
+#include "job/setup/data_keys.h"
+#include "job/setup/objective.h"
 
 namespace sluice {
 namespace {

@@ -11,10 +11,10 @@
 #include "absl/status/statusor.h"
 #include "job/config/job_file.h"
 #include "job/data/batches.h"
+#include "job/data/sources/photo_source.h"
+#include "job/data/sources/sample_source.h"
 #include "job/program.h"
-#include "job/train/model/job_model.h"
-#include "job/train/sources/photo_source.h"
-#include "job/train/sources/sample_source.h"
+#include "job/setup/model/job_model.h"
 
 namespace sluice {
 

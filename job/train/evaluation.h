@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "job/train/job_setup.h"
+#include "job/setup/job_setup.h"
 #include "job/train/report.h"
 
 namespace sluice {

@@ -9,7 +9,7 @@
 
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
-#include "job/train/commands.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice {
 namespace {

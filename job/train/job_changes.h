@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "job/cluster.h"
 #include "job/program.h"
-#include "job/train/job_setup.h"
+#include "job/setup/job_setup.h"
 
 namespace sluice {
 

@@ -9,17 +9,17 @@
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
 #include "glog/logging.h"
+#include "job/data/sources/sample_source.h"
 #include "job/io/file_system.h"
 #include "job/ranks/cluster_state.h"
-#include "job/train/commands.h"
-#include "job/train/image_settings.h"
+#include "job/setup/image_settings.h"
+#include "job/setup/model/architecture.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
-#include "job/train/model/architecture.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
-#include "job/train/sources/sample_source.h"
 #include "job/train/trainer.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice {
 namespace {

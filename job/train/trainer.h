@@ -8,7 +8,7 @@
 #include "job/cluster.h"
 #include "job/io/safetensors_file.h"
 #include "job/program.h"
-#include "job/train/job_setup.h"
+#include "job/setup/job_setup.h"
 #include "job/train/run_folder.h"
 #include "job/train/time_account.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "job/train/commands.h"
+#include "tools/cli/commands/commands.h"
 #include "tools/launch/launcher.h"
 
 namespace sluice {

@@ -3,10 +3,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "job/train/commands.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::gpu_sim {
 namespace {

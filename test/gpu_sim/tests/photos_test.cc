@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "job/train/job_setup.h"
+#include "job/setup/job_setup.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"

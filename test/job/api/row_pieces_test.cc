@@ -1,4 +1,4 @@
-#include "job/train/row_pieces.h"
+#include "tools/cli/commands/row_pieces.h"
 
 #include <functional>
 

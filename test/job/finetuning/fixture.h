@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "job/train/commands.h"
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::test {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <functional>
 
-#include "job/train/commands.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::test {
 namespace {

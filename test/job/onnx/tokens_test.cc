@@ -1,7 +1,7 @@
 // The `tokens` source in front of an imported model.
-#include "job/train/commands.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::test {
 namespace {

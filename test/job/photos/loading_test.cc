@@ -5,7 +5,7 @@
 #include <set>
 
 #include "job/planner/detailed_plan.h"
-#include "job/train/image_settings.h"
+#include "job/setup/image_settings.h"
 #include "test/job/photos/photo_job.h"
 #include "test/job/sources/tar_bytes.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "job/train/job_setup.h"
+#include "job/setup/job_setup.h"
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"
 #include "test/job/photos/pictures.h"

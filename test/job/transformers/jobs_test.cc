@@ -1,7 +1,7 @@
 // `model.gpt2`, `model.vit` and `tokens` in job files.
-#include "job/train/commands.h"
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::test {
 namespace {

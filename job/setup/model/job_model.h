@@ -1,0 +1,96 @@
+// A job file's `model`, built in or imported, and the settings that every use of it shares.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/graph/graph.h"
+#include "job/builder.h"
+#include "job/config/job_file.h"
+#include "job/setup/model/class_names.h"
+#include "job/setup/model/family.h"
+#include "job/setup/model/pretrained.h"
+#include "tools/cli/commands/commands.h"
+
+namespace sluice {
+
+// Errors quote the key at fault.
+class JobModel {
+ public:
+  // `file` must outlive the model. It gets the keys that it leaves to the training folder and the weights:
+  // the number of classes, a transformer's heads and epsilon, and the mean and deviation of photographs.
+  static absl::StatusOr<JobModel> Open(JobFile& file, JobFile::Use use = JobFile::Use::kTraining,
+                                       const std::set<std::string>& saved = {});
+
+  const Family& family() const { return *family_; }
+  const Family::Traits& traits() const { return traits_; }
+  std::string key() const { return FamilyKey(file_->job.model()); }
+
+  // Those of `model.class_names` or `data.train`'s folder. For inference, the weights' own go before the
+  // folder's. There may be fewer than the model has outputs, or none.
+  const std::vector<std::string>& class_names() const { return classes_.names; }
+  absl::Status CheckClassesFit(int64_t outputs) const { return classes_.CheckFit(*file_, key(), outputs); }
+  // Null without `model.weights`. Also if they cannot be read, which a resumed run does not mind.
+  const Pretrained* pretrained() const { return pretrained_.ok() ? &*pretrained_ : nullptr; }
+  // Why they cannot, if the job names any.
+  absl::Status CheckWeights() const;
+  // The number of classes in their head, if it is not the model's.
+  std::optional<int64_t> OtherHeadSize() const;
+  std::string DescribeOtherEvaluation(const image::Recipe& recipe) const {
+    return pretrained_.ok() ? pretrained_->DescribeOtherEvaluation(recipe) : "";
+  }
+
+  // The rest is for a model that a data set can feed, which this checks: one input and one output.
+  absl::Status CheckTakesSamples() const;
+  std::string input_name() const { return traits_.inputs[0].name; }
+  DType input_type() const { return traits_.inputs[0].dtype; }
+  // The shape of one sample, if the model is made for one.
+  std::optional<Shape> UsualSample() const;
+  // In f32, and as the job's loss takes it: for cross-entropy, probabilities become their logarithms.
+  Value operator()(const Scope& scope, Value input) const;
+  // The model alone, in evaluation, for a batch of this shape.
+  absl::StatusOr<Graph> Record(const Shape& batch) const;
+  struct Sample {
+    Shape output;
+    std::optional<int64_t> vocabulary;  // The rows of the table that the inputs index, if they do.
+  };
+  // What the model makes of one sample of a batch of this shape.
+  absl::StatusOr<Sample> Probe(const Shape& batch) const;
+
+  // Tells the builder the device, threads, limits, seed and passes.
+  void Configure(JobBuilder& builder, const JobOptions& options) const;
+  // These give it `model.weights`, if the job names any. A program keeps its own head if theirs has another
+  // number of classes.
+  absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
+  absl::Status LoadWeights(Predictor& predictor) const;
+  // Those of `model.freeze`, in the model's own names.
+  std::vector<std::string> FreezePatterns() const;
+  std::string DescribeTraining() const { return family_->DescribeTraining(FreezePatterns()); }
+  // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
+  // `model.weights`. It may be given any part of the weights.
+  Tensors AsSaved(Tensors weights) const { return family_->ToFile(std::move(weights), naming_); }
+  // Which of a model's forms those names have, so that a resumed run needs no `model.weights`.
+  const std::string& naming() const { return naming_; }
+  void set_naming(std::string naming) const { naming_ = std::move(naming); }
+
+ private:
+  explicit JobModel(const JobFile& file) : file_(&file), family_(Family::Of(file.job.model())) {}
+
+  absl::Status SettleClasses(config::Model& model, JobFile::Use use);
+  std::optional<int64_t> StoredHeadSize() const;
+  absl::Status GiveWeights(const Cluster& cluster, const std::function<absl::Status(Tensors)>& set) const;
+
+  const JobFile* file_;
+  std::shared_ptr<Family> family_;
+  Family::Traits traits_;
+  ClassNames classes_;
+  absl::StatusOr<Pretrained> pretrained_;
+  mutable std::string naming_;
+};
+
+}  // namespace sluice

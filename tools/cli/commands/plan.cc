@@ -1,0 +1,64 @@
+// `sluice plan`: a job's predicted costs.
+#include "core/base/status.h"
+#include "job/observe/plan_page.h"
+#include "job/planner/detailed_plan.h"
+#include "job/planner/layouts.h"
+#include "job/setup/job_setup.h"
+#include "job/train/report.h"
+#include "tools/cli/commands/commands.h"
+
+namespace sluice {
+namespace {
+
+std::string ToJson(const DetailedPlan& details, int64_t ranks) {
+  const PlanSummary& plan = details.summary;
+  const MemoryNeed& memory = details.appraisal.largest().memory;
+  const Parallel& layout = plan.parallel;
+  return JsonLine()
+      .Add("device", plan.device)
+      .Add("ranks", ranks)
+      .Add("data", ranks / *layout.tensor / *layout.pipeline)
+      .Add("tensor", int64_t{*layout.tensor})
+      .Add("pipeline", int64_t{*layout.pipeline})
+      .Add("micro_batches", int64_t{*layout.micro_batches})
+      .Add("shard", NameOf(*layout.shard))
+      .AddFlag("recompute", *layout.recompute)
+      .Add("peak_bytes", plan.peak_bytes)
+      .Add("variable_bytes", plan.variable_bytes)
+      .Add("optimizer_bytes", plan.optimizer_bytes)
+      .Add("constant_bytes", memory.constants)
+      .Add("arena_bytes", plan.arena_bytes)
+      .Add("gathered_bytes", plan.gathered_bytes)
+      .Add("saving_bytes", memory.saving)
+      .Add("actors", plan.actors)
+      .Add("kernels", plan.kernels)
+      .Add("collectives", plan.collectives)
+      .Add("sent_bytes", plan.sent_bytes)
+      .Add("bubble", static_cast<float>(plan.bubble))
+      .Add("predicted_step_ms", static_cast<float>(plan.predicted_step_ms))
+      .Add("explanation", plan.explanation)
+      .Finish();
+}
+
+}  // namespace
+
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json) {
+  ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
+  const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
+  ASSIGN_OR_RETURN(const DetailedPlan details, setup.Plan(rank_count, /*keep_plans=*/false));
+  const PlanSummary& plan = details.summary;
+  Print(json ? ToJson(details, rank_count)
+             : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
+                            plan.explanation));
+  return absl::OkStatus();
+}
+
+absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks) {
+  ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
+  const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
+  ASSIGN_OR_RETURN(const DetailedPlan plan, setup.Plan(rank_count, /*keep_plans=*/true));
+  Print(PlanPage(options.path, plan));
+  return absl::OkStatus();
+}
+
+}  // namespace sluice
