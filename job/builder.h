@@ -3,10 +3,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
-
 #include <optional>
+#include <string>
 #include <vector>
+
 #include "absl/status/statusor.h"
 #include "core/initializer.h"
 #include "core/parallel.h"
@@ -56,7 +56,7 @@ class JobBuilder {
   ~JobBuilder();
 
   // Adds a further model function over the same weights and state, which Call runs by this name. It trains if
-  // it has a loss. The calls from Input to Freeze that follow are about it.
+  // it has a loss. The calls from Input to FromAverage that follow are about it.
   JobBuilder& Entry(const std::string& name, Model model);
 
   // Axis 0 is the batch, over all ranks, and is the same for every input. A further size may be -1, for one
@@ -86,6 +86,21 @@ class JobBuilder {
   // Parameters whose names match this shell pattern are not trained; at least one must match. A batch
   // norm whose parameters are all frozen runs on its running statistics, and leaves them unchanged.
   JobBuilder& Freeze(const std::string& pattern);
+  // The opposite: all parameters that match no such pattern are frozen.
+  JobBuilder& Trainable(const std::string& pattern);
+  // Gives training steps the output "grad_norm", the 2-norm of all gradients before clipping.
+  JobBuilder& ReportGradientNorm();
+  // Gives them an output "gradient/NAME" for each trained parameter that matches, also before clipping.
+  JobBuilder& ReportGradients(const std::string& pattern);
+  // Keeps a running average of the weights that training changes, float statistics included: after each
+  // update, average = decay * average + (1 - decay) * weight. It begins at the weights, and again with
+  // SetWeights.
+  JobBuilder& Average(double decay);
+  // Makes an entry without a loss run on that average.
+  JobBuilder& FromAverage();
+
+  // The scopes that match this shell pattern are Scope::Evaluating. The first model must have one.
+  JobBuilder& Evaluating(const std::string& pattern);
   // Batch norm takes its statistics over all ranks' samples of a micro-batch.
   JobBuilder& SyncBatchNorm(bool enabled = true);
   // Without this, all ranks are data parallel.
@@ -125,7 +140,9 @@ class JobBuilder {
   absl::StatusOr<PlanSummary> Plan(int ranks = 1) const;
 
  private:
-  friend class JobSetup;
+  friend JobSpec& JobSpecOf(JobBuilder& builder) { return *builder.spec_; }
+  friend const JobSpec& JobSpecOf(const JobBuilder& builder) { return *builder.spec_; }
+
   std::unique_ptr<JobSpec> spec_;
 };
 

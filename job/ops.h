@@ -38,6 +38,9 @@ Value Equal(const Operand& a, const Operand& b);
 Value Where(const Operand& condition, const Operand& yes, const Operand& no);
 Value Cast(const Operand& x, DType dtype);
 
+// x, through which no gradient flows.
+Value Detach(const Operand& x);
+
 Value Abs(const Operand& x);
 Value Floor(const Operand& x);
 Value Exp(const Operand& x);
@@ -49,6 +52,7 @@ Value Cos(const Operand& x);
 Value Tanh(const Operand& x);
 Value Erf(const Operand& x);
 Value Sigmoid(const Operand& x);
+Value Silu(const Operand& x);
 Value Relu(const Operand& x);
 // The compiler also recognises it when written as Relu and then a square.
 Value SquaredRelu(const Operand& x);
@@ -91,6 +95,13 @@ Value Triu(const Operand& x, int64_t diagonal = 0);
 
 // The i64 vector 0, 1, ..., count - 1.
 Value Arange(int64_t count, Caller caller = Caller::current());
+
+// New numbers for each call and each step, in evaluation too. As with dropout, they depend on the seed, the
+// scope and the step, and not on the ranks. f32 on [0, 1); f32 of mean 0 and deviation 1; i64 from 0 to
+// `count` - 1, which is at most 2^24.
+Value RandomUniform(const Scope& scope, const Shape& shape);
+Value RandomNormal(const Scope& scope, const Shape& shape);
+Value RandomIntegers(const Scope& scope, const Shape& shape, int64_t count);
 
 // x with `axis` replaced by the axes of the integer `indices`, of which a negative one counts from the end.
 // One that is out of range is an error: before the step if it is an input, and otherwise of the step.

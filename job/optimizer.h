@@ -15,10 +15,11 @@ namespace sluice {
 // What a rule gets for one weight.
 class Update {
  public:
-  Value weight;    // In f32, however it is stored.
-  Value gradient;  // Over the whole batch, and clipped.
-  Value lr;        // A scalar, as the schedule has it.
-  Value updates;   // An i64 scalar: the number made before this one.
+  Value weight;         // In f32, however it is stored.
+  Value gradient;       // Over the whole batch, and clipped.
+  Value lr;             // A scalar, as the schedule has it.
+  Value updates;        // An i64 scalar: the number made before this one.
+  Value gradient_norm;  // A scalar: the 2-norm of all the step's gradients together, after clipping.
 
   // A tensor like the weight, which lasts from step to step and begins as zeros.
   Value State(std::string_view name) const;
@@ -26,6 +27,9 @@ class Update {
   Value Assign(std::string_view name, Value value) const;
   // 1 - beta^t, in update number t from 1.
   Value BiasCorrection(double beta) const;
+
+  // Of two f32 matrices, either of which may be transposed. In a 16-bit job they are first rounded to bf16.
+  Value Product(Value a, Value b, bool transpose_a = false, bool transpose_b = false) const;
 
   // These make Compile fail: if a setting is negative or not below its bound, or with a message.
   void Check(std::string_view setting, double value,

@@ -41,6 +41,8 @@ class Predictor {
   absl::Status ResetState();
   // As Program::SetWeights. Waits for the calls that are running.
   absl::Status SetWeights(const Tensors& weights);
+  // As Program::LoadWeights.
+  absl::Status LoadWeights(const std::string& path);
 
   // "cpu (AVX2, 2 threads)"
   std::string device() const;

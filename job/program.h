@@ -79,6 +79,12 @@ struct Checkpoint {
   std::vector<std::string> skipped;  // For each newer one that is not whole: its path, and what is wrong.
 };
 
+enum class WeightSet : uint8_t { kCurrent, kAverage };  // The second needs JobBuilder::Average.
+enum class Coverage : uint8_t {
+  kAll,
+  kSome
+};  // With the second, weights that are not given stay as they are.
+
 class Runner;
 
 class Program {
@@ -117,17 +123,22 @@ class Program {
 
   // Parameters and statistics, under PyTorch's names and layouts.
   // They are whole, however the ranks keep them. With `only_rank`, the other ranks get none.
-  absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt);
+  absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt,
+                                  WeightSet set = WeightSet::kCurrent);
   // The same one at a time, so that no rank needs room for them all. Every rank calls it, and those that pass
   // a `visit` get the weights. A tensor is valid during its call only. An error stops the job.
-  absl::Status VisitWeights(const std::function<absl::Status(const std::string& name, const Tensor&)>& visit);
+  absl::Status VisitWeights(const std::function<absl::Status(const std::string& name, const Tensor&)>& visit,
+                            WeightSet set = WeightSet::kCurrent);
   // The names and types that those give, in tensors without data.
   Tensors WeightShapes() const;
   // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the
   // names is dropped, and a missing "num_batches_tracked" is 0, as in PyTorch. GPT-2's names may lack
   // "transformer.", and its masks and its tied "lm_head.weight" may be there. Any other missing, extra or
   // misshapen tensor is listed in the error, and then nothing changes.
-  absl::Status SetWeights(const Tensors& weights);
+  absl::Status SetWeights(const Tensors& weights, Coverage coverage = Coverage::kAll);
+  // The same from a safetensors file, a shard index or a checkpoint. Each rank reads only the parts that it
+  // keeps.
+  absl::Status LoadWeights(const std::string& path, Coverage coverage = Coverage::kAll);
 
   // Starts to save all state, as it is after the steps so far, as `folder`/step-N; later steps run meanwhile.
   // If a copy of the state does not fit the memory limit, it returns only when the save is done. All ranks
@@ -152,7 +163,7 @@ class Program {
 
  private:
   friend class JobBuilder;
-  friend class Profiler;
+  friend Runner& RunnerOf(Program& program) { return *program.runner_; }
   explicit Program(std::unique_ptr<Runner> runner);
   absl::StatusOr<Results> Run(Mode mode, const std::string& entry, const Tensors& inputs,
                               std::optional<int64_t> given_batch);

@@ -73,7 +73,13 @@ class Scope {
 
   Scope operator/(const Name& name) const;
 
-  // False while the model is built for evaluation.
+  // The same, for one of the blocks between which pipeline stages and recomputation are cut. A name that is a
+  // number is one already.
+  Scope Block(const Name& name) const;
+  // This place, but here and below it layers run as in evaluation, as after PyTorch's eval().
+  Scope Evaluating() const;
+
+  // False while the model is built for evaluation, and in a scope that is Evaluating.
   bool training() const;
 
   // A weight that the optimizer trains. Asking for a name again gives the same one.
@@ -100,6 +106,7 @@ class Scope {
 
   std::string name_;
   Caller caller_;
+  bool evaluating_ = false;
 };
 
 // The tensors that JobBuilder::Input declared.

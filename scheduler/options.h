@@ -1,6 +1,7 @@
 // What the compiler is told besides the graph.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <map>
 #include <optional>
@@ -9,7 +10,6 @@
 #include <string_view>
 #include <vector>
 
-#include <cmath>
 #include "core/backend/mesh.h"
 #include "core/backend/target.h"
 #include "core/base/names.h"
@@ -20,8 +20,10 @@
 
 namespace sluice {
 
-// The output that training adds.
+// The outputs that training adds.
 inline constexpr std::string_view kLearningRateOutput = "lr";
+inline constexpr std::string_view kGradientNormOutput = "grad_norm";
+inline constexpr std::string_view kGradientOutputs = "gradient/";  // Before a parameter's name.
 
 // What an optimizer's rule reads and writes for one weight. As Update in job/optimizer.h.
 struct RuleOperands {
@@ -29,6 +31,8 @@ struct RuleOperands {
   ValueId gradient = kNoValue;
   ValueId lr = kNoValue;
   ValueId updates = kNoValue;
+  ValueId gradient_norm = kNoValue;
+  DType product_type = DType::kF32;
   std::function<ValueId(std::string_view name)> state;
   std::function<void(std::string_view name, ValueId next)> assign;
 };
@@ -46,8 +50,28 @@ struct Training {
   ParameterGroup rest;  // For the parameters that none of the groups matches.
   std::vector<ParameterGroup> groups;
   std::optional<double> max_gradient_norm;
-  std::vector<std::string> frozen;             // Shell patterns over parameter names.
+  std::optional<double> average;  // Its decay.
+  bool reports_norm = false;
+  // Shell patterns over parameter names.
+  std::vector<std::string> frozen;
+  std::vector<std::string> trainable;          // If there are any, all others are frozen.
+  std::vector<std::string> reported;           // Their gradients are outputs.
   std::string state_prefix{kOptimizerPrefix};  // Each of a job's optimizers has its own.
+
+  // The inputs of its GivenSchedules.
+  std::set<std::string> GivenRates() const {
+    std::set<std::string> inputs;
+    const auto add = [&](const ParameterGroup& group) {
+      if (const auto* given = group.schedule ? std::get_if<GivenSchedule>(&*group.schedule) : nullptr)
+        inputs.insert(given->input);
+    };
+    add(rest);
+    std::ranges::for_each(groups, add);
+    return inputs;
+  }
+  bool Freezes(const std::string& name) const {
+    return AnyMatches(frozen, name) || (!trainable.empty() && !AnyMatches(trainable, name));
+  }
 };
 
 // Refuses a number that is not in [least, below).

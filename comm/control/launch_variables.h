@@ -9,7 +9,7 @@ namespace sluice {
 inline constexpr int kMaxPort = 65535;
 
 // Empty if it is not set.
-inline std::string_view Variable(const char* name) {
+inline std::string_view LaunchVariable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }

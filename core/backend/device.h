@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "core/backend/kernel_spec.h"
 #include "core/backend/target.h"
+#include "core/parallel.h"
 
 namespace sluice {
 
@@ -86,6 +87,8 @@ class Device {
   virtual std::string Describe() const = 0;  // "cpu (AVX2, 2 threads)"
   // Its CUDA ordinal, if it is a GPU.
   virtual std::optional<int> gpu() const { return std::nullopt; }
+  // The most arithmetic that it can do in a second, if that is known.
+  virtual std::optional<double> PeakFlops(Precision /*precision*/) const { return std::nullopt; }
   // What this rank could still allocate on the device.
   virtual int64_t AvailableBytes() const = 0;
 

@@ -24,6 +24,9 @@ struct Cause {
     // The setting that is to blame.
     kFreezePattern,  // The number is its place in the list.
     kFreeze,
+    kTrainablePattern,  // Likewise.
+    kScopePattern,
+    kGroup,
     kMemoryLimit,
     kMicroBatches,
     kPipeline,

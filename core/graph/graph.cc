@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 
 namespace sluice {
@@ -172,6 +173,28 @@ std::string ToString(const Graph& graph) {
   for (const GraphOutput& output : graph.outputs)
     absl::StrAppend(&text, "output ", output.name, " = %", output.value, "\n");
   return text;
+}
+
+absl::Status MatchesNothing(std::string_view what, const std::string& pattern, std::string_view things,
+                            const std::vector<std::string>& names) {
+  // From all over the model.
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> shown(std::min(kMostShown, names.size()));
+  for (size_t i = 0; i < shown.size(); ++i)
+    shown[i] = names[i * (names.size() - 1) / std::max<size_t>(shown.size() - 1, 1)];
+  return Invalid("the ", what, " pattern \"", pattern, "\" matches no ", things,
+                 "; it must match whole names, ",
+                 shown.empty() ? "" : absl::StrCat("such as \"", absl::StrJoin(shown, "\", \""), "\", "),
+                 "with * for any text");
+}
+
+absl::Status CheckMatchesParameter(const Graph& graph, std::string_view what, const std::string& pattern) {
+  std::vector<std::string> names;
+  for (const Variable& variable : graph.variables) {
+    if (variable.kind != Variable::Kind::kParameter) continue;
+    if (NameMatches(pattern, names.emplace_back(variable.name))) return absl::OkStatus();
+  }
+  return MatchesNothing(what, pattern, "parameter", names);
 }
 
 }  // namespace sluice

@@ -101,6 +101,8 @@ struct Variable {
   ValueId value = kNoValue;
   ValueId updated = kNoValue;
   int stage = kEveryStage;  // That keeps it.
+  // The names of the repeated blocks that it lies in, from the outermost: "layers.2", "layers.2.experts.0".
+  std::vector<std::string> blocks;
 };
 
 // The gradient that a user gave an op: nodes apart from the graph, which autodiff copies into it.
@@ -127,6 +129,7 @@ class Graph {
   std::vector<Variable> variables;
   std::vector<GivenGradient> given_gradients;
   std::vector<IndexRule> index_rules;  // For indices that the graph computes.
+  double model_flops = 0;              // Of the forward and backward passes, with nothing computed twice.
   // Given to each node that Add makes.
   Origin origin;
 
@@ -170,5 +173,10 @@ class Graph {
 };
 
 std::string ToString(const Graph& graph);
+
+// The error for a pattern, of the kind `what`, that matches none of these names of `things`.
+absl::Status MatchesNothing(std::string_view what, const std::string& pattern, std::string_view things,
+                            const std::vector<std::string>& names);
+absl::Status CheckMatchesParameter(const Graph& graph, std::string_view what, const std::string& pattern);
 
 }  // namespace sluice

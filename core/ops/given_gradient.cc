@@ -62,5 +62,10 @@ const OpDef kOpResult{.name = "op_result",
                       .infer = LikeFirst,
                       .gradient = Replay,
                       .signatures = AsPin};
+const OpDef kDetach{.name = "detach",
+                    .kind = OpKind::kReshard,
+                    .precision = PrecisionClass::kAny,
+                    .infer = LikeFirst,
+                    .signatures = AsPin};
 
 }  // namespace sluice::ops

@@ -14,5 +14,7 @@ struct MarkAttrs {
 extern const OpDef kOpInput;
 // On its result. For autodiff it also reads the marked inputs, and the gradient goes to them alone.
 extern const OpDef kOpResult;
+// A mark without attributes, through which no gradient flows.
+extern const OpDef kDetach;
 
 }  // namespace sluice::ops

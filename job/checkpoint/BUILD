@@ -6,6 +6,7 @@ package(default_visibility = [
     "//job:__pkg__",
     "//job/compile:__pkg__",
     "//job/runner:__pkg__",
+    "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
 ])
@@ -28,6 +29,7 @@ engine_library(
     name = "checkpoint",
     srcs = [
         "archive.cc",
+        "mapped_weights.cc",
         "reader.cc",
         "restore.cc",
         "saver.cc",
@@ -35,6 +37,7 @@ engine_library(
     ],
     hdrs = [
         "archive.h",
+        "mapped_weights.h",
         "reader.h",
         "restore.h",
         "saver.h",

@@ -18,8 +18,11 @@ struct OptionalState {
   std::string_view name;
   bool counts_steps;  // Then it would have reached the step by now. The others start afresh.
 };
-constexpr OptionalState kOptionalState[] = {
-    {"draws", true}, {"updates", true}, {"loss_scale", false}, {"good_steps", false}};
+constexpr OptionalState kOptionalState[] = {{"draws", true},
+                                            {"evaluation_draws", false},
+                                            {"updates", true},
+                                            {"loss_scale", false},
+                                            {"good_steps", false}};
 
 // How the names of a variable's optimizer begin: "optimizer/", or "optimizer/ENTRY/" if that has a step
 // count.

@@ -69,11 +69,8 @@ JobCompiler::JobCompiler(const JobSpec& spec, const Target& target, const Rates&
     : spec_(&spec), target_(&target), rates_(rates), strategy_(strategy), rank_(rank) {}
 
 CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
-  CompileOptions options{.target = target_,
-                         .rates = rates_,
-                         .strategy = strategy_,
-
-                         .disabled_passes = spec_->disabled_passes};
+  CompileOptions options{
+      .target = target_, .rates = rates_, .strategy = strategy_, .disabled_passes = spec_->disabled_passes};
   if (spec_->dump_folder.empty() || rank_ != 0) return options;
   options.dump = [folder = spec_->dump_folder, plan_name, dumps = dumps_](std::string_view pass,
                                                                           const std::string& text) {
@@ -89,12 +86,15 @@ CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
 absl::Status JobCompiler::LearnVariables(const Graph& graph) {
   for (const Variable& variable : graph.variables) {
     const TensorType type = graph.type(variable.value);
+    // An entry that runs on averages has them as its weights.
+    const Variable::Kind kind =
+        variable.name.starts_with(kAveragePrefix) ? Variable::Kind::kOptimizer : variable.kind;
     const auto known =
-        variables_.try_emplace(variable.name, KnownVariable{type, variable.kind, variable.initializer}).first;
+        variables_.try_emplace(variable.name, KnownVariable{type, kind, variable.initializer}).first;
     const std::string own(absl::StripPrefix(variable.name, kStatePrefix));
     if (variables_.contains(own) && variables_.contains(absl::StrCat(kStatePrefix, own)))
       return Invalid("the model makes ", own, " both a weight and state");
-    if (known->second.kind != variable.kind)
+    if (known->second.kind != kind)
       return Invalid("the model makes ", variable.name, " both a parameter and a statistic");
     if (known->second.type != type) {
       return Invalid("the model makes ", variable.name, " both ", ToString(known->second.type), " and ",
@@ -151,7 +151,11 @@ absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(const StepKind& kind, Examp
   ASSIGN_OR_RETURN(const EntrySpec* entry, spec_->FindEntry(kind.entry));
   if (kind.mode == Mode::kTrain && !entry->trains())
     return Invalid("the job cannot train: it has no loss to minimise");
-  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_, example));
+  std::set<std::string> averaged;
+  for (const auto& [name, variable] : WeightVariables(WeightSet::kAverage)) {
+    if (entry->from_average && name != variable) averaged.insert(name);
+  }
+  ASSIGN_OR_RETURN(Graph graph, Recorder::Record(*spec_, kind, strategy_, example, std::move(averaged)));
   for (const Variable& variable : graph.variables) {
     if (spec_->predicts && variable.updated != kNoValue && variable.kind != Variable::Kind::kState)
       return Invalid("the model assigns to ", variable.name,
@@ -164,7 +168,8 @@ absl::StatusOr<Graph> JobCompiler::CompileGlobalStep(const StepKind& kind, Examp
 }
 
 absl::StatusOr<CompiledStep> JobCompiler::CompileRankStep(const StepKind& kind, Graph graph) {
-  CompiledStep step{.graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
+  CompiledStep step{.model_flops = graph.model_flops,
+                    .graph_hash = strategy_.ranks() > 1 ? HashOf(graph) : 0};
   for (const GraphInput& input : graph.inputs)
     step.inputs.push_back(
         {input.name, graph.type(input.value), input.classes, input.indexed, input.from_end, input.batched});
@@ -220,8 +225,11 @@ absl::StatusOr<Initialization> JobCompiler::CompileInitialization() {
     // Drawn with a split's groups as an axis, since random numbers come in ranges.
     const TensorType drawn{known.type.dtype,
                            FactoredShape(known.type.shape, homes_.at(name).sharding[kTensorAxis])};
-    graph.variables.back().updated = ops::Reshape(
-        graph, ops::Initialize(graph, drawn, known.initializer, spec_->seed, name), known.type.shape);
+    graph.variables.back().updated =
+        ops::Reshape(graph,
+                     ops::Initialize(graph, drawn, known.initializer, spec_->seed,
+                                     absl::StripPrefix(name, kAveragePrefix)),
+                     known.type.shape);
   }
   initialization.values = OwnParts(std::move(initialization.values));
   const CompileOptions options = ForOneRun(OptionsFor("initialize"));
@@ -293,6 +301,15 @@ std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
     if (!name.starts_with(kOptimizerPrefix)) types[name] = variable.type;
   }
   return types;
+}
+
+std::map<std::string, std::string> JobCompiler::WeightVariables(WeightSet set) const {
+  std::map<std::string, std::string> holders;
+  for (const auto& [name, type] : WeightTypes()) {
+    const std::string average = absl::StrCat(kAveragePrefix, name);
+    holders[name] = set == WeightSet::kAverage && variables_.contains(average) ? average : name;
+  }
+  return holders;
 }
 
 absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {

@@ -36,7 +36,8 @@ struct CompiledStep {
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<IndexRule> index_rules;  // If any, the plan has their verdict after these outputs.
-  uint64_t graph_hash = 0;             // Equal on all ranks of one job.
+  double model_flops = 0;
+  uint64_t graph_hash = 0;  // Equal on all ranks of one job.
 };
 
 // What gives first values to the variables that have had none.
@@ -109,14 +110,16 @@ class JobCompiler {
 
   // The model's parameters and statistics.
   std::map<std::string, TensorType> WeightTypes() const;
+  // The variable that holds each of them.
+  std::map<std::string, std::string> WeightVariables(WeightSet set) const;
   const MemoryNeed& memory() const { return memory_; }
   // Against the job's limit and, if given, the device's `available` bytes.
   absl::Status CheckMemory(std::optional<int64_t> available) const;
 
   // ---- job_saving.cc
 
-  // The weights that are spread over the ranks, a few at a time, so that none needs room for them all.
-  std::vector<std::vector<std::string>> RoundsOfGathering() const;
+  // Those variables that are spread over the ranks, a few at a time, so that none needs room for them all.
+  std::vector<std::vector<std::string>> RoundsOfGathering(WeightSet set) const;
   // The device memory for a copy of this rank's share of a checkpoint, which lets steps run while that is
   // written. Nothing if it does not fit beside the plans.
   std::optional<int64_t> RoomForCopy(std::optional<int64_t> available) const;

@@ -16,10 +16,12 @@ std::optional<int64_t> OwnBytes(const JobCompiler& compiler, const std::string& 
 
 }  // namespace
 
-std::vector<std::vector<std::string>> JobCompiler::RoundsOfGathering() const {
+std::vector<std::vector<std::string>> JobCompiler::RoundsOfGathering(WeightSet set) const {
   constexpr int64_t kMostRoundBytes = int64_t{16} << 20;
-  std::map<std::string, TensorType> spread = WeightTypes();
-  std::erase_if(spread, [&](const auto& weight) { return IsWholeOnAllRanks(weight.first); });
+  std::map<std::string, TensorType> spread;
+  for (const auto& [weight, name] : WeightVariables(set)) {
+    if (!IsWholeOnAllRanks(name)) spread[name] = variables_.at(name).type;
+  }
   // The largest weight needs that much room in any case.
   int64_t room = 0;
   for (const auto& [name, type] : spread) room = std::max(room, std::min(type.bytes(), kMostRoundBytes));
@@ -44,7 +46,8 @@ absl::StatusOr<int64_t> JobCompiler::BytesForSaving() const {
     passing = std::max(passing, 2 * OwnBytes(*this, name).value_or(0));
   if (target_->properties().separate_memory) passing = 0;
 
-  const std::vector<std::vector<std::string>> rounds = RoundsOfGathering();
+  std::vector<std::vector<std::string>> rounds = RoundsOfGathering(WeightSet::kCurrent);
+  std::ranges::move(RoundsOfGathering(WeightSet::kAverage), std::back_inserter(rounds));
   if (rounds.empty()) return passing;
   const auto bytes_of = [&](const std::vector<std::string>& round) {
     int64_t bytes = 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/compile/job_compiler.h"
 
@@ -56,10 +57,16 @@ absl::Status CheckEntry(const JobSpec& spec, const EntrySpec& entry) {
                    "\", but a step has one loss and one optimizer; add the losses in the model, or give the "
                    "second an Entry");
   }
-  if (!entry.trains() && (entry.training.max_gradient_norm || !entry.training.frozen.empty()))
+  if (!entry.trains() && (entry.training.max_gradient_norm || !entry.training.frozen.empty() ||
+                          !entry.training.trainable.empty()))
     return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
   if (!entry.trains() && !entry.training.groups.empty())
     return Invalid("the job has a Group, but no loss to minimise");
+  if (!entry.trains() &&
+      (entry.training.average || entry.training.reports_norm || !entry.training.reported.empty()))
+    return Invalid("the job averages weights or reports gradients, but has no loss to minimise");
+  if (entry.from_average && (entry.trains() || !spec.averages() || !spec.trains()))
+    return Invalid("FromAverage is for an entry without a loss, in a job that calls Average");
   if (spec.predicts) return CheckFitsPredictor(spec, entry);
   if (entry.trains() && !spec.trains())
     return Invalid("it has a loss, so the job's first model needs one too: checkpoints count its steps");
@@ -68,12 +75,12 @@ absl::Status CheckEntry(const JobSpec& spec, const EntrySpec& entry) {
 
 absl::Status CheckEntries(const JobSpec& spec) {
   RETURN_IF_ERROR(CheckEntry(spec, spec));
-  // These begin the names of other variables.
-  std::set<std::string> taken{"low_bits", "state"};
+  std::set<std::string> taken;
   for (const EntrySpec& entry : spec.further) {
-    if (entry.name.empty() || absl::StrContains(entry.name, '/') || !taken.insert(entry.name).second) {
+    if (entry.name.empty() || absl::StrContains(entry.name, '/') || IsReservedWord(entry.name) ||
+        !taken.insert(entry.name).second) {
       return Invalid("an entry is called \"", entry.name,
-                     "\", but needs a name of its own without a slash, and not low_bits or state");
+                     "\", but needs a name of its own without a slash, and not average, low_bits or state");
     }
     RETURN_IF_ERROR(Annotate(absl::StrCat("the entry \"", entry.name, "\""), CheckEntry(spec, entry)));
   }

@@ -4,6 +4,8 @@ load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library", "proto_wit
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/data/sources:__pkg__",
+    "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
     "//tools:__subpackages__",
@@ -36,6 +38,7 @@ engine_library(
     srcs = [
         "binding.cc",
         "job_file.cc",
+        "job_text.cc",
         "schema.cc",
         "yaml_tree.cc",
     ],

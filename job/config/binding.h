@@ -33,6 +33,8 @@ void Assign(const Item& item, T& value) {
     value = item.Number();
   } else if constexpr (std::is_scalar_v<T>) {
     value = static_cast<T>(item.WholeNumber());
+  } else if constexpr (requires { value.has_value(); }) {
+    if (ValueCount(*item.section, *item.field) > 0) Assign(item, value.emplace());
   } else if constexpr (std::is_same_v<T, std::string>) {
     value = ScalarText(*item.section, *item.field, item.index);
   } else {

@@ -6,13 +6,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
 #include "job/config/schema.h"
 #include "job/config/yaml_tree.h"
 #include "job/io/file_system.h"
-#include "yaml-cpp/emitter.h"
 
 namespace sluice {
 namespace {
@@ -22,6 +20,7 @@ using config::FieldsOf;
 using config::JoinKey;
 using config::RuleOf;
 using config::Section;
+using config::ValueCount;
 using Kind = YamlNode::Kind;
 
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
@@ -39,6 +38,10 @@ absl::Status CheckItemCount(const config::Rule& rule, int64_t count) {
                                                                          : "at most ";
   const int bound = few ? rule.min_items() : rule.max_items();
   return Invalid("must have ", relation, bound, bound == 1 ? " item" : " items", ", not ", count);
+}
+
+const Field& ShortKeyOf(const Field& list) {
+  return *list.message_type()->FindFieldByName(RuleOf(list).short_for());
 }
 
 // Puts the YAML of the file, or of one override, into the job.
@@ -75,6 +78,7 @@ class Reader {
         section->GetReflection()->ClearField(section, field);
         return ReadField(name, value, key, *section, *field);
       }
+      if (field->is_repeated()) return Invalid(source_, ": ", key, " is a list, so it must be set whole");
       if (field->message_type() == nullptr) return Invalid(source_, ": ", key, " has no keys below it");
       if (!section->GetReflection()->HasField(*section, field)) places_.Set(key, source_);
       section = section->GetReflection()->MutableMessage(section, field);
@@ -102,13 +106,23 @@ class Reader {
     if (MeansUnset(field, value)) return absl::OkStatus();
     if (field.is_repeated()) return ReadList(value, key, section, field);
     if (field.message_type() == nullptr) return ReadScalar(value, key, section, field);
-    Section& child = *section.GetReflection()->MutableMessage(&section, &field);
+    return ReadChild(value, key, *section.GetReflection()->MutableMessage(&section, &field), field);
+  }
+
+  absl::Status ReadChild(const YamlNode& value, const std::string& key, Section& child, const Field& field) {
     if (value.kind == Kind::kMap || value.kind == Kind::kNull) return ReadSection(value, key, child);
+    if (value.kind == Kind::kScalar && RuleOf(field).has_short_for())
+      return ReadScalar(value, key, child, ShortKeyOf(field));
     return Invalid(places_.Of(key), ": ", key, " must be a mapping with keys such as ",
                    config::ListKeys(FieldsOf(*field.message_type())), ", not ", Describe(value));
   }
 
   absl::Status ReadList(const YamlNode& list, const std::string& key, Section& section, const Field& field) {
+    const auto add = [&](const YamlNode& item, const std::string& item_key) {
+      if (field.message_type() == nullptr) return ReadScalar(item, item_key, section, field);
+      return ReadChild(item, item_key, *section.GetReflection()->AddMessage(&section, &field), field);
+    };
+    if (list.kind != Kind::kList && RuleOf(field).has_short_for()) return add(list, key);
     if (list.kind != Kind::kList) {
       return Invalid(places_.Of(key), ": ", key, " must be a list in [brackets], not ", Describe(list));
     }
@@ -116,7 +130,7 @@ class Reader {
     for (size_t i = 0; i < list.items.size(); ++i) {
       const std::string item = absl::StrCat(key, "[", i, "]");
       places_.Set(item, PlaceOf(*list.items[i]));
-      RETURN_IF_ERROR(ReadScalar(*list.items[i], item, section, field));
+      RETURN_IF_ERROR(add(*list.items[i], item));
     }
     return absl::OkStatus();
   }
@@ -147,11 +161,6 @@ absl::Status ApplyOverride(const std::string& text, JobFile& file) {
       .Override(absl::StripAsciiWhitespace(std::string_view(text).substr(0, equals)), **value, file.job);
 }
 
-int ValueCount(const Section& section, const Field& field) {
-  if (field.is_repeated()) return section.GetReflection()->FieldSize(section, &field);
-  return section.GetReflection()->HasField(section, &field) ? 1 : 0;
-}
-
 // What can be judged only once the overrides are in.
 absl::Status CheckSection(const Section& section, const std::string& key, const KeyPlaces& places,
                           JobFile::Use use) {
@@ -167,6 +176,10 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
       if (!excused && config::IsRequired(*field)) {
         return Invalid(places.Of(child), ": missing key \"", child, "\"");
       }
+    } else if (field->message_type() != nullptr && field->is_repeated()) {
+      for (int i = 0; i < ValueCount(section, *field); ++i)
+        RETURN_IF_ERROR(CheckSection(reflection.GetRepeatedMessage(section, field, i),
+                                     absl::StrCat(child, "[", i, "]"), places, use));
     } else if (field->message_type() != nullptr) {
       RETURN_IF_ERROR(CheckSection(reflection.GetMessage(section, field), child, places, use));
     }
@@ -180,80 +193,16 @@ void FillLists(Section& section) {
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
     if (ValueCount(section, *field) == 0) {
       for (const double item : RuleOf(*field).usual()) reflection.AddDouble(&section, field, item);
+      if (RuleOf(*field).has_short_for()) {
+        Section* only = reflection.AddMessage(&section, field);
+        only->GetReflection()->SetEnum(only, &ShortKeyOf(*field), ShortKeyOf(*field).default_value_enum());
+      }
+    } else if (field->message_type() != nullptr && field->is_repeated()) {
+      for (int i = 0; i < ValueCount(section, *field); ++i)
+        FillLists(*reflection.MutableRepeatedMessage(&section, field, i));
     } else if (field->message_type() != nullptr) {
       FillLists(*reflection.MutableMessage(&section, field));
     }
-  }
-}
-
-void EmitScalar(const Section& section, const Field& field, int index, YAML::Emitter& out) {
-  if (field.cpp_type() == Field::CPPTYPE_STRING) out << YAML::DoubleQuoted;
-  out << config::ScalarText(section, field, index);
-}
-
-// Whether leaving the key out means the same as giving it its default.
-bool HasDefault(const Field& field) {
-  if (field.message_type() == nullptr) return field.has_default_value();
-  const std::vector<const Field*> fields = FieldsOf(*field.message_type());
-  return field.containing_oneof() == nullptr && !fields.empty() && fields.front()->has_default_value();
-}
-
-// Under `auto`, leaving one of these keys out leaves it to the planner.
-bool PlannerChooses(const Section& section, const Field& field) {
-  using config::Parallel;
-  if (section.GetDescriptor() != Parallel::descriptor() || !static_cast<const Parallel&>(section).auto_())
-    return false;
-  return field.number() != Parallel::kSyncBatchNormFieldNumber &&
-         field.number() != Parallel::kGradientTrafficFieldNumber;
-}
-
-bool IsShown(const Section& section, const Field& field) {
-  return ValueCount(section, field) > 0 || (HasDefault(field) && !PlannerChooses(section, field));
-}
-
-void EmitSection(const Section& section, YAML::Emitter& out) {
-  const google::protobuf::Reflection& reflection = *section.GetReflection();
-  out << YAML::BeginMap;
-  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
-    if (!IsShown(section, *field)) continue;
-    out << YAML::Key << std::string(field->name()) << YAML::Value;
-    if (field->is_repeated()) {
-      out << YAML::Flow << YAML::BeginSeq;
-      for (int i = 0; i < ValueCount(section, *field); ++i) EmitScalar(section, *field, i, out);
-      out << YAML::EndSeq;
-    } else if (field->message_type() != nullptr) {
-      EmitSection(reflection.GetMessage(section, field), out);
-    } else {
-      EmitScalar(section, *field, -1, out);
-    }
-  }
-  out << YAML::EndMap;
-}
-
-void AddValues(const Section& section, const std::string& key, std::map<std::string, std::string>& values) {
-  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
-    if (!IsShown(section, *field) || RuleOf(*field).path()) continue;
-    const std::string child = JoinKey(key, field->name());
-    if (field->is_repeated()) {
-      std::vector<std::string> items(ValueCount(section, *field));
-      for (int i = 0; i < std::ssize(items); ++i) items[i] = config::ScalarText(section, *field, i);
-      values[child] = absl::StrCat("[", absl::StrJoin(items, ", "), "]");
-    } else if (field->message_type() != nullptr) {
-      if (field->containing_oneof() != nullptr) values[key] = field->name();
-      AddValues(section.GetReflection()->GetMessage(section, field), child, values);
-    } else {
-      values[child] = config::ScalarText(section, *field);
-    }
-  }
-}
-
-void AddPaths(const Section& section, const std::string& key, std::map<std::string, std::string>& paths) {
-  const google::protobuf::Reflection& reflection = *section.GetReflection();
-  for (const Field* field : FieldsOf(*section.GetDescriptor())) {
-    if (ValueCount(section, *field) == 0) continue;
-    const std::string child = JoinKey(key, field->name());
-    if (RuleOf(*field).path()) paths[child] = reflection.GetString(section, field);
-    if (field->message_type() != nullptr) AddPaths(reflection.GetMessage(section, field), child, paths);
   }
 }
 
@@ -288,7 +237,7 @@ std::string KeyPlaces::Of(std::string key) const {
 
 absl::Status KeyPlaces::Blame(const std::string& key, const absl::Status& status) const {
   if (status.ok()) return status;
-  return Annotate(Of(key), Annotate(key, status));
+  return Annotate(Label(key), status);
 }
 
 absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides,
@@ -313,25 +262,8 @@ absl::StatusOr<JobFile> JobFile::Parse(const std::string& name, const std::strin
   JobFile file;
   RETURN_IF_ERROR(ReadYaml(name, text, file));
   RETURN_IF_ERROR(CheckSection(file.job, "", file.places, Use::kTraining));
+  FillLists(file.job);
   return file;
-}
-
-std::map<std::string, std::string> ValuesByKey(const config::Job& job) {
-  std::map<std::string, std::string> values;
-  AddValues(job, "", values);
-  return values;
-}
-
-std::map<std::string, std::string> PathsByKey(const config::Job& job) {
-  std::map<std::string, std::string> paths;
-  AddPaths(job, "", paths);
-  return paths;
-}
-
-std::string ToYaml(const config::Job& job) {
-  YAML::Emitter out;
-  EmitSection(job, out);
-  return absl::StrCat(out.c_str(), "\n");
 }
 
 }  // namespace sluice

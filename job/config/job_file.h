@@ -19,7 +19,9 @@ class KeyPlaces {
   // For a key that was left out, the place of the nearest section round it.
   std::string Of(std::string key) const;
 
-  // "job.yaml:7:3: data.batch: " before an error's message.
+  // "job.yaml:7:3: data.batch"
+  std::string Label(const std::string& key) const { return Of(key) + ": " + key; }
+  // Puts that before an error's message.
   absl::Status Blame(const std::string& key, const absl::Status& status) const;
   template <typename T>
   absl::StatusOr<T> Blame(const std::string& key, absl::StatusOr<T> result) const {
@@ -56,6 +58,9 @@ std::string ToYaml(const config::Job& job);
 // The same by dotted key, but without paths. A section that makes a choice has it as its value, as in
 // {"optimizer", "sgd"}.
 std::map<std::string, std::string> ValuesByKey(const config::Job& job);
+// With kUnset for the keys that are left out, which tells them from those that a release did not have.
+inline constexpr char kUnset[] = "not set";
+std::map<std::string, std::string> ValuesOfAllKeys(config::Job job);
 // The paths that ValuesByKey leaves out.
 std::map<std::string, std::string> PathsByKey(const config::Job& job);
 

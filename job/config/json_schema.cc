@@ -102,11 +102,24 @@ Json ScalarSchema(const Field& field) {
   }
 }
 
-Json ListSchema(const Field& field) {
+Json SectionSchema(const SectionType& type, const std::string& key);
+
+Json ListSchema(const Field& field, const std::string& key) {
   const config::Rule& rule = RuleOf(field);
   Json schema;
   schema["type"] = Json::array({"array"});
-  schema["items"] = ScalarSchema(field);
+  schema["items"] =
+      field.message_type() != nullptr ? SectionSchema(*field.message_type(), key) : ScalarSchema(field);
+  if (rule.has_short_for()) {
+    // One item may stand without a list, and its first key without the item.
+    const Json word = ScalarSchema(*field.message_type()->FindFieldByName(rule.short_for()));
+    Json& item = schema["items"];
+    item["type"].push_back("string");
+    item["pattern"] = word["anyOf"][1]["pattern"];
+    item["examples"] = word["anyOf"][0]["enum"];
+    schema.update(Json(item));
+    schema["type"].push_back("array");
+  }
   if (rule.has_min_items()) schema["minItems"] = rule.min_items();
   if (rule.has_max_items()) schema["maxItems"] = rule.max_items();
   return schema;
@@ -146,16 +159,14 @@ bool IsAlwaysRequired(const Field& field, const std::string& key) {
   return config::IsRequired(field) && !config::IsOnlyForTraining(key);
 }
 
-Json SectionSchema(const SectionType& type, const std::string& key);
-
 Json KeySchema(const Field& field, const std::string& key) {
   Json schema;
   schema["description"] = CommentOn(field);
   if (field.has_default_value()) schema["default"] = DefaultOf(field);
-  if (field.message_type() != nullptr) {
+  if (field.message_type() != nullptr && !field.is_repeated()) {
     schema.update(SectionSchema(*field.message_type(), key));
   } else {
-    schema.update(field.is_repeated() ? ListSchema(field) : ScalarSchema(field));
+    schema.update(field.is_repeated() ? ListSchema(field, key) : ScalarSchema(field));
   }
   const bool may_be_empty = config::EmptyMeansUnset(field)
                                 ? !IsAlwaysRequired(field, key)

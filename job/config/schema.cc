@@ -34,7 +34,8 @@ std::vector<std::string> KeysNamed(const std::string& name, const SectionType& r
     for (const Field* field : FieldsOf(*type)) {
       const std::string child = JoinKey(prefix, field->name());
       if (field->name() == name) found.push_back(absl::StrCat("\"", child, "\""));
-      if (field->message_type() != nullptr) queue.emplace_back(field->message_type(), child);
+      if (field->message_type() != nullptr && (!field->is_repeated() || type == &root))
+        queue.emplace_back(field->message_type(), child);
     }
   }
   return found;
@@ -105,6 +106,11 @@ std::vector<const Field*> FieldsOf(const SectionType& type) {
   std::vector<const Field*> fields(type.field_count());
   for (int i = 0; i < type.field_count(); ++i) fields[i] = type.field(i);
   return fields;
+}
+
+int ValueCount(const Section& section, const Field& field) {
+  if (field.is_repeated()) return section.GetReflection()->FieldSize(section, &field);
+  return section.GetReflection()->HasField(section, &field) ? 1 : 0;
 }
 
 bool IsRequired(const Field& field) { return field.is_required() || RuleOf(field).needed(); }

@@ -18,6 +18,9 @@ using SectionType = google::protobuf::Descriptor;
 const Rule& RuleOf(const Field& field);
 std::vector<const Field*> FieldsOf(const SectionType& type);
 
+// The items of a list; otherwise 1 if it is given, or 0.
+int ValueCount(const Section& section, const Field& field);
+
 // A JSON file names its schema, for editors, under this key.
 inline constexpr std::string_view kSchemaKey = "$schema";
 

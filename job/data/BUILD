@@ -4,6 +4,8 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/data/sources:__pkg__",
+    "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
 ])

@@ -44,6 +44,7 @@ std::vector<int64_t> Batches::Samples(int64_t step, int64_t first_row, int64_t r
   int64_t position = step % per_epoch() * batch + first_row;
   for (int64_t& sample : chosen) {
     sample = shuffle_seed ? Permute(key, samples, position) : position;
+    if (spread_over > 0) sample = static_cast<int64_t>(static_cast<__int128>(sample) * spread_over / samples);
     ++position;
   }
   return chosen;

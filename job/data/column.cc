@@ -14,7 +14,7 @@ namespace {
 
 class FileColumn final : public Column {
  public:
-  FileColumn(std::unique_ptr<InputFile> file, DType dtype, Shape shape, int64_t start)
+  FileColumn(std::shared_ptr<InputFile> file, DType dtype, Shape shape, int64_t start)
       : Column(dtype, std::move(shape), /*pixels=*/false), file_(std::move(file)), start_(start) {}
 
  private:
@@ -22,12 +22,35 @@ class FileColumn final : public Column {
     return file_->Read(start_ + offset, bytes, destination);
   }
 
-  std::unique_ptr<InputFile> file_;
+  std::shared_ptr<InputFile> file_;
   int64_t start_;
 };
 
+class HeldColumn final : public Column {
+ public:
+  explicit HeldColumn(Tensor tensor)
+      : Column(tensor.dtype(), tensor.shape(), /*pixels=*/false), tensor_(std::move(tensor)) {}
+
+  std::string_view held() const override {
+    return {static_cast<const char*>(tensor_.data()), static_cast<size_t>(tensor_.bytes())};
+  }
+
+ private:
+  absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
+    held().copy(static_cast<char*>(destination), bytes, offset);
+    return absl::OkStatus();
+  }
+
+  Tensor tensor_;
+};
+
+absl::Status CheckHasSamples(const std::string& name, const Shape& shape) {
+  return shape.empty() ? Invalid("\"", name, "\" is a scalar, but needs its samples on axis 0")
+                       : absl::OkStatus();
+}
+
 // Gives `refuse` the first element that is neither in [0, end) nor `ignored`.
-absl::Status CheckElements(const Column& column, int64_t end, std::optional<int64_t> ignored,
+absl::Status CheckElements(const Column& column, int64_t end, const std::set<int64_t>& ignored,
                            const std::function<absl::Status(int64_t sample, int64_t value)>& refuse) {
   constexpr int64_t kElementsAtOnce = 1 << 16;
   const int64_t per_sample = ElementCount(column.sample_shape());
@@ -43,7 +66,7 @@ absl::Status CheckElements(const Column& column, int64_t end, std::optional<int6
     RETURN_IF_ERROR(column.Read(samples, rows));
     const std::span<const int64_t> values = rows.values<int64_t>();
     for (int64_t i = 0; i < std::ssize(values); ++i) {
-      if (values[i] != ignored && (values[i] < 0 || values[i] >= end))
+      if ((values[i] < 0 || values[i] >= end) && !ignored.contains(values[i]))
         return refuse(first + i / per_sample, values[i]);
     }
   }
@@ -73,31 +96,38 @@ absl::Status Column::Read(std::span<const int64_t> samples, const Tensor& rows) 
   return absl::OkStatus();
 }
 
-std::unique_ptr<Column> ColumnOfFile(std::unique_ptr<InputFile> file, DType dtype, Shape shape,
+std::unique_ptr<Column> ColumnOfFile(std::shared_ptr<InputFile> file, DType dtype, Shape shape,
                                      int64_t start) {
   return std::make_unique<FileColumn>(std::move(file), dtype, std::move(shape), start);
 }
 
-absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name) {
-  ASSIGN_OR_RETURN(SafetensorsFile file, SafetensorsFile::Open(path));
-  const auto found = file.entries.find(name);
-  if (found == file.entries.end()) {
-    return Invalid(path, " has no tensor \"", name, "\"; it holds ", ListNames(file.entries));
+absl::StatusOr<NamedColumns> OpenTensorColumns(const std::string& path) {
+  ASSIGN_OR_RETURN(SafetensorsFile stored, SafetensorsFile::Open(path));
+  const std::shared_ptr<InputFile> file = std::move(stored.file);
+  NamedColumns columns;
+  for (const auto& [name, entry] : stored.entries) {
+    if (const absl::Status status = CheckHasSamples(name, entry.shape); !status.ok()) {
+      columns[name] = Annotate(path, status);
+    } else {
+      columns[name] = ColumnOfFile(file, entry.dtype, entry.shape, entry.offset);
+    }
   }
-  if (found->second.shape.empty()) {
-    return Invalid(path, ": \"", name, "\" is a scalar, but needs its samples on axis 0");
-  }
-  return ColumnOfFile(std::move(file.file), found->second.dtype, found->second.shape, found->second.offset);
+  return columns;
+}
+
+absl::StatusOr<std::unique_ptr<Column>> ColumnOfTensor(const std::string& name, Tensor tensor) {
+  RETURN_IF_ERROR(CheckHasSamples(name, tensor.shape()));
+  return std::make_unique<HeldColumn>(std::move(tensor));
 }
 
 absl::Status Column::CheckTokens(int64_t vocabulary) {
-  return CheckElements(*this, vocabulary, std::nullopt, [&](int64_t sample, int64_t token) {
+  return CheckElements(*this, vocabulary, {}, [&](int64_t sample, int64_t token) {
     return Invalid("sample ", sample, " has the token ", token, ", but the model's tokens go from 0 to ",
                    vocabulary - 1);
   });
 }
 
-absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored) {
+absl::Status CheckLabels(const Column& labels, int64_t classes, const std::set<int64_t>& ignored) {
   return CheckElements(labels, classes, ignored, [&](int64_t sample, int64_t label) {
     return Invalid("sample ", sample, " has the label ", label, ", but the model has ", classes,
                    " classes, so labels go from 0 to ", classes - 1);

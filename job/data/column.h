@@ -1,9 +1,11 @@
-// The data sources of job files.
+// Arrays that are read by rows.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -57,10 +59,12 @@ absl::StatusOr<std::unique_ptr<Column>> OpenIdxLabels(const std::string& path);
 
 // A row-major array that begins at byte `start`. Rows are read when they are needed, so it may be larger than
 // memory.
-std::unique_ptr<Column> ColumnOfFile(std::unique_ptr<InputFile> file, DType dtype, Shape shape,
+std::unique_ptr<Column> ColumnOfFile(std::shared_ptr<InputFile> file, DType dtype, Shape shape,
                                      int64_t start);
-// Such a tensor of a safetensors file.
-absl::StatusOr<std::unique_ptr<Column>> OpenTensorColumn(const std::string& path, const std::string& name);
+// Such are the tensors of a safetensors file.
+using NamedColumns = std::map<std::string, absl::StatusOr<std::unique_ptr<Column>>>;
+absl::StatusOr<NamedColumns> OpenTensorColumns(const std::string& path);
+absl::StatusOr<std::unique_ptr<Column>> ColumnOfTensor(const std::string& name, Tensor tensor);
 
 // A file of token ids, cut into sequences of `length` that do not overlap; the `targets` are one token
 // further on. Without the `width` of a token in bytes, the file's header, name and content must tell it. As
@@ -70,6 +74,6 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path,
                                                         bool has_tokenizer = false);
 
 // Checks that each label is a class or `ignored`.
-absl::Status CheckLabels(const Column& labels, int64_t classes, int64_t ignored);
+absl::Status CheckLabels(const Column& labels, int64_t classes, const std::set<int64_t>& ignored);
 
 }  // namespace sluice

@@ -240,12 +240,18 @@ absl::StatusOr<std::vector<std::string>> ListClasses(const std::string& path) {
   return std::move(root.classes);
 }
 
+absl::StatusOr<std::unique_ptr<ImageSet>> OpenLooseImages(const std::string& path) {
+  auto set = std::make_unique<ImageFolder>(path, std::vector<std::string>(), Ignored());
+  RETURN_IF_ERROR(set->Search("", 0, {}));
+  set->StartLedger();
+  return set;
+}
+
 absl::StatusOr<std::vector<std::string>> ListImages(const std::string& path, std::string* ignored) {
-  ImageFolder set(path, {}, {});
-  RETURN_IF_ERROR(set.Search("", 0, {}));
-  if (ignored != nullptr) *ignored = set.DescribeIgnored();
-  std::vector<std::string> paths(set.size());
-  for (int64_t sample = 0; sample < set.size(); ++sample) paths[sample] = set.Name(sample);
+  ASSIGN_OR_RETURN(const std::unique_ptr<ImageSet> set, OpenLooseImages(path));
+  if (ignored != nullptr) *ignored = set->DescribeIgnored();
+  std::vector<std::string> paths(set->size());
+  for (int64_t sample = 0; sample < set->size(); ++sample) paths[sample] = set->Name(sample);
   std::ranges::sort(paths);
   return paths;
 }

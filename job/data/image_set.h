@@ -28,6 +28,9 @@ class ImageSet {
   // Of the names below the root and the labels, in order: it stays the same if the data is moved.
   virtual uint64_t Fingerprint() const = 0;
 
+  // Each sample's mask, in place of its label; or null.
+  virtual const ImageSet* masks() const { return nullptr; }
+
   // Files that are no samples although a user might think so, for a notice; or empty.
   virtual std::string DescribeIgnored() const = 0;
 };
@@ -41,6 +44,11 @@ absl::StatusOr<std::vector<std::string>> ListClasses(const std::string& path);
 // The paths of the images in a folder and below it, sorted, by the same rules. There is at least one.
 // `ignored` gets what DescribeIgnored would say.
 absl::StatusOr<std::vector<std::string>> ListImages(const std::string& path, std::string* ignored = nullptr);
+
+// Those images, each with the PNG that has its name, but for the extension, in the folder `masks`.
+absl::StatusOr<std::unique_ptr<ImageSet>> OpenMaskedImages(const std::string& path, const std::string& masks);
+// Those images, with no classes.
+absl::StatusOr<std::unique_ptr<ImageSet>> OpenLooseImages(const std::string& path);
 
 // Tar files in which KEY.jpg, or another image, goes with KEY.cls. The pattern may hold {000..127} and {a,b}.
 absl::StatusOr<std::unique_ptr<ImageSet>> OpenWebDataset(const std::string& pattern);

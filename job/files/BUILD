@@ -1,17 +1,21 @@
-# The public header for weights in files. Its code is in //job/io.
+# The public headers for weights and pictures in files. Their code is in //job/io and //job/data/image.
 
 load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/data/image:__pkg__",
     "//job/io:__pkg__",
-    "//job/train:__pkg__",
+    "//job/setup:__pkg__",
     "//test:__subpackages__",
     "//tools:__subpackages__",
 ])
 
 engine_library(
     name = "files",
-    hdrs = ["safetensors.h"],
+    hdrs = [
+        "image_sheet.h",
+        "safetensors.h",
+    ],
     deps = ["//core:tensor"],
 )

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "job/scope.h"
 
@@ -21,6 +22,22 @@ struct Gpt2Options {
 // Logits [N,T,vocab] for the token that follows each of the integer `tokens` [N,T]. Names, layouts and
 // initialisation are those of Hugging Face's GPT2LMHeadModel. The head is "transformer.wte.weight" itself.
 Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options = {});
+
+// The defaults are those of Llama 2 7B.
+struct LlamaOptions {
+  int64_t layers = 32;
+  int64_t heads = 32;
+  std::optional<int64_t> kv_heads;  // As many as `heads` by default.
+  int64_t width = 4096;
+  int64_t mlp_width = 11008;
+  int64_t vocab = 32000;
+  double rope_theta = 10000;
+  double norm_eps = 1e-6;
+  bool tied = false;                 // The head is the embedding.
+  std::optional<int64_t> pad_token;  // Its embedding gets no gradient from being looked up.
+};
+// As Gpt2, with the names of Hugging Face's LlamaForCausalLM.
+Value Llama(const Scope& scope, Value tokens, const LlamaOptions& options = {});
 
 // The defaults are those of vit_base_patch16_224.
 struct VitOptions {

@@ -4,16 +4,21 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/data/sources:__pkg__",
     "//job/models:__pkg__",
     "//job/record:__pkg__",
     "//job/runner:__pkg__",
+    "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
 ])
 
 engine_library(
     name = "headers",
-    hdrs = ["losses.h"],
+    hdrs = [
+        "figures.h",
+        "losses.h",
+    ],
     deps = ["//job:api"],
 )
 
@@ -22,11 +27,13 @@ engine_library(
     srcs = [
         "layers.cc",
         "losses.cc",
+        "recurrent.cc",
         "sampling.cc",
         "transformer.cc",
     ],
     hdrs = [
         "layers.h",
+        "recurrent.h",
         "sampling.h",
         "transformer.h",
     ],

@@ -70,6 +70,18 @@ ConvTransposeOptions WithNoOutputPadding(const Conv2dOptions& options) {
           .weight_initializer = options.weight_initializer};
 }
 
+// `draws` broadcasts to x.
+Value Drop(std::string_view layer, const Scope& scope, Value x, double rate, const Shape& draws) {
+  Recorder& recorder = Recorder::At(scope);
+  const ValueId input = recorder.Id(x);
+  if (!(rate >= 0 && rate <= 1))
+    return recorder.Refuse(layer, "'s rate is ", rate, ", but must be from 0 to 1");
+  if (!recorder.training() || rate == 0) return x;
+  return recorder.Wrap(ops::Map(recorder.graph(), {input, recorder.Uniform(draws)}, [&](const Scalars& v) {
+    return Select(v[1] < rate, v[0].Like(0), v[0] * (rate < 1 ? 1 / (1 - rate) : 0));
+  }));
+}
+
 }  // namespace
 
 Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
@@ -149,16 +161,12 @@ Value GroupNorm(const Scope& scope, Value x, int64_t groups, const GroupNormOpti
                                             ops::GroupNormAttrs{groups, options.eps}));
 }
 
-Value Dropout(const Scope& scope, Value x, double rate) {
-  Recorder& recorder = Recorder::At(scope);
-  const ValueId input = recorder.Id(x);
-  if (!(rate >= 0 && rate <= 1))
-    return recorder.Refuse("Dropout's rate is ", rate, ", but must be from 0 to 1");
-  if (!recorder.training() || rate == 0) return x;
-  return recorder.Wrap(
-      ops::Map(recorder.graph(), {input, recorder.Uniform(x.shape())}, [&](const Scalars& v) {
-        return Select(v[1] < rate, v[0].Like(0), v[0] * (rate < 1 ? 1 / (1 - rate) : 0));
-      }));
+Value Dropout(const Scope& scope, Value x, double rate) { return Drop("Dropout", scope, x, rate, x.shape()); }
+
+Value DropPath(const Scope& scope, Value x, double rate) {
+  Shape samples(x.shape().size(), 1);
+  if (!samples.empty()) samples[0] = x.dim(0);
+  return Drop("DropPath", scope, x, rate, samples);
 }
 
 Value MaxPool2d(Value x, int64_t window, const PoolOptions& options, Caller caller) {

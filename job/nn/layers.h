@@ -68,6 +68,9 @@ Value GroupNorm(const Scope& scope, Value x, int64_t groups, const GroupNormOpti
 // the seed, the scope and the step, and not on the number of ranks.
 Value Dropout(const Scope& scope, Value x, double rate);
 
+// Stochastic depth, as timm's DropPath: the same for whole samples.
+Value DropPath(const Scope& scope, Value x, double rate);
+
 struct PoolOptions {
   std::optional<int64_t> stride;  // The window's size by default.
   int64_t padding = 0;

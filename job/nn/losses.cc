@@ -1,8 +1,12 @@
 #include "job/nn/losses.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "core/ops/build.h"
 #include "core/ops/cross_entropy.h"
+#include "job/nn/figures.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
 
@@ -11,9 +15,39 @@ namespace {
 
 constexpr auto kIgnored = static_cast<double>(kIgnoredTarget);
 
+Axes AxesBetween(int64_t begin, int64_t end) {
+  Axes axes(std::max<int64_t>(end - begin, 0));
+  std::iota(axes.begin(), axes.end(), begin);
+  return axes;
+}
+
+// With a further axis of size 1.
+Value Column(Value x) {
+  Shape shape = x.shape();
+  shape.push_back(1);
+  return Reshape(x, shape);
+}
+
+Value ClassesLast(Value x, int64_t axis) {
+  const int64_t rank = std::ssize(x.shape());
+  if (axis == -1 || axis == rank - 1) return x;
+  if (axis < -rank || axis >= rank)
+    return Recorder::Current().Refuse("class_axis is ", axis, ", but the logits are ", ToString(x.shape()));
+  Axes order = AxesBetween(0, rank);
+  const auto classes = order.begin() + (axis + rank) % rank;
+  std::rotate(classes, classes + 1, order.end());
+  return Transpose(x, order);
+}
+
+Value WithIgnored(Value targets, std::optional<int64_t> ignore) {
+  if (!ignore || IsFloat(targets.dtype())) return targets;
+  const Value labels = Cast(targets, DType::kI64);
+  return Where(Equal(labels, static_cast<double>(*ignore)), kIgnored, labels);
+}
+
 // The targets as i64, once they are known to suit the logits.
-Value ClassTargets(std::string_view op, Value logits, Value targets, Caller caller) {
-  Recorder& recorder = Recorder::At(logits, caller);
+Value ClassTargets(std::string_view op, Value logits, Value targets) {
+  Recorder& recorder = Recorder::At(logits, Caller());
   recorder.Id(logits);
   recorder.Id(targets);
   const Shape shape = logits.shape();
@@ -24,46 +58,189 @@ Value ClassTargets(std::string_view op, Value logits, Value targets, Caller call
   if (IsFloat(targets.dtype()))
     return recorder.Refuse(op, " targets are ", NameOf(targets.dtype()), ", but must be integers");
   recorder.RequireClasses(targets, shape.back());
-  return Cast({targets, caller}, DType::kI64);
+  return Cast(targets, DType::kI64);
+}
+
+std::optional<Value> ClassWeights(Value logits, const std::vector<double>& weights) {
+  if (weights.empty()) return std::nullopt;
+  Recorder& recorder = Recorder::Current();
+  if (std::ssize(weights) != logits.dim(-1))
+    return recorder.Refuse("CrossEntropy has ", weights.size(), " class_weights for ", logits.dim(-1),
+                           " classes");
+  for (const double weight : weights) recorder.graph().Fail(CheckSetting("a class's weight", weight, 0));
+  return recorder.Wrap(
+      recorder.graph().AddConstant(Tensor::Of({std::ssize(weights)}, weights).Cast(DType::kF32)));
+}
+
+// 0 for those that are ignored. The labels have been checked.
+Value WeightsOf(Value labels, Value weights) {
+  Recorder& recorder = Recorder::Current();
+  const ValueId picked =
+      ops::Gather(recorder.graph(), recorder.Id(weights), recorder.Id(Maximum(labels, 0)), 0);
+  return Where(Less(labels, 0), 0, recorder.Wrap(picked));
+}
+
+// Each row's logit at its label, or 0. The loss has this node already, so it costs nothing.
+Value LogitsAt(Value logits, Value labels) {
+  constexpr size_t kPicked = 2;
+  Recorder& recorder = Recorder::At(logits, Caller());
+  const ValueIds sums = recorder.graph().Add(ops::kClassSums, {recorder.Id(logits), recorder.Id(labels)},
+                                             ops::ClassSumsAttrs{recorder.tensor_parts()}, 4);
+  return Sum(recorder.Wrap(sums[kPicked]), {-1});
 }
 
 // By how much the cross-entropy with even targets exceeds that with the labels, summed over the rows. The
 // logarithm of the softmax's sum cancels, which leaves the label's logit less the mean one.
-Value ExcessOfEvenTargets(Value logits, Value labels, Caller caller) {
-  constexpr size_t kPicked = 2;
-  Recorder& recorder = Recorder::At(logits, caller);
-  // The loss has this node already, so it costs nothing.
-  const ValueIds sums = recorder.graph().Add(ops::kClassSums, {recorder.Id(logits), recorder.Id(labels)},
-                                             ops::ClassSumsAttrs{recorder.tensor_parts()}, 4);
-  const Operand picked(Sum({recorder.Wrap(sums[kPicked]), caller}, {-1}), caller);
-  const Value mean = Mean({Cast({logits, caller}, DType::kF32), caller}, {-1});
-  return Sum({Where({Equal({labels, caller}, kIgnored), caller}, 0, picked - mean), caller});
+Value ExcessOfEvenTargets(Value logits, Value labels) {
+  const Value picked = LogitsAt(logits, labels);
+  return Sum(Where(Equal(labels, kIgnored), 0, picked - Mean(Cast(logits, DType::kF32), {-1})));
+}
+
+Value SoftCrossEntropies(Value logits, Value targets, std::optional<Value> weights, double smoothing) {
+  if (smoothing > 0) targets = targets * (1 - smoothing) + smoothing / static_cast<double>(logits.dim(-1));
+  if (weights) targets = targets * *weights;
+  return -Sum(LogSoftmax(Cast(logits, DType::kF32), -1) * targets, {-1});
+}
+
+Value MeanOfPairs(std::string_view op, Value predictions, Value targets, Caller caller,
+                  absl::FunctionRef<Scalar(Scalar, Scalar)> term) {
+  Recorder& recorder = Recorder::At(predictions, caller);
+  const ValueIds both{recorder.Id(predictions), recorder.Id(targets)};
+  if (predictions.shape() != targets.shape()) {
+    return recorder.Refuse(op, " has predictions ", ToString(predictions.shape()), " and targets ",
+                           ToString(targets.shape()), ", which must be of one shape");
+  }
+  const ValueId terms = ops::Map(recorder.graph(), both, [&](const ops::Scalars& x) {
+    return term(Cast(x[0], DType::kF32), Cast(x[1], DType::kF32));
+  });
+  return Mean({recorder.Wrap(terms), caller});
+}
+
+// Of equal logits, the earlier class ranks higher.
+Value CountAmongTop(Value logits, Value labels, int64_t top) {
+  const Value all = Cast(logits, DType::kF32);
+  const Value own = Column(LogitsAt(logits, labels));
+  const Value behind =
+      Where(Less(Arange(logits.dim(-1)), Column(labels)), Less(all, own), LessEqual(all, own));
+  const Value ahead = static_cast<double>(logits.dim(-1)) - Sum(behind, {-1});
+  return Sum(Where(Less(labels, 0), 0, Cast(Less(ahead, static_cast<double>(top)), DType::kI64)));
+}
+
+void AddOverlaps(Value logits, Value labels, Outputs& outputs) {
+  const Value classes = Arange(logits.dim(-1));
+  const Value guess = Where(Less(labels, 0), kIgnored, ArgMax(logits, -1));
+  const Axes pixels = AxesBetween(0, std::ssize(labels.shape()));
+  const auto count = [&](Value chosen) { return Sum(Equal(Column(chosen), classes), pixels); };
+  outputs[kIntersections] = count(Where(Equal(guess, labels), labels, kIgnored));
+  outputs[kUnions] = count(guess) + count(labels) - outputs[kIntersections];
 }
 
 }  // namespace
 
 Value CrossEntropy(Value logits, Value targets, const CrossEntropyOptions& options, Caller caller) {
-  const Value labels = ClassTargets("CrossEntropy", logits, targets, caller);
   Recorder& recorder = Recorder::At(logits, caller);
+  const auto located = recorder.KeepLocation();
   const double smoothing = options.label_smoothing;
   if (std::isnan(smoothing) || smoothing < 0 || smoothing > 1)
     return recorder.Refuse("CrossEntropy's label_smoothing is ", smoothing, ", but must be from 0 to 1");
-  const ValueId terms = ops::CrossEntropies(recorder.graph(), recorder.Id(logits), recorder.Id(labels),
-                                            kIgnoredTarget, recorder.tensor_parts());
-  Value total = Sum({recorder.Wrap(terms), caller});
-  if (smoothing > 0)
-    total = Operand(total, caller) + Operand(ExcessOfEvenTargets(logits, labels, caller), caller) * smoothing;
-  return Operand(total, caller) / Maximum({CountTargets(labels, caller), caller}, 1);
+  const bool soft = IsFloat(targets.dtype()) && targets.shape() == logits.shape();
+  logits = ClassesLast(logits, options.class_axis);
+  const std::optional<Value> weights = ClassWeights(logits, options.class_weights);
+  if (soft) {
+    if (options.ignore)
+      return recorder.Refuse("CrossEntropy's targets are probabilities, so it has no label to ignore");
+    const Value terms = SoftCrossEntropies(
+        logits, Cast(ClassesLast(targets, options.class_axis), DType::kF32), weights, smoothing);
+    return Mean(terms);
+  }
+  const Value labels = ClassTargets("CrossEntropy", logits, WithIgnored(targets, options.ignore));
+  const Value terms = recorder.Wrap(ops::CrossEntropies(
+      recorder.graph(), recorder.Id(logits), recorder.Id(labels), kIgnoredTarget, recorder.tensor_parts()));
+  if (!weights) {
+    const Value total =
+        smoothing > 0 ? Sum(terms) + ExcessOfEvenTargets(logits, labels) * smoothing : Sum(terms);
+    return total / Maximum(CountTargets(labels), 1);
+  }
+  const Value own = WeightsOf(labels, *weights);
+  Value total = Sum(terms * own);
+  if (smoothing > 0) {
+    const Value even = -Mean(LogSoftmax(Cast(logits, DType::kF32), -1) * *weights, {-1});
+    total = (1 - smoothing) * total + smoothing * Sum(Where(Equal(labels, kIgnored), 0, even));
+  }
+  return total / Where(Equal(Sum(own), 0), 1, Sum(own));
 }
 
 Value MeanSquaredError(Value predictions, Value targets, Caller caller) {
-  if (predictions.shape() != targets.shape()) {
-    return Recorder::At(predictions, caller)
-        .Refuse("MeanSquaredError has predictions ", ToString(predictions.shape()), " and targets ",
-                ToString(targets.shape()), ", which must be of one shape");
+  return MeanOfPairs("MeanSquaredError", predictions, targets, caller,
+                     [](Scalar y, Scalar t) { return (y - t) * (y - t); });
+}
+
+Value MeanAbsoluteError(Value predictions, Value targets, Caller caller) {
+  return MeanOfPairs("MeanAbsoluteError", predictions, targets, caller,
+                     [](Scalar y, Scalar t) { return Apply(ScalarOp::kAbs, y - t); });
+}
+
+Value Huber(Value predictions, Value targets, double delta, Caller caller) {
+  if (!(delta > 0 && std::isfinite(delta)))
+    return Recorder::At(predictions, caller).Refuse("Huber's delta is ", delta, ", but must be above 0");
+  return MeanOfPairs("Huber", predictions, targets, caller, [&](Scalar y, Scalar t) {
+    const Scalar distance = Apply(ScalarOp::kAbs, y - t);
+    return Select(distance < delta, 0.5 * distance * distance, delta * (distance - 0.5 * delta));
+  });
+}
+
+Value BinaryCrossEntropy(Value logits, Value targets, Caller caller) {
+  return MeanOfPairs("BinaryCrossEntropy", logits, targets, caller, [](Scalar x, Scalar t) {
+    // Below this, 1 + e would lose the digits of e.
+    const Scalar e = ops::Decay(x);
+    const Scalar rest = Select(e < 0x1p-8, e * (1 - e * (0.5 - e / 3)), Apply(ScalarOp::kLog, 1 + e));
+    return Select(x < 0, -t, 1 - t) * x + rest;
+  });
+}
+
+Value Dice(Value logits, Value targets, const DiceOptions& options, Caller caller) {
+  Recorder& recorder = Recorder::At(logits, caller);
+  const auto located = recorder.KeepLocation();
+  if (logits.shape().size() < 3)
+    return recorder.Refuse("Dice has logits ", ToString(logits.shape()),
+                           ", but needs samples, classes and an axis to sum over");
+  const bool masks = targets.shape() == logits.shape();
+  logits = ClassesLast(Cast(logits, DType::kF32), options.class_axis);
+  Value truth;
+  Value counts;
+  if (masks) {
+    truth = Cast(ClassesLast(targets, options.class_axis), DType::kF32);
+    counts = Equal(Equal(truth, static_cast<double>(options.ignore.value_or(kIgnoredTarget))), 0);
+    truth = Where(counts, truth, 0);
+  } else {
+    const Value labels = Column(ClassTargets("Dice", logits, WithIgnored(targets, options.ignore)));
+    truth = Cast(Equal(labels, Arange(logits.dim(-1))), DType::kF32);
+    counts = LessEqual(0, labels);
   }
-  const Operand error(Operand(predictions, caller) - targets, caller);
-  return Mean({error * error, caller});
+  const Value guess = Where(counts, masks ? Sigmoid(logits) : Softmax(logits, -1), 0);
+  const Axes pixels = AxesBetween(1, std::ssize(logits.shape()) - 1);
+  return Mean(1 - (2 * Sum(guess * truth, pixels) + 1) / (Sum(guess + truth, pixels) + 1));
+}
+
+Outputs Classification(const Scope& scope, Value logits, Value targets, CrossEntropyOptions options) {
+  Recorder& recorder = Recorder::At(scope);
+  const auto located = recorder.KeepLocation();
+  if (recorder.differentiates()) return {{kLoss, CrossEntropy(logits, targets, options)}};
+  options.label_smoothing = 0;
+  Outputs outputs{{kLoss, CrossEntropy(logits, targets, options)}};
+  const bool soft = IsFloat(targets.dtype());
+  logits = ClassesLast(logits, options.class_axis);
+  const Value labels =
+      soft ? ArgMax(targets, options.class_axis) : Cast(WithIgnored(targets, options.ignore), DType::kI64);
+  outputs[kCount] = CountTargets(labels);
+  outputs[kCorrect] = CountCorrect(logits, labels);
+  if (const std::optional<Value> weights = ClassWeights(logits, options.class_weights); weights && !soft)
+    outputs[absl::StrCat(kLoss, kCountSuffix)] = Sum(WeightsOf(labels, *weights));
+  constexpr int64_t kTop = 5;
+  if (labels.shape().size() == 1 && logits.dim(-1) > kTop)
+    outputs[kCorrectOfFive] = CountAmongTop(logits, labels, kTop);
+  if (labels.shape().size() > 2) AddOverlaps(logits, labels, outputs);
+  return outputs;
 }
 
 Value CountTargets(Value targets, Caller caller) {
@@ -72,7 +249,8 @@ Value CountTargets(Value targets, Caller caller) {
 }
 
 Value CountCorrect(Value logits, Value targets, Caller caller) {
-  const Value labels = ClassTargets("CountCorrect", logits, targets, caller);
+  const auto located = Recorder::At(logits, caller).KeepLocation();
+  const Value labels = ClassTargets("CountCorrect", logits, targets);
   if (!IsFloat(logits.dtype())) return Sum({Equal({ArgMax({logits, caller}, -1), caller}, labels), caller});
   Recorder& recorder = Recorder::At(logits, caller);
   const ValueId correct =

@@ -4,7 +4,7 @@ load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
 
 package(default_visibility = [
     "//job:__pkg__",
-    "//job/train:__pkg__",
+    "//job/setup:__pkg__",
     "//test:__subpackages__",
 ])
 

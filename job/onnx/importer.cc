@@ -7,12 +7,28 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "job/onnx/call.h"
 #include "job/onnx/control.h"
 #include "job/onnx/fixed_batch.h"
 
 namespace sluice::onnx {
 namespace {
+
+// The dotted name of the PyTorch module that a node is from, as far as its file shows.
+std::string ModuleOf(const Network& network, const FileNode& node) {
+  if (!node.source.module.empty()) return node.source.module;
+  if (node.type == "BatchNormalization" && network.statistics.contains(node.inputs[3]))
+    return node.inputs[3].substr(0, node.inputs[3].rfind('.'));
+  // "/net/layer1/layer1.0/drop/Dropout_1", in which an item of a list repeats the list's name.
+  std::vector<std::string> path = absl::StrSplit(node.name, '/', absl::SkipEmpty());
+  std::vector<std::string> modules;
+  for (size_t i = 0; i + 1 < path.size(); ++i) {
+    if (!modules.empty() && path[i].starts_with(modules.back() + ".")) modules.pop_back();
+    modules.push_back(path[i]);
+  }
+  return absl::StrJoin(modules, ".");
+}
 
 class Importer {
  public:
@@ -25,14 +41,15 @@ class Importer {
   absl::StatusOr<Outputs> Run(const std::map<std::string, Value>& inputs) {
     RETURN_IF_ERROR(graph_.status());
     graph_.origin.location = network_.file_name;
-    if (state_.recorder.training()) RETURN_IF_ERROR(CheckTraining());
+    if (state_.recorder.differentiates()) RETURN_IF_ERROR(CheckTraining());
     RETURN_IF_ERROR(BindInputs(inputs));
     for (const FileNode& node : network_.nodes) RETURN_IF_ERROR(AddNode(node));
     Outputs outputs;
     for (const OnnxModel::Port& port : network_.outputs) {
       graph_.origin = state_.origin;
       RETURN_IF_ERROR(CheckNotDouble(port.name));
-      const bool logarithm = options_.logits && port.meaning == OnnxModel::Meaning::kProbabilities;
+      const bool logarithm =
+          options_.logits.contains(port.name) && port.meaning == OnnxModel::Meaning::kProbabilities;
       ASSIGN_OR_RETURN(const ValueId value, logarithm ? LogarithmOf(port.name) : Read(port.name));
       if (state_.sequences.contains(value)) return Invalid("the output \"", port.name, "\" is a sequence");
       outputs[port.name] = state_.recorder.Wrap(ToFloat(value, port.dtype));
@@ -187,8 +204,9 @@ class Importer {
     graph_.origin.location = absl::StrCat(node.type, " in ", network_.file_name);
     RETURN_IF_ERROR(CheckTypes(node, inputs));
 
+    const bool trains = state_.recorder.Trains(state_.origin.scope, ModuleOf(network_, node));
     if (node.op->lower == nullptr) {
-      const Call call(state_, node, inputs, state_.recorder.training());
+      const Call call(state_, node, inputs, trains);
       ASSIGN_OR_RETURN(const ValueIds outputs, Unroll(call, std::bind_front(&Importer::AddSubgraph, this)));
       if (outputs.size() != node.outputs.size())
         return Invalid("it has ", node.outputs.size(), " outputs, but its subgraph gives ", outputs.size());
@@ -200,9 +218,11 @@ class Importer {
       if (state_.sequences.contains(inputs[i]) != wanted)
         return Invalid("its input ", i, " must be a ", wanted ? "sequence" : "tensor");
     }
-    const auto lowering = [&](const ValueIds& given, bool training) { return Lower(node, given, training); };
-    ASSIGN_OR_RETURN(const ValueIds outputs, fixed_batch_ ? fixed_batch_->Lower(node, inputs, lowering)
-                                                          : lowering(inputs, state_.recorder.training()));
+    const auto lowering = [&](const ValueIds& given, bool training) {
+      return Lower(node, given, training && trains);
+    };
+    ASSIGN_OR_RETURN(const ValueIds outputs,
+                     fixed_batch_ ? fixed_batch_->Lower(node, inputs, lowering) : lowering(inputs, trains));
     Define(node.outputs, outputs);
     if (constant && node.type != "Dropout") state_.from_constants.insert(outputs.begin(), outputs.end());
     return absl::OkStatus();

@@ -43,8 +43,12 @@ Outputs OnnxModel::operator()(const Scope& scope, const std::map<std::string, Va
   return onnx::Import(content_->network, scope, inputs, {.check_training = check_training_});
 }
 
-Outputs OnnxModel::Logits(const Scope& scope, const std::map<std::string, Value>& inputs) const {
-  return onnx::Import(content_->network, scope, inputs, {.logits = true, .check_training = check_training_});
+Outputs OnnxModel::Logits(const Scope& scope, const std::map<std::string, Value>& inputs,
+                          const std::optional<std::set<std::string>>& only) const {
+  std::set<std::string> all;
+  for (const Port& port : outputs()) all.insert(port.name);
+  return onnx::Import(content_->network, scope, inputs,
+                      {.logits = only.value_or(all), .check_training = check_training_});
 }
 
 OnnxModel OnnxModel::WithoutTrainingChecks() const {

@@ -61,7 +61,9 @@ class OnnxModel {
   // the parameters, or if an initialiser that could be a buffer is neither frozen nor in `also_trained`.
   Outputs operator()(const Scope& scope, const std::map<std::string, Value>& inputs) const;
   // Likewise, but an output of probabilities gives their logarithms, which are what CrossEntropy takes.
-  Outputs Logits(const Scope& scope, const std::map<std::string, Value>& inputs) const;
+  // That goes for all outputs, or `only` for those named.
+  Outputs Logits(const Scope& scope, const std::map<std::string, Value>& inputs,
+                 const std::optional<std::set<std::string>>& only = std::nullopt) const;
   // The same model without those two failures, for a job that compiles a training step but runs none.
   OnnxModel WithoutTrainingChecks() const;
 

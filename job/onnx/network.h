@@ -104,7 +104,7 @@ void FindMeanings(Network& network);
 std::vector<FileNode> SoftmaxBehind(const Network& network, const std::string& name);
 
 struct ImportOptions {
-  bool logits = false;  // Outputs that are probabilities give their logarithms.
+  std::set<std::string> logits;  // Outputs that give their logarithms, if they are probabilities.
   bool check_training = true;
 };
 Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs,

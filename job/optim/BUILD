@@ -14,6 +14,7 @@ engine_library(
     hdrs = ["rule_recorder.h"],
     implementation_deps = [
         "//core/base",
+        "//core/ops",
         "//job/record",
     ],
     deps = [

@@ -6,7 +6,7 @@ package(default_visibility = [
     "//job:__pkg__",
     "//job/observe:__pkg__",
     "//job/runner:__pkg__",
-    "//job/train:__pkg__",
+    "//job/setup:__pkg__",
     "//test:__subpackages__",
 ])
 

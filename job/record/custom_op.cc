@@ -9,6 +9,7 @@
 #include "core/ops/collectives.h"
 #include "core/ops/given_gradient.h"
 #include "core/ops/ops.h"
+#include "job/ops.h"
 #include "job/record/recorder.h"
 
 namespace sluice {
@@ -37,7 +38,7 @@ class Call {
     if (inputs.empty()) return Refuse("needs at least one input");
     ValueIds ids;
     for (const Value input : inputs) ids.push_back(recorder_.Id(input));
-    if (!op_.gradient || !recorder_.training()) return recorder_.Wrap(Forward(ids));
+    if (!op_.gradient || !recorder_.differentiates()) return recorder_.Wrap(Forward(ids));
 
     // The place is taken first, since the op's functions may call other ops.
     const int64_t index = std::ssize(graph_.given_gradients);
@@ -140,6 +141,12 @@ class Call {
 };
 
 }  // namespace
+
+Value Detach(const Operand& x) {
+  Recorder& recorder = Recorder::At(x.value, x.caller);
+  const ValueId id = recorder.Id(x.value);
+  return recorder.Wrap(recorder.differentiates() ? recorder.graph().Add(ops::kDetach, {id}) : id);
+}
 
 Value CustomOp::operator()(const Values& inputs, Caller caller) const {
   return Call(*this, Recorder::At(inputs.empty() ? Value() : inputs[0], caller)).Run(inputs);

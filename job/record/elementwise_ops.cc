@@ -88,6 +88,10 @@ Value Sigmoid(const Operand& x) {
   return Elementwise({x}, [](const Scalars& v) { return ops::Logistic(v[0]); });
 }
 
+Value Silu(const Operand& x) {
+  return Elementwise({x}, [](const Scalars& v) { return v[0] * ops::Logistic(v[0]); });
+}
+
 Value Where(const Operand& condition, const Operand& yes, const Operand& no) {
   return Elementwise({condition, yes, no}, [](const Scalars& x) { return Select(x[0], x[1], x[2]); }, 1);
 }

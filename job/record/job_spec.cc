@@ -33,6 +33,11 @@ int64_t EntrySpec::batch(const Shapes& shapes) const {
 
 double JobSpec::timeout() const { return timeout_seconds.value_or(kDefaultTimeoutSeconds); }
 
+bool JobSpec::averages() const {
+  return std::ranges::any_of(entries(),
+                             [](const EntrySpec* entry) { return entry->training.average.has_value(); });
+}
+
 std::vector<const EntrySpec*> JobSpec::entries() const {
   std::vector<const EntrySpec*> all{this};
   for (const EntrySpec& entry : further) all.push_back(&entry);
@@ -73,7 +78,10 @@ absl::StatusOr<StepKind> JobSpec::Complete(StepKind kind) const {
 
 absl::StatusOr<std::vector<StepKind>> JobSpec::FindKindsToPrepare() const {
   std::vector<StepKind> kinds;
-  for (const EntrySpec* entry : entries()) {
+  // Those that read averages come last, when it is known which weights have one.
+  std::vector<const EntrySpec*> ordered = entries();
+  std::ranges::stable_partition(ordered, std::not_fn(&EntrySpec::from_average));
+  for (const EntrySpec* entry : ordered) {
     std::vector<StepKind> wanted = entry->prepared;
     const bool varies = std::ranges::any_of(entry->inputs, &InputSpec::varies);
     // Its first call will tell its shapes and its weights. With a further entry, that could be too late for

@@ -1,15 +1,15 @@
 // All that a JobBuilder was told.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include <algorithm>
-#include <utility>
 #include "absl/strings/str_join.h"
 #include "job/builder.h"
 #include "scheduler/options.h"
@@ -56,6 +56,7 @@ struct EntrySpec {
   std::vector<StepKind> prepared;   // With a batch of kAnySize where the shapes give it.
   Training training;                // With no loss if it does not train.
   std::vector<std::string> losses;  // Of each call of Minimize.
+  bool from_average = false;
 
   bool trains() const { return !training.loss.empty(); }
   Mode mode() const { return trains() ? Mode::kTrain : Mode::kEvaluate; }
@@ -68,6 +69,7 @@ struct JobSpec : EntrySpec {
   bool predicts = false;
   std::optional<int> max_plans;
   std::vector<std::pair<std::string, DType>> parameter_types;  // By pattern.
+  std::vector<std::string> evaluating_scopes;
   bool sync_batch_norm = false;
   Parallel parallel;
   Precision precision = Precision::kF32;
@@ -86,6 +88,7 @@ struct JobSpec : EntrySpec {
   std::string location;
 
   double timeout() const;
+  bool averages() const;
   std::vector<const EntrySpec*> entries() const;
   absl::StatusOr<const EntrySpec*> FindEntry(const std::string& name) const;
   // Whether steps differ in more than their mode and batch.

@@ -49,7 +49,7 @@ Recorder::Recorder(Graph& graph)
 Recorder::~Recorder() = default;
 
 absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, const StepKind& kind, const Strategy& strategy,
-                                       Example* example) {
+                                       Example* example, std::set<std::string> averaged) {
   ASSIGN_OR_RETURN(const EntrySpec* entry, spec.FindEntry(kind.entry));
   Graph graph;
   Recorder recorder(graph);
@@ -58,6 +58,7 @@ absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, const StepKind& kind
   recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
   recorder.tensor_parts_ = strategy.tensor;
   recorder.example_ = example;
+  recorder.averaged_ = std::move(averaged);
   return recorder.Run(spec, *entry, kind);
 }
 
@@ -74,9 +75,13 @@ ValueId Recorder::Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code)
 absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const EntrySpec& entry, const StepKind& kind) {
   seed_ = spec.seed;
   location_ = spec.location;
-  frozen_ = entry.training.frozen;
+  optimizer_ = entry.training;
+  evaluating_scopes_ = spec.evaluating_scopes;
   parameter_types_ = spec.parameter_types;
   for (const InputSpec& input : entry.inputs) DeclareInput(input, kind.ShapeOf(input));
+  for (const std::string& rate : optimizer_.GivenRates()) {
+    if (training_ && !inputs_.contains(rate)) DeclareInput({.name = rate, .batched = false}, {});
+  }
   graph_.origin = {};
 
   const auto restore = MakeCurrent(*this);
@@ -86,37 +91,9 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const EntrySpec& entry,
   }
   AddIndexVerdict(graph_);
   RETURN_IF_ERROR(graph_.status());
-  if (training_) RETURN_IF_ERROR(CheckFrozenMatch());
+  if (training_) RETURN_IF_ERROR(CheckPatternsMatch());
+  if (training_ && entry.name.empty()) RETURN_IF_ERROR(CheckScopesMatch());
   return std::move(graph_);
-}
-
-bool Recorder::MatchFrozen(const std::string& full_name) {
-  bool matches = false;
-  for (const std::string& pattern : frozen_) {
-    if (!NameMatches(pattern, full_name)) continue;
-    matched_frozen_.insert(pattern);
-    matches = true;
-  }
-  return matches;
-}
-
-bool Recorder::Freezes(std::string_view name) { return MatchFrozen(FullName(name)); }
-
-absl::Status Recorder::CheckFrozenMatch() {
-  std::string example;
-  for (const Variable& variable : graph_.variables) {
-    if (variable.kind != Variable::Kind::kParameter) continue;
-    MatchFrozen(variable.name);
-    if (example.empty()) example = absl::StrCat(" such as \"", variable.name, "\",");
-  }
-  for (const std::string& pattern : frozen_) {
-    if (matched_frozen_.contains(pattern)) continue;
-    return WithCause(
-        {Cause::Kind::kFreezePattern, &pattern - frozen_.data()},
-        Invalid("the freeze pattern \"", pattern, "\" matches no parameter; it must match whole names,",
-                example, " with * for any text"));
-  }
-  return absl::OkStatus();
 }
 
 void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
@@ -156,6 +133,7 @@ void Recorder::Locate(std::string scope, Caller caller) {
 Recorder& Recorder::At(const Scope& scope) {
   Recorder& recorder = Current();
   recorder.Locate(scope.name_, scope.caller_);
+  recorder.evaluating_ = recorder.IsKeptEvaluating(scope.name_) || scope.evaluating_;
   return recorder;
 }
 
@@ -186,6 +164,7 @@ TensorType Recorder::TypeOf(Value value) const {
 }
 
 Value Recorder::Input(const std::string& name) {
+  if (const auto found = substitutes_.find(name); found != substitutes_.end()) return Wrap(found->second);
   if (const auto found = inputs_.find(name); found != inputs_.end()) return Wrap(found->second);
   const auto print = [](std::string* out, const auto& input) { out->append(input.first); };
   return Refuse("the job has no input \"", name, "\"; it has: ", absl::StrJoin(inputs_, ", ", print));
@@ -215,12 +194,17 @@ Value Recorder::FindVariable(std::string_view name, const TensorType& type, Vari
   }
   if (initializer.kind == Initializer::Kind::kValues) graph_.Fail(CheckOnHost(full_name, initializer.values));
   if (!graph_.status().ok()) return {};
-  const TensorType stored{kind == Variable::Kind::kParameter ? StoredType(full_name) : type.dtype,
-                          type.shape};
+  const bool averaged = averaged_.contains(full_name);
+  const DType own = kind == Variable::Kind::kParameter ? StoredType(full_name) : type.dtype;
+  const TensorType stored{averaged ? DType::kF32 : own, type.shape};
   const auto [entry, is_new] = variables_.try_emplace(full_name, graph_.variables.size());
-  if (is_new)
-    graph_.AddVariable(absl::StrCat(kind == Variable::Kind::kState ? kStatePrefix : "", full_name), stored,
-                       kind, initializer);
+  if (is_new) {
+    const std::string_view prefix = averaged                         ? kAveragePrefix
+                                    : kind == Variable::Kind::kState ? kStatePrefix
+                                                                     : "";
+    graph_.AddVariable(absl::StrCat(prefix, full_name), stored, kind, initializer);
+    if (graph_.status().ok()) graph_.variables.back().blocks = BlocksOf(full_name);
+  }
   if (!graph_.status().ok()) return {};
   const Variable& known = graph_.variables[entry->second];
   if (known.kind != kind)
@@ -321,8 +305,8 @@ Recorder::Draw Recorder::NextDraw() {
     step_ = graph_.AddInput(kDrawCounter, {DType::kI64, {}});
     if (graph_.status().ok()) graph_.inputs.back().batched = false;
   } else if (step_ == kNoValue) {
-    step_ = graph_.AddVariable(kDrawCounter, {DType::kI64, {}}, Variable::Kind::kOptimizer,
-                               Initializer::Constant(0));
+    step_ = graph_.AddVariable(training_ ? kDrawCounter : kEvaluationDrawCounter, {DType::kI64, {}},
+                               Variable::Kind::kOptimizer, Initializer::Constant(0));
     const ValueId next = ops::Map(graph_, {step_}, [](const ops::Scalars& x) { return x[0] + 1; });
     graph_.variables.back().updated = next;
   }

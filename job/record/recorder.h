@@ -8,8 +8,10 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -23,12 +25,15 @@ class Evaluator;
 
 // What keys random numbers: a variable, or a predictor's last input.
 inline constexpr char kDrawCounter[] = "optimizer/draws";
+// Evaluations have their own, so that they change nothing in training.
+inline constexpr char kEvaluationDrawCounter[] = "optimizer/evaluation_draws";
 
 class Recorder {
  public:
-  // The forward graph for one kind of step, with the groups that `strategy` gives batch norm.
+  // The forward graph for one kind of step, with the groups that `strategy` gives batch norm. The
+  // `averaged` weights are read from their averages.
   static absl::StatusOr<Graph> Record(const JobSpec& spec, const StepKind& kind, const Strategy& strategy,
-                                      Example* example = nullptr);
+                                      Example* example = nullptr, std::set<std::string> averaged = {});
   // Lets `code` add nodes to a graph that has been recorded already, and returns its result.
   static ValueId Extend(Graph& graph, absl::FunctionRef<Value(Recorder&)> code);
   ~Recorder();
@@ -41,7 +46,12 @@ class Recorder {
   static Recorder& At(Value operand, Caller caller);
 
   Graph& graph() { return graph_; }
-  bool training() const { return training_; }
+  // Whether the step has a backward pass.
+  bool differentiates() const { return training_; }
+  // Whether the layers of the scope that was named last run as in training.
+  bool training() const { return training_ && !evaluating_; }
+  // The same for a `module` within the scope `outer`, where that is no Scope.
+  bool Trains(const std::string& outer, const std::string& module);
   bool predicting() const { return predicting_; }
   const Parts& batch_norm_groups() const { return batch_norm_groups_; }
   // The ranks that may share one layer.
@@ -58,7 +68,16 @@ class Recorder {
     return {};
   }
 
+  // While the result lives, errors quote the present line, and none of the calls that follow.
+  [[nodiscard]] auto KeepLocation() {
+    return absl::Cleanup(
+        [this, outer = std::exchange(location_, graph_.origin.location)] { location_ = outer; });
+  }
+
   Value Input(const std::string& name);
+  // Makes Input give this from now on.
+  void Substitute(const std::string& name, Value value) { substitutes_[name] = Id(value); }
+  void MarkBlock() { blocks_.insert(graph_.origin.scope); }
   // `name` is within the current scope.
   Value FindVariable(std::string_view name, const TensorType& type, Variable::Kind kind,
                      const Initializer& initializer);
@@ -91,8 +110,10 @@ class Recorder {
   explicit Recorder(Graph& graph);
   absl::StatusOr<Graph> Run(const JobSpec& spec, const EntrySpec& entry, const StepKind& kind);
   DType StoredType(const std::string& parameter) const;
-  bool MatchFrozen(const std::string& full_name);
-  absl::Status CheckFrozenMatch();
+  std::vector<std::string> BlocksOf(const std::string& full_name) const;
+  bool IsKeptEvaluating(const std::string& scope);
+  absl::Status CheckPatternsMatch();
+  absl::Status CheckScopesMatch() const;
   void DeclareInput(const InputSpec& input, const Shape& shape);
   // The input that `indices` are, or are a view or a wider copy of. If there is none, the graph checks them.
   GraphInput* InputToCheck(ValueId indices, const IndexRule& rule);
@@ -107,8 +128,14 @@ class Recorder {
   Parts batch_norm_groups_;
   int tensor_parts_ = 1;
   uint64_t seed_ = 0;
-  std::vector<std::string> frozen_;  // Shell patterns.
-  std::set<std::string> matched_frozen_;
+  bool evaluating_ = false;
+  Training optimizer_;
+  std::vector<std::string> evaluating_scopes_;  // Shell patterns.
+  // What patterns have been held against, besides the parameters.
+  std::set<std::string> asked_frozen_;
+  std::set<std::string> seen_scopes_;
+  std::set<std::string> blocks_;
+  std::set<std::string> averaged_;
   std::vector<std::pair<std::string, DType>> parameter_types_;
   Example* example_ = nullptr;
   std::unique_ptr<Evaluator> evaluator_;
@@ -116,6 +143,7 @@ class Recorder {
   std::map<std::string, int> draws_;  // For each scope.
   std::string location_;              // In place of callers' lines, if set.
   std::map<std::string, ValueId> inputs_;
+  std::map<std::string, ValueId> substitutes_;
   std::set<ValueId> synthetic_;
   std::map<std::string, size_t> variables_;
   std::map<ValueId, std::string> scopes_;

@@ -17,7 +17,21 @@ int64_t Value::dim(int axis) const {
 }
 
 Scope Scope::operator/(const Name& name) const {
-  return {name_.empty() ? name.text : name_ + "." + name.text, name.caller};
+  Scope inner(name_.empty() ? name.text : name_ + "." + name.text, name.caller);
+  inner.evaluating_ = evaluating_;
+  return inner;
+}
+
+Scope Scope::Block(const Name& name) const {
+  Scope block = *this / name;
+  Recorder::At(block).MarkBlock();
+  return block;
+}
+
+Scope Scope::Evaluating() const {
+  Scope same = *this;
+  same.evaluating_ = true;
+  return same;
 }
 
 bool Scope::training() const { return Recorder::At(*this).training(); }

@@ -82,6 +82,36 @@ JobBuilder& JobBuilder::Freeze(const std::string& pattern) {
   return *this;
 }
 
+JobBuilder& JobBuilder::Trainable(const std::string& pattern) {
+  LastEntry(*spec_).training.trainable.push_back(pattern);
+  return *this;
+}
+
+JobBuilder& JobBuilder::ReportGradientNorm() {
+  LastEntry(*spec_).training.reports_norm = true;
+  return *this;
+}
+
+JobBuilder& JobBuilder::ReportGradients(const std::string& pattern) {
+  LastEntry(*spec_).training.reported.push_back(pattern);
+  return *this;
+}
+
+JobBuilder& JobBuilder::Average(double decay) {
+  LastEntry(*spec_).training.average = decay;
+  return *this;
+}
+
+JobBuilder& JobBuilder::FromAverage() {
+  LastEntry(*spec_).from_average = true;
+  return *this;
+}
+
+JobBuilder& JobBuilder::Evaluating(const std::string& pattern) {
+  spec_->evaluating_scopes.push_back(pattern);
+  return *this;
+}
+
 JobBuilder& JobBuilder::SyncBatchNorm(bool enabled) {
   spec_->sync_batch_norm = enabled;
   return *this;

@@ -1,6 +1,7 @@
 #include "job/predictor.h"
 
 #include "core/base/status.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/runner/runner.h"
 
 namespace sluice {
@@ -30,6 +31,11 @@ absl::Status Predictor::Call(const std::string& entry, const Tensors& inputs, co
 absl::Status Predictor::ResetState() { return runner_->ResetState(); }
 
 absl::Status Predictor::SetWeights(const Tensors& weights) { return runner_->SetWeights(weights); }
+
+absl::Status Predictor::LoadWeights(const std::string& path) {
+  return checkpoint::WithWeightsIn(path, runner_->cluster(),
+                                   [&](const Tensors& weights) { return SetWeights(weights); });
+}
 
 std::string Predictor::device() const { return runner_->device().Describe(); }
 

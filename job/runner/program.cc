@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "actor/trace.h"
 #include "core/base/status.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/checkpoint/restore.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/feed.h"
@@ -193,7 +194,7 @@ std::vector<int64_t> Program::Rows(int64_t batch) const {
   return rows;
 }
 
-absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
+absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank, WeightSet set) {
   const Cluster& cluster = runner_->cluster();
   const int reader = only_rank.value_or(cluster.rank());
   if (reader < 0 || reader >= cluster.size())
@@ -203,13 +204,15 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank) {
     weights[name] = weight.Clone();
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(VisitWeights(reader == cluster.rank() ? keep : nullptr));
+  RETURN_IF_ERROR(VisitWeights(reader == cluster.rank() ? keep : nullptr, set));
   return weights;
 }
 
-absl::Status Program::VisitWeights(const WeightVisitor& visit) {
+absl::Status Program::VisitWeights(const WeightVisitor& visit, WeightSet set) {
+  if (set == WeightSet::kAverage && !runner_->spec().averages())
+    return Invalid("the job keeps no average of its weights; see JobBuilder::Average");
   RETURN_IF_ERROR(runner_->executor().Settle());
-  absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), visit);
+  absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), set, visit);
   // The other ranks may be waiting for this one's parts.
   if (!status.ok()) runner_->cluster().Fail(status);
   return status;
@@ -222,7 +225,14 @@ Tensors Program::WeightShapes() const {
   return shapes;
 }
 
-absl::Status Program::SetWeights(const Tensors& weights) { return runner_->SetWeights(weights); }
+absl::Status Program::SetWeights(const Tensors& weights, Coverage coverage) {
+  return runner_->SetWeights(weights, coverage);
+}
+
+absl::Status Program::LoadWeights(const std::string& path, Coverage coverage) {
+  return checkpoint::WithWeightsIn(path, runner_->cluster(),
+                                   [&](const Tensors& weights) { return SetWeights(weights, coverage); });
+}
 
 absl::Status Program::Save(const std::string& folder, const SaveOptions& options) {
   if (!runner_->spec().trains())

@@ -17,6 +17,7 @@ struct ReadyStep {
   std::vector<IndexRule> index_rules;
   std::vector<Range> rows;  // This rank's, of each micro-batch.
   bool tiny = false;        // Handing it to other threads would take a good part of its time.
+  double model_flops = 0;
   std::shared_ptr<ResidentPlan> plan;
 };
 

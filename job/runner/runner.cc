@@ -183,6 +183,7 @@ absl::StatusOr<Runner::Step> Runner::Admit(const StepKind& kind, CompiledStep co
                                             .index_rules = std::move(compiled.index_rules),
                                             .rows = RowsOf(decision_.strategy, cluster_.rank(), kind.batch)});
   for (const std::string& name : example.bound) step->bound[name] = example.tensors->at(name).Clone();
+  step->model_flops = compiled.model_flops;
   // A GPU's steps are not waited for, and a trace is to show the lanes.
   step->tiny = cluster_.size() == 1 && !device().gpu() && !spec_.trace &&
                EstimateCost(compiled.plan, decision_.rates).kernel_seconds < kTinyStepSeconds;
@@ -210,7 +211,7 @@ absl::Status Runner::Initialize(Initialization initialization) {
   return absl::OkStatus();
 }
 
-absl::Status Runner::SetWeights(const Tensors& weights) {
+absl::Status Runner::SetWeights(const Tensors& weights, Coverage coverage) {
   const std::scoped_lock lock(calling_, compiling_);
   if (!compiled_any_) {
     for (const auto& [name, tensor] : weights) RETURN_IF_ERROR(CheckOnHost(name, tensor));
@@ -220,7 +221,7 @@ absl::Status Runner::SetWeights(const Tensors& weights) {
   }
   if (sole_ != nullptr) RETURN_IF_ERROR(executor().Settle());
   const auto exclusive = running_.Own();
-  return ReplaceWeights(*store_, compiler_, weights);
+  return ReplaceWeights(*store_, compiler_, weights, coverage);
 }
 
 absl::Status Runner::ResetState() {

@@ -34,7 +34,7 @@ class Runner {
   absl::StatusOr<Step> Find(StepKind kind, const Tensors* inputs = nullptr);
   ~Runner();
 
-  absl::Status SetWeights(const Tensors& weights);
+  absl::Status SetWeights(const Tensors& weights, Coverage coverage = Coverage::kAll);
   absl::Status ResetState();
 
   // ---- steps.cc

@@ -40,7 +40,7 @@ bool IsNoWeight(std::string_view name, const Wanted& wanted) {
 
 }  // namespace
 
-absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given) {
+absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given, Coverage coverage) {
   for (const auto& [name, tensor] : given) RETURN_IF_ERROR(CheckOnHost(name, tensor));
   Tensors matched;
   std::vector<std::string> missing;
@@ -80,7 +80,7 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given)
     }
   }
   for (const auto& [name, type] : wanted) {
-    if (matched.contains(name)) continue;
+    if (matched.contains(name) || coverage == Coverage::kSome) continue;
     // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
     if (name.ends_with(kBatchCount))
       matched.emplace(name, Tensor(type.dtype, type.shape));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/strings/strip.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
 
@@ -27,35 +28,41 @@ absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
   return absl::OkStatus();
 }
 
-absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given) {
+absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given,
+                            Coverage coverage) {
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
-  ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given));
+  ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given, coverage));
   for (const auto& [name, weight] : matched) {
     const DType stored = types.at(name).dtype;
-    for (const auto& [own, part] : compiler.OwnParts({{name, weight}}))
-      RETURN_IF_ERROR(store.Write(own, part.Cast(stored)));
-    const std::string low_bits = absl::StrCat(kLowBitsPrefix, name);
-    if (!compiler.variables().contains(low_bits)) continue;
-    for (const auto& [own, part] : compiler.OwnParts({{low_bits, weight}}))
-      RETURN_IF_ERROR(store.Write(own, LostByRounding(part, stored)));
+    for (const std::string_view prefix : {std::string_view(), kLowBitsPrefix, kAveragePrefix}) {
+      const auto variable = compiler.variables().find(absl::StrCat(prefix, name));
+      if (variable == compiler.variables().end()) continue;
+      for (const auto& [own, part] : compiler.OwnParts({{variable->first, weight}}))
+        RETURN_IF_ERROR(store.Write(own, prefix == kLowBitsPrefix ? LostByRounding(part, stored)
+                                                                  : part.Cast(variable->second.type.dtype)));
+    }
   }
   return absl::OkStatus();
 }
 
-absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const WeightVisitor& visit) {
-  const std::map<std::string, TensorType> types = compiler.WeightTypes();
+absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, WeightSet set,
+                         const WeightVisitor& visit) {
+  const auto visit_variable = [&](const std::string& variable, const Tensor& value) {
+    const std::string name(absl::StripPrefix(variable, kAveragePrefix));
+    return visit(name, value.Cast(compiler.variables().at(name).type.dtype));
+  };
   // Before the gathering, which may leave the arena larger.
-  for (const auto& [name, type] : types) {
-    if (!visit || !compiler.IsWholeOnAllRanks(name)) continue;
-    ASSIGN_OR_RETURN(const Tensor weight, executor.store().Read(name));
-    RETURN_IF_ERROR(visit(name, weight));
+  for (const auto& [name, variable] : compiler.WeightVariables(set)) {
+    if (!visit || !compiler.IsWholeOnAllRanks(variable)) continue;
+    ASSIGN_OR_RETURN(const Tensor weight, executor.store().Read(variable));
+    RETURN_IF_ERROR(visit_variable(variable, weight));
   }
-  for (const std::vector<std::string>& names : compiler.RoundsOfGathering()) {
+  for (const std::vector<std::string>& names : compiler.RoundsOfGathering(set)) {
     const auto consume = [&](std::span<void* const> buffers) {
       for (size_t i = 0; visit && i < names.size(); ++i) {
-        const TensorType& type = types.at(names[i]);
+        const TensorType& type = compiler.variables().at(names[i]).type;
         RETURN_IF_ERROR(
-            visit(names[i], Tensor(type.dtype, type.shape, {std::shared_ptr<void>(), buffers[i]})));
+            visit_variable(names[i], Tensor(type.dtype, type.shape, {std::shared_ptr<void>(), buffers[i]})));
       }
       return absl::OkStatus();
     };

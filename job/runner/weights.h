@@ -14,15 +14,18 @@
 namespace sluice {
 
 // A tensor for each of `wanted`, of its shape, by the rules of Program::SetWeights. None is converted yet.
-absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given);
+absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given,
+                                     Coverage coverage = Coverage::kAll);
 
 // Adds a plan, runs one step of it, and removes it.
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks);
 
 // These need the store to themselves. The tensors are whole, whatever parts of them this rank keeps.
-absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given);
+absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given,
+                            Coverage coverage);
 // All ranks call it together. Those without a `visit` only help the others to get the weights.
 using WeightVisitor = std::function<absl::Status(const std::string& name, const Tensor& weight)>;
-absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, const WeightVisitor& visit);
+absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, WeightSet set,
+                         const WeightVisitor& visit);
 
 }  // namespace sluice

@@ -1,13 +1,38 @@
 # Turns a job file into calls of the C++ API.
 
-filegroup(
-    name = "srcs",
-    srcs = glob(["**/*.cc"]),
-    visibility = ["//job/train:__pkg__"],
-)
+load("//tools/bazel:rules.bzl", "engine_library")
 
-filegroup(
-    name = "hdrs",
-    srcs = glob(["**/*.h"]),
-    visibility = ["//job/train:__pkg__"],
+package(default_visibility = [
+    "//job:__pkg__",
+    "//test:__subpackages__",
+    "//tools:__subpackages__",
+])
+
+engine_library(
+    name = "setup",
+    srcs = glob(["**/*.cc"]),
+    hdrs = glob(["**/*.h"]),
+    implementation_deps = [
+        "//core/base",
+        "//job/checkpoint",
+        "//job/config:scalars",
+        "//job/files",
+        "//job/models",
+        "//job/nn",
+        "//job/nn:headers",
+        "//job/planner",
+        "//job/ranks",
+        "//job/record",
+    ],
+    deps = [
+        "//job:api",
+        "//job/config",
+        "//job/config:job_proto",
+        "//job/data/sources",
+        "//job/io",
+        "//job/onnx",
+        "//job/train",
+        "//scheduler:options",
+        "@env//:json",
+    ],
 )

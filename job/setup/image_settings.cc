@@ -1,18 +1,15 @@
 #include "job/setup/image_settings.h"
 
 #include <algorithm>
-#include <array>
 
 #include "core/base/status.h"
-#include "kernels/cpu/runtime/isa.h"
+#include "job/data/sources/image_options.h"
 
 namespace sluice {
 namespace {
 
 using image::kChannels;
 using image::Recipe;
-
-constexpr double kCentreShare = 0.875;  // 224 of 256.
 
 absl::StatusOr<image::Size> SizeFor(const JobFile& file, const JobModel& model) {
   const config::Image& keys = file.job.data().image();
@@ -43,59 +40,42 @@ absl::StatusOr<image::Size> SizeFor(const JobFile& file, const JobModel& model) 
       Invalid("it is ", side, ", but ", model.key(), " takes only images of ", size.width, "x", size.height));
 }
 
-Recipe::Kind KindOf(const config::Data& data, Mode mode) {
-  if (mode == Mode::kEvaluate || data.augment() == config::Data::NONE) return Recipe::Kind::kCentreCrop;
-  if (data.augment() == config::Data::SWIN) return Recipe::Kind::kSwin;
-  return data.image().has_padding() ? Recipe::Kind::kPadFlip : Recipe::Kind::kCropFlip;
-}
-
-absl::Status Override(const JobFile& file, std::string_view name, std::array<float, kChannels>& values) {
-  ASSIGN_OR_RETURN(const std::vector<float> chosen, PerChannel(file, name, {values.begin(), values.end()}));
-  std::ranges::copy(chosen, values.begin());
-  return absl::OkStatus();
-}
-
 }  // namespace
 
-absl::StatusOr<Recipe> RecipeOf(const JobFile& file, const JobModel& model, Mode mode) {
-  const config::Data& data = file.job.data();
+sources::ImageOptions ImageOptionsOf(const config::Data& data, Mode mode) {
+  using Options = sources::ImageOptions;
   const config::Image& keys = data.image();
-  RETURN_IF_ERROR(CheckPaddingIsUsed(file));
-  // Later, a misspelt SLUICE_CPU_ISA would pass for each image's own fault.
-  RETURN_IF_ERROR(cpu::ChooseVectorCode().status());
-  Recipe recipe{.kind = KindOf(data, mode), .decoding = {keys.exif_orientation(), keys.max_pixels()}};
-  if (recipe.kind == Recipe::Kind::kPadFlip) recipe.padding = keys.padding();
-
-  ASSIGN_OR_RETURN(recipe.size, SizeFor(file, model));
-  const int longer = std::max(recipe.size.width, recipe.size.height);
-  recipe.resize = keys.has_resize() ? keys.resize() : static_cast<int>(longer / kCentreShare);
-  if (recipe.resize < longer) {
-    return file.places.Blame(
-        "data.image.resize",
-        Invalid("it is ", recipe.resize, ", but must be at least the crop's size, ", longer));
-  }
   const bool bicubic = keys.has_interpolation() ? keys.interpolation() == config::Image::BICUBIC
                                                 : data.augment() == config::Data::SWIN;
-  recipe.filter = bicubic ? image::Filter::kBicubic : image::Filter::kBilinear;
-  RETURN_IF_ERROR(Override(file, "mean", recipe.mean));
-  RETURN_IF_ERROR(Override(file, "std", recipe.std));
-  return recipe;
+  Options options{
+      .interpolation = bicubic ? Options::Interpolation::kBicubic : Options::Interpolation::kBilinear,
+      .mean = {keys.mean().begin(), keys.mean().end()},
+      .std = {keys.std().begin(), keys.std().end()},
+      .exif_orientation = keys.exif_orientation(),
+      .max_pixels = keys.max_pixels(),
+      .skip_unreadable = keys.skip_unreadable()};
+  if (keys.has_resize()) options.resize = keys.resize();
+  if (data.has_threads()) options.threads = data.threads();
+  if (mode == Mode::kEvaluate) return options;
+  constexpr Options::Augment kAugments[config::Data::Augment_ARRAYSIZE] = {
+      Options::Augment::kNone, Options::Augment::kCropFlip, Options::Augment::kSwin};
+  options.augment = kAugments[data.augment()];
+  if (keys.has_padding()) options.padding = keys.padding();
+  return options;
 }
 
-absl::StatusOr<std::vector<float>> PerChannel(const JobFile& file, std::string_view name,
-                                              std::vector<float> otherwise) {
-  const config::Image& keys = file.job.data().image();
-  const auto& given = name == "mean" ? keys.mean() : keys.std();
-  if (given.empty()) return otherwise;
-  const auto channels = static_cast<int>(otherwise.size());
-  if (given.size() != 1 && given.size() != channels) {
-    return file.places.Blame(
-        absl::StrCat("data.image.", name),
-        Invalid("it has ", given.size(), " values, but needs one, or one for each of the ",
-                "images' channels, which are ", channels));
-  }
-  for (int i = 0; i < channels; ++i) otherwise[i] = static_cast<float>(given[i % given.size()]);
-  return otherwise;
+absl::StatusOr<sources::ImageOptions> PhotoOptionsOf(const JobFile& file, const JobModel& model, Mode mode) {
+  RETURN_IF_ERROR(CheckPaddingIsUsed(file));
+  sources::ImageOptions options = ImageOptionsOf(file.job.data(), mode);
+  ASSIGN_OR_RETURN(const image::Size size, SizeFor(file, model));
+  options.size = size.height;
+  options.width = size.width;
+  return options;
+}
+
+absl::StatusOr<Recipe> RecipeOf(const JobFile& file, const JobModel& model, Mode mode) {
+  ASSIGN_OR_RETURN(const sources::ImageOptions options, PhotoOptionsOf(file, model, mode));
+  return RecipeOf(options, [&](std::string_view key) { return file.places.Label(std::string(key)); });
 }
 
 absl::Status CheckPaddingIsUsed(const JobFile& file) {

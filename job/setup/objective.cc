@@ -1,12 +1,13 @@
 #include "job/setup/objective.h"
 
+#include <algorithm>
 #include <map>
 
 namespace sluice {
 namespace {
 
-std::map<config::Job::Loss, Objective>& Objectives() {
-  static std::map<config::Job::Loss, Objective> objectives;
+std::map<config::LossTerm::Kind, Objective>& Objectives() {
+  static std::map<config::LossTerm::Kind, Objective> objectives;
   return objectives;
 }
 
@@ -16,6 +17,11 @@ bool RegisterObjective(const Objective& objective) {
   return Objectives().emplace(objective.kind, objective).second;
 }
 
-const Objective& ObjectiveOf(const config::Job& job) { return Objectives().at(job.loss()); }
+const Objective& ObjectiveOf(const config::LossTerm& term) { return Objectives().at(term.kind()); }
+
+bool Classifies(const config::Job& job) {
+  return std::ranges::any_of(job.loss(),
+                             [](const config::LossTerm& term) { return ObjectiveOf(term).targets.labels; });
+}
 
 }  // namespace sluice

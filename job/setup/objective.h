@@ -1,27 +1,45 @@
-// What a job's `loss` minimises and reports. Each kind is one file in objectives/.
+// The kinds of term in a job's `loss`. Each is one file in objectives/, or shares one with its kin.
 #pragma once
+
+#include <string_view>
+#include <vector>
 
 #include "job/config/job.pb.h"
 #include "job/scope.h"
 
 namespace sluice {
 
-// An objective's outputs. The loss is a mean: over `count` things, or without that over the samples.
-inline constexpr char kLoss[] = "loss";
-inline constexpr char kCount[] = "count";
-inline constexpr char kCorrect[] = "correct";  // Of those.
-
 struct Objective {
-  config::Job::Loss kind;
-  // Its targets are classes, one for each row of logits on the output's last axis. Otherwise they are floats
-  // like the output.
-  bool classifies = false;
-  // Training needs only the loss.
-  Outputs (*measure)(const config::Job& job, Value output, Value target, bool training) = nullptr;
+  struct Operands {
+    const Scope& scope;
+    const config::LossTerm& keys;
+    Value output;
+    Value target;
+    int64_t class_axis = -1;
+    double label_smoothing = 0;
+
+    std::optional<int64_t> ignore() const {
+      return keys.has_ignore() ? std::optional(keys.ignore()) : std::nullopt;
+    }
+  };
+  // What its target may be.
+  struct Targets {
+    bool labels = false;  // Integers, one for each row of classes.
+    bool dense = false;   // Like the output.
+    bool binary = false;  // Labels 0 and 1, for an output of one channel. They get its shape.
+  };
+
+  config::LossTerm::Kind kind;
+  Targets targets;
+  std::vector<std::string_view> own_keys;  // Of those that not every term has.
+  // Its mean, as "loss", and any of the other outputs of job/nn/figures.h.
+  Outputs (*measure)(const Operands& operands) = nullptr;
 };
 
 // For a variable's initializer.
 bool RegisterObjective(const Objective& objective);
-const Objective& ObjectiveOf(const config::Job& job);
+const Objective& ObjectiveOf(const config::LossTerm& term);
+// Whether any term has classes.
+bool Classifies(const config::Job& job);
 
 }  // namespace sluice

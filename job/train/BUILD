@@ -1,55 +1,41 @@
-# The commands that take a job file.
+# The trainer: a run's loop, folder, figures and checkpoints.
 
 load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/setup:__pkg__",
     "//test:__subpackages__",
     "//tools:__subpackages__",
 ])
 
-MOVED = [
-    "//job/data/sources",
-    "//job/setup",
-    "//tools/cli/commands",
-]
-
 engine_library(
     name = "train",
-    srcs = glob(["*.cc"]) + [package + ":srcs" for package in MOVED],
-    hdrs = glob(["*.h"]) + [package + ":hdrs" for package in MOVED],
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
     implementation_deps = [
-        "//core/base",
+        "//comm/control:launch_variables",
         "//core/ops",
         "//job/checkpoint",
         "//job/checkpoint:manifest",
+        "//job/config",
         "//job/config:scalars",
         "//job/cuda:loader",
-        "//job/files",
-        "//job/models",
-        "//job/nn",
         "//job/nn:headers",
-        "//job/observe",
-        "//job/planner",
         "//job/ranks",
         "//job/runner",
-        "//kernels/cpu",
-        "//kernels/cpu/runtime",
         "@env//:glog",
+        "@env//:json",
     ],
-    joined = False,
     deps = [
-        "//core:tensor",
         "//core/backend:types",
-        "//core/graph",
+        "//core/base",
         "//job:api",
-        "//job/config",
-        "//job/config:job_proto",
         "//job/data",
         "//job/data/image",
+        "//job/data/sources",
         "//job/io",
-        "//job/onnx",
+        "//job/observe",
         "//job/record",
-        "@env//:json",
     ],
 )

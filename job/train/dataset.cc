@@ -1,160 +1,98 @@
 #include "job/train/dataset.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
-#include "job/setup/data_keys.h"
-#include "job/setup/objective.h"
+#include "job/record/recorder.h"
 
 namespace sluice {
-namespace {
 
-Shape WithRows(int64_t rows, Shape sample) {
-  sample.insert(sample.begin(), rows);
-  return sample;
+Dataset::Dataset(Contents contents, Mode mode, const Batches& batches, bool gpu, std::optional<Mixer> mixer)
+    : contents_(std::move(contents)), mode_(mode), batches_(batches), gpu_(gpu), mixer_(std::move(mixer)) {
+  // Bytes could not be mixed without rounding.
+  if (photos() != nullptr && columns().contains(kInput))
+    pixels_.emplace(photos()->recipe(), /*as_bytes=*/gpu && !mixer_);
 }
 
-}  // namespace
-
-absl::StatusOr<Dataset> Dataset::Open(const JobFile& file, const JobModel& model, Mode mode) {
-  const config::Data& data = file.job.data();
-  const bool train = mode == Mode::kTrain;
-  // A job for inference may lack these.
-  if (!data.has_train() || !data.has_batch()) {
-    return Invalid(file.places.Of("data"), ": missing key \"data.", data.has_train() ? "batch" : "train",
-                   "\"");
-  }
-  Dataset dataset(file, mode);
-  RETURN_IF_ERROR(CheckDataKeys(file, mode));
-  RETURN_IF_ERROR(dataset.OpenSource(model));
-  dataset.batches_ = {.samples = dataset.synthetic() ? data.batch() : dataset.source_->samples(),
-                      .batch = data.batch(),
-                      .drop_last = train && data.drop_last()};
-  if (train && data.shuffle()) dataset.batches_.shuffle_seed = file.job.seed();
-  RETURN_IF_ERROR(dataset.FitTo(model));
-  return dataset;
-}
-
-absl::Status Dataset::OpenSource(const JobModel& model) {
-  const config::Source& keys = SourceKeys(*file_, mode_);
-  if (keys.has_synthetic()) {
-    const auto& given = keys.synthetic().shape();
-    const std::optional<Shape> shape =
-        given.empty() ? model.UsualSample() : Shape(given.begin(), given.end());
-    const std::string key = SourceKey(mode_, "synthetic.shape");
-    if (!shape) return Invalid(file_->places.Of(key), ": missing key \"", key, "\"");
-    input_sample_ = *shape;
-    return absl::OkStatus();
-  }
-  ASSIGN_OR_RETURN(source_, SourceKindOf(keys).open(*file_, model, mode_));
-  photos_ = dynamic_cast<const PhotoSource*>(source_.get());
-  input_sample_ = source_->inputs().sample_shape;
-  target_sample_ = source_->targets().sample_shape;
-  return absl::OkStatus();
-}
-
-absl::Status Dataset::FindClasses(const JobModel& model) {
-  const config::Job& job = file_->job;
-  const auto refuse = [&](const char* key, const auto&... parts) {
-    return file_->places.Blame(key, Invalid(parts...));
-  };
-  if (job.has_class_axis() && !classifies()) return refuse("class_axis", "mse has no classes");
-  if (job.has_class_axis() && job.class_axis() == 0) return refuse("class_axis", "must be 1 or -1, not 0");
-  if (!classifies() || outputs_.size() == 1) return absl::OkStatus();
-  if (outputs_.empty())
-    return refuse("loss", "cross_entropy needs classes, but the model gives one number for each sample");
-  if (model.traits().language) {
-    if (job.class_axis() == 1)
-      return refuse("class_axis", "a language model has its classes on axis -1, not 1");
-    return absl::OkStatus();
-  }
-  const bool first_fits = target_sample_ == Shape(outputs_.begin() + 1, outputs_.end());
-  const bool last_fits = target_sample_ == Shape(outputs_.begin(), outputs_.end() - 1);
-  if (first_fits && last_fits && !job.has_class_axis() && content() != SourceKind::Content::kSequences) {
-    return refuse("loss", "the model gives ", ToString(outputs_),
-                  " for each sample, whose first or last axis could ",
-                  "be the classes; set class_axis to 1, as in PyTorch, or to -1");
-  }
-  classes_first_ = job.has_class_axis() ? job.class_axis() == 1 : first_fits && !last_fits;
-  if (classes_first_) std::ranges::rotate(outputs_, outputs_.begin() + 1);
-  return absl::OkStatus();
-}
-
-absl::Status Dataset::FitTo(const JobModel& model) {
-  input_type_ = model.input_type();
-  if (!synthetic() && IsFloat(source_->inputs().dtype) && !IsFloat(input_type_)) {
-    return source_->Blame(source_->inputs(), Invalid("the inputs are ", NameOf(source_->inputs().dtype),
-                                                     ", but the model takes ", NameOf(input_type_)));
-  }
-  ASSIGN_OR_RETURN(const JobModel::Sample sample,
-                   model.Probe(InputShape(std::min(batches_.batch, batches_.samples))));
-  outputs_ = sample.output;
-  vocabulary_ = sample.vocabulary;
-  RETURN_IF_ERROR(FindClasses(model));
-  const Shape wanted(outputs_.begin(), outputs_.end() - (classifies() ? 1 : 0));
-  if (synthetic()) target_sample_ = wanted;
+absl::Status Dataset::Load(StockSource::Needs needs) {
   if (synthetic()) return absl::OkStatus();
-  const SampleSource::Part& targets = source_->targets();
-  const Shape whole = WithRows(batches_.samples, wanted);
-  const Shape given = TargetShape(batches_.samples);
-  if (classifies() && (IsFloat(targets.dtype) || given != whole)) {
-    return source_->Blame(targets, Invalid("cross_entropy needs one whole-number label for each ",
-                                           wanted.empty() ? "sample" : "row of classes, " + ToString(whole),
-                                           ", but the targets are ", NameOf(targets.dtype), ToString(given)));
+  needs.uses = contents_.uses;
+  needs.batch = batches_.batch;
+  needs.gpu = gpu_;
+  return contents_.source->Load(needs);
+}
+
+int64_t Dataset::tokens_per_sample() const {
+  for (const auto& [name, use] : contents_.uses) {
+    if (use.vocabulary && !columns().at(name).shape.empty()) return ElementCount(columns().at(name).shape);
   }
-  if (given == whole) return absl::OkStatus();
-  return source_->Blame(targets, Invalid("mse needs targets shaped like the model's outputs, ",
-                                         ToString(whole), ", but they are ", ToString(given)));
+  return 0;
 }
 
-absl::Status Dataset::Load(int local_ranks) {
-  if (synthetic()) return absl::OkStatus();
-  SampleSource::Needs needs{.vocabulary = vocabulary(), .local_ranks = local_ranks};
-  if (classifies()) needs.classes = classes();
-  return source_->Load(needs);
-}
-
-Shape Dataset::InputShape(int64_t rows) const { return WithRows(rows, input_sample_); }
-
-Shape Dataset::TargetShape(int64_t rows) const { return WithRows(rows, target_sample_); }
-
-DType Dataset::target_type() const { return classifies() ? DType::kI64 : DType::kF32; }
-
-std::map<std::string, TensorType> Dataset::RowTypes(int64_t rows) const {
-  std::map<std::string, TensorType> types{{kInput, {input_type_, InputShape(rows)}}};
-  if (photos_ != nullptr) types = photos_->pixel_input().Types(rows);
-  types[kTarget] = {target_type(), TargetShape(rows)};
-  return types;
+std::vector<InputSpec> Dataset::Inputs(int64_t rows) const {
+  std::map<std::string, TensorType> types;
+  if (pixels_) types = pixels_->Types(rows);
+  if (mixer_) types.merge(Mixer::Types(rows));
+  for (const auto& [name, type] : columns()) types.try_emplace(name, type.dtype, WithRows(rows, type.shape));
+  std::vector<InputSpec> inputs;
+  for (const auto& [name, type] : types) {
+    InputSpec& input = inputs.emplace_back(name, type.shape, type.dtype);
+    if (!synthetic()) continue;
+    const auto ids = static_cast<double>(use(name).vocabulary.value_or(use(name).classes.value_or(1)));
+    input.synthetic = IsFloat(type.dtype) ? Initializer::Normal(0, 1) : Initializer::Uniform(0, ids);
+  }
+  return inputs;
 }
 
 Tensors Dataset::NewRows(int64_t rows) const {
   Tensors tensors;
-  for (const auto& [name, type] : RowTypes(rows)) tensors.emplace(name, Tensor(type.dtype, type.shape));
+  for (const InputSpec& input : Inputs(rows)) tensors.emplace(input.name, Tensor(input.dtype, input.shape));
   return tensors;
 }
 
-absl::Status Dataset::Read(int64_t step, int64_t first_row, const Tensors& rows) const {
-  if (synthetic() || rows.empty()) return absl::OkStatus();
-  const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.begin()->second.shape()[0]);
-  return source_->Read(samples, step / batches_.per_epoch(), rows);
+Model Dataset::Feeding(Model model) const {
+  if (!model) return model;
+  return [model = std::move(model), pixels = pixels_, mixer = mixer_](const Scope& scope,
+                                                                      const sluice::Inputs& inputs) {
+    Recorder& recorder = Recorder::At(scope);
+    if (pixels) recorder.Substitute(kInput, pixels->Images(scope, inputs));
+    if (mixer && recorder.differentiates()) recorder.Substitute(mixer->target, mixer->Probabilities(inputs));
+    return model(scope, inputs);
+  };
 }
 
-absl::StatusOr<Tensor> Dataset::FirstInputs() const {
-  const Shape shape = InputShape(std::min(batches_.batch, batches_.samples));
-  Tensor inputs(photos_ != nullptr ? DType::kF32 : input_type_, shape);
-  const Tensor read =
-      photos_ != nullptr ? Tensor(DType::kF32, {shape[0], shape[2], shape[3], shape[1]}) : inputs;
-  // In order, since a short training set may have no whole batch.
-  std::vector<int64_t> samples(shape[0]);
-  std::iota(samples.begin(), samples.end(), 0);
-  RETURN_IF_ERROR(source_->Read(samples, 0, {{kInput, read}}));
-  if (photos_ == nullptr) return inputs;
-  Relayout({DType::kF32, shape, Layout::ChannelsLast(shape.size())}, read.data(), Layout(), inputs.data());
-  return inputs.Cast(input_type_);
+absl::Status Dataset::ReadUnmixed(int64_t step, int64_t first_row, const Tensors& rows) const {
+  if (synthetic() || rows.empty()) return absl::OkStatus();
+  const std::vector<int64_t> samples = batches_.Samples(step, first_row, rows.begin()->second.shape()[0]);
+  const int64_t epoch = step / std::max<int64_t>(batches_.per_epoch(), 1);
+  if (!mixer_) return source()->Read(samples, epoch, rows);
+  Tensors own = rows;
+  for (const auto& [name, type] : Mixer::Types(0)) own.erase(name);
+  return source()->Read(samples, epoch, own);
+}
+
+absl::Status Dataset::Read(int64_t step, int64_t first_row, const Tensors& rows) const {
+  if (!mixer_ || mode_ != Mode::kTrain || rows.empty()) return ReadUnmixed(step, first_row, rows);
+  return mixer_->Read(*source(), {step, batches_.Size(step), first_row, pixels_.has_value()}, rows,
+                      [&](int64_t first, const Tensors& wider) { return ReadUnmixed(step, first, wider); });
+}
+
+absl::StatusOr<Tensors> Dataset::FirstRows(int64_t rows) const {
+  Dataset on_host = *this;
+  // A short training set may have no whole batch.
+  on_host.batches_.drop_last = false;
+  if (pixels_) on_host.pixels_.emplace(photos()->recipe(), /*as_bytes=*/false);
+  Tensors read = on_host.NewRows(std::min(rows, on_host.batches_.Size(0)));
+  RETURN_IF_ERROR(on_host.Read(0, 0, read));
+  if (!pixels_) return read;
+  const Tensor planes(DType::kF32, WithRows(read[kInput].shape()[0], columns().at(kInput).shape));
+  Relayout({DType::kF32, planes.shape(), Layout::ChannelsLast(4)}, read[kInput].data(), Layout(),
+           planes.data());
+  read[kInput] = planes;
+  return read;
 }
 
 StepRequest Dataset::Request(int64_t step) const {
@@ -167,7 +105,5 @@ StepRequest Dataset::Request(int64_t step) const {
           .only_read_inputs = true,
           .quick = !reads_files()};
 }
-
-bool Dataset::classifies() const { return ObjectiveOf(file_->job).classifies; }
 
 }  // namespace sluice

@@ -1,5 +1,4 @@
-// A job file's `data.train` or `data.eval`: a source, fitted to the model and cut into batches. Errors quote
-// the key at fault.
+// A source, cut into batches.
 #pragma once
 
 #include <cstdint>
@@ -9,74 +8,65 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "job/config/job_file.h"
 #include "job/data/batches.h"
 #include "job/data/sources/photo_source.h"
-#include "job/data/sources/sample_source.h"
 #include "job/program.h"
-#include "job/setup/model/job_model.h"
+#include "job/record/job_spec.h"
+#include "job/train/mixer.h"
+#include "job/train/pixel_input.h"
 
 namespace sluice {
 
 class Dataset {
  public:
-  // Reads headers only. `file` must outlive the data set.
-  static absl::StatusOr<Dataset> Open(const JobFile& file, const JobModel& model, Mode mode);
+  struct Contents {
+    std::shared_ptr<StockSource> source;  // Null for one batch that is drawn on the device and stays there.
+    Columns columns;                      // As the model gets them.
+    std::map<std::string, ColumnUse> uses;
+  };
 
-  // Reads or scans the rest, and checks the labels. Call it once, before Request.
-  absl::Status Load(int local_ranks = 1);
+  // Both modes have the `mixer`, since they have the same inputs.
+  Dataset(Contents contents, Mode mode, const Batches& batches, bool gpu, std::optional<Mixer> mixer);
+
+  // Reads or scans the rest, and checks the labels. Call it once, before Request. It fills in `needs.uses`.
+  absl::Status Load(StockSource::Needs needs = {});
+  void set_uses(std::map<std::string, ColumnUse> uses) { contents_.uses = std::move(uses); }
 
   Mode mode() const { return mode_; }
-
-  // Null for any other source.
-  const PhotoSource* photos() const { return photos_; }
-  // One batch that is drawn on the device and stays there.
-  bool synthetic() const { return source_ == nullptr; }
-  // Whether a step's rows come from files, which may turn out to be bad.
-  bool reads_files() const { return !synthetic() && content() != SourceKind::Content::kHeldImages; }
-  // After Load: values that change with the samples, by the last part of a key.
-  Notes identity() const { return synthetic() ? Notes() : source_->identity(); }
   const Batches& batches() const { return batches_; }
-  // As the model gets them.
-  Shape InputShape(int64_t rows) const;
-  Shape TargetShape(int64_t rows) const;
-  DType input_type() const { return input_type_; }
-  DType target_type() const;
-  // Whether the model gives its classes on axis 1 of more than two, as for segmentation.
-  bool classes_first() const { return classes_first_; }
-  int64_t classes() const { return outputs_.empty() ? 1 : outputs_.back(); }
-  // Integer inputs are below this.
-  int64_t vocabulary() const { return vocabulary_.value_or(classes()); }
+  const Columns& columns() const { return contents_.columns; }
+  ColumnUse use(const std::string& column) const {
+    return contents_.uses.contains(column) ? contents_.uses.at(column) : ColumnUse();
+  }
+  const StockSource* source() const { return contents_.source.get(); }
+  // Null for any other source.
+  const PhotoSource* photos() const { return dynamic_cast<const PhotoSource*>(source()); }
+  bool synthetic() const { return source() == nullptr; }
+  bool reads_files() const { return !synthetic() && source()->reads_files(); }
+  // Of the first column of token ids, or 0.
+  int64_t tokens_per_sample() const;
 
   // The program's inputs for so many samples, and room for them.
-  std::map<std::string, TensorType> RowTypes(int64_t rows) const;
+  std::vector<InputSpec> Inputs(int64_t rows) const;
   Tensors NewRows(int64_t rows) const;
+  // A model of those inputs, from one of the columns.
+  Model Feeding(Model model) const;
+
   // Fills `rows` from the batch of `step`, beginning at its `first_row`.
   absl::Status Read(int64_t step, int64_t first_row, const Tensors& rows) const;
-  // A batch of the first samples' inputs as the model gets them, for use without a program. Not if synthetic.
-  absl::StatusOr<Tensor> FirstInputs() const;
+  absl::Status ReadUnmixed(int64_t step, int64_t first_row, const Tensors& rows) const;
+  // The first `rows` of the first batch, as columns, for use without a program. Zeros if synthetic.
+  absl::StatusOr<Tensors> FirstRows(int64_t rows) const;
   // With all but `consume` filled in. It refers to this data set.
   StepRequest Request(int64_t step) const;
 
  private:
-  Dataset(const JobFile& file, Mode mode) : file_(&file), mode_(mode) {}
-  absl::Status OpenSource(const JobModel& model);
-  absl::Status FindClasses(const JobModel& model);
-  absl::Status FitTo(const JobModel& model);
-  bool classifies() const;
-  SourceKind::Content content() const { return SourceKindOf(SourceKeys(*file_, mode_)).content; }
-
-  const JobFile* file_;
+  Contents contents_;
   Mode mode_;
-  std::unique_ptr<SampleSource> source_;
-  const PhotoSource* photos_ = nullptr;
-  Shape input_sample_;
-  Shape target_sample_;
   Batches batches_;
-  DType input_type_ = DType::kF32;
-  Shape outputs_;  // The model's, for one sample, with any classes last.
-  bool classes_first_ = false;
-  std::optional<int64_t> vocabulary_;
+  bool gpu_;
+  std::optional<PixelInput> pixels_;
+  std::optional<Mixer> mixer_;
 };
 
 }  // namespace sluice

@@ -5,9 +5,10 @@
 #include <utility>
 
 #include "core/base/status.h"
-#include "core/graph/graph.h"
 #include "job/checkpoint/manifest.h"
 #include "job/checkpoint/soundness.h"
+#include "job/nn/figures.h"
+#include "job/runner/runner.h"
 
 namespace sluice {
 namespace {
@@ -53,30 +54,24 @@ void DivergenceWatch::SeeBrokenWeights(int64_t step) {
   weights_are_spoilt_ = true;
 }
 
-bool AreSound(const Tensors& weights, const JobSetup& setup) {
-  Tensors suspects = weights;
-  std::erase_if(suspects, [](const auto& weight) { return !checkpoint::HasDiverged(weight.second, {}); });
-  if (suspects.empty()) return true;
-  const Batches& batches = setup.train().batches();
-  const absl::StatusOr<Graph> graph =
-      setup.model().Record(setup.train().InputShape(std::min(batches.batch, batches.samples)));
-  if (!graph.ok()) return false;
-  for (const Variable& variable : graph->variables) {
-    const auto found = suspects.find(variable.name);
-    if (found != suspects.end() && !checkpoint::HasDiverged(found->second, variable.initializer))
-      suspects.erase(found);
-  }
-  return suspects.empty();
+bool IsSound(Program& program, const std::string& name, const Tensor& weight) {
+  return !checkpoint::HasDiverged(weight, RunnerOf(program).compiler().variables().at(name).initializer);
 }
 
-absl::StatusOr<std::string> FindCause(Program& program, const Dataset& data, int64_t done, int64_t suspect) {
+absl::StatusOr<std::string> FindCause(Program& program, const TrainingJob& job, int64_t done,
+                                      int64_t suspect) {
+  const std::vector<std::string> entries = job.TrainingEntries();
   for (int64_t step = done + 1; step <= suspect; ++step) {
-    // A loss is computed before its step's update, so the update before it may be at fault.
-    if (step >= suspect - 1) {
-      ASSIGN_OR_RETURN(const std::optional<std::string> cause, program.FindNotFinite(data.Request(step - 1)));
-      if (cause) return absl::StrCat("in step ", step, ", ", *cause);
+    for (const std::string& entry : entries) {
+      StepRequest request = job.train().Request(step - 1);
+      request.entry = entry;
+      // A loss is computed before its step's update, so the update before it may be at fault.
+      if (step >= suspect - 1) {
+        ASSIGN_OR_RETURN(const std::optional<std::string> cause, program.FindNotFinite(request));
+        if (cause) return absl::StrCat("in step ", step, ", ", *cause);
+      }
+      if (step < suspect || entry != entries.back()) RETURN_IF_ERROR(program.Submit(request));
     }
-    if (step < suspect) RETURN_IF_ERROR(program.Submit(data.Request(step - 1)));
   }
   return absl::StrCat("step ", suspect, " was finite when it ran again");
 }

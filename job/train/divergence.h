@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "job/program.h"
-#include "job/setup/job_setup.h"
+#include "job/train/training_job.h"
 
 namespace sluice {
 
@@ -41,10 +41,11 @@ class DivergenceWatch {
 };
 
 // By the rule of checkpoints: no NaN, and an infinity only in a weight that began with one, such as a mask.
-bool AreSound(const Tensors& weights, const JobSetup& setup);
+bool IsSound(Program& program, const std::string& name, const Tensor& weight);
 
 // Trains a program that has `done` steps behind it up to `suspect`, and checks every op of the last two
 // steps. The sentence says which first gave a value that is not finite.
-absl::StatusOr<std::string> FindCause(Program& program, const Dataset& data, int64_t done, int64_t suspect);
+absl::StatusOr<std::string> FindCause(Program& program, const TrainingJob& job, int64_t done,
+                                      int64_t suspect);
 
 }  // namespace sluice

@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <csignal>
+#include <map>
 #include <sstream>
 
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
-#include "tools/cli/commands/commands.h"
 
 namespace sluice {
 namespace {
@@ -18,17 +19,42 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(20);
 
 std::atomic<int> received_signal = 0;
-std::atomic<int> interrupting_signal = 0;
 static_assert(std::atomic<int>::is_always_lock_free);
 
-}  // namespace
-
-void InterruptRun(int signal) {
+// Slurm and a process group's signal reach a rank both directly and through the launcher, so a second one
+// means nothing here.
+void TakeSignal(int signal) {
   int none = 0;
   received_signal.compare_exchange_strong(none, signal);
 }
 
-int InterruptingSignal() { return interrupting_signal; }
+// Ranks may share a process.
+std::mutex handlers_mutex;
+int handlers_wanted = 0;
+std::map<int, struct sigaction> former_handlers;
+
+}  // namespace
+
+SavingOnSignals::SavingOnSignals() {
+  const std::lock_guard lock(handlers_mutex);
+  if (handlers_wanted++ > 0) return;
+  received_signal = 0;
+  struct sigaction action{};
+  action.sa_handler = TakeSignal;
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM, SIGUSR1}) {
+    sigaction(signal, nullptr, &former_handlers[signal]);
+    // Under nohup it stays ignored.
+    if (signal != SIGHUP || former_handlers[signal].sa_handler != SIG_IGN)
+      sigaction(signal, &action, nullptr);
+  }
+}
+
+SavingOnSignals::~SavingOnSignals() {
+  const std::lock_guard lock(handlers_mutex);
+  if (--handlers_wanted > 0) return;
+  for (const auto& [signal, action] : former_handlers) sigaction(signal, &action, nullptr);
+}
 
 Interruption::Interruption(Cluster cluster)
     : cluster_(std::move(cluster)), thread_(&Interruption::Talk, this) {}
@@ -69,11 +95,11 @@ void Interruption::Request() {
 }
 
 // The ranks always meet to stop, if only at the end, so that none is left waiting for an answer.
-absl::Status Interruption::Finish(bool work_is_left) {
+absl::StatusOr<int> Interruption::Finish() {
   Request();
   thread_.join();
-  interrupting_signal = work_is_left ? signal_ : 0;
-  return status_;
+  RETURN_IF_ERROR(status_);
+  return signal_;
 }
 
 void Interruption::Talk() {

@@ -13,6 +13,15 @@
 
 namespace sluice {
 
+// While one lives, a signal that would end any one rank makes all ranks of a run save the same step and stop.
+class SavingOnSignals {
+ public:
+  SavingOnSignals();
+  SavingOnSignals(const SavingOnSignals&) = delete;
+  SavingOnSignals& operator=(const SavingOnSignals&) = delete;
+  ~SavingOnSignals();
+};
+
 // A gate in front of each step, of training or of evaluation. To stop or pause, the ranks close their gates,
 // tell each other how many steps they have begun, and all go on to the greatest number. A thread does the
 // talking, since the caller may be blocked in a step that needs a rank which waits at its gate.
@@ -30,10 +39,10 @@ class Interruption {
   Verdict Begin();
   // Soon makes all ranks pause, once.
   void RequestPause();
-  // Stops the ranks as InterruptRun does, but with no signal. From any thread.
+  // Stops the ranks as a signal does. From any thread.
   void Request();
-  // After the last step. `work_is_left` decides whether a signal counts for InterruptingSignal.
-  absl::Status Finish(bool work_is_left);
+  // After the last step. Gives the signal that any rank got, or 0.
+  absl::StatusOr<int> Finish();
 
  private:
   void Talk();

@@ -7,25 +7,25 @@
 #include "absl/status/statusor.h"
 #include "job/cluster.h"
 #include "job/program.h"
-#include "job/setup/job_setup.h"
+#include "job/train/training_job.h"
 
 namespace sluice {
 
 // Every rank calls it, and gets the same error. Paths may differ, and so may keys that concern one host.
-absl::Status CheckRanksAgree(const JobSetup& setup, const Cluster& cluster);
+absl::Status CheckRanksAgree(const TrainingJob& job, const Cluster& cluster);
 
 // What a checkpoint keeps of the job, its model and its data: a value for each dotted key.
-absl::StatusOr<Notes> DescribeJob(const JobSetup& setup);
-// The part of that which the job file alone gives.
-Notes DescribeKeys(const config::Job& job);
+absl::StatusOr<Notes> DescribeJob(const TrainingJob& job);
+// Without the keys that concern one host.
+Notes Lasting(Notes keys);
 
 // Refuses a job that `now` has another model, or other samples, than the `earlier` one that is kept at
 // `path`. Otherwise gives a sentence for each change that affects the results. Only keys that both have are
 // compared, so a release may add, drop or rename one.
-absl::StatusOr<std::vector<std::string>> ChangesSince(const JobSetup& setup, const Notes& now,
+absl::StatusOr<std::vector<std::string>> ChangesSince(const TrainingJob& job, const Notes& now,
                                                       const Notes& earlier, const std::string& path);
 // Refuses other values in the training samples, which ChangesSince lets pass.
-absl::Status CheckSameSamples(const JobSetup& setup, const Notes& now, const Notes& earlier,
+absl::Status CheckSameSamples(const TrainingJob& job, const Notes& now, const Notes& earlier,
                               const std::string& path);
 
 }  // namespace sluice

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "job/config/scalars.h"
@@ -22,6 +23,13 @@ constexpr double kSecondsBetweenBars = 0.2;
 constexpr double kSecondsBetweenLines = 5;
 constexpr double kNotableWaiting = 0.1;
 constexpr int64_t kStepsBeforeRemedy = 10;
+
+// Names from a model's file need not be UTF-8.
+std::string Quoted(std::string_view text) {
+  const auto plain = [](char letter) { return absl::ascii_isalnum(letter) || letter == '_'; };
+  if (std::ranges::all_of(text, plain)) return absl::StrCat("\"", text, "\"");
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
 
 bool CanRedraw() {
   const char* terminal = std::getenv("TERM");
@@ -39,6 +47,8 @@ void Print(std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), stdout);
   std::fflush(stdout);
 }
+
+void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
 
 std::string Plural(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
@@ -62,13 +72,10 @@ JsonLine& JsonLine::Add(std::string_view key, float value) {
   return AddRaw(key, std::isfinite(value) ? FormatNumber(value) : "null");
 }
 
-JsonLine& JsonLine::Add(std::string_view key, std::string_view text) {
-  // Names from a model's file need not be UTF-8.
-  return AddRaw(key, nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-}
+JsonLine& JsonLine::Add(std::string_view key, std::string_view text) { return AddRaw(key, Quoted(text)); }
 
 JsonLine& JsonLine::AddRaw(std::string_view key, std::string_view value) {
-  absl::StrAppend(&text_, text_.size() > 1 ? ", \"" : "\"", key, "\": ", value);
+  absl::StrAppend(&text_, text_.size() > 1 ? ", " : "", Quoted(key), ": ", value);
   return *this;
 }
 
@@ -86,14 +93,19 @@ double Progress::Window::Waiting() const {
   return waiting_seconds > kNotableWaiting * seconds ? 100 * waiting_seconds / seconds : 0;
 }
 
-Progress::Progress(int64_t done, int64_t steps, std::string remedy)
-    : first_step_(done + 1), steps_(steps), terminal_(CanRedraw()), remedy_(std::move(remedy)) {}
+Progress::Progress(int64_t done, int64_t steps, int64_t steps_per_epoch, std::string remedy)
+    : first_step_(done + 1),
+      steps_(steps),
+      steps_per_epoch_(steps_per_epoch),
+      terminal_(CanRedraw()),
+      remedy_(std::move(remedy)) {}
 
 Progress::~Progress() {
   if (bar_shown_) Print("\n");
 }
 
-void Progress::Step(int64_t step, int64_t samples, double loss, double milliseconds, double waiting_ms) {
+void Progress::Step(int64_t step, int64_t samples, double loss, double rate, double milliseconds,
+                    double waiting_ms) {
   // Nothing runs beside the loading of the first batch, however fast the loader is.
   const bool first = step == first_step_;
   const Window one{1, samples, loss, milliseconds / 1000,
@@ -112,9 +124,11 @@ void Progress::Step(int64_t step, int64_t samples, double loss, double milliseco
   // The first step is no guide to the others.
   const double weight = step - window.steps <= first_step_ ? 1 : 0.3;
   step_seconds_ = std::lerp(step_seconds_, window.seconds / count, weight);
+  const std::string epoch =
+      steps_per_epoch_ > 0 ? absl::StrCat("  epoch ", (step - 1) / steps_per_epoch_ + 1) : "";
   std::string figures =
-      absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %s left", step, steps_, window.loss / count,
-                      static_cast<double>(window.samples) / window.seconds,
+      absl::StrFormat("step %d/%d%s  loss %.4f  lr %.3g  %.1f samples/s  %s left", step, steps_, epoch,
+                      window.loss / count, rate, static_cast<double>(window.samples) / window.seconds,
                       FormatSeconds(step_seconds_ * static_cast<double>(steps_ - step)));
   if (window.Waiting() > 0) absl::StrAppendFormat(&figures, "  waiting for data %.0f%%", window.Waiting());
   if (terminal_) return DrawBar(step, figures);
@@ -126,7 +140,7 @@ void Progress::Say(std::string_view line) {
 }
 
 void Progress::DrawBar(int64_t step, const std::string& figures) {
-  constexpr int64_t kFigureColumns = 66;
+  constexpr int64_t kFigureColumns = 84;
   constexpr int64_t kBracketColumns = 3;
   // A line that wrapped could not be drawn over.
   const int64_t columns = TerminalColumns() - 1;

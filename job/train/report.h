@@ -11,10 +11,13 @@ namespace sluice {
 // To stdout, at once.
 void Print(std::string_view text);
 
+// To stderr.
+void Notice(const std::string& text);
+
 std::string Plural(int64_t count, std::string_view noun);  // "2 ranks"
 std::string FormatSeconds(double seconds);                 // "8.2 s", "3m07s", "2h05m"
 
-// One line of JSON, with its keys in the order given. Keys must need no escapes.
+// One line of JSON, with its keys in the order given.
 class JsonLine {
  public:
   JsonLine& Add(std::string_view key, int64_t value);
@@ -46,14 +49,14 @@ class Stopwatch {
 class Progress {
  public:
   // `done` steps are behind it already. Any `remedy` is said once, if training keeps waiting for data.
-  Progress(int64_t done, int64_t steps, std::string remedy);
+  Progress(int64_t done, int64_t steps, int64_t steps_per_epoch, std::string remedy);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   // Leaves the cursor on a fresh line, for an error that may follow.
   ~Progress();
 
   // Steps count from 1. `waiting_ms` is the part of the step's time in which its batch was not ready.
-  void Step(int64_t step, int64_t samples, double loss, double milliseconds, double waiting_ms);
+  void Step(int64_t step, int64_t samples, double loss, double rate, double milliseconds, double waiting_ms);
   // A line that stays.
   void Say(std::string_view line);
 
@@ -75,6 +78,7 @@ class Progress {
 
   int64_t first_step_;
   int64_t steps_;
+  int64_t steps_per_epoch_;  // 0 if there are no epochs.
   bool terminal_;
   bool bar_shown_ = false;
   double step_seconds_ = 0;  // Smoothed.

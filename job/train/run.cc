@@ -1,31 +1,23 @@
-// `sluice run` up to its first step: whose folder it is, and where to start from.
+#include "job/train/run.h"
+
 #include <algorithm>
-#include <optional>
-#include <set>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "comm/control/launch_variables.h"
 #include "core/base/status.h"
-#include "glog/logging.h"
-#include "job/data/sources/sample_source.h"
-#include "job/io/file_system.h"
 #include "job/ranks/cluster_state.h"
-#include "job/setup/image_settings.h"
-#include "job/setup/model/architecture.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
-#include "job/train/trainer.h"
-#include "tools/cli/commands/commands.h"
+#include "job/train/step_row.h"
 
 namespace sluice {
 namespace {
-
-constexpr char kNamingNote[] = "weight names";
-constexpr int64_t kMaxJobBytes = 4 << 20;
 
 // Only rank 0 touches the folder. Nothing has run yet, so the folder that was asked for is at fault.
 absl::Status OnLeader(const Cluster& cluster, absl::FunctionRef<absl::Status()> work) {
@@ -48,92 +40,16 @@ absl::StatusOr<std::set<std::string>> GatherLaunches(const Cluster& cluster,
   return launches;
 }
 
-absl::Status Claim(RunFolder& folder, const std::string& job_path, const JobFile& file, bool resume,
-                   bool overwrite) {
-  if (resume && overwrite) return Invalid("--resume and --overwrite exclude each other");
-  if (!overwrite && !(resume && folder.HasRun())) {
-    RETURN_IF_ERROR(folder.CheckUnused());
-    // An empty metrics.jsonl may belong to a run that is starting just now.
-    RETURN_IF_ERROR(folder.LockIfUsed());
-    return folder.CheckUnused();
-  }
-  RETURN_IF_ERROR(folder.LockIfUsed());
-  // A resumed run leaves the job.yaml that it was given as it is.
-  if (overwrite || !folder.IsJob(job_path)) RETURN_IF_ERROR(folder.CheckSurvives(job_path));
-  for (const auto& [key, path] : PathsByKey(file.job))
-    RETURN_IF_ERROR(file.places.Blame(key, folder.CheckSurvives(path)));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<JobFile> LastJob(const RunFolder& folder) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(folder.job_path(), kMaxJobBytes));
-  return JobFile::Parse(folder.job_path(), text);
-}
-
 absl::StatusOr<std::vector<std::string>> ChangesSinceLastStart(const RunContext& run) {
-  ASSIGN_OR_RETURN(const JobFile before, LastJob(run.folder));
-  return ChangesSince(run.setup, run.notes, DescribeKeys(before.job), run.folder.job_path());
-}
-
-// As overrides, the keys that the job leaves to `model.weights`, with the values that those gave when the run
-// began. They may have gone or changed since. Any fault in the files is reported later.
-std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const RunFolder& folder) {
-  if (!folder.HasCheckpoint() && !folder.HasModel()) return {};
-  const absl::StatusOr<JobFile> now = JobFile::Read(options.path, options.overrides);
-  const absl::StatusOr<JobFile> before = LastJob(folder);
-  if (!now.ok() || !before.ok()) return {};
-  const config::Model& model = now->job.model();
-  if (!model.has_weights() && !before->job.model().has_weights()) return {};
-  std::vector<std::string> keys = OpenArchitectureKeys(model);
-  if (HasPhotos(now->job.data().train()) && now->job.data().image().mean().empty())
-    keys.emplace_back("data.image.mean");
-  if (HasPhotos(now->job.data().train()) && now->job.data().image().std().empty())
-    keys.emplace_back("data.image.std");
-  if (model.kind_case() == before->job.model().kind_case() && !GivenClassCount(model) &&
-      !model.has_class_names() && !now->job.data().train().has_image_folder())
-    keys.push_back(ClassCountKey(model));
-  const std::map<std::string, std::string> values = ValuesByKey(before->job);
-  std::erase_if(keys, [&](const std::string& key) { return !values.contains(key); });
-  for (std::string& key : keys) key += "=" + values.at(key);
-  return keys;
-}
-
-absl::StatusOr<JobSetup> LoadToResume(JobOptions options, const RunFolder& folder, const Cluster& cluster) {
-  const std::string own =
-      cluster.rank() == 0 ? absl::StrJoin(KeysFromFirstWeights(options, folder), "\n") : "";
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, StateOf(cluster).peers->AllGather(own));
-  for (const std::string_view key : absl::StrSplit(all[0], '\n', absl::SkipEmpty()))
-    options.overrides.emplace_back(key);
-  options.resumed.emplace();
-  // Restore reports any fault in the checkpoint.
-  const auto newest = CheckpointWeights::Find(folder.checkpoints_path());
-  if (newest.ok() && newest->has_value()) {
-    for (const auto& [name, shape] : (*newest)->shapes) options.resumed->insert(name);
-  }
-  return JobSetup::Load(options, cluster);
-}
-
-// Lets the saved model name its classes and prepare its images, and says if its first weights saw other
-// crops.
-absl::Status DescribeModel(RunContext& run) {
-  const JobModel& model = run.setup.model();
-  Metadata& metadata = run.model_metadata;
-  RecordArchitecture(run.setup.file().job.model(), metadata);
-  if (!model.class_names().empty()) RecordClassNames(model.class_names(), metadata);
-  if (HasPhotos(run.setup.file().job.data().train())) {
-    ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(run.setup.file(), model, Mode::kEvaluate));
-    RecordPreprocessing(recipe, metadata);
-    const std::string notice = model.DescribeOtherEvaluation(recipe);
-    if (!notice.empty() && run.checkpoint.empty()) Say(run.cluster, "note: " + notice);
-  }
-  AddToNotes(metadata, run.notes);
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Notes before, run.job.KeysOfLastStart(run.folder));
+  if (before.empty()) return std::vector<std::string>();
+  return ChangesSince(run.job, run.notes, Lasting(before), run.folder.job_path());
 }
 
 // Leaves `run.checkpoint` empty if there is none. Only a user who `asked` for it goes on with changed
 // samples.
 absl::Status Restore(RunContext& run, Program& program, bool asked) {
-  const JobSetup& setup = run.setup;
+  const TrainingJob& job = run.job;
   const absl::StatusOr<std::optional<Checkpoint>> restored = program.Restore(run.folder.checkpoints_path());
   if (!restored.ok()) {
     RETURN_IF_ERROR(run.folder.CheckShared(run.cluster));
@@ -145,16 +61,15 @@ absl::Status Restore(RunContext& run, Program& program, bool asked) {
   const Checkpoint& checkpoint = **restored;
   for (const std::string& skipped : checkpoint.skipped) Say(run.cluster, "warning: skipped " + skipped);
   ASSIGN_OR_RETURN(const std::vector<std::string> changes,
-                   ChangesSince(setup, run.notes, checkpoint.notes, checkpoint.path));
-  if (!asked) RETURN_IF_ERROR(CheckSameSamples(setup, run.notes, checkpoint.notes, checkpoint.path));
-  if (checkpoint.step > setup.steps()) {
-    return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs",
-                                     Invalid("the job ends at step ", setup.steps(), ", but ",
-                                             checkpoint.path, " is at step ", checkpoint.step, " already"));
+                   ChangesSince(job, run.notes, checkpoint.notes, checkpoint.path));
+  if (!asked) RETURN_IF_ERROR(CheckSameSamples(job, run.notes, checkpoint.notes, checkpoint.path));
+  if (checkpoint.step > job.steps()) {
+    return job.Refuse(job.options().steps ? "steps" : "epochs", "the job ends at step ", job.steps(),
+                      ", but ", checkpoint.path, " is at step ", checkpoint.step, " already");
   }
   Say(run.cluster, "resuming from " + checkpoint.path);
   for (const std::string& change : changes) Say(run.cluster, "note: " + change);
-  if (checkpoint.notes.contains(kNamingNote)) setup.model().set_naming(checkpoint.notes.at(kNamingNote));
+  job.ResumeFrom(checkpoint.notes);
   run.done = checkpoint.step;
   run.checkpoint = checkpoint.path;
   return absl::OkStatus();
@@ -172,84 +87,120 @@ absl::StatusOr<bool> HasFinished(const RunContext& run) {
     };
     ASSIGN_OR_RETURN(const std::vector<std::string> changes, ChangesSinceLastStart(run));
     if (!changes.empty()) return refuse(changes[0]);
-    const bool evaluates = run.setup.eval().has_value();
+    const bool evaluates = run.job.eval().has_value();
     if (run.folder.locked()) {
-      ASSIGN_OR_RETURN(finished, run.folder.metrics().EndsAt(run.setup.steps(), evaluates));
+      ASSIGN_OR_RETURN(finished, run.folder.metrics().EndsAt(run.job.steps(), evaluates));
     }
     if (finished) return absl::OkStatus();
     return refuse(absl::StrCat("the job ends ", evaluates ? "with an evaluation " : "", "at step ",
-                               run.setup.steps(), " and metrics.jsonl does not"));
+                               run.job.steps(), " and metrics.jsonl does not"));
   }));
   return LeaderSays(run.cluster, finished);
 }
 
 }  // namespace
 
-absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster) {
-  TimeAccount time;
-  RunFolder folder(flags.folder.value_or(RunFolder::DefaultFor(options.path)));
-  ASSIGN_OR_RETURN(std::set<std::string> launches, GatherLaunches(cluster, flags.launches));
+// A count of restarts does not say whose run is in the folder: the attempt before may have been refused, or
+// have died before it looked. So each launcher's job has a name too, which the folder keeps.
+void AddLaunches(RunOptions& run) {
+  const auto add = [&](std::string_view launcher, std::string_view id, bool continues) {
+    if (id.empty()) return;
+    run.launches.push_back(absl::StrCat(launcher, " ", id));
+    if (continues) run.restarted_by.push_back(run.launches.back());
+  };
+  add("sluice", LaunchVariable("SLUICE_LAUNCH_ID"), true);
+  // Its run id is "none" or the user's choice, but each torchrun makes a folder of its own for its attempts.
+  // It does not count a restart that follows a change of its nodes.
+  const std::string_view error_file = LaunchVariable("TORCHELASTIC_ERROR_FILE");
+  if (const size_t end = error_file.rfind("/attempt_"); end != std::string_view::npos)
+    add("torchrun", error_file.substr(0, end), true);
+  // One allocation may hold many runs, one after another.
+  int requeues = 0;
+  add(absl::StrCat("slurm ", LaunchVariable("SLURM_CLUSTER_NAME")), LaunchVariable("SLURM_JOB_ID"),
+      absl::SimpleAtoi(LaunchVariable("SLURM_RESTART_COUNT"), &requeues) && requeues > 0);
+}
+
+absl::StatusOr<Run> Run::In(const std::string& folder, const RunOptions& flags, const Cluster& cluster) {
+  Run run(folder, cluster);
+  ASSIGN_OR_RETURN(run.launches_, GatherLaunches(cluster, flags.launches));
   ASSIGN_OR_RETURN(const std::set<std::string> restarters, GatherLaunches(cluster, flags.restarted_by));
   const std::vector<std::string> earlier =
-      cluster.rank() == 0 ? folder.Launches() : std::vector<std::string>();
+      cluster.rank() == 0 ? run.folder_.Launches() : std::vector<std::string>();
   const bool restarted =
       std::ranges::any_of(earlier, [&](const std::string& launch) { return restarters.contains(launch); });
   // A node that is missing now may come back.
-  if (restarted) launches.insert(earlier.begin(), earlier.end());
-  const bool overwrite = flags.overwrite && !restarted;
-  ASSIGN_OR_RETURN(const bool resume, LeaderSays(cluster, flags.resume || restarted));
-  ASSIGN_OR_RETURN(const bool asked, LeaderSays(cluster, flags.resume));
-  ASSIGN_OR_RETURN(const JobSetup setup,
-                   resume ? LoadToResume(options, folder, cluster) : JobSetup::Load(options, cluster));
-  RETURN_IF_ERROR(
-      OnLeader(cluster, [&] { return Claim(folder, options.path, setup.file(), resume, overwrite); }));
+  if (restarted) run.launches_.insert(earlier.begin(), earlier.end());
+  run.overwrite_ = flags.overwrite && !restarted;
+  ASSIGN_OR_RETURN(run.resume_, LeaderSays(cluster, flags.resume || restarted));
+  ASSIGN_OR_RETURN(run.asked_to_resume_, LeaderSays(cluster, flags.resume));
+  ASSIGN_OR_RETURN(run.trace_, LeaderSays(cluster, flags.trace));
+  return run;
+}
 
-  RunContext run{setup, cluster, folder, time};
-  const absl::StatusOr<Notes> notes = DescribeJob(setup);
-  RETURN_IF_ERROR(cluster.Agree(notes.status()));
-  run.notes = *notes;
-  ASSIGN_OR_RETURN(run.trace, LeaderSays(cluster, flags.trace));
-  ASSIGN_OR_RETURN(Program program,
-                   setup.Compile(setup.Builder(/*with_evaluation=*/true).Trace(run.trace), cluster));
-  if (resume) RETURN_IF_ERROR(cluster.Agree(Restore(run, program, asked)));
-  if (resume && run.checkpoint.empty()) {
-    ASSIGN_OR_RETURN(const bool finished, HasFinished(run));
-    Say(cluster,
-        finished ? absl::StrCat("the run in ", folder.path(), " has finished already")
-                 : absl::StrCat("there is no checkpoint in ", folder.path(), ", so starting from step 0"));
-    if (finished) return absl::OkStatus();
+absl::Status Run::Claim(const TrainingJob& job) {
+  if (resume_ && overwrite_) return Invalid("--resume and --overwrite exclude each other");
+  if (!overwrite_ && !(resume_ && folder_.HasRun())) {
+    RETURN_IF_ERROR(folder_.CheckUnused());
+    // An empty metrics.jsonl may belong to a run that is starting just now.
+    RETURN_IF_ERROR(folder_.LockIfUsed());
+    return folder_.CheckUnused();
   }
-  if (run.checkpoint.empty()) RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
-  run.notes[kNamingNote] = setup.model().naming();
-  RETURN_IF_ERROR(DescribeModel(run));
+  RETURN_IF_ERROR(folder_.LockIfUsed());
+  return job.CheckInputsSurvive(folder_, overwrite_);
+}
 
+absl::Status Run::Start(RunContext& run, const Program& program) {
+  const TrainingJob& job = run.job;
+  ASSIGN_OR_RETURN(TrainingJob::Description about, job.Describe(folder_, cluster_, !run.checkpoint.empty()));
+  run.model_metadata = about.metadata;
+  run.notes.merge(about.notes);
+  AddToNotes(about.metadata, run.notes);
   // Only now, so that a job that is refused leaves nothing.
-  if (setup.saves_checkpoints()) RETURN_IF_ERROR(folder.CheckShared(cluster));
-  config::Job filled = setup.file().job;
-  filled.mutable_launch()->set_nproc_per_node(StateOf(cluster).local_size);
-  RETURN_IF_ERROR(OnLeader(cluster, [&] {
-    if (overwrite) RETURN_IF_ERROR(folder.Clear());
-    const bool evaluates_again =
-        setup.EvaluatesAfter(run.done) || (setup.eval() && run.done == setup.steps());
-    return folder.Start(
-        {.job_yaml = folder.IsJob(options.path) ? std::nullopt : std::optional(ToYaml(filled)),
-         .launches = {launches.begin(), launches.end()},
-         .done = run.done,
-         .keep_evaluation = run.done > 0 && !evaluates_again,
-         .trains = run.done < setup.steps()});
+  if (job.saves_checkpoints()) RETURN_IF_ERROR(folder_.CheckShared(cluster_));
+  RETURN_IF_ERROR(OnLeader(cluster_, [&] {
+    if (overwrite_) RETURN_IF_ERROR(folder_.Clear());
+    const bool evaluates_again = job.EvaluatesAfter(run.done) || (job.eval() && run.done == job.steps());
+    return folder_.Start({.job_yaml = about.job_yaml,
+                          .launches = {launches_.begin(), launches_.end()},
+                          .done = run.done,
+                          .keep_evaluation = run.done > 0 && !evaluates_again,
+                          .trains = run.done < job.steps()});
   }));
-  folder.StartLog(cluster.rank());
-  const std::string intent = absl::StrCat("training ", options.path, " for ", Plural(setup.steps(), "step"),
-                                          " on ", Plural(cluster.size(), "rank"), " of ", program.device(),
-                                          "; results go to ", folder.path());
-  LOG(INFO) << "rank " << cluster.rank() << ": " << intent << ", from step " << run.done;
-  if (cluster.rank() == 0) Print(intent + "\n" + setup.model().DescribeTraining());
+  if (about.logs) folder_.StartLog(cluster_.rank());
+  run.logs = about.logs;
+  const std::string intent = absl::StrCat("training ", about.name, " for ", Plural(job.steps(), "step"),
+                                          " on ", Plural(cluster_.size(), "rank"), " of ", program.device(),
+                                          "; results go to ", folder_.path());
+  run.Log(absl::StrCat("rank ", cluster_.rank(), ": ", intent, ", from step ", run.done, "\n", about.log));
+  if (cluster_.rank() == 0) Print(intent + "\n" + about.lines);
+  return absl::OkStatus();
+}
 
-  absl::Status status = Train(run, std::move(program));
-  LOG_IF(WARNING, !status.ok()) << status.message();
+absl::StatusOr<Outcome> Run::Train(const TrainingJob& job) {
+  RETURN_IF_ERROR(OnLeader(cluster_, [&] { return Claim(job); }));
+  RunContext run{job, cluster_, folder_, time_, trace_};
+  const absl::StatusOr<Notes> notes = DescribeJob(job);
+  RETURN_IF_ERROR(cluster_.Agree(notes.status()));
+  run.notes = *notes;
+  ASSIGN_OR_RETURN(Program program, job.Compile(job.Builder(/*whole_run=*/true).Trace(trace_), cluster_));
+  RETURN_IF_ERROR(CheckFigures(job, program));
+  if (resume_) RETURN_IF_ERROR(cluster_.Agree(Restore(run, program, asked_to_resume_)));
+  if (resume_ && run.checkpoint.empty()) {
+    ASSIGN_OR_RETURN(const bool finished, HasFinished(run));
+    Say(cluster_,
+        finished ? absl::StrCat("the run in ", folder_.path(), " has finished already")
+                 : absl::StrCat("there is no checkpoint in ", folder_.path(), ", so starting from step 0"));
+    if (finished) return Outcome{.program = std::move(program), .lacks_weights = true};
+  }
+  if (run.checkpoint.empty()) RETURN_IF_ERROR(job.LoadWeights(program, cluster_));
+  RETURN_IF_ERROR(Start(run, program));
+
+  absl::StatusOr<Outcome> outcome = RunLoop(run, std::move(program));
+  if (!outcome.ok()) run.Log(outcome.status().message());
   // No rank may leave before rank 0 has written its files.
-  status.Update(cluster.Agree(absl::OkStatus()));
-  return status;
+  const absl::Status left = cluster_.Agree(absl::OkStatus());
+  if (outcome.ok() && !left.ok()) return left;
+  return outcome;
 }
 
 }  // namespace sluice

@@ -23,9 +23,13 @@ constexpr std::string_view kMetrics = "metrics.jsonl";
 constexpr std::string_view kModel = "model.safetensors";
 // Where the model of a finished run goes when that is extended.
 constexpr std::string_view kPreviousModel = "previous_model.safetensors";
+constexpr std::string_view kAverageModel = "model_ema.safetensors";
+constexpr std::string_view kPreviousAverage = "previous_model_ema.safetensors";
+constexpr std::string_view kBestModel = "model_best.safetensors";
 constexpr std::string_view kJob = "job.yaml";
 constexpr std::string_view kTrace = "trace.json";
-constexpr std::string_view kResults[] = {kMetrics, kModel, kPreviousModel, kJob, kTrace};
+constexpr std::string_view kResults[] = {kMetrics,         kModel,     kPreviousModel, kAverageModel,
+                                         kPreviousAverage, kBestModel, kJob,           kTrace};
 constexpr std::string_view kCheckpoints = "checkpoints";
 constexpr std::string_view kLaunches = "launch.txt";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
@@ -66,6 +70,9 @@ std::string RunFolder::DefaultFor(const std::string& job_path) {
 std::string RunFolder::PathOf(std::string_view name) const { return std::filesystem::path(path_) / name; }
 std::string RunFolder::job_path() const { return PathOf(kJob); }
 std::string RunFolder::model_path() const { return PathOf(kModel); }
+std::string RunFolder::average_model_path() const { return PathOf(kAverageModel); }
+std::string RunFolder::best_model_path() const { return PathOf(kBestModel); }
+std::string RunFolder::metrics_path() const { return PathOf(kMetrics); }
 std::string RunFolder::checkpoints_path() const { return PathOf(kCheckpoints); }
 
 bool RunFolder::Has(std::string_view name) const {
@@ -179,7 +186,8 @@ absl::Status RunFolder::Clear() {
   FileSystem& files = FileSystem::Local();
   RETURN_IF_ERROR(files.CreateFolder(path_));
   RETURN_IF_ERROR(Lock(/*must_be_new=*/false));
-  for (const std::string_view name : {kModel, kPreviousModel, kTrace})
+  for (const std::string_view name :
+       {kModel, kPreviousModel, kAverageModel, kPreviousAverage, kBestModel, kTrace})
     RETURN_IF_ERROR(files.Remove(PathOf(name)));
   std::error_code error;
   if (!std::filesystem::is_directory(checkpoints_path(), error)) return absl::OkStatus();
@@ -201,13 +209,14 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
   if (!launches.empty() || Has(kLaunches))
     RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
   if (trains && HasModel()) RETURN_IF_ERROR(files.Rename(model_path(), PathOf(kPreviousModel)));
+  if (trains && Has(kAverageModel))
+    RETURN_IF_ERROR(files.Rename(average_model_path(), PathOf(kPreviousAverage)));
   RETURN_IF_ERROR(metrics_->KeepUpTo(done, keep_evaluation));
   // The drafts that ReplaceFile leaves when it is killed.
-  for (const std::string_view name : {kModel, kJob, kTrace, kLaunches}) {
+  for (const std::string_view name : {kModel, kAverageModel, kBestModel, kJob, kTrace, kLaunches}) {
     for (const std::string& draft : Matching(path_, absl::StrCat(name, ".[0-9]*-[0-9]*.tmp")))
       RETURN_IF_ERROR(files.Remove(draft));
   }
-  RETURN_IF_ERROR(files.CreateFolder(PathOf(kLogs)));
   if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));
   ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
   return absl::OkStatus();
@@ -224,7 +233,7 @@ absl::Status RunFolder::Record(std::string_view row) {
 }
 
 void RunFolder::StartLog(int rank) const {
-  FileSystem::Local().CreateFolder(PathOf(kLogs)).IgnoreError();  // On a host that does not see rank 0's.
+  FileSystem::Local().CreateFolder(PathOf(kLogs)).IgnoreError();
   const std::string name = absl::StrCat("rank", rank);
   google::SetLogSymlink(google::GLOG_INFO, name.c_str());
   google::SetLogDestination(google::GLOG_INFO, absl::StrCat(PathOf(kLogs), "/", name, ".log.").c_str());

@@ -25,6 +25,9 @@ class RunFolder {
   const std::string& path() const { return path_; }
   std::string job_path() const;
   std::string model_path() const;
+  std::string average_model_path() const;
+  std::string best_model_path() const;
+  std::string metrics_path() const;
   std::string checkpoints_path() const;
 
   // Whether a run has been here, for however short a time.

@@ -8,22 +8,25 @@
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "job/checkpoint/archive.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/checkpoint/reader.h"
 #include "job/train/divergence.h"
 #include "job/train/interruption.h"
-#include "job/train/trainer.h"
+#include "job/train/loop.h"
 
 namespace sluice {
 namespace {
 
 namespace fs = std::filesystem;
+using checkpoint::IsCheckpoint;
+using checkpoint::MappedWeights;
 
 constexpr std::string_view kMetadataNote = "model metadata ";
 // Of a run that moves its model aside when it is extended, as the first release's did not.
 constexpr char kPreviousModelNote[] = "previous model";
 
 // The file's tensors, without data. One weight may give several, and a model may add some of its own.
-Tensors SavedShapes(const JobModel& model, const Tensors& weight_shapes) {
+Tensors SavedShapes(const TrainingJob& model, const Tensors& weight_shapes) {
   Tensors shapes = model.AsSaved({});
   for (const auto& [name, weight] : weight_shapes) {
     for (const auto& [saved_name, saved] : model.AsSaved({{name, Tensor(weight.dtype(), weight.shape())}}))
@@ -44,12 +47,6 @@ Metadata MetadataIn(const Notes& notes) {
   // A checkpoint without that of its own has the job's keys, which hold what the first weights gave them.
   if (!image_keys.empty()) metadata.try_emplace("preprocessing", "{" + absl::StrJoin(image_keys, ", ") + "}");
   return metadata;
-}
-
-bool IsCheckpoint(const std::string& path) {
-  std::error_code error;
-  // Another program's folder of weights may have a manifest.txt too.
-  return fs::exists(checkpoint::ManifestPath(path), error) && !RunFolder(path).HasModel();
 }
 
 // Whether the file has the first and last element of each of the checkpoint's weights. It may have given
@@ -112,17 +109,18 @@ absl::StatusOr<std::string> NewestCheckpointIn(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, bool must_be_sound) {
+absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, ModelFile file) {
   if (run.cluster.rank() != 0) {
-    RETURN_IF_ERROR(program.VisitWeights(nullptr));
+    RETURN_IF_ERROR(program.VisitWeights(nullptr, file.set));
     return LeaderSays(run.cluster, false);
   }
-  const JobModel& model = run.setup.model();
+  const TrainingJob& model = run.job;
+  file.metadata.merge(Metadata(run.model_metadata));
   const auto check_folder = run.folder.metrics().Ownership();
   RETURN_IF_ERROR(check_folder());
-  ASSIGN_OR_RETURN(SafetensorsWriter writer,
-                   SafetensorsWriter::Begin(run.folder.model_path(),
-                                            SavedShapes(model, program.WeightShapes()), run.model_metadata));
+  ASSIGN_OR_RETURN(
+      SafetensorsWriter writer,
+      SafetensorsWriter::Begin(file.path, SavedShapes(model, program.WeightShapes()), file.metadata));
   std::set<std::string> written;
   const auto write = [&](const Tensors& weights) {
     for (const auto& [name, tensor] : model.AsSaved(weights)) {
@@ -132,10 +130,12 @@ absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, bool mus
   };
   RETURN_IF_ERROR(write({}));
   bool sound = true;
-  RETURN_IF_ERROR(program.VisitWeights([&](const std::string& name, const Tensor& weight) {
-    sound = sound && (!must_be_sound || AreSound({{name, weight}}, run.setup));
-    return sound ? write({{name, weight}}) : absl::OkStatus();
-  }));
+  RETURN_IF_ERROR(program.VisitWeights(
+      [&](const std::string& name, const Tensor& weight) {
+        sound = sound && (!file.must_be_sound || IsSound(program, name, weight));
+        return sound ? write({{name, weight}}) : absl::OkStatus();
+      },
+      file.set));
   RETURN_IF_ERROR(check_folder());
   if (sound) RETURN_IF_ERROR(writer.Commit());
   return LeaderSays(run.cluster, sound);
@@ -156,25 +156,6 @@ absl::StatusOr<std::optional<CheckpointWeights>> CheckpointWeights::Find(const s
   }
   weights.metadata = MetadataIn(manifest.notes);
   return weights;
-}
-
-absl::StatusOr<MappedWeights> MappedWeights::Open(const std::string& path) {
-  MappedWeights weights;
-  if (IsCheckpoint(path)) {
-    ASSIGN_OR_RETURN(weights.tensors, checkpoint::WeightsIn(path));
-    return weights;
-  }
-  ASSIGN_OR_RETURN(weights.files, OpenSafetensors(path));
-  for (const SafetensorsFile& file : weights.files) {
-    ASSIGN_OR_RETURN(Tensors mapped, file.Map());
-    weights.tensors.merge(mapped);
-  }
-  return weights;
-}
-
-absl::Status MappedWeights::CheckUnchanged() const {
-  for (const SafetensorsFile& stored : files) RETURN_IF_ERROR(stored.file->CheckUnmodified());
-  return absl::OkStatus();
 }
 
 }  // namespace sluice

@@ -14,9 +14,15 @@ namespace sluice {
 
 struct RunContext;
 
-// Every rank calls it, and rank 0 writes model.safetensors, one tensor at a time. With `must_be_sound`,
-// weights that are not are left unwritten, and all ranks get false.
-absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, bool must_be_sound);
+struct ModelFile {
+  std::string path;
+  WeightSet set = WeightSet::kCurrent;
+  Metadata metadata;  // Besides the run's.
+  bool must_be_sound = true;
+};
+// Every rank calls it, and rank 0 writes the file, one tensor at a time. Weights that must be sound and are
+// not are left unwritten, and all ranks get false.
+absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, ModelFile file);
 
 // Lets a checkpoint say of its weights what the model's file would.
 void AddToNotes(const Metadata& metadata, Notes& notes);
@@ -28,17 +34,6 @@ struct CheckpointWeights {
   std::string path;
   std::map<std::string, Shape> shapes;
   Metadata metadata;
-};
-
-// Of a checkpoint, a safetensors file or a shard index. They are mapped, so a rank that takes only its parts
-// needs no room for the rest.
-struct MappedWeights {
-  static absl::StatusOr<MappedWeights> Open(const std::string& path);
-  // For after the tensors have been copied. A checkpoint's files are never written again.
-  absl::Status CheckUnchanged() const;
-
-  Tensors tensors;
-  std::vector<SafetensorsFile> files;
 };
 
 }  // namespace sluice

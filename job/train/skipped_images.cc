@@ -34,7 +34,7 @@ absl::StatusOr<int64_t> SkippedImages::See(const Dataset& data, int64_t step, co
   const std::string_view span = !trains                      ? "the evaluation"
                                 : empty_batches == per_epoch ? "an epoch"
                                                              : "the run";
-  return photos.Blame(photos.inputs(), Invalid("every image of ", span, " was unreadable, and skipped"));
+  return photos.Blame(kInput, Invalid("every image of ", span, " was unreadable, and skipped"));
 }
 
 std::string SkippedImages::Summary() const {

@@ -97,6 +97,21 @@ class CpuStream final : public Stream {
   void* native_handle() override { return nullptr; }
 };
 
+// The stated frequency leaves out boosting, so this times a chain of multiplications, which take three cycles
+// each.
+double CyclesPerSecond() {
+  constexpr int kLinks = 100'000;
+  constexpr int kTries = 5;
+  double least = HUGE_VAL;
+  for (int i = 0; i < kTries; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    uint64_t value = 3;
+    for (int link = 0; link < kLinks; ++link) asm volatile("imul %0, %0" : "+r"(value));
+    least = std::min(least, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return 3 * kLinks / least;
+}
+
 class CpuDevice final : public Device {
  public:
   CpuDevice(const Context& context, int local_ranks)
@@ -106,6 +121,13 @@ class CpuDevice final : public Device {
   std::string Describe() const override {
     return absl::StrCat("cpu (", context_.code->name, ", ", context_.threads,
                         context_.threads == 1 ? " thread)" : " threads)");
+  }
+  std::optional<double> PeakFlops(Precision precision) const override {
+    constexpr int kFlopsPerLane = 4;  // In a cycle: two units that each multiply and add.
+    const double f32 = CyclesPerSecond() * context_.threads * context_.code->lanes * kFlopsPerLane;
+    if (precision != Precision::kBf16 && precision != Precision::kF16) return f32;
+    return f32 * std::max<double>(
+                     ProductSpeedup(precision == Precision::kBf16 ? DType::kBF16 : DType::kF16, context_), 1);
   }
   // The host does not miss memory until it is touched, so the device counts its own.
   int64_t AvailableBytes() const override {

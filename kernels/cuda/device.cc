@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "kernels/cuda/runtime/choice_log.h"
 #include "kernels/cuda/runtime/ops.h"
 #include "kernels/cuda/target.h"
@@ -19,6 +20,15 @@ constexpr int kOldestArchitecture = 80;
 int64_t ReserveOf(size_t total_bytes) {
   return (int64_t{512} << 20) + static_cast<int64_t>(total_bytes / 100);
 }
+
+// NVIDIA's figures for dense products, in TFLOP/s. The first whose name matches counts.
+constexpr struct {
+  std::string_view model;
+  double f32;
+  double tf32;
+  double half;
+} kPeaks[] = {{"A100-", 19.5, 156, 312},  {"A100 ", 19.5, 156, 312}, {"H100 PCIe", 51, 378, 756},
+              {"00 NVL", 60, 417.5, 835}, {"H100", 67, 494.5, 989},  {"H200", 67, 494.5, 989}};
 
 struct OpEntry {
   const OpDef* op;
@@ -50,6 +60,14 @@ class CudaDevice final : public Device {
   std::string Describe() const override { return absl::StrCat("cuda (", name_, ", GPU ", ordinal_, ")"); }
 
   std::optional<int> gpu() const override { return ordinal_; }
+
+  std::optional<double> PeakFlops(Precision precision) const override {
+    for (const auto& [model, f32, tf32, half] : kPeaks) {
+      if (absl::StrContains(name_, model))
+        return 1e12 * (precision == Precision::kF32 ? f32 : precision == Precision::kTf32 ? tf32 : half);
+    }
+    return std::nullopt;
+  }
 
   int64_t AvailableBytes() const override {
     size_t free = 0;

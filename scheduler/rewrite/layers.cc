@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "core/ops/collectives.h"
 #include "scheduler/rewrite/lineage.h"
 
@@ -14,33 +11,29 @@ namespace {
 
 struct LayerName {
   std::string text;
-  bool numbered = false;
+  bool is_block = false;
 };
 
-// A weight's name up to its number, after `skipped` other numbers; or else without its last part.
-LayerName LayerNameOf(const std::string& weight, int skipped) {
-  const std::vector<std::string_view> parts = absl::StrSplit(weight, '.');
-  for (auto part = parts.begin(); part != parts.end(); ++part) {
-    if (!part->empty() && std::ranges::all_of(*part, absl::ascii_isdigit) && skipped-- == 0)
-      return {absl::StrJoin(parts.begin(), part + 1, "."), true};
-  }
-  return {weight.substr(0, weight.rfind('.'))};
+// A weight's block within `skipped` others; or else its name without the last part.
+LayerName LayerNameOf(const Variable& weight, size_t skipped) {
+  if (skipped < weight.blocks.size()) return {weight.blocks[skipped], true};
+  return {weight.name.substr(0, weight.name.rfind('.'))};
 }
 
-// Looks inside a block that holds most of the weights, if it has numbered blocks of its own.
-std::vector<LayerName> LayerNames(const std::vector<std::string>& weights) {
+// Looks inside a block that holds most of the weights, if it has blocks of its own.
+std::vector<LayerName> LayerNames(const std::vector<const Variable*>& weights) {
   std::vector<LayerName> names;
   names.reserve(weights.size());
-  for (const std::string& weight : weights) names.push_back(LayerNameOf(weight, 0));
-  for (int skipped = 1;; ++skipped) {
+  for (const Variable* weight : weights) names.push_back(LayerNameOf(*weight, 0));
+  for (size_t skipped = 1;; ++skipped) {
     std::map<std::string, size_t> counts;
-    for (const LayerName& name : names) counts[name.text] += name.numbered ? 1 : 0;
+    for (const LayerName& name : names) counts[name.text] += name.is_block ? 1 : 0;
     std::vector<LayerName> inner = names;
     bool found = false;
     for (size_t i = 0; i < names.size(); ++i) {
       if (2 * counts[names[i].text] <= names.size()) continue;
-      inner[i] = LayerNameOf(weights[i], skipped);
-      found = found || inner[i].numbered;
+      inner[i] = LayerNameOf(*weights[i], skipped);
+      found = found || inner[i].is_block;
     }
     if (!found) return names;
     names = std::move(inner);
@@ -84,15 +77,15 @@ std::vector<int64_t> CrossingBytes(const Graph& graph, const std::vector<int>& t
 }
 
 void FindLayers(const Graph& graph, Trunk& trunk) {
-  std::multimap<int, std::string> by_use;
+  std::multimap<int, const Variable*> by_use;
   for (size_t i = 0; i < graph.variables.size(); ++i) {
-    if (trunk.first_use[i] >= 0) by_use.emplace(trunk.first_use[i], graph.variables[i].name);
+    if (trunk.first_use[i] >= 0) by_use.emplace(trunk.first_use[i], &graph.variables[i]);
   }
   std::vector<int> uses;
-  std::vector<std::string> weights;
-  for (const auto& [position, name] : by_use) {
+  std::vector<const Variable*> weights;
+  for (const auto& [position, weight] : by_use) {
     uses.push_back(position);
-    weights.push_back(name);
+    weights.push_back(weight);
   }
   const std::vector<LayerName> names = LayerNames(weights);
   std::map<std::string, int> ends;
@@ -107,11 +100,11 @@ void FindLayers(const Graph& graph, Trunk& trunk) {
         if (trunk.crossing_bytes[earlier] < trunk.crossing_bytes[begin]) begin = earlier;
       }
       trunk.layers.push_back({names[i].text, begin});
-      blocks += names[i].numbered ? 1 : 0;
+      blocks += names[i].is_block ? 1 : 0;
     }
     end = std::max(end, ends[names[i].text]);
   }
-  const bool mostly_blocks = 2 * std::ranges::count(names, true, &LayerName::numbered) > std::ssize(names);
+  const bool mostly_blocks = 2 * std::ranges::count(names, true, &LayerName::is_block) > std::ssize(names);
   trunk.counted_layers = std::max(mostly_blocks ? blocks : static_cast<int>(trunk.layers.size()), 1);
 }
 

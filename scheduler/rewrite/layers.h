@@ -1,4 +1,4 @@
-// A model's layers, as its weights' names show them: what stages and recomputation are cut between.
+// A model's layers, as its weights' scopes mark them: what stages and recomputation are cut between.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct Trunk {
   std::vector<int64_t> crossing_bytes;
   // For each of the graph's variables, the position that first needs it, or -1.
   std::vector<int> first_use;
-  // The numbered blocks if they hold most of the weights, and otherwise all of the layers.
+  // The blocks if they hold most of the weights, and otherwise all of the layers.
   int counted_layers = 0;
 };
 

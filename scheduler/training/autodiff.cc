@@ -2,7 +2,6 @@
 #include <ranges>
 
 #include "absl/strings/str_join.h"
-#include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
 #include "core/ops/ops.h"
@@ -27,13 +26,13 @@ absl::StatusOr<ValueId> FindLoss(const Graph& graph, const std::string& name) {
 }
 
 // For each value, whether it is a parameter that is not frozen.
-absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const std::vector<std::string>& frozen) {
+absl::StatusOr<std::vector<bool>> FindTrained(const Graph& graph, const Training& training) {
   std::vector<bool> trained(graph.value_count());
   bool any = false;
   for (const Variable& variable : graph.variables) {
     if (variable.kind != Variable::Kind::kParameter) continue;
     any = true;
-    trained[variable.value] = !AnyMatches(frozen, variable.name);
+    trained[variable.value] = !training.Freezes(variable.name);
   }
   if (!any) return Invalid("the model has no parameter to train");
   return trained;
@@ -113,16 +112,17 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
 absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const Training& training,
                                                              Precision precision) {
   ASSIGN_OR_RETURN(const ValueId loss, FindLoss(graph, training.loss));
-  ASSIGN_OR_RETURN(std::vector<bool> varies, FindTrained(graph, training.frozen));
+  ASSIGN_OR_RETURN(std::vector<bool> varies, FindTrained(graph, training));
   for (const Node& node : graph.nodes) {
     if (node.op->gradient == nullptr) continue;
     if (std::ranges::none_of(node.inputs, [&](ValueId input) { return varies[input]; })) continue;
     for (const ValueId output : node.outputs) varies[output] = IsFloat(graph.info(output).type.dtype);
   }
+  const bool freezes = !training.frozen.empty() || !training.trainable.empty();
   absl::Status nothing_to_train =
-      WithCause({training.frozen.empty() ? Cause::Kind::kOther : Cause::Kind::kFreeze},
+      WithCause({freezes ? Cause::Kind::kFreeze : Cause::Kind::kOther},
                 Invalid("nothing to train: the loss \"", training.loss, "\" depends on no parameter",
-                        training.frozen.empty() ? "" : " that is not frozen"));
+                        freezes ? " that is not frozen" : ""));
   if (!varies[loss]) return nothing_to_train;
 
   const size_t forward_nodes = graph.nodes.size();
@@ -147,6 +147,10 @@ absl::StatusOr<std::vector<ParameterGradient>> Differentiate(Graph& graph, const
 
 std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, Precision precision) {
   absl::StatusOr<std::vector<ParameterGradient>> gradients = Differentiate(graph, training, precision);
+  for (const Node& node : graph.nodes) {
+    if (node.op->flops != nullptr && graph.status().ok())
+      graph.model_flops += node.op->flops(graph.SpecOf(node));
+  }
   graph.origin = {};
   graph.Fail(gradients.status());
   return std::move(gradients).value_or(std::vector<ParameterGradient>());

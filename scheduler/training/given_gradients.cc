@@ -1,4 +1,6 @@
 // Until autodiff a user's op is just its nodes, between marks that every pass lets a value through.
+#include <algorithm>
+
 #include "core/ops/given_gradient.h"
 #include "scheduler/rewrite/rewriter.h"
 #include "scheduler/training/passes.h"
@@ -16,11 +18,15 @@ void LinkGivenGradients(Graph& graph) {
 }
 
 void UnmarkOps(Graph& graph) {
-  if (std::exchange(graph.given_gradients, {}).empty()) return;
+  graph.given_gradients.clear();
+  const auto is_mark = [](const Node& node) {
+    return node.op == &ops::kOpInput || node.op == &ops::kOpResult || node.op == &ops::kDetach;
+  };
+  if (std::ranges::none_of(graph.nodes, is_mark)) return;
   Rewriter rewriter(graph);
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
     const Node& node = rewriter.node(index);
-    if (node.op == &ops::kOpInput || node.op == &ops::kOpResult) rewriter.Bypass(index, node.inputs[0]);
+    if (is_mark(node)) rewriter.Bypass(index, node.inputs[0]);
   }
   rewriter.Finish();
 }

@@ -30,7 +30,6 @@ ValueId LossScale(Graph& graph, const Training& training) { return ScaleVariable
 
 void AdaptLossScale(Graph& graph, const Training& training, ValueId finite) {
   const ValueId scale = LossScale(graph, training);
-  graph.outputs.push_back({std::string(kLossScaleOutput), scale});
   const ValueId good_steps = graph.AddVariable(training.state_prefix + "good_steps", {DType::kI64, {}},
                                                Variable::Kind::kOptimizer, Initializer::Constant(0));
   const ValueIds next = ops::MapMany(graph, {finite, scale, good_steps}, [](ExprBuilder&, const Scalars& x) {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <ranges>
 
-#include <map>
 #include "core/base/names.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
@@ -23,8 +23,11 @@ ValueId SumOfSquares(Graph& graph, const std::vector<ParameterGradient>& gradien
   return total;
 }
 
-// What each update must know of all the gradients together. Either may be kNoValue.
+// What each update must know of all the gradients together. Whatever nothing reads is not computed.
 struct Verdict {
+  ValueId norm = kNoValue;  // Before clipping.
+  ValueId clipped_norm = kNoValue;
+  // These two may stay kNoValue.
   ValueId factor = kNoValue;  // Multiplies them, to undo the loss scale and to clip.
   ValueId finite = kNoValue;  // If false, the step is skipped.
 };
@@ -33,24 +36,54 @@ struct Verdict {
 Verdict Judge(Graph& graph, const std::vector<ParameterGradient>& gradients, std::optional<double> max_norm,
               ValueId loss_scale) {
   const bool scaled = loss_scale != kNoValue;
-  if (!scaled && !max_norm) return {};
   const ValueId squares = SumOfSquares(graph, gradients);
   ValueIds results = ops::MapMany(graph, {squares, loss_scale}, [&](ExprBuilder&, const Scalars& x) {
-    Scalar factor = scaled ? 1 / x[1] : x[0].Like(1);
-    if (max_norm) {
-      const Scalar norm = Apply(ScalarOp::kSqrt, x[0]) * factor;
-      factor = factor * Apply(ScalarOp::kMin, *max_norm / (norm + 1e-6), norm.Like(1));
-    }
+    const Scalar unscale = scaled ? 1 / x[1] : x[0].Like(1);
+    const Scalar norm = Apply(ScalarOp::kSqrt, x[0]) * unscale;
+    const Scalar clip =
+        max_norm ? Apply(ScalarOp::kMin, *max_norm / (norm + 1e-6), norm.Like(1)) : norm.Like(1);
+    Scalars all{norm, norm * clip};
+    if (scaled || max_norm) all.push_back(unscale * clip);
     // Any infinity or NaN among the gradients reaches their sum.
-    return scaled ? Scalars{factor, x[0] < std::numeric_limits<double>::infinity()} : Scalars{factor};
+    if (scaled) all.push_back(x[0] < std::numeric_limits<double>::infinity());
+    return all;
   });
-  results.resize(2, kNoValue);
-  return {results[0], results[1]};
+  results.resize(4, kNoValue);
+  return {results[0], results[1], results[2], results[3]};
 }
 
 size_t AddState(Graph& graph, const std::string& name, const TensorType& type) {
   graph.AddVariable(name, type, Variable::Kind::kOptimizer, Initializer::Constant(0));
   return graph.variables.size() - 1;
+}
+
+// It begins as the weight does.
+size_t AddAverage(Graph& graph, size_t weight) {
+  const Variable of = graph.variables[weight];
+  graph.AddVariable(absl::StrCat(kAveragePrefix, of.name), {DType::kF32, graph.shape(of.value)},
+                    Variable::Kind::kOptimizer, of.initializer);
+  return graph.variables.size() - 1;
+}
+
+ValueId NextAverage(Graph& graph, size_t average, ValueId weight, double decay) {
+  return ops::Map(graph, {graph.variables[average].value, weight},
+                  [&](const Scalars& x) { return decay * x[0] + (1 - decay) * Cast(x[1], DType::kF32); });
+}
+
+// Of the float statistics that the step changes.
+void AverageStatistics(Graph& graph, double decay, ValueId finite) {
+  for (size_t index = 0, count = graph.variables.size(); index < count; ++index) {
+    const Variable statistic = graph.variables[index];
+    if (statistic.kind != Variable::Kind::kStatistic || statistic.updated == kNoValue ||
+        !IsFloat(graph.type(statistic.value).dtype))
+      continue;
+    graph.origin = {.scope = statistic.name, .role = Role::kUpdate, .stage = statistic.stage};
+    const size_t average = AddAverage(graph, index);
+    ValueId next = NextAverage(graph, average, statistic.updated, decay);
+    if (finite != kNoValue)
+      next = ops::Map(graph, ScalarOp::kSelect, {finite, next, graph.variables[average].value});
+    graph.variables[average].updated = next;
+  }
 }
 
 // Adds 1 to a counter, if `condition` holds or is kNoValue. After its readers, so that it works in place.
@@ -64,9 +97,9 @@ void Count(Graph& graph, size_t counter, ValueId condition) {
 // One parameter's update.
 class UpdateBuilder {
  public:
-  UpdateBuilder(Graph& graph, size_t variable, std::string prefix)
+  UpdateBuilder(Graph& graph, size_t variable, const Training& training)
       : graph_(graph),
-        prefix_(std::move(prefix)),
+        training_(training),
         name_(graph.variables[variable].name),
         origin_{.scope = name_, .role = Role::kUpdate},
         type_{DType::kF32, graph.shape(graph.variables[variable].value)},
@@ -98,6 +131,10 @@ class UpdateBuilder {
     if (stored != DType::kF32)
       changes_[1].next =
           ops::Map(graph_, ScalarOp::kSub, {next, ops::Convert(graph_, changes_[0].next, DType::kF32)});
+    if (training_.average && graph_.status().ok()) {
+      const size_t average = AddAverage(graph_, changes_[0].variable);
+      changes_.emplace_back(average, "/", NextAverage(graph_, average, next, *training_.average));
+    }
     if (graph_.status().ok()) Finish(verdict.finite);
   }
 
@@ -111,11 +148,10 @@ class UpdateBuilder {
   ValueId ValueOf(const Change& change) const { return graph_.variables[change.variable].value; }
 
   Change& StateCalled(std::string_view state) {
-    const std::string start = absl::StrCat(prefix_, state, "/");
-    if (state.empty() || state.find('/') != std::string_view::npos || start == kLowBitsPrefix ||
-        start == kStatePrefix) {
+    const std::string start = absl::StrCat(training_.state_prefix, state, "/");
+    if (state.empty() || state.find('/') != std::string_view::npos || IsReservedWord(state)) {
       graph_.Fail(Invalid("the optimizer calls its state \"", state,
-                          "\", but that must be a name without a slash, and not low_bits or state"));
+                          "\", but that must be a name without a slash, and not average, low_bits or state"));
     }
     const auto known = std::ranges::find(changes_.begin() + 1, changes_.end(), state, &Change::state);
     if (known != changes_.end()) return *known;
@@ -144,7 +180,7 @@ class UpdateBuilder {
   }
 
   Graph& graph_;
-  std::string prefix_;
+  const Training& training_;
   std::string name_;
   Origin origin_;
   TensorType type_;
@@ -155,18 +191,33 @@ class UpdateBuilder {
 absl::Status CheckTraining(const Graph& graph, const Training& training) {
   if (const double norm = training.max_gradient_norm.value_or(1); !(norm > 0))
     return Invalid("the gradient norm to clip at is ", norm, ", but must be above 0");
-  for (const ParameterGroup& group : training.groups) {
+  RETURN_IF_ERROR(CheckSetting("the average's decay", training.average.value_or(0), 0, 1));
+  for (int64_t number = 0; const ParameterGroup& group : training.groups) {
     if (group.patterns.empty()) return Invalid("a group has no patterns");
-    for (const std::string& pattern : group.patterns) {
-      const auto matches = [&](const Variable& variable) {
-        return variable.kind == Variable::Kind::kParameter && NameMatches(pattern, variable.name);
-      };
-      if (std::ranges::none_of(graph.variables, matches))
-        return Invalid("the group's pattern \"", pattern,
-                       "\" matches no parameter; it must match whole names, with * for any text");
-    }
+    for (const std::string& pattern : group.patterns)
+      RETURN_IF_ERROR(
+          WithCause({Cause::Kind::kGroup, number}, CheckMatchesParameter(graph, "group's", pattern)));
+    ++number;
   }
+  for (const std::string& pattern : training.reported)
+    RETURN_IF_ERROR(CheckMatchesParameter(graph, "gradients'", pattern));
   return absl::OkStatus();
+}
+
+void AddOutput(Graph& graph, std::string_view name, ValueId value) {
+  if (std::ranges::count(graph.outputs, name, &GraphOutput::name) > 0)
+    graph.Fail(Invalid("the model has an output \"", name, "\", but training adds one of that name"));
+  graph.outputs.push_back({std::string(name), value});
+}
+
+void ReportGradients(Graph& graph, const Training& training, const std::vector<ParameterGradient>& gradients,
+                     ValueId loss_scale) {
+  for (const auto& [variable, gradient] : gradients) {
+    const std::string& name = graph.variables[variable].name;
+    if (!AnyMatches(training.reported, name)) continue;
+    AddOutput(graph, absl::StrCat(kGradientOutputs, name),
+              loss_scale == kNoValue ? gradient : ops::Map(graph, ScalarOp::kDiv, {gradient, loss_scale}));
+  }
 }
 
 const ParameterGroup& GroupOf(const Training& training, const std::string& parameter) {
@@ -181,13 +232,7 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
                   const std::vector<ParameterGradient>& gradients) {
   graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
   graph.Fail(CheckTraining(graph, training));
-  const auto reserve = [&](std::string_view name, std::string_view what) {
-    if (std::ranges::count(graph.outputs, name, &GraphOutput::name) > 0)
-      graph.Fail(Invalid("the model has an output \"", name, "\", which is the ", what, "'s name"));
-  };
   const bool scaled = precision == Precision::kF16;
-  reserve(kLearningRateOutput, "learning rate");
-  if (scaled) reserve(kLossScaleOutput, "loss scale");
   if (!graph.status().ok()) return;
 
   const TensorType counter{DType::kI64, {}};
@@ -200,17 +245,26 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
     const Schedule schedule = group.schedule.value_or(training.rest.schedule.value_or(Schedule()));
     return rates[&group] = LearningRate(graph, group.lr, schedule, graph.variables[steps].value);
   };
-  graph.outputs.push_back({std::string(kLearningRateOutput), add_rate(training.rest)});
+  AddOutput(graph, kLearningRateOutput, add_rate(training.rest));
   for (const ParameterGroup& group : training.groups) add_rate(group);
 
-  const Verdict verdict =
-      Judge(graph, gradients, training.max_gradient_norm, scaled ? LossScale(graph, training) : kNoValue);
-  if (scaled) AdaptLossScale(graph, training, verdict.finite);
+  const ValueId loss_scale = scaled ? LossScale(graph, training) : kNoValue;
+  const Verdict verdict = Judge(graph, gradients, training.max_gradient_norm, loss_scale);
+  if (training.reports_norm) AddOutput(graph, kGradientNormOutput, verdict.norm);
+  ReportGradients(graph, training, gradients, loss_scale);
+  if (scaled) {
+    AddOutput(graph, kLossScaleOutput, loss_scale);
+    AdaptLossScale(graph, training, verdict.finite);
+  }
+  if (training.average) AverageStatistics(graph, *training.average, verdict.finite);
+  RuleOperands operands{.updates = graph.variables[updates].value, .gradient_norm = verdict.clipped_norm};
+  // Not f16, whose range would need scaling.
+  if (scaled || precision == Precision::kBf16) operands.product_type = DType::kBF16;
   for (const auto& [variable, gradient] : gradients) {
     const ParameterGroup& group = GroupOf(training, graph.variables[variable].name);
-    UpdateBuilder(graph, variable, prefix)
-        .Add(group, {.gradient = gradient, .lr = rates.at(&group), .updates = graph.variables[updates].value},
-             verdict);
+    operands.gradient = gradient;
+    operands.lr = rates.at(&group);
+    UpdateBuilder(graph, variable, training).Add(group, operands, verdict);
   }
   graph.origin = {.scope = "optimizer", .role = Role::kUpdate};
   Count(graph, steps, kNoValue);

@@ -60,21 +60,44 @@ Scalar RateAt(Scalar step, double peak, const WsdSchedule& wsd) {
   return wsd.min_lr + (peak - wsd.min_lr) * share;
 }
 
+template <typename Kind>
+ValueId RateBy(Graph& graph, double peak, const Kind& kind, ValueId step) {
+  graph.Fail(CheckSteps("warmup_steps", kind.warmup_steps, 0));
+  graph.Fail(CheckSchedule(kind));
+  return ops::Map(graph, {step}, [&](const ops::Scalars& x) {
+    const Scalar rate = RateAt(x[0], peak, kind);
+    if (kind.warmup_steps == 0) return rate;
+    const auto warmup = static_cast<double>(kind.warmup_steps);
+    return Select(x[0] < warmup, Cast(x[0] + 1, DType::kF32) * (peak / warmup), rate);
+  });
+}
+
+ValueId RateBy(Graph& graph, double peak, const LinearSchedule& linear, ValueId step) {
+  graph.Fail(CheckSteps("warmup_steps", linear.warmup_steps, 0));
+  graph.Fail(CheckSetting("total_steps", static_cast<double>(linear.total_steps),
+                          static_cast<double>(linear.warmup_steps) + 1));
+  if (!graph.status().ok()) return kNoValue;
+  return RateBy(graph, peak,
+                WsdSchedule{linear.total_steps, linear.total_steps - linear.warmup_steps, linear.warmup_steps,
+                            linear.min_lr},
+                step);
+}
+
+ValueId RateBy(Graph& graph, double peak, const GivenSchedule& given, ValueId /*step*/) {
+  const auto input = std::ranges::find(graph.inputs, given.input, &GraphInput::name);
+  if (input == graph.inputs.end() || graph.type(input->value) != TensorType{DType::kF32, {}}) {
+    graph.Fail(
+        Invalid("the schedule's input \"", given.input, "\" must be an f32 scalar; leave it undeclared"));
+    return kNoValue;
+  }
+  return ops::Map(graph, {input->value}, [&](const ops::Scalars& x) { return x[0] * peak; });
+}
+
 }  // namespace
 
 ValueId LearningRate(Graph& graph, double peak, const Schedule& schedule, ValueId step) {
-  const auto rate_by = [&](const auto& kind) {
-    graph.Fail(CheckSetting("lr", peak, 0));
-    graph.Fail(CheckSteps("warmup_steps", kind.warmup_steps, 0));
-    graph.Fail(CheckSchedule(kind));
-    return ops::Map(graph, {step}, [&](const ops::Scalars& x) {
-      const Scalar rate = RateAt(x[0], peak, kind);
-      if (kind.warmup_steps == 0) return rate;
-      const auto warmup = static_cast<double>(kind.warmup_steps);
-      return Select(x[0] < warmup, Cast(x[0] + 1, DType::kF32) * (peak / warmup), rate);
-    });
-  };
-  return std::visit(rate_by, schedule);
+  graph.Fail(CheckSetting("lr", peak, 0));
+  return std::visit([&](const auto& kind) { return RateBy(graph, peak, kind, step); }, schedule);
 }
 
 }  // namespace sluice

@@ -13,6 +13,7 @@ engine_library(
     deps = [
         "//:sluice",
         "//comm/control:launch_variables",
+        "//tools/cli/commands",
         "//tools/launch",
     ],
 )

@@ -54,6 +54,11 @@ constexpr Verb kVerbs[] = {
   sluice plan job.yaml --html > plan.html
 )",
      "planner.md"},
+    {"preview", Command::kPreview, "JOB [flags]", "Shows the first samples as the model will get them", R"(
+  sluice preview job.yaml
+  sluice preview job.yaml --eval --output eval.png
+)",
+     "job_files.md"},
     {"launch", Command::kLaunch, "[flags] -- PROGRAM ARGS", "Starts your own program on every rank", R"(
   sluice launch --nproc-per-node 2 -- ./train --epochs 3
   sluice launch --nproc-per-node 8 --nnodes 2 --node-rank 1 --master-addr node0 -- ./train
@@ -118,8 +123,10 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text) { return Set(a.run.trace, true); }},
     {"--input", "FILE", "infer", "An image, a folder of images, or a safetensors file of inputs by name",
      [](Arguments& a, Text value) { return Set(a.input, value); }},
-    {"--output", "FILE", "infer", "The safetensors file for the outputs; optional for images",
+    {"--output", "FILE", "infer, preview",
+     "infer's safetensors file, optional for images; or preview's PNG (default: preview.png)",
      [](Arguments& a, Text value) { return Set(a.output, value); }},
+    {"--eval", "", "preview", "Shows data.eval", [](Arguments& a, Text) { return Set(a.evaluation, true); }},
     {"--data-only", "", "bench", "Times the loading of batches alone",
      [](Arguments& a, Text) { return Set(a.data_only, true); }},
     {"--profile", "", "bench", "Also shows each kernel's time, and how near it is to the machine's limit",
@@ -130,6 +137,8 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetNumber(a.ranks, value, 1, kMaxRanks); }},
     {"--json", "", "plan", "Prints the figures as one line of JSON",
      [](Arguments& a, Text) { return Set(a.json, true); }},
+    {"--kernels", "", "plan", "Also lists rank 0's actors and their kernels",
+     [](Arguments& a, Text) { return Set(a.kernels, true); }},
     {"--html", "", "plan", "Prints a web page of the timeline, the memory and the actors",
      [](Arguments& a, Text) { return Set(a.html, true); }},
     {"--calibrate", "", "doctor", "Measures the planner's costs, and saves them for later plans and runs",
@@ -138,7 +147,8 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetDevice(a.doctor.device, value); }},
     {"--threads", "N", "doctor", "For each CPU rank (default: its share of the cores)",
      [](Arguments& a, Text value) { return SetNumber(a.doctor.threads, value, 1, kMaxThreads); }},
-    {"--set", "KEY=VALUE", kJobVerbs, "Overrides a key, as in data.batch=32; repeatable",
+    {"--set", "KEY=VALUE", "run, infer, bench, plan, preview",
+     "Overrides a key, as in data.batch=32; repeatable",
      [](Arguments& a, Text value) { return Append(a.job.overrides, value); }},
     {"--disable-pass", "NAME", kJobVerbs, "Skips an optional compiler pass; repeatable",
      [](Arguments& a, Text value) { return Append(a.job.disabled_passes, value); }},
@@ -268,6 +278,8 @@ absl::Status CheckFlagsAgree(const Arguments& arguments) {
   if (arguments.command == Command::kInfer && arguments.input.empty())
     return Invalid("infer needs --input FILE");
   if (arguments.html && arguments.json) return Invalid("--html and --json exclude each other");
+  if (arguments.kernels && (arguments.html || arguments.json))
+    return Invalid("--kernels excludes --html and --json");
   if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
   if (arguments.profile && (arguments.infer || arguments.data_only))
     return Invalid("--profile is for training steps, so it excludes --infer and --data-only");

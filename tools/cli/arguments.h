@@ -13,7 +13,18 @@
 namespace sluice {
 
 struct Arguments {
-  enum class Command : uint8_t { kHelp, kVersion, kRun, kInfer, kBench, kPlan, kLaunch, kDoctor, kSchema };
+  enum class Command : uint8_t {
+    kHelp,
+    kVersion,
+    kRun,
+    kInfer,
+    kBench,
+    kPlan,
+    kPreview,
+    kLaunch,
+    kDoctor,
+    kSchema
+  };
 
   Command command = Command::kHelp;
   std::string help;  // The text that was asked for.
@@ -27,6 +38,8 @@ struct Arguments {
   std::string output;
   bool json = false;
   bool html = false;
+  bool kernels = false;
+  bool evaluation = false;   // preview --eval
   std::optional<int> ranks;  // --nproc-per-node, or plan's --ranks.
   LaunchOptions launch;      // Apart from that.
   std::vector<std::string> program;

@@ -64,7 +64,10 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
       return Report(PrintLine(JobJsonSchema()));
     case Command::kPlan:
       if (arguments.html) return Report(CheckPrinted(DrawPlan(arguments.job, arguments.ranks)));
-      return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, arguments.json)));
+      return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, arguments.json, arguments.kernels)));
+    case Command::kPreview:
+      return Report(CheckPrinted(PreviewJob(arguments.job, arguments.evaluation,
+                                            arguments.output.empty() ? "preview.png" : arguments.output)));
     case Command::kLaunch:
       launch.nproc_per_node = arguments.ranks.value_or(1);
       return StaysRank(launch.nproc_per_node) ? BecomeProgram(arguments)

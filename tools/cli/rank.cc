@@ -11,12 +11,13 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/strings/numbers.h"
+#include "absl/base/no_destructor.h"
 #include "comm/control/launch_variables.h"
 #include "comm/control/peers.h"
 #include "core/base/status.h"
 #include "job/config/job_file.h"
 #include "job/ranks/cluster_state.h"
+#include "job/train/interruption.h"
 #include "tools/cli/version.h"
 #include "tools/launch/exit_status.h"
 #include "tools/launch/launcher.h"
@@ -67,46 +68,16 @@ void AdoptTimeout(const JobOptions& options, const Cluster& cluster) {
   if (file.ok() && file->job.has_timeout()) StateOf(cluster).peers->SetTimeout(file->job.timeout());
 }
 
-// A count of restarts does not say whose run is in the folder: the attempt before may have been refused, or
-// have died before it looked. So each launcher's job has a name too, which the folder keeps.
-RunOptions WithLaunches(RunOptions run) {
-  const auto add = [&](std::string_view launcher, std::string_view id, bool continues) {
-    if (id.empty()) return;
-    run.launches.push_back(absl::StrCat(launcher, " ", id));
-    if (continues) run.restarted_by.push_back(run.launches.back());
-  };
-  add("sluice", Variable("SLUICE_LAUNCH_ID"), true);
-  // Its run id is "none" or the user's choice, but each torchrun makes a folder of its own for its attempts.
-  // It does not count a restart that follows a change of its nodes.
-  const std::string_view error_file = Variable("TORCHELASTIC_ERROR_FILE");
-  if (const size_t end = error_file.rfind("/attempt_"); end != std::string_view::npos)
-    add("torchrun", error_file.substr(0, end), true);
-  // One allocation may hold many runs, one after another.
-  int requeues = 0;
-  add(absl::StrCat("slurm ", Variable("SLURM_CLUSTER_NAME")), Variable("SLURM_JOB_ID"),
-      absl::SimpleAtoi(Variable("SLURM_RESTART_COUNT"), &requeues) && requeues > 0);
-  return run;
-}
-
-// Slurm and a process group's signal reach a rank both directly and through the launcher, so a second one
-// means nothing here.
-void SaveOnSignals() {
-  struct sigaction action{};
-  action.sa_handler = InterruptRun;
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
-  struct sigaction hangup{};
-  sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // Under nohup it stays ignored.
-}
-
-absl::Status Work(const Arguments& arguments, const Cluster& cluster) {
+absl::Status Work(const Arguments& arguments, const Cluster& cluster, int& signal) {
   if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, kVersion, cluster);
   if (arguments.profile) return ProfileJob(arguments.job, cluster);
   if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
-  SaveOnSignals();  // No sooner: a rank that waits for others to join has nothing to save, and should just
-                    // end.
-  return RunJob(arguments.job, WithLaunches(arguments.run), cluster);
+  // No sooner: a rank that waits for others to join has nothing to save, and should just end. And for good,
+  // since the signal may come again from the launcher.
+  static const absl::NoDestructor<SavingOnSignals> kSaving;
+  RunOptions run = arguments.run;
+  AddLaunches(run);
+  return RunJob(arguments.job, run, cluster, &signal);
 }
 
 // All ranks get the same error, so the first on each node tells it. Rank 1 does too if rank 0 may be the one
@@ -135,12 +106,13 @@ absl::StatusOr<int> RunRank(const Arguments& arguments) {
   const Cluster cluster = Cluster::FromEnvironment();
   RETURN_IF_ERROR(cluster.status());
   if (cluster.size() > 1 && arguments.command != Command::kDoctor) AdoptTimeout(arguments.job, cluster);
-  absl::Status status = Work(arguments, cluster);
+  int signal = 0;
+  absl::Status status = Work(arguments, cluster, signal);
   if (arguments.command != Command::kRun) status = CheckPrinted(status);
-  if (status.ok()) return InterruptingSignal() == 0 ? 0 : kExitSignalBase + InterruptingSignal();
+  if (status.ok()) return signal == 0 ? 0 : kExitSignalBase + signal;
   if (Tells(cluster, status)) Report(status);
   const bool diverged = absl::IsOutOfRange(status);
-  return diverged && !Variable("SLUICE_LAUNCH_ID").empty() ? kExitWouldRepeat : ExitStatus(status);
+  return diverged && !LaunchVariable("SLUICE_LAUNCH_ID").empty() ? kExitWouldRepeat : ExitStatus(status);
 }
 
 bool StaysRank(int ranks_on_node) {

@@ -32,7 +32,7 @@ constexpr int kPortAcrossNodes = 29500;  // As torchrun's.
 constexpr std::string_view kOpenMpSpins = "2000";
 
 std::string GivenToken(const LaunchOptions& options) {
-  return options.job_token.value_or(std::string(Variable("SLUICE_JOB_TOKEN")));
+  return options.job_token.value_or(std::string(LaunchVariable("SLUICE_JOB_TOKEN")));
 }
 
 absl::Status ValidateAcrossNodes(const LaunchOptions& options) {
@@ -89,7 +89,7 @@ absl::StatusOr<Variables> CommonVariables(const LaunchOptions& options) {
   if (options.max_restarts > 0) {
     ASSIGN_OR_RETURN(variables["SLUICE_LAUNCH_ID"], RandomName());
   }
-  if (Variable("GOMP_SPINCOUNT").empty() && Variable("OMP_WAIT_POLICY").empty()) {
+  if (LaunchVariable("GOMP_SPINCOUNT").empty() && LaunchVariable("OMP_WAIT_POLICY").empty()) {
     variables["GOMP_SPINCOUNT"] = kOpenMpSpins;
   }
   return variables;

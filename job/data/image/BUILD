@@ -13,8 +13,13 @@ engine_library(
     hdrs = [
         "decoder.h",
         "image.h",
+        "mask.h",
+        "recipe.h",
     ],
     implementation_deps = [
+        "//core/backend:types",
+        "//job/files",
+        "//job/io",
         "@env//:gif",
         "@env//:jpeg",
         "@env//:png",
@@ -55,7 +60,7 @@ engine_library(
 engine_library(
     name = "image",
     srcs = glob(["transforms/*.cc"]),
-    hdrs = ["recipe.h"] + glob(["transforms/*.h"]),
+    hdrs = ["mixing.h"] + glob(["transforms/*.h"]),
     implementation_deps = ["//kernels/cpu/runtime"],
     deps = [
         ":decoder",

@@ -52,6 +52,9 @@ class Preparer {
   // The same, but normalised: (pixel / 255 - mean) / std, and the noise in the erased box.
   absl::Status Prepare(std::string_view file, uint64_t key, float* values);
 
+  // From its header alone.
+  absl::StatusOr<Size> SizeOf(std::string_view file);
+
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;

@@ -1,13 +1,30 @@
 # The stock sources of samples.
 
-filegroup(
-    name = "srcs",
-    srcs = glob(["**/*.cc"]),
-    visibility = ["//job/train:__pkg__"],
-)
+load("//tools/bazel:rules.bzl", "engine_library")
 
-filegroup(
-    name = "hdrs",
-    srcs = glob(["**/*.h"]),
-    visibility = ["//job/train:__pkg__"],
+package(default_visibility = [
+    "//job:__pkg__",
+    "//job/setup:__pkg__",
+    "//job/train:__pkg__",
+    "//test:__subpackages__",
+])
+
+engine_library(
+    name = "sources",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    implementation_deps = [
+        "//core/backend:types",
+        "//core/base",
+        "//job/config",
+        "//job/nn:headers",
+        "//kernels/cpu",
+        "//kernels/cpu/runtime",
+    ],
+    deps = [
+        "//job:api",
+        "//job/config:job_proto",
+        "//job/data",
+        "//job/data/image",
+    ],
 )

@@ -1,5 +1,6 @@
 // The source `npy`. Rows are read when they are needed, so a file may be larger than memory.
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -83,13 +84,38 @@ absl::StatusOr<std::unique_ptr<Column>> OpenColumn(const std::string& path) {
   return column;
 }
 
-absl::StatusOr<std::unique_ptr<SampleSource>> Open(const JobFile& file, const JobModel& model, Mode mode) {
-  const config::Source::Npy& keys = SourceKeys(file, mode).npy();
-  return OpenArraySource(file, model, mode, {"npy.input", keys.input(), OpenColumn(keys.input())},
-                         {"npy.target", keys.target(), OpenColumn(keys.target())});
+OpenedSource Open(const SourceKind::Request& request) {
+  const config::Source::Npy& keys = request.keys.npy();
+  ArraySource::Arrays arrays;
+  const auto add = [&](const std::string& name, std::string_view key, const std::string& path) {
+    arrays[name] = {request.labels(key), path, OpenColumn(path)};
+  };
+  std::error_code error;
+  if (keys.has_path()) {
+    for (std::filesystem::directory_iterator entry(keys.path(), error), end; entry != end;
+         entry.increment(error)) {
+      if (entry->path().extension() == ".npy") add(entry->path().stem(), "path", entry->path());
+    }
+  }
+  if (error)
+    return Annotate(request.labels("path"),
+                    Invalid("cannot read the folder ", keys.path(), ": ", error.message()));
+  if (keys.has_input()) add(kInput, "input", keys.input());
+  if (keys.has_target()) add(kTarget, "target", keys.target());
+  if (arrays.empty())
+    return Annotate(
+        request.labels(""),
+        Invalid("it needs input and target, or the path of a folder with a NAME.npy for each column"));
+  return std::make_shared<ArraySource>(std::move(arrays));
 }
 
 const bool kIsKnown = RegisterSource({"npy", SourceKind::Content::kArrays, Open});
 
 }  // namespace
 }  // namespace sluice::npy
+
+sluice::OpenedSource sluice::sources::Npy(const std::map<std::string, std::string>& paths_by_column) {
+  ArraySource::Arrays arrays;
+  for (const auto& [name, path] : paths_by_column) arrays[name] = {"", path, npy::OpenColumn(path)};
+  return ArraySource::Whole(std::make_shared<ArraySource>(std::move(arrays)));
+}

@@ -1,14 +1,16 @@
 #include "job/data/sources/photo_loader.h"
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <limits>
 #include <string>
 
 #include "core/base/status.h"
 #include "job/data/batches.h"
 #include "job/data/changes.h"
-#include "job/data/sources/pixel_input.h"
+#include "job/data/image/mask.h"
 #include "job/nn/losses.h"
-#include "job/setup/model/job_model.h"
 
 namespace sluice {
 namespace {
@@ -87,6 +89,25 @@ class PhotoLoader::Worker {
     return image::Box();
   }
 
+  absl::Status PrepareMask(int64_t sample, int64_t epoch, std::span<int64_t> labels) {
+    RETURN_IF_ERROR(images_.Read(sample, file_));
+    const absl::StatusOr<image::Size> size = preparer_.SizeOf(file_);
+    RETURN_IF_ERROR(Annotate(images_.Name(sample), size.status()));
+    RETURN_IF_ERROR(images_.masks()->Read(sample, file_));
+    const auto prepare = [&] {
+      RETURN_IF_ERROR(image::PrepareMask(options_.recipe, file_, *size,
+                                         AugmentationKey(options_.seed, epoch, sample), kIgnoredTarget,
+                                         labels));
+      const int64_t classes = options_.masks.classes.value_or(std::numeric_limits<int64_t>::max());
+      const auto wrong = std::ranges::find_if(
+          labels, [&](int64_t label) { return label >= classes && label != options_.masks.ignore; });
+      if (wrong == labels.end()) return absl::OkStatus();
+      return Invalid("a pixel has the label ", *wrong, ", but the model's go from 0 to ", classes - 1,
+                     "; if it marks pixels to leave out, give the loss ignore: ", *wrong);
+    };
+    return Annotate(images_.masks()->Name(sample), prepare());
+  }
+
  private:
   const ImageSet& images_;
   const Options& options_;
@@ -110,7 +131,24 @@ absl::StatusOr<std::unique_ptr<PhotoLoader>> PhotoLoader::Start(const ImageSet& 
 }
 
 absl::Status PhotoLoader::Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) {
-  auto* const targets = ElementsOf<int64_t>(rows, kTarget);
+  const auto wanted = rows.find(kTarget);
+  if (wanted != rows.end() && wanted->second.dtype() != DType::kI64) {
+    Tensors whole = rows;
+    whole[kTarget] = Tensor(DType::kI64, wanted->second.shape());
+    RETURN_IF_ERROR(Read(samples, epoch, whole));
+    std::memcpy(wanted->second.data(), whole[kTarget].Cast(wanted->second.dtype()).data(),
+                wanted->second.bytes());
+    return absl::OkStatus();
+  }
+  auto* targets = ElementsOf<int64_t>(rows, kTarget);
+  if (targets != nullptr && images_.masks() != nullptr) {
+    const std::span<int64_t> masks = wanted->second.values<int64_t>();
+    const int64_t area = options_.recipe.size.pixels();
+    RETURN_IF_ERROR(team_->Run(std::ssize(samples), [&](int member, int64_t row) {
+      return workers_[member]->PrepareMask(samples[row], epoch, masks.subspan(row * area, area));
+    }));
+    targets = nullptr;
+  }
   if (targets != nullptr) {
     for (size_t row = 0; row < samples.size(); ++row) targets[row] = images_.Label(samples[row]);
   }

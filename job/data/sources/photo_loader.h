@@ -10,9 +10,14 @@
 #include "core/tensor.h"
 #include "job/data/image/recipe.h"
 #include "job/data/image_set.h"
+#include "job/data/sources/stock_source.h"
 #include "job/data/thread_team.h"
 
 namespace sluice {
+
+// The edges of each sample's erased box, for pixels that are read as bytes. As four inputs, they need no
+// kernel to part them.
+inline constexpr const char* kErasedEdges[] = {"erased_left", "erased_top", "erased_right", "erased_bottom"};
 
 class PhotoLoader {
  public:
@@ -22,6 +27,7 @@ class PhotoLoader {
     int threads = 1;
     // An image that cannot be read is no error. It gets an ignored target, and another image's pixels.
     bool skip_unreadable = false;
+    ColumnUse masks;  // What their pixels may be.
   };
 
   // `images` must outlive the loader.
@@ -31,6 +37,7 @@ class PhotoLoader {
   ~PhotoLoader();
 
   int threads() const { return options_.threads; }
+  ThreadTeam& team() { return *team_; }
 
   // Fills those of PixelInput's tensors and the targets that `rows` has. For one caller at a time. An error
   // names the first image that is at fault.

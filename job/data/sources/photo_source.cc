@@ -8,37 +8,19 @@
 #include "absl/strings/str_join.h"
 #include "core/base/hash.h"
 #include "core/base/status.h"
-#include "job/cuda/loader.h"
 #include "job/data/batches.h"
 #include "job/data/changes.h"
-#include "job/setup/image_settings.h"
-#include "job/setup/objective.h"
+#include "job/data/sources/image_options.h"
 #include "kernels/cpu/device.h"
 
 namespace sluice {
 namespace {
 
-bool RunsOnGpu(const config::Job& job) {
-  return job.device() == config::Job::CUDA || (job.device() == config::Job::AUTO && VisibleGpus() > 0);
-}
-
-int ThreadsOf(const config::Job& job, int local_ranks) {
-  if (job.data().has_threads()) return job.data().threads();
+int ThreadsFor(const StockSource::Needs& needs) {
   // Compute threads all wait for one that has lost its core, so on a CPU a short burst on every core costs
   // least. A GPU needs one core that is free to launch its kernels, if that can be spared.
-  const int share = AvailableCores() / local_ranks;
-  return std::clamp(RunsOnGpu(job) && share > 2 ? share - 1 : share, 1, job.data().batch());
-}
-
-absl::StatusOr<std::unique_ptr<ImageSet>> OpenImages(const JobFile& file, Mode mode) {
-  const config::Source& keys = SourceKeys(file, mode);
-  if (keys.has_webdataset()) return OpenWebDataset(keys.webdataset().shards());
-  const config::Source& train = file.job.data().train();
-  std::vector<std::string> classes;
-  if (mode == Mode::kEvaluate && train.has_image_folder()) {
-    ASSIGN_OR_RETURN(classes, ListClasses(train.image_folder().path()));
-  }
-  return OpenImageFolder(keys.image_folder().path(), classes);
+  const int share = AvailableCores() / needs.local_ranks;
+  return static_cast<int>(std::clamp<int64_t>(needs.gpu && share > 2 ? share - 1 : share, 1, needs.batch));
 }
 
 // Of all files of a small set. Of a large one, of as many as a start can afford, from all over it.
@@ -52,6 +34,8 @@ uint32_t DigestOf(const ImageSet& images) {
     if (!images.Read(sample, file).ok()) file.clear();
     crc = absl::ExtendCrc32c(crc, file);
     bytes += std::ssize(file);
+    if (images.masks() != nullptr && images.masks()->Read(sample, file).ok())
+      crc = absl::ExtendCrc32c(crc, file);
   }
   return static_cast<uint32_t>(crc);
 }
@@ -76,38 +60,80 @@ Notes IdentityOf(const ImageSet& images, const image::Recipe& recipe) {
           {kContents, absl::StrCat("hash ", absl::Hex(DigestOf(images)))}};
 }
 
+OpenedSource OpenFolderOfJob(const SourceKind::Request& request) {
+  const config::Source::ImageFolder& keys = request.keys.image_folder();
+  const auto list = [&] {
+    return keys.has_masks() ? OpenMaskedImages(keys.path(), keys.masks())
+                            : OpenImageFolder(keys.path(), request.classes);
+  };
+  return PhotoSource::Of(keys.path(), "path", list, request.image, request.labels);
+}
+
+OpenedSource OpenShardsOfJob(const SourceKind::Request& request) {
+  const std::string& shards = request.keys.webdataset().shards();
+  return PhotoSource::Of(
+      shards, "shards", [&] { return OpenWebDataset(shards); }, request.image, request.labels);
+}
+
 const bool kImageFolderIsKnown =
-    RegisterSource({"image_folder", SourceKind::Content::kPhotos, PhotoSource::Open});
-const bool kWebDatasetIsKnown =
-    RegisterSource({"webdataset", SourceKind::Content::kPhotos, PhotoSource::Open});
+    RegisterSource({"image_folder", SourceKind::Content::kPhotos, OpenFolderOfJob});
+const bool kWebDatasetIsKnown = RegisterSource({"webdataset", SourceKind::Content::kPhotos, OpenShardsOfJob});
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<SampleSource>> PhotoSource::Open(const JobFile& file, const JobModel& model,
-                                                                Mode mode) {
-  if (!ObjectiveOf(file.job).classifies)
-    return file.places.Blame("loss", Invalid("photographs have classes, so it must be cross_entropy"));
-  ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(file, model, mode));
-  std::unique_ptr<PhotoSource> source(new PhotoSource(file, mode, recipe));
-  const config::Source& keys = SourceKeys(file, mode);
-  const std::string key = SourceKey(mode, keys.has_webdataset() ? "webdataset.shards" : "image_folder.path");
-  const std::string& path = keys.has_webdataset() ? keys.webdataset().shards() : keys.image_folder().path();
-  ASSIGN_OR_RETURN(source->images_, file.places.Blame(key, OpenImages(file, mode)));
-  source->Describe({key, path, DType::kF32, {image::kChannels, recipe.size.height, recipe.size.width}},
-                   {key, path, DType::kI64, {}});
+OpenedSource sources::ImageFolder(const std::string& path, const ImageOptions& options,
+                                  const std::vector<std::string>& classes) {
+  return PhotoSource::Of(path, "path", [&] { return OpenImageFolder(path, classes); }, options, PlainLabel);
+}
+
+OpenedSource sources::WebDataset(const std::string& shards, const ImageOptions& options) {
+  return PhotoSource::Of(shards, "shards", [&] { return OpenWebDataset(shards); }, options, PlainLabel);
+}
+
+OpenedSource sources::ImagesWithMasks(const std::string& path, const std::string& masks,
+                                      const ImageOptions& options) {
+  return PhotoSource::Of(path, "path", [&] { return OpenMaskedImages(path, masks); }, options, PlainLabel);
+}
+
+OpenedSource PhotoSource::Of(const std::string& path, std::string_view setting,
+                             absl::FunctionRef<absl::StatusOr<std::unique_ptr<ImageSet>>()> list,
+                             const sources::ImageOptions& options, const Labels& labels) {
+  auto source = std::make_shared<PhotoSource>();
+  source->path_ = path;
+  source->label_ = labels(setting);
+  source->threads_label_ = labels("data.threads");
+  source->options_ = options;
+  ASSIGN_OR_RETURN(source->recipe_, RecipeOf(options, labels));
+  absl::StatusOr<std::unique_ptr<ImageSet>> images = list();
+  RETURN_IF_ERROR(Annotate(source->label_, images.status()));
+  source->images_ = *std::move(images);
+  if (source->images_->masks() == nullptr) return source;
+  if (source->recipe_.kind == image::Recipe::Kind::kSwin)
+    return Annotate(
+        labels("data.augment"),
+        Invalid("swin turns and shears images, which their masks would not follow; use crop_flip"));
+  if (options.skip_unreadable)
+    return Annotate(labels("data.image.skip_unreadable"), Invalid("images with masks cannot be skipped"));
   return source;
 }
 
-absl::Status PhotoSource::CheckLabels(int64_t classes) const {
+Columns PhotoSource::columns() const {
+  const auto [width, height] = recipe_.size;
+  return {{kInput, {DType::kF32, {image::kChannels, height, width}}},
+          {kTarget, {DType::kI64, images_->masks() != nullptr ? Shape{height, width} : Shape()}}};
+}
+
+absl::Status PhotoSource::CheckLabels(int64_t classes, const Needs& needs) const {
   const int64_t named = std::ssize(images_->classes());
   // With a class missing, the folder's own order would give wrong numbers to those after it.
-  if (named != 0 && named != classes && file().job.data().train().has_webdataset()) {
+  if (named != 0 && named != classes && needs.numbers_classes) {
     return Invalid(
-        targets().path, " has ", named, " classes and the model has ", classes,
+        path_, " has ", named, " classes and the model has ", classes,
         "; the training shards name none, so it needs a folder for each, sorted as their labels are");
   }
   for (int64_t sample = 0; sample < samples(); ++sample) {
-    if (const int64_t label = images_->Label(sample); label >= classes) {
+    if (const int64_t label = images_->Label(sample);
+        label >= classes && label != needs.uses.at(kTarget).ignore) {
       return Invalid(images_->Name(sample), " has the label ", label, ", but the model has ", classes,
                      " classes, so labels go from 0 to ", classes - 1);
     }
@@ -116,21 +142,36 @@ absl::Status PhotoSource::CheckLabels(int64_t classes) const {
 }
 
 absl::Status PhotoSource::Load(const Needs& needs) {
-  RETURN_IF_ERROR(file().places.Blame(targets().key, CheckLabels(*needs.classes)));
+  const ColumnUse use = needs.uses.contains(kTarget) ? needs.uses.at(kTarget) : ColumnUse();
+  if (use.classes) RETURN_IF_ERROR(Annotate(label_, CheckLabels(*use.classes, needs)));
   identity_ = IdentityOf(*images_, recipe_);
-  const config::Job& job = file().job;
-  const PhotoLoader::Options options{.recipe = recipe_,
-                                     .seed = static_cast<uint64_t>(job.seed()),
-                                     .threads = ThreadsOf(job, needs.local_ranks),
-                                     .skip_unreadable = job.data().image().skip_unreadable()};
-  ASSIGN_OR_RETURN(loader_, file().places.Blame("data.threads", PhotoLoader::Start(*images_, options)));
+  absl::StatusOr<std::unique_ptr<PhotoLoader>> loader =
+      PhotoLoader::Start(*images_, {.recipe = recipe_,
+                                    .seed = needs.seed,
+                                    .threads = options_.threads.value_or(ThreadsFor(needs)),
+                                    .skip_unreadable = options_.skip_unreadable,
+                                    .masks = use});
+  RETURN_IF_ERROR(Annotate(threads_label_, loader.status()));
+  loader_ = *std::move(loader);
   return absl::OkStatus();
 }
 
 absl::Status PhotoSource::Read(std::span<const int64_t> samples, int64_t epoch, const Tensors& rows) const {
-  return file().places.Blame(inputs().key, loader_->Read(samples, epoch, rows));
+  if (loader_ == nullptr)
+    return Invalid("a source of photographs can be read only once Train has started its threads");
+  return Annotate(label_, loader_->Read(samples, epoch, rows));
 }
 
-PixelInput PhotoSource::pixel_input() const { return {recipe_, /*as_bytes=*/RunsOnGpu(file().job)}; }
+void PhotoSource::Share(int64_t items, absl::FunctionRef<void(int64_t item)> work) const {
+  const auto never_fails = [&](int /*member*/, int64_t item) {
+    work(item);
+    return absl::OkStatus();
+  };
+  loader_->team().Run(items, never_fails).IgnoreError();
+}
+
+absl::Status PhotoSource::Blame(const std::string& /*column*/, const absl::Status& status) const {
+  return Annotate(label_, Annotate(path_, status));
+}
 
 }  // namespace sluice

@@ -5,27 +5,36 @@
 namespace sluice {
 namespace {
 
-absl::StatusOr<std::unique_ptr<SampleSource>> OpenTokensSource(const JobFile& file, const JobModel& model,
-                                                               Mode mode) {
-  const config::Source::Tokens& keys = SourceKeys(file, mode).tokens();
-  const auto refuse = [&](const auto&... parts) {
-    return file.places.Blame(SourceKey(mode, "tokens"), Invalid(parts...));
-  };
-  if (IsFloat(model.input_type()))
-    return refuse(model.key(), " takes ", NameOf(model.input_type()), " inputs, not token ids");
-  const std::optional<Shape> sample = keys.has_length() ? Shape{keys.length()} : model.UsualSample();
-  if (!sample) return refuse("missing key \"length\": the model takes sequences of any length");
-  std::optional<int64_t> width;
-  if (keys.format() != config::Source::Tokens::AUTO) width = keys.format();
-  const bool has_tokenizer = model.pretrained() != nullptr && model.pretrained()->has_tokenizer;
-  const auto open = [&](bool targets) {
-    return SourceArray{"tokens.path", keys.path(),
-                       OpenTokenColumn(keys.path(), width, sample->front(), targets, has_tokenizer)};
-  };
-  return OpenArraySource(file, model, mode, open(/*targets=*/false), open(/*targets=*/true));
+OpenedSource OpenTokens(const std::string& path, int64_t length, std::optional<int64_t> width,
+                        bool has_tokenizer, const std::string& label) {
+  ArraySource::Arrays arrays;
+  for (const bool targets : {false, true})
+    arrays[targets ? kTarget : kInput] = {label, path,
+                                          OpenTokenColumn(path, width, length, targets, has_tokenizer)};
+  return ArraySource::Whole(
+      std::make_shared<ArraySource>(std::move(arrays), ArraySource::Storage::kTokenFiles));
 }
 
-const bool kTokensIsKnown = RegisterSource({"tokens", SourceKind::Content::kSequences, OpenTokensSource});
+OpenedSource OpenTokensOfJob(const SourceKind::Request& request) {
+  const config::Source::Tokens& keys = request.keys.tokens();
+  const std::optional<int64_t> length = keys.has_length() ? keys.length() : request.length;
+  if (!length)
+    return Annotate(request.labels(""),
+                    Invalid("missing key \"length\": the model takes sequences of any length"));
+  std::optional<int64_t> width;
+  if (keys.format() != config::Source::Tokens::AUTO) width = keys.format();
+  return OpenTokens(keys.path(), *length, width, request.has_tokenizer, request.labels("path"));
+}
+
+const bool kTokensIsKnown = RegisterSource({"tokens", SourceKind::Content::kSequences, OpenTokensOfJob});
 
 }  // namespace
+
+OpenedSource sources::Tokens(const std::string& path, int64_t length, std::optional<int64_t> token_bytes) {
+  if (length < 1) return Invalid("the sequences' length is ", length, ", but must be at least 1");
+  if (const int64_t bytes = token_bytes.value_or(1); bytes != 1 && bytes != 2 && bytes != 4)
+    return Invalid("token_bytes is ", bytes, ", but must be 1, 2 or 4");
+  return OpenTokens(path, length, token_bytes, /*has_tokenizer=*/false, "");
+}
+
 }  // namespace sluice

@@ -39,7 +39,7 @@ class Gpt2Family final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool /*logits*/) const override {
+                  const std::set<std::string>& /*logits*/) const override {
     return {
         {kOutput, models::Gpt2(scope, inputs.at(kInput), config::Bind<models::Gpt2Options>(model().gpt2()))}};
   }

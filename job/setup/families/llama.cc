@@ -1,9 +1,12 @@
 // `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM.
+#include <algorithm>
 #include <cmath>
 
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
+#include "job/config/binding.h"
 #include "job/custom_op.h"
+#include "job/models/transformers.h"
 #include "job/nn/layers.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
@@ -22,19 +25,22 @@ constexpr char kHead[] = "lm_head.weight";
 
 Initializer FirstWeights() { return Initializer::Normal(0, 0.02); }
 
-int64_t KeyHeads(const config::Llama& keys) { return keys.has_kv_heads() ? keys.kv_heads() : keys.heads(); }
+int64_t KeyHeads(const models::LlamaOptions& keys) { return keys.kv_heads.value_or(keys.heads); }
 
-absl::Status Check(const config::Llama& keys, Value tokens) {
-  if (keys.width() % (2 * int64_t{keys.heads()}) != 0) {
-    return Invalid("Llama has width ", keys.width(), " and ", keys.heads(),
+absl::Status Check(const models::LlamaOptions& keys, Value tokens) {
+  if (std::min({keys.layers, keys.heads, KeyHeads(keys), keys.width, keys.mlp_width, keys.vocab}) < 1 ||
+      !(keys.rope_theta > 0))
+    return Invalid("Llama's layers, heads, widths and vocab must be at least 1, and its rope_theta above 0");
+  if (keys.width % (2 * keys.heads) != 0) {
+    return Invalid("Llama has width ", keys.width, " and ", keys.heads,
                    " heads, but each head must have an even share of the width");
   }
-  if (keys.heads() % KeyHeads(keys) != 0)
-    return Invalid("Llama has ", keys.heads(), " heads, but `kv_heads`, which must divide them, is ",
+  if (keys.heads % KeyHeads(keys) != 0)
+    return Invalid("Llama has ", keys.heads, " heads, but `kv_heads`, which must divide them, is ",
                    KeyHeads(keys));
-  if (keys.pad_token() >= keys.vocab())
-    return Invalid("Llama's `pad_token` is ", keys.pad_token(), ", but must be below `vocab`, which is ",
-                   keys.vocab());
+  if (keys.pad_token && (*keys.pad_token < 0 || *keys.pad_token >= keys.vocab))
+    return Invalid("Llama's `pad_token` is ", *keys.pad_token, ", but must be below `vocab`, which is ",
+                   keys.vocab);
   if (tokens.shape().size() != 2)
     return Invalid("Llama's input is ", ToString(tokens.shape()), ", but must be token ids [N,T]");
   return absl::OkStatus();
@@ -74,68 +80,68 @@ Value Project(const Scope& scope, Value x, int64_t features) {
   return nn::Linear(scope, x, features, {.bias = false, .weight_initializer = FirstWeights()});
 }
 
-Value Norm(const Scope& scope, Value x, const config::Llama& keys) {
-  return nn::RmsNorm(scope, x, {.eps = keys.norm_eps()});
+Value Norm(const Scope& scope, Value x, const models::LlamaOptions& keys) {
+  return nn::RmsNorm(scope, x, {.eps = keys.norm_eps});
 }
 
-Value SelfAttention(const Scope& scope, Value x, const Rotary& rotary, const config::Llama& keys) {
+Value SelfAttention(const Scope& scope, Value x, const Rotary& rotary, const models::LlamaOptions& keys) {
   const int64_t batch = x.dim(0);
   const int64_t length = x.dim(1);
-  const int64_t size = keys.width() / keys.heads();
+  const int64_t size = keys.width / keys.heads;
   const int64_t groups = KeyHeads(keys);
   const auto heads_of = [&](const char* name, int64_t heads) {
     return Transpose(Reshape(Project(scope / name, x, heads * size), {batch, length, heads, size}),
                      {0, 2, 1, 3});
   };
   const auto for_each_query = [&](Value shared) {
-    if (groups == keys.heads()) return shared;
+    if (groups == keys.heads) return shared;
     const Value repeated = BroadcastTo(Reshape(shared, {batch, groups, 1, length, size}),
-                                       {batch, groups, keys.heads() / groups, length, size});
-    return Reshape(repeated, {batch, keys.heads(), length, size});
+                                       {batch, groups, keys.heads / groups, length, size});
+    return Reshape(repeated, {batch, keys.heads, length, size});
   };
-  const Value q = rotary(heads_of("q_proj", keys.heads()));
+  const Value q = rotary(heads_of("q_proj", keys.heads));
   const Value k = for_each_query(rotary(heads_of("k_proj", groups)));
   const Value v = for_each_query(heads_of("v_proj", groups));
   const Value mixed = Transpose(nn::Attention(scope, q, k, v, {.causal = true}), {0, 2, 1, 3});
-  return Project(scope / "o_proj", Reshape(mixed, {batch, length, keys.width()}), keys.width());
+  return Project(scope / "o_proj", Reshape(mixed, {batch, length, keys.width}), keys.width);
 }
 
-Value GatedMlp(const Scope& scope, Value x, const config::Llama& keys) {
-  const CustomOp gated{.name = "swiglu", .forward = [](const std::vector<Value>& in) {
-                         return in[0] * Sigmoid(in[0]) * in[1];
-                       }};
-  const Value gate = Project(scope / "gate_proj", x, keys.mlp_width());
-  const Value up = Project(scope / "up_proj", x, keys.mlp_width());
-  return Project(scope / "down_proj", gated({gate, up}), keys.width());
+Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys) {
+  const CustomOp gated{.name = "swiglu",
+                       .forward = [](const std::vector<Value>& in) { return Silu(in[0]) * in[1]; }};
+  const Value gate = Project(scope / "gate_proj", x, keys.mlp_width);
+  const Value up = Project(scope / "up_proj", x, keys.mlp_width);
+  return Project(scope / "down_proj", gated({gate, up}), keys.width);
 }
 
-Value Embed(const Scope& scope, Value tokens, const config::Llama& keys) {
+Value Embed(const Scope& scope, Value tokens, const models::LlamaOptions& keys) {
   const Value rows =
-      nn::Embedding(scope, tokens, keys.vocab(), keys.width(), {.weight_initializer = FirstWeights()});
-  if (!keys.has_pad_token() || !scope.training()) return rows;
+      nn::Embedding(scope, tokens, keys.vocab, keys.width, {.weight_initializer = FirstWeights()});
+  if (!keys.pad_token) return rows;
   const CustomOp padded{.name = "padding",
                         .forward = [](const std::vector<Value>& in) { return in[0] * 1; },
                         .gradient = [](const std::vector<Value>& in, Value /*y*/,
                                        Value dy) { return Gradients{Where(in[1], 0, dy), std::nullopt}; }};
-  return padded({rows, Reshape(Equal(tokens, keys.pad_token()), {tokens.dim(0), tokens.dim(1), 1})});
+  return padded({rows, Reshape(Equal(tokens, static_cast<double>(*keys.pad_token)),
+                               {tokens.dim(0), tokens.dim(1), 1})});
 }
 
-Value Logits(const Scope& scope, Value tokens, const config::Llama& keys) {
+Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys) {
   if (const absl::Status status = Check(keys, tokens); !status.ok()) {
     scope.Fail(status.message());
     return {};
   }
   const Scope body = scope / "model";
-  const Rotary rotary(body / "rotary_emb", tokens.dim(1), keys.width() / keys.heads() / 2, keys.rope_theta());
+  const Rotary rotary(body / "rotary_emb", tokens.dim(1), keys.width / keys.heads / 2, keys.rope_theta);
   Value x = Embed(body / "embed_tokens", tokens, keys);
-  for (int layer = 0; layer < keys.layers(); ++layer) {
+  for (int layer = 0; layer < keys.layers; ++layer) {
     const Scope block = body / "layers" / layer;
     x = SelfAttention(block / "self_attn", Norm(block / "input_layernorm", x, keys), rotary, keys) + x;
     x = GatedMlp(block / "mlp", Norm(block / "post_attention_layernorm", x, keys), keys) + x;
   }
   x = Norm(body / "norm", x, keys);
-  if (!keys.tied()) return Project(scope / "lm_head", x, keys.vocab());
-  return MatMul(x, Transpose(scope.Parameter(kTable, {keys.vocab(), keys.width()}, FirstWeights()), {1, 0}));
+  if (!keys.tied) return Project(scope / "lm_head", x, keys.vocab);
+  return MatMul(x, Transpose(scope.Parameter(kTable, {keys.vocab, keys.width}, FirstWeights()), {1, 0}));
 }
 
 constexpr Fixed kFields[] = {{"model_type", R"("llama")"},  {"attention_bias", "false"},
@@ -161,8 +167,8 @@ class LlamaFamily final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool /*logits*/) const override {
-    return {{kOutput, Logits(scope, inputs.at(kInput), model().llama())}};
+                  const std::set<std::string>& /*logits*/) const override {
+    return {{kOutput, Logits(scope, inputs.at(kInput), config::Bind<models::LlamaOptions>(model().llama()))}};
   }
 
   absl::Status FollowConfig(const Json& config, config::Model& keys) const override {
@@ -218,3 +224,7 @@ const bool kIsKnown = Family::Register<LlamaFamily>("llama");
 
 }  // namespace
 }  // namespace sluice::llama
+
+sluice::Value sluice::models::Llama(const Scope& scope, Value tokens, const LlamaOptions& options) {
+  return llama::Logits(scope, tokens, options);
+}

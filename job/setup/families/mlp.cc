@@ -12,7 +12,7 @@ class MlpFamily final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool /*logits*/) const override {
+                  const std::set<std::string>& /*logits*/) const override {
     return {{kOutput, models::Mlp(scope, inputs.at(kInput), widths())}};
   }
 

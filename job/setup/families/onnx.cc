@@ -1,7 +1,6 @@
 // `model.onnx`: whatever model a file holds.
 #include "absl/strings/str_join.h"
 #include "core/backend/host_tensor.h"
-#include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/onnx/graph_hash.h"
 #include "job/setup/model/family.h"
@@ -42,8 +41,8 @@ class OnnxFamily final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool logits) const override {
-    return logits ? onnx_->Logits(scope, inputs) : (*onnx_)(scope, inputs);
+                  const std::set<std::string>& logits) const override {
+    return onnx_->Logits(scope, inputs, logits);
   }
 
   // The buffers are compiled in, so a file of weights may only repeat them.
@@ -64,27 +63,26 @@ class OnnxFamily final : public Family {
     return weights;
   }
 
-  std::string DescribeTraining(const std::vector<std::string>& frozen) const override {
+  TrainingNotes DescribeTraining(const Training& training) const override {
     std::vector<std::string> trained;
     std::vector<std::string> fixed;
-    for (const std::string& name : onnx_->parameters()) {
-      (AnyMatches(frozen, name) ? fixed : trained).push_back(name);
-    }
+    for (const std::string& name : onnx_->parameters())
+      (training.Freezes(name) ? fixed : trained).push_back(name);
     for (const auto& [name, tensor] : onnx_->buffers()) {
       if (IsFloat(tensor.dtype())) fixed.push_back(name);
     }
-    std::string text = absl::StrCat("trains ", Plural(std::ssize(trained), "parameter"), ": ",
-                                    absl::StrJoin(trained, " "), "\n");
+    std::string text = absl::StrCat("trains ", Plural(std::ssize(trained), "parameter"));
     if (!fixed.empty())
-      absl::StrAppend(&text, "keeps ", fixed.size(),
-                      " fixed, as frozen or as constants (see model.onnx.train): ", absl::StrJoin(fixed, " "),
-                      "\n");
+      absl::StrAppend(&text, ", and keeps ", fixed.size(),
+                      " fixed, as frozen or as constants (see model.onnx.train)");
+    text += "; the log names them\n";
     if (const int64_t norms = onnx_->fixed_batch_norms(); norms > 0)
       absl::StrAppend(&text, "keeps the running statistics of ", Plural(norms, "batch norm"),
                       ", as exported in eval()\n");
     for (const std::string& warning : onnx_->training_warnings())
       absl::StrAppend(&text, "warning: ", warning, "\n");
-    return text;
+    return {text,
+            absl::StrCat("trained: ", absl::StrJoin(trained, " "), "\nfixed: ", absl::StrJoin(fixed, " "))};
   }
 
   absl::StatusOr<Notes> Identity() const override {

@@ -43,7 +43,7 @@ class ResNetFamily final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool /*logits*/) const override {
+                  const std::set<std::string>& /*logits*/) const override {
     return {{kOutput, models::ResNet(scope, inputs.at(kInput),
                                      config::Bind<models::ResNetOptions>(model().resnet()))}};
   }

@@ -98,7 +98,7 @@ class VitFamily final : public Family {
   }
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  bool /*logits*/) const override {
+                  const std::set<std::string>& /*logits*/) const override {
     return {
         {kOutput, models::Vit(scope, inputs.at(kInput), config::Bind<models::VitOptions>(model().vit()))}};
   }

@@ -43,7 +43,8 @@ const config::Field* ClassesField(const config::Model& model) {
 
 absl::StatusOr<ClassNames> ClassNames::OfJob(const JobFile& file, JobFile::Use use) {
   ClassNames classes;
-  if (const config::Source& train = file.job.data().train(); train.has_image_folder()) {
+  if (const config::Source& train = file.job.data().train();
+      train.has_image_folder() && !train.image_folder().has_masks()) {
     const absl::StatusOr<std::vector<std::string>> folders = ListClasses(train.image_folder().path());
     if (folders.ok()) classes = {*folders, std::ssize(*folders)};
     if (use == JobFile::Use::kTraining)

@@ -10,15 +10,15 @@
 
 #include "absl/status/statusor.h"
 #include "job/config/job_file.h"
+#include "job/data/sources/stock_source.h"
 #include "job/onnx/model.h"
 #include "nlohmann/json_fwd.hpp"
+#include "scheduler/options.h"
 
 namespace sluice {
 
-// What a built-in model calls its tensors, and what a `tensors` file calls its own.
-inline constexpr char kInput[] = "input";
+// What a built-in model calls its output. Its input is kInput.
 inline constexpr char kOutput[] = "output";
-inline constexpr char kTarget[] = "target";
 
 struct Pretrained;
 
@@ -59,9 +59,9 @@ class Family {
   }
 
   virtual Traits traits() const = 0;
-  // With `logits`, an output of probabilities gives their logarithms.
+  // Those of the outputs `logits` that are probabilities give their logarithms.
   virtual Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                          bool logits) const = 0;
+                          const std::set<std::string>& logits) const = 0;
 
   // Gives `keys` what they leave to a folder's config.json. Refuses other values, and arithmetic that the
   // family lacks.
@@ -79,8 +79,12 @@ class Family {
   // A pattern in the family's own names, from one that may be written as its files have them.
   virtual std::string OwnPattern(const std::string& pattern) const { return pattern; }
 
-  // Lines on which tensors train, where the user cannot tell.
-  virtual std::string DescribeTraining(const std::vector<std::string>& /*frozen*/) const { return ""; }
+  // Which tensors train, where the user cannot tell.
+  struct TrainingNotes {
+    std::string lines;
+    std::string log;
+  };
+  virtual TrainingNotes DescribeTraining(const Training& /*training*/) const { return {}; }
   // By dotted key: what a checkpoint must know of the model besides its keys.
   virtual absl::StatusOr<Notes> Identity() const { return Notes(); }
 

@@ -6,15 +6,11 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
-#include "job/data/sources/sample_source.h"
-#include "job/ops.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/record/recorder.h"
 #include "job/setup/model/renaming.h"
-#include "job/setup/objective.h"
 #include "job/train/interruption.h"
 #include "job/train/report.h"
-#include "job/train/saved_model.h"
-#include "tools/cli/commands/classify.h"
 
 namespace sluice {
 namespace {
@@ -23,7 +19,7 @@ absl::Status CheckOne(std::string_view what, const std::vector<Family::Port>& po
   if (ports.size() == 1) return absl::OkStatus();
   const auto print = [](std::string* out, const Family::Port& port) { out->append(port.name); };
   return Invalid("the model has ", ports.size(), " ", what, "s [", absl::StrJoin(ports, ", ", print),
-                 "], but a job's data and loss need exactly one; export it so, or use the C++ API");
+                 "], but to be given photographs it needs exactly one");
 }
 
 // Only where the number of classes is all that differs, so that any other mismatch is still an error.
@@ -106,9 +102,13 @@ std::optional<int64_t> JobModel::OtherHeadSize() const {
   return !stored || stored == ClassCount(file_->job.model()) ? std::nullopt : stored;
 }
 
-std::optional<Shape> JobModel::UsualSample() const {
-  if (traits_.sample.empty() || std::ranges::min(traits_.sample) < 1) return std::nullopt;
-  return traits_.sample;
+std::optional<Shape> JobModel::UsualSample(size_t input) const {
+  const std::optional<Shape>& declared = traits_.inputs[input].shape;
+  if (input > 0 && (!declared || declared->empty())) return std::nullopt;
+  const Shape sample = input == 0 ? traits_.sample : Shape(declared->begin() + 1, declared->end());
+  if ((input == 0 && sample.empty()) || std::ranges::any_of(sample, [](int64_t size) { return size < 1; }))
+    return std::nullopt;
+  return sample;
 }
 
 absl::Status JobModel::CheckTakesSamples() const {
@@ -116,36 +116,27 @@ absl::Status JobModel::CheckTakesSamples() const {
   return file_->places.Blame(key(), CheckOne("output", traits_.outputs));
 }
 
-Value JobModel::operator()(const Scope& scope, Value input) const {
-  Outputs outputs = family_->Forward(scope, {{input_name(), input}}, ObjectiveOf(file_->job).classifies);
-  return Cast(outputs[traits_.outputs[0].name], DType::kF32);
-}
-
-absl::StatusOr<Graph> JobModel::Record(const Shape& batch) const {
-  const auto forward = [&](const Scope& scope, const Inputs& inputs) {
-    return Outputs{{kOutput, (*this)(scope, inputs[kInput])}};
-  };
-  JobSpec spec{{.model = forward, .inputs = {{kInput, batch, input_type()}}}};
+absl::StatusOr<JobModel::Probed> JobModel::Probe(const Shapes& inputs) const {
+  if (traits_.sample_outputs) return Probed{{{kOutput, {inputs.at(kInput)[0], *traits_.sample_outputs}}}};
+  JobSpec spec;
   spec.location = file_->places.Of(key());
-  return Recorder::Record(spec, {Mode::kEvaluate, batch[0]}, Strategy());
-}
-
-absl::StatusOr<JobModel::Sample> JobModel::Probe(const Shape& batch) const {
-  if (traits_.sample_outputs) {
-    RETURN_IF_ERROR(CheckClassesFit(*traits_.sample_outputs));
-    return Sample{{*traits_.sample_outputs}};
-  }
-  absl::StatusOr<Graph> recorded = Record(batch);
+  for (const Family::Port& port : traits_.inputs)
+    spec.inputs.push_back({port.name, inputs.at(port.name), port.dtype});
+  spec.model = [&](const Scope& scope, const Inputs& given) {
+    std::map<std::string, Value> values;
+    for (const Family::Port& port : traits_.inputs) values[port.name] = given[port.name];
+    return family_->Forward(scope, values, {});
+  };
+  absl::StatusOr<Graph> recorded = Recorder::Record(spec, {Mode::kEvaluate, spec.batch()}, Strategy());
   // Weights that were refused have not filled in the keys that the job leaves to them.
   if (!recorded.ok()) RETURN_IF_ERROR(CheckWeights());
   ASSIGN_OR_RETURN(const Graph graph, std::move(recorded));
-  const Shape shape = graph.shape(graph.outputs[0].value);
-  if (shape.size() == 2) RETURN_IF_ERROR(CheckClassesFit(shape[1]));
-  if (!shape.empty() && shape[0] == batch[0])
-    return Sample{{shape.begin() + 1, shape.end()}, graph.inputs[0].indexed};
-  return file_->places.Blame(key(),
-                             Invalid("the model gives ", ToString(shape), " for the batch ", ToString(batch),
-                                     ", but its output must have the samples on axis 0"));
+  Probed probed;
+  for (const GraphOutput& output : graph.outputs) probed.outputs[output.name] = graph.shape(output.value);
+  for (const GraphInput& input : graph.inputs) {
+    if (input.indexed) probed.vocabularies[input.name] = *input.indexed;
+  }
+  return probed;
 }
 
 void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
@@ -166,17 +157,17 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
 absl::Status JobModel::GiveWeights(const Cluster& cluster,
                                    const std::function<absl::Status(Tensors)>& set) const {
   if (!file_->job.model().has_weights()) return absl::OkStatus();
-  const absl::StatusOr<MappedWeights> mapped =
-      pretrained_.ok() ? MappedWeights::Open(pretrained_->path) : pretrained_.status();
-  if (mapped.ok()) naming_ = family_->NamingOf(mapped->tensors);
-  absl::StatusOr<Tensors> weights =
-      mapped.ok() ? family_->FromFile(mapped->tensors, naming_) : mapped.status();
-  absl::Status status = cluster.Agree(weights.status());
-  if (status.ok() && cluster.rank() == 0 && pretrained_->stands_in)
-    Notice(
-        absl::StrCat("the newest weights in model.weights are those of the checkpoint ", pretrained_->path));
-  if (status.ok()) status = cluster.Agree(Annotate(pretrained_->path, set(*std::move(weights))));
-  if (status.ok()) status = cluster.Agree(mapped->CheckUnchanged());
+  const auto use = [&](const Tensors& stored) {
+    naming_ = family_->NamingOf(stored);
+    absl::StatusOr<Tensors> weights = family_->FromFile(stored, naming_);
+    RETURN_IF_ERROR(cluster.Agree(weights.status()));
+    if (cluster.rank() == 0 && pretrained_->stands_in)
+      Notice(absl::StrCat("the newest weights in model.weights are those of the checkpoint ",
+                          pretrained_->path));
+    return set(*std::move(weights));
+  };
+  absl::Status status = cluster.Agree(pretrained_.status());
+  if (status.ok()) status = checkpoint::WithWeightsIn(pretrained_->path, cluster, use);
   return file_->places.Blame("model.weights", status);
 }
 
@@ -205,13 +196,6 @@ absl::Status JobModel::LoadWeights(Program& program, const Cluster& cluster) con
 
 absl::Status JobModel::LoadWeights(Predictor& predictor) const {
   return GiveWeights(Cluster(), [&](const Tensors& weights) { return predictor.SetWeights(weights); });
-}
-
-std::vector<std::string> JobModel::FreezePatterns() const {
-  std::vector<std::string> patterns;
-  for (const std::string& pattern : file_->job.model().freeze())
-    patterns.push_back(family_->OwnPattern(pattern));
-  return patterns;
 }
 
 }  // namespace sluice

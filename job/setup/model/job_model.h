@@ -9,13 +9,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/graph/graph.h"
 #include "job/builder.h"
 #include "job/config/job_file.h"
+#include "job/setup/job_options.h"
 #include "job/setup/model/class_names.h"
 #include "job/setup/model/family.h"
 #include "job/setup/model/pretrained.h"
-#include "tools/cli/commands/commands.h"
 
 namespace sluice {
 
@@ -45,22 +44,18 @@ class JobModel {
     return pretrained_.ok() ? pretrained_->DescribeOtherEvaluation(recipe) : "";
   }
 
-  // The rest is for a model that a data set can feed, which this checks: one input and one output.
+  // For photographs: that it has one input and one output.
   absl::Status CheckTakesSamples() const;
   std::string input_name() const { return traits_.inputs[0].name; }
   DType input_type() const { return traits_.inputs[0].dtype; }
-  // The shape of one sample, if the model is made for one.
-  std::optional<Shape> UsualSample() const;
-  // In f32, and as the job's loss takes it: for cross-entropy, probabilities become their logarithms.
-  Value operator()(const Scope& scope, Value input) const;
-  // The model alone, in evaluation, for a batch of this shape.
-  absl::StatusOr<Graph> Record(const Shape& batch) const;
-  struct Sample {
-    Shape output;
-    std::optional<int64_t> vocabulary;  // The rows of the table that the inputs index, if they do.
+  // The shape of one sample of an input, if the model is made for one.
+  std::optional<Shape> UsualSample(size_t input = 0) const;
+  struct Probed {
+    Shapes outputs;                               // Whole.
+    std::map<std::string, int64_t> vocabularies;  // For each input that indexes a table: its rows.
   };
-  // What the model makes of one sample of a batch of this shape.
-  absl::StatusOr<Sample> Probe(const Shape& batch) const;
+  // What the model makes of inputs of these whole shapes.
+  absl::StatusOr<Probed> Probe(const Shapes& inputs) const;
 
   // Tells the builder the device, threads, limits, seed and passes.
   void Configure(JobBuilder& builder, const JobOptions& options) const;
@@ -68,9 +63,6 @@ class JobModel {
   // number of classes.
   absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
   absl::Status LoadWeights(Predictor& predictor) const;
-  // Those of `model.freeze`, in the model's own names.
-  std::vector<std::string> FreezePatterns() const;
-  std::string DescribeTraining() const { return family_->DescribeTraining(FreezePatterns()); }
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`. It may be given any part of the weights.
   Tensors AsSaved(Tensors weights) const { return family_->ToFile(std::move(weights), naming_); }

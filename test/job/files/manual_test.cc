@@ -25,7 +25,9 @@ void AddKeys(const config::SectionType& type, const std::string& section,
   for (const Field* field : config::FieldsOf(type)) {
     const std::string key = config::JoinKey(section, field->name());
     keys[key] = field;
-    if (field->message_type() != nullptr) AddKeys(*field->message_type(), key, keys);
+    // A group's optimizers have the keys of the job's.
+    if (field->message_type() != nullptr && section != "optimizer.groups")
+      AddKeys(*field->message_type(), key, keys);
   }
 }
 
@@ -145,7 +147,8 @@ TEST(JsonSchemaTest, DescribesEveryKey) {
   const Json schema = Json::parse(JobJsonSchema());
   const auto of = [&](const std::string& key) {
     const Json* part = &schema;
-    for (const auto name : absl::StrSplit(key, '.')) part = &part->at("properties").at(std::string(name));
+    for (const auto name : absl::StrSplit(key, '.'))
+      part = &(part->contains("items") ? part->at("items") : *part).at("properties").at(std::string(name));
     return *part;
   };
   for (const auto& [key, field] : AllKeys())

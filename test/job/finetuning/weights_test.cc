@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/io/safetensors_file.h"
-#include "job/train/saved_model.h"
 #include "test/job/finetuning/fixture.h"
 
 namespace sluice::test {
@@ -240,12 +240,12 @@ using WeightsInUse = ScratchTest;
 TEST_F(WeightsInUse, MayBeReplacedButNotRewritten) {
   const Tensors tensors{{"w", Noise("w", {4})}};
   Must(SaveSafetensors("w.st", tensors));
-  const MappedWeights replaced = Must(MappedWeights::Open("w.st"));
+  const checkpoint::MappedWeights replaced = Must(checkpoint::MappedWeights::Open("w.st"));
   Must(SaveSafetensors("w.st", tensors));
   EXPECT_EQ(replaced.CheckUnchanged(), absl::OkStatus());
 
   fs::last_write_time("w.st", fs::last_write_time("w.st") - std::chrono::hours(1));
-  const MappedWeights rewritten = Must(MappedWeights::Open("w.st"));
+  const checkpoint::MappedWeights rewritten = Must(checkpoint::MappedWeights::Open("w.st"));
   std::fstream("w.st", std::ios::in | std::ios::out | std::ios::ate).seekp(-1, std::ios::end).put(0);
   EXPECT_TRUE(Refused(rewritten.CheckUnchanged(), {"w.st changed while in use"}));
 }

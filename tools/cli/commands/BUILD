@@ -1,13 +1,17 @@
 # What each command does.
 
-filegroup(
-    name = "srcs",
-    srcs = glob(["**/*.cc"]),
-    visibility = ["//job/train:__pkg__"],
-)
+load("//tools/bazel:rules.bzl", "engine_library")
 
-filegroup(
-    name = "hdrs",
-    srcs = glob(["**/*.h"]),
-    visibility = ["//job/train:__pkg__"],
+engine_library(
+    name = "commands",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//test:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        "//:sluice",
+        "@env//:protobuf",
+    ],
 )

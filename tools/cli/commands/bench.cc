@@ -5,6 +5,7 @@
 
 #include "core/backend/mesh.h"
 #include "core/base/status.h"
+#include "job/nn/figures.h"
 #include "job/setup/job_setup.h"
 #include "job/train/divergence.h"
 #include "job/train/report.h"
@@ -25,7 +26,7 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Clus
   SkippedImages skipped = AccountOfSkipping(setup);
   DivergenceWatch watch;
   Stopwatch clock;
-  ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
+  ASSIGN_OR_RETURN(Program program, setup.Compile(setup.Builder(/*whole_run=*/false), cluster));
   RETURN_IF_ERROR(setup.LoadWeights(program, cluster));
   const double compile_ms = clock.LapMilliseconds();
   if (cluster.rank() == 0) {
@@ -48,7 +49,7 @@ absl::StatusOr<Timing> TimeSteps(const JobSetup& setup, bool profile, const Clus
   }
   RETURN_IF_ERROR(program.Wait());
   if (profile) {
-    ASSIGN_OR_RETURN(const std::string tables, Profiler::Run(program, setup.steps(), [&](int64_t step) {
+    ASSIGN_OR_RETURN(const std::string tables, Profile(program, setup.steps(), [&](int64_t step) {
                        return setup.train().Request(step);
                      }));
     if (cluster.rank() == 0) Print(tables);
@@ -74,7 +75,8 @@ absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster
   const auto load = [&](int64_t begin, int64_t end) -> absl::Status {
     for (int64_t step = begin; step < end; ++step) {
       const Range rows = ShareOf(data.batches().Size(step), cluster.size(), cluster.rank());
-      if (buffers.empty() || buffers[kInput].shape()[0] != rows.size) buffers = data.NewRows(rows.size);
+      if (buffers.empty() || buffers.begin()->second.shape()[0] != rows.size)
+        buffers = data.NewRows(rows.size);
       RETURN_IF_ERROR(data.Read(step, rows.begin, buffers));
       if (counts_skipped) RETURN_IF_ERROR(skipped.See(data, step, buffers[kTarget]).status());
     }

@@ -62,7 +62,7 @@ using Meaning = OnnxModel::Meaning;
 Meaning MeaningOf(const JobFile& file, const JobModel& model, DType dtype, const Shape& shape) {
   // Some models end in a pooling, which leaves [classes,1,1].
   const bool row = IsFloat(dtype) && !shape.empty() && shape[0] == ElementCount(shape);
-  if (!row || shape[0] == 0 || !ObjectiveOf(file.job).classifies) return Meaning::kUnknown;
+  if (!row || shape[0] == 0 || !Classifies(file.job)) return Meaning::kUnknown;
   if (model.pretrained() != nullptr && !model.pretrained()->has_one_class) return Meaning::kUnknown;
   const Meaning own = model.traits().outputs[0].meaning;
   // A sigmoid may as well bound a box or a score.
@@ -132,8 +132,6 @@ absl::Status Show(const JobFile& file, const JobModel& model, const Tensor& outp
 }
 
 }  // namespace
-
-void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
 
 absl::StatusOr<bool> HoldsImages(const std::string& path) {
   if (IsFolder(path)) return true;

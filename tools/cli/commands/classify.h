@@ -21,7 +21,4 @@ absl::StatusOr<Tensor> Classify(const JobFile& file, const JobModel& model, cons
                                 bool keep,
                                 const std::function<absl::StatusOr<Predictor>(const Tensors&)>& compile);
 
-// To stderr, since stdout has the results.
-void Notice(const std::string& text);
-
 }  // namespace sluice

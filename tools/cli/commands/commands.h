@@ -1,8 +1,7 @@
-// What `sluice run`, `infer`, `bench`, `plan` and `doctor` do.
+// What `sluice run`, `infer`, `bench`, `plan`, `preview` and `doctor` do.
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,44 +9,22 @@
 #include "absl/status/statusor.h"
 #include "job/builder.h"
 #include "job/cluster.h"
+#include "job/setup/job_options.h"
+#include "job/train/run.h"
 
 namespace sluice {
-
-struct JobOptions {
-  std::string path;
-  std::vector<std::string> overrides;  // KEY=VALUE
-  std::vector<std::string> disabled_passes;
-  std::optional<std::string> dump_folder;
-  // If the run is to resume: the tensors of its checkpoint, if it has one.
-  std::optional<std::set<std::string>> resumed;
-};
 
 // Checks the file, but not the files that it names, and returns its `launch.nproc_per_node`.
 absl::StatusOr<int> RanksOfJob(const JobOptions& options);
 
-struct RunOptions {
-  std::optional<std::string> folder;  // runs/<the job file's name> by default.
-  bool overwrite = false;
-  // Continues from the newest checkpoint of the run that is there, if there is one.
-  bool resume = false;
-  bool trace = false;
-  // Names of the launches that this process is part of, which last across restarts. The folder keeps them.
-  std::vector<std::string> launches;
-  // Those that have started it again. A run of one of them is resumed, whatever the flags above say.
-  std::vector<std::string> restarted_by;
-};
-
 // Every rank calls these three. Rank 0 writes the files and prints to stdout, and its RunOptions hold for
 // all, apart from the folder's path. All ranks get the same error, which is OutOfRange if training diverged.
-absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster);
+// `signal` gets the one for which work was left undone, or 0.
+absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster,
+                    int* signal = nullptr);
 absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
 // As BenchJob, and prints each kernel's time first.
 absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster);
-
-// For a signal handler on any one rank: makes all ranks of RunJob save the same step and return OK.
-void InterruptRun(int signal);
-// The signal, to whichever rank, for which RunJob left work undone. 0 if it did not.
-int InterruptingSignal();
 
 // These two run in this process alone. The job may lack the keys of training, or be just an .onnx file.
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,
@@ -55,9 +32,12 @@ absl::Status InferJob(const JobOptions& options, const std::string& input_path,
 absl::Status BenchInference(const JobOptions& options);
 
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
-absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json);
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels = false);
 // The same as a web page.
 absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks);
+
+// Shows the first samples of data.train, or of data.eval, as the model will get them. Images go to a PNG.
+absl::Status PreviewJob(const JobOptions& options, bool evaluation, const std::string& output_path);
 
 struct DoctorOptions {
   DeviceKind device = DeviceKind::kAuto;

@@ -10,6 +10,7 @@
 #include "job/files/safetensors.h"
 #include "job/io/safetensors_file.h"
 #include "job/setup/model/job_model.h"
+#include "job/setup/wiring.h"
 #include "job/train/dataset.h"
 #include "job/train/report.h"
 #include "job/train/run_folder.h"
@@ -27,7 +28,7 @@ Model ForwardOf(const JobModel& model) {
   return [model](const Scope& scope, const Inputs& given) {
     std::map<std::string, Value> inputs;
     for (const Family::Port& port : model.traits().inputs) inputs[port.name] = given[port.name];
-    return model.family().Forward(scope, inputs, /*logits=*/false);
+    return model.family().Forward(scope, inputs, /*logits=*/{});
   };
 }
 
@@ -171,19 +172,31 @@ absl::Status InferImages(JobFile& file, const JobModel& model, const JobOptions&
 }
 
 // The first batch of the job's data. For synthetic data: noise, or random ids if the model takes integers.
-absl::StatusOr<Tensor> FirstBatch(const JobFile& file, const JobModel& model) {
-  ASSIGN_OR_RETURN(Dataset data,
-                   Dataset::Open(file, model, file.job.data().has_eval() ? Mode::kEvaluate : Mode::kTrain));
+absl::StatusOr<Tensors> FirstBatch(const JobFile& file, const JobModel& model) {
+  const Mode mode = file.job.data().has_eval() ? Mode::kEvaluate : Mode::kTrain;
+  ASSIGN_OR_RETURN(const Wiring wiring, Wiring::OfInputs(file, model, mode));
+  const std::shared_ptr<StockSource>& source = wiring.contents.source;
+  const int64_t batch = file.job.data().batch();
+  Dataset data(wiring.contents, mode, {source ? source->samples() : batch, batch}, /*gpu=*/false,
+               std::nullopt);
+  if (source) RETURN_IF_ERROR(source->Accept(data.columns()));
   RETURN_IF_ERROR(data.Load());
-  if (!data.synthetic()) return data.FirstInputs();
-  const Tensor noise(DType::kF32, data.InputShape(data.batches().batch));
+  ASSIGN_OR_RETURN(Tensors columns, data.FirstRows(batch));
   std::mt19937_64 random(file.job.seed());
-  std::normal_distribution<float> normal;
-  std::uniform_int_distribution<int64_t> id(0, data.vocabulary() - 1);
-  std::ranges::generate(noise.values<float>(), [&] {
-    return IsFloat(model.input_type()) ? normal(random) : static_cast<float>(id(random));
-  });
-  return noise.Cast(model.input_type());
+  Tensors inputs;
+  for (const Family::Port& port : model.traits().inputs) {
+    const std::string& name = wiring.inputs.at(port.name);
+    if (data.synthetic()) {
+      std::normal_distribution<float> normal;
+      std::uniform_int_distribution<int64_t> id(0, data.use(name).vocabulary.value_or(1) - 1);
+      columns[name] = Tensor(DType::kF32, columns[name].shape());
+      std::ranges::generate(columns[name].values<float>(), [&] {
+        return IsFloat(port.dtype) ? normal(random) : static_cast<float>(id(random));
+      });
+    }
+    inputs[port.name] = columns[name].Cast(port.dtype);
+  }
+  return inputs;
 }
 
 }  // namespace
@@ -217,9 +230,7 @@ absl::Status BenchInference(const JobOptions& options) {
   const int64_t steps = file.job.has_steps() ? file.job.steps() : kDefaultTimedSteps;
   if (steps == 0) return file.places.Blame("steps", NothingToTime());
   ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file, JobFile::Use::kInference));
-  RETURN_IF_ERROR(model.CheckTakesSamples());
-  ASSIGN_OR_RETURN(const Tensor batch, FirstBatch(file, model));
-  const Tensors inputs{{model.input_name(), batch}};
+  ASSIGN_OR_RETURN(const Tensors inputs, FirstBatch(file, model));
 
   // The first call folds the constants, and may have to compile.
   Stopwatch clock;
@@ -238,7 +249,8 @@ absl::Status BenchInference(const JobOptions& options) {
     RETURN_IF_ERROR(predictor.Run(inputs, outputs));
     laps.push_back(clock.LapMilliseconds());
   }
-  PrintTiming({WarmMedian(laps), compile_ms}, static_cast<double>(batch.shape()[0]));
+  PrintTiming({WarmMedian(laps), compile_ms},
+              static_cast<double>(inputs.empty() ? 1 : inputs.begin()->second.shape()[0]));
   return absl::OkStatus();
 }
 

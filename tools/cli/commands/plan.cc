@@ -42,14 +42,14 @@ std::string ToJson(const DetailedPlan& details, int64_t ranks) {
 
 }  // namespace
 
-absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json) {
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
   ASSIGN_OR_RETURN(const DetailedPlan details, setup.Plan(rank_count, /*keep_plans=*/false));
   const PlanSummary& plan = details.summary;
   Print(json ? ToJson(details, rank_count)
-             : absl::StrCat(plan.listing, "\n", Plural(rank_count, "rank"), " of ", plan.device, "\n",
-                            plan.explanation));
+             : absl::StrCat(kernels ? plan.listing + "\n" : "", Plural(rank_count, "rank"), " of ",
+                            plan.device, "\n", plan.explanation));
   return absl::OkStatus();
 }
 

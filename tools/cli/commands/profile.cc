@@ -151,9 +151,9 @@ std::string Tables(const Timers& timers, const Rates& limits) {
 
 }  // namespace
 
-absl::StatusOr<std::string> Profiler::Run(Program& program, int64_t steps,
-                                          const std::function<StepRequest(int64_t step)>& request) {
-  Runner& runner = *program.runner_;
+absl::StatusOr<std::string> Profile(Program& program, int64_t steps,
+                                    const std::function<StepRequest(int64_t step)>& request) {
+  Runner& runner = RunnerOf(program);
   RETURN_IF_ERROR(program.Wait());
   RETURN_IF_ERROR(runner.cluster().Agree(runner.device().AttachThread()));
   // After a failure, lanes may still be using them when this returns.

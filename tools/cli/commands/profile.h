@@ -10,11 +10,8 @@
 
 namespace sluice {
 
-class Profiler {
- public:
-  // Runs so many more steps, one at a time, and returns this rank's tables. All ranks call it together.
-  static absl::StatusOr<std::string> Run(Program& program, int64_t steps,
-                                         const std::function<StepRequest(int64_t step)>& request);
-};
+// Runs so many more steps, one at a time, and returns this rank's tables. All ranks call it together.
+absl::StatusOr<std::string> Profile(Program& program, int64_t steps,
+                                    const std::function<StepRequest(int64_t step)>& request);
 
 }  // namespace sluice

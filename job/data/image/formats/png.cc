@@ -6,6 +6,7 @@
 #include "core/base/status.h"
 #include "job/data/image/formats/error_trap.h"
 #include "job/data/image/formats/format.h"
+#include "job/data/image/mask.h"
 
 namespace sluice::image {
 namespace {
@@ -55,8 +56,7 @@ void ReadBytes(png_structp png, png_bytep to, size_t count) {
   reader.unread.remove_prefix(count);
 }
 
-// Reads up to the pixels, and asks for them as 8-bit RGB. Returns the number of passes over the rows.
-int Start(Reader& reader) {
+void ReadUpToPixels(Reader& reader) {
   const auto fail = [](png_structp png, png_const_charp message) {
     static_cast<ErrorTrap*>(png_get_error_ptr(png))->Escape(message);
   };
@@ -71,6 +71,12 @@ int Start(Reader& reader) {
   png_read_info(png, reader.info);
   // As in Pillow, the pixels' chunks are not checked: their compressed stream has a checksum of its own.
   png_set_crc_action(png, PNG_CRC_QUIET_USE, PNG_CRC_QUIET_USE);
+}
+
+// Asks for the pixels as 8-bit RGB. Returns the number of passes over the rows.
+int Start(Reader& reader) {
+  ReadUpToPixels(reader);
+  png_structp png = reader.png;
   png_set_expand(png);
   png_set_strip_16(png);
   png_set_strip_alpha(png);
@@ -107,6 +113,45 @@ absl::StatusOr<Patch> DecodePng(const Request& request, PixelBuffer& buffer) {
 bool IsPng(std::string_view file) { return file.starts_with(kSignature); }
 
 }  // namespace
+
+absl::StatusOr<std::vector<uint16_t>> DecodeMask(std::string_view file, Size image) {
+  if (!IsPng(file)) return Invalid("a mask must be a PNG, since other formats may blur its labels");
+  ASSIGN_OR_RETURN(const Header header, ReadPngHeader(file));
+  if (header.width != image.width || header.height != image.height)
+    return Invalid("it is ", header.width, "x", header.height, ", but its image is ", image.width, "x",
+                   image.height);
+  std::vector<uint16_t> labels(image.pixels());
+  Reader reader(file);
+  bool coloured = false;
+  bool wide = false;
+  const absl::Status status = reader.trap.Run([&] {
+    ReadUpToPixels(reader);
+    const int type = png_get_color_type(reader.png, reader.info);
+    coloured = type == PNG_COLOR_TYPE_RGB || type == PNG_COLOR_TYPE_RGB_ALPHA;
+    if (coloured) return;
+    wide = png_get_bit_depth(reader.png, reader.info) == 16;
+    png_set_packing(reader.png);
+    png_set_swap(reader.png);
+    if (type == PNG_COLOR_TYPE_GRAY_ALPHA) png_set_strip_alpha(reader.png);
+    const int passes = png_set_interlace_handling(reader.png);
+    png_read_update_info(reader.png, reader.info);
+    if (png_get_rowbytes(reader.png, reader.info) != static_cast<size_t>(image.width) * (wide ? 2 : 1))
+      reader.trap.Escape("it states two sizes");
+    for (int64_t y = 0; y < int64_t{passes} * image.height; ++y)
+      png_read_row(reader.png, reinterpret_cast<png_bytep>(&labels[y % image.height * image.width]), nullptr);
+  });
+  if (reader.ran_out) return CutShort(file);
+  RETURN_IF_ERROR(status);
+  if (coloured)
+    return Invalid(
+        "it is in RGB, but a mask must have grey levels or a palette, whose numbers are the labels");
+  // Each row's bytes lie in its first half.
+  for (int64_t y = 0; !wide && y < image.height; ++y) {
+    uint16_t* row = &labels[y * image.width];
+    for (int x = image.width; x-- > 0;) row[x] = reinterpret_cast<const uint8_t*>(row)[x];
+  }
+  return labels;
+}
 
 const Format kPng = {"PNG", IsPng, ReadPngHeader, DecodePng};
 

@@ -65,6 +65,20 @@ Box DrawCrop(Size image, Random& random) {
   return {(image.width - width) / 2, (image.height - height) / 2, width, height};
 }
 
+FlippedCrop DrawFlippedCrop(Size image, Random& random) {
+  const Box crop = DrawCrop(image, random);
+  return {crop, random.Chance(0.5)};
+}
+
+Sampling CropSampling(double start, double length, int available, int output, bool flip) {
+  return {.origin = start,
+          .scale = length / output,
+          .count = output,
+          .begin = static_cast<int>(start),
+          .end = std::min(static_cast<int>(std::ceil(start + length)), available),
+          .reversed = flip};
+}
+
 Box DrawErasure(Size image, Random& random) {
   if (!random.Chance(0.25)) return {};
   return DrawBox({0.02, 1.0 / 3, 1 / 0.3, 1}, image, random).value_or(Box{});

@@ -9,6 +9,13 @@ namespace sluice::image {
 
 // timm's RandomResizedCropAndInterpolation: 8% to 100% of the area, at 3:4 to 4:3. Never empty.
 Box DrawCrop(Size image, Random& random);
+struct FlippedCrop {
+  Box box;
+  bool flip = false;
+};
+FlippedCrop DrawFlippedCrop(Size image, Random& random);
+// Resizes [start, start + length) of an axis as if nothing lay round it.
+Sampling CropSampling(double start, double length, int available, int output, bool flip);
 // timm's RandomErasing: for one image in four, 2% to a third of the area, at 3:10 to 10:3. Otherwise empty.
 Box DrawErasure(Size image, Random& random);
 

@@ -41,16 +41,6 @@ View Within(const View& image, Box box) {
   return {image.row(box.top) + int64_t{box.left} * kChannels, {box.width, box.height}, image.stride};
 }
 
-// Resizes [start, start + length) of an axis as if nothing lay round it.
-Sampling CropSampling(double start, double length, int available, int output, bool flip) {
-  return {.origin = start,
-          .scale = length / output,
-          .count = output,
-          .begin = static_cast<int>(start),
-          .end = std::min(static_cast<int>(std::ceil(start + length)), available),
-          .reversed = flip};
-}
-
 }  // namespace
 
 class Preparer::Impl {
@@ -97,6 +87,8 @@ class Preparer::Impl {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<Size> SizeOf(std::string_view file) { return decoder_.Open(file); }
+
  private:
   absl::Status CropCentre(Size size, Shift shift, const View& output) {
     const CentreCrop crop = PlaceCentreCrop(size, recipe_.resize, output.size, shift);
@@ -111,8 +103,7 @@ class Preparer::Impl {
   }
 
   absl::Status CropAtRandom(Size size, Random& random, const View& output) {
-    const Box crop = DrawCrop(size, random);
-    const bool flip = random.Chance(0.5);
+    const auto [crop, flip] = DrawFlippedCrop(size, random);
     ASSIGN_OR_RETURN(const Decoded decoded, decoder_.Decode(crop, MaxReduction(crop, output.size)));
     const Size available = decoded.pixels.size;
     const Box part =
@@ -147,6 +138,8 @@ Preparer::~Preparer() = default;
 absl::StatusOr<Box> Preparer::Prepare(std::string_view file, uint64_t key, uint8_t* pixels) {
   return impl_->Prepare(file, key, pixels);
 }
+
+absl::StatusOr<Size> Preparer::SizeOf(std::string_view file) { return impl_->SizeOf(file); }
 
 absl::Status Preparer::Prepare(std::string_view file, uint64_t key, float* values) {
   return impl_->Prepare(file, key, values);

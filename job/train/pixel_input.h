@@ -11,9 +11,6 @@
 
 namespace sluice {
 
-// The edges of each sample's erased box. As four inputs, they need no kernel to part them.
-inline constexpr const char* kErasedEdges[] = {"erased_left", "erased_top", "erased_right", "erased_bottom"};
-
 class PixelInput {
  public:
   // Bytes are a quarter as much to copy, and the device then normalises them.

@@ -8,14 +8,14 @@
 #include "job/cluster.h"
 #include "job/io/safetensors_file.h"
 #include "job/program.h"
-#include "job/setup/job_setup.h"
 #include "job/train/run_folder.h"
 #include "job/train/time_account.h"
+#include "job/train/training_job.h"
 
 namespace sluice {
 
 struct RunContext {
-  const JobSetup& setup;
+  const TrainingJob& job;
   const Cluster& cluster;
   RunFolder& folder;  // Started, on rank 0.
   TimeAccount& time;
@@ -25,9 +25,18 @@ struct RunContext {
   // The steps that the program has behind it, and the checkpoint that they are from.
   int64_t done = 0;
   std::string checkpoint;
+  bool logs = false;
+
+  void Log(std::string_view line) const;
+};
+
+struct Outcome {
+  Program program;
+  int signal = 0;              // To whichever rank, for which work was left undone.
+  bool lacks_weights = false;  // The run had finished, and left no checkpoint.
 };
 
 // Every rank calls it. Ends when the job does, or diverges, or meets bad data, or is interrupted.
-absl::Status Train(const RunContext& run, Program program);
+absl::StatusOr<Outcome> RunLoop(const RunContext& run, Program program);
 
 }  // namespace sluice

@@ -1,11 +1,11 @@
-#include "job/data/sources/pixel_input.h"
+#include "job/train/pixel_input.h"
 
 #include <vector>
 
 #include "core/ops/build.h"
+#include "job/data/sources/photo_loader.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
-#include "job/setup/model/job_model.h"
 
 namespace sluice {
 namespace {

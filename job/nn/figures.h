@@ -1,0 +1,22 @@
+// The outputs of a model to which the trainer gives a meaning. docs/cpp_api.md lists them.
+#pragma once
+
+namespace sluice {
+
+// A mean: over `count` things, or without that over the samples.
+inline constexpr char kLoss[] = "loss";
+inline constexpr char kCount[] = "count";
+// Of those.
+inline constexpr char kCorrect[] = "correct";
+inline constexpr char kCorrectOfFive[] = "correct_of_5";
+// For each class.
+inline constexpr char kIntersections[] = "intersections";
+inline constexpr char kUnions[] = "unions";
+// A mean, as the loss is.
+inline constexpr char kLogPerplexity[] = "log_perplexity";
+// After the name of any mean: what it is a mean over.
+inline constexpr char kCountSuffix[] = "/count";
+// Before the names of means that add up to the loss.
+inline constexpr char kLossPart[] = "loss/";
+
+}  // namespace sluice

@@ -1,0 +1,74 @@
+// What the recorder reads from the names of scopes and weights.
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "core/base/names.h"
+#include "core/base/status.h"
+#include "job/record/recorder.h"
+
+namespace sluice {
+namespace {
+
+// "teacher.*" means the scope "teacher" as well, and "teacher" all that lies below it.
+bool CoversScope(const std::string& pattern, const std::string& scope) {
+  return NameMatches(pattern, scope) || NameMatches(pattern, scope + ".") ||
+         NameMatches(pattern + ".*", scope);
+}
+
+}  // namespace
+
+std::vector<std::string> Recorder::BlocksOf(const std::string& full_name) const {
+  std::vector<std::string> blocks;
+  std::string scope;
+  for (const std::string_view part : absl::StrSplit(full_name, '.')) {
+    absl::StrAppend(&scope, scope.empty() ? "" : ".", part);
+    if (blocks_.contains(scope) || (!part.empty() && std::ranges::all_of(part, absl::ascii_isdigit)))
+      blocks.push_back(scope);
+  }
+  return blocks;
+}
+
+bool Recorder::Freezes(std::string_view name) {
+  return optimizer_.Freezes(*asked_frozen_.insert(FullName(name)).first);
+}
+
+bool Recorder::IsKeptEvaluating(const std::string& scope) {
+  if (evaluating_scopes_.empty()) return false;
+  if (!scope.empty()) seen_scopes_.insert(scope);
+  return std::ranges::any_of(evaluating_scopes_,
+                             [&](const std::string& pattern) { return CoversScope(pattern, scope); });
+}
+
+bool Recorder::Trains(const std::string& outer, const std::string& module) {
+  return !IsKeptEvaluating(absl::StrCat(outer, outer.empty() || module.empty() ? "" : ".", module)) &&
+         training();
+}
+
+absl::Status Recorder::CheckPatternsMatch() {
+  for (int64_t number = 0; const std::string& pattern : optimizer_.frozen) {
+    if (std::ranges::none_of(asked_frozen_,
+                             [&](const std::string& name) { return NameMatches(pattern, name); }))
+      RETURN_IF_ERROR(
+          WithCause({Cause::Kind::kFreezePattern, number}, CheckMatchesParameter(graph_, "freeze", pattern)));
+    ++number;
+  }
+  for (int64_t number = 0; const std::string& pattern : optimizer_.trainable)
+    RETURN_IF_ERROR(WithCause({Cause::Kind::kTrainablePattern, number++},
+                              CheckMatchesParameter(graph_, "trainable", pattern)));
+  return absl::OkStatus();
+}
+
+absl::Status Recorder::CheckScopesMatch() const {
+  for (int64_t number = 0; const std::string& pattern : evaluating_scopes_) {
+    const auto covered = [&](const std::string& scope) { return CoversScope(pattern, scope); };
+    if (!covered("") && std::ranges::none_of(seen_scopes_, covered)) {
+      return WithCause({Cause::Kind::kScopePattern, number},
+                       MatchesNothing("eval", pattern, "scope", {seen_scopes_.begin(), seen_scopes_.end()}));
+    }
+    ++number;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sluice
