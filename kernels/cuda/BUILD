@@ -30,7 +30,6 @@ engine_library(
     ],
     hdrs = [
         "conv_sizes.h",
-        "op_table.h",
         "switches.h",
         "target.h",
         "tiling.h",

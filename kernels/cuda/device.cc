@@ -30,15 +30,6 @@ constexpr struct {
 } kPeaks[] = {{"A100-", 19.5, 156, 312},  {"A100 ", 19.5, 156, 312}, {"H100 PCIe", 51, 378, 756},
               {"00 NVL", 60, 417.5, 835}, {"H100", 67, 494.5, 989},  {"H200", 67, 494.5, 989}};
 
-struct OpEntry {
-  const OpDef* op;
-  Preparer prepare;
-};
-
-#define SLUICE_ENTRY(op, workspace) {&ops::k##op, Prepare##op},
-constexpr OpEntry kOps[] = {SLUICE_CUDA_OPS(SLUICE_ENTRY)};
-#undef SLUICE_ENTRY
-
 class CudaKernel final : public Kernel {
  public:
   explicit CudaKernel(Launcher launcher) : launcher_(std::move(launcher)) {}
@@ -97,9 +88,9 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool timed) override { return cuda::CreateEvent(timed); }
 
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) override {
-    const auto* op = std::ranges::find(kOps, spec.op, &OpEntry::op);
-    if (op == std::end(kOps)) return Failed("the CUDA back end has no kernel for ", spec.op->name);
-    absl::StatusOr<Launcher> launcher = op->prepare(
+    const Preparer prepare = KernelEntry::Find(*spec.op);
+    if (prepare == nullptr) return Failed("the CUDA back end has no kernel for ", spec.op->name);
+    absl::StatusOr<Launcher> launcher = prepare(
         {spec, static_cast<CudaStream&>(stream), target_->WorkspaceBytes(spec), architecture_, this, name_});
     if (!launcher.ok()) return Annotate(ToString(spec), launcher.status());
     return std::make_unique<CudaKernel>(*std::move(launcher));

@@ -4,9 +4,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/ops/attention.h"
+#include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "kernels/cuda/conv_sizes.h"
-#include "kernels/cuda/op_table.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 
@@ -118,20 +118,37 @@ struct WorkspaceRule {
   int64_t (*bytes)(const KernelSpec&);
 };
 
-#define SLUICE_RULE(op, workspace) {&ops::k##op, workspace},
-constexpr WorkspaceRule kWorkspaces[] = {SLUICE_CUDA_OPS(SLUICE_RULE)};
-#undef SLUICE_RULE
+// For the kernels that need a workspace, and those of ops that could do without them.
+constexpr WorkspaceRule kWorkspaces[] = {
+    {&ops::kElementwiseGroup, GroupWorkspace},
+    {&ops::kReduceSum, ReductionWorkspace},
+    {&ops::kReduceMax, ReductionWorkspace},
+    {&ops::kScatter, ScatterWorkspace},
+    {&ops::kMatMul, MatMulWorkspace},
+    {&ops::kConv, ConvWorkspace},
+    {&ops::kConvGradInput, ConvWorkspace},
+    {&ops::kConvGradWeight, ConvWorkspace},
+    {&ops::kGridSampleGrad, GridSampleGradWorkspace},
+    {&ops::kBatchMoments, ChannelSumsWorkspace},
+    {&ops::kBatchNormGradSums, ChannelSumsWorkspace},
+    {&ops::kAttention, AttentionWorkspace},
+    {&ops::kAttentionGrad, AttentionWorkspace},
+    {&ops::kRowNormGrad, RowNormGradWorkspace},
+    {&ops::kGroupNorm, NoWorkspace},
+};
 
 class CudaTarget final : public Target {
  public:
   const Properties& properties() const override { return properties_; }
 
   bool HasKernel(const KernelSpec& spec) const override {
-    return std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
+    return spec.op->decomposition == nullptr ||
+           std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
   }
 
   int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    return HasKernel(spec) ? std::ranges::find(kWorkspaces, spec.op, &WorkspaceRule::op)->bytes(spec) : 0;
+    const WorkspaceRule* rule = std::ranges::find(kWorkspaces, spec.op, &WorkspaceRule::op);
+    return rule != std::end(kWorkspaces) ? rule->bytes(spec) : 0;
   }
 
  private:

@@ -131,8 +131,6 @@ absl::StatusOr<Launcher> Prepare(const Preparation& preparation) {
                                                                                          kDirection);
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation) {
   return Prepare<kForward>(preparation);
 }
@@ -145,4 +143,9 @@ absl::StatusOr<Launcher> PrepareConvGradWeight(const Preparation& preparation) {
   return Prepare<kBackwardFilter>(preparation);
 }
 
+const KernelEntry kConvEntry(ops::kConv, PrepareConv);
+const KernelEntry kConvGradInputEntry(ops::kConvGradInput, PrepareConvGradInput);
+const KernelEntry kConvGradWeightEntry(ops::kConvGradWeight, PrepareConvGradWeight);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -251,4 +251,9 @@ absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
       sums ? Preparing([&] { return MultiplyAndSum(preparation); }) : Unfused(preparation, PrepareMatMul));
 }
 
+namespace {
+
+const KernelEntry kMatMulEntry(ops::kMatMul, PrepareMatMul);
+
+}  // namespace
 }  // namespace sluice::cuda

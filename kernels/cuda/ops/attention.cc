@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/ops/attention.h"
 #include "kernels/cuda/libraries/attention_places.h"
 #include "kernels/cuda/libraries/fused_attention.h"
 #include "kernels/cuda/runtime/ops.h"
@@ -35,8 +36,6 @@ int64_t BlocksOf(const AttentionOperands& operands) {
   return operands.geometry.samples * operands.geometry.heads * operands.row_tiles * operands.column_tiles;
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
   ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
   if (fused) return fused;
@@ -64,4 +63,8 @@ absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kAttentionEntry(ops::kAttention, PrepareAttention);
+const KernelEntry kAttentionGradEntry(ops::kAttentionGrad, PrepareAttentionGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

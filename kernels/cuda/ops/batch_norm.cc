@@ -43,8 +43,6 @@ absl::Status LaunchTiles(const TypedGroup& group, const Arguments& kernel, const
   return LaunchLanes(group.lanes, kernel, kernel.tiling.blocks(), stream);
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareBatchMoments(const Preparation& preparation) {
   ASSIGN_OR_RETURN(unsigned* const arrived, ArrivalCounts(preparation));
   return ForEachGroup(preparation.spec,
@@ -128,4 +126,10 @@ absl::StatusOr<Launcher> PrepareBatchNormGradInput(const Preparation& preparatio
                       });
 }
 
+const KernelEntry kBatchMomentsEntry(ops::kBatchMoments, PrepareBatchMoments);
+const KernelEntry kBatchNormEntry(ops::kBatchNorm, PrepareBatchNorm);
+const KernelEntry kBatchNormGradSumsEntry(ops::kBatchNormGradSums, PrepareBatchNormGradSums);
+const KernelEntry kBatchNormGradInputEntry(ops::kBatchNormGradInput, PrepareBatchNormGradInput);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -36,8 +36,6 @@ absl::Status LaunchOverParts(const PackedParts& packed, Arguments kernel, const 
   return LaunchLanes(packed.lanes, kernel, kernel.of.teams.blocks(), stream);
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareClassSums(const Preparation& preparation) {
   return [parts = PartsOf(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
     return LaunchOverParts(parts,
@@ -63,4 +61,8 @@ absl::StatusOr<Launcher> PrepareClassSumsGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kClassSumsEntry(ops::kClassSums, PrepareClassSums);
+const KernelEntry kClassSumsGradEntry(ops::kClassSumsGrad, PrepareClassSumsGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -129,10 +129,16 @@ absl::StatusOr<Launcher> PrepareSum(const Preparation& preparation, const std::v
                        {sum}}));
 }
 
+namespace {
+
 absl::StatusOr<Launcher> PrepareElementwiseGroup(const Preparation& preparation) {
   const GroupSource source = PrintElementwiseGroup(preparation.spec, Enabled(Optimization::kWideAccess));
   ASSIGN_OR_RETURN(cudaKernel_t kernel, LoadedKernel(source.text, preparation.architecture));
   return GroupLauncher(preparation.spec, kernel, source);
 }
 
+const KernelEntry kElementwiseEntry(ops::kElementwise, PrepareElementwise);
+const KernelEntry kElementwiseGroupEntry(ops::kElementwiseGroup, PrepareElementwiseGroup);
+
+}  // namespace
 }  // namespace sluice::cuda

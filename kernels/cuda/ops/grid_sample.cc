@@ -47,8 +47,6 @@ FixedPointSums SumsIn(void* workspace, const GridGeometry& geometry) {
   return sums;
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareGridSample(const Preparation& preparation) {
   return [arranged = Arrange(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
     return LaunchOverPoints<SampleGrid>(
@@ -79,4 +77,8 @@ absl::StatusOr<Launcher> PrepareGridSampleGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kGridSampleEntry(ops::kGridSample, PrepareGridSample);
+const KernelEntry kGridSampleGradEntry(ops::kGridSampleGrad, PrepareGridSampleGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "core/ops/norm.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
@@ -34,8 +35,6 @@ struct GroupsLaunch {
   NormGroups groups;
 };
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareGroupNorm(const Preparation& preparation) {
   return [launch = GroupsLaunch(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
     const NormalizeGroups kernel{launch.At(args, 0), Operand<float>(args.inputs, 2), args.outputs[0]};
@@ -51,4 +50,8 @@ absl::StatusOr<Launcher> PrepareGroupNormGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kGroupNormEntry(ops::kGroupNorm, PrepareGroupNorm);
+const KernelEntry kGroupNormGradEntry(ops::kGroupNormGrad, PrepareGroupNormGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -32,8 +32,6 @@ Launcher LauncherOf(const Products& products) {
   };
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareGroupedMatMul(const Preparation& preparation) {
   const Products products = ProductsOf(preparation.spec);
   if (products.dtype == DType::kF16) return LauncherOf<Half>(products);
@@ -41,4 +39,7 @@ absl::StatusOr<Launcher> PrepareGroupedMatMul(const Preparation& preparation) {
   return LauncherOf<float>(products);
 }
 
+const KernelEntry kGroupedMatMulEntry(ops::kGroupedMatMul, PrepareGroupedMatMul);
+
+}  // namespace
 }  // namespace sluice::cuda

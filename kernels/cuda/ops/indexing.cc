@@ -74,8 +74,6 @@ Launcher CumSum(const KernelSpec& spec) {
   };
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareGather(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const AroundAxis around = SplitAtAxis(spec, spec.inputs[0]);
@@ -102,4 +100,9 @@ absl::StatusOr<Launcher> PrepareCumSum(const Preparation& preparation) {
   return spec.outputs[0].dtype == DType::kF32 ? CumSum<float>(spec) : CumSum<int64_t>(spec);
 }
 
+const KernelEntry kGatherEntry(ops::kGather, PrepareGather);
+const KernelEntry kScatterEntry(ops::kScatter, PrepareScatter);
+const KernelEntry kCumSumEntry(ops::kCumSum, PrepareCumSum);
+
+}  // namespace
 }  // namespace sluice::cuda

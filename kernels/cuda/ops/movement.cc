@@ -40,8 +40,6 @@ Launcher Generate(Generator kernel, const void* function) {
   };
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareSlice(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   return PrepareCopy(spec, spec.outputs[0], spec.inputs[0], spec.attrs.As<ops::BoxAttrs>().starts,
@@ -94,4 +92,11 @@ absl::StatusOr<Launcher> PrepareRandom(const Preparation& preparation) {
   return Generate(kernel, EntryAmong<Random, 1, kWideLanes>(lanes));
 }
 
+const KernelEntry kSliceEntry(ops::kSlice, PrepareSlice);
+const KernelEntry kPadEntry(ops::kPad, PreparePad);
+const KernelEntry kConcatEntry(ops::kConcat, PrepareConcat);
+const KernelEntry kIotaEntry(ops::kIota, PrepareIota);
+const KernelEntry kRandomEntry(ops::kRandom, PrepareRandom);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -21,8 +21,6 @@ int LanesOf(const KernelSpec& spec) {
   return LanesFor(spec, NormedInput(spec).dtype, spec.inputs[0].shape.back());
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareRowNorm(const Preparation& preparation) {
   const Shape& shape = preparation.spec.inputs[0].shape;
   const int lanes = LanesOf(preparation.spec);
@@ -62,4 +60,8 @@ absl::StatusOr<Launcher> PrepareRowNormGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kRowNormEntry(ops::kRowNorm, PrepareRowNorm);
+const KernelEntry kRowNormGradEntry(ops::kRowNormGrad, PrepareRowNormGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -30,8 +30,6 @@ absl::Status LaunchPool(int lanes, const Arguments& kernel, const CudaStream& st
   return LaunchLanes(lanes, kernel, BlocksFor(kernel.geometry.packs), stream);
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareMaxPool(const Preparation& preparation) {
   const int lanes = PoolLanes(preparation.spec);
   const PoolGeometry geometry = GeometryOf(preparation.spec, lanes);
@@ -62,4 +60,8 @@ absl::StatusOr<Launcher> PrepareMaxPoolGrad(const Preparation& preparation) {
   };
 }
 
+const KernelEntry kMaxPoolEntry(ops::kMaxPool, PrepareMaxPool);
+const KernelEntry kMaxPoolGradEntry(ops::kMaxPoolGrad, PrepareMaxPoolGrad);
+
+}  // namespace
 }  // namespace sluice::cuda

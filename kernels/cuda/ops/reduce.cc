@@ -38,8 +38,6 @@ absl::StatusOr<Launcher> Prepare(const Preparation& preparation) {
   };
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareReduceSum(const Preparation& preparation) {
   if (preparation.spec.inputs[0].dtype == DType::kI64) return Prepare<Sum<int64_t>>(preparation);
   return Prepare<Sum<float>, kWideLanes>(preparation);
@@ -50,4 +48,8 @@ absl::StatusOr<Launcher> PrepareReduceMax(const Preparation& preparation) {
   return Prepare<Max<float>, kWideLanes>(preparation);
 }
 
+const KernelEntry kReduceSumEntry(ops::kReduceSum, PrepareReduceSum);
+const KernelEntry kReduceMaxEntry(ops::kReduceMax, PrepareReduceMax);
+
+}  // namespace
 }  // namespace sluice::cuda

@@ -27,8 +27,6 @@ Launcher Choose(const KernelSpec& spec, bool gradient) {
                               geometry.depth == 1 ? geometry.x.sources : geometry.depth);
 }
 
-}  // namespace
-
 absl::StatusOr<Launcher> PrepareUpsample(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   return spec.inputs[0].dtype == DType::kF32 ? Choose<Upsample, UpsampleTwice, float>(spec, false)
@@ -41,4 +39,8 @@ absl::StatusOr<Launcher> PrepareUpsampleGrad(const Preparation& preparation) {
                      [&]<typename T>(T) { return Choose<UpsampleGrad, UpsampleTwiceGrad, T>(spec, true); });
 }
 
+const KernelEntry kUpsampleEntry(ops::kUpsample, PrepareUpsample);
+const KernelEntry kUpsampleGradEntry(ops::kUpsampleGrad, PrepareUpsampleGrad);
+
+}  // namespace
 }  // namespace sluice::cuda
