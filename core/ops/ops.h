@@ -242,6 +242,17 @@ struct UpsampleAttrs {
 extern const OpDef kUpsample;
 extern const OpDef kUpsampleGrad;  // (dy) -> dx of `shape`
 
+// ---- resample.cc. x and y are as for upsampling, and are computed in f32.
+
+// (x [N,C,H,W], rows [H',1+T], columns [W',1+U], and the tables of the transposed map, [H,1+T'] and [W,1+U'])
+// -> y [N,C,H',W']. Each row of a table, in f32, is the first source of one result and then the weights of
+// the sources from there on. One of weight 0 is not read. So it is its own gradient, with the tables swapped.
+extern const OpDef kResample;
+
+// For each result along one axis: its sources, which should be neighbours, and their weights.
+using Taps = std::vector<std::vector<std::pair<int64_t, double>>>;
+ValueId Resample(Graph& graph, ValueId x, const Taps& rows, const Taps& columns);
+
 // ---- grid_sample.cc. f32, f16 or bf16, computed in f32. x is [N,C,H,W] or [N,C,D,H,W]; the grid is
 // [N,H,W,2] or [N,D,H,W,3].
 

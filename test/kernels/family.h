@@ -25,12 +25,14 @@ Family IndexingFamily();
 Family InferenceFamily();
 Family PrecisionFamily();
 Family ProductFamily();
+Family ResampleFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
-  static const std::vector<Family> kAll{
-      GroupFamily(),     CrossEntropyFamily(), NormFamily(),    AttentionFamily(), IndexingFamily(),
-      InferenceFamily(), PrecisionFamily(),    ProductFamily(), SamplingFamily(),  GroupNormFamily()};
+  static const std::vector<Family> kAll{GroupFamily(),     CrossEntropyFamily(), NormFamily(),
+                                        AttentionFamily(), IndexingFamily(),     InferenceFamily(),
+                                        PrecisionFamily(), ProductFamily(),      SamplingFamily(),
+                                        GroupNormFamily(), ResampleFamily()};
   return kAll;
 }
 

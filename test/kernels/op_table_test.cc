@@ -62,7 +62,8 @@ TEST_P(GradientTest, MatchesFiniteDifferences) {
   std::vector<bool> wanted;
   for (const Array& input : entry_.inputs) {
     inputs.push_back(give(input));
-    wanted.push_back(input.dtype == DType::kF32);
+    const bool table = entry_.op == &ops::kResample && !wanted.empty();
+    wanted.push_back(input.dtype == DType::kF32 && !table);
   }
   // Batch norm's gradient covers the path through its moments, and none flows from its statistics.
   const bool batch_norm = entry_.op == &ops::kBatchNorm;

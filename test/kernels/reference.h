@@ -51,6 +51,10 @@ class OpReference {
           return compute(attrs.As<Own>(), inputs);
         }) {}
 
+  // For an op that has none.
+  OpReference(Arrays (*compute)(const Arrays&))  // NOLINT(google-explicit-constructor)
+      : compute_([compute](const Attrs& /*attrs*/, const Arrays& inputs) { return compute(inputs); }) {}
+
   Arrays operator()(const Attrs& attrs, const Arrays& inputs) const { return compute_(attrs, inputs); }
 
  private:

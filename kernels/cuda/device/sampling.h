@@ -5,6 +5,7 @@
 
 #include "core/base/half.h"
 #include "kernels/cuda/device/geometry.h"
+#include "kernels/shared/float_format.h"
 #include "kernels/shared/grid_sample.h"
 #include "kernels/shared/nearest.h"
 
@@ -43,6 +44,22 @@ template <typename T>
 struct UpsampleTwice : UpsampleOperands<T> {};
 template <typename T>
 struct UpsampleTwiceGrad : UpsampleOperands<T> {};
+
+// A thread for each pack of the result.
+struct Resample {
+  struct Axis {
+    int64_t sources = 0;
+    int taps = 0;
+    const float* table = nullptr;
+  };
+  FloatFormat format = FloatFormat::kF32;
+  int64_t packs = 0;
+  ImageSizes sizes;
+  Axis rows;
+  Axis columns;
+  const void* x = nullptr;
+  void* y = nullptr;
+};
 
 // ---- grid_sample.cuh
 
@@ -110,6 +127,7 @@ struct FinishSums {
   SLUICE_UPSAMPLE_KERNELS(X, UpsampleGrad, UpsampleTwiceGrad, float)  \
   SLUICE_UPSAMPLE_KERNELS(X, UpsampleGrad, UpsampleTwiceGrad, Half)   \
   SLUICE_UPSAMPLE_KERNELS(X, UpsampleGrad, UpsampleTwiceGrad, BFloat) \
+  SLUICE_FLOAT_WIDTHS(X, Resample)                                    \
   SLUICE_EACH_SAMPLER(X, SampleGrid)                                  \
   SLUICE_EACH_SAMPLER(X, SampleGridGrad)                              \
   X(FindPeaks, 1)                                                     \

@@ -1,4 +1,4 @@
-// Nearest upsampling. The gradient gathers, so it needs no atomics.
+// Nearest upsampling, and resampling by tables. The gradients gather, so they need no atomics.
 #pragma once
 
 #include "kernels/cuda/device/floats.cuh"
@@ -101,6 +101,33 @@ __device__ __forceinline__ void Run(const UpsampleTwiceGrad<T>& args) {
         args.geometry.depth == 1 ? columns[2 * i] + columns[2 * i + 1] : columns[i] + columns[kLanes + i];
   }
   PacksOf<T, kLanes>(args.output)[pack] = NarrowPack<T>(sum);
+}
+
+template <int kLanes>
+__device__ __forceinline__ void Run(const Resample& args) {
+  using I = Index<kLanes>;
+  const I pack = OwnPack<kLanes>();
+  if (pack >= static_cast<I>(args.packs)) return;
+  const Pixel<I> own = PixelAt(pack, args.sizes);
+  const float* down = args.rows.table + own.row * (1 + args.rows.taps);
+  const float* across = args.columns.table + own.column * (1 + args.columns.taps);
+  const auto width = static_cast<I>(args.columns.sources);
+  const I corner = (own.sample * static_cast<I>(args.rows.sources) + static_cast<int>(down[0])) * width +
+                   static_cast<int>(across[0]);
+  WithPackedElement<kLanes>(args.format, [&]<typename T>(T) {
+    Pack<float, kLanes> sum{};
+    for (int i = 0; i < args.rows.taps; ++i) {
+#pragma unroll 2
+      for (int j = 0; j < args.columns.taps; ++j) {
+        const float weight = down[1 + i] * across[1 + j];
+        if (weight == 0) continue;
+        const I source = (corner + i * width + j) * static_cast<I>(args.sizes.depth.value) + own.channel;
+        const auto term = WidenPack<T, kLanes>(Load<T, kLanes>(args.x, source));
+        for (int lane = 0; lane < kLanes; ++lane) sum.lane[lane] += weight * term.lane[lane];
+      }
+    }
+    PacksOf<T, kLanes>(args.y)[pack] = NarrowPack<T>(sum);
+  });
 }
 
 }  // namespace sluice::cuda
