@@ -137,4 +137,19 @@ ValueId Triangle(Graph& graph, ValueId x, ValueId diagonal, bool upper) {
   return Map(graph, {kept, x}, [](const Scalars& v) { return Select(v[0], v[1], v[1].Like(0)); });
 }
 
+Taps PoolingTaps(const PoolingAxis& axis, bool counts_padding) {
+  Taps taps(axis.results);
+  for (int64_t result = 0; result < axis.results; ++result) {
+    int64_t count = 0;
+    for (int64_t tap = 0; tap < axis.window; ++tap) {
+      const int64_t source = result * axis.stride - axis.before + tap;
+      const bool inside = source >= 0 && source < axis.sources;
+      if (inside) taps[result].emplace_back(source, 0);
+      count += inside || (counts_padding && source < axis.sources + axis.after) ? 1 : 0;
+    }
+    for (auto& [source, weight] : taps[result]) weight = 1 / static_cast<double>(count);
+  }
+  return taps;
+}
+
 }  // namespace sluice::ops

@@ -33,6 +33,17 @@ ValueId PadWith(Graph& graph, ValueId x, const Shape& starts, const Shape& shape
 enum class Continuation : uint8_t { kEdge, kReflect, kWrap };
 ValueId Continue(Graph& graph, ValueId x, int64_t axis, int64_t start, int64_t size, Continuation how);
 
+// One axis of an average pooling, for Resample. With `counts_padding`, so do its divisors.
+struct PoolingAxis {
+  int64_t sources = 0;
+  int64_t results = 0;
+  int64_t window = 1;
+  int64_t stride = 1;
+  int64_t before = 0;
+  int64_t after = 0;
+};
+Taps PoolingTaps(const PoolingAxis& axis, bool counts_padding);
+
 // The matrices in the last two axes of x, with zeros below or above the i64 scalar `diagonal`.
 ValueId Triangle(Graph& graph, ValueId x, ValueId diagonal, bool upper);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/ops/build.h"
+#include "core/ops/composed.h"
 #include "core/ops/norm.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
@@ -68,6 +69,28 @@ ConvTransposeOptions WithNoOutputPadding(const Conv2dOptions& options) {
           .groups = options.groups,
           .bias = options.bias,
           .weight_initializer = options.weight_initializer};
+}
+
+constexpr int64_t kMostResampledSide = 1 << 14;
+
+bool IsResampled(Value x) {
+  return x.shape().size() == 4 && std::min(x.dim(2), x.dim(3)) >= 1 &&
+         std::max(x.dim(2), x.dim(3)) <= kMostResampledSide;
+}
+
+ops::Taps LinearTaps(int64_t sources, int64_t results, bool align_corners) {
+  const auto last = static_cast<double>(sources - 1);
+  const double step = align_corners ? last / std::max<double>(static_cast<double>(results - 1), 1)
+                                    : (last + 1) / static_cast<double>(results);
+  ops::Taps taps(results);
+  for (int64_t i = 0; i < results; ++i) {
+    const auto result = static_cast<double>(i);
+    const double place = std::clamp(align_corners ? result * step : (result + 0.5) * step - 0.5, 0.0, last);
+    const double beyond = place - std::floor(place);
+    taps[i].emplace_back(static_cast<int64_t>(place), 1 - beyond);
+    if (beyond > 0) taps[i].emplace_back(static_cast<int64_t>(place) + 1, beyond);
+  }
+  return taps;
 }
 
 // `draws` broadcasts to x.
@@ -173,6 +196,37 @@ Value MaxPool2d(Value x, int64_t window, const PoolOptions& options, Caller call
   Recorder& recorder = Recorder::At(x, caller);
   return recorder.Wrap(ops::MaxPool(recorder.graph(), recorder.Id(x), Shape(2, window),
                                     {Shape(2, options.stride.value_or(window)), Shape(2, options.padding)}));
+}
+
+Value AvgPool2d(Value x, int64_t window, const PoolOptions& options, bool count_include_pad, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  const ValueId input = recorder.Id(x);
+  const int64_t stride = options.stride.value_or(window);
+  const int64_t padding = options.padding;
+  if (!IsResampled(x) || window < 1 || window > kMostResampledSide || stride < 1 || padding < 0 ||
+      padding > window / 2 || window > std::min(x.dim(2), x.dim(3)) + 2 * padding) {
+    return recorder.Refuse(
+        "AvgPool2d has the input ", ToString(x.shape()), ", window ", window, ", stride ", stride,
+        " and padding ", padding, "; it needs [N,C,H,W] with sides up to ", kMostResampledSide,
+        ", a window that fits, a stride of at least 1, and padding of at most half the window");
+  }
+  const auto taps = [&](int64_t size) {
+    return ops::PoolingTaps(
+        {size, (size + 2 * padding - window) / stride + 1, window, stride, padding, padding},
+        count_include_pad);
+  };
+  return recorder.Wrap(ops::Resample(recorder.graph(), input, taps(x.dim(2)), taps(x.dim(3))));
+}
+
+Value ResizeBilinear(Value x, int64_t height, int64_t width, bool align_corners, Caller caller) {
+  Recorder& recorder = Recorder::At(x, caller);
+  const ValueId input = recorder.Id(x);
+  if (!IsResampled(x) || std::min(height, width) < 1 || std::max(height, width) > kMostResampledSide) {
+    return recorder.Refuse("ResizeBilinear of ", ToString(x.shape()), " to ", height, "x", width,
+                           " needs [N,C,H,W], and sides from 1 to ", kMostResampledSide);
+  }
+  return recorder.Wrap(ops::Resample(recorder.graph(), input, LinearTaps(x.dim(2), height, align_corners),
+                                     LinearTaps(x.dim(3), width, align_corners)));
 }
 
 Value UpsampleNearest(Value x, double scale, Caller caller) {

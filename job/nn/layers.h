@@ -77,6 +77,14 @@ struct PoolOptions {
 };
 Value MaxPool2d(Value x, int64_t window, const PoolOptions& options = {}, Caller caller = Caller::current());
 
+// Its divisor counts the padding, unless told otherwise.
+Value AvgPool2d(Value x, int64_t window, const PoolOptions& options = {}, bool count_include_pad = true,
+                Caller caller = Caller::current());
+
+// PyTorch's interpolate(mode="bilinear"), to a size.
+Value ResizeBilinear(Value x, int64_t height, int64_t width, bool align_corners = false,
+                     Caller caller = Caller::current());
+
 // PyTorch's interpolate(mode="nearest"): by a scale, which may be below 1, or to a size. Each side becomes
 // floor(side * scale), and pixel i is pixel floor(i / scale) of x.
 Value UpsampleNearest(Value x, double scale, Caller caller = Caller::current());

@@ -155,8 +155,8 @@ double Cubic(double distance, double a) {
   return distance < 2 ? a * (((distance - 5) * distance + 8) * distance - 4) : 0;
 }
 
-// A weighted sum of shifted copies along one axis.
-absl::StatusOr<ValueId> Interpolate(const Call& call, ValueId x, int64_t along, const ResizedAxis& axis) {
+// Every result has equally many.
+absl::StatusOr<ops::Taps> TapsOf(const Call& call, const ResizedAxis& axis) {
   const bool cubic = call.Text("mode") == "cubic";
   const double a = call.Float("cubic_coeff_a", -0.75);
   const bool exclude = call.Int("exclude_outside") != 0;
@@ -167,26 +167,35 @@ absl::StatusOr<ValueId> Interpolate(const Call& call, ValueId x, int64_t along, 
     return Invalid("antialiasing from ", axis.from, " to ", axis.to, " needs over 2^10 taps or 2^24 weights");
   const auto taps = static_cast<size_t>(2 * reach);
 
-  std::vector<Shape> indices(taps, Shape(axis.to));
-  std::vector<std::vector<float>> weights(taps, std::vector<float>(axis.to));
+  ops::Taps all(axis.to);
   const std::vector<double> sources = Sources(call, axis);
   for (int64_t i = 0; i < axis.to; ++i) {
-    float total = 0;
+    double total = 0;
     for (size_t tap = 0; tap < taps; ++tap) {
       const double position = std::floor(sources[i]) - reach + 1 + static_cast<double>(tap);
       const double distance = std::abs(position - sources[i]) * squeeze;
-      indices[tap][i] = Clamped(position, axis);
-      if (exclude && position != static_cast<double>(indices[tap][i])) continue;
-      total += weights[tap][i] = static_cast<float>(cubic ? Cubic(distance, a) : std::max(1 - distance, 0.0));
+      auto& [index, weight] = all[i].emplace_back(Clamped(position, axis), 0);
+      if (exclude && position != static_cast<double>(index)) continue;
+      total += weight = cubic ? Cubic(distance, a) : std::max(1 - distance, 0.0);
     }
-    for (size_t tap = 0; tap < taps && total != 0; ++tap) weights[tap][i] /= total;
+    for (size_t tap = 0; tap < taps && total != 0; ++tap) all[i][tap].second /= total;
   }
+  return all;
+}
 
+// A weighted sum of shifted copies along one axis.
+absl::StatusOr<ValueId> Interpolate(const Call& call, ValueId x, int64_t along, const ResizedAxis& axis) {
+  ASSIGN_OR_RETURN(const ops::Taps taps, TapsOf(call, axis));
   ValueId sum = kNoValue;
-  for (size_t tap = 0; tap < taps; ++tap) {
-    const ValueId picked =
-        ops::Gather(call.graph(), x, call.Constant(Tensor::Of({axis.to}, indices[tap])), along);
-    const ValueId weight = call.Constant(Tensor::Of(Along(along, call.rank(0), axis.to), weights[tap]));
+  for (size_t tap = 0; tap < (taps.empty() ? 1 : taps[0].size()); ++tap) {
+    Shape indices;
+    std::vector<float> weights;
+    for (const auto& result : taps) {
+      indices.push_back(result[tap].first);
+      weights.push_back(static_cast<float>(result[tap].second));
+    }
+    const ValueId picked = ops::Gather(call.graph(), x, call.Constant(Tensor::Of({axis.to}, indices)), along);
+    const ValueId weight = call.Constant(Tensor::Of(Along(along, call.rank(0), axis.to), weights));
     const ValueId term = ops::Map(call.graph(), ScalarOp::kMul, {picked, weight});
     sum = tap == 0 ? term : ops::Map(call.graph(), ScalarOp::kAdd, {sum, term});
   }
@@ -222,6 +231,12 @@ Lowered Resize(Call& call) {
     const auto height = AsUpsampling(call, axes[2]);
     const auto width = AsUpsampling(call, axes[3]);
     if (height && width) return ValueIds{ops::Upsample(call.graph(), call.input(0), *height, *width)};
+  }
+  if (!nearest && !crops && IsFloat(dtype) && axes.size() == 4 && changed == Shape{2, 3} && axes[2].to > 0 &&
+      axes[3].to > 0 && std::max(axes[2].from, axes[3].from) <= kMaxResizedSize) {
+    ASSIGN_OR_RETURN(const ops::Taps rows, TapsOf(call, axes[2]));
+    ASSIGN_OR_RETURN(const ops::Taps columns, TapsOf(call, axes[3]));
+    return ValueIds{ops::Resample(call.graph(), call.input(0), rows, columns)};
   }
   ValueId x = nearest ? call.input(0) : call.Convert(call.input(0), DType::kF32);
   for (const int64_t along : changed) {

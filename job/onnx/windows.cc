@@ -127,7 +127,7 @@ Shape Joined(Shape front, const Shape& back) {
   return front;
 }
 
-// A depthwise convolution, which keeps the image's layout and has fast kernels in both directions.
+// An image is resampled. Anything else is a depthwise convolution.
 Lowered AveragePool(Call& call) {
   ASSIGN_OR_RETURN(const Sliding s, Slide(call));
   Graph& graph = call.graph();
@@ -155,6 +155,17 @@ Lowered AveragePool(Call& call) {
     elements *= static_cast<double>(s.kernel[i]);
   }
   if (whole) return ValueIds{ops::Mean(call.graph(), call.input(0), AxisRange(2, call.rank(0)))};
+  if (constexpr int64_t kMostTaps = 1 << 20;
+      s.rank() == 2 && std::ranges::min(s.input) > 0 && std::ranges::max(s.dilations) == 1 &&
+      std::ranges::max(s.input) <= kMostTaps &&
+      std::ranges::max(s.kernel) <= kMostTaps / std::max<int64_t>(std::ranges::max(s.output), 1)) {
+    const auto taps = [&](size_t i) {
+      return ops::PoolingTaps(
+          {s.input[i], s.output[i], s.kernel[i], s.strides[i], s.pads_before[i], s.pads_after[i]},
+          call.Int("count_include_pad") != 0);
+    };
+    return ValueIds{ops::Resample(graph, call.input(0), taps(0), taps(1))};
+  }
   if (uniform) return ValueIds{convolve(call.input(0), sums, channels, 1 / elements)};
   const ValueId counts =
       convolve(ops::Fill(graph, Joined({1, 1}, counted.input), DType::kF32, 1), counted, 1, 1);
