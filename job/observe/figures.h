@@ -32,4 +32,8 @@ std::string ActorGraph(const StageView& view);
 std::string TimelineChart(std::span<const StageView> stages, double seconds);
 std::string MemoryChart(std::span<const StageView> stages, double seconds);
 
+// ---- layer_table.cc
+
+std::string LayerTable(std::span<const StageView> stages);
+
 }  // namespace sluice

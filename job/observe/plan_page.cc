@@ -28,6 +28,8 @@ h2 { margin: 26px 0 2px; font-size: 17px }
 p { margin: 0 0 6px; color: #5a6573 }
 pre { margin: 6px 0; padding: 10px; overflow: auto; max-height: 520px; font-size: 12px; background: #f4f6f8 }
 summary { margin: 6px 0; cursor: pointer; overflow-wrap: anywhere }
+th, td { padding: 1px 12px 1px 0; font-size: 12px; text-align: right }
+th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
 .facts { display: flex; flex-wrap: wrap; gap: 8px }
 .facts div { padding: 6px 14px; border-radius: 6px; color: #5a6573; background: #f4f6f8 }
 .facts b { display: block; font-size: 18px; color: #1d2530 }
@@ -142,6 +144,10 @@ std::string PlanPage(std::string_view title, const DetailedPlan& plan) {
           "Each rank holds all of this from the start. Activations, gradients and workspace take turns in "
           "the arena.",
           MemoryChart(stages, appraisal.time.seconds)),
+      Section("By layer",
+              "For each stage's first rank, summed over the micro-batches. A kernel that serves several "
+              "layers counts for the first.",
+              LayerTable(stages)),
       Section(
           "Actor graph",
           "Each lane fires its actors from left to right. An arrow is a slot, from its producer to a reader.",

@@ -284,6 +284,7 @@ class TaskMaker {
     if (node.op == &ops::kAllGather) attrs.As<ops::CollectiveAttrs>().weights = node.origin.transient;
     SetOp(instruction, *node.op, attrs);
     instruction.set_origin(ToString(node.origin));
+    instruction.set_role(static_cast<plan::Instruction::Role>(node.origin.role));
     for (const ValueId input : node.inputs) *instruction.add_inputs() = OperandOf(input);
     for (const ValueId output : node.outputs) {
       if (buffers_[output] < 0)
