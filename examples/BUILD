@@ -22,6 +22,19 @@ cc_binary(
     ],
 )
 
+[
+    cc_binary(
+        name = name,
+        srcs = [name + ".cc"],
+        visibility = ["//test:__subpackages__"],
+        deps = ["//:sluice"],
+    )
+    for name in [
+        "diffusion",
+        "gan",
+    ]
+]
+
 # Users build it with CMake.
 cc_binary(
     name = "fit_wave",

@@ -132,8 +132,8 @@ class Wirer {
     const std::string& column = wiring_.inputs.at(port.name);
     if (source_) {
       if (const DType stored = source_->StoredType(column); IsFloat(stored) && !IsFloat(port.dtype))
-        return source_->Blame(column, Invalid("the inputs \"", column, "\" are ", NameOf(stored),
-                                              ", but the model takes ", NameOf(port.dtype)));
+        return source_->Blame(column, Invalid("the inputs are ", NameOf(stored), ", but the model takes ",
+                                              NameOf(port.dtype), " for \"", port.name, "\""));
       return offered_.at(column).shape;
     }
     const auto& given = SourceKeys(file_, mode_).synthetic().shape();
@@ -217,10 +217,11 @@ class Wirer {
   }
 
   absl::Status Misfit(const Wiring::Term& term, std::string_view needed) const {
-    return source_->Blame(
-        term.target, Invalid(KindName(*term.keys), " needs ", needed, ", but the targets \"", term.target,
-                             "\" are ", NameOf(source_->StoredType(term.target)),
-                             ToString(WithRows(samples(), offered_.at(term.target).shape))));
+    return source_->Blame(term.target,
+                          Invalid(KindName(*term.keys), " needs ", needed, ", but the targets are ",
+                                  NameOf(source_->StoredType(term.target)),
+                                  ToString(WithRows(samples(), offered_.at(term.target).shape)),
+                                  ", in the column \"", term.target, "\""));
   }
 
   absl::Status Claim(const Wiring::Term& term, const ColumnType& type, std::optional<int64_t> classes) {

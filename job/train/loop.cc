@@ -55,7 +55,7 @@ class Loop {
         interruption_(run.cluster),
         program_(std::move(program)) {}
 
-  absl::StatusOr<Outcome> Run() {
+  absl::StatusOr<RunEnd> Run() {
     absl::Status status = TrainAndSave();
     if (absl::IsCancelled(status)) status = SaveAfterBadData();
     if (!status.ok()) {
@@ -63,7 +63,7 @@ class Loop {
       program_.reset();
       return Reworded(status, status.message(), MentionCheckpoint());
     }
-    if (!watch_.diverged()) return Outcome{*std::move(program_), signal_};
+    if (!watch_.diverged()) return RunEnd{*std::move(program_), signal_};
     Say(absl::StrCat("stopping, since ", watch_.symptom(), "; looking for the cause"));
     const absl::StatusOr<std::string> cause = Investigate();
     if (!cause.ok()) run_.cluster.Fail(cause.status());
@@ -452,7 +452,7 @@ class Loop {
 
 void RunContext::Log(std::string_view line) const { LOG_IF(INFO, logs) << line; }
 
-absl::StatusOr<Outcome> RunLoop(const RunContext& run, Program program) {
+absl::StatusOr<RunEnd> RunLoop(const RunContext& run, Program program) {
   return Loop(run, std::move(program)).Run();
 }
 

@@ -30,13 +30,13 @@ struct RunContext {
   void Log(std::string_view line) const;
 };
 
-struct Outcome {
+struct RunEnd {
   Program program;
   int signal = 0;              // To whichever rank, for which work was left undone.
   bool lacks_weights = false;  // The run had finished, and left no checkpoint.
 };
 
 // Every rank calls it. Ends when the job does, or diverges, or meets bad data, or is interrupted.
-absl::StatusOr<Outcome> RunLoop(const RunContext& run, Program program);
+absl::StatusOr<RunEnd> RunLoop(const RunContext& run, Program program);
 
 }  // namespace sluice

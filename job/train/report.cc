@@ -22,6 +22,7 @@ constexpr std::string_view kClearLine = "\r\x1b[K";
 constexpr double kSecondsBetweenBars = 0.2;
 constexpr double kSecondsBetweenLines = 5;
 constexpr double kNotableWaiting = 0.1;
+constexpr int64_t kWideColumns = 100;  // A narrower terminal has no room for both the bar and the speed.
 constexpr int64_t kStepsBeforeRemedy = 10;
 
 // Names from a model's file need not be UTF-8.
@@ -127,9 +128,10 @@ void Progress::Step(int64_t step, int64_t samples, double loss, double rate, dou
   const std::string epoch =
       steps_per_epoch_ > 0 ? absl::StrCat("  epoch ", (step - 1) / steps_per_epoch_ + 1) : "";
   std::string figures =
-      absl::StrFormat("step %d/%d%s  loss %.4f  lr %.3g  %.1f samples/s  %s left", step, steps_, epoch,
-                      window.loss / count, rate, static_cast<double>(window.samples) / window.seconds,
-                      FormatSeconds(step_seconds_ * static_cast<double>(steps_ - step)));
+      absl::StrFormat("step %d/%d%s  loss %.4f  lr %.3g", step, steps_, epoch, window.loss / count, rate);
+  if (!terminal_ || TerminalColumns() >= kWideColumns)
+    absl::StrAppendFormat(&figures, "  %.1f samples/s", static_cast<double>(window.samples) / window.seconds);
+  absl::StrAppend(&figures, "  ", FormatSeconds(step_seconds_ * static_cast<double>(steps_ - step)), " left");
   if (window.Waiting() > 0) absl::StrAppendFormat(&figures, "  waiting for data %.0f%%", window.Waiting());
   if (terminal_) return DrawBar(step, figures);
   Say(figures);
@@ -140,12 +142,12 @@ void Progress::Say(std::string_view line) {
 }
 
 void Progress::DrawBar(int64_t step, const std::string& figures) {
-  constexpr int64_t kFigureColumns = 84;
+  const int64_t figure_columns = TerminalColumns() >= kWideColumns ? 86 : 66;
   constexpr int64_t kBracketColumns = 3;
   // A line that wrapped could not be drawn over.
   const int64_t columns = TerminalColumns() - 1;
   const int64_t width =
-      std::clamp<int64_t>(columns - std::max(kFigureColumns, std::ssize(figures) + kBracketColumns), 0, 30);
+      std::clamp<int64_t>(columns - std::max(figure_columns, std::ssize(figures) + kBracketColumns), 0, 30);
   const int64_t filled = width * step / steps_;
   const std::string bar =
       width == 0 ? "" : absl::StrCat("[", std::string(filled, '='), std::string(width - filled, ' '), "] ");

@@ -176,7 +176,7 @@ absl::Status Run::Start(RunContext& run, const Program& program) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Outcome> Run::Train(const TrainingJob& job) {
+absl::StatusOr<RunEnd> Run::Train(const TrainingJob& job) {
   RETURN_IF_ERROR(OnLeader(cluster_, [&] { return Claim(job); }));
   RunContext run{job, cluster_, folder_, time_, trace_};
   const absl::StatusOr<Notes> notes = DescribeJob(job);
@@ -190,12 +190,12 @@ absl::StatusOr<Outcome> Run::Train(const TrainingJob& job) {
     Say(cluster_,
         finished ? absl::StrCat("the run in ", folder_.path(), " has finished already")
                  : absl::StrCat("there is no checkpoint in ", folder_.path(), ", so starting from step 0"));
-    if (finished) return Outcome{.program = std::move(program), .lacks_weights = true};
+    if (finished) return RunEnd{.program = std::move(program), .lacks_weights = true};
   }
   if (run.checkpoint.empty()) RETURN_IF_ERROR(job.LoadWeights(program, cluster_));
   RETURN_IF_ERROR(Start(run, program));
 
-  absl::StatusOr<Outcome> outcome = RunLoop(run, std::move(program));
+  absl::StatusOr<RunEnd> outcome = RunLoop(run, std::move(program));
   if (!outcome.ok()) run.Log(outcome.status().message());
   // No rank may leave before rank 0 has written its files.
   const absl::Status left = cluster_.Agree(absl::OkStatus());

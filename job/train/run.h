@@ -34,7 +34,7 @@ class Run {
   const RunFolder& folder() const { return folder_; }
   bool resumes() const { return resume_; }
   // Once, with a job whose data is loaded.
-  absl::StatusOr<Outcome> Train(const TrainingJob& job);
+  absl::StatusOr<RunEnd> Train(const TrainingJob& job);
 
  private:
   Run(const std::string& folder, Cluster cluster) : folder_(folder), cluster_(std::move(cluster)) {}

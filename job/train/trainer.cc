@@ -109,7 +109,7 @@ absl::StatusOr<Program> Train(const JobBuilder& job, const TrainerOptions& optio
   OwnJob own;
   RETURN_IF_ERROR(cluster.Agree(own.Open(job, options)));
   RETURN_IF_ERROR(own.LoadData(cluster));
-  ASSIGN_OR_RETURN(Outcome outcome, run.Train(own));
+  ASSIGN_OR_RETURN(RunEnd outcome, run.Train(own));
   if (outcome.signal != 0)
     return absl::CancelledError(absl::StrCat("the run was interrupted by signal ", outcome.signal));
   if (outcome.lacks_weights) RETURN_IF_ERROR(outcome.program.LoadWeights(run.folder().model_path()));

@@ -16,7 +16,8 @@ namespace sluice {
 namespace {
 
 std::string RowsWithoutTimes(const std::string& folder) {
-  return std::regex_replace(ReadBytes(folder + "/metrics.jsonl"), std::regex(R"("step_ms": [^}]*)"), "");
+  return std::regex_replace(ReadBytes(folder + "/metrics.jsonl"), std::regex(R"("samples_per_s": [^}]*)"),
+                            "");
 }
 
 }  // namespace

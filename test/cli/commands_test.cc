@@ -26,7 +26,7 @@ TEST_F(CommandsTest, ARunLeavesItsFilesAndItsJobRunsAgain) {
   const Outcome outcome = Sluice({"run", "job.yaml", "--trace", "--nproc_per_node=2", "--nnodes", "1",
                                   "--node_rank=0", "--master-addr", "127.0.0.1", "--set=seed=7"});
   ASSERT_EQ(outcome.status, 0) << outcome.output;
-  EXPECT_TRUE(Mentions(outcome.output, {"2 ranks", "\nstep 3/3  loss ", "samples/s", " left\n"}));
+  EXPECT_TRUE(Mentions(outcome.output, {"2 ranks", "\nstep 3/3  epoch 2  loss ", "samples/s", " left\n"}));
   EXPECT_EQ(FilesOfRun("runs/job"), (Words{"checkpoints", "events.out.tfevents", "job.yaml", "logs",
                                            "metrics.jsonl", "model.safetensors", "trace.json"}));
   EXPECT_TRUE(Mentions(ReadBytes("runs/job/logs/rank0.INFO"), {"trained 3 steps"}));
@@ -54,8 +54,8 @@ TEST_F(CommandsTest, ATerminalGetsAProgressBar) {
   for (char letter = 0; read(terminal, &letter, 1) == 1;) shown += letter;
   close(terminal);
   EXPECT_EQ(run.Wait(), 0) << run.output();
-  EXPECT_TRUE(Mentions(
-      shown, {"\r\x1b[K[====", "=] step 3/3  loss ", " left", "\r\x1b[Ktime in all", "\ntrained 3 steps"}));
+  EXPECT_TRUE(Mentions(shown, {"\r\x1b[K[====", "=] step 3/3  epoch 2  loss ", " left", "\r\x1b[Ktime in all",
+                               "\ntrained 3 steps"}));
 }
 
 TEST_F(CommandsTest, AKilledRankStopsAll) {

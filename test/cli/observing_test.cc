@@ -110,13 +110,16 @@ std::map<std::string, Series> ScalarsOf(const std::string& folder) {
 
 void ExpectScalarsOfRows(const std::string& folder, const Values& steps, const Values& evaluations) {
   std::map<std::string, Series> scalars = ScalarsOf(folder);
-  for (const std::string tag : {"loss", "lr", "step_ms", "eval_loss", "accuracy", "count"}) {
-    const Values rows = Metric(folder, tag);
-    EXPECT_EQ(scalars[tag].values, std::vector<float>(rows.begin(), rows.end())) << tag;
-    EXPECT_EQ(scalars[tag].steps, tag == "loss" || tag == "lr" || tag == "step_ms" ? steps : evaluations)
-        << tag;
+  const Words of_steps{"loss", "lr", "grad_norm", "samples_per_s", "mfu", "step_ms"};
+  const Words of_evaluations{"eval_loss", "accuracy", "count"};
+  for (const auto& [tags, numbers] : {std::pair(of_steps, steps), {of_evaluations, evaluations}}) {
+    for (const std::string& tag : tags) {
+      const Values rows = Metric(folder, tag);
+      EXPECT_EQ(scalars[tag].values, std::vector<float>(rows.begin(), rows.end())) << tag;
+      EXPECT_EQ(scalars[tag].steps, numbers) << tag;
+    }
   }
-  EXPECT_EQ(scalars.size(), 6);
+  EXPECT_EQ(scalars.size(), of_steps.size() + of_evaluations.size());
 }
 
 TEST_F(ObservingTest, EventsHoldEachRowOnceAfterAResumeOrAnOverwrite) {
@@ -154,15 +157,19 @@ TEST_F(ObservingTest, EventsAloneKeepANewRunOutAndLostOnesAreMadeAgain) {
 }
 
 TEST_F(ObservingTest, AFailedWriteOfEventsStopsTheRun) {
+  Train("out", 1, {"steps=1"});
+  // These rows are half as long as their events, so that file is the first to reach the limit.
+  std::string rows;
+  for (int i = 0; i < 1400; ++i) rows += "{\"step\": 1, \"a\": 1}\n";
+  WriteBytes("out/metrics.jsonl", rows);
   ChildProcess run([&] {
-    // An event is longer than its row, so this file is the first to reach the limit.
     const rlimit limit{1 << 16, 1 << 16};
     std::signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &limit);
-    return Command(RunWords("out", 1, {"steps=1e9"}))();
+    return Command(RunWords("out", 1, {"steps=1e9", "--resume"}))();
   });
   EXPECT_EQ(run.Wait(), 1);
-  EXPECT_TRUE(Mentions(run.output(), {"cannot write out/events.out.tfevents.", "File too large"}));
+  EXPECT_TRUE(Mentions(run.output(), {"step 2/", "cannot write out/events.out.tfevents.", "File too large"}));
 }
 
 TEST_F(ObservingTest, OneTraceHasTheSlotsOfAllRanks) {

@@ -56,7 +56,7 @@ TEST_F(RefusalTest, MissingAndShortDataFiles) {
   EXPECT_TRUE(RefusesEdit(kTensors, kIdx, {"job.yaml:4:17: ", "x.idx is cut short", "32 bytes", "31"}));
   EXPECT_EQ(Sluice({"plan", "job.yaml"}).status, 0) << "planning needs only the headers";
   WriteBytes("y.idx", IdxBytes({7}, std::string(7, 1)));
-  EXPECT_TRUE(RefusesEdit(kTensors, kIdx, {"job.yaml:4:32: ", "7 targets for 8 inputs"}));
+  EXPECT_TRUE(RefusesEdit(kTensors, kIdx, {"job.yaml:4:32: ", "7 samples, but \"input\" has 8"}));
 }
 
 TEST_F(RefusalTest, DataThatDoesNotSuitTheModel) {

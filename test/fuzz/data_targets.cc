@@ -33,11 +33,12 @@ absl::StatusOr<Tensor> ReadWhole(Opened opened) {
 
 absl::Status ParseSafetensors(const std::string& bytes) {
   ASSIGN_OR_RETURN(const Tensors tensors, LoadSafetensors(Overwrite("weights", bytes)));
+  absl::StatusOr<NamedColumns> columns = OpenTensorColumns("weights");
+  RETURN_IF_ERROR(MustWork(columns.status()));
   std::string data;
   for (const auto& [name, tensor] : tensors) {
     data += BytesOf(tensor);
-    if (!tensor.shape().empty())
-      RETURN_IF_ERROR(MustWork(ReadWhole(OpenTensorColumn("weights", name)).status()));
+    if (!tensor.shape().empty()) RETURN_IF_ERROR(MustWork(ReadWhole(std::move(columns->at(name))).status()));
   }
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));

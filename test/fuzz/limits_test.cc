@@ -87,7 +87,9 @@ TEST_F(Limits, OfSafetensors) {
   EXPECT_TRUE(RefusesWithin(kMiB, Weights, one(Repeated("1,", 64) + "0", 0), "65 axes"));
   EXPECT_TRUE(RefusesWithin(2 * kMiB, Weights, File(std::string(kMiB, '['), 0, "index.json"), "16 levels"));
   EXPECT_TRUE(RefusesWithin(10 * kMiB, Weights, one(Repeated("0,", 1 << 22) + "0", 0), "4194304 values"));
-  EXPECT_TRUE(CheckLabels(*OpenTensorColumn(one("1000000000000000000,0", 0), "a").value(), 10, -100).ok());
+  EXPECT_TRUE(
+      CheckLabels(*std::move(OpenTensorColumns(one("1000000000000000000,0", 0))->at("a")).value(), 10, {-100})
+          .ok());
 }
 
 TEST_F(Limits, OfIdxFiles) {

@@ -127,6 +127,7 @@ engine_test(
         "//test/job/parallel:jobs",
         "//test/job/photos:pictures",
         "//test/tools/launch:variables",
+        "//tools/cli/commands",
         "@env//:gtest_main",
         "@env//:protobuf",
     ],

@@ -7,7 +7,7 @@
 #include "core/base/status.h"
 #include "job/sluice.h"
 #include "job/train/report.h"
-#include "tools/cli/commands/timing.h"
+#include "job/train/timing.h"
 
 namespace sluice {
 namespace {

@@ -125,7 +125,8 @@ class Result:
 
     @staticmethod
     def of(out: Path) -> "Result":
-        rows = [json.loads(line) | {"step_ms": 0} for line in read(out / "metrics.jsonl").splitlines()]
+        untimed = dict.fromkeys(("step_ms", "samples_per_s", "tokens_per_s", "mfu"), 0)
+        rows = [json.loads(line) | untimed for line in read(out / "metrics.jsonl").splitlines()]
         files = sorted(re.sub(r"tfevents\.\d+", "tfevents.TIME", name) for name in os.listdir(out))
         return Result(rows, (out / "model.safetensors").read_bytes(), files)
 

@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "job/nn/figures.h"
 #include "job/setup/job_setup.h"
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/job/api/support.h"
@@ -32,7 +33,7 @@ steps: 2
   int64_t erased = 0;
   const auto train = [&](const std::string& device, DType pixels) {
     const JobSetup setup = Must(JobSetup::Load({here() + "/job.yaml", {"device=" + device}}, {}));
-    Program program = Must(setup.Compile(setup.Builder(/*with_evaluation=*/true), {}));
+    Program program = Must(setup.Compile(setup.Builder(/*whole_run=*/true), {}));
     for (int64_t step = 0; step < setup.steps(); ++step) {
       const Tensors rows = setup.train().NewRows(12);
       Must(setup.train().Read(step, 0, rows));

@@ -22,6 +22,7 @@ engine_test(
     deps = [
         ":support",
         "//test/job/files:scratch",
+        "//tools/cli/commands",
         "@env//:dlpack",
         "@env//:gtest_main",
     ],

@@ -85,14 +85,15 @@ TEST_F(ColumnTest, TensorsKeepTheirValues) {
                                        {"floats", Tensor::Of<float>({3, 2}, {1, 2, 3, 4, 5, 6})},
                                        {"scalar", Tensor::Of<float>({}, {1})}})
                   .ok());
-  EXPECT_EQ(ReadRows(OpenTensorColumn("data", "bytes"), {0}).value(), std::vector<float>{200});
-  EXPECT_EQ(ReadRows(OpenTensorColumn("data", "doubles"), {1, 0}).value(), (std::vector<float>{-8, 0.5}));
-  EXPECT_EQ(ReadRows(OpenTensorColumn("data", "floats"), {1, 2, 0}).value(),
+  EXPECT_EQ(ReadRows(std::move(OpenTensorColumns("data")->at("bytes")), {0}).value(),
+            std::vector<float>{200});
+  EXPECT_EQ(ReadRows(std::move(OpenTensorColumns("data")->at("doubles")), {1, 0}).value(),
+            (std::vector<float>{-8, 0.5}));
+  EXPECT_EQ(ReadRows(std::move(OpenTensorColumns("data")->at("floats")), {1, 2, 0}).value(),
             (std::vector<float>{3, 4, 5, 6, 1, 2}));
-  EXPECT_TRUE(Refuses(OpenTensorColumn("data", "input").status(), {"no tensor \"input\"", "bytes, doubles"}));
-  EXPECT_TRUE(Refuses(OpenTensorColumn("data", "scalar").status(), {"axis 0"}));
+  EXPECT_TRUE(Refuses(std::move(OpenTensorColumns("data")->at("scalar")).status(), {"axis 0"}));
 
-  auto column = OpenTensorColumn("data", "floats");
+  auto column = std::move(OpenTensorColumns("data")->at("floats"));
   WriteBytes("data", "");
   EXPECT_TRUE(Refuses(ReadRows(std::move(column), {0}).status(), {"cut short while in use"}));
 }
@@ -102,7 +103,7 @@ TEST_F(ColumnTest, ALabelOutOfRangeIsNamedWithItsSample) {
     const Tensor labels(DType::kI64, {70000});
     labels.values<int64_t>().back() = label;
     EXPECT_TRUE(SaveSafetensors("data", {{"target", labels}}).ok());
-    return CheckLabels(*OpenTensorColumn("data", "target").value(), 10, -100);
+    return CheckLabels(*std::move(OpenTensorColumns("data")->at("target")).value(), 10, {-100});
   };
   EXPECT_TRUE(check_last(9).ok());
   EXPECT_TRUE(check_last(-100).ok());

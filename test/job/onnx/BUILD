@@ -16,6 +16,7 @@ engine_test(
     deps = [
         "//test/job/api:support",
         "//test/job/files:scratch",
+        "//tools/cli/commands",
         "@env//:gtest_main",
         "@env//:protobuf",
     ],

@@ -21,6 +21,7 @@ engine_test(
         "//test/job/api:support",
         "//test/job/files:scratch",
         "//test/job/sources:tar_bytes",
+        "//tools/cli/commands",
         "@env//:gtest_main",
         "@env//:json",
         "@env//:protobuf",

@@ -41,7 +41,7 @@ int CountEqual(const Images& a, const Images& b) {
 // Runs an epoch, and shows `see` what each call of `load` has filled.
 void WatchLoading(const JobSetup& setup, const Cluster& cluster,
                   const std::function<void(const Tensors&)>& see) {
-  Program program = Must(setup.Compile(setup.Builder(/*with_evaluation=*/false), cluster));
+  Program program = Must(setup.Compile(setup.Builder(/*whole_run=*/false), cluster));
   for (int64_t step = 0; step < setup.train().batches().per_epoch(); ++step) {
     StepRequest request = setup.train().Request(step);
     request.load = [&see, load = request.load](int64_t first_row, const Tensors& rows) {
@@ -77,7 +77,7 @@ TEST_F(PhotoJob, EvaluationIsNotAugmented) {
 
 TEST_F(PhotoJob, APredictorGetsTheChannelsFirst) {
   const JobSetup setup = Load({"data.shuffle=false"});
-  const Tensor planes = Must(setup.train().FirstInputs());
+  const Tensor planes = Must(setup.train().FirstRows(4)).at(kInput);
   ASSERT_EQ(planes.shape(), (Shape{4, 3, 8, 8}));
   // Sample 2, channel 1, row 3, column 5.
   EXPECT_EQ(planes.At(((2 * 3 + 1) * 8 + 3) * 8 + 5),
@@ -237,7 +237,7 @@ TEST_F(PhotoJob, KeysThatCannotBeHonouredAreRefused) {
       {{"data.image.resize=7"}, {"data.image.resize", "at least", "8"}},
       {{"data.image.mean=[0, 1]"}, {"data.image.mean", "2 values"}},
       {{"data.image.size=9"}, {"model.mlp.widths", "243"}},
-      {{"loss=mse"}, {"loss", "cross_entropy"}},
+      {{"loss=mse"}, {"mse needs targets shaped like", "i64[12]"}},
       {{kResNet, "model.resnet.channels=1"}, {"model.resnet", "3 channels"}},
       {{"model={gpt2: {layers: 1}}"}, {"model.gpt2", "3 channels"}},
       {{"model={vit: {layers: 1}}"}, {"data.image.size", "224x224"}},

@@ -9,6 +9,7 @@
 #include "test/job/api/support.h"
 #include "test/job/files/scratch.h"
 #include "test/job/photos/pictures.h"
+#include "tools/cli/commands/commands.h"
 
 namespace sluice::test {
 

@@ -207,8 +207,8 @@ TEST(DataWait, CountsOnlyTheLoadingSinceTheLastStep) {
 TEST(Progress, SaysWhenTrainingWaitsAndSuggestsOnce) {
   const auto lines = [](double waiting_ms) {
     testing::internal::CaptureStdout();
-    Progress progress(0, 30, "more threads");
-    for (int step = 1; step <= 30; ++step) progress.Step(step, 1, 0, 100, step == 1 ? 100 : waiting_ms);
+    Progress progress(0, 30, 0, "more threads");
+    for (int step = 1; step <= 30; ++step) progress.Step(step, 1, 0, 0, 100, step == 1 ? 100 : waiting_ms);
     return testing::internal::GetCapturedStdout();
   };
   EXPECT_EQ(Occurrences(lines(5), "waiting"), 0);

@@ -316,7 +316,7 @@ TEST(LossScaling, RefusesAnOutputOfItsName) {
   };
   EXPECT_TRUE(
       Refused(JobFor(model, Gains({1}), Precision::kF16).Minimize("loss_scale", Sgd{}).Compile().status(),
-              {"\"loss_scale\", which is the loss scale's name"}));
+              {"\"loss_scale\", but training adds one of that name"}));
 }
 
 }  // namespace

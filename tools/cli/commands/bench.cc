@@ -10,9 +10,9 @@
 #include "job/train/divergence.h"
 #include "job/train/report.h"
 #include "job/train/skipped_images.h"
+#include "job/train/timing.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/profile.h"
-#include "tools/cli/commands/timing.h"
 
 namespace sluice {
 namespace {

@@ -14,10 +14,10 @@
 #include "job/train/dataset.h"
 #include "job/train/report.h"
 #include "job/train/run_folder.h"
+#include "job/train/timing.h"
 #include "tools/cli/commands/classify.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/row_pieces.h"
-#include "tools/cli/commands/timing.h"
 
 namespace sluice {
 namespace {

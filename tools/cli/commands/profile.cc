@@ -11,7 +11,7 @@
 #include "core/graph/op.h"
 #include "job/planner/calibration.h"
 #include "job/runner/runner.h"
-#include "tools/cli/commands/timing.h"
+#include "job/train/timing.h"
 
 namespace sluice {
 namespace {

@@ -16,7 +16,7 @@ absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cl
   ASSIGN_OR_RETURN(const JobSetup setup, run.resumes()
                                              ? JobSetup::LoadToResume(options, run.folder(), cluster)
                                              : JobSetup::Load(options, cluster));
-  ASSIGN_OR_RETURN(const Outcome outcome, run.Train(setup));
+  ASSIGN_OR_RETURN(const RunEnd outcome, run.Train(setup));
   if (signal != nullptr) *signal = outcome.signal;
   return absl::OkStatus();
 }

@@ -1,4 +1,4 @@
-#include "tools/cli/commands/timing.h"
+#include "job/train/timing.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,28 @@
+load("//tools/bazel:rules.bzl", "engine_test", "test_library")
+
+test_library(
+    name = "recipe",
+    srcs = ["recipe.cc"],
+    hdrs = ["recipe.h"],
+    data = glob(["files/*"]),
+    visibility = ["//test:__subpackages__"],
+    deps = [
+        "//test/job/api:support",
+        "//test/job/files:scratch",
+        "//tools/cli/commands",
+        "@env//:json",
+    ],
+)
+
+engine_test(
+    name = "recipes_test",
+    srcs = glob(["*_test.cc"]),
+    data = glob(["files/*"]),
+    tags = ["asan"],
+    deps = [
+        ":recipe",
+        "//test/job/photos:pictures",
+        "@env//:gtest_main",
+        "@env//:png",
+    ],
+)
