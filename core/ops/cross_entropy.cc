@@ -127,6 +127,13 @@ ValueId CrossEntropies(Graph& graph, ValueId logits, ValueId labels, int64_t ign
   return Reshape(graph, losses, graph.shape(labels));
 }
 
+std::pair<ValueId, ValueId> LogSumExp(Graph& graph, ValueId logits, int parts) {
+  Shape rows = graph.shape(logits);
+  if (!rows.empty()) rows.pop_back();
+  const ClassSums sums = Joined(graph, SumsOf(graph, logits, Fill(graph, rows, DType::kI64, 0), parts));
+  return {sums.top, sums.log_sum};
+}
+
 ValueId AreBest(Graph& graph, ValueId logits, ValueId labels, int parts) {
   const ValueId best = Joined(graph, SumsOf(graph, logits, labels, parts)).best;
   return Map(graph, ScalarOp::kEqual, {Reshape(graph, best, graph.shape(labels)), labels});

@@ -35,6 +35,8 @@ extern const OpDef kClassSumsGrad;
 
 // In f32: -log softmax(logits)[label]. It is 0 for the label `ignored`, and NaN for any other out of range.
 ValueId CrossEntropies(Graph& graph, ValueId logits, ValueId labels, int64_t ignored, int parts);
+// The greatest logit, and log(sum(exp(logit - that))). These two keep the last axis, with size 1.
+std::pair<ValueId, ValueId> LogSumExp(Graph& graph, ValueId logits, int parts);
 // Whether the label is the first class with the greatest logit.
 ValueId AreBest(Graph& graph, ValueId logits, ValueId labels, int parts);
 

@@ -6,6 +6,7 @@
 
 #include "core/ops/build.h"
 #include "core/ops/cross_entropy.h"
+#include "job/custom_op.h"
 #include "job/nn/figures.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
@@ -14,6 +15,8 @@ namespace sluice {
 namespace {
 
 constexpr auto kIgnored = static_cast<double>(kIgnoredTarget);
+
+using Pair = std::vector<Value>;
 
 Axes AxesBetween(int64_t begin, int64_t end) {
   Axes axes(std::max<int64_t>(end - begin, 0));
@@ -99,21 +102,23 @@ Value ExcessOfEvenTargets(Value logits, Value labels) {
 Value SoftCrossEntropies(Value logits, Value targets, std::optional<Value> weights, double smoothing) {
   if (smoothing > 0) targets = targets * (1 - smoothing) + smoothing / static_cast<double>(logits.dim(-1));
   if (weights) targets = targets * *weights;
-  return -Sum(LogSoftmax(Cast(logits, DType::kF32), -1) * targets, {-1});
+  Recorder& recorder = Recorder::At(logits, Caller());
+  const auto [top, log_sum] = ops::LogSumExp(recorder.graph(), recorder.Id(logits), recorder.tensor_parts());
+  // It cancels, but keeps large logits from costing digits.
+  const Value shift = Detach(recorder.Wrap(top));
+  const Value rest = recorder.Wrap(top) - shift + recorder.Wrap(log_sum);
+  return rest * Sum(targets, {-1}, true) - Sum(targets * (Cast(logits, DType::kF32) - shift), {-1}, true);
 }
 
-Value MeanOfPairs(std::string_view op, Value predictions, Value targets, Caller caller,
-                  absl::FunctionRef<Scalar(Scalar, Scalar)> term) {
+// `term` is of a prediction and its target.
+Value MeanOfPairs(const CustomOp& term, Value predictions, Value targets, Caller caller) {
   Recorder& recorder = Recorder::At(predictions, caller);
-  const ValueIds both{recorder.Id(predictions), recorder.Id(targets)};
+  const auto located = recorder.KeepLocation();
   if (predictions.shape() != targets.shape()) {
-    return recorder.Refuse(op, " has predictions ", ToString(predictions.shape()), " and targets ",
+    return recorder.Refuse(term.name, " has predictions ", ToString(predictions.shape()), " and targets ",
                            ToString(targets.shape()), ", which must be of one shape");
   }
-  const ValueId terms = ops::Map(recorder.graph(), both, [&](const ops::Scalars& x) {
-    return term(Cast(x[0], DType::kF32), Cast(x[1], DType::kF32));
-  });
-  return Mean({recorder.Wrap(terms), caller});
+  return Mean(term({Cast(predictions, DType::kF32), Cast(targets, DType::kF32)}));
 }
 
 // Of equal logits, the earlier class ranks higher.
@@ -171,31 +176,40 @@ Value CrossEntropy(Value logits, Value targets, const CrossEntropyOptions& optio
 }
 
 Value MeanSquaredError(Value predictions, Value targets, Caller caller) {
-  return MeanOfPairs("MeanSquaredError", predictions, targets, caller,
-                     [](Scalar y, Scalar t) { return (y - t) * (y - t); });
+  const auto square = [](const Pair& x) { return (x[0] - x[1]) * (x[0] - x[1]); };
+  return MeanOfPairs({"MeanSquaredError", square}, predictions, targets, caller);
 }
 
 Value MeanAbsoluteError(Value predictions, Value targets, Caller caller) {
-  return MeanOfPairs("MeanAbsoluteError", predictions, targets, caller,
-                     [](Scalar y, Scalar t) { return Apply(ScalarOp::kAbs, y - t); });
+  return MeanOfPairs({"MeanAbsoluteError", [](const Pair& x) { return Abs(x[0] - x[1]); }}, predictions,
+                     targets, caller);
 }
 
 Value Huber(Value predictions, Value targets, double delta, Caller caller) {
   if (!(delta > 0 && std::isfinite(delta)))
     return Recorder::At(predictions, caller).Refuse("Huber's delta is ", delta, ", but must be above 0");
-  return MeanOfPairs("Huber", predictions, targets, caller, [&](Scalar y, Scalar t) {
-    const Scalar distance = Apply(ScalarOp::kAbs, y - t);
-    return Select(distance < delta, 0.5 * distance * distance, delta * (distance - 0.5 * delta));
-  });
+  const auto slope = [=](const Pair& x) { return Minimum(Maximum(x[0] - x[1], -delta), delta); };
+  const auto term = [=](const Pair& x) {
+    const Value clamped = slope(x);
+    return clamped * (x[0] - x[1] - 0.5 * clamped);
+  };
+  const auto gradient = [=](const Pair& x, Value /*y*/, Value dy) {
+    return Gradients{slope(x) * dy, -slope(x) * dy};
+  };
+  return MeanOfPairs({"Huber", term, gradient}, predictions, targets, caller);
 }
 
 Value BinaryCrossEntropy(Value logits, Value targets, Caller caller) {
-  return MeanOfPairs("BinaryCrossEntropy", logits, targets, caller, [](Scalar x, Scalar t) {
-    // Below this, 1 + e would lose the digits of e.
-    const Scalar e = ops::Decay(x);
-    const Scalar rest = Select(e < 0x1p-8, e * (1 - e * (0.5 - e / 3)), Apply(ScalarOp::kLog, 1 + e));
-    return Select(x < 0, -t, 1 - t) * x + rest;
-  });
+  const auto term = [](const Pair& x) {
+    const Value e = Exp(-Abs(x[0]));
+    // For a small e, 1 + e would lose its digits.
+    const Value rest = Where(Less(e, 0x1p-8), e * (1 - e * (0.5 - e / 3)), Log(1 + e));
+    return Where(Less(x[0], 0), -x[1], 1 - x[1]) * x[0] + rest;
+  };
+  const auto gradient = [](const Pair& x, Value /*y*/, Value dy) {
+    return Gradients{(Sigmoid(x[0]) - x[1]) * dy, -x[0] * dy};
+  };
+  return MeanOfPairs({"BinaryCrossEntropy", term, gradient}, logits, targets, caller);
 }
 
 Value Dice(Value logits, Value targets, const DiceOptions& options, Caller caller) {

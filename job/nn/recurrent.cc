@@ -18,19 +18,19 @@ using ops::Scalars;
 struct Cell {
   std::string_view name;
   int64_t gates = 0;
-  size_t states = 0;  // The hidden one comes first.
-  // From the input's gates, the hidden state's gates and the states, the next states.
+  size_t states = 0;        // The hidden one comes first.
+  bool adds_gates = false;  // It needs only the sums of the input's gates and the hidden state's.
+  // From those sums, or else from both in that order, and then the states: the next states.
   Scalars (*step)(const Scalars& x) = nullptr;
 };
 
-constexpr Cell kLstm{"Lstm", 4, 2, [](const Scalars& x) {
-                       const auto gate = [&](size_t i) { return x[i] + x[4 + i]; };
+constexpr Cell kLstm{"Lstm", 4, 2, true, [](const Scalars& x) {
                        const Scalar cell =
-                           Logistic(gate(1)) * x[9] + Logistic(gate(0)) * Apply(ScalarOp::kTanh, gate(2));
-                       return Scalars{Logistic(gate(3)) * Apply(ScalarOp::kTanh, cell), cell};
+                           Logistic(x[1]) * x[5] + Logistic(x[0]) * Apply(ScalarOp::kTanh, x[2]);
+                       return Scalars{Logistic(x[3]) * Apply(ScalarOp::kTanh, cell), cell};
                      }};
 
-constexpr Cell kGru{"Gru", 3, 1, [](const Scalars& x) {
+constexpr Cell kGru{"Gru", 3, 1, false, [](const Scalars& x) {
                       const Scalar fresh = Apply(ScalarOp::kTanh, x[2] + Logistic(x[0] + x[3]) * x[5]);
                       return Scalars{fresh + Logistic(x[1] + x[4]) * (x[6] - fresh)};
                     }};
@@ -44,12 +44,16 @@ class Sweep {
   // Leaves `states` as they are after the last step.
   Value Run(Value x, bool reverse, std::vector<Value>& states) const {
     Recorder& recorder = Recorder::At(scope_);
-    const std::vector<Value> driven = Unstack(Gates("ih", x), 1);
+    Value all = Product("ih", x);
+    if (bias_) all = all + (cell_.adds_gates ? Bias("ih") + Bias("hh") : Bias("ih"));
+    const std::vector<Value> driven = Unstack(all, 1);
     std::vector<Value> outputs(driven.size());
     for (size_t turn = 0; turn < driven.size() && recorder.graph().status().ok(); ++turn) {
       const size_t t = reverse ? driven.size() - 1 - turn : turn;
       ValueIds operands;
-      for (const Value gates : {driven[t], Gates("hh", states[0])}) {
+      const Value own = Product("hh", states[0]);
+      for (const Value gates : cell_.adds_gates ? std::vector{own + driven[t]}
+                                                : std::vector{driven[t], bias_ ? own + Bias("hh") : own}) {
         for (const Value gate : Unstack(Reshape(gates, {x.dim(0), cell_.gates, size_}), 1))
           operands.push_back(recorder.Id(gate));
       }
@@ -73,16 +77,17 @@ class Sweep {
   }
 
  private:
-  Value Gates(std::string_view from, Value x) const {
-    Recorder& recorder = Recorder::At(scope_);
+  Value Parameter(const std::string& name, const Shape& shape) const {
     const double bound = 1 / std::sqrt(size_);
-    const auto parameter = [&](std::string_view kind, const Shape& shape) {
-      return scope_.Parameter(absl::StrCat(kind, from, suffix_), shape, Initializer::Uniform(-bound, bound));
-    };
-    const Value weight = parameter("weight_", {cell_.gates * size_, x.dim(-1)});
-    const Value gates =
-        recorder.Wrap(ops::MatMulRows(recorder.graph(), recorder.Id(x), recorder.Id(weight), true));
-    return bias_ ? gates + parameter("bias_", {cell_.gates * size_}) : gates;
+    return scope_.Parameter(name + suffix_, shape, Initializer::Uniform(-bound, bound));
+  }
+
+  Value Bias(const std::string& from) const { return Parameter("bias_" + from, {cell_.gates * size_}); }
+
+  Value Product(const std::string& from, Value x) const {
+    const Value weight = Parameter("weight_" + from, {cell_.gates * size_, x.dim(-1)});
+    Recorder& recorder = Recorder::At(scope_);
+    return recorder.Wrap(ops::MatMulRows(recorder.graph(), recorder.Id(x), recorder.Id(weight), true));
   }
 
   const Cell& cell_;

@@ -91,7 +91,9 @@ TEST_F(CommandsTest, BenchEndsWithJsonAndWritesNothing) {
 }
 
 TEST_F(CommandsTest, ProfileAccountsForEachKernelOfThePlan) {
-  const Outcome outcome = Sluice({"bench", "job.yaml", "--profile"});
+  // So that bench computes the gradients' norm, as a run always does.
+  const std::string clipped = "--set=optimizer.clip_norm=1";
+  const Outcome outcome = Sluice({"bench", "job.yaml", "--profile", clipped});
   EXPECT_GT(Figure(outcome, "step_ms"), 0);
   EXPECT_TRUE(Mentions(outcome.output, {"GFLOP/s", "of limit", "  matmul [8,", "The limit is "}));
   const size_t end = outcome.output.find("  all\n");
@@ -103,7 +105,7 @@ TEST_F(CommandsTest, ProfileAccountsForEachKernelOfThePlan) {
   total >> milliseconds >> share >> calls;
   EXPECT_GT(milliseconds, 0);
   EXPECT_EQ(share, "100.0%");
-  EXPECT_EQ(calls, Figure(Sluice({"plan", "job.yaml", "--json"}), "kernels"));
+  EXPECT_EQ(calls, Figure(Sluice({"plan", "job.yaml", "--json", clipped}), "kernels"));
   EXPECT_EQ(Sluice({"bench", "job.yaml", "--profile", "--data-only"}).status, 2);
 }
 

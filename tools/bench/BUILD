@@ -25,3 +25,9 @@ cc_binary(
     srcs = ["time_save.cc"],
     deps = ["//:sluice"],
 )
+
+cc_binary(
+    name = "time_layer",
+    srcs = ["time_layer.cc"],
+    deps = ["//:sluice"],
+)

@@ -13,6 +13,7 @@ from pathlib import Path
 import gpt2
 import imported
 import inference
+import layers
 import loader
 import mlp
 import ops
@@ -21,7 +22,7 @@ from harness import ROOT
 from train_step import MODES, lacks_instructions
 
 # Each has a `run`, and the DEFAULTS of the options that it takes.
-PARTS = {part.__name__: part for part in (training, mlp, imported, gpt2, loader, inference, ops)}
+PARTS = {part.__name__: part for part in (training, mlp, imported, gpt2, loader, inference, ops, layers)}
 COMMON = {"device": "cpu", "print_only": False}
 
 
@@ -61,7 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=("cpu", "cuda"))
     add("--rounds", type=positive, help="turns that each contender gets")
-    add("--steps", type=positive, help="all but ops: timed steps in each turn")
+    add("--steps", type=positive, help="all but ops and layers: timed steps in each turn")
     add("--reports", type=new_file, help="the file of raw reports; turns that it has are not taken again")
     add("--print-only", action="store_true", help="measure nothing, and print all the rounds in --reports")
     add("--batch", type=positive, nargs="+", help="training, imported and inference: per rank")
@@ -86,8 +87,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--photos", type=folder, help="loader: a folder with a folder of images for each class")
     add("--threads", type=positive, nargs="+", help="loader: Sluice's threads and PyTorch's workers")
     add("--tokens", type=batch_and_length, nargs="+", help="gpt2: batches, as 4x256")
-    add("--only", choices=ops.FAMILIES, nargs="+", help="ops: time just these")
-    add("--milliseconds", type=positive, help="ops: the length of a turn")
+    add("--only", choices=[*ops.FAMILIES, *layers.SIZES], nargs="+", help="ops and layers: time just these")
+    add("--milliseconds", type=positive, help="ops and layers: the length of a turn")
     return parser
 
 
@@ -107,6 +108,11 @@ def main() -> None:
         set(given).difference(COMMON, ["reports"], *(PARTS[name].DEFAULTS for name in names)),
         " or ".join(names),
     )
+    for name in names:
+        if others := set(given.get("only", [])) - set(
+            PARTS[name].DEFAULTS.get("only", given.get("only", []))
+        ):
+            parser.error(f"{name} has no case {min(others)}")
     if "warm_cache" in given:
         refuse(set(given) - {"warm_cache", "batch", "ranks", "device", "precision"}, "--warm-cache")
     if "print_only" in given:
