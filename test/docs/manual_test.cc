@@ -2,6 +2,7 @@
 #include <cmath>
 #include <filesystem>
 
+#include "absl/strings/str_cat.h"
 #include "test/job/api/support.h"
 
 namespace sluice::test {
@@ -92,6 +93,62 @@ TEST_F(Manual, KeepsStateAcrossEntries) {
     Must(program->Evaluate({{"x", Tensor::Of({8, length}, std::vector<float>(8 * length, 1))}}));
   EXPECT_EQ(Must(Must(program->Call("read", {{"scale", Tensor::Of<float>({}, {2})}})).Number("total")),
             2 * 8 * 19);
+}
+
+sluice::Outputs Classifier(const sluice::Scope& scope, const sluice::Inputs& in) {
+  const sluice::Value x = sluice::Silu(sluice::nn::Conv2d(scope / "conv", in["input"], 16, 3));
+  const sluice::Value logits = sluice::nn::Linear(scope / "fc", sluice::nn::GlobalAveragePool(x), 10);
+  return sluice::Classification(scope, logits, in["target"]);
+}
+
+TEST_F(Manual, TrainsOnAFolderOfImages) {
+  for (int i = 0; i < 16; ++i) {
+    const std::string folder = absl::StrCat(i % 2 == 0 ? "train/" : "val/", i / 8);
+    std::filesystem::create_directories(folder);
+    Must(SaveImageSheet(absl::StrCat(folder, "/", i, ".png"), Noise(folder, {1, 3, 8, 8})));
+  }
+  const sluice::JobBuilder job = sluice::JobBuilder(Classifier)
+                                     .Minimize("loss", sluice::AdamW{.lr = 1e-3})
+                                     .Group({"*.bias"}, sluice::AdamW{.lr = 1e-3, .weight_decay = 0})
+                                     .Average(0.999);
+  absl::StatusOr<sluice::Program> trained =
+      sluice::Train(job,
+                    {.out = "runs/net",
+                     .data = {.train = sluice::sources::ImageFolder("train", {.size = 64}),
+                              .eval = sluice::sources::ImageFolder("val", {.size = 64}),
+                              .batch = 4},
+                     .epochs = 2,
+                     .resume = true},
+                    sluice::Cluster::FromEnvironment());
+  Must(trained.status());
+  EXPECT_TRUE(Near(Must(trained->Weights()), Must(LoadSafetensors("runs/net/model.safetensors")), 0));
+  EXPECT_TRUE(std::filesystem::exists("runs/net/checkpoints/step-4"));
+}
+
+class Squares : public sluice::Source {
+ public:
+  int64_t samples() const override { return 100; }
+  sluice::Columns columns() const override { return {{"x", {sluice::DType::kF32, {2}}}}; }
+  absl::Status Read(std::span<const int64_t> samples, int64_t /*epoch*/,
+                    const sluice::Tensors& rows) const override {
+    for (const auto& [name, column] : rows) {  // Only those that this rank needs.
+      for (size_t row = 0; row < samples.size(); ++row) {
+        column.values<float>()[2 * row] = static_cast<float>(samples[row]);
+        column.values<float>()[2 * row + 1] = static_cast<float>(samples[row] * samples[row]);
+      }
+    }
+    return absl::OkStatus();
+  }
+};
+
+TEST_F(Manual, TrainsOnASourceOfItsOwn) {
+  const auto model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", -Sum(in["x"] * scope.Parameter("w", {2}, Initializer::Constant(0)))}};
+  };
+  Program program =
+      Must(Train(CpuJob(model).Minimize("loss", Sgd{.lr = 1}),
+                 {.out = "out", .data = {.train = std::make_shared<Squares>(), .batch = 10}, .epochs = 1}));
+  EXPECT_EQ(ValuesOf(Must(program.Weights()).at("w")), (std::vector<double>{4950, 328350}));
 }
 
 struct SignDescent {
