@@ -29,6 +29,7 @@ struct TrainerOptions {
     std::optional<int64_t> every;
     int keep = 2;
     std::string best;
+    std::optional<bool> higher_is_better;  // Needed if `best` is one of the model's own outputs.
   };
 
   std::string out;  // The run's folder.

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <vector>
 
+#include <cmath>
+#include "absl/functional/function_ref.h"
 #include "core/base/status.h"
 #include "job/io/safetensors_file.h"
 
@@ -49,9 +51,9 @@ absl::Status CheckHasSamples(const std::string& name, const Shape& shape) {
                        : absl::OkStatus();
 }
 
-// Gives `refuse` the first element that is neither in [0, end) nor `ignored`.
-absl::Status CheckElements(const Column& column, int64_t end, const std::set<int64_t>& ignored,
-                           const std::function<absl::Status(int64_t sample, int64_t value)>& refuse) {
+template <typename T>
+absl::Status CheckEachSample(
+    const Column& column, absl::FunctionRef<absl::Status(int64_t sample, std::span<const T> values)> check) {
   constexpr int64_t kElementsAtOnce = 1 << 16;
   const int64_t per_sample = ElementCount(column.sample_shape());
   // A small file can hold any number of empty samples.
@@ -62,15 +64,23 @@ absl::Status CheckElements(const Column& column, int64_t end, const std::set<int
     shape[0] = std::min(samples_at_once, column.samples() - first);
     std::vector<int64_t> samples(shape[0]);
     std::iota(samples.begin(), samples.end(), first);
-    const Tensor rows(DType::kI64, shape);
+    const Tensor rows(DTypeOf<T>(), shape);
     RETURN_IF_ERROR(column.Read(samples, rows));
-    const std::span<const int64_t> values = rows.values<int64_t>();
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      if ((values[i] < 0 || values[i] >= end) && !ignored.contains(values[i]))
-        return refuse(first + i / per_sample, values[i]);
-    }
+    const std::span<const T> values = rows.values<T>();
+    for (int64_t row = 0; row < shape[0]; ++row)
+      RETURN_IF_ERROR(check(first + row, values.subspan(row * per_sample, per_sample)));
   }
   return absl::OkStatus();
+}
+
+// Gives `refuse` the first element that is neither in [0, end) nor `ignored`.
+absl::Status CheckElements(const Column& column, int64_t end, const std::set<int64_t>& ignored,
+                           const std::function<absl::Status(int64_t sample, int64_t value)>& refuse) {
+  return CheckEachSample<int64_t>(column, [&](int64_t sample, std::span<const int64_t> values) {
+    const auto wrong = std::ranges::find_if(
+        values, [&](int64_t value) { return (value < 0 || value >= end) && !ignored.contains(value); });
+    return wrong == values.end() ? absl::OkStatus() : refuse(sample, *wrong);
+  });
 }
 
 }  // namespace
@@ -131,6 +141,27 @@ absl::Status CheckLabels(const Column& labels, int64_t classes, const std::set<i
   return CheckElements(labels, classes, ignored, [&](int64_t sample, int64_t label) {
     return Invalid("sample ", sample, " has the label ", label, ", but the model has ", classes,
                    " classes, so labels go from 0 to ", classes - 1);
+  });
+}
+
+absl::Status CheckProbabilities(const Column& targets, std::optional<int64_t> distributions,
+                                const std::set<int64_t>& ignored) {
+  constexpr double kSlack = 0.02;  // For those that were stored in bf16, or with two digits.
+  return CheckEachSample<float>(targets, [&](int64_t sample, std::span<const float> values) {
+    double sum = 0;
+    for (const float value : values) {
+      sum += value;
+      const auto is_value = [&](int64_t label) { return static_cast<float>(label) == value; };
+      if (!(value >= 0 && value <= 1) && (distributions || std::ranges::none_of(ignored, is_value)))
+        return Invalid("sample ", sample, " has the target ", value,
+                       ", but the loss takes probabilities, from 0 to 1");
+    }
+    if (!distributions || std::abs(sum / static_cast<double>(*distributions) - 1) <= kSlack)
+      return absl::OkStatus();
+    return Invalid(
+        "the probabilities of sample ", sample, "'s classes add up to ",
+        sum / static_cast<double>(*distributions),
+        ", but cross_entropy needs 1; for classes that do not exclude each other, the loss is bce");
   });
 }
 

@@ -75,5 +75,8 @@ absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path,
 
 // Checks that each label is a class or `ignored`.
 absl::Status CheckLabels(const Column& labels, int64_t classes, const std::set<int64_t>& ignored);
+// Checks that each is from 0 to 1 or `ignored`; or that a sample's add up to so many `distributions`.
+absl::Status CheckProbabilities(const Column& targets, std::optional<int64_t> distributions,
+                                const std::set<int64_t>& ignored);
 
 }  // namespace sluice

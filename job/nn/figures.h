@@ -16,7 +16,7 @@ inline constexpr char kUnions[] = "unions";
 inline constexpr char kLogPerplexity[] = "log_perplexity";
 // After the name of any mean: what it is a mean over.
 inline constexpr char kCountSuffix[] = "/count";
-// Before the names of means that add up to the loss.
+// Before the names of the terms of a job file's loss.
 inline constexpr char kLossPart[] = "loss/";
 
 }  // namespace sluice

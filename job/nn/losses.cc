@@ -43,10 +43,22 @@ Value ClassesLast(Value x, int64_t axis) {
 }
 
 Value WithIgnored(Value targets, std::optional<int64_t> ignore) {
-  if (!ignore || IsFloat(targets.dtype())) return targets;
-  const Value labels = Cast(targets, DType::kI64);
-  return Where(Equal(labels, static_cast<double>(*ignore)), kIgnored, labels);
+  if (!ignore) return targets;
+  const Value wide = Cast(targets, IsFloat(targets.dtype()) ? DType::kF32 : DType::kI64);
+  return Where(Equal(wide, static_cast<double>(*ignore)), kIgnored, wide);
 }
+
+// Targets like their logits.
+struct Truth {
+  Truth(Value targets, std::optional<int64_t> ignore) {
+    const Value marked = Cast(WithIgnored(targets, ignore), DType::kF32);
+    counts = Equal(Equal(marked, kIgnored), 0);
+    values = Where(counts, marked, 0);
+  }
+
+  Value values;  // 0 where they do not count.
+  Value counts;
+};
 
 // The targets as i64, once they are known to suit the logits.
 Value ClassTargets(std::string_view op, Value logits, Value targets) {
@@ -223,9 +235,9 @@ Value Dice(Value logits, Value targets, const DiceOptions& options, Caller calle
   Value truth;
   Value counts;
   if (masks) {
-    truth = Cast(ClassesLast(targets, options.class_axis), DType::kF32);
-    counts = Equal(Equal(truth, static_cast<double>(options.ignore.value_or(kIgnoredTarget))), 0);
-    truth = Where(counts, truth, 0);
+    const Truth given(ClassesLast(targets, options.class_axis), options.ignore);
+    truth = given.values;
+    counts = given.counts;
   } else {
     const Value labels = Column(ClassTargets("Dice", logits, WithIgnored(targets, options.ignore)));
     truth = Cast(Equal(labels, Arange(logits.dim(-1))), DType::kF32);
@@ -254,6 +266,33 @@ Outputs Classification(const Scope& scope, Value logits, Value targets, CrossEnt
   if (labels.shape().size() == 1 && logits.dim(-1) > kTop)
     outputs[kCorrectOfFive] = CountAmongTop(logits, labels, kTop);
   if (labels.shape().size() > 2) AddOverlaps(logits, labels, outputs);
+  return outputs;
+}
+
+Outputs BinaryClassification(const Scope& scope, Value logits, Value targets, const BinaryOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  const auto located = recorder.KeepLocation();
+  if (logits.shape() != targets.shape())
+    return {{kLoss, BinaryCrossEntropy(logits, targets)}};  // Which refuses them.
+  const Truth truth(targets, options.ignore);
+  const Value count = Sum(truth.counts);
+  // An element that is ignored becomes a sure no, whose loss is 0.
+  constexpr double kSureNo = -200;
+  const Value counted = Where(truth.counts, logits, kSureNo);
+  const auto elements = static_cast<double>(ElementCount(targets.shape()));
+  Outputs outputs{{kLoss, BinaryCrossEntropy(counted, truth.values) * (elements / Maximum(count, 1))}};
+  if (recorder.differentiates()) return outputs;
+  const Value guess = Less(0, counted);
+  const Value is = Less(0.5, truth.values);
+  outputs[kCount] = count;
+  outputs[kCorrect] = Sum(Where(truth.counts, Cast(Equal(guess, is), DType::kI64), 0));
+  if (!options.class_axis) return outputs;
+  const auto of_each_class = [&](Value chosen) {
+    return Sum(ClassesLast(Cast(chosen, DType::kI64), *options.class_axis),
+               AxesBetween(0, std::ssize(logits.shape()) - 1));
+  };
+  outputs[kIntersections] = of_each_class(Where(guess, Cast(is, DType::kI64), 0));
+  outputs[kUnions] = of_each_class(guess) + of_each_class(is) - outputs[kIntersections];
   return outputs;
 }
 

@@ -44,6 +44,15 @@ Value Dice(Value logits, Value targets, const DiceOptions& options = {}, Caller 
 // is not smoothed, the sums behind accuracy, top5 and miou.
 Outputs Classification(const Scope& scope, Value logits, Value targets, CrossEntropyOptions options = {});
 
+struct BinaryOptions {
+  std::optional<int64_t> ignore;
+  std::optional<int64_t> class_axis;  // For miou, of masks.
+};
+// The same where each logit is a yes or no of its own: the binary cross-entropy of the targets that are not
+// ignored.
+Outputs BinaryClassification(const Scope& scope, Value logits, Value targets,
+                             const BinaryOptions& options = {});
+
 // As i64: the targets that are not ignored, and those that are their row's first maximum.
 Value CountTargets(Value targets, Caller caller = Caller::current());
 Value CountCorrect(Value logits, Value targets, Caller caller = Caller::current());

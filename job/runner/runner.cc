@@ -211,7 +211,7 @@ absl::Status Runner::Initialize(Initialization initialization) {
   return absl::OkStatus();
 }
 
-absl::Status Runner::SetWeights(const Tensors& weights, Coverage coverage) {
+absl::Status Runner::SetWeights(const Tensors& weights, Coverage coverage, WeightSet set) {
   const std::scoped_lock lock(calling_, compiling_);
   if (!compiled_any_) {
     for (const auto& [name, tensor] : weights) RETURN_IF_ERROR(CheckOnHost(name, tensor));
@@ -221,7 +221,7 @@ absl::Status Runner::SetWeights(const Tensors& weights, Coverage coverage) {
   }
   if (sole_ != nullptr) RETURN_IF_ERROR(executor().Settle());
   const auto exclusive = running_.Own();
-  return ReplaceWeights(*store_, compiler_, weights, coverage);
+  return ReplaceWeights(*store_, compiler_, weights, coverage, set);
 }
 
 absl::Status Runner::ResetState() {

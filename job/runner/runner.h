@@ -34,7 +34,9 @@ class Runner {
   absl::StatusOr<Step> Find(StepKind kind, const Tensors* inputs = nullptr);
   ~Runner();
 
-  absl::Status SetWeights(const Tensors& weights, Coverage coverage = Coverage::kAll);
+  // The current weights are also where the average begins again.
+  absl::Status SetWeights(const Tensors& weights, Coverage coverage = Coverage::kAll,
+                          WeightSet set = WeightSet::kCurrent);
   absl::Status ResetState();
 
   // ---- steps.cc

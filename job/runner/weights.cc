@@ -29,14 +29,15 @@ absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks) {
 }
 
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given,
-                            Coverage coverage) {
+                            Coverage coverage, WeightSet set) {
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
   ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given, coverage));
   for (const auto& [name, weight] : matched) {
     const DType stored = types.at(name).dtype;
     for (const std::string_view prefix : {std::string_view(), kLowBitsPrefix, kAveragePrefix}) {
       const auto variable = compiler.variables().find(absl::StrCat(prefix, name));
-      if (variable == compiler.variables().end()) continue;
+      if (variable == compiler.variables().end() || (set == WeightSet::kAverage && prefix != kAveragePrefix))
+        continue;
       for (const auto& [own, part] : compiler.OwnParts({{variable->first, weight}}))
         RETURN_IF_ERROR(store.Write(own, prefix == kLowBitsPrefix ? LostByRounding(part, stored)
                                                                   : part.Cast(variable->second.type.dtype)));

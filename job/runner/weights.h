@@ -22,7 +22,7 @@ absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks);
 
 // These need the store to themselves. The tensors are whole, whatever parts of them this rank keeps.
 absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, const Tensors& given,
-                            Coverage coverage);
+                            Coverage coverage, WeightSet set);
 // All ranks call it together. Those without a `visit` only help the others to get the weights.
 using WeightVisitor = std::function<absl::Status(const std::string& name, const Tensor& weight)>;
 absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, WeightSet set,

@@ -1,7 +1,6 @@
 // A job's model and its loss, as one model function.
 #include <algorithm>
 
-#include "job/config/schema.h"
 #include "job/nn/figures.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
@@ -15,8 +14,7 @@ namespace {
 std::string NameOfPart(const config::Job& job, int index) {
   const config::LossTerm& term = job.loss(index);
   const bool alone = std::ranges::count(job.loss(), term.kind(), &config::LossTerm::kind) == 1;
-  return absl::StrCat(kLossPart, alone ? "" : absl::StrCat(index, "_"),
-                      config::ScalarText(term, *config::LossTerm::descriptor()->FindFieldByName("kind")));
+  return absl::StrCat(kLossPart, alone ? "" : absl::StrCat(index, "_"), KindName(term));
 }
 
 // The first term that has a figure gives it.
@@ -67,7 +65,12 @@ Model Wiring::WithLoss(const JobFile& file, const JobModel& model) const {
           port->meaning == OnnxModel::Meaning::kProbabilities)
         output = Exp(output);
       Value target = term.target.empty() ? Value() : given[term.target];
-      if (term.binary) target = Reshape(target, output.shape());
+      if (term.one_channel) {
+        Shape shape = target.shape();
+        shape.insert(shape.begin() + 1, 1);
+        output = Reshape(output, shape);
+        target = Reshape(target, shape);
+      }
       Outputs& own = measured.emplace_back(
           ObjectiveOf(*term.keys)
               .measure({scope, *term.keys, output, target, term.class_axis, job.label_smoothing()}));

@@ -15,6 +15,7 @@ absl::StatusOr<Optimizer> RuleFor(const JobFile& file, const config::Section& ch
   const config::Field& kind =
       *chooser.GetReflection()->GetOneofFieldDescriptor(chooser, chooser.GetDescriptor()->oneof_decl(0));
   const config::Section& keys = chooser.GetReflection()->GetMessage(chooser, &kind);
+  // The rule refuses this too, but knows no key to blame.
   if (const auto* sgd = dynamic_cast<const config::Optimizer::Sgd*>(&keys);
       sgd != nullptr && sgd->nesterov() && sgd->momentum() == 0)
     return file.places.Blame(key + ".sgd.nesterov", Invalid("needs a momentum above 0"));

@@ -36,6 +36,7 @@ class JobSetup final : public TrainingJob {
   }
   Tensors AsSaved(Tensors weights) const override { return model_.AsSaved(std::move(weights)); }
   Notes Keys() const override { return ValuesOfAllKeys(file_->job); }
+  bool SumsLossParts() const override { return true; }
   absl::StatusOr<Notes> ModelIdentity() const override { return model_.family().Identity(); }
 
   // ---- job_run.cc, as LoadToResume is.

@@ -11,9 +11,8 @@ namespace {
 absl::Status CheckDataKeys(const JobFile& file, Mode mode) {
   const config::Source& source = SourceKeys(file, mode);
   const config::Data& data = file.job.data();
-  if (HasPhotos(source) != HasPhotos(data.train()))
-    return file.places.Blame("data.eval", Invalid("photographs and other data cannot be mixed in one job"));
-  if (HasPhotos(source)) return absl::OkStatus();
+  // The trainer refuses a job that has photographs in only one of its sets.
+  if (HasPhotos(source) || HasPhotos(data.train())) return absl::OkStatus();
 
   struct Key {
     const char* name;

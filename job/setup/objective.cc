@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include "job/config/schema.h"
 
 namespace sluice {
 namespace {
@@ -18,6 +19,10 @@ bool RegisterObjective(const Objective& objective) {
 }
 
 const Objective& ObjectiveOf(const config::LossTerm& term) { return Objectives().at(term.kind()); }
+
+std::string KindName(const config::LossTerm& term) {
+  return config::ChoicesOf(*config::LossTerm::Kind_descriptor())[term.kind()];
+}
 
 bool Classifies(const config::Job& job) {
   return std::ranges::any_of(job.loss(),

@@ -26,7 +26,7 @@ struct Objective {
   struct Targets {
     bool labels = false;  // Integers, one for each row of classes.
     bool dense = false;   // Like the output.
-    bool binary = false;  // Labels 0 and 1, for an output of one channel. They get its shape.
+    bool binary = false;  // Labels 0 and 1: like the output, or without its one channel, which they then get.
   };
 
   config::LossTerm::Kind kind;
@@ -39,6 +39,8 @@ struct Objective {
 // For a variable's initializer.
 bool RegisterObjective(const Objective& objective);
 const Objective& ObjectiveOf(const config::LossTerm& term);
+// As job files write it.
+std::string KindName(const config::LossTerm& term);
 // Whether any term has classes.
 bool Classifies(const config::Job& job);
 

@@ -13,10 +13,6 @@
 namespace sluice {
 namespace {
 
-std::string KindName(const config::LossTerm& term) {
-  return config::ChoicesOf(*config::LossTerm::Kind_descriptor())[term.kind()];
-}
-
 class Wirer {
  public:
   Wirer(const JobFile& file, const JobModel& model, Mode mode)
@@ -77,9 +73,12 @@ class Wirer {
     Wiring::Term& term =
         wiring_.terms.emplace_back(&keys, job_.loss_size() == 1 ? "loss" : absl::StrCat("loss[", index, "]"),
                                    keys.output(), keys.target());
-    for (const char* key : {"target", "ignore", "class_weights", "delta"}) {
-      if (config::ValueCount(keys, *config::LossTerm::descriptor()->FindFieldByName(key)) > 0 &&
-          std::ranges::count(objective.own_keys, key) == 0)
+    const std::pair<const char*, bool> given[] = {{"target", keys.has_target()},
+                                                  {"ignore", keys.has_ignore()},
+                                                  {"class_weights", !keys.class_weights().empty()},
+                                                  {"delta", keys.has_delta()}};
+    for (const auto& [key, is_given] : given) {
+      if (is_given && std::ranges::count(objective.own_keys, key) == 0)
         return Refuse(term.key, KindName(keys), " has no use for the key ", key);
     }
     const std::vector<Family::Port>& outputs = model_.traits().outputs;
@@ -165,6 +164,7 @@ class Wirer {
                                        const Shape& target) const {
     if (output.size() < 2 || model_.traits().language) return false;
     if (job_.has_class_axis()) return job_.class_axis() == 1;
+    if (!source_) return output.size() > 2;  // Like an image.
     const bool first_fits = target == output || target == Shape(output.begin() + 1, output.end());
     const bool last_fits = target == output || target == Shape(output.begin(), output.end() - 1);
     // Masks are for images, whose channels come first.
@@ -184,10 +184,11 @@ class Wirer {
     const Objective::Targets takes = ObjectiveOf(*term.keys).targets;
     const Shape target = source_ ? offered_.at(term.target).shape : Shape();
     const bool floats = source_ && IsFloat(source_->StoredType(term.target));
-    term.binary = takes.binary && source_ && !floats && output == WithRows(1, target);
-    if (term.binary) {
+    const bool like_mask = content_ == SourceKind::Content::kPhotos && output == target;
+    term.one_channel = takes.binary && source_ && !floats && (like_mask || output == WithRows(1, target));
+    if (term.one_channel) {
       term.class_axis = 1;
-      return Claim(term, {DType::kI64, target}, 2);
+      return Claim(term, {DType::kI64, target}, {.classes = 2});
     }
     if (takes.labels) {
       if (output.empty())
@@ -199,17 +200,27 @@ class Wirer {
       term.class_axis = first ? 1 : -1;
     }
     if (source_ ? target == output && (floats || takes.binary || !takes.labels) : !takes.labels)
-      return Claim(term, {DType::kF32, output}, std::nullopt);
+      return Claim(term, {DType::kF32, output}, UseOfDense(term, output, floats));
     return takes.labels ? FitLabels(term, output, target, floats)
                         : Misfit(term, "targets shaped like the model's outputs, " +
                                            ToString(WithRows(samples(), output)));
+  }
+
+  // Of targets like the output.
+  static ColumnUse UseOfDense(const Wiring::Term& term, const Shape& output, bool floats) {
+    const Objective::Targets takes = ObjectiveOf(*term.keys).targets;
+    if (takes.binary) return floats ? ColumnUse{.probabilities = true} : ColumnUse{.classes = 2};
+    if (!takes.labels) return {};
+    const int64_t classes = term.class_axis == 1 ? output.front() : output.back();
+    return {.probabilities = true, .distributions = ElementCount(output) / std::max<int64_t>(classes, 1)};
   }
 
   absl::Status FitLabels(Wiring::Term& term, Shape rows, const Shape& target, bool floats) {
     const auto classes = term.class_axis == 1 ? rows.begin() : rows.end() - 1;
     term.classes = *classes;
     rows.erase(classes);
-    if (!source_ || (!floats && target == rows)) return Claim(term, {DType::kI64, rows}, term.classes);
+    if (!source_ || (!floats && target == rows))
+      return Claim(term, {DType::kI64, rows}, {.classes = term.classes});
     return Misfit(
         term, absl::StrCat("one whole-number label for each ",
                            rows.empty() ? "sample" : "row of classes, " + ToString(WithRows(samples(), rows)),
@@ -224,19 +235,17 @@ class Wirer {
                                   ", in the column \"", term.target, "\""));
   }
 
-  absl::Status Claim(const Wiring::Term& term, const ColumnType& type, std::optional<int64_t> classes) {
+  absl::Status Claim(const Wiring::Term& term, const ColumnType& type, ColumnUse own) {
     if (const auto [known, is_new] = wiring_.contents.columns.try_emplace(term.target, type);
         known->second.shape != type.shape)
       return Refuse(term.key, "it needs \"", term.target, "\" as ", ToString(type.shape),
                     " for each sample, but that is ", ToString(known->second.shape), "; name another target");
-    if (!classes) return absl::OkStatus();
-    const ColumnUse own{
-        .classes = classes,
-        .ignore = term.keys->has_ignore() ? std::optional(term.keys->ignore()) : std::nullopt};
+    if (!own.classes && !own.probabilities) return absl::OkStatus();
+    if (term.keys->has_ignore()) own.ignore = term.keys->ignore();
     ColumnUse& use = wiring_.contents.uses.try_emplace(term.target, own).first->second;
     if (use.ignore != own.ignore)
       return Refuse(term.key, "all terms with the target \"", term.target, "\" must ignore the same label");
-    use.classes = std::min(use.classes, classes);
+    use.classes = std::min(use.classes, own.classes);
     return absl::OkStatus();
   }
 

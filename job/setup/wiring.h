@@ -17,8 +17,8 @@ struct Wiring {
     std::string output;
     std::string target;  // Empty if it has none.
     int64_t class_axis = -1;
-    int64_t classes = 0;  // If its targets are labels.
-    bool binary = false;  // They are 0 or 1, and lack the output's one channel.
+    int64_t classes = 0;       // If its targets are labels.
+    bool one_channel = false;  // They are 0 or 1, and lack the axis of their one class.
   };
 
   // Opens the source of `mode`. `file` must outlive the result.

@@ -9,6 +9,12 @@
 
 namespace sluice {
 
+std::optional<bool> Evaluation::HigherIsBetter(std::string_view figure) {
+  if (figure == "accuracy" || figure == "top5" || figure == "miou") return true;
+  if (figure.substr(0, figure.find('/')) == kEvalLoss || figure == "perplexity") return false;
+  return std::nullopt;
+}
+
 void Evaluation::Add(int64_t rows, const Tensors& outputs) {
   const auto number = [&](const std::string& name, double otherwise) {
     return outputs.contains(name) && outputs.at(name).size() == 1 ? outputs.at(name).At(0) : otherwise;
@@ -36,7 +42,8 @@ void Evaluation::Add(int64_t rows, const Tensors& outputs) {
 double Evaluation::Loss() const {
   std::optional<double> total;
   for (const auto& [name, mean] : means_) {
-    if (name.starts_with(kLossPart)) total = total.value_or(0) + (mean.count > 0 ? mean.sum / mean.count : 0);
+    if (sums_parts_ && name.starts_with(kLossPart))
+      total = total.value_or(0) + (mean.count > 0 ? mean.sum / mean.count : 0);
   }
   return total.value_or(means_.at(kLoss).sum / means_.at(kLoss).count);
 }
@@ -53,7 +60,7 @@ double Evaluation::MeanIntersectionOverUnion() const {
 }
 
 Figures Evaluation::figures() const {
-  Figures all{{"eval_loss", Loss()}};
+  Figures all{{kEvalLoss, Loss()}};
   if (sums_.contains(kCorrect)) all.emplace_back("accuracy", sums_.at(kCorrect)[0] / count_);
   if (sums_.contains(kCorrectOfFive)) all.emplace_back("top5", sums_.at(kCorrectOfFive)[0] / count_);
   if (sums_.contains(kIntersections) && sums_.contains(kUnions))

@@ -14,7 +14,6 @@
 #include "job/train/divergence.h"
 #include "job/train/evaluation.h"
 #include "job/train/interruption.h"
-#include "job/train/leaderboard.h"
 #include "job/train/report.h"
 #include "job/train/save_clock.h"
 #include "job/train/saved_model.h"
@@ -45,10 +44,10 @@ class Loop {
         finished_step_(run.done),
         checkpoint_step_(run.done),
         newest_checkpoint_(run.checkpoint),
-        end_(job_.steps()),
+        end_(run.end),
         entries_(job_.TrainingEntries()),
         throughput_(job_, program),
-        leaderboard_(job_.options().checkpoint.best.empty() ? "eval_loss" : job_.options().checkpoint.best),
+        leaderboard_(run.leaderboard),
         progress_(run.done, job_.steps(), job_.train().synthetic() ? 0 : job_.train().batches().per_epoch(),
                   RemedyForWaiting(job_.train())),
         skipped_(job_.steps(), [this](const std::string& line) { Say(line); }),
@@ -77,7 +76,6 @@ class Loop {
   absl::Status TrainAndSave() {
     for (const std::string& notice : job_.DataNotices()) Say(notice);
     for (const std::string& notice : program_->notices()) Say(notice);
-    if (leads_ && run_.done > 0 && ranks_evaluations()) leaderboard_.Recall(run_.folder);
     run_.time.Charge(TimeAccount::kSetUp);
     clock_ = {};
     RETURN_IF_ERROR(RunSteps());
@@ -96,7 +94,7 @@ class Loop {
     RETURN_IF_ERROR(SaveTrace());
     SumUp(absl::StrCat("interrupted after step ", step_, "; ", DescribeLoss(), MentionCheckpoint(),
                        job_.saves_checkpoints() ? "; continue with --resume"
-                                                : "; nothing was saved, since checkpoint.keep is 0"));
+                                                : "; no checkpoint was saved, since checkpoint.keep is 0"));
     return absl::OkStatus();
   }
 
@@ -140,7 +138,7 @@ class Loop {
 
   absl::Status RunSteps() {
     const int64_t every = job_.options().checkpoint.every.value_or(0);
-    while (step_ < job_.steps()) {
+    while (step_ < end_) {
       if (every > 0 && step_ % every == 0) RETURN_IF_ERROR(Save());
       // After the save, so a resumed run always repeats the evaluation at its checkpoint.
       if (job_.EvaluatesAfter(step_)) {
@@ -186,13 +184,12 @@ class Loop {
     if (watch_.diverged()) return false;
     std::string summary = step_ == run_.done && step_ > 0 ? "no steps were left" : DescribeLoss();
     if (end_ < job_.steps()) {
-      Say(absl::StrCat("stopped early: ", leaderboard_.figure(), " was best after step ",
-                       leaderboard_.best_step(), ", ", Plural(leaderboard_.misses(), "evaluation"), " ago"));
+      Say(leaderboard_.DescribeStop());
     } else if (job_.eval()) {
       ASSIGN_OR_RETURN(const bool evaluated, Evaluate());
       if (!evaluated) return false;
     }
-    if (job_.eval()) summary = summary_;
+    if (!summary_.empty()) summary = summary_;
     RETURN_IF_ERROR(SaveTrace());
     SumUp(absl::StrCat("trained ", Plural(step_ - run_.done, "step"), " in ", FormatSeconds(seconds_), ": ",
                        summary, skipped_.Summary(), DescribeSkippedSteps()));
@@ -305,8 +302,9 @@ class Loop {
 
   // False if it was cut short.
   absl::StatusOr<bool> Evaluate() {
-    evaluations_ = {{"", {}}};
-    if (job_.averages()) evaluations_[kAverageEntry];
+    const Evaluation empty(job_.SumsLossParts());
+    evaluations_ = {{"", empty}};
+    if (job_.averages()) evaluations_.emplace(kAverageEntry, empty);
     skipped_in_evaluation_.reset();
     for (auto& [entry, evaluation] : evaluations_) {
       for (int64_t batch = 0; batch < job_.eval()->batches().per_epoch(); ++batch) {
@@ -320,9 +318,9 @@ class Loop {
     bad_data_ = run_.cluster.Agree(nothing_readable_);
     RETURN_IF_ERROR(run_.cluster.status());
     if (!bad_data_.ok()) return absl::CancelledError();
-    const std::string row = SumUpEvaluations();
-    if (ranks_evaluations()) RETURN_IF_ERROR(Rank(row));
-    if (leads_) RETURN_IF_ERROR(run_.folder.Record(row));
+    const Figures figures = SumUpEvaluations();
+    if (leaderboard_.needed()) RETURN_IF_ERROR(Rank(figures));
+    if (leads_) RETURN_IF_ERROR(RecordEvaluation(figures));
     step_clock_ = {};
     return true;
   }
@@ -343,40 +341,38 @@ class Loop {
     return program_->Submit(std::move(request));
   }
 
-  // Returns their row.
-  std::string SumUpEvaluations() {
-    JsonLine row;
-    row.Add("step", step_);
+  Figures SumUpEvaluations() {
+    Figures all;
     summary_.clear();
     for (const auto& [entry, evaluation] : evaluations_) {
       for (const auto& [name, value] : evaluation.figures())
-        row.Add(entry.empty() ? name : absl::StrCat(entry, "_", name), value);
+        all.emplace_back(entry.empty() ? name : absl::StrCat(entry, "_", name), value);
       absl::StrAppend(&summary_, entry.empty() ? "" : "; with the average, ", evaluation.Summary());
     }
-    row.Add("count", evaluations_[""].count());
-    if (skipped_in_evaluation_) row.Add("skipped", *skipped_in_evaluation_);
-    return row.Finish();
+    return all;
   }
 
-  bool ranks_evaluations() const {
-    return job_.options().early_stopping || !job_.options().checkpoint.best.empty();
+  absl::Status RecordEvaluation(const Figures& figures) {
+    JsonLine row;
+    row.Add("step", step_);
+    for (const auto& [name, value] : figures) row.Add(name, value);
+    row.Add("count", evaluations_.at("").count());
+    if (skipped_in_evaluation_) row.Add("skipped", *skipped_in_evaluation_);
+    return run_.folder.Record(row.Finish());
   }
 
   // Saves the model if it is the best so far, and ends the run if that is too long ago.
-  absl::Status Rank(const std::string& row) {
-    const std::optional<Metadata> record = leads_ ? leaderboard_.See(row) : std::nullopt;
-    const std::string& figure = job_.options().checkpoint.best;
-    ASSIGN_OR_RETURN(const bool saves, LeaderSays(run_.cluster, record && !figure.empty()));
+  absl::Status Rank(const Figures& figures) {
+    const std::optional<Metadata> record = leads_ ? leaderboard_.See(step_, figures) : std::nullopt;
+    ASSIGN_OR_RETURN(const bool saves, LeaderSays(run_.cluster, record.has_value()));
     if (saves) {
-      const WeightSet set = figure.starts_with(kAverageEntry) ? WeightSet::kAverage : WeightSet::kCurrent;
       RETURN_IF_ERROR(
-          SaveModel(run_, *program_, {run_.folder.best_model_path(), set, record.value_or(Metadata())})
+          SaveModel(run_, *program_,
+                    {run_.folder.best_model_path(), leaderboard_.weight_set(), record.value_or(Metadata())})
               .status());
       run_.time.Charge(TimeAccount::kSaving);
     }
-    const std::optional<int64_t> patience = job_.options().early_stopping;
-    ASSIGN_OR_RETURN(const bool stops,
-                     LeaderSays(run_.cluster, patience && leaderboard_.misses() >= *patience));
+    ASSIGN_OR_RETURN(const bool stops, LeaderSays(run_.cluster, leaderboard_.stops()));
     if (stops) end_ = step_;
     return absl::OkStatus();
   }
@@ -431,7 +427,7 @@ class Loop {
   int64_t end_;  // The last step, which early stopping may bring forward.
   std::vector<std::string> entries_;
   Throughput throughput_;
-  Leaderboard leaderboard_;  // Of rank 0.
+  Leaderboard& leaderboard_;
   Progress progress_;
   SkippedImages skipped_;
   Stopwatch step_clock_;

@@ -8,6 +8,7 @@
 #include "job/cluster.h"
 #include "job/io/safetensors_file.h"
 #include "job/program.h"
+#include "job/train/leaderboard.h"
 #include "job/train/run_folder.h"
 #include "job/train/time_account.h"
 #include "job/train/training_job.h"
@@ -19,12 +20,14 @@ struct RunContext {
   const Cluster& cluster;
   RunFolder& folder;  // Started, on rank 0.
   TimeAccount& time;
+  Leaderboard& leaderboard;  // Only rank 0's has seen evaluations.
   bool trace = false;
   Notes notes;  // For its checkpoints.
   Metadata model_metadata;
   // The steps that the program has behind it, and the checkpoint that they are from.
   int64_t done = 0;
   std::string checkpoint;
+  int64_t end = 0;  // The last step: the job's, unless the run has stopped early.
   bool logs = false;
 
   void Log(std::string_view line) const;

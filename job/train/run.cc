@@ -46,6 +46,10 @@ absl::StatusOr<std::vector<std::string>> ChangesSinceLastStart(const RunContext&
   return ChangesSince(run.job, run.notes, Lasting(before), run.folder.job_path());
 }
 
+bool EvaluatesAgain(const RunContext& run) {
+  return run.job.EvaluatesAfter(run.done) || (run.job.eval() && run.done == run.job.steps());
+}
+
 // Leaves `run.checkpoint` empty if there is none. Only a user who `asked` for it goes on with changed
 // samples.
 absl::Status Restore(RunContext& run, Program& program, bool asked) {
@@ -72,6 +76,7 @@ absl::Status Restore(RunContext& run, Program& program, bool asked) {
   job.ResumeFrom(checkpoint.notes);
   run.done = checkpoint.step;
   run.checkpoint = checkpoint.path;
+  run.leaderboard.ResumeFrom(checkpoint.notes, run.done, EvaluatesAgain(run));
   return absl::OkStatus();
 }
 
@@ -91,11 +96,20 @@ absl::StatusOr<bool> HasFinished(const RunContext& run) {
     if (run.folder.locked()) {
       ASSIGN_OR_RETURN(finished, run.folder.metrics().EndsAt(run.job.steps(), evaluates));
     }
+    run.leaderboard.Recall(run.folder, run.job.steps());
+    finished |= run.leaderboard.stops();
     if (finished) return absl::OkStatus();
     return refuse(absl::StrCat("the job ends ", evaluates ? "with an evaluation " : "", "at step ",
                                run.job.steps(), " and metrics.jsonl does not"));
   }));
   return LeaderSays(run.cluster, finished);
+}
+
+// At its checkpoint, with the patience that the job has now.
+absl::StatusOr<bool> HasStoppedEarly(const RunContext& run) {
+  if (run.done == 0 || run.done == run.job.steps()) return false;
+  if (run.cluster.rank() == 0) run.leaderboard.Recall(run.folder, run.done);
+  return LeaderSays(run.cluster, run.leaderboard.stops());
 }
 
 }  // namespace
@@ -157,14 +171,23 @@ absl::Status Run::Start(RunContext& run, const Program& program) {
   AddToNotes(about.metadata, run.notes);
   // Only now, so that a job that is refused leaves nothing.
   if (job.saves_checkpoints()) RETURN_IF_ERROR(folder_.CheckShared(cluster_));
-  RETURN_IF_ERROR(OnLeader(cluster_, [&] {
+  Leaderboard& leaderboard = run.leaderboard;
+  leaderboard.AddToNotes(run.notes);
+  ASSIGN_OR_RETURN(const bool stopped, HasStoppedEarly(run));
+  run.end = stopped ? run.done : job.steps();
+  RETURN_IF_ERROR(OnLeader(cluster_, [&]() -> absl::Status {
     if (overwrite_) RETURN_IF_ERROR(folder_.Clear());
-    const bool evaluates_again = job.EvaluatesAfter(run.done) || (job.eval() && run.done == job.steps());
-    return folder_.Start({.job_yaml = about.job_yaml,
-                          .launches = {launches_.begin(), launches_.end()},
-                          .done = run.done,
-                          .keep_evaluation = run.done > 0 && !evaluates_again,
-                          .trains = run.done < job.steps()});
+    RETURN_IF_ERROR(folder_.Start({.job_yaml = about.job_yaml,
+                                   .launches = {launches_.begin(), launches_.end()},
+                                   .done = run.done,
+                                   .keep_evaluation = run.done > 0 && (stopped || !EvaluatesAgain(run)),
+                                   .trains = run.done < run.end}));
+    leaderboard.Recall(folder_, run.done);
+    if (!leaderboard.saved_is_stale()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::string aside, folder_.SetBestModelAside());
+    Print(absl::StrCat("note: the best model was chosen by another figure or on other samples, and is now ",
+                       aside, "\n"));
+    return absl::OkStatus();
   }));
   if (about.logs) folder_.StartLog(cluster_.rank());
   run.logs = about.logs;
@@ -178,10 +201,10 @@ absl::Status Run::Start(RunContext& run, const Program& program) {
 
 absl::StatusOr<RunEnd> Run::Train(const TrainingJob& job) {
   RETURN_IF_ERROR(OnLeader(cluster_, [&] { return Claim(job); }));
-  RunContext run{job, cluster_, folder_, time_, trace_};
   const absl::StatusOr<Notes> notes = DescribeJob(job);
   RETURN_IF_ERROR(cluster_.Agree(notes.status()));
-  run.notes = *notes;
+  Leaderboard leaderboard(job, *notes);
+  RunContext run{job, cluster_, folder_, time_, leaderboard, trace_, *notes};
   ASSIGN_OR_RETURN(Program program, job.Compile(job.Builder(/*whole_run=*/true).Trace(trace_), cluster_));
   RETURN_IF_ERROR(CheckFigures(job, program));
   if (resume_) RETURN_IF_ERROR(cluster_.Agree(Restore(run, program, asked_to_resume_)));

@@ -26,10 +26,12 @@ constexpr std::string_view kPreviousModel = "previous_model.safetensors";
 constexpr std::string_view kAverageModel = "model_ema.safetensors";
 constexpr std::string_view kPreviousAverage = "previous_model_ema.safetensors";
 constexpr std::string_view kBestModel = "model_best.safetensors";
+constexpr std::string_view kPreviousBest = "previous_model_best.safetensors";
 constexpr std::string_view kJob = "job.yaml";
 constexpr std::string_view kTrace = "trace.json";
-constexpr std::string_view kResults[] = {kMetrics,         kModel,     kPreviousModel, kAverageModel,
-                                         kPreviousAverage, kBestModel, kJob,           kTrace};
+constexpr std::string_view kResults[] = {
+    kMetrics,   kModel,        kPreviousModel, kAverageModel, kPreviousAverage,
+    kBestModel, kPreviousBest, kJob,           kTrace};
 constexpr std::string_view kCheckpoints = "checkpoints";
 constexpr std::string_view kLaunches = "launch.txt";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
@@ -187,7 +189,7 @@ absl::Status RunFolder::Clear() {
   RETURN_IF_ERROR(files.CreateFolder(path_));
   RETURN_IF_ERROR(Lock(/*must_be_new=*/false));
   for (const std::string_view name :
-       {kModel, kPreviousModel, kAverageModel, kPreviousAverage, kBestModel, kTrace})
+       {kModel, kPreviousModel, kAverageModel, kPreviousAverage, kBestModel, kPreviousBest, kTrace})
     RETURN_IF_ERROR(files.Remove(PathOf(name)));
   std::error_code error;
   if (!std::filesystem::is_directory(checkpoints_path(), error)) return absl::OkStatus();
@@ -220,6 +222,11 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
   if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));
   ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> RunFolder::SetBestModelAside() const {
+  RETURN_IF_ERROR(FileSystem::Local().Rename(best_model_path(), PathOf(kPreviousBest)));
+  return PathOf(kPreviousBest);
 }
 
 absl::Status RunFolder::Record(std::string_view row) {

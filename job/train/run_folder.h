@@ -57,6 +57,8 @@ class RunFolder {
     bool trains = false;  // Then a model that is there is no longer the run's.
   };
   absl::Status Start(const Beginning& beginning);
+  // Returns its new path.
+  absl::StatusOr<std::string> SetBestModelAside() const;
   // Sends this process's glog messages to logs/.
   void StartLog(int rank) const;
 

@@ -7,6 +7,7 @@
 #include "job/nn/figures.h"
 #include "job/runner/runner.h"
 #include "job/train/evaluation.h"
+#include "job/train/leaderboard.h"
 
 namespace sluice {
 namespace {
@@ -37,7 +38,7 @@ absl::Status CheckFigures(const TrainingJob& job, Program& program) {
                    OutputsOf(program, {Mode::kEvaluate, job.eval()->batches().Size(0)}));
   if (!evaluated.contains(kLoss) || evaluated.at(kLoss).size() != 1)
     return Invalid("in evaluation too, the loss must be one number");
-  Evaluation empty;
+  Evaluation empty(job.SumsLossParts());
   empty.Add(1, evaluated);
   std::vector<std::string> names;
   for (const auto& [name, value] : empty.figures()) {
@@ -45,9 +46,12 @@ absl::Status CheckFigures(const TrainingJob& job, Program& program) {
     if (job.averages()) names.push_back(absl::StrCat(kAverageEntry, "_", name));
   }
   const std::string& best = job.options().checkpoint.best;
-  if (best.empty() || std::ranges::count(names, best) > 0) return absl::OkStatus();
-  return job.Refuse("checkpoint.best", "an evaluation has no figure \"", best, "\"; it has ",
-                    absl::StrJoin(names, ", "));
+  if (!best.empty() && std::ranges::count(names, best) == 0)
+    return job.Refuse("checkpoint.best", "an evaluation has no figure \"", best, "\"; it has ",
+                      absl::StrJoin(names, ", "));
+  if (HigherIsBetter(job.options()).has_value()) return absl::OkStatus();
+  return job.Refuse("checkpoint.best", "\"", best,
+                    "\" is the model's own figure, so set checkpoint.higher_is_better");
 }
 
 void AddOutputs(const std::string& entry, const Tensors& outputs, JsonLine& row) {

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 
+#include "job/checkpoint/mapped_weights.h"
 #include "job/config/job_file.h"
 #include "job/record/recorder.h"
+#include "job/runner/runner.h"
 #include "job/train/interruption.h"
 #include "job/train/run.h"
 
@@ -95,6 +97,16 @@ class OwnJob final : public TrainingJob {
   }
 };
 
+absl::Status LoadResults(const TrainingJob& job, const RunFolder& folder, Program& program) {
+  RETURN_IF_ERROR(program.LoadWeights(folder.model_path()));
+  if (!job.averages()) return absl::OkStatus();
+  Runner& runner = RunnerOf(program);
+  return checkpoint::WithWeightsIn(folder.average_model_path(), runner.cluster(),
+                                   [&](const Tensors& average) {
+                                     return runner.SetWeights(average, Coverage::kAll, WeightSet::kAverage);
+                                   });
+}
+
 }  // namespace
 
 absl::StatusOr<Program> Train(const JobBuilder& job, const TrainerOptions& options, const Cluster& cluster) {
@@ -112,7 +124,7 @@ absl::StatusOr<Program> Train(const JobBuilder& job, const TrainerOptions& optio
   ASSIGN_OR_RETURN(RunEnd outcome, run.Train(own));
   if (outcome.signal != 0)
     return absl::CancelledError(absl::StrCat("the run was interrupted by signal ", outcome.signal));
-  if (outcome.lacks_weights) RETURN_IF_ERROR(outcome.program.LoadWeights(run.folder().model_path()));
+  if (outcome.lacks_weights) RETURN_IF_ERROR(LoadResults(own, run.folder(), outcome.program));
   return std::move(outcome.program);
 }
 

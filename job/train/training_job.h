@@ -59,6 +59,8 @@ class TrainingJob {
 
   // Gives the program its first weights, if the job names any.
   virtual absl::Status LoadWeights(Program& program, const Cluster& cluster) const = 0;
+  // Whether its outputs under kLossPart add up to its loss.
+  virtual bool SumsLossParts() const { return false; }
   // Any part of the weights, as the model's file has them.
   virtual Tensors AsSaved(Tensors weights) const { return weights; }
   // Refuses a run that would delete one of its own inputs.

@@ -188,6 +188,12 @@ class UpdateBuilder {
   std::vector<Change> changes_;  // The weight's comes first.
 };
 
+const ParameterGroup& GroupOf(const Training& training, const std::string& parameter) {
+  const auto group = std::ranges::find_if(
+      training.groups, [&](const ParameterGroup& each) { return AnyMatches(each.patterns, parameter); });
+  return group == training.groups.end() ? training.rest : *group;
+}
+
 absl::Status CheckTraining(const Graph& graph, const Training& training) {
   if (const double norm = training.max_gradient_norm.value_or(1); !(norm > 0))
     return Invalid("the gradient norm to clip at is ", norm, ", but must be above 0");
@@ -197,6 +203,14 @@ absl::Status CheckTraining(const Graph& graph, const Training& training) {
     for (const std::string& pattern : group.patterns)
       RETURN_IF_ERROR(
           WithCause({Cause::Kind::kGroup, number}, CheckMatchesParameter(graph, "group's", pattern)));
+    const auto is_own = [&](const Variable& variable) {
+      return variable.kind == Variable::Kind::kParameter && &GroupOf(training, variable.name) == &group;
+    };
+    if (std::ranges::none_of(graph.variables, is_own))
+      return WithCause(
+          {Cause::Kind::kGroup, number},
+          Invalid("the group of \"", group.patterns[0],
+                  "\" gets no parameter, since earlier groups take all that it matches; put it before them"));
     ++number;
   }
   for (const std::string& pattern : training.reported)
@@ -218,12 +232,6 @@ void ReportGradients(Graph& graph, const Training& training, const std::vector<P
     AddOutput(graph, absl::StrCat(kGradientOutputs, name),
               loss_scale == kNoValue ? gradient : ops::Map(graph, ScalarOp::kDiv, {gradient, loss_scale}));
   }
-}
-
-const ParameterGroup& GroupOf(const Training& training, const std::string& parameter) {
-  const auto group = std::ranges::find_if(
-      training.groups, [&](const ParameterGroup& each) { return AnyMatches(each.patterns, parameter); });
-  return group == training.groups.end() ? training.rest : *group;
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ engine_test(
     srcs = glob(["*_test.cc"]),
     data = [
         "//:manual",
+        "//examples:diffusion",
+        "//examples:gan",
         "//examples:resnet50.yaml",
         "//examples:train_mlp",
     ] + glob(["saved_run/**"]),

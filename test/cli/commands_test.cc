@@ -186,5 +186,20 @@ TEST_F(CommandsTest, TheCppExampleLearnsOnTwoRanks) {
   EXPECT_GT(std::stod(last.substr(last.rfind(' '))), 0.95);
 }
 
+TEST_F(CommandsTest, TheGenerativeExamplesTrainAndDraw) {
+  for (const std::string set : {"train", "t10k"}) {
+    WriteBytes(set + "-images-idx3-ubyte.gz", IdxBytes({64, 28, 28}, std::string(size_t{64} * 28 * 28, 'x')));
+    WriteBytes(set + "-labels-idx1-ubyte.gz", IdxBytes({64}, std::string(64, 0)));
+  }
+  for (const std::string name : {"gan", "diffusion"}) {
+    const Outcome outcome =
+        Sluice({"launch", "--nproc-per-node", "2", "--", start() + "/examples/" + name, ".", name, "12"});
+    ASSERT_EQ(outcome.status, 0) << outcome.output;
+    const std::vector<double> losses = JsonValues(ReadBytes(name + "/metrics.jsonl"), "loss");
+    EXPECT_LT(losses.at(11), losses.at(0)) << name;
+    EXPECT_TRUE(ReadBytes(name + "/samples.png").starts_with("\x89PNG"));
+  }
+}
+
 }  // namespace
 }  // namespace sluice

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <map>
 
+#include <gmock/gmock.h>
 #include "absl/strings/str_split.h"
 #include "test/actor/trace_check.h"
 #include "test/cli/cli_fixture.h"
@@ -218,6 +219,15 @@ TEST_F(ObservingTest, ARunEndsWithItsTimeAndItsResults) {
 
 int64_t Occurrences(std::string_view text, std::string_view part) {
   return std::ssize(std::vector<std::string_view>(absl::StrSplit(text, part))) - 1;
+}
+
+TEST_F(ObservingTest, ThePageGivesEachLayersMemory) {
+  const Outcome page =
+      Sluice({"plan", "job.yaml", "--html", "--set=model={mlp: {widths: [511, 1024, 4]}}",
+              "--set=data={train: {synthetic: {}}, batch: 8}", "--set=optimizer={adamw: {lr: 1}}"});
+  // 512 * 1024 floats, and two moments for each.
+  EXPECT_THAT(page.output,
+              testing::ContainsRegex("<tr><td>[a-z.]*0</td>(<td>[0-9.]+</td>){3}<td>6.0+ MiB</td>"));
 }
 
 TEST_F(ObservingTest, ThePageShowsEachStageAndLoadsNothing) {

@@ -13,6 +13,7 @@
 #include "core/base/status.h"
 #include "job/data/braces.h"
 #include "job/data/image/decoder.h"
+#include "job/data/image/mask.h"
 #include "job/data/image/recipe.h"
 #include "job/data/image_set.h"
 #include "job/files/safetensors.h"
@@ -90,6 +91,8 @@ class ImageCheck {
     const int left = Below(size.width);
     const int top = Below(size.height);
     const Box box{left, top, 1 + Below(size.width - left), 1 + Below(size.height - top)};
+    if (const absl::Status mask = image::DecodeMask(file_, size).status(); !absl::IsInvalidArgument(mask))
+      RETURN_IF_ERROR(mask);
     // Damage may lie outside a part, but no part of a sound image may be refused.
     for (const absl::Status& part : {Decode(decoder, box, 1 + Below(9)), Prepare()}) {
       if (whole.ok() || !absl::IsInvalidArgument(part)) RETURN_IF_ERROR(MustWork(part));

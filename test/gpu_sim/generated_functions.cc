@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include <filesystem>
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "core/base/half.h"
@@ -28,6 +29,9 @@ namespace sluice::gpu_sim {
 namespace {
 
 // Integers wrap on a GPU. Without libraries the link is quick, and the symbols are this program's.
+// Of the headers. A test may move to another folder.
+const std::string kSources = std::filesystem::current_path();
+
 constexpr const char* kFlags =
     " -x c++ -std=c++17 -pipe -shared -fPIC -nostdlib -fno-exceptions -fwrapv -fno-strict-aliasing"
 #ifdef __SANITIZE_ADDRESS__
@@ -61,7 +65,9 @@ absl::StatusOr<Function> CompileFunction(const std::string& source, const std::s
       "extern \"C\" constexpr auto cpu_kernel = sluice::gpu_sim::OnCpu<$1>($1);\n",
       WithoutPtx(source), name);
   // NOLINTNEXTLINE(bugprone-command-processor): the command is ours but for the folder of the test.
-  FILE* compiler = popen(absl::StrCat(SLUICE_HOST_COMPILER, kFlags, " -o '", path, "' -").c_str(), "w");
+  FILE* compiler = popen(
+      absl::StrCat("cd '", kSources, "' && ", SLUICE_HOST_COMPILER, kFlags, " -o '", path, "' -").c_str(),
+      "w");
   if (compiler == nullptr) return Failed("cannot start ", SLUICE_HOST_COMPILER);
   std::fputs(text.c_str(), compiler);
   if (pclose(compiler) != 0) return Failed("this does not compile for the CPU:\n", source);

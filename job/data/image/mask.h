@@ -13,9 +13,15 @@ namespace sluice::image {
 // Row after row. The mask must have the size of its `image`.
 absl::StatusOr<std::vector<uint16_t>> DecodeMask(std::string_view file, Size image);
 
-// Crops, resizes and flips it as a Preparer does its image for `key`, by the nearest pixel. Where that pads,
-// the label is `outside`. Not for kSwin.
+inline constexpr uint16_t kWhite = 255;
+
+struct MaskLabels {
+  int64_t outside = 0;        // Of padding.
+  bool white_is_one = false;  // In a mask that is all black and white.
+};
+
+// Crops, resizes and flips it as a Preparer does its image for `key`, by the nearest pixel. Not for kSwin.
 absl::Status PrepareMask(const Recipe& recipe, std::string_view file, Size image, uint64_t key,
-                         int64_t outside, std::span<int64_t> labels);
+                         const MaskLabels& meaning, std::span<int64_t> labels);
 
 }  // namespace sluice::image

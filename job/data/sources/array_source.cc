@@ -59,9 +59,9 @@ absl::Status ArraySource::CheckValues(const std::string& name, const ColumnUse& 
     return limit ? Annotate(array.label, column.CheckTokens(*limit)) : absl::OkStatus();
   }
   if (use.vocabulary) RETURN_IF_ERROR(Blame(name, column.CheckTokens(*use.vocabulary)));
-  if (!use.classes) return absl::OkStatus();
-  return Blame(name,
-               CheckLabels(column, *use.classes, {kIgnoredTarget, use.ignore.value_or(kIgnoredTarget)}));
+  const std::set<int64_t> ignored{kIgnoredTarget, use.ignore.value_or(kIgnoredTarget)};
+  if (use.probabilities) return Blame(name, CheckProbabilities(column, use.distributions, ignored));
+  return use.classes ? Blame(name, CheckLabels(column, *use.classes, ignored)) : absl::OkStatus();
 }
 
 absl::Status ArraySource::Load(const Needs& needs) {

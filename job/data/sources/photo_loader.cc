@@ -95,9 +95,9 @@ class PhotoLoader::Worker {
     RETURN_IF_ERROR(Annotate(images_.Name(sample), size.status()));
     RETURN_IF_ERROR(images_.masks()->Read(sample, file_));
     const auto prepare = [&] {
-      RETURN_IF_ERROR(image::PrepareMask(options_.recipe, file_, *size,
-                                         AugmentationKey(options_.seed, epoch, sample), kIgnoredTarget,
-                                         labels));
+      RETURN_IF_ERROR(image::PrepareMask(
+          options_.recipe, file_, *size, AugmentationKey(options_.seed, epoch, sample),
+          {kIgnoredTarget, options_.masks.classes == 2 && options_.masks.ignore != image::kWhite}, labels));
       const int64_t classes = options_.masks.classes.value_or(std::numeric_limits<int64_t>::max());
       const auto wrong = std::ranges::find_if(
           labels, [&](int64_t label) { return label >= classes && label != options_.masks.ignore; });

@@ -31,11 +31,13 @@ using Labels = std::function<std::string(std::string_view setting)>;
 // For a caller in C++.
 std::string PlainLabel(std::string_view setting);
 
-// The integers that a model allows in a column.
+// The values that a model allows in a column.
 struct ColumnUse {
   std::optional<int64_t> classes;  // Labels are below this, or ignored.
   std::optional<int64_t> ignore;
-  std::optional<int64_t> vocabulary;  // Token ids are below this.
+  std::optional<int64_t> vocabulary;     // Token ids are below this.
+  bool probabilities = false;            // Floats are from 0 to 1, or ignored,
+  std::optional<int64_t> distributions;  // and those of a sample add up to this.
 };
 
 // The calls come in this order, and Read after Load.

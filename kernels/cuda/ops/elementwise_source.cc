@@ -99,7 +99,7 @@ __device__ __forceinline__ void Take(const Word* word, const Word* tensor, Index
 )";
 
 constexpr std::string_view kSingle = R"(
-extern "C" __global__ void __launch_bounds__(kThreads) $0(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(kThreads$2) $0(const __grid_constant__ Arguments arguments) {
   const Word* const word = arguments.word;
   Take(word, word, (Index(blockIdx.x) * kThreads + threadIdx.x) * kWidest, $1, nullptr);
 }
@@ -346,7 +346,10 @@ ElementwiseSource PrintElementwise(const KernelSpec& spec, bool wide) {
   // Packs may not straddle rows, so only a single row can have a ragged end.
   const auto suits = [&](int lanes) { return wide && row >= lanes && (row == size || row % lanes == 0); };
   const int lanes = suits(WidestFor(spec)) ? WidestFor(spec) : suits(kWideLanes) ? kWideLanes : 1;
-  const std::string entry = absl::Substitute(kSingle, kElementwiseName, printer.IndexArgument(size));
+  // With so many addresses to keep, ptxas would spill some to make room for one more block.
+  const bool crowded = row != size && spec.outputs.size() > 2;
+  const std::string entry =
+      absl::Substitute(kSingle, kElementwiseName, printer.IndexArgument(size), crowded ? ", 1" : "");
   const std::string common = printer.Print(size, lanes, size % lanes != 0, /*summed=*/false);
   return {common + entry, printer.words(), CeilDiv(size, int64_t{kBlockThreads} * lanes)};
 }

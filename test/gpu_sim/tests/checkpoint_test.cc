@@ -13,7 +13,6 @@ using test::Must;
 using SimulatedCheckpoints = ScratchTest;
 
 TEST_F(SimulatedCheckpoints, ADeterministicJobResumesBitForBit) {
-  std::filesystem::current_path(start());  // Where the simulation finds its headers.
   test::Example example =
       test::Gpt2Example({.layers = 2, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
   example.job.Device(DeviceKind::kCuda).Deterministic().Parallelize({.shard = Shard::kParameters});
@@ -44,7 +43,6 @@ TEST_F(SimulatedCheckpoints, ADeterministicJobResumesBitForBit) {
 }
 
 TEST_F(SimulatedCheckpoints, AStepThatOneRankCannotLoadLeavesNoTrace) {
-  std::filesystem::current_path(start());
   test::Example example =
       test::Gpt2Example({.layers = 1, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
   example.job.Device(DeviceKind::kCuda).Deterministic().Parallelize({.shard = Shard::kParameters});

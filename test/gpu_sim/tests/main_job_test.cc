@@ -28,7 +28,6 @@ class SimulatedFashionMnist : public ScratchTest {
       WriteBytes(stem + "-images-idx3-ubyte.gz", IdxBytes({count, 28, 28}, pixels));
       WriteBytes(stem + "-labels-idx1-ubyte.gz", IdxBytes({count}, labels));
     }
-    std::filesystem::current_path(start());  // Where the simulation finds its headers.
   }
 
   // Returns the weights.
@@ -79,7 +78,6 @@ steps: 3
 launch: {nproc_per_node: 2}
 parallel: {tensor: 2}
 )");
-  std::filesystem::current_path(start());
   const Tensors expected = Train("cpu", {"device=cpu", "threads=1"});
   Simulation simulation({.gpus = 2, .seed = 1});
   EXPECT_TRUE(test::Near(Train("cuda", {"device=cuda"}), expected, 1e-5));

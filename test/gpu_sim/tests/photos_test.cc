@@ -28,7 +28,6 @@ optimizer: {sgd: {lr: 0.1}}
 label_smoothing: 0.1
 steps: 2
 )");
-  std::filesystem::current_path(start());  // Where the simulation finds its headers.
   const Simulation simulation;
   int64_t erased = 0;
   const auto train = [&](const std::string& device, DType pixels) {

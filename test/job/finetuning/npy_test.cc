@@ -31,6 +31,10 @@ TEST_F(Npy, TrainsAsTheSameTensorsDo) {
   const Tensors expected = Saved();
   Must(Train({kNpyModel, kNpyData, "steps=5"}));
   EXPECT_TRUE(Near(Saved(), expected, 0));
+  WriteBytes("columns/input.npy", Recorded("input"));
+  WriteBytes("columns/label.npy", Recorded("target"));
+  Must(Train({kNpyModel, "data={train: {npy: {path: columns}}, batch: 2}", "steps=5"}));
+  EXPECT_TRUE(Near(Saved(), expected, 0));
 }
 
 TEST_F(Npy, SaysWhatIsWrong) {

@@ -2,8 +2,15 @@ load("//tools/bazel:rules.bzl", "engine_test", "test_library")
 
 test_library(
     name = "recipe",
-    srcs = ["recipe.cc"],
-    hdrs = ["recipe.h"],
+    srcs = [
+        "convnext.cc",
+        "layers.cc",
+        "recipe.cc",
+    ],
+    hdrs = [
+        "convnext.h",
+        "recipe.h",
+    ],
     data = glob(["files/*"]),
     visibility = ["//test:__subpackages__"],
     deps = [
@@ -17,7 +24,7 @@ test_library(
 engine_test(
     name = "recipes_test",
     srcs = glob(["*_test.cc"]),
-    data = glob(["files/*"]),
+    data = ["//test/job/onnx:exports/recipe.onnx"],
     tags = ["asan"],
     deps = [
         ":recipe",

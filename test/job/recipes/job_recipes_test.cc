@@ -79,6 +79,10 @@ TEST_F(Recipe, RefusesWhatDoesNotFitWithTheNamesThatExist) {
        "optimizer.groups=[{match: [head.*]}, {match: [fc.*]}]",
        {"optimizer.groups[1]", "\"fc.*\" matches no parameter", "head.bias"}},
       {"unet", "optimizer.groups=[{lr_scale: 2}]", {"missing key \"optimizer.groups[0].match\""}},
+      {"unet",
+       "optimizer.groups=[{match: ['*']}, {match: ['*.bias']}]",
+       {"optimizer.groups[1]", "gets no parameter"}},
+      {"unet", "model.trainable=[]", {"at least 1 item"}},
       {"unet", "optimizer.groups.match=[a]", {"optimizer.groups is a list"}},
       {"unet", "optimizer={muon: {}}", {"blocks.0.weight", "has 4 axes", "a group"}},
       {"unet", "model.trainable=[fc.*]", {"model.trainable[0]", "blocks.0.weight"}},
@@ -103,6 +107,22 @@ TEST_F(Recipe, RefusesWhatDoesNotFitWithTheNamesThatExist) {
       {"flow", "checkpoint.best=eval_loss", {"no data.eval"}}};
   for (const auto& [name, key, parts] : cases) EXPECT_TRUE(Refused(Run(name, {key}), parts)) << key;
   EXPECT_FALSE(std::filesystem::exists("out"));
+}
+
+TEST_F(Recipe, RunsAnImportedScopeAsInEvaluation) {
+  const Keys keys{"model={onnx: {path: " + start() + "/test/job/onnx/exports/recipe.onnx, train: [token]}}",
+                  "data={train: {synthetic: {}}, batch: 2}", "loss=mse", "optimizer={sgd: {lr: 0.1}}"};
+  const auto weights = [&](const Keys& more) {
+    Keys all = keys;
+    all.insert(all.end(), more.begin(), more.end());
+    Must(Run("unet", all));
+    return Must(LoadSafetensors("out/model.safetensors"));
+  };
+  const Tensors first = weights({"steps=0"});
+  const Tensors kept = weights({"model.eval=[norm]"});
+  EXPECT_EQ(ValuesOf(kept.at("norm.running_mean")), ValuesOf(first.at("norm.running_mean")));
+  EXPECT_NE(ValuesOf(kept.at("norm.bias")), ValuesOf(first.at("norm.bias")));
+  EXPECT_NE(ValuesOf(weights({}).at("norm.running_mean")), ValuesOf(first.at("norm.running_mean")));
 }
 
 TEST_F(Recipe, RefusesToResumeWithAnotherLossAndNoticesOtherGroups) {

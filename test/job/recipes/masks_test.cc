@@ -98,6 +98,27 @@ TEST_F(Masks, FollowTheirImagesThroughEveryAugmentation) {
   }
 }
 
+TEST_F(Masks, OfTwoClassesMayBeBlackAndWhite) {
+  const auto labels = [](const ColumnUse& use) -> absl::StatusOr<std::set<double>> {
+    const std::shared_ptr<StockSource> source =
+        StockSource::Of(Must(sources::ImagesWithMasks("images", "masks", {.size = 40})));
+    Must(source->Load({.uses = {{kTarget, use}}}));
+    const Tensor masks(DType::kI64, {1, 40, 40});
+    if (const absl::Status status = source->Read(std::vector<int64_t>{1}, 0, {{kTarget, masks}});
+        !status.ok())
+      return status;
+    const std::vector<double> values = ValuesOf(masks);
+    return std::set(values.begin(), values.end());
+  };
+  WritePng("masks/a/1.png", PNG_FORMAT_GRAY, [](int x, int y) { return LabelAt(x, y) % 2 * 255; });
+  EXPECT_EQ(Must(labels({.classes = 2})), (std::set<double>{0, 1}));
+  EXPECT_EQ(Must(labels({.classes = 2, .ignore = 255})), (std::set<double>{0, 255}));
+  EXPECT_TRUE(Refused(labels({.classes = 3}).status(), {"the label 255"}));
+  WritePng("masks/a/1.png", PNG_FORMAT_GRAY,
+           [](int x, int y) { return LabelAt(x, y) > 1 ? 255 : LabelAt(x, y); });
+  EXPECT_TRUE(Refused(labels({.classes = 2}).status(), {"the label 255", "ignore: 255"}));
+}
+
 TEST_F(Masks, TrainASegmenter) {
   Must(Run("masks", {"steps=150"}, 2));
   EXPECT_GT(RowsWith("out", "miou").at(0)["miou"], 0.9);

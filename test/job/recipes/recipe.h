@@ -18,6 +18,8 @@ Tensors Below(const Tensors& tensors, const std::string& prefix);
 // Of `out`/metrics.jsonl: the rows that have this figure.
 Rows RowsWith(const std::string& out, const std::string& figure);
 
+void ExpectPyTorchsLayers(DeviceKind device);
+
 // Its folder has files/, and a job file for each recipe: unet.yaml, flow.yaml and gpt2.yaml.
 class Recipe : public ScratchTest {
  protected:

@@ -56,8 +56,12 @@ TEST_F(PublicTrainer, RecordsScalarOutputsAndReturnsTheTrainedProgram) {
 
 TEST_F(PublicTrainer, ReturnsTheWeightsOfARunThatLeftNoCheckpoint) {
   options.checkpoint.keep = 0;
-  Must(Run());
-  EXPECT_EQ(Must(Must(Run()).Weights()).at("w").At(0), 8);
+  options.steps = 2;
+  const JobBuilder job = CpuJob(Walker).Minimize("cost", Sgd{.lr = 1}).Average(0.5);
+  Must(Run(job));
+  Program program = Must(Run(job));
+  EXPECT_EQ(Must(program.Weights()).at("w").At(0), 2);
+  EXPECT_EQ(Must(program.Weights(0, WeightSet::kAverage)).at("w").At(0), 1.25);
 }
 
 TEST_F(PublicTrainer, EvaluatesOnSamplesFromAllOverTheSet) {
@@ -78,6 +82,74 @@ TEST_F(PublicTrainer, KeepsTheBestModelAndStopsEarlyAcrossResumptions) {
     EXPECT_EQ(RowsWith("out", "eval_loss").size(), std::min(steps, 6));
   }
   EXPECT_EQ(Must(SafetensorsFile::Open("out/model_best.safetensors")).metadata.at("best step"), "3");
+}
+
+TEST_F(PublicTrainer, LeavesARunThatStoppedEarlyAsItIs) {
+  options.eval_every = 1;
+  options.early_stopping = 3;
+  options.steps = 2;
+  Must(Run());
+  options.steps = 20;
+  for (int again = 0; again < 2; ++again) {
+    Must(Run());
+    EXPECT_EQ(WeightIn("previous_model.safetensors"), 2);
+    EXPECT_EQ(RowsWith("out", "eval_loss").size(), 6);
+  }
+  options.early_stopping = 4;
+  EXPECT_EQ(Must(Must(Run()).Weights()).at("w").At(0), 7);
+
+  std::filesystem::remove_all("out");
+  options.checkpoint.keep = 0;
+  for (int again = 0; again < 2; ++again) EXPECT_EQ(Must(Must(Run()).Weights()).at("w").At(0), 7);
+}
+
+TEST_F(PublicTrainer, KeepsTheBestModelOfAnAttemptThatLeftNoCheckpoint) {
+  options.eval_every = 1;
+  options.checkpoint = {.keep = 0, .best = "eval_loss"};
+  for (const int64_t last_epoch : {3, 1}) {
+    source->on_read = [=](int64_t epoch) {
+      return epoch < last_epoch ? absl::OkStatus() : absl::DataLossError("gone");
+    };
+    EXPECT_FALSE(Run().ok());
+    EXPECT_EQ(WeightIn("model_best.safetensors"), 3);
+  }
+}
+
+TEST_F(PublicTrainer, ComparesOnlyEvaluationsOfOneFigureOnTheSameSamples) {
+  // Its distance from the samples' mean.
+  const auto model = [](const Scope& scope, const Inputs& in) {
+    Outputs outputs = Walker(scope, in);
+    const Value w = Sum(scope.Parameter("w", {1}, Initializer::Constant(0)));
+    if (!scope.training()) outputs["cost"] = Abs(w - outputs["mean"]) + outputs["mean"];
+    outputs["loss/w"] = w;
+    outputs["height"] = w;
+    return outputs;
+  };
+  const JobBuilder job = CpuJob(model).Minimize("cost", Sgd{.lr = 1});
+  const auto evaluate_on = [&](float x) {
+    options.data.eval = sources::InMemory({{"x", Tensor::Of<float>({1, 1}, {x})}});
+  };
+  options.eval_every = 1;
+  options.early_stopping = 3;
+  options.checkpoint.best = "eval_loss";
+  options.steps = 3;
+  evaluate_on(2);
+  Must(Run(job));
+  evaluate_on(9);
+  for (const int steps : {5, 30}) {
+    options.steps = steps;
+    Must(Run(job));
+    EXPECT_EQ(WeightIn("previous_model_best.safetensors"), 2);
+    EXPECT_EQ(WeightIn("model_best.safetensors"), std::min(steps, 9));
+  }
+  EXPECT_EQ(WeightIn("model.safetensors"), 12);
+
+  options.checkpoint.best = "eval_height";
+  EXPECT_TRUE(Refused(Run(job).status(), {"eval_height", "higher_is_better"}));
+  options.checkpoint.higher_is_better = true;
+  Must(Run(job));
+  EXPECT_EQ(WeightIn("previous_model_best.safetensors"), 9);
+  EXPECT_EQ(WeightIn("model_best.safetensors"), 30);
 }
 
 TEST_F(PublicTrainer, KeepsTheBestAverage) {

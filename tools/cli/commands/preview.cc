@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
@@ -119,6 +120,8 @@ std::string DescribeRow(const Tensor& column, int64_t row, const std::vector<std
 }  // namespace
 
 absl::Status PreviewJob(const JobOptions& options, bool evaluation, const std::string& output_path) {
+  if (!absl::EndsWithIgnoreCase(output_path, ".png"))
+    return Invalid("--output is ", output_path, ", but the sheet is a PNG, so its name must end in .png");
   const ReservedForOutput output(output_path, "--output");
   JobOptions any_length = options;
   any_length.overrides.emplace_back("epochs=0");

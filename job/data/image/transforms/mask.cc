@@ -35,10 +35,13 @@ CentreCrop PlaceMask(const Recipe& recipe, Size image, uint64_t key) {
 }  // namespace
 
 absl::Status PrepareMask(const Recipe& recipe, std::string_view file, Size image, uint64_t key,
-                         int64_t outside, std::span<int64_t> labels) {
-  ASSIGN_OR_RETURN(const std::vector<uint16_t> mask, DecodeMask(file, image));
+                         const MaskLabels& meaning, std::span<int64_t> labels) {
+  ASSIGN_OR_RETURN(std::vector<uint16_t> mask, DecodeMask(file, image));
+  if (meaning.white_is_one &&
+      std::ranges::all_of(mask, [](uint16_t level) { return level == 0 || level == kWhite; }))
+    std::ranges::replace(mask, kWhite, 1);
   const CentreCrop crop = PlaceMask(recipe, image, key);
-  std::ranges::fill(labels, outside);
+  std::ranges::fill(labels, meaning.outside);
   const std::vector<int> columns = NearestPixels(crop.across);
   for (int64_t y = crop.covered.top; const int64_t row : NearestPixels(crop.down)) {
     std::ranges::transform(columns, labels.begin() + y++ * recipe.size.width + crop.covered.left,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "job/data/image/transforms/random.h"
+#include "job/data/image/transforms/vector/loops.h"
 
 namespace sluice::image {
 namespace {
@@ -45,15 +46,7 @@ Blend Blend::Draw(double mixup, double cutmix, Size size, uint64_t key) {
 }
 
 void Blend::Apply(float* first, float* second, int64_t planes, int64_t depth) const {
-  if (!cuts) {
-    const float other = 1 - share;
-    for (int64_t i = 0, count = planes * size.pixels() * depth; i < count; ++i) {
-      const float passed = other * (second[i] - first[i]);
-      first[i] += passed;
-      second[i] -= passed;
-    }
-    return;
-  }
+  if (!cuts) return ChosenPixelLoops().exchange(first, second, 1 - share, planes * size.pixels() * depth);
   for (int64_t plane = 0; plane < planes; ++plane) {
     for (int64_t y = box.top; y < box.top + box.height; ++y) {
       const int64_t at = ((plane * size.height + y) * size.width + box.left) * depth;

@@ -45,11 +45,10 @@ View Within(const View& image, Box box) {
 
 class Preparer::Impl {
  public:
-  Impl(const Recipe& recipe, const absl::StatusOr<const cpu::VectorCode*>& code)
+  explicit Impl(const Recipe& recipe)
       : recipe_(recipe),
-        usable_(code.status()),
-        loops_(code.ok() && *code != cpu::SupportedVectorCode().front() ? avx2::kPixelLoops
-                                                                        : baseline::kPixelLoops),
+        usable_(cpu::ChooseVectorCode().status()),
+        loops_(ChosenPixelLoops()),
         decoder_(recipe.decoding),
         resizer_(loops_, recipe.filter),
         augmenter_(loops_, recipe.filter, MeanColour(recipe)) {}
@@ -131,7 +130,7 @@ class Preparer::Impl {
   Scratch<uint8_t> pixels_;
 };
 
-Preparer::Preparer(const Recipe& recipe) : impl_(std::make_unique<Impl>(recipe, cpu::ChooseVectorCode())) {}
+Preparer::Preparer(const Recipe& recipe) : impl_(std::make_unique<Impl>(recipe)) {}
 
 Preparer::~Preparer() = default;
 

@@ -236,8 +236,16 @@ void Normalise(const uint8_t* __restrict from, const Normalisation& by, int64_t 
   convert(left);
 }
 
+void Exchange(float* __restrict first, float* __restrict second, float share, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const float passed = share * (second[i] - first[i]);
+    first[i] += passed;
+    second[i] -= passed;
+  }
+}
+
 }  // namespace
 
-const PixelLoops kPixelLoops = {MixColumns, MixRows, Warp, Grey, Smooth, Blend, Normalise};
+const PixelLoops kPixelLoops = {MixColumns, MixRows, Warp, Grey, Smooth, Blend, Normalise, Exchange};
 
 }  // namespace sluice::image::SLUICE_ISA

@@ -60,6 +60,8 @@ struct PixelLoops {
   void (*blend)(const uint8_t* base, float factor, int64_t bytes, uint8_t* image);
   // byte * scale + offset, not fused.
   void (*normalise)(const uint8_t* from, const Normalisation& by, int64_t pixels, float* to);
+  // Each gets this share of the other.
+  void (*exchange)(float* first, float* second, float share, int64_t count);
 };
 
 namespace baseline {
@@ -68,5 +70,8 @@ extern const PixelLoops kPixelLoops;
 namespace avx2 {
 extern const PixelLoops kPixelLoops;
 }
+
+// For the CPU back end's instruction set.
+const PixelLoops& ChosenPixelLoops();
 
 }  // namespace sluice::image
