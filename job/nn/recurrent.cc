@@ -127,6 +127,7 @@ Recurrence Recur(const Cell& cell, const Scope& scope, Value x, int64_t size,
     std::vector<Value> outputs;
     for (int64_t side = 0; side < directions; ++side) {
       std::vector<Value> own;
+      own.reserve(states.size());
       for (const std::vector<Value>& kind : states) own.push_back(kind[layer * directions + side]);
       const Sweep sweep(cell, scope, absl::StrCat("_l", layer, side == 0 ? "" : "_reverse"), size,
                         options.bias);

@@ -221,7 +221,7 @@ absl::StatusOr<RunEnd> Run::Train(const TrainingJob& job) {
   absl::StatusOr<RunEnd> outcome = RunLoop(run, std::move(program));
   if (!outcome.ok()) run.Log(outcome.status().message());
   // No rank may leave before rank 0 has written its files.
-  const absl::Status left = cluster_.Agree(absl::OkStatus());
+  absl::Status left = cluster_.Agree(absl::OkStatus());
   if (outcome.ok() && !left.ok()) return left;
   return outcome;
 }

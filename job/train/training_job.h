@@ -26,7 +26,6 @@ inline constexpr char kAverageEntry[] = "ema";
 class TrainingJob {
  public:
   TrainingJob(TrainingJob&&) = default;
-  TrainingJob& operator=(TrainingJob&&) = default;
   virtual ~TrainingJob() = default;
 
   const TrainerOptions& options() const { return options_; }

@@ -1,6 +1,7 @@
 """Times a training step of single layers, losses and optimizers, in Sluice and in PyTorch.
 
-Sluice's side is time_layer.cc. The loss is the mean square of the layer's result, and SGD updates its input too.
+Sluice's side is time_layer.cc. The loss is the mean square of the layer's result, and SGD updates its
+input too.
 """
 
 import argparse
@@ -117,7 +118,6 @@ def run(args: argparse.Namespace) -> None:
             ours, *theirs = results[f"{name}, {size}"].values()
             fastest = min(theirs, key=lambda runs: runs.median())
             rows.append([name, size, ours.step(3), fastest.step(3), ours.speedup(fastest, 1)])
-    print(
-        f"A training step of one layer or optimizer, f32, beside PyTorch eager in its faster layout.\n{describe(results)}"
-    )
+    print("A training step of one layer or optimizer, f32, beside PyTorch eager in its faster layout.")
+    print(describe(results))
     print_table(["Layer", "Size", "Sluice", "PyTorch", "vs PyTorch"], rows)

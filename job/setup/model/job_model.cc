@@ -105,7 +105,7 @@ std::optional<int64_t> JobModel::OtherHeadSize() const {
 std::optional<Shape> JobModel::UsualSample(size_t input) const {
   const std::optional<Shape>& declared = traits_.inputs[input].shape;
   if (input > 0 && (!declared || declared->empty())) return std::nullopt;
-  const Shape sample = input == 0 ? traits_.sample : Shape(declared->begin() + 1, declared->end());
+  Shape sample = input == 0 ? traits_.sample : Shape(declared->begin() + 1, declared->end());
   if ((input == 0 && sample.empty()) || std::ranges::any_of(sample, [](int64_t size) { return size < 1; }))
     return std::nullopt;
   return sample;

@@ -2,8 +2,8 @@
 
 tools/pytorch --onnx test/job/recipes/make_expected.py
 
-files/draws.safetensors is an input: the random numbers of the ConvNeXt recipe, which convnext_test.cc writes anew
-whenever they have changed.
+files/draws.safetensors is an input: the random numbers of the ConvNeXt recipe, which convnext_test.cc
+writes anew whenever they have changed.
 """
 
 import itertools
