@@ -13,6 +13,7 @@ engine_library(
     name = "api",
     hdrs = [
         "builder.h",
+        "chat.h",
         "cluster.h",
         "custom_op.h",
         "dlpack.h",
@@ -48,6 +49,7 @@ engine_library(
         "//job/data",
         "//job/data/image",
         "//job/data/sources",
+        "//job/data/text/template",
         "//job/files",
         "//job/io",
         "//job/models",

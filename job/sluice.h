@@ -2,6 +2,7 @@
 #pragma once
 
 #include "job/builder.h"              // IWYU pragma: export
+#include "job/chat.h"                 // IWYU pragma: export
 #include "job/custom_op.h"            // IWYU pragma: export
 #include "job/dlpack.h"               // IWYU pragma: export
 #include "job/files/image_sheet.h"    // IWYU pragma: export
