@@ -30,6 +30,12 @@ engine_library(
     deps = ["//core:tensor"],
 )
 
+engine_library(
+    name = "tokenizer_api",
+    hdrs = ["tokenizer.h"],
+    deps = ["@env//:absl"],
+)
+
 # The whole engine.
 engine_library(
     name = "job",
@@ -50,6 +56,7 @@ engine_library(
         "//job/data/image",
         "//job/data/sources",
         "//job/data/text/template",
+        "//job/data/text/tokenizer",
         "//job/files",
         "//job/io",
         "//job/models",

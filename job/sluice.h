@@ -18,4 +18,5 @@
 #include "job/onnx/model.h"           // IWYU pragma: export
 #include "job/ops.h"                  // IWYU pragma: export
 #include "job/placement.h"            // IWYU pragma: export
+#include "job/tokenizer.h"            // IWYU pragma: export
 #include "job/trainer.h"              // IWYU pragma: export

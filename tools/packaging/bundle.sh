@@ -57,7 +57,7 @@ copy_needs() {
 private_symbols() {
   local folder=$1
   {
-    binutils nm -D --defined-only "$folder"/lib{crypto,z,gif,jpeg,png16,webp,webpdemux,sharpyuv,utf8_validity}.so.* |
+    binutils nm -D --defined-only "$folder"/lib{crypto,z,gif,jpeg,png16,webp,webpdemux,sharpyuv,utf8_validity,pcre2-8,utf8proc}.so.* |
       awk '$2 ~ /^[BDRT]$/ && $3 !~ /^_(init|fini|end|edata|_bss_start)$/ { print $3 }'
     binutils nm -D --defined-only "$folder"/lib{glog,gflags,protobuf,yaml-cpp}.so.* "${@:2}" |
       awk '$3 ~ /6google|6gflags|4YAML|^_ZN[0-9]fL/ { print $3 }'
