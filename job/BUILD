@@ -55,6 +55,7 @@ engine_library(
         "//job/data",
         "//job/data/image",
         "//job/data/sources",
+        "//job/data/text/corpus",
         "//job/data/text/template",
         "//job/data/text/tokenizer",
         "//job/files",

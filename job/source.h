@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -60,6 +61,32 @@ OpenedSource Idx(const std::string& images, const std::string& labels, const Idx
 // them.
 OpenedSource Tokens(const std::string& path, int64_t length,
                     std::optional<int64_t> token_bytes = std::nullopt);
+// Of shards; no sequence spans two. Here and below, each path is a file, a folder or a shell pattern.
+OpenedSource Tokens(const std::vector<std::string>& paths, int64_t length,
+                    std::optional<int64_t> token_bytes = std::nullopt);
+// A list in braces would suit both.
+inline OpenedSource Tokens(std::initializer_list<std::string> paths, int64_t length,
+                           std::optional<int64_t> token_bytes = std::nullopt) {
+  return Tokens(std::vector(paths), length, token_bytes);
+}
+
+struct TextOptions {
+  std::string tokenizer;  // A model folder.
+  int64_t length = 0;
+  bool pack = true;  // Or else each document has a row.
+  // For a classifier: lines of {"text", "label"}, one to a row. Then "target" is a scalar, and in place of
+  // "position" there is "mask", which is 1 for all but padding.
+  bool labels = false;
+  std::vector<std::string> classes;  // For labels that are strings. By default, those found, sorted.
+  std::optional<int> threads;
+};
+// These read all their files once here. "target" is the next token, or -100 where nothing is trained. A third
+// column, "position", counts from 0 in each document of a row, and in the padding.
+//
+// Plain text, or .jsonl files with lines of {"text"}. A long text goes on in further rows.
+OpenedSource Text(const std::vector<std::string>& paths, const TextOptions& options);
+// Lines of {"messages"}, with or without "tools". What the assistant's messages add is trained.
+OpenedSource Chat(const std::vector<std::string>& paths, const TextOptions& options);
 
 // As the keys of `data.image` and `data`.
 struct ImageOptions {

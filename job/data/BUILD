@@ -5,6 +5,7 @@ load("//tools/bazel:rules.bzl", "engine_library")
 package(default_visibility = [
     "//job:__pkg__",
     "//job/data/sources:__pkg__",
+    "//job/data/text/corpus:__pkg__",
     "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
@@ -16,6 +17,7 @@ PUBLIC = [
     "changes.h",
     "column.h",
     "image_set.h",
+    "paths.h",
     "thread_team.h",
 ]
 

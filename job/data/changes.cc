@@ -9,6 +9,21 @@
 
 namespace sluice {
 
+absl::StatusOr<uint32_t> DigestOfFile(const InputFile& file, int64_t most_bytes) {
+  const int64_t piece_bytes = std::min(most_bytes, int64_t{1} << 20);
+  const int64_t pieces = (file.size() + piece_bytes - 1) / piece_bytes;
+  const int64_t taken = std::min(pieces, most_bytes / piece_bytes);
+  absl::crc32c_t crc{0};
+  std::string piece;
+  for (int64_t i = 0; i < taken; ++i) {
+    const int64_t offset = i * (pieces - 1) / std::max<int64_t>(taken - 1, 1) * piece_bytes;
+    piece.resize(std::min(piece_bytes, file.size() - offset));
+    RETURN_IF_ERROR(file.Read(offset, std::ssize(piece), piece.data()));
+    crc = absl::ExtendCrc32c(crc, piece);
+  }
+  return static_cast<uint32_t>(crc);
+}
+
 absl::StatusOr<WatchedFile> WatchedFile::Open(const std::string& path) {
   WatchedFile watched;
   ASSIGN_OR_RETURN(watched.file_, InputFile::Open(path));
@@ -17,24 +32,9 @@ absl::StatusOr<WatchedFile> WatchedFile::Open(const std::string& path) {
 }
 
 absl::Status WatchedFile::Load() {
-  ASSIGN_OR_RETURN(digest_, Digest());
+  ASSIGN_OR_RETURN(digest_, DigestOfFile(*file_));
   // The header was read earlier, and may no longer be that of these bytes.
   return file_->CheckUnmodified();
-}
-
-absl::StatusOr<uint32_t> WatchedFile::Digest() const {
-  constexpr int64_t kPieceBytes = int64_t{1} << 20;
-  const int64_t pieces = (stamp_.size + kPieceBytes - 1) / kPieceBytes;
-  const int64_t taken = std::min(pieces, kMostDigestedBytes / kPieceBytes);
-  absl::crc32c_t crc{0};
-  std::string piece;
-  for (int64_t i = 0; i < taken; ++i) {
-    const int64_t offset = i * (pieces - 1) / std::max<int64_t>(taken - 1, 1) * kPieceBytes;
-    piece.resize(std::min(kPieceBytes, stamp_.size - offset));
-    RETURN_IF_ERROR(file_->Read(offset, std::ssize(piece), piece.data()));
-    crc = absl::ExtendCrc32c(crc, piece);
-  }
-  return static_cast<uint32_t>(crc);
 }
 
 absl::Status WatchedFile::CheckUnchanged() {
@@ -46,7 +46,7 @@ absl::Status WatchedFile::CheckUnchanged() {
   // A write stamps the file before its bytes arrive, and the next ones may leave the same stamp.
   for (const int seconds : {0, 1}) {
     std::this_thread::sleep_for(std::chrono::seconds(seconds));
-    const absl::StatusOr<uint32_t> digest = Digest();
+    const absl::StatusOr<uint32_t> digest = DigestOfFile(*file_);
     if (!digest.ok() || *digest != digest_) return ChangedInUse(file_->path());
   }
   stamp_ = now;

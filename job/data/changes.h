@@ -16,6 +16,9 @@ namespace sluice {
 // To read more than this would hold up a run's start, so a digest of more is of evenly spread pieces.
 inline constexpr int64_t kMostDigestedBytes = int64_t{256} << 20;
 
+// A checksum of all of a file, or of evenly spread pieces of it with about `most_bytes` in all.
+absl::StatusOr<uint32_t> DigestOfFile(const InputFile& file, int64_t most_bytes = kMostDigestedBytes);
+
 // A file that stays open while its rows are read. To give its name to another file changes nothing here.
 class WatchedFile {
  public:
@@ -30,8 +33,6 @@ class WatchedFile {
   absl::Status CheckUnchanged();
 
  private:
-  absl::StatusOr<uint32_t> Digest() const;
-
   std::unique_ptr<InputFile> file_;
   FileStamp stamp_;
   uint32_t digest_ = 0;

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
@@ -35,7 +36,7 @@ class Column {
   virtual absl::Status Load() { return absl::OkStatus(); }
   // Checks that the elements are from 0 and below `vocabulary`. A long file may leave part of that to Read.
   virtual absl::Status CheckTokens(int64_t vocabulary);
-  // After Load: all its bytes, if it holds them in memory.
+  // After Load: all its bytes, if it holds them in memory; or their digest, if it watches its own files.
   virtual std::string_view held() const { return {}; }
   // Writes these samples into `rows`, converted to its type.
   absl::Status Read(std::span<const int64_t> samples, const Tensor& rows) const;
@@ -72,6 +73,10 @@ absl::StatusOr<std::unique_ptr<Column>> ColumnOfTensor(const std::string& name, 
 absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path, std::optional<int64_t> width,
                                                         int64_t length, bool targets,
                                                         bool has_tokenizer = false);
+// Likewise of many files, none of which stays open. No sequence spans two. Read finds one that has changed.
+absl::StatusOr<std::unique_ptr<Column>> OpenTokenShards(const std::vector<std::string>& paths,
+                                                        std::optional<int64_t> width, int64_t length,
+                                                        bool targets, bool has_tokenizer = false);
 
 // Checks that each label is a class or `ignored`.
 absl::Status CheckLabels(const Column& labels, int64_t classes, const std::set<int64_t>& ignored);

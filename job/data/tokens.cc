@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "core/base/status.h"
+#include "job/data/changes.h"
 #include "job/data/column.h"
 #include "job/io/file_system.h"
 
@@ -134,58 +135,117 @@ absl::Status ReadWidened(const InputFile& file, int64_t offset, std::span<int64_
   return absl::OkStatus();
 }
 
+struct TokenFile {
+  std::string path;
+  FileStamp stamp;
+  Encoding encoding;
+  int64_t count = 0;
+  int64_t first_sample = 0;  // Among all shards.
+
+  int64_t OffsetOf(int64_t token) const { return encoding.start + token * encoding.width; }
+};
+
+absl::StatusOr<TokenFile> InspectTokens(const InputFile& file, std::optional<int64_t> width, int64_t length,
+                                        bool has_tokenizer) {
+  ASSIGN_OR_RETURN(const Encoding encoding, FindEncoding(file, width));
+  if (encoding.guessed_text && has_tokenizer) return NotBytes(file.path(), "a vocabulary of its own");
+  const int64_t count = (file.size() - encoding.start) / encoding.width;
+  if (count <= length) {
+    return Invalid(file.path(), " has ", count, " tokens, but one sequence of ", length,
+                   " and its targets take ", length + 1);
+  }
+  return TokenFile{file.path(), file.stamp(), encoding, count};
+}
+
+int64_t SamplesUpTo(const TokenFile& last, int64_t length) {
+  return last.first_sample + (last.count - 1) / length;
+}
+
 class TokenColumn final : public Column {
  public:
-  TokenColumn(std::unique_ptr<InputFile> file, Encoding encoding, int64_t count, int64_t length,
-              int64_t shift)
-      : Column(DType::kI64, {(count - 1) / length, length}, /*pixels=*/false),
-        file_(std::move(file)),
-        encoding_(encoding),
-        count_(count),
-        shift_(shift) {}
+  // A single file may be kept `open`, for the caller to watch.
+  TokenColumn(std::vector<TokenFile> files, std::shared_ptr<InputFile> open, int64_t length, bool targets)
+      : Column(DType::kI64, {SamplesUpTo(files.back(), length), length}, /*pixels=*/false),
+        files_(std::move(files)),
+        open_(std::move(open)),
+        shift_(targets ? 1 : 0) {}
 
-  // A corpus can take minutes to read, so only its beginning is checked now, and the rest when it is used.
+  absl::Status Load() override {
+    constexpr int64_t kLeastDigested = 1 << 12;
+    if (open_ != nullptr) return absl::OkStatus();
+    for (const TokenFile& shard : files_) {
+      ASSIGN_OR_RETURN(const std::shared_ptr<InputFile> file, Open(shard));
+      ASSIGN_OR_RETURN(
+          const uint32_t digest,
+          DigestOfFile(*file, std::max(kMostDigestedBytes / std::ssize(files_), kLeastDigested)));
+      absl::StrAppend(&digests_, shard.count, " ", digest, " ");
+    }
+    return absl::OkStatus();
+  }
+
+  std::string_view held() const override { return digests_; }
+
+  // A corpus can take minutes to read, so only beginnings are checked now, and the rest when it is used.
   absl::Status CheckTokens(int64_t vocabulary) override {
     constexpr int64_t kCheckedAhead = 1 << 24;
     constexpr int64_t kAtOnce = 1 << 14;
-    if (encoding_.guessed_text && vocabulary > kByteValues)
-      return NotBytes(file_->path(), absl::StrCat(vocabulary, " tokens, not ", kByteValues));
     vocabulary_ = vocabulary;
     std::vector<int64_t> tokens;
-    for (int64_t first = 0; first < std::min(count_, kCheckedAhead); first += kAtOnce) {
-      tokens.resize(std::min(kAtOnce, count_ - first));
-      RETURN_IF_ERROR(ReadTokens(first, tokens));
+    for (const TokenFile& shard : files_) {
+      if (shard.encoding.guessed_text && vocabulary > kByteValues)
+        return NotBytes(shard.path, absl::StrCat(vocabulary, " tokens, not ", kByteValues));
+      for (int64_t first = 0; first < std::min(shard.count, kCheckedAhead / std::ssize(files_));
+           first += kAtOnce) {
+        tokens.resize(std::min(kAtOnce, shard.count - first));
+        RETURN_IF_ERROR(ReadTokens(shard, first, tokens));
+      }
     }
     return absl::OkStatus();
   }
 
  private:
-  absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
-    const int64_t width = SizeOf(dtype());
-    return ReadTokens(shift_ + offset / width,
-                      {static_cast<int64_t*>(destination), static_cast<size_t>(bytes / width)});
+  absl::StatusOr<std::shared_ptr<InputFile>> Open(const TokenFile& shard) const {
+    if (open_ != nullptr) return open_;
+    ASSIGN_OR_RETURN(std::shared_ptr<InputFile> file, InputFile::Open(shard.path));
+    if (file->size() != shard.stamp.size || file->stamp().modified != shard.stamp.modified)
+      return ChangedInUse(shard.path);
+    return file;
   }
 
-  absl::Status ReadTokens(int64_t first, std::span<int64_t> tokens) const {
-    const auto read = encoding_.width == 1   ? ReadWidened<uint8_t>
-                      : encoding_.width == 2 ? ReadWidened<uint16_t>
-                                             : ReadWidened<uint32_t>;
-    RETURN_IF_ERROR(read(*file_, OffsetOf(first), tokens));
+  absl::Status ReadBytes(int64_t offset, int64_t bytes, void* destination) const override {
+    const int64_t length = shape()[1];
+    int64_t sample = offset / SizeOf(dtype()) / length;
+    for (std::span rest(static_cast<int64_t*>(destination), bytes / SizeOf(dtype())); !rest.empty();) {
+      const TokenFile& shard = *(std::ranges::upper_bound(files_, sample, {}, &TokenFile::first_sample) - 1);
+      const int64_t end = SamplesUpTo(shard, length);
+      const int64_t taken = std::min(std::ssize(rest), (end - sample) * length);
+      RETURN_IF_ERROR(ReadTokens(shard, shift_ + (sample - shard.first_sample) * length, rest.first(taken)));
+      rest = rest.subspan(taken);
+      sample = end;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadTokens(const TokenFile& shard, int64_t first, std::span<int64_t> tokens) const {
+    const int64_t width = shard.encoding.width;
+    const auto read = width == 1   ? ReadWidened<uint8_t>
+                      : width == 2 ? ReadWidened<uint16_t>
+                                   : ReadWidened<uint32_t>;
+    ASSIGN_OR_RETURN(const std::shared_ptr<InputFile> file, Open(shard));
+    RETURN_IF_ERROR(read(*file, shard.OffsetOf(first), tokens));
     const auto wrong = std::ranges::find_if(tokens, [&](int64_t token) { return token >= vocabulary_; });
     if (wrong == tokens.end()) return absl::OkStatus();
     const int64_t index = first + (wrong - tokens.begin());
-    return Invalid(file_->path(), ", read as ", WidthName(encoding_.width), ": token ", index, " (at byte ",
-                   OffsetOf(index), ", in sample ", index / shape()[1], ") is ", *wrong,
-                   ", but the model's tokens go from 0 to ", vocabulary_ - 1);
+    return Invalid(shard.path, ", read as ", WidthName(width), ": token ", index, " (at byte ",
+                   shard.OffsetOf(index), ", in sample ", shard.first_sample + index / shape()[1], ") is ",
+                   *wrong, ", but the model's tokens go from 0 to ", vocabulary_ - 1);
   }
 
-  int64_t OffsetOf(int64_t token) const { return encoding_.start + token * encoding_.width; }
-
-  std::unique_ptr<InputFile> file_;
-  Encoding encoding_;
-  int64_t count_;
+  std::vector<TokenFile> files_;
+  std::shared_ptr<InputFile> open_;
   int64_t shift_;
   int64_t vocabulary_ = std::numeric_limits<int64_t>::max();
+  std::string digests_;
 };
 
 }  // namespace
@@ -193,14 +253,21 @@ class TokenColumn final : public Column {
 absl::StatusOr<std::unique_ptr<Column>> OpenTokenColumn(const std::string& path, std::optional<int64_t> width,
                                                         int64_t length, bool targets, bool has_tokenizer) {
   ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
-  ASSIGN_OR_RETURN(const Encoding encoding, FindEncoding(*file, width));
-  if (encoding.guessed_text && has_tokenizer) return NotBytes(path, "a vocabulary of its own");
-  const int64_t count = (file->size() - encoding.start) / encoding.width;
-  if (count <= length) {
-    return Invalid(path, " has ", count, " tokens, but one sequence of ", length, " and its targets take ",
-                   length + 1);
+  ASSIGN_OR_RETURN(const TokenFile about, InspectTokens(*file, width, length, has_tokenizer));
+  return std::make_unique<TokenColumn>(std::vector{about}, std::move(file), length, targets);
+}
+
+absl::StatusOr<std::unique_ptr<Column>> OpenTokenShards(const std::vector<std::string>& paths,
+                                                        std::optional<int64_t> width, int64_t length,
+                                                        bool targets, bool has_tokenizer) {
+  std::vector<TokenFile> shards;
+  for (const std::string& path : paths) {
+    ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
+    ASSIGN_OR_RETURN(TokenFile shard, InspectTokens(*file, width, length, has_tokenizer));
+    if (!shards.empty()) shard.first_sample = SamplesUpTo(shards.back(), length);
+    shards.push_back(std::move(shard));
   }
-  return std::make_unique<TokenColumn>(std::move(file), encoding, count, length, targets ? 1 : 0);
+  return std::make_unique<TokenColumn>(std::move(shards), nullptr, length, targets);
 }
 
 }  // namespace sluice

@@ -17,6 +17,7 @@ engine_library(
         "//core/backend:types",
         "//core/base",
         "//job/config",
+        "//job/data/text/corpus",
         "//job/nn:headers",
         "//kernels/cpu",
         "//kernels/cpu/runtime",

@@ -42,8 +42,8 @@ absl::Status ArraySource::Keep(const std::set<std::string>& names) {
     if (column.samples() != samples())
       return Blame(name, Invalid("\"", name, "\" has ", column.samples(), " samples, but \"", first,
                                  "\" has ", samples()));
-    if (storage_ == Storage::kMemory || std::ranges::count(watched_, array.path, &Watched::path) > 0)
-      continue;
+    if (storage_ == Storage::kMemory || storage_ == Storage::kTokenShards) continue;
+    if (std::ranges::count(watched_, array.path, &Watched::path) > 0) continue;
     absl::StatusOr<WatchedFile> file = WatchedFile::Open(array.path);
     RETURN_IF_ERROR(Annotate(array.label, file.status()));
     watched_.push_back({array.label, array.path, *std::move(file)});
@@ -54,7 +54,7 @@ absl::Status ArraySource::Keep(const std::set<std::string>& names) {
 absl::Status ArraySource::CheckValues(const std::string& name, const ColumnUse& use) const {
   const Array& array = arrays_.at(name);
   Column& column = **array.column;
-  if (storage_ == Storage::kTokenFiles) {
+  if (storage_ == Storage::kTokenFiles || storage_ == Storage::kTokenShards) {
     const std::optional<int64_t> limit = use.vocabulary ? use.vocabulary : use.classes;
     return limit ? Annotate(array.label, column.CheckTokens(*limit)) : absl::OkStatus();
   }

@@ -23,7 +23,8 @@ class ArraySource : public StockSource {
   using Arrays = std::map<std::string, Array>;
   enum class Storage : uint8_t {
     kFiles,
-    kTokenFiles,  // Their errors name the file themselves.
+    kTokenFiles,   // Their errors name the file themselves.
+    kTokenShards,  // Likewise, and they notice changes themselves.
     kMemory,
   };
 

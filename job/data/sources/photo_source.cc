@@ -11,17 +11,9 @@
 #include "job/data/batches.h"
 #include "job/data/changes.h"
 #include "job/data/sources/image_options.h"
-#include "kernels/cpu/device.h"
 
 namespace sluice {
 namespace {
-
-int ThreadsFor(const StockSource::Needs& needs) {
-  // Compute threads all wait for one that has lost its core, so on a CPU a short burst on every core costs
-  // least. A GPU needs one core that is free to launch its kernels, if that can be spared.
-  const int share = AvailableCores() / needs.local_ranks;
-  return static_cast<int>(std::clamp<int64_t>(needs.gpu && share > 2 ? share - 1 : share, 1, needs.batch));
-}
 
 // Of all files of a small set. Of a large one, of as many as a start can afford, from all over it.
 uint32_t DigestOf(const ImageSet& images) {
@@ -148,7 +140,7 @@ absl::Status PhotoSource::Load(const Needs& needs) {
   absl::StatusOr<std::unique_ptr<PhotoLoader>> loader =
       PhotoLoader::Start(*images_, {.recipe = recipe_,
                                     .seed = needs.seed,
-                                    .threads = options_.threads.value_or(ThreadsFor(needs)),
+                                    .threads = options_.threads.value_or(needs.ReadingThreads()),
                                     .skip_unreadable = options_.skip_unreadable,
                                     .masks = use});
   RETURN_IF_ERROR(Annotate(threads_label_, loader.status()));

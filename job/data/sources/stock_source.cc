@@ -1,10 +1,12 @@
 #include "job/data/sources/stock_source.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "core/base/status.h"
 #include "job/config/schema.h"
+#include "kernels/cpu/device.h"
 
 namespace sluice {
 namespace {
@@ -47,6 +49,13 @@ const SourceKind& SourceKindOf(const config::Source& keys) {
 
 std::string PlainLabel(std::string_view setting) {
   return std::string(setting.starts_with("data.") ? setting.substr(setting.rfind('.') + 1) : "");
+}
+
+int StockSource::Needs::ReadingThreads() const {
+  // Compute threads all wait for one that has lost its core, so on a CPU a short burst on every core costs
+  // least. A GPU needs one core that is free to launch its kernels, if that can be spared.
+  const int share = AvailableCores() / local_ranks;
+  return static_cast<int>(std::clamp<int64_t>(gpu && share > 2 ? share - 1 : share, 1, batch));
 }
 
 std::shared_ptr<StockSource> StockSource::Of(std::shared_ptr<Source> source) {

@@ -9,6 +9,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "job/config/job.pb.h"
@@ -50,6 +51,9 @@ class StockSource : public Source {
     int64_t batch = 1;
     bool gpu = false;
     int local_ranks = 1;  // That share this host's cores.
+
+    // For a source whose Read has threads, unless the user says how many.
+    int ReadingThreads() const;
   };
 
   // `source` itself, if it is one.
@@ -64,6 +68,10 @@ class StockSource : public Source {
 
   // Values that change with the samples, by the last part of a key.
   virtual Notes identity() const { return {}; }
+  // In the order of their labels, if it has names for them.
+  virtual std::vector<std::string> class_names() const { return {}; }
+  // Lines for the user, about what it found.
+  virtual std::vector<std::string> notices() const { return {}; }
   // Calls `work` for each item, on the threads that Read uses.
   virtual void Share(int64_t items, absl::FunctionRef<void(int64_t item)> work) const;
 

@@ -1,5 +1,5 @@
-"""Writes expected.jsonl: a line of variables, and then templates with what transformers makes of them, or null
-where it fails.
+"""Writes expected.jsonl: a line of variables, and then templates with what transformers makes of them,
+or null where it fails.
 
     tools/pytorch --onnx test/job/template/make_expected.py
 """
@@ -79,7 +79,8 @@ false is false, 1 is true, 1 is eq 1, 1 is ne(1)
 STATEMENTS = [
     "{% for m in messages %}{{ loop.index }}{{ loop.index0 }}{{ loop.revindex }}{{ loop.revindex0 }}"
     "{{ loop.first }}{{ loop.last }}{{ loop.length }}{{ loop.previtem is defined and loop.previtem.role }}"
-    "{{ loop.nextitem is defined and loop.nextitem.role }};{% endfor %}{{ m is defined }}{{ loop is defined }}",
+    "{{ loop.nextitem is defined and loop.nextitem.role }};{% endfor %}"
+    "{{ m is defined }}{{ loop is defined }}",
     "{% for k, v in tool.items() if k != 'a' %}{{ k }}={{ v }}{% if not loop.last %}, "
     "{% endif %}{% endfor %}",
     "{% for a in 'xy' %}{% for b in [1, 2] %}{{ loop.index }}{% endfor %}{{ a }}{{ loop.index }}{% endfor %}",

@@ -13,3 +13,9 @@ engine_test(
         "@env//:json",
     ],
 )
+
+filegroup(
+    name = "tokenizers",
+    srcs = glob(["expected/*.tokenizer.json"]),
+    visibility = ["//test:__subpackages__"],
+)
