@@ -42,6 +42,7 @@ WRAPPED = [
     "cudnnBackendSetAttribute",
     "cudnnCreate",
     "cudnnDestroy",
+    "cudnnGetStream",
     "cudnnSetStream",
     "nvrtcCompileProgram",
     "nvrtcCreateProgram",

@@ -67,6 +67,9 @@ stage_licences() {
   ) >"$folder/README"
   if [[ -e $1/lib/libsluice_cuda.so ]]; then
     echo "NVIDIA's CUDA runtime, linked into libsluice_cuda.so: the CUDA Toolkit's licence agreement" >>"$folder/README"
+    texts=$(tools/setup/cudnn_frontend)
+    cp -r "$texts"/nvidia_cudnn_frontend-*.dist-info/licenses "$folder/cudnn-frontend"
+    echo "NVIDIA's cudnn-frontend, compiled into libsluice_cuda.so: Apache-2.0 AND MIT" >>"$folder/README"
   fi
   echo "Fashion-MNIST, by Zalando Research: MIT" >>"$folder/README"
   install -D -m 644 tools/packaging/fashion_mnist_license.txt "$folder/fashion-mnist/LICENSE"

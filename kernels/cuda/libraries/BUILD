@@ -20,10 +20,14 @@ engine_library(
             "*.cc",
             "*.h",
         ],
-        exclude = PUBLIC,
+        exclude = PUBLIC + [
+            "sdpa.cc",
+            "sdpa.h",
+        ],
     ),
     hdrs = PUBLIC,
     implementation_deps = [
+        ":sdpa",
         "@cuda//:headers",
         "@env//:glog",
     ],
@@ -31,4 +35,17 @@ engine_library(
         "//kernels/cuda:engine_headers",
         "//kernels/cuda/runtime",
     ],
+)
+
+# The one file that includes cudnn-frontend, which is slow to compile. So it is not optimised, is the same under a
+# sanitizer, and includes nothing of the engine.
+cc_library(
+    name = "sdpa",
+    srcs = ["sdpa.cc"],
+    hdrs = ["sdpa.h"],
+    copts = ["-O0"],
+    implementation_deps = ["@cudnn_frontend"],
+    linkstatic = True,
+    visibility = ["//visibility:private"],
+    deps = ["@env//:absl"],
 )

@@ -13,6 +13,16 @@ absl::Status Check(cudnnStatus_t status, std::string_view call) {
   return Failed(call, ": ", cudnnGetErrorString(status), reason[0] == '\0' ? "" : ": ", reason);
 }
 
+absl::Status EnsureCudnn(CudaStream& stream) {
+  if (stream.cudnn() != nullptr) return absl::OkStatus();
+  cudnnHandle_t handle = nullptr;
+  RETURN_IF_ERROR(Check(cudnnCreate(&handle), "cudnnCreate"));
+  std::shared_ptr<cudnnContext> owner(handle, cudnnDestroy);
+  RETURN_IF_ERROR(Check(cudnnSetStream(handle, stream.get()), "cudnnSetStream"));
+  stream.cudnn() = std::move(owner);
+  return absl::OkStatus();
+}
+
 struct Descriptor::State {
   std::vector<Descriptor> needs;  // First, so that they are destroyed last.
   Owned<cudnnBackendDescriptor_t, cudnnBackendDestroyDescriptor> handle;

@@ -10,10 +10,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/cuda/runtime/stream.h"
 
 namespace sluice::cuda {
 
 absl::Status Check(cudnnStatus_t status, std::string_view call);
+// Makes the stream's handle, unless it has one.
+absl::Status EnsureCudnn(CudaStream& stream);
 
 // Copies share one descriptor, which keeps alive those that it was given. It keeps its first error, so a
 // chain of Set calls needs one check, at Finalize.

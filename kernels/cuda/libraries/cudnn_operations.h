@@ -13,19 +13,11 @@ namespace sluice::cuda {
 // With its version.
 std::string CudnnName();
 
-// In bytes. No engine asks for more, and kBufferAlignment is a multiple of it. A tensor at an offset may have
-// less.
-inline constexpr int64_t kTensorAlignment = 32;
-
 // Where a launch finds a tensor.
 struct TensorBinding {
-  enum class Place : uint8_t { kInput, kOutput, kWorkspace, kHost };
-
-  Place place;
-  size_t number = 0;   // The operand's.
-  int64_t offset = 0;  // In bytes.
+  bool output = false;
+  size_t number = 0;  // The operand's.
   int64_t id = 0;
-  alignas(kTensorAlignment) float value = 0;  // On the host. cuDNN makes it a kernel's argument.
 };
 
 // Keeps its first error, which Engines returns. Arithmetic is f32.
@@ -34,8 +26,6 @@ class OperationGraph {
   // Of four axes.
   struct Form {
     static Form Of(const TensorType& type) { return {type.dtype, type.shape, type.strides()}; }
-    // The same memory, with the last two axes swapped.
-    Form Transposed() const;
     Form As(DType other) const { return {other, shape, strides}; }
 
     DType dtype;
@@ -49,23 +39,14 @@ class OperationGraph {
 
   explicit OperationGraph(const Preparation& preparation) : preparation_(preparation) {}
 
-  Tensor Input(size_t number, const Form& form, int64_t offset = 0);
-  Tensor Output(size_t number, const Form& form, int64_t offset = 0);
-  // Takes its memory from the kernel's workspace.
-  Tensor Scratch(const Form& form);
-  Tensor Constant(float value);
+  Tensor Input(size_t number, const Form& form);
+  Tensor Output(size_t number, const Form& form);
   // One that is never stored.
   Tensor Virtual(const Form& form);
 
-  // Each of these returns its `result`, which by default is virtual and f32.
+  // Returns its `result`, which by default is virtual and f32.
   Tensor Pointwise(cudnnPointwiseMode_t mode, const std::vector<Tensor>& operands,
                    const std::optional<Tensor>& result = {});
-  Tensor MatMul(const Tensor& a, const Tensor& b, const std::optional<Tensor>& result = {});
-  // Along the last axis.
-  Tensor Reduce(cudnnReduceTensorOp_t mode, const Tensor& x);
-  Tensor Transpose(const Tensor& x, DType dtype);
-  // Each element's index along `axis`.
-  Tensor Index(const Tensor& x, int64_t axis);
 
   // Finalises a part of an operation.
   Descriptor Part(Descriptor descriptor);
@@ -76,12 +57,10 @@ class OperationGraph {
 
  private:
   Tensor Describe(const Form& form, const std::optional<TensorBinding>& binding);
-  Tensor AddPointwise(const Descriptor& function, const std::vector<Tensor>& operands, const Tensor& result);
 
   Preparation preparation_;
   absl::Status status_;
   int64_t last_id_ = 0;
-  int64_t scratch_bytes_ = 0;
   std::vector<TensorBinding> bindings_;
   std::vector<Descriptor> operations_;
 };

@@ -1,23 +1,20 @@
-// cuDNN recognises attention by its graph. These are the graphs that NVIDIA's cudnn-frontend builds,
-// operation for operation, and the limits are those that it checks. Its statistics are our log sums.
 #include "kernels/cuda/libraries/fused_attention.h"
 
 #include <glog/logging.h>
 
-#include <limits>
+#include <map>
 
 #include "core/ops/attention.h"
 #include "core/ops/ops.h"
 #include "kernels/cuda/libraries/attention_places.h"
-#include "kernels/cuda/libraries/cudnn_operations.h"
+#include "kernels/cuda/libraries/cudnn_descriptor.h"
+#include "kernels/cuda/libraries/sdpa.h"
 #include "kernels/cuda/runtime/choice_log.h"
+#include "kernels/cuda/runtime/tuning.h"
 #include "kernels/cuda/target.h"
 
 namespace sluice::cuda {
 namespace {
-
-using Form = OperationGraph::Form;
-using Tensor = OperationGraph::Tensor;
 
 // Empty if there is none.
 std::string_view ObjectionToCudnn(const Preparation& preparation) {
@@ -31,6 +28,7 @@ std::string_view ObjectionToCudnn(const Preparation& preparation) {
   if (spec.op != &ops::kAttentionGrad) return "";
   const int64_t queries = spec.inputs[0].shape[2];
   const int64_t keys = spec.inputs[1].shape[2];
+  // The front end would copy one from pageable memory at each launch.
   if (cudnnGetVersion() <= 91500 && keys % kTile != 0)
     return "up to 9.15.0, cuDNN needs a mask for a ragged tile";
   // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
@@ -44,96 +42,73 @@ std::string_view ObjectionToCudnn(const Preparation& preparation) {
   return "";
 }
 
-// One f32 for each query.
-Form PerQuery(const TensorType& q) {
-  return Form::Of({DType::kF32, {q.shape[0], q.shape[1], q.shape[2], 1}});
-}
-
-Form FormAt(const TensorType& type, const HeadsPlace& place) {
-  return {type.dtype, type.shape, place.strides};
-}
-
-Tensor HeadsIn(OperationGraph& graph, const AttentionPlaces& places, size_t number, bool transposed = false) {
-  const HeadsPlace place = places.Input(number);
-  const Form form = FormAt(places.spec().inputs[number], place);
-  return graph.Input(place.number, transposed ? form.Transposed() : form, place.offset);
-}
-
-Tensor HeadsOut(OperationGraph& graph, const AttentionPlaces& places, size_t number) {
-  const HeadsPlace place = places.Output(number);
-  return graph.Output(place.number, FormAt(places.spec().outputs[number], place), place.offset);
-}
-
-Tensor Mask(OperationGraph& graph, const KernelSpec& spec, const Tensor& scores) {
-  if (!spec.attrs.As<ops::AttentionAttrs>().causal) return scores;
-  const Tensor seen =
-      graph.Pointwise(CUDNN_POINTWISE_CMP_GE, {graph.Index(scores, 2), graph.Index(scores, 3)},
-                      graph.Virtual(scores.form.As(DType::kBool)));
-  return graph.Pointwise(CUDNN_POINTWISE_BINARY_SELECT,
-                         {scores, graph.Constant(-std::numeric_limits<float>::infinity()), seen});
-}
-
-void DescribeAttention(OperationGraph& graph, const AttentionPlaces& places) {
-  using enum AttentionPlaces::Role;
-  const KernelSpec& spec = places.spec();
-  const Tensor q = HeadsIn(graph, places, kQueries);
-  const Tensor k_transposed = HeadsIn(graph, places, kKeys, /*transposed=*/true);
-  const Tensor v = HeadsIn(graph, places, kValues);
-  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.As<ops::AttentionAttrs>().scale));
-
-  const Tensor scores =
-      Mask(graph, spec, graph.Pointwise(CUDNN_POINTWISE_MUL, {graph.MatMul(q, k_transposed), scale}));
-  const Tensor most = graph.Reduce(CUDNN_REDUCE_TENSOR_MAX, scores);
-  const Tensor weights =
-      graph.Pointwise(CUDNN_POINTWISE_EXP, {graph.Pointwise(CUDNN_POINTWISE_SUB, {scores, most})});
-  const Tensor sums = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, weights);
-  const Tensor logs = graph.Pointwise(CUDNN_POINTWISE_LOG, {sums});
-  graph.Pointwise(CUDNN_POINTWISE_ADD, {most, logs}, graph.Output(1, PerQuery(spec.inputs[0])));
-  const Tensor probabilities =
-      graph.Pointwise(CUDNN_POINTWISE_DIV, {weights, sums}, graph.Virtual(weights.form.As(q.form.dtype)));
-  graph.MatMul(probabilities, v, HeadsOut(graph, places, 0));
-}
-
-void DescribeGradient(OperationGraph& graph, const AttentionPlaces& places) {
-  using enum AttentionPlaces::Role;
-  const KernelSpec& spec = places.spec();
-  const Tensor q = HeadsIn(graph, places, kQueries);
-  const Tensor k_transposed = HeadsIn(graph, places, kKeys, /*transposed=*/true);
-  const Tensor v_transposed = HeadsIn(graph, places, kValues, /*transposed=*/true);
-  const Tensor y = HeadsIn(graph, places, kResult);
-  const Tensor log_sums = graph.Input(places.Input(kLogSums).number, PerQuery(spec.inputs[0]));
-  const Tensor dy = HeadsIn(graph, places, kResultGradient);
-  const Tensor scale = graph.Constant(static_cast<float>(spec.attrs.As<ops::AttentionAttrs>().scale));
-  const auto output = [&](size_t i) { return HeadsOut(graph, places, i); };
-  const auto times = [&](const Tensor& a, const Tensor& b) {
-    return graph.Pointwise(CUDNN_POINTWISE_MUL, {a, b});
-  };
-  const auto minus = [&](const Tensor& a, const Tensor& b) {
-    return graph.Pointwise(CUDNN_POINTWISE_SUB, {a, b});
-  };
-  const Form wide_queries = Form::Of({DType::kF32, q.form.shape});
-
-  const Tensor terms = graph.Pointwise(CUDNN_POINTWISE_MUL, {dy, y}, graph.Virtual(wide_queries));
-  const Tensor dots = graph.Reduce(CUDNN_REDUCE_TENSOR_ADD, terms);
-  // The constant is the share that dropout keeps.
-  const Tensor kept = graph.Constant(1);
-  const Tensor means = graph.Pointwise(CUDNN_POINTWISE_MUL, {dots, kept}, graph.Scratch(log_sums.form));
-
-  const Tensor shifted = minus(times(graph.MatMul(q, k_transposed), scale), log_sums);
-  const Tensor probabilities = graph.Pointwise(CUDNN_POINTWISE_EXP, {Mask(graph, spec, shifted)});
-  graph.MatMul(graph.Transpose(probabilities, q.form.dtype), dy, output(2));
-
-  const Tensor slopes = times(times(minus(graph.MatMul(dy, v_transposed), means), probabilities), scale);
-  graph.MatMul(graph.Transpose(slopes, q.form.dtype), q, output(1));
-
-  const Tensor k = graph.Transpose(k_transposed, DType::kF32);
-  if (spec.attrs.As<ops::Rounding>().repeatable) {
-    graph.MatMul(slopes, k, output(0));
-  } else {
-    // This asks for the faster kernel, whose blocks add to dq in any order. No note of the engine says so.
-    graph.Pointwise(CUDNN_POINTWISE_IDENTITY, {graph.MatMul(slopes, k, graph.Scratch(wide_queries))},
-                    output(0));
+// Where a launch finds each of cuDNN's operands.
+class Wiring {
+ public:
+  explicit Wiring(const Preparation& preparation) {
+    const AttentionPlaces places(preparation.spec);
+    const KernelSpec& spec = places.spec();
+    const auto& attrs = spec.attrs.As<ops::AttentionAttrs>();
+    sdpa_ = {.bf16 = spec.inputs[0].dtype == DType::kBF16,
+             .scale = static_cast<float>(attrs.scale),
+             .causal = attrs.causal,
+             .repeatable = attrs.rounding.repeatable,
+             .architecture = preparation.architecture,
+             .workspace_bytes = preparation.workspace_bytes};
+    const size_t inputs = places.gradient() ? 6 : 3;
+    for (size_t i = 0; i < inputs; ++i) Connect(spec.inputs[i], places.Input(i), &KernelArgs::inputs);
+    for (size_t i = 0; i < spec.outputs.size(); ++i)
+      Connect(spec.outputs[i], places.Output(i), &KernelArgs::outputs);
   }
+
+  const Sdpa& sdpa() const { return sdpa_; }
+
+  absl::Status Launch(const SdpaPlan& plan, CudaStream& stream, const KernelArgs& args) const {
+    SdpaPlan::Addresses addresses;
+    for (const auto& [list, place] : wires_)
+      addresses.emplace(Sdpa::kQ + addresses.size(), Operand<char>(args.*list, place.number, place.offset));
+    return plan.execute(stream.cudnn().get(), addresses, args.workspace);
+  }
+
+ private:
+  using List = std::span<void* const> KernelArgs::*;
+
+  // Sdpa numbers its operands as the op does its inputs and then its outputs.
+  void Connect(const TensorType& type, const HeadsPlace& place, List list) {
+    Sdpa::Form& form = sdpa_.operands[static_cast<Sdpa::Operand>(Sdpa::kQ + wires_.size())];
+    form = {{type.shape.begin(), type.shape.end()}, {place.strides.begin(), place.strides.end()}};
+    form.shape.resize(4, 1);
+    form.strides.resize(4, 1);
+    wires_.emplace_back(list, place);
+  }
+
+  Sdpa sdpa_;
+  std::vector<std::pair<List, HeadsPlace>> wires_;
+};
+
+// A plan takes about a second to compile, so layers and micro-batches share one, though their specs differ.
+absl::StatusOr<std::shared_ptr<const SdpaPlan>> SharedPlan(const Sdpa& sdpa, CudaStream& stream) {
+  struct Shared : SdpaPlan {
+    std::shared_ptr<cudnnContext> handle;  // So that no other gets its address.
+  };
+  thread_local std::map<std::pair<cudnnContext*, Sdpa>, std::weak_ptr<const SdpaPlan>> plans;
+  RETURN_IF_ERROR(EnsureCudnn(stream));
+  std::erase_if(plans, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<const SdpaPlan>& known = plans[{stream.cudnn().get(), sdpa}];
+  if (std::shared_ptr<const SdpaPlan> plan = known.lock()) return plan;
+  ASSIGN_OR_RETURN(SdpaPlan built, BuildSdpaPlan(sdpa, stream.cudnn().get()));
+  auto plan = std::make_shared<const Shared>(Shared{std::move(built), stream.cudnn()});
+  known = plan;
+  return plan;
+}
+
+absl::StatusOr<Launcher> PrepareCudnn(const Preparation& preparation) {
+  const Wiring wiring(preparation);
+  ASSIGN_OR_RETURN(const auto plan, SharedPlan(wiring.sdpa(), preparation.stream));
+  Launcher launcher = [wiring, plan](CudaStream& stream, const KernelArgs& args) {
+    return wiring.Launch(*plan, stream, args);
+  };
+  return FirstThatRuns(preparation, {{plan->name, [&] { return launcher; }}});
 }
 
 }  // namespace
@@ -143,12 +118,7 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
     LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", objection));
     return Launcher();
   }
-  OperationGraph graph(preparation);
-  (preparation.spec.op == &ops::kAttentionGrad ? DescribeGradient : DescribeAttention)(
-      graph, AttentionPlaces(preparation.spec));
-  const absl::StatusOr<std::vector<Candidate>> engines = graph.Engines();
-  // Not timed: each of these engines is compiled as its plan is built.
-  absl::StatusOr<Launcher> launcher = engines.ok() ? FirstThatRuns(preparation, *engines) : engines.status();
+  absl::StatusOr<Launcher> launcher = PrepareCudnn(preparation);
   if (IsFinal(launcher.status())) return launcher;
   LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", launcher.status().message()));
   // The command shows no lower severity.

@@ -95,8 +95,7 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   }
   const Record& choice = records.at(configuration);
   const bool tensor_cores = HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
-  CudnnProgram program = ProgramOf(choice.heuristics->Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH),
-                                   records.at(pack), tensor_cores);
+  CudnnProgram program = ProgramOf(*choice.graph, records.at(pack), tensor_cores);
   ++(program.convolves ? machine->counts().convolutions : machine->counts().fused_attentions);
   void* workspace = records.at(pack).Value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
   int64_t workspace_bytes = 0;
@@ -137,6 +136,11 @@ cudnnStatus_t __wrap_cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   return CUDNN_STATUS_SUCCESS;
 }
 
+cudnnStatus_t __wrap_cudnnGetStream(cudnnHandle_t handle, cudaStream_t* stream) {
+  *stream = handle->stream;
+  return CUDNN_STATUS_SUCCESS;
+}
+
 cudnnStatus_t __wrap_cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
                                                   cudnnBackendDescriptor_t* descriptor) {
   const Call machine;
@@ -160,7 +164,13 @@ cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descripto
                                               cudnnBackendAttributeType_t type, int64_t count,
                                               const void* values) {
   const Call machine;
-  records.at(descriptor).attributes[name].assign(static_cast<const char*>(values), count * SizeOf(type));
+  Record& record = records.at(descriptor);
+  record.attributes[name].assign(static_cast<const char*>(values), count * SizeOf(type));
+  if (type == CUDNN_TYPE_BACKEND_DESCRIPTOR) {
+    record.children[name].clear();
+    for (void* child : record.Values<void*>(name))
+      record.children[name].push_back(std::make_shared<const Record>(records.at(child)));
+  }
   if (type != CUDNN_TYPE_HANDLE)
     return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
   machine->ExpectGpu((*static_cast<const cudnnHandle_t*>(values))->gpu, "planning for cuDNN");
@@ -175,7 +185,7 @@ cudnnStatus_t __wrap_cudnnBackendGetAttribute(cudnnBackendDescriptor_t descripto
   const Call machine;
   for (int64_t i = 0; name == CUDNN_ATTR_ENGINEHEUR_RESULTS && i < most; ++i) {
     Record& configuration = records.at(static_cast<void**>(values)[i]);
-    configuration.heuristics = &records.at(descriptor);
+    configuration.graph = records.at(descriptor).children.at(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).at(0);
     configuration.place = i;
   }
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && machine->options().refuses_fusion &&

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <memory>
 
+#include "kernels/shared/random.h"
 #include "test/gpu_sim/libraries/convolution.h"
 
 namespace sluice::gpu_sim {
@@ -47,6 +48,13 @@ double Read(const StridedTensor& tensor, Index index) {
   return tensor.elements.Read(OffsetOf(tensor, index));
 }
 
+// Where `at` of `whole` lies in `fewer`, each of whose elements stands for neighbours there.
+Index GroupOf(Index at, const StridedTensor& whole, const StridedTensor& fewer) {
+  for (size_t axis = 0; axis < at.size(); ++axis)
+    at[axis] = at[axis] * fewer.dimensions[axis] / whole.dimensions[axis];
+  return at;
+}
+
 void Fill(const StridedTensor& tensor, const std::function<double(const Index&)>& value) {
   ForEachIndex(tensor.dimensions,
                [&](const Index& index) { tensor.elements.Write(OffsetOf(tensor, index), value(index)); });
@@ -70,6 +78,8 @@ double Apply(cudnnPointwiseMode_t mode, double x, double b, double t) {
       return x < 0 ? 0 : x;
     case CUDNN_POINTWISE_CMP_GE:
       return x >= b ? 1 : 0;
+    case CUDNN_POINTWISE_CMP_GT:
+      return x > b ? 1 : 0;
     case CUDNN_POINTWISE_BINARY_SELECT:
       return t != 0 ? x : b;
     default:
@@ -84,9 +94,8 @@ class Translator {
 
   CudnnProgram Run(const Record& graph) && {
     std::vector<Step> steps;
-    for (void* operation : graph.Values<void*>(CUDNN_ATTR_OPERATIONGRAPH_OPS))
-      steps.push_back(
-          StepOf(Record::All().at(operation)));  // NOLINT(performance-inefficient-vector-operation)
+    for (const auto& operation : graph.children.at(CUDNN_ATTR_OPERATIONGRAPH_OPS))
+      steps.push_back(StepOf(*operation));  // NOLINT(performance-inefficient-vector-operation)
     program_.operations = std::ssize(steps);
     program_.compute = [steps, described = tensors_, own = own_] {
       Tensors tensors = described;
@@ -100,6 +109,20 @@ class Translator {
   }
 
  private:
+  void* AddressOf(const Record& tensor) const {
+    const auto ids = pack_.Values<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
+    return pack_.Values<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS)
+        .at(std::ranges::find(ids, tensor.Value<int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID)) - ids.begin());
+  }
+
+  // For a tensor in the GPU's memory.
+  void* Touch(const Record& tensor, int64_t bytes, bool writes) {
+    void* data = AddressOf(tensor);
+    CHECK_EQ(reinterpret_cast<intptr_t>(data) % tensor.Value<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT), 0);
+    program_.accesses.push_back({data, bytes, writes});
+    return data;
+  }
+
   // Returns the tensor's id.
   int64_t Use(const Record& operation, cudnnBackendAttributeName_t name, bool writes = false) {
     const Record& record = operation.Child(name);
@@ -108,22 +131,20 @@ class Translator {
     const FloatFormat format = type == CUDNN_DATA_HALF       ? FloatFormat::kF16
                                : type == CUDNN_DATA_BFLOAT16 ? FloatFormat::kBF16
                                                              : FloatFormat::kF32;
-    StridedTensor& tensor = tensors_[id] = {record.Values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS),
-                                            record.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES),
-                                            {nullptr, format}};
-    if (record.Value<char>(CUDNN_ATTR_TENSOR_IS_VIRTUAL) != 0) {
+    const auto sizes = record.Values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
+    CHECK(writes || !record.Flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) || tensors_.contains(id))
+        << "read before it is made";
+    StridedTensor& tensor =
+        tensors_[id] = {sizes, record.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES), {nullptr, format}};
+    if (record.Flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) {
+      // The front end gives some of these strides under which their elements overlap.
+      tensor.strides = {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1};
       own_[id] = NAN;
-      return id;
-    }
-    const auto ids = pack_.Values<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
-    void* data = pack_.Values<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS)
-                     .at(std::ranges::find(ids, id) - ids.begin());
-    CHECK_EQ(reinterpret_cast<intptr_t>(data) % record.Value<int64_t>(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT), 0);
-    if (record.Value<char>(CUDNN_ATTR_TENSOR_IS_BY_VALUE) != 0) {
-      own_[id] = *static_cast<const float*>(data);
+    } else if (record.Flag(CUDNN_ATTR_TENSOR_IS_BY_VALUE)) {
+      CHECK_EQ(type, CUDNN_DATA_FLOAT);
+      own_[id] = *static_cast<const float*>(AddressOf(record));
     } else {
-      tensor.elements.data = data;
-      program_.accesses.push_back({data, tensor.extent() * tensor.elements.width(), writes});
+      tensor.elements.data = Touch(record, tensor.extent() * tensor.elements.width(), writes);
     }
     return id;
   }
@@ -138,6 +159,8 @@ class Translator {
         return Reduce(operation);
       case CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR:
         return Reshape(operation);
+      case CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR:
+        return Draw(operation);
       default:
         return Convolve(operation);
     }
@@ -172,10 +195,12 @@ class Translator {
     return [=](const Tensors& all) {
       const StridedTensor& left = all.at(a);
       const StridedTensor& right = all.at(b);
-      Fill(all.at(c), [&](const Index& at) {
+      const StridedTensor& result = all.at(c);
+      Fill(result, [&](const Index& at) {
+        const int64_t group = GroupOf(at, result, right)[1];
         double sum = 0;
         for (int64_t k = 0; k < left.dimensions[3]; ++k)
-          sum += Read(left, {at[0], at[1], at[2], k}) * Read(right, {at[0], at[1], k, at[3]});
+          sum += Read(left, {at[0], at[1], at[2], k}) * Read(right, {at[0], group, k, at[3]});
         return sum;
       });
     };
@@ -188,27 +213,50 @@ class Translator {
     CHECK(adds || mode == CUDNN_REDUCE_TENSOR_MAX);
     const int64_t x = Use(operation, CUDNN_ATTR_OPERATION_REDUCTION_XDESC);
     const int64_t y = Use(operation, CUDNN_ATTR_OPERATION_REDUCTION_YDESC, /*writes=*/true);
-    const std::vector<int64_t>& whole = tensors_.at(x).dimensions;
-    CHECK(tensors_.at(y).dimensions == (std::vector<int64_t>{whole[0], whole[1], whole[2], 1}));
-    return [=, count = whole[3]](const Tensors& all) {
-      Fill(all.at(y), [&](const Index& at) {
-        double result = Read(all.at(x), at);
-        for (int64_t k = 1; k < count; ++k) {
-          const double next = Read(all.at(x), {at[0], at[1], at[2], k});
-          result = adds ? result + next : std::max(result, next);
-        }
-        return result;
+    return [=](const Tensors& all) {
+      const StridedTensor& whole = all.at(x);
+      const StridedTensor& result = all.at(y);
+      std::vector<double> values(result.extent(), adds ? 0 : -INFINITY);
+      ForEachIndex(whole.dimensions, [&](const Index& at) {
+        double& value = values[OffsetOf(result, GroupOf(at, whole, result))];
+        value = adds ? value + Read(whole, at) : std::max(value, Read(whole, at));
       });
+      Fill(result, [&](const Index& at) { return values[OffsetOf(result, at)]; });
     };
   }
 
-  // A view: each element keeps its offset.
+  // Attention's all swap the last two axes.
   Step Reshape(const Record& operation) {
+    for (const auto name : {CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_ATTR_TENSOR_STRIDES}) {
+      auto swapped = operation.Child(CUDNN_ATTR_OPERATION_RESHAPE_XDESC).Values<int64_t>(name);
+      std::swap(swapped[2], swapped[3]);
+      CHECK(swapped == operation.Child(CUDNN_ATTR_OPERATION_RESHAPE_YDESC).Values<int64_t>(name));
+    }
     const int64_t x = Use(operation, CUDNN_ATTR_OPERATION_RESHAPE_XDESC);
     const int64_t y = Use(operation, CUDNN_ATTR_OPERATION_RESHAPE_YDESC, /*writes=*/true);
-    CHECK_EQ(tensors_.at(x).extent(), tensors_.at(y).extent());
     return [=](const Tensors& all) {
-      Fill(all.at(y), [&](const Index& at) { return all.at(x).elements.Read(OffsetOf(all.at(y), at)); });
+      Fill(all.at(y), [&](const Index& at) { return Read(all.at(x), {at[0], at[1], at[3], at[2]}); });
+    };
+  }
+
+  // Not cuDNN's bits, but like them a function of the seed, the offset and the index in this tensor.
+  Step Draw(const Record& operation) {
+    const Record& law = operation.Child(CUDNN_ATTR_OPERATION_RNG_DESC);
+    CHECK_EQ(law.Value<cudnnRngDistribution_t>(CUDNN_ATTR_RNG_DISTRIBUTION),
+             CUDNN_RNG_DISTRIBUTION_BERNOULLI);
+    const auto share = law.Value<double>(CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY);
+    const auto scalar = [&](cudnnBackendAttributeName_t name) {
+      const Record& tensor = operation.Child(name);
+      CHECK_EQ(tensor.Value<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE), CUDNN_DATA_INT64);
+      return static_cast<const uint64_t*>(Touch(tensor, sizeof(uint64_t), /*writes=*/false));
+    };
+    const uint64_t* seed = scalar(CUDNN_ATTR_OPERATION_RNG_SEED);
+    const uint64_t* offset = scalar(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC);
+    const int64_t y = Use(operation, CUDNN_ATTR_OPERATION_RNG_YDESC, /*writes=*/true);
+    return [=](const Tensors& all) {
+      Fill(all.at(y), [&](const Index& at) {
+        return Philox(*seed, *offset + OffsetOf(all.at(y), at)).values[0] * 0x1p-32 < share ? 1.0 : 0.0;
+      });
     };
   }
 

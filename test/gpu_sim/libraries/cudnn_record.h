@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -28,12 +29,17 @@ struct Record {
   T Value(cudnnBackendAttributeName_t name) const {
     return Values<T>(name).at(0);
   }
-  const Record& Child(cudnnBackendAttributeName_t name) const { return All().at(Value<void*>(name)); }
+  bool Flag(cudnnBackendAttributeName_t name) const {
+    return attributes.contains(name) && Value<char>(name) != 0;
+  }
+  const Record& Child(cudnnBackendAttributeName_t name) const { return *children.at(name).at(0); }
 
   cudnnBackendDescriptorType_t type;
   std::map<cudnnBackendAttributeName_t, std::string> attributes;
-  // For an engine configuration: the heuristics that filled it, and its place among their results.
-  const Record* heuristics = nullptr;
+  // Copies, since a caller may destroy a descriptor once another has taken it.
+  std::map<cudnnBackendAttributeName_t, std::vector<std::shared_ptr<const Record>>> children;
+  // For an engine configuration: its operation graph, and its place among the heuristics' results.
+  std::shared_ptr<const Record> graph;
   int64_t place = 0;
 };
 

@@ -336,7 +336,7 @@ TEST_F(Libraries, OurGradientServesWhereCudnnsWouldBeNan) {
     const bool declined = absl::StrContains(entry.name, "declined");
     EXPECT_EQ(bench.Check(entry).fused_attentions == 0, declined) << entry;
     EXPECT_THAT(TakeLog("takes "),
-                ElementsAre(ContainsRegex(declined ? "^takes our kernel: .* may be NaN" : "^takes engine")))
+                ElementsAre(ContainsRegex(declined ? "^takes our kernel: .* may be NaN" : "^takes eng[0-9]")))
         << entry;
   }
 }
