@@ -66,9 +66,16 @@ Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOp
   const ValueIds inputs{recorder.Id(q), recorder.Id(k), recorder.Id(v)};
   if (!(options.dropout >= 0 && options.dropout <= 1))
     return recorder.Refuse("Attention's dropout is ", options.dropout, ", but must be from 0 to 1");
+  const auto id_of = [&](const std::optional<Value>& value) {
+    return value ? recorder.Id(*value) : kNoValue;
+  };
   ops::AttentionOptions settings{
       .scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.dim(-1), 1)))),
-      .causal = options.causal};
+      .causal = options.causal,
+      .window = options.window,
+      .query_segments = id_of(options.query_segments),
+      .key_segments = id_of(options.key_segments),
+      .offsets = id_of(options.offsets)};
   if (!recorder.graph().status().ok()) return {};
   if (recorder.training() && options.dropout > 0) {
     const Recorder::Draw draw = recorder.NextDraw();

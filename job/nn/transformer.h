@@ -35,15 +35,25 @@ enum class GeluForm : uint8_t { kExact, kTanh };
 Value Gelu(Value x, GeluForm form = GeluForm::kExact, Caller caller = Caller::current());
 
 struct AttentionOptions {
-  // Query i sees keys 0 to i.
+  // A query sees no key after the one at which it stands: query t at key t, unless there are `offsets`.
   bool causal = false;
   // The probability of dropping each attention weight in training. It is drawn as for Dropout.
   double dropout = 0;
   // What multiplies the scores: 1 / sqrt(D) by default.
   std::optional<double> scale;
+  // A query sees only the last so many keys, its own included. Needs `causal`.
+  std::optional<int64_t> window;
+  // Integers [B,T] and [B,S], both or neither. A query sees only keys whose id equals its own, which masks
+  // padding and keeps packed documents apart. The ids may be in any order.
+  std::optional<Value> query_segments;
+  std::optional<Value> key_segments;
+  // Integers [B]: query t of row b stands at key offsets[b] + t. Needs `causal`. The keys and values after
+  // the last query's may hold anything, as the unused end of a cache does.
+  std::optional<Value> offsets;
 };
-// PyTorch's scaled_dot_product_attention. q is [B,H,T,D], k and v are [B,H,S,D], and the result is like q.
-// The T x S scores are never stored.
+// PyTorch's scaled_dot_product_attention. q is [B,H,T,D], k and v are [B,G,S,D], and the result is like q.
+// G divides H, and query head h uses key head h / (H / G). A query that sees no key gives 0, and passes no
+// gradient. The T x S scores are never stored, and blocks of them that are all hidden are not computed.
 Value Attention(const Scope& scope, Value q, Value k, Value v, const AttentionOptions& options = {});
 
 }  // namespace sluice::nn

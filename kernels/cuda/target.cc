@@ -9,6 +9,7 @@
 #include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
+#include "kernels/shared/attention_math.h"
 
 namespace sluice {
 namespace {
@@ -40,9 +41,10 @@ int64_t AttentionWorkspace(const KernelSpec& given) {
   constexpr int64_t kTile = 128;
   const bool gradient = spec.op == &ops::kAttentionGrad;
   const int64_t sums = gradient ? spec.inputs[4].bytes() : 0;
-  if (!cuda::ObjectionToFusing(spec).empty()) return sums;
-  if (!gradient) return kDescriptorBytes;
   const Shape& q = spec.inputs[0].shape;
+  const int64_t shares = cuda::FewQueriesSplits(spec) * q[0] * q[1] * q[2] * (q[3] + 2) * SizeOf(DType::kF32);
+  if (!cuda::ObjectionToFusing(spec).empty()) return sums + shares;
+  if (!gradient) return std::max(kDescriptorBytes, shares);
   const int64_t rows = q[0] * q[1] * RoundUp(q[2], kTile);
   if (!spec.attrs.As<ops::Rounding>().repeatable)
     return kDescriptorBytes + sums + 2 * rows * RoundUp(q[3], kTile / 2) * SizeOf(DType::kF32);
@@ -180,12 +182,27 @@ std::string_view cuda::ObjectionToFusing(const KernelSpec& spec) {
   if (!Enabled(Optimization::kFusedAttention)) return "fused_attention is turned off";
   if (q.dtype == DType::kF32) return "cuDNN's attention needs 16 bits";
   if (spec.attrs.As<ops::AttentionAttrs>().dropout != 0) return "it has dropout";
+  if (const auto& attrs = spec.attrs.As<ops::AttentionAttrs>();
+      attrs.window || attrs.segments || attrs.offsets)
+    return "it has a window, segments or offsets";
+  if (spec.inputs[1].shape[1] != q.shape[1]) return "it has grouped heads";
   // Kernels of this kind may take a row's maximum before they scale it.
   if (!(spec.attrs.As<ops::AttentionAttrs>().scale > 0)) return "the scale is not positive";
   if (q.shape[3] % 8 != 0 || q.shape[3] > 256) return "the head size is not a multiple of 8 up to 256";
   // PyTorch, too, keeps one key from them.
   if (q.size() == 0 || spec.inputs[1].shape[2] < 2) return "it has no query, or fewer than two keys";
   return "";
+}
+
+int64_t cuda::FewQueriesSplits(const KernelSpec& spec) {
+  // Enough to fill a large GPU, but no more than leave each some keys and the merge little to do.
+  constexpr int64_t kWarps = 4096;
+  constexpr int64_t kLeastKeys = 16;
+  constexpr int64_t kMostSplits = 128;
+  const Shape& q = spec.inputs[0].shape;
+  if (!HasFewQueries(spec) || q[3] > kWidestWarpHead) return 0;
+  return std::clamp<int64_t>(std::min(kWarps / (q[0] * q[1] * q[2]), spec.inputs[1].shape[2] / kLeastKeys), 1,
+                             kMostSplits);
 }
 
 std::unique_ptr<Target> CreateCudaTarget() { return std::make_unique<CudaTarget>(); }

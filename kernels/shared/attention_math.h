@@ -1,4 +1,4 @@
-// What the attention kernels of both back ends share: sizes, addresses and dropout's draws.
+// What the attention kernels of both back ends share: sizes, addresses, masks and dropout's draws.
 #pragma once
 
 #include <cstdint>
@@ -51,22 +51,56 @@ SLUICE_PORTABLE Word DropoutDraw(Word start, Word stride, uint32_t key) {
   return bits >> 8;
 }
 
-// Below, a `head` counts over all samples.
+// Those that are absent are null.
+struct AttentionMasks {
+  const int64_t* query_segments = nullptr;
+  const int64_t* key_segments = nullptr;
+  const int64_t* offsets = nullptr;
+};
+
+// Some queries, or some keys.
+struct Reach {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  SLUICE_PORTABLE int64_t Clamp(int64_t at) const { return at < begin ? begin : at < end ? at : end; }
+  SLUICE_PORTABLE Reach Within(Reach outer) const { return {outer.Clamp(begin), outer.Clamp(end)}; }
+};
+
+// Beyond every key, but so near that sums of positions do not overflow.
+inline constexpr int64_t kFarthestOffset = int64_t{1} << 60;
+inline constexpr int64_t kWidestWindow = 2 * kFarthestOffset;
+
+// Below, a `head` is one of the queries, and counts over all samples. Its key head is head / group.
 struct AttentionGeometry {
   int64_t samples = 0;
   int64_t heads = 0;  // Of each sample.
+  int64_t group = 1;  // The heads that share a key head.
   int64_t queries = 0;
   int64_t keys = 0;
   int64_t size = 0;
   float scale = 1;
   bool causal = false;
+  int64_t window = kWidestWindow;
   AttentionDropout dropout;
 
   SLUICE_PORTABLE int64_t Offset(const HeadStrides& strides, int64_t head, int64_t row) const {
     return strides.Offset(head / heads, head % heads, row);
   }
-  // The keys that the queries before `end` see.
-  SLUICE_PORTABLE int64_t KeysSeenBy(int64_t end) const { return causal && end < keys ? end : keys; }
+
+  // The key at which a sample's first query stands.
+  SLUICE_PORTABLE int64_t FirstPosition(const AttentionMasks& masks, int64_t sample) const {
+    return masks.offsets == nullptr ? 0 : Reach{-queries, kFarthestOffset}.Clamp(masks.offsets[sample]);
+  }
+  // These two leave segments aside.
+  SLUICE_PORTABLE Reach KeysSeenBy(Reach some, int64_t first_position) const {
+    if (!causal) return {0, keys};
+    return Reach{first_position + some.begin - window + 1, first_position + some.end}.Within({0, keys});
+  }
+  SLUICE_PORTABLE Reach QueriesSeeing(Reach some, int64_t first_position) const {
+    if (!causal) return {0, queries};
+    return Reach{some.begin - first_position, some.end - first_position + window - 1}.Within({0, queries});
+  }
 
   // `step` may be null.
   SLUICE_PORTABLE uint64_t DropoutKey(const int64_t* step) const {
@@ -80,8 +114,13 @@ struct AttentionGeometry {
   }
 };
 
+// The widest head that a GPU's warp keeps in its registers, where there are few queries.
+inline constexpr int kWidestWarpHead = 256;
+
 // Host code only. The spec is that of attention or of its gradient.
 AttentionGeometry AttentionGeometryOf(const KernelSpec& spec);
 HeadStrides HeadStridesOf(const TensorType& type);
+// Whether this is a step of generation, whose queries would leave a block of them nearly empty.
+bool HasFewQueries(const KernelSpec& spec);
 
 }  // namespace sluice

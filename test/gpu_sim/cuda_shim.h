@@ -35,6 +35,16 @@ void gpu_sim_f16_to_f32(float& to, __UINT16_TYPE__ from);
 #define blockIdx gpu_sim_block
 #define __syncthreads gpu_sim_barrier
 
+inline int __syncthreads_or(int predicate) {
+  __shared__ bool any;
+  __syncthreads();
+  any = false;
+  __syncthreads();
+  any |= predicate != 0;
+  __syncthreads();
+  return any ? 1 : 0;
+}
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 template <typename T>

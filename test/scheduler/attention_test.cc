@@ -75,6 +75,8 @@ TEST_F(AttentionGraph, NeedsNoLayoutCopyInEitherDirection) {
 TEST_F(AttentionGraph, SaysWhatIsWrong) {
   const ValueId q = Input({2, 3, 5, 4});
   const ValueId narrow = Input({2, 3, 5, 2});
+  const ValueId two_heads = Input({2, 2, 5, 4});
+  const ValueId ids = graph_.AddInput("ids", {DType::kI32, {2, 5}});
   const ValueId flat = Input({2, 3});
   const ValueId half = graph_.AddInput("half", {DType::kF16, {2, 3, 5, 4}});
   const ValueId integers = graph_.AddInput("integers", {DType::kI64, {2, 3, 5, 4}});
@@ -86,14 +88,25 @@ TEST_F(AttentionGraph, SaysWhatIsWrong) {
   };
   EXPECT_EQ(error({q, narrow, narrow}),
             "Attention query f32[2,3,5,4], key f32[2,3,5,2] and value f32[2,3,5,2] must be "
-            "[batch,heads,queries,size], and twice [batch,heads,keys,size]");
+            "[batch,heads,queries,size], and twice [batch,key heads,keys,size]");
   for (const ValueIds& operands : {ValueIds{q, q, narrow}, {flat, q, q}, {q, flat, flat}})
-    EXPECT_TRUE(error(operands).ends_with("twice [batch,heads,keys,size]"));
+    EXPECT_TRUE(error(operands).ends_with("twice [batch,key heads,keys,size]"));
   EXPECT_TRUE(error({q, q, half}).ends_with("value f16[2,3,5,4] must have one type"));
   EXPECT_EQ(error({integers, q, q}), "Attention query is i64[2,3,5,4], but must be f32, f16 or bf16");
   EXPECT_EQ(error({q, q, q}, {.scale = 1e39}), "Attention scale is 1e+39, but must be a finite f32");
   EXPECT_EQ(error({q, q, q}, {.dropout = 1.5}), "Attention dropout is 1.5, but must be from 0 to 1");
   EXPECT_EQ(error({q, q, q}, {.dropout = NAN}), "Attention dropout is nan, but must be from 0 to 1");
+  EXPECT_TRUE(error({q, two_heads, two_heads})
+                  .ends_with("must have the same number of query heads for each key head"));
+  EXPECT_EQ(error({q, q, q}, {.causal = true, .window = 0}), "Attention window is 0, but must be at least 1");
+  EXPECT_EQ(error({q, q, q}, {.window = 2}), "Attention with a window must be causal");
+  EXPECT_EQ(error({q, q, q}, {.offsets = ids}), "Attention with offsets must be causal");
+  EXPECT_EQ(error({q, q, q}, {.causal = true, .offsets = ids}),
+            "Attention offsets are i64[2,5], but must be integers [batch] = [2]");
+  EXPECT_EQ(error({q, q, q}, {.key_segments = ids}),
+            "Attention has only key_segments, but needs query_segments and key_segments together");
+  EXPECT_EQ(error({q, q, q}, {.query_segments = ids, .key_segments = flat}),
+            "Attention key_segments are f32[2,3], but must be integers [batch,keys] = [2,5]");
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <cfloat>
+
 #include "kernels/cpu/vector/attention_loops.h"
 #include "kernels/cpu/vector/functions.h"
 #include "kernels/cpu/vector/transpose.h"
@@ -96,13 +98,15 @@ void Dots(const float* a, const float* b, int64_t pitch, int64_t rows, int64_t c
 // Makes the scores that a query does not see -inf, as far as any of the vector's queries sees, and returns
 // how many keys that is.
 SLUICE_PORTABLE int64_t Mask(const ScoreBlock& block, int64_t column) {
-  if (!block.diagonal) return block.keys;
+  if (block.seen_by == nullptr) return block.keys;
+  constexpr int32_t kAllLanes = (1 << kLanes) - 1;
   Integers lanes;
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  const int64_t seen = Min(block.keys, column + kLanes);
-  for (int64_t key = column + 1; key < seen; ++key) {
+  for (int i = 0; i < kLanes; ++i) lanes[i] = 1 << i;
+  const int64_t seen = block.diagonal ? Min(block.keys, column + kLanes) : block.keys;
+  for (int64_t key = 0; key < seen; ++key) {
+    const auto seen_by = static_cast<int32_t>(block.seen_by[key] >> column & kAllLanes);
     float* scores = block.scores + key * kAttentionBlock + column;
-    Store(lanes < static_cast<int32_t>(key - column) ? Vector{} - INFINITY : Load(scores), scores);
+    if (seen_by != kAllLanes) Store((lanes & seen_by) == 0 ? Vector{} - INFINITY : Load(scores), scores);
   }
   return seen;
 }
@@ -165,7 +169,7 @@ void Weigh(const AttentionGeometry& geometry, const ScoreBlock& block, QueryStat
     const Vector decay = DecayingExp(before - most);
     Store(most, state.shift + column);
     Store(Load(state.sum + column) * decay + sum, state.sum + column);
-    if (block.first_key > 0) ScaleColumns(decay, geometry.size, sums + column);
+    if (!block.first) ScaleColumns(decay, geometry.size, sums + column);
   }
 }
 
@@ -200,8 +204,113 @@ void WeighGrad(const AttentionGeometry& geometry, const ScoreBlock& block, const
   }
 }
 
+// ---- Few queries
+
+// Each of a group's queries fetches its part of the next block, so that memory is busy while they compute.
+struct Fetcher {
+  int64_t begin;
+  int64_t step;
+  int64_t end;
+
+  SLUICE_PORTABLE void Follow(const float* row, int64_t pitch) const {
+    for (int64_t i = begin; i < end; i += step) __builtin_prefetch(row + kAttentionBlock * pitch + i);
+  }
+};
+
+// The products of a query with `count` keys, at most a vector of them.
+SLUICE_PORTABLE Vector ProductsWith(const float* query, int64_t width, FloatRows keys, int64_t count) {
+  const float* rows[kLanes];
+  SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = keys.data + Min(i, count - 1) * keys.pitch;
+  Vector sums[kLanes] = {};
+  for (int64_t column = 0; column < width; column += kLanes) {
+    const Vector left = Load(query + column);
+    SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] += left * Load(rows[i] + column);
+  }
+  Transpose(sums);
+  SLUICE_UNROLL for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+  return sums[0];
+}
+
+// sums = the sum over `count` rows of weights[row] * rows[row], for the columns from `column` on.
+template <int kVectors = 8>
+void SumWeighted(const float* weights, FloatRows rows, int64_t count, int64_t column, int64_t width,
+                 Fetcher fetcher, float* sums) {
+  for (; column + kVectors * kLanes <= width; column += kVectors * kLanes, fetcher.end = 0) {
+    Vector totals[kVectors] = {};
+    const float* row = rows.data;
+    for (int64_t i = 0; i < count; ++i, row += rows.pitch) {
+      fetcher.Follow(row, rows.pitch);
+      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) totals[j] +=
+          weights[i] * Load(row + column + j * kLanes);
+    }
+    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) Store(totals[j], sums + column + j * kLanes);
+  }
+  if constexpr (kVectors > 1) {
+    if (column < width) SumWeighted<kVectors / 2>(weights, rows, count, column, width, fetcher, sums);
+  }
+}
+
+// Turns a block's scores into weights, and writes the largest score and the sum of the weights.
+SLUICE_PORTABLE void WeighRow(float* scores, float* statistics) {
+  Vector lanes = Vector{} - FLT_MAX;
+  for (int64_t key = 0; key < kAttentionBlock; key += kLanes) lanes = Larger(Load(scores + key), lanes);
+  float most = lanes[0];
+  SLUICE_UNROLL for (int i = 1; i < kLanes; ++i) most = lanes[i] > most ? lanes[i] : most;
+  lanes = Vector{};
+  for (int64_t key = 0; key < kAttentionBlock; key += kLanes) {
+    const Vector weights = DecayingExp(Load(scores + key) - most);
+    lanes += weights;
+    Store(weights, scores + key);
+  }
+  float sum = 0;
+  SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) sum += lanes[i];
+  statistics[0] = most;
+  statistics[1] = sum;
+}
+
+void AttendFew(const AttentionGeometry& geometry, const ScoreBlock& block, const FewQueries& few) {
+  constexpr int64_t kLine = 16;
+  const int64_t rows = geometry.group * geometry.queries;
+  const int64_t width = few.queries.pitch;
+  for (int64_t row = 0; row < rows; ++row) {
+    const Fetcher fetcher{row * kLine, rows * kLine, few.more_follow ? width : 0};
+    float scores[kAttentionBlock];
+    for (int64_t key = 0; key < block.keys; key += kLanes) {
+      const FloatRows keys{few.keys.data + key * few.keys.pitch, few.keys.pitch};
+      for (int i = 0; i < kLanes; ++i) fetcher.Follow(keys.data + i * keys.pitch, keys.pitch);
+      Store(ProductsWith(few.queries.data + row * width, width, keys, block.keys - key) * geometry.scale,
+            scores + key);
+    }
+    for (int64_t key = block.keys; key < kAttentionBlock; ++key) scores[key] = -INFINITY;
+    for (int64_t key = 0; block.seen_by != nullptr && key < block.keys; ++key) {
+      if ((block.seen_by[key] >> row % geometry.queries & 1) == 0) scores[key] = -INFINITY;
+    }
+    float* share = few.shares + row * (width + kLanes);
+    WeighRow(scores, share + width);
+    SumWeighted(scores, few.values, block.keys, 0, width, fetcher, share);
+  }
+}
+
+float Merge(FloatRows shares, int64_t count, int64_t width, float* y) {
+  const auto share = [&](int64_t i) { return shares.data + i * shares.pitch; };
+  float most = -FLT_MAX;
+  for (int64_t i = 0; i < count; ++i) most = share(i)[width] > most ? share(i)[width] : most;
+  for (int64_t column = 0; column < width; column += kLanes) Store(Vector{}, y + column);
+  float sum = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const Vector decay = DecayingExp(Vector{} + (share(i)[width] - most));
+    sum += decay[0] * share(i)[width + 1];
+    for (int64_t column = 0; column < width; column += kLanes)
+      Store(Load(y + column) + decay * Load(share(i) + column), y + column);
+  }
+  const float factor = sum == 0 ? 0 : 1 / sum;
+  for (int64_t column = 0; column < width; column += kLanes) Store(Load(y + column) * factor, y + column);
+  return most + logf(sum);
+}
+
 }  // namespace
 
-constinit const AttentionLoops kAttentionLoops{Multiply, TransposeBlock, Dots, Weigh, Normalize, WeighGrad};
+constinit const AttentionLoops kAttentionLoops{Multiply,  TransposeBlock, Dots,      Weigh,
+                                               Normalize, WeighGrad,      AttendFew, Merge};
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -42,8 +42,28 @@ struct ScoreBlock {
   int64_t first_key = 0;
   int64_t keys = 0;
   int64_t queries = 0;
-  bool diagonal = false;  // Whether query i of the block sees only its keys 0 to i.
+  bool diagonal = false;  // Whether query i of the block sees at most its keys 0 to i.
+  // For each key, a bit for each query that sees it. Null if all see all.
+  const uint64_t* seen_by = nullptr;
+  bool first = false;  // Whether these queries have met no keys before.
   float* scores = nullptr;
+};
+
+struct FloatRows {
+  const float* data = nullptr;
+  int64_t pitch = 0;
+};
+
+// The few queries of each head of a group, and one block of their keys and values. Here vectors lie along
+// the rows.
+struct FewQueries {
+  FloatRows queries;
+  FloatRows keys;
+  FloatRows values;
+  bool more_follow = false;  // Whether the next block is worth fetching.
+  // For each query, a row of weighted sums of the values, and then a vector that begins with the largest
+  // score and the sum of the weights.
+  float* shares = nullptr;
 };
 
 struct AttentionLoops {
@@ -61,6 +81,10 @@ struct AttentionLoops {
   // Turns scores into probabilities after dropout, and their gradients into those of q k^T.
   void (*weigh_grad)(const AttentionGeometry& geometry, const ScoreBlock& block, const QueryState& state,
                      float* grads);
+  // Makes a block's shares of the results.
+  void (*attend_few)(const AttentionGeometry& geometry, const ScoreBlock& block, const FewQueries& few);
+  // Makes y, a row of `width`, from one query's shares, and returns its log sum.
+  float (*merge)(FloatRows shares, int64_t count, int64_t width, float* y);
 };
 
 }  // namespace sluice::cpu

@@ -1,6 +1,7 @@
 // Attention and its gradients. A block owns a tile of queries or of keys, and walks over the tiles of the
-// other kind. Every product goes through two tiles of shared memory, and each thread keeps a square of it in
-// registers. A head wider than a tile has several blocks, which all compute the scores.
+// other kind that it has to do with. Every product goes through two tiles of shared memory, and each thread
+// keeps a square of it in registers. A head wider than a tile has several blocks, which all compute the
+// scores.
 #pragma once
 
 #include <cfloat>
@@ -40,6 +41,14 @@ __device__ __forceinline__ Span SpanAt(int64_t begin, int64_t end) {
   return {begin, static_cast<int>(end - begin < kTile ? end - begin : kTile)};
 }
 
+// Some elements of a square.
+struct Pairs {
+  unsigned bits = 0;
+
+  __device__ __forceinline__ void Add(int i, int j) { bits |= 1U << (i * kSide + j); }
+  __device__ __forceinline__ bool Has(int i, int j) const { return (bits >> (i * kSide + j) & 1U) != 0; }
+};
+
 template <typename Visit>
 __device__ __forceinline__ void ForEachOfSquare(Visit visit) {
   SLUICE_UNROLL for (int i = 0; i < kSide; ++i) { SLUICE_UNROLL for (int j = 0; j < kSide; ++j) visit(i, j); }
@@ -61,24 +70,35 @@ class Block {
  public:
   // Causal work grows with the query and shrinks with the key, and the longest blocks should start first.
   __device__ __forceinline__ Block(const AttentionOperands& operands, Shared& shared, bool owns_keys)
-      : geometry_(operands.geometry), format_(operands.format), shared_(shared) {
+      : geometry_(operands.geometry), masks_(operands.masks), format_(operands.format), shared_(shared) {
     const int64_t line = blockIdx.x / operands.column_tiles;
     const int64_t tile = line % operands.row_tiles;
-    head_ = line / operands.row_tiles;
-    sample_ = static_cast<int>(head_ / geometry_.heads);
-    head_of_sample_ = static_cast<int>(head_ % geometry_.heads);
+    const int64_t heads = owns_keys ? geometry_.heads / geometry_.group : geometry_.heads;
+    sample_ = static_cast<int>(line / operands.row_tiles / heads);
+    own_head_ = static_cast<int>(line / operands.row_tiles % heads);
+    other_head_ = static_cast<int>(owns_keys ? own_head_ * geometry_.group : own_head_ / geometry_.group);
+    owns_keys_ = owns_keys;
     own_ = owns_keys ? SpanAt(tile * kTile, geometry_.keys)
                      : SpanAt((operands.row_tiles - 1 - tile) * kTile, geometry_.queries);
     columns_ = SpanAt(blockIdx.x % operands.column_tiles * kTile, geometry_.size);
   }
 
   __device__ __forceinline__ Span own() const { return own_; }
+  // The keys that its queries may see, or the queries that may see its keys.
+  __device__ __forceinline__ Reach Others() const {
+    const Reach own{own_.begin, own_.begin + own_.size};
+    const int64_t first_position = geometry_.FirstPosition(masks_, sample_);
+    return owns_keys_ ? geometry_.QueriesSeeing(own, first_position)
+                      : geometry_.KeysSeenBy(own, first_position);
+  }
+  // Turns a block of keys to the next head of its group.
+  __device__ __forceinline__ void NextHead() { ++other_head_; }
   // Of an element of the thread's square, in its tile.
   static __device__ __forceinline__ int Row(int i) { return Down() * kSide + i; }
   static __device__ __forceinline__ int Column(int j) { return Across() * kSide + j; }
   // In an array with an entry for each query of each head.
   __device__ __forceinline__ int64_t IndexOf(int64_t query) const {
-    return head_ * geometry_.queries + query;
+    return QueryHead() * geometry_.queries + query;
   }
   // One thread does, for each row.
   __device__ __forceinline__ bool Leads(int i) const {
@@ -89,7 +109,7 @@ class Block {
   __device__ __forceinline__ void MakeSeeds(const int64_t* step, Span queries) const {
     if (geometry_.dropout.threshold == 0 || threadIdx.x >= kTile) return;
     shared_.seeds[threadIdx.x] =
-        geometry_.SeedOf(geometry_.DropoutKey(step), head_, queries.begin + threadIdx.x);
+        geometry_.SeedOf(geometry_.DropoutKey(step), QueryHead(), queries.begin + threadIdx.x);
   }
   __device__ __forceinline__ void ReadStatistics(const AttentionGradOperands& operands, Span queries) const {
     if (static_cast<int>(threadIdx.x) >= queries.size) return;
@@ -97,10 +117,28 @@ class Block {
     shared_.means[threadIdx.x] = operands.means[IndexOf(queries.begin + threadIdx.x)];
   }
 
-  // `query` and `key` count within their tiles.
-  __device__ __forceinline__ bool Sees(Span queries, int query, Span keys, int key) const {
-    const bool diagonal = geometry_.causal && keys.begin == queries.begin;
-    return query < queries.size && key < keys.size && (!diagonal || key <= query);
+  // Sets the pairs of the thread's square in which the query sees the key. False if no thread has any.
+  __device__ __forceinline__ bool Look(Span other, Pairs& seen) const {
+    const Span queries = owns_keys_ ? other : own_;
+    const Span keys = owns_keys_ ? own_ : other;
+    const int64_t lead = geometry_.FirstPosition(masks_, sample_) + queries.begin - keys.begin;
+    // The bounds of key - query within the tiles.
+    const Reach near{-kTile, kTile};
+    const int most = geometry_.causal ? static_cast<int>(near.Clamp(lead)) : kTile;
+    const int least = geometry_.causal ? static_cast<int>(near.Clamp(lead - geometry_.window + 1)) : -kTile;
+    const bool segments = masks_.key_segments != nullptr;
+    const int64_t first_query = sample_ * geometry_.queries + queries.begin;
+    const int64_t first_key = sample_ * geometry_.keys + keys.begin;
+    seen = {};
+    ForEachOfSquare([&](int i, int j) {
+      const int query = owns_keys_ ? Column(j) : Row(i);
+      const int key = owns_keys_ ? Row(i) : Column(j);
+      if (query < queries.size && key < keys.size && key - query >= least && key - query <= most &&
+          (!segments || masks_.query_segments[first_query + query] == masks_.key_segments[first_key + key])) {
+        seen.Add(i, j);
+      }
+    });
+    return !segments || __syncthreads_or(static_cast<int>(seen.bits)) != 0;
   }
   // What dropout multiplies a probability by.
   __device__ __forceinline__ float Gain(int query, int64_t key) const {
@@ -115,8 +153,9 @@ class Block {
                                           Square& products) const {
     for (int64_t begin = 0; begin < geometry_.size; begin += kTile) {
       const Span depth = SpanAt(begin, geometry_.size);
-      Fetch(a, own_, depth, [&](int quad, int k, Quad values) { shared_.left[k][quad] = values; });
-      Fetch(b, other, depth, [&](int quad, int k, Quad values) { shared_.right[k][quad] = values; });
+      Fetch(a, own_head_, own_, depth, [&](int quad, int k, Quad values) { shared_.left[k][quad] = values; });
+      Fetch(b, other_head_, other, depth,
+            [&](int quad, int k, Quad values) { shared_.right[k][quad] = values; });
       Multiply(depth.size, products);
     }
   }
@@ -125,7 +164,7 @@ class Block {
   __device__ __forceinline__ void AddWeighted(const Square& weights, const Heads& b, Span other,
                                               Square& sums) const {
     ForEachOfSquare([&](int i, int j) { shared_.left[Column(j)][Down()].lane[i] = weights[i][j]; });
-    Fetch(b, other, columns_, [&](int quad, int column, Quad values) {
+    Fetch(b, other_head_, other, columns_, [&](int quad, int column, Quad values) {
       SLUICE_UNROLL for (int i = 0; i < kSide; ++i) {
         shared_.right[quad * kSide + i][column / kSide].lane[column % kSide] = values.lane[i];
       }
@@ -134,7 +173,7 @@ class Block {
   }
 
   __device__ __forceinline__ void Write(const Square& values, const Heads& to) const {
-    const int64_t first = to.strides.Offset(sample_, head_of_sample_, own_.begin) + columns_.begin;
+    const int64_t first = to.strides.Offset(sample_, own_head_, own_.begin) + columns_.begin;
     WithElement(format_, [&]<typename T>(T) {
       ForEachOfSquare([&](int i, int j) {
         if (Row(i) < own_.size && Column(j) < columns_.size)
@@ -144,6 +183,10 @@ class Block {
   }
 
  private:
+  // Over all samples.
+  __device__ __forceinline__ int64_t QueryHead() const {
+    return sample_ * geometry_.heads + (owns_keys_ ? other_head_ : own_head_);
+  }
   static __device__ __forceinline__ int Down() {
     return static_cast<int>(threadIdx.x) / kAttentionRowThreads;
   }
@@ -154,13 +197,13 @@ class Block {
   // Calls `put` with each of the thread's pieces of a tile: kSide rows of one column, with zeros outside.
   // Neighbouring threads read neighbours in memory.
   template <typename Put>
-  __device__ __forceinline__ void Fetch(const Heads& from, Span rows, Span columns, Put put) const {
+  __device__ __forceinline__ void Fetch(const Heads& from, int head, Span rows, Span columns, Put put) const {
     constexpr int kPieces = kTile * kAttentionRowThreads / kBlockThreads;
     const int column = static_cast<int>(threadIdx.x) % kTile;
     const int first_quad = static_cast<int>(threadIdx.x) / kTile * kPieces;
     const int rows_left = column < columns.size ? rows.size - first_quad * kSide : 0;
-    int64_t offset = from.strides.Offset(sample_, head_of_sample_, rows.begin + first_quad * kSide) +
-                     columns.begin + column;
+    int64_t offset =
+        from.strides.Offset(sample_, head, rows.begin + first_quad * kSide) + columns.begin + column;
     WithElement(format_, [&]<typename T>(T) {
       SLUICE_UNROLL for (int piece = 0; piece < kPieces; ++piece) {
         Quad values;
@@ -184,11 +227,14 @@ class Block {
   }
 
   const AttentionGeometry& geometry_;
+  const AttentionMasks& masks_;
   FloatFormat format_;
   Shared& shared_;
-  int64_t head_;
+  bool owns_keys_;
   int sample_;
-  int head_of_sample_;
+  // Within the sample. One is a query head, and the other its key head.
+  int own_head_;
+  int other_head_;
   Span own_;
   Span columns_;
 };
@@ -196,9 +242,8 @@ class Block {
 // Sets the probabilities after dropout, and the gradients of q k^T. Both start as zeros.
 template <bool kOwnsKeys>
 __device__ __forceinline__ void ScoreGradients(const AttentionGradOperands& operands, const Block& block,
-                                               const Shared& shared, Span other, Square& weights,
+                                               const Shared& shared, Span other, Pairs pairs, Square& weights,
                                                Square& grads) {
-  const Span queries = kOwnsKeys ? other : block.own();
   const Span keys = kOwnsKeys ? block.own() : other;
   const float scale = operands.geometry.scale;
   block.Compare(kOwnsKeys ? operands.k : operands.q, kOwnsKeys ? operands.q : operands.k, other, weights);
@@ -206,7 +251,7 @@ __device__ __forceinline__ void ScoreGradients(const AttentionGradOperands& oper
   ForEachOfSquare([&](int i, int j) {
     const int query = kOwnsKeys ? Block::Column(j) : Block::Row(i);
     const int key = kOwnsKeys ? Block::Row(i) : Block::Column(j);
-    const bool seen = block.Sees(queries, query, keys, key);
+    const bool seen = pairs.Has(i, j);
     const float probability = seen ? expf(weights[i][j] * scale - shared.log_sums[query]) : 0;
     const float gain = block.Gain(query, keys.begin + key);
     weights[i][j] = probability * gain;
@@ -231,16 +276,17 @@ __device__ __forceinline__ void Run(const Attend& operands) {
   float most[kSide];
   float total[kSide] = {};  // Of this thread's columns.
   SLUICE_UNROLL for (float& value : most) value = -FLT_MAX;
-  const int64_t end = geometry.KeysSeenBy(queries.begin + queries.size);
-  for (int64_t begin = 0; begin < end; begin += kAttentionTile) {
-    const attention::Span keys = attention::SpanAt(begin, end);
+  const Reach others = block.Others();
+  for (int64_t begin = others.begin; begin < others.end; begin += kAttentionTile) {
+    const attention::Span keys = attention::SpanAt(begin, others.end);
+    attention::Pairs seen;
+    if (!block.Look(keys, seen)) continue;
     attention::Square scores = {};
     block.Compare(operands.q, operands.k, keys, scores);
     SLUICE_UNROLL for (int i = 0; i < kSide; ++i) {
       float largest = most[i];
       SLUICE_UNROLL for (int j = 0; j < kSide; ++j) {
-        const bool seen = block.Sees(queries, Block::Row(i), keys, Block::Column(j));
-        scores[i][j] = seen ? scores[i][j] * geometry.scale : -INFINITY;
+        scores[i][j] = seen.Has(i, j) ? scores[i][j] * geometry.scale : -INFINITY;
         largest = fmaxf(largest, scores[i][j]);
       }
       largest = attention::OverRow(largest, [](float a, float b) { return fmaxf(a, b); });
@@ -296,12 +342,14 @@ __device__ __forceinline__ void Run(const AttentionQueryGrad& operands) {
   block.MakeSeeds(operands.step, queries);
   block.ReadStatistics(operands, queries);
   attention::Square dq = {};
-  const int64_t end = operands.geometry.KeysSeenBy(queries.begin + queries.size);
-  for (int64_t begin = 0; begin < end; begin += kAttentionTile) {
-    const attention::Span keys = attention::SpanAt(begin, end);
+  const Reach others = block.Others();
+  for (int64_t begin = others.begin; begin < others.end; begin += kAttentionTile) {
+    const attention::Span keys = attention::SpanAt(begin, others.end);
+    attention::Pairs seen;
+    if (!block.Look(keys, seen)) continue;
     attention::Square weights = {};
     attention::Square grads = {};
-    attention::ScoreGradients<false>(operands, block, shared, keys, weights, grads);
+    attention::ScoreGradients<false>(operands, block, shared, keys, seen, weights, grads);
     block.AddWeighted(grads, operands.k, keys, dq);
   }
   block.Write(dq, operands.dq);
@@ -310,20 +358,23 @@ __device__ __forceinline__ void Run(const AttentionQueryGrad& operands) {
 template <int kLanes>
 __device__ __forceinline__ void Run(const AttentionKeyGrad& operands) {
   __shared__ attention::Shared shared;
-  const attention::Block block(operands, shared, true);
-  const int64_t end = operands.geometry.queries;
+  attention::Block block(operands, shared, true);
+  const Reach others = block.Others();
   attention::Square dk = {};
   attention::Square dv = {};
-  for (int64_t begin = operands.geometry.causal ? block.own().begin : 0; begin < end;
-       begin += kAttentionTile) {
-    const attention::Span queries = attention::SpanAt(begin, end);
-    block.MakeSeeds(operands.step, queries);
-    block.ReadStatistics(operands, queries);
-    attention::Square weights = {};
-    attention::Square grads = {};
-    attention::ScoreGradients<true>(operands, block, shared, queries, weights, grads);
-    block.AddWeighted(grads, operands.q, queries, dk);
-    block.AddWeighted(weights, operands.dy, queries, dv);
+  for (int head = 0; head < operands.geometry.group; ++head, block.NextHead()) {
+    for (int64_t begin = others.begin; begin < others.end; begin += kAttentionTile) {
+      const attention::Span queries = attention::SpanAt(begin, others.end);
+      attention::Pairs seen;
+      if (!block.Look(queries, seen)) continue;
+      block.MakeSeeds(operands.step, queries);
+      block.ReadStatistics(operands, queries);
+      attention::Square weights = {};
+      attention::Square grads = {};
+      attention::ScoreGradients<true>(operands, block, shared, queries, seen, weights, grads);
+      block.AddWeighted(grads, operands.q, queries, dk);
+      block.AddWeighted(weights, operands.dy, queries, dv);
+    }
   }
   block.Write(dk, operands.dk);
   block.Write(dv, operands.dv);

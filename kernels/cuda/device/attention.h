@@ -25,10 +25,22 @@ struct AttentionOperands {
   int64_t column_tiles = 0;
   Heads q, k, v, y;
   float* log_sums = nullptr;
+  AttentionMasks masks;
   const int64_t* step = nullptr;  // Optional.
 };
 
 struct Attend : AttentionOperands {};
+
+// With few queries, `splits` warps share out the keys that one query sees. Each leaves a share: the weighted
+// sums of its values, its largest score and the sum of its weights.
+struct FewQueriesOperands : AttentionOperands {
+  int64_t splits = 0;
+  float* shares = nullptr;  // [splits][queries of all heads][size + 2]
+};
+
+// In this order.
+struct AttendFew : FewQueriesOperands {};
+struct MergeAttentionShares : FewQueriesOperands {};
 
 struct AttentionGradOperands : AttentionOperands {
   Heads dy, dq, dk, dv;
@@ -42,6 +54,8 @@ struct AttentionKeyGrad : AttentionGradOperands {};
 
 #define SLUICE_ATTENTION_KERNELS(X) \
   X(Attend, 1)                      \
+  X(AttendFew, 1)                   \
+  X(MergeAttentionShares, 1)        \
   X(AttentionMeans, 1)              \
   X(AttentionQueryGrad, 1)          \
   X(AttentionKeyGrad, 1)

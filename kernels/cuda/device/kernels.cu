@@ -1,5 +1,6 @@
 // The one file that nvcc compiles: an entry point for each kernel.
 #include "kernels/cuda/device/attention.cuh"
+#include "kernels/cuda/device/attention_few_queries.cuh"
 #include "kernels/cuda/device/batch_norm.cuh"
 #include "kernels/cuda/device/cross_entropy.cuh"
 #include "kernels/cuda/device/grid_sample.cuh"
@@ -23,10 +24,10 @@ template <typename Arguments>
 constexpr int kResidentBlocks<Arguments> = 2;
 template <>
 constexpr int kResidentBlocks<NormalizeRowsGradient> = 1;
-#if __CUDA_ARCH__ == 1000
-// For sm_100 it would spill a word or two of these to make room for one more block.
 template <>
 constexpr int kResidentBlocks<AttentionKeyGrad> = 1;
+#if __CUDA_ARCH__ == 1000
+// For sm_100 it would spill a word or two of these to make room for one more block.
 template <Sampler kSampler>
 constexpr int kResidentBlocks<SampleGridGrad<kSampler>> = 2;
 #endif

@@ -1,8 +1,6 @@
 // Where a launch of attention, or of its gradient, finds each operand, whether or not q, k and v are stacked.
 #pragma once
 
-#include <optional>
-
 #include "core/backend/device.h"
 #include "core/ops/attention.h"
 
@@ -19,7 +17,9 @@ class AttentionPlaces {
   enum Role : uint8_t { kQueries, kKeys, kValues, kResult, kLogSums, kResultGradient };
 
   explicit AttentionPlaces(const KernelSpec& given)
-      : spec_(ops::Unstacked(given)), stacked_(given.attrs.As<ops::AttentionAttrs>().stacked) {}
+      : spec_(ops::Unstacked(given)),
+        extras_(ops::AttentionExtrasOf(given)),
+        stacked_(given.attrs.As<ops::AttentionAttrs>().stacked) {}
 
   // With an operand for each.
   const KernelSpec& spec() const { return spec_; }
@@ -28,10 +28,8 @@ class AttentionPlaces {
   // By their numbers in that spec.
   HeadsPlace Input(size_t number) const { return Place(spec_.inputs, number, stacked_); }
   HeadsPlace Output(size_t number) const { return Place(spec_.outputs, number, stacked_ && gradient()); }
-  std::optional<size_t> step() const {
-    const size_t last = spec_.inputs.size() - 1;
-    return spec_.inputs[last].rank() == 0 ? std::optional(Input(last).number) : std::nullopt;
-  }
+  // By their numbers in a launch.
+  const ops::AttentionExtras& extras() const { return extras_; }
 
  private:
   static HeadsPlace Place(const std::vector<TensorType>& types, size_t number, bool stacked) {
@@ -44,6 +42,7 @@ class AttentionPlaces {
   }
 
   KernelSpec spec_;
+  ops::AttentionExtras extras_;
   bool stacked_;
 };
 

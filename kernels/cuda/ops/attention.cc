@@ -4,6 +4,7 @@
 #include "kernels/cuda/libraries/attention_places.h"
 #include "kernels/cuda/libraries/fused_attention.h"
 #include "kernels/cuda/runtime/ops.h"
+#include "kernels/cuda/target.h"
 
 namespace sluice::cuda {
 namespace {
@@ -18,6 +19,7 @@ AttentionOperands OperandsOf(const AttentionPlaces& places, const KernelArgs& ar
   using enum AttentionPlaces::Role;
   const AttentionGeometry geometry = AttentionGeometryOf(places.spec());
   const std::span<void* const> results = places.gradient() ? args.inputs : args.outputs;
+  const ops::AttentionExtras& extras = places.extras();
   const HeadsPlace y = places.gradient() ? places.Input(kResult) : places.Output(0);
   return {.geometry = geometry,
           .format = FormatOf(places.spec().inputs[0].dtype),
@@ -29,17 +31,34 @@ AttentionOperands OperandsOf(const AttentionPlaces& places, const KernelArgs& ar
           .v = HeadsAt(args.inputs, places.Input(kValues)),
           .y = HeadsAt(results, y),
           .log_sums = Operand<float>(results, y.number + 1),
-          .step = Operand<int64_t>(args.inputs, places.step().value_or(args.inputs.size()))};
+          .masks = {Operand<int64_t>(args.inputs, extras.query_segments),
+                    Operand<int64_t>(args.inputs, extras.key_segments),
+                    Operand<int64_t>(args.inputs, extras.offsets)},
+          .step = Operand<int64_t>(args.inputs, extras.step)};
 }
 
 int64_t BlocksOf(const AttentionOperands& operands) {
   return operands.geometry.samples * operands.geometry.heads * operands.row_tiles * operands.column_tiles;
 }
 
+absl::Status LaunchFewQueries(const FewQueriesOperands& operands, CudaStream& stream) {
+  const AttentionGeometry& geometry = operands.geometry;
+  const int64_t rows = geometry.samples * geometry.heads * geometry.queries;
+  RETURN_IF_ERROR(Launch(AttendFew{operands}, BlocksFor(rows * operands.splits * kWarpThreads), stream));
+  return Launch(MergeAttentionShares{operands}, BlocksFor(rows * geometry.size), stream);
+}
+
 absl::StatusOr<Launcher> PrepareAttention(const Preparation& preparation) {
   ASSIGN_OR_RETURN(Launcher fused, PrepareFusedAttention(preparation));
   if (fused) return fused;
-  return [places = AttentionPlaces(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+  const AttentionPlaces places(preparation.spec);
+  if (const int64_t splits = FewQueriesSplits(places.spec()); splits > 0) {
+    return [places, splits](CudaStream& stream, const KernelArgs& args) {
+      return LaunchFewQueries({OperandsOf(places, args), splits, static_cast<float*>(args.workspace)},
+                              stream);
+    };
+  }
+  return [places](CudaStream& stream, const KernelArgs& args) {
     const Attend operands{OperandsOf(places, args)};
     return Launch(operands, BlocksOf(operands), stream);
   };
@@ -59,7 +78,7 @@ absl::StatusOr<Launcher> PrepareAttentionGrad(const Preparation& preparation) {
     RETURN_IF_ERROR(Launch(AttentionMeans{operands}, BlocksFor(queries * kAttentionRowThreads), stream));
     RETURN_IF_ERROR(Launch(AttentionQueryGrad{operands}, BlocksOf(operands), stream));
     operands.row_tiles = CeilDiv(operands.geometry.keys, kAttentionTile);
-    return Launch(AttentionKeyGrad{operands}, BlocksOf(operands), stream);
+    return Launch(AttentionKeyGrad{operands}, BlocksOf(operands) / operands.geometry.group, stream);
   };
 }
 

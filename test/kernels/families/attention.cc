@@ -17,8 +17,9 @@ struct Query {
   int64_t size = 0;
   int64_t index = 0;      // Over all samples and heads.
   int64_t first_key = 0;  // Likewise.
-  Row probabilities;
-  Row gains;  // What dropout multiplies each by.
+  Shape seen;             // The keys that it sees.
+  Row probabilities;      // For each of those.
+  Row gains;              // What dropout multiplies each by.
   double log_sum = 0;
 
   double Dot(const Array& own, const Array& of_keys, int64_t key) const {
@@ -27,18 +28,34 @@ struct Query {
   }
 };
 
-Row Gains(const ops::AttentionAttrs& attrs, const Arrays& inputs, const Shape& at, int64_t keys) {
+Row Gains(const ops::AttentionAttrs& attrs, const Arrays& inputs, const Shape& at, const Shape& keys) {
   const double rate = attrs.dropout;
   uint64_t key = attrs.key;
   if (inputs.back().shape.empty()) key = KeyAtStep(key, static_cast<int64_t>(inputs.back().values[0]));
   const int64_t head = (attrs.first_sample + at[0]) * attrs.all_heads + attrs.first_head + at[1];
   const RandomBlock<uint32_t> seed = Philox(key, head * inputs[0].shape[2] + at[2]);
   Row gains;
-  for (uint32_t i = 0; i < keys; ++i) {
-    const double draw = DropoutDraw(seed.values[0], seed.values[1] | 1U, i) * 0x1p-24;
+  for (const int64_t i : keys) {
+    const double draw = DropoutDraw(seed.values[0], seed.values[1] | 1U, static_cast<uint32_t>(i)) * 0x1p-24;
     gains.push_back(draw < rate ? 0 : 1 / (1 - rate));
   }
   return gains;
+}
+
+Shape KeysSeen(const ops::AttentionAttrs& attrs, const Arrays& inputs, int64_t sample, int64_t query) {
+  const auto extras = std::ranges::find(inputs, DType::kI64, &Array::dtype);
+  const int64_t keys = inputs[1].shape[2];
+  const double position =
+      static_cast<double>(query) + (attrs.offsets ? extras[attrs.segments ? 2 : 0].values[sample] : 0);
+  Shape seen;
+  for (int64_t key = 0; key < keys; ++key) {
+    const double back = position - static_cast<double>(key);
+    if ((attrs.causal && back < 0) || (attrs.window && back >= static_cast<double>(*attrs.window))) continue;
+    if (!attrs.segments ||
+        extras[0].values[sample * inputs[0].shape[2] + query] == extras[1].values[sample * keys + key])
+      seen.push_back(key);
+  }
+  return seen;
 }
 
 void ForEachQuery(const ops::AttentionAttrs& attrs, const Arrays& inputs,
@@ -48,13 +65,15 @@ void ForEachQuery(const ops::AttentionAttrs& attrs, const Arrays& inputs,
   const double scale = attrs.scale;
   int64_t index = 0;
   ForEachIndex({shape[0], shape[1], shape[2]}, [&](const Shape& at) {
-    const int64_t seen = attrs.causal ? std::min(keys, at[2] + 1) : keys;
+    const Shape seen = KeysSeen(attrs, inputs, at[0], at[2]);
+    const int64_t key_heads = inputs[1].shape[1];
     Query query{.size = shape[3],
                 .index = index++,
-                .first_key = (at[0] * shape[1] + at[1]) * keys,
+                .first_key = (at[0] * key_heads + at[1] * key_heads / shape[1]) * keys,
+                .seen = seen,
                 .gains = Gains(attrs, inputs, at, seen)};
     Row& row = query.probabilities;
-    for (int64_t key = 0; key < seen; ++key) row.push_back(scale * query.Dot(inputs[0], inputs[1], key));
+    for (const int64_t key : seen) row.push_back(scale * query.Dot(inputs[0], inputs[1], key));
     const double most = row.empty() ? 0 : std::ranges::max(row);
     double sum = 0;
     for (double& score : row) sum += score = std::exp(score - most);
@@ -76,9 +95,9 @@ Arrays Attention(const ops::AttentionAttrs& attrs, const Arrays& inputs) {
   Arrays results{{inputs[0].dtype, shape}, {DType::kF32, {shape[0], shape[1], shape[2]}}};
   ForEachQuery(attrs, inputs, [&](const Query& query) {
     results[1].values[query.index] = query.log_sum;
-    for (int64_t key = 0; key < std::ssize(query.gains); ++key) {
-      AddRow(results[0], query.index, query.probabilities[key] * query.gains[key], inputs[2],
-             query.first_key + key);
+    for (size_t i = 0; i < query.seen.size(); ++i) {
+      AddRow(results[0], query.index, query.probabilities[i] * query.gains[i], inputs[2],
+             query.first_key + query.seen[i]);
     }
   });
   return results;
@@ -92,21 +111,38 @@ Arrays AttentionGrad(const ops::AttentionAttrs& attrs, const Arrays& inputs) {
   for (size_t i = 0; i < 3; ++i) grads.emplace_back(inputs[i].dtype, inputs[i].shape);
   ForEachQuery(attrs, inputs, [&](const Query& query) {
     const double mean = query.Dot(dy, inputs[3], query.index - query.first_key);
-    for (int64_t key = 0; key < std::ssize(query.gains); ++key) {
-      const double probability = query.probabilities[key];
-      const double slope = scale * probability * (query.gains[key] * query.Dot(dy, inputs[2], key) - mean);
+    for (size_t i = 0; i < query.seen.size(); ++i) {
+      const int64_t key = query.seen[i];
+      const double probability = query.probabilities[i];
+      const double slope = scale * probability * (query.gains[i] * query.Dot(dy, inputs[2], key) - mean);
       AddRow(grads[0], query.index, slope, inputs[1], query.first_key + key);
       AddRow(grads[1], query.first_key + key, slope, inputs[0], query.index);
-      AddRow(grads[2], query.first_key + key, probability * query.gains[key], dy, query.index);
+      AddRow(grads[2], query.first_key + key, probability * query.gains[i], dy, query.index);
     }
   });
   return grads;
 }
 
+// Ids, each with the number of its places in a row.
+using Runs = std::vector<std::pair<double, int>>;
+
+Array Segments(int64_t samples, const Runs& runs) {
+  Row ids;
+  for (const auto& [id, length] : runs) ids.insert(ids.end(), length, id);
+  return Values(DType::kI64, {samples, std::ssize(ids) / samples}, ids);
+}
+
 struct Variant {
   Shape q;
+  int64_t group = 1;
   int64_t keys = 0;
   bool causal = false;
+  std::optional<int64_t> window;
+  Runs query_segments;  // Of all samples, one after another.
+  Runs key_segments;    // The same by default.
+  Row offsets;
+  // Keys and values that must not be read, and so are NaN. With offsets, so are those after the last query.
+  Range unread;
   double dropout = 0;
   bool step = true;
   double scale = 0.7;
@@ -154,6 +190,8 @@ class AttentionCaseList : CaseList {
           {.q = {2, 2, 9, 10}, .keys = 9, .causal = true, .dropout = 0.2, .dtype = dtype, .layouts = usual});
     }
     AddFusible(usual);
+    AddMasked(usual);
+    AddCached(usual);
     // Loss scaling learns of an overflow only if it spreads.
     AddPair("nan", {.q = {1, 2, 3, 4}, .keys = 5, .nan = true});
     AddPair("no_samples", {.q = {0, 2, 3, 4}, .keys = 3});
@@ -188,17 +226,117 @@ class AttentionCaseList : CaseList {
                                    .repeatable = true});
   }
 
+  void AddMasked(const std::vector<Layout>& usual) {
+    AddPair("grouped", {.q = {2, 6, 5, 4}, .group = 2, .keys = 7, .dropout = 0.3, .layouts = usual});
+    AddPair("one_key_head",
+            {.q = {2, 3, 6, 4}, .group = 3, .keys = 6, .causal = true, .dtype = DType::kBF16});
+    AddPair("grouped_blocks",
+            {.q = {1, 2, 140, 40}, .group = 2, .keys = 140, .causal = true, .scale = 0.25, .large = true});
+    AddPair("window",
+            {.q = {2, 2, 9, 4}, .keys = 9, .causal = true, .window = 3, .dropout = 0.2, .layouts = usual});
+    AddPair("widest_window", {.q = {1, 1, 5, 4}, .keys = 5, .causal = true, .window = INT64_MAX});
+    // The last queries are past every key's window.
+    AddPair("window_blocks",
+            {.q = {1, 1, 270, 32}, .keys = 190, .causal = true, .window = 70, .scale = 0.3, .large = true});
+    for (const bool causal : {false, true}) {
+      AddPair("documents", {.q = {2, 2, 7, 4},
+                            .keys = 7,
+                            .causal = causal,
+                            .query_segments = {{5, 2}, {-1, 1}, {5, 1}, {0x1p32 + 5, 3}, {0, 7}},
+                            .dropout = 0.2,
+                            .layouts = usual});
+      // The second sample is all padding.
+      AddPair("padding", {.q = {3, 4, 5, 4},
+                          .group = 2,
+                          .keys = 6,
+                          .causal = causal,
+                          .query_segments = {{1, 15}},
+                          .key_segments = {{0, 2}, {1, 4}, {0, 6}, {1, 3}, {0, 3}}});
+      AddPair("document_blocks", {.q = {1, 1, 270, 32},
+                                  .keys = 270,
+                                  .causal = causal,
+                                  .query_segments = {{7, 30}, {2, 34}, {4, 64}, {7, 10}, {9, 132}},
+                                  .key_segments = {{7, 30}, {2, 34}, {3, 64}, {7, 10}, {9, 132}},
+                                  .unread = {64, 64},
+                                  .scale = 0.3,
+                                  .large = true});
+    }
+  }
+
+  void AddCached(const std::vector<Layout>& usual) {
+    AddPair("offsets", {.q = {3, 2, 5, 4}, .keys = 12, .causal = true, .offsets = {0, 4, 7}, .dropout = 0.2});
+    for (const int64_t queries : {2, 5}) {
+      AddPair(absl::StrCat("offsets_outside_", queries), {.q = {4, 1, queries, 4},
+                                                          .keys = 6,
+                                                          .causal = true,
+                                                          .window = 4,
+                                                          .offsets = {-1, 7, -0x1p63, 0x1.fp62}});
+    }
+    AddPair("offset_blocks", {.q = {2, 2, 70, 24},
+                              .group = 2,
+                              .keys = 260,
+                              .causal = true,
+                              .window = 60,
+                              .offsets = {128, 171},
+                              .unread = {0, 69},
+                              .scale = 0.3,
+                              .large = true});
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      AddPair(absl::StrCat("generation_", NameOf(dtype)), {.q = {2, 6, 1, 64},
+                                                           .group = 3,
+                                                           .keys = 300,
+                                                           .causal = true,
+                                                           .offsets = {200, 9},
+                                                           .scale = 0.25,
+                                                           .dtype = dtype,
+                                                           .large = true});
+    }
+    AddPair("generation_masked", {.q = {2, 4, 3, 10},
+                                  .group = 2,
+                                  .keys = 200,
+                                  .causal = true,
+                                  .window = 191,
+                                  .query_segments = {{1, 4}, {2, 1}, {3, 1}},
+                                  .key_segments = {{1, 60}, {0, 70}, {1, 100}, {2, 170}},
+                                  .offsets = {190, 33},
+                                  .unread = {64, 64},
+                                  .layouts = usual,
+                                  .large = true});
+    for (const int64_t size : {144, 272})
+      AddPair(
+          absl::StrCat("generation_wide_", size),
+          {.q = {1, 2, 2, size}, .keys = 9, .causal = true, .offsets = {5}, .scale = 0.1, .layouts = usual});
+  }
+
+  static void SpoilUnread(const Variant& variant, Array& heads) {
+    ForEachIndex(heads.shape, [&](const Shape& at) {
+      const bool unused =
+          !variant.offsets.empty() && static_cast<double>(at[2] - variant.q[2]) >= variant.offsets[at[0]];
+      if (unused || (at[2] >= variant.unread.begin && at[2] < variant.unread.begin + variant.unread.size))
+        heads[at] = NAN;
+    });
+  }
+
   // The op and its gradient.
   void AddPair(std::string_view name, const Variant& variant) {
-    const Shape k{variant.q[0], variant.q[1], variant.keys, variant.q[3]};
+    const Shape k{variant.q[0], variant.q[1] / variant.group, variant.keys, variant.q[3]};
     const ops::AttentionAttrs attrs{.scale = variant.scale,
                                     .causal = variant.causal,
                                     .dropout = variant.dropout,
                                     .key = static_cast<uint64_t>(-77),
                                     .all_heads = variant.q[1],
+                                    .window = variant.window,
+                                    .segments = !variant.query_segments.empty(),
+                                    .offsets = !variant.offsets.empty(),
                                     .rounding = {.repeatable = variant.repeatable}};
     Arrays inputs{Any(variant.q, variant.dtype), Any(k, variant.dtype), Any(k, variant.dtype)};
     if (variant.nan) inputs[0].values[0] = NAN;
+    for (const size_t i : {1, 2}) SpoilUnread(variant, inputs[i]);
+    if (attrs.segments) {
+      inputs.push_back(Segments(k[0], variant.query_segments));
+      inputs.push_back(variant.key_segments.empty() ? inputs.back() : Segments(k[0], variant.key_segments));
+    }
+    if (attrs.offsets) inputs.push_back(Values(DType::kI64, {k[0]}, variant.offsets));
     if (variant.dropout > 0 && variant.step) inputs.push_back(Values(DType::kI64, {}, {12}));
     const auto add = [&](const OpDef& op, size_t tensors) {
       OpCase& entry = Add(op, absl::StrCat(name, variant.causal ? "_causal" : ""), attrs, inputs);
