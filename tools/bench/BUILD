@@ -31,3 +31,12 @@ cc_binary(
     srcs = ["time_layer.cc"],
     deps = ["//:sluice"],
 )
+
+cc_binary(
+    name = "time_tokenizer",
+    srcs = ["time_tokenizer.cc"],
+    deps = [
+        "//:sluice",
+        "@env//:json",
+    ],
+)

@@ -17,12 +17,14 @@ import layers
 import loader
 import mlp
 import ops
+import tokenizing
 import training
 from harness import ROOT
 from train_step import MODES, lacks_instructions
 
 # Each has a `run`, and the DEFAULTS of the options that it takes.
 PARTS = {part.__name__: part for part in (training, mlp, imported, gpt2, loader, inference, ops, layers)}
+PARTS["tokenizers"] = tokenizing  # A file of that name would hide Hugging Face's package.
 COMMON = {"device": "cpu", "print_only": False}
 
 
@@ -62,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=("cpu", "cuda"))
     add("--rounds", type=positive, help="turns that each contender gets")
-    add("--steps", type=positive, help="all but ops and layers: timed steps in each turn")
+    add("--steps", type=positive, help="all but ops, layers and tokenizers: timed steps in each turn")
     add("--reports", type=new_file, help="the file of raw reports; turns that it has are not taken again")
     add("--print-only", action="store_true", help="measure nothing, and print all the rounds in --reports")
     add("--batch", type=positive, nargs="+", help="training, imported and inference: per rank")

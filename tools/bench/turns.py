@@ -29,6 +29,7 @@ VERSIONS = {
     "pillow": "Pillow",
     "onnxruntime": "ONNX Runtime",
     "onednn": "oneDNN",
+    "tokenizers": "tokenizers",
 }
 
 
