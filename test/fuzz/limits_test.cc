@@ -12,6 +12,7 @@
 #include "job/files/safetensors.h"
 #include "job/onnx/model.h"
 #include "job/onnx/onnx.pb.h"
+#include "job/tokenizer.h"
 #include "test/fuzz/probes.h"
 #include "test/fuzz/samples.h"
 #include "test/job/files/scratch.h"
@@ -102,6 +103,15 @@ TEST_F(Limits, OfIdxFiles) {
   const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   const std::string too_many = Gzipped(IdxBytes({static_cast<int>(memory / kMiB) + 1, 1 << 20}, ""));
   EXPECT_TRUE(RefusesWithin(kMiB, Idx, File(too_many, memory / 500), "held in memory"));
+}
+
+TEST_F(Limits, OfTokenizers) {
+  const FileReader load = [](const std::string& path) { return Tokenizer::Load(path).status(); };
+  EXPECT_TRUE(RefusesWithin(kMiB, load, File("", 128 * kMiB + 1), "at most 134217728"));
+  EXPECT_TRUE(
+      RefusesWithin(128 * kMiB, load, File("[" + Repeated("0,", 1 << 21)), "more than 2097152 values"));
+  const std::string merges = R"({"model": {"merges": [)" + Repeated(R"(" ",)", 1 << 23);
+  EXPECT_TRUE(RefusesWithin(200 * kMiB, load, File(merges), "more than 8388608 values"));
 }
 
 TEST_F(Limits, OfManifests) {

@@ -13,6 +13,7 @@ Target SafetensorsTarget(const std::string& root);
 Target ShardIndexTarget(const std::string& root);
 Target IdxTarget(const std::string& root);
 Target TokensTarget(const std::string& root);
+Target TokenizerTarget(const std::string& root);
 Target ImageTarget(const std::string& root);
 Target TarTarget(const std::string& root);
 Target BracesTarget(const std::string& root);
@@ -32,7 +33,7 @@ inline constexpr NamedTarget kTargets[] = {
     {"tokens", TokensTarget, 300},          {"onnx", OnnxTarget, 500},
     {"manifest", ManifestTarget, 3000},     {"control", ControlTarget, 3000},
     {"image", ImageTarget, 1000},           {"tar", TarTarget, 1000},
-    {"braces", BracesTarget, 300},
+    {"braces", BracesTarget, 300},          {"tokenizer", TokenizerTarget, 1000},
 };
 
 }  // namespace sluice::fuzz

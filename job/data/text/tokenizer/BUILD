@@ -19,6 +19,7 @@ engine_library(
         "@env//:glog",
         "@env//:json",
         "@env//:pcre2",
+        "@env//:protobuf",
         "@env//:utf8proc",
     ],
     deps = ["//job:tokenizer_api"],

@@ -1,9 +1,11 @@
 #include "job/data/text/tokenizer/unicode.h"
 
+#include <utf8_validity.h>
 #include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <span>
 #include <vector>
 
@@ -51,12 +53,6 @@ bool HasCategory(char32_t code, utf8proc_category_t first, utf8proc_category_t l
 
 bool HadCategory(char32_t code, utf8proc_category_t first, utf8proc_category_t last) {
   return HasCategory(code, first, last) && !IsAmong(kAfterUnicode8, code);
-}
-
-// Of the character that would start with this byte, or 0.
-size_t BytesAfterLead(uint8_t lead) {
-  if (lead < 0xC2) return lead < 0x80 ? 1 : 0;
-  return lead <= 0xF4 ? 2 + (lead >= 0xE0) + (lead >= 0xF0) : 0;
 }
 
 // Appends decomposed characters in the form, and clears them. utf8proc's own sorting takes quadratic time.
@@ -111,7 +107,8 @@ void AppendCharacter(char32_t code, std::string& text) {
 
 size_t PlausibleBytes(std::string_view bytes) {
   const auto lead = static_cast<uint8_t>(bytes[0]);
-  const size_t most = std::min(BytesAfterLead(lead), bytes.size());
+  if (lead < 0xC2 || lead > 0xF4) return lead < 0x80 ? 1 : 0;
+  const size_t most = std::min<size_t>(std::countl_one(lead), bytes.size());
   // The second byte rules out overlong forms, surrogates and what lies beyond U+10FFFF.
   int low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
   int high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
@@ -122,15 +119,7 @@ size_t PlausibleBytes(std::string_view bytes) {
   return most;
 }
 
-size_t ValidBytes(std::string_view bytes) {
-  size_t at = 0;
-  while (at < bytes.size()) {
-    const size_t count = BytesAfterLead(bytes[at]);
-    if (count == 0 || (count > 1 && PlausibleBytes(bytes.substr(at)) < count)) break;
-    at += count;
-  }
-  return at;
-}
+size_t ValidBytes(std::string_view bytes) { return utf8_range::SpanStructurallyValid(bytes); }
 
 bool IsSpace(char32_t code) {
   if (code < 0x80) return absl::ascii_isspace(code);
