@@ -206,47 +206,69 @@ void WeighGrad(const AttentionGeometry& geometry, const ScoreBlock& block, const
 
 // ---- Few queries
 
-// Each of a group's queries fetches its part of the next block, so that memory is busy while they compute.
-struct Fetcher {
-  int64_t begin;
-  int64_t step;
-  int64_t end;
+// A tile is so many queries by so many keys, or vectors of a value. Whoever loads from a row also fetches
+// from the one `ahead` of it, so that memory is never idle.
+constexpr int kFewRows = 3;
+constexpr int kFewColumns = 4;
 
-  SLUICE_PORTABLE void Follow(const float* row, int64_t pitch) const {
-    for (int64_t i = begin; i < end; i += step) __builtin_prefetch(row + kAttentionBlock * pitch + i);
+// Lane i is the sum of the lanes of vector i.
+template <int kBit = kLanes / 2>
+SLUICE_PORTABLE Vector SumEach(Vector (&vectors)[kLanes]) {
+  SLUICE_UNROLL for (int i = 0; i < kBit; ++i) {
+    SwapLanes<kBit>(vectors[i], vectors[i + kBit], std::make_integer_sequence<int, kLanes>{});
+    vectors[i] += vectors[i + kBit];
   }
-};
-
-// The products of a query with `count` keys, at most a vector of them.
-SLUICE_PORTABLE Vector ProductsWith(const float* query, int64_t width, FloatRows keys, int64_t count) {
-  const float* rows[kLanes];
-  SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = keys.data + Min(i, count - 1) * keys.pitch;
-  Vector sums[kLanes] = {};
-  for (int64_t column = 0; column < width; column += kLanes) {
-    const Vector left = Load(query + column);
-    SLUICE_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] += left * Load(rows[i] + column);
-  }
-  Transpose(sums);
-  SLUICE_UNROLL for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
-  return sums[0];
+  if constexpr (kBit > 1) return SumEach<kBit / 2>(vectors);
+  return vectors[0];
 }
 
-// sums = the sum over `count` rows of weights[row] * rows[row], for the columns from `column` on.
-template <int kVectors = 8>
-void SumWeighted(const float* weights, FloatRows rows, int64_t count, int64_t column, int64_t width,
-                 Fetcher fetcher, float* sums) {
-  for (; column + kVectors * kLanes <= width; column += kVectors * kLanes, fetcher.end = 0) {
-    Vector totals[kVectors] = {};
-    const float* row = rows.data;
-    for (int64_t i = 0; i < count; ++i, row += rows.pitch) {
-      fetcher.Follow(row, rows.pitch);
-      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) totals[j] +=
-          weights[i] * Load(row + column + j * kLanes);
+// The scores of a vector of keys from `first` on. Those from `end` on repeat the last.
+template <int kRows>
+SLUICE_PORTABLE void ScoreKeys(FloatRows queries, FloatRows keys, int64_t first, int64_t end, int64_t ahead,
+                               float scale, float (&scores)[kRows][kAttentionBlock]) {
+  Vector products[kRows][kLanes];
+  for (int key = 0; key < kLanes; key += kFewColumns) {
+    const float* rows[kFewColumns];
+    SLUICE_UNROLL for (int j = 0; j < kFewColumns; ++j) rows[j] =
+        keys.data + Min(first + key + j, end - 1) * keys.pitch;
+    Vector sums[kRows][kFewColumns] = {};
+    for (int64_t column = 0; column < queries.pitch; column += kLanes) {
+      Vector left[kRows];
+      SLUICE_UNROLL for (int i = 0; i < kRows; ++i) left[i] = Load(queries.data + i * queries.pitch + column);
+      SLUICE_UNROLL for (int j = 0; j < kFewColumns; ++j) {
+        __builtin_prefetch(rows[j] + ahead * keys.pitch + column);
+        const Vector right = Load(rows[j] + column);
+        SLUICE_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += left[i] * right;
+      }
     }
-    SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) Store(totals[j], sums + column + j * kLanes);
+    SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
+      SLUICE_UNROLL for (int j = 0; j < kFewColumns; ++j) products[i][key + j] = sums[i][j];
+    }
+  }
+  SLUICE_UNROLL for (int i = 0; i < kRows; ++i) Store(SumEach(products[i]) * scale, scores[i] + first);
+}
+
+// Each share's weighted sum of `count` values, for the columns from `column` on.
+template <int kRows, int kVectors = kFewColumns>
+void SumValues(const float (&weights)[kRows][kAttentionBlock], FloatRows values, int64_t count, int64_t ahead,
+               int64_t column, int64_t width, float* shares) {
+  for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
+    Vector sums[kRows][kVectors] = {};
+    const float* row = values.data + column;
+    for (int64_t key = 0; key < count; ++key, row += values.pitch) {
+      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j) {
+        if (j * kLanes % 16 == 0) __builtin_prefetch(row + ahead * values.pitch + j * kLanes);
+        const Vector value = Load(row + j * kLanes);
+        SLUICE_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += weights[i][key] * value;
+      }
+    }
+    SLUICE_UNROLL for (int i = 0; i < kRows; ++i) {
+      SLUICE_UNROLL for (int j = 0; j < kVectors; ++j)
+          Store(sums[i][j], shares + i * (width + kLanes) + column + j * kLanes);
+    }
   }
   if constexpr (kVectors > 1) {
-    if (column < width) SumWeighted<kVectors / 2>(weights, rows, count, column, width, fetcher, sums);
+    if (column < width) SumValues<kRows, kVectors / 2>(weights, values, count, ahead, column, width, shares);
   }
 }
 
@@ -268,27 +290,35 @@ SLUICE_PORTABLE void WeighRow(float* scores, float* statistics) {
   statistics[1] = sum;
 }
 
-void AttendFew(const AttentionGeometry& geometry, const ScoreBlock& block, const FewQueries& few) {
-  constexpr int64_t kLine = 16;
+// The group's queries from `row` on.
+template <int kRows = kFewRows>
+void AttendRows(const AttentionGeometry& geometry, const ScoreBlock& block, const FewQueries& few,
+                int64_t row) {
   const int64_t rows = geometry.group * geometry.queries;
   const int64_t width = few.queries.pitch;
-  for (int64_t row = 0; row < rows; ++row) {
-    const Fetcher fetcher{row * kLine, rows * kLine, few.more_follow ? width : 0};
-    float scores[kAttentionBlock];
-    for (int64_t key = 0; key < block.keys; key += kLanes) {
-      const FloatRows keys{few.keys.data + key * few.keys.pitch, few.keys.pitch};
-      for (int i = 0; i < kLanes; ++i) fetcher.Follow(keys.data + i * keys.pitch, keys.pitch);
-      Store(ProductsWith(few.queries.data + row * width, width, keys, block.keys - key) * geometry.scale,
-            scores + key);
+  const int64_t ahead = few.more_follow ? kAttentionBlock : 0;
+  for (; row + kRows <= rows; row += kRows) {
+    float scores[kRows][kAttentionBlock];
+    for (int64_t key = 0; key < block.keys; key += kLanes)
+      ScoreKeys({few.queries.data + row * width, width}, few.keys, key, block.keys, ahead, geometry.scale,
+                scores);
+    float* shares = few.shares + row * (width + kLanes);
+    for (int i = 0; i < kRows; ++i) {
+      for (int64_t key = block.keys; key < kAttentionBlock; ++key) scores[i][key] = -INFINITY;
+      for (int64_t key = 0; block.seen_by != nullptr && key < block.keys; ++key) {
+        if ((block.seen_by[key] >> (row + i) % geometry.queries & 1) == 0) scores[i][key] = -INFINITY;
+      }
+      WeighRow(scores[i], shares + i * (width + kLanes) + width);
     }
-    for (int64_t key = block.keys; key < kAttentionBlock; ++key) scores[key] = -INFINITY;
-    for (int64_t key = 0; block.seen_by != nullptr && key < block.keys; ++key) {
-      if ((block.seen_by[key] >> row % geometry.queries & 1) == 0) scores[key] = -INFINITY;
-    }
-    float* share = few.shares + row * (width + kLanes);
-    WeighRow(scores, share + width);
-    SumWeighted(scores, few.values, block.keys, 0, width, fetcher, share);
+    SumValues(scores, few.values, block.keys, ahead, 0, width, shares);
   }
+  if constexpr (kRows > 1) {
+    if (row < rows) AttendRows<kRows - 1>(geometry, block, few, row);
+  }
+}
+
+void AttendFew(const AttentionGeometry& geometry, const ScoreBlock& block, const FewQueries& few) {
+  AttendRows(geometry, block, few, 0);
 }
 
 float Merge(FloatRows shares, int64_t count, int64_t width, float* y) {
