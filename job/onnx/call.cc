@@ -151,13 +151,13 @@ ValueId Call::Convert(ValueId value, DType dtype) const {
 ValueId Call::Softmax(ValueId x, int64_t axis, SoftmaxForm form) const {
   const ValueId result = ops::Softmax(graph(), x, axis, form);
   if (form != SoftmaxForm::kLogarithm && axis == graph().type(x).rank() - 1)
-    state_.softmax_inputs[result] = x;
+    state_.softmax_sources[result] = {x, form};
   return result;
 }
 
-ValueId Call::SoftmaxInput(ValueId value) const {
-  const auto found = state_.softmax_inputs.find(value);
-  return found == state_.softmax_inputs.end() ? kNoValue : found->second;
+SoftmaxSource Call::SourceOfSoftmax(ValueId value) const {
+  const auto found = state_.softmax_sources.find(value);
+  return found == state_.softmax_sources.end() ? SoftmaxSource() : found->second;
 }
 
 ValueId Call::NewSequence(ValueIds elements) const {
@@ -207,6 +207,8 @@ Scalar Round(Scalar x) {
   const Scalar odd = Apply(ScalarOp::kAbs, Apply(ScalarOp::kRem, below, x.Like(2)));
   return Select(x - below == 0.5, below + odd, Select(0.5 < x - below, below + 1, below));
 }
+
+Scalar IsNaN(Scalar x) { return (x == x) == 0; }
 
 double Lowest(DType dtype) {
   if (IsFloat(dtype)) return -std::numeric_limits<double>::infinity();

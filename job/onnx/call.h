@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "core/base/status.h"
+#include "core/ops/attention.h"
 #include "core/ops/build.h"
 #include "core/ops/composed.h"
 #include "job/onnx/network.h"
@@ -25,6 +26,11 @@ using ops::SoftmaxForm;
 // No tensor has a longer axis, and a sum of a few such sizes cannot overflow.
 inline constexpr int64_t kMaxSize = int64_t{1} << 48;
 
+struct SoftmaxSource {
+  ValueId input = kNoValue;
+  SoftmaxForm form{};
+};
+
 // What the nodes of one import share.
 struct ImportState {
   const Network& network;
@@ -33,7 +39,7 @@ struct ImportState {
   std::map<ValueId, Tensor> known;
   std::set<ValueId> from_constants;       // Values that no input or weight affects.
   std::map<ValueId, ValueIds> sequences;  // Each is known by a value that has no other use.
-  std::map<ValueId, ValueId> softmax_inputs;
+  std::map<ValueId, SoftmaxSource> softmax_sources;
 
   ValueId Constant(const Tensor& tensor);
 };
@@ -98,8 +104,8 @@ class Call {
   ValueId Convert(ValueId value, DType dtype) const;
   ValueId Reshape(ValueId value, const Shape& shape) const { return ops::Reshape(graph(), value, shape); }
   ValueId Softmax(ValueId x, int64_t axis, SoftmaxForm form) const;
-  // What `value` is the softmax of, along the last axis, or else kNoValue.
-  ValueId SoftmaxInput(ValueId value) const;
+  // What `value` is the softmax of, along the last axis, if anything.
+  SoftmaxSource SourceOfSoftmax(ValueId value) const;
   // The i64 vector of `formula` over 0, 1, ..., count - 1.
   ValueId Positions(int64_t count, const std::function<Scalar(Scalar)>& formula) const;
   // `x` at `starts` in a tensor of `shape`, and the scalar `fill` around it.
@@ -124,9 +130,13 @@ Shape Sizes(const Shape& shape, int64_t from, int64_t to);
 Shape Along(int64_t axis, int64_t rank, int64_t size);
 // To the nearest whole number, and on a tie the even one.
 Scalar Round(Scalar x);
+Scalar IsNaN(Scalar x);
 // The maximum's identity.
 double Lowest(DType dtype);
 // NumPy's matmul, as the attention op if `a` is a softmax that this op can make itself. In attention.cc.
 ValueId MatMulOrAttention(const Call& call, ValueId a, ValueId b);
+// The op, which is given each key head once if k and v repeat theirs.
+ValueId AttendToRepeatedHeads(Graph& graph, ValueId q, ValueId k, ValueId v,
+                              const ops::AttentionOptions& options);
 
 }  // namespace sluice::onnx

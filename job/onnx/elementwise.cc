@@ -45,7 +45,7 @@ Scalar Not(const Call& /*call*/, const Scalars& x) { return x[0] == 0; }
 Scalar And(const Call& /*call*/, const Scalars& x) { return Select(x[0], x[1], x[0]); }
 Scalar Or(const Call& /*call*/, const Scalars& x) { return Select(x[0], x[0], x[1]); }
 Scalar Xor(const Call& /*call*/, const Scalars& x) { return (x[0] == x[1]) == 0; }
-Scalar IsNaN(const Call& /*call*/, const Scalars& x) { return (x[0] == x[0]) == 0; }
+Scalar TestNaN(const Call& /*call*/, const Scalars& x) { return IsNaN(x[0]); }
 
 Scalar IsInf(const Call& call, const Scalars& x) {
   const Scalar value = Cast(x[0], DType::kF32);
@@ -187,7 +187,7 @@ std::vector<Operator> ElementwiseOperators() {
       {"HardSigmoid", "x", Formula<HardSigmoid>, "alpha:f beta:f"},
       {"HardSwish", "x", Formula<HardSwish>},
       {"IsInf", "n", Formula<IsInf>, "detect_negative:i detect_positive:i"},
-      {"IsNaN", "n", Formula<IsNaN>},
+      {"IsNaN", "n", Formula<TestNaN>},
       {"LeakyRelu", "x", Formula<LeakyRelu>, "alpha:f"},
       {"Less", "nn", Formula<Plain<kLess>>},
       {"LessOrEqual", "nn", Formula<Plain<kLessEqual>>},

@@ -74,9 +74,9 @@ ValueId Attend(const Call& call, ValueId q, ValueId k, ValueId v) {
   const bool causal = call.Int("is_causal") != 0;
   if (!call.HasInput(3) && graph.shape(v) == keys && keys[0] == queries[0] && keys[1] == queries[1] &&
       std::isfinite(scale)) {
-    return ops::Attention(graph, q, k, v, {.scale = scale, .causal = causal});
+    return AttendToRepeatedHeads(graph, q, k, v, {.scale = scale, .causal = causal});
   }
-  // A node for each step, in which MatMulOrAttention may yet find a mask that is causal.
+  // A node for each step, in which MatMulOrAttention may yet find masks that the op has.
   const ValueId products = ops::BroadcastMatMul(graph, q, ops::Transpose(graph, k, {0, 1, 3, 2}));
   ValueId scores = call.Map({products}, [&](const Scalars& x) { return x[0] * scale; });
   const auto mask = [&](ValueId by) {

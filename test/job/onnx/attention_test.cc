@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include <limits>
 #include "absl/strings/match.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"
@@ -23,6 +24,7 @@ float Nothing(int64_t /*query*/, int64_t /*key*/) { return 0; }
 float Causal(int64_t query, int64_t key) { return key <= query ? 0 : -INFINITY; }
 float OneAhead(int64_t query, int64_t key) { return Causal(query + 1, key); }
 float LeftPadded(int64_t query, int64_t key) { return key < 2 ? -INFINITY : Causal(query, key); }
+float Window(int64_t query, int64_t key) { return key > query - 2 ? Causal(query, key) : -INFINITY; }
 float Mild(int64_t query, int64_t key) { return key <= query ? 0 : -2; }
 
 Tensor Number(float value) { return Tensor::Of<float>({}, {value}); }
@@ -69,6 +71,14 @@ class OnnxAttention : public ScratchTest {
     return file.Node("Softmax", {scores}, {"weights"}).Node("MatMul", {"weights", "v"});
   }
 
+  static std::string Dumps() {
+    std::string dumps;
+    for (const std::string& name : ListFolder("passes")) {
+      if (name.ends_with("patterns.txt")) dumps += ReadBytes("passes/" + name);
+    }
+    return dumps;
+  }
+
   // Checks the values too.
   static bool BecomesTheOp(const ModelFile& file, Mask mask, const Shape& shape = {3, 2, kLength, kSize}) {
     Tensors inputs;
@@ -77,10 +87,7 @@ class OnnxAttention : public ScratchTest {
     JobBuilder job = Must(file.Load()).Job();
     const Predictor predictor = Must(job.Device(DeviceKind::kCpu).DumpPasses("passes").CompilePredictor());
     EXPECT_TRUE(Near(Must(predictor.Run(inputs)), {{"y", Attend(inputs, mask)}}, 1e-5));
-    std::string dumps;
-    for (const std::string& name : ListFolder("passes")) {
-      if (name.ends_with("patterns.txt")) dumps += ReadBytes("passes/" + name);
-    }
+    const std::string dumps = Dumps();
     EXPECT_NE(absl::StrContains(dumps, "= attention("), absl::StrContains(dumps, "= matmul(")) << dumps;
     return absl::StrContains(dumps, "= attention(");
   }
@@ -92,13 +99,13 @@ TEST_F(OnnxAttention, NeedsNoMaskNorHeadsNorADynamicBatch) {
   EXPECT_TRUE(BecomesTheOp(Finish(Scores({1, 2, kLength, kSize}), "scores"), Nothing));
 }
 
-TEST_F(OnnxAttention, TakesOnlyMasksThatAreCausalOrEmpty) {
-  for (const Mask mask : {Nothing, Causal, OneAhead, Mild}) {
+TEST_F(OnnxAttention, TakesOnlyConstantMasksThatAreCausalOrEmpty) {
+  for (const Mask mask : {Nothing, Causal, Window, OneAhead, Mild}) {
     // Stored as floats, some of these would count as parameters.
     ModelFile file = Scores().Store("hidden", MatrixOf(mask).Cast(DType::kBool));
     file.Store("low", Number(mask(0, kLength - 1))).Store("zero", Number(0));
     file.Node("Where", {"hidden", "low", "zero"}, {"mask"}).Node("Add", {"mask", "scores"}, {"masked"});
-    EXPECT_EQ(BecomesTheOp(Finish(file), mask), mask == Nothing || mask == Causal);
+    EXPECT_EQ(BecomesTheOp(Finish(file), mask), mask != OneAhead && mask != Mild);
   }
 }
 
@@ -179,6 +186,106 @@ TEST_F(OnnxAttention, ARowThatSeesNoKeyHasZeroOutputAndGradient) {
   Tensors inputs{{"mask", MatrixOf(LeftPadded)}};
   for (const char* name : {"q", "k", "v"}) inputs[name] = Noise(name, {1, 1, kLength, kSize});
   EXPECT_TRUE(std::isnan(Must(Finish(masked).Run(inputs)).At(0)));
+}
+
+// Masks as transformers builds them: from positions, and an input that is 0 for padding.
+class PaddedAttention : public OnnxAttention {
+ protected:
+  struct Form {
+    bool causal = true;
+    int64_t window = 0;
+    float fill = -INFINITY;
+    bool added = true;     // Otherwise the fill replaces the score.
+    bool guarded = false;  // NaN weights become 0.
+  };
+
+  // Four heads of queries, and two of keys.
+  static ModelFile File(const Form& form, bool hidden_from_importer) {
+    ModelFile file(23);
+    file.Input("q", {-1, 4, kLength, kSize}).Input("padding", {-1, kLength});
+    file.Store("spread", Shape{1, 1, 2, 1, 1}).Store("heads", Shape{-1, 4, kLength, kSize});
+    file.Store("first", Shape{1}).Store("second", Shape{2}).Store("middle", Shape{1, 2});
+    for (const std::string name : {"k", "v"}) {
+      file.Input(name, {-1, 2, kLength, kSize}).Node("Unsqueeze", {name, "second"}, {name + "1"});
+      file.Node("Expand", {name + "1", "spread"}, {name + "2"})
+          .Node("Reshape", {name + "2", "heads"}, {name + "3"});
+    }
+    file.Store("scale", Number(kScale)).Store("zero", Number(0)).Store("fill", Number(form.fill));
+    file.Node("Transpose", {"k3"}, {"kt"}, {{"perm", Shape{0, 1, 3, 2}}})
+        .Node("MatMul", {"q", "kt"}, {"products"});
+    file.Node("Mul", {"products", "scale"}, {"scores"});
+
+    file.Store("keys", Shape{0, 1, 2, 3, 4}).Node("Unsqueeze", {"keys", "first"}, {"queries"});
+    file.Store("ahead", Shape{form.causal ? 0 : kLength})
+        .Store("back", Shape{form.window > 0 ? form.window : kLength});
+    file.Node("Add", {"queries", "ahead"}, {"last"}).Node("LessOrEqual", {"keys", "last"}, {"begun"});
+    file.Node("Sub", {"queries", "back"}, {"gone"}).Node("Greater", {"keys", "gone"}, {"recent"});
+    file.Node("Equal", {"padding", "zero"}, {"pad"}).Node("Unsqueeze", {"pad", "middle"}, {"pads"});
+    file.Node("Not", {"pads"}, {"real"}).Node("And", {"begun", "recent"}, {"band"});
+    file.Node("And", {"band", "real"}, {"both"}).Store("square", Shape{1, 1, kLength, kLength});
+    file.Node("Expand", {"both", "square"}, {"seen"});
+    if (form.added) {
+      file.Node("Where", {"seen", "zero", "fill"}, {"mask"}).Node("Add", {"scores", "mask"}, {"masked"});
+    } else {
+      file.Node("Not", {"seen"}, {"unseen"}).Node("Where", {"unseen", "fill", "scores"}, {"masked"});
+    }
+    file.Node("Softmax", {"masked"}, {"raw"}).Node("IsNaN", {"raw"}, {"empty"});
+    file.Node("Where", {"empty", "zero", "raw"}, {"clean"});
+    const std::string weights = form.guarded ? "clean" : "raw";
+    if (!hidden_from_importer) return file.Node("MatMul", {weights, "v3"});
+    return file.Node("Neg", {weights}, {"negated"})
+        .Node("Neg", {"negated"}, {"same"})
+        .Node("MatMul", {"same", "v3"});
+  }
+
+  // y, and q, k and v after a step of SGD. The samples are padded on the left, on the right, wholly and not.
+  static Tensors Train(const ModelFile& file) {
+    const Tensor padding =
+        Tensor::Of<float>({4, kLength}, {0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1});
+    Tensors start;
+    for (const std::string name : {"q", "k", "v"})
+      start[name] = Noise(name, {4, name == "q" ? 4 : 2, kLength, kSize});
+    const OnnxModel onnx = Must(file.Load()).WithoutTrainingChecks();
+    const Model model = [&](const Scope& scope, const Inputs& /*in*/) -> Outputs {
+      std::map<std::string, Value> operands{
+          {"padding", scope.Statistic("padding", padding.shape(), Initializer::Values(padding))}};
+      for (const auto& [name, tensor] : start)
+        operands[name] = scope.Parameter(name, tensor.shape(), Initializer::Values(tensor));
+      const Value y = onnx(scope, operands).at("y");
+      return {{"loss", Sum(y * scope.Constant(Noise("dy", start.at("q").shape())))}};
+    };
+    std::filesystem::remove_all("passes");
+    Program program = Must(CpuJob(model).Minimize("loss", Sgd{.lr = 1}).DumpPasses("passes").Compile());
+    Must(program.Step({}));
+    Tensors results = Must(program.Weights());
+    start["padding"] = padding;
+    results["y"] = Must(file.Run(start));
+    return results;
+  }
+
+  // Checks it against the same nodes, run one by one.
+  static bool BecomesTheGroupedOp(const Form& form) {
+    const Tensors expected = Train(File(form, true));
+    EXPECT_FALSE(absl::StrContains(Dumps(), "= attention("));
+    EXPECT_TRUE(Near(Train(File(form, false)), expected, 1e-5));
+    const std::string dumps = Dumps();
+    EXPECT_NE(absl::StrContains(dumps, "= attention("), absl::StrContains(dumps, "[4,4,5,5]")) << dumps;
+    return absl::StrContains(dumps, "= attention(");
+  }
+};
+
+TEST_F(PaddedAttention, GivesWhatTheFileDoesForRowsThatSeeNoKey) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  EXPECT_TRUE(BecomesTheGroupedOp({.guarded = true}));
+  EXPECT_TRUE(BecomesTheGroupedOp({.causal = false, .guarded = true}));
+  EXPECT_TRUE(BecomesTheGroupedOp({.window = 2, .fill = kLowest}));
+  EXPECT_TRUE(BecomesTheGroupedOp({.causal = false, .fill = kLowest, .added = false}));
+}
+
+TEST_F(PaddedAttention, LeavesWhatTheOpCannotSay) {
+  // What is left of the scores beside this fill decides the weights.
+  EXPECT_FALSE(BecomesTheGroupedOp({.fill = -1e9}));
+  EXPECT_FALSE(BecomesTheGroupedOp({.causal = false, .window = 2, .guarded = true}));
 }
 
 }  // namespace
