@@ -22,6 +22,7 @@ engine_test(
         "//examples:fashion_mnist.yaml",
         "//test/job/decoding:samples",
         "//test/job/onnx:exports/operators.onnx",
+        "//test/job/text:expected/tokenizer.json",
     ],
     linkopts = ["-Wl,--export-dynamic-symbol=__sanitizer_cov_trace_pc"],
     tags = ["asan_parts"],

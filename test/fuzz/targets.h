@@ -20,6 +20,8 @@ Target BracesTarget(const std::string& root);
 Target OnnxTarget(const std::string& root);
 Target ManifestTarget(const std::string& root);
 Target ControlTarget(const std::string& root);
+Target TemplateTarget(const std::string& root);
+Target TextLinesTarget(const std::string& root);
 
 struct NamedTarget {
   std::string_view name;
@@ -34,6 +36,7 @@ inline constexpr NamedTarget kTargets[] = {
     {"manifest", ManifestTarget, 3000},     {"control", ControlTarget, 3000},
     {"image", ImageTarget, 1000},           {"tar", TarTarget, 1000},
     {"braces", BracesTarget, 300},          {"tokenizer", TokenizerTarget, 1000},
+    {"template", TemplateTarget, 3000},     {"text_lines", TextLinesTarget, 300},
 };
 
 }  // namespace sluice::fuzz

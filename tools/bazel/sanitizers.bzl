@@ -21,7 +21,7 @@ _PARSERS = [
     "//job/config:",
     "//job/io:",
     "//job/data/image:decoder",
-    "//job/data/text/tokenizer:",
+    "//job/data/text/",
     "//job/onnx:",
 ]
 _COVERED = {

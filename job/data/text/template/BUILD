@@ -26,6 +26,7 @@ engine_library(
     hdrs = PUBLIC,
     implementation_deps = [
         "//job:api",
+        "//job/data/text/tokenizer",
         "//job/io",
         "@env//:json",
         "@env//:utf8proc",

@@ -2,54 +2,34 @@
 
 #include <utf8proc.h>
 
+#include "job/data/text/tokenizer/unicode.h"
+
 namespace sluice::jinja {
-namespace {
-
-// The length of the first character, or below 0 if there is no valid one.
-int64_t DecodeFirst(std::string_view text, int32_t& code) {
-  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
-}
-
-}  // namespace
 
 std::optional<size_t> FindBadUtf8(std::string_view text) {
-  int32_t code = 0;
-  for (size_t at = 0; at < text.size();) {
-    const int64_t length = (text[at] & 0x80) == 0 ? 1 : DecodeFirst(text.substr(at), code);
-    if (length < 0) return at;
-    at += length;
-  }
-  return std::nullopt;
+  const size_t valid = tokenizing::ValidBytes(text);
+  return valid < text.size() ? std::optional(valid) : std::nullopt;
 }
 
 std::string_view FirstCharacter(std::string_view text) {
-  size_t end = 1;
-  while (end < text.size() && ContinuesCharacter(text[end])) ++end;
-  return text.substr(0, end);
+  return text.substr(0, tokenizing::FirstCharacter(text).bytes);
 }
-
-std::string_view LastCharacter(std::string_view text) {
-  size_t start = text.size() - 1;
-  while (start > 0 && ContinuesCharacter(text[start])) --start;
-  return text.substr(start);
-}
+std::string_view LastCharacter(std::string_view text) { return tokenizing::LastCharacter(text); }
 
 int32_t CodeOf(std::string_view character) {
-  int32_t code = 0;
-  DecodeFirst(character, code);
-  return code;
+  return static_cast<int32_t>(tokenizing::FirstCharacter(character).code);
 }
 
 std::string CharacterOf(uint32_t code) {
-  if (!utf8proc_codepoint_valid(static_cast<int32_t>(code))) return "";
-  uint8_t bytes[4];
-  return {bytes, bytes + utf8proc_encode_char(static_cast<int32_t>(code), bytes)};
+  std::string character;
+  if (utf8proc_codepoint_valid(static_cast<int32_t>(code))) tokenizing::AppendCharacter(code, character);
+  return character;
 }
 
+// Python adds ASCII's four separators to Unicode's white space.
 bool IsSpace(std::string_view character) {
-  const utf8proc_property_t& about = *utf8proc_get_property(CodeOf(character));
-  return about.category == UTF8PROC_CATEGORY_ZS || about.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-         about.bidi_class == UTF8PROC_BIDI_CLASS_B || about.bidi_class == UTF8PROC_BIDI_CLASS_S;
+  const int32_t code = CodeOf(character);
+  return tokenizing::IsSpace(code) || (code >= 0x1c && code <= 0x1f);
 }
 
 bool IsPrintable(std::string_view character) {

@@ -13,7 +13,7 @@ thread_local std::optional<int64_t> bytes_left;
 // A key's place, or the end.
 Object::Entries::const_iterator FindEntry(const Object::Entries& entries, std::string_view key) {
   const auto found = std::ranges::find_if(entries, [&](const auto& entry) { return entry.first == key; });
-  SpendBytes((found - entries.begin()) * (key.size() + kBytesPerProbe));
+  SpendBytes((found - entries.begin() + 1) * (key.size() + kBytesPerProbe));
   return found;
 }
 
@@ -196,7 +196,6 @@ void Object::SetMember(std::string_view name, Object value) const {
   value.DepthOfHolder();
   Entries& all = *static_cast<Entries*>(contents_.get());
   const size_t place = FindEntry(all, name) - all.cbegin();
-  SpendBytes(name.size());
   if (place == all.size()) all.emplace_back(name, Object());
   all[place].second = std::move(value);
 }

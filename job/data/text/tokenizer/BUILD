@@ -9,10 +9,14 @@ package(default_visibility = [
 
 engine_library(
     name = "tokenizer",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = ["unicode.h"],
+    ),
+    hdrs = ["unicode.h"],
     implementation_deps = [
         "//core/base",
         "//job/io",
