@@ -3,7 +3,6 @@
 #
 #   ./sluice run examples/fine_tune.yaml
 model:
-  resnet: {depth: 18}
   weights: data/resnet18.a1_in1k
   freeze: [conv1.*, bn1.*, layer1.*, layer2.*]
 data:

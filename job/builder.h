@@ -12,6 +12,7 @@
 #include "core/parallel.h"
 #include "core/tensor.h"
 #include "job/cluster.h"
+#include "job/lora.h"
 #include "job/optimizer.h"
 #include "job/predictor.h"
 #include "job/program.h"
@@ -88,6 +89,8 @@ class JobBuilder {
   JobBuilder& Freeze(const std::string& pattern);
   // The opposite: all parameters that match no such pattern are frozen.
   JobBuilder& Trainable(const std::string& pattern);
+  // Adds adapters to the job's linear layers, and makes them Trainable.
+  JobBuilder& Lora(const LoraOptions& options);
   // Gives training steps the output "grad_norm", the 2-norm of all gradients before clipping.
   JobBuilder& ReportGradientNorm();
   // Gives them an output "gradient/NAME" for each trained parameter that matches, also before clipping.

@@ -10,7 +10,7 @@
 
 namespace sluice {
 
-struct Message {
+struct ChatMessage {
   std::string role;
   std::string content;
 };
@@ -26,7 +26,8 @@ class ChatTemplate {
   static absl::StatusOr<ChatTemplate> Load(const std::string& folder);
 
   // The text has its special tokens already, so encode it without adding them.
-  absl::StatusOr<std::string> Render(const std::vector<Message>& messages, bool add_generation_prompt) const;
+  absl::StatusOr<std::string> Render(const std::vector<ChatMessage>& messages,
+                                     bool add_generation_prompt) const;
 
  private:
   explicit ChatTemplate(std::shared_ptr<const ChatFormat> format) : format_(std::move(format)) {}

@@ -125,10 +125,11 @@ class Program {
   // They are whole, however the ranks keep them. With `only_rank`, the other ranks get none.
   absl::StatusOr<Tensors> Weights(std::optional<int> only_rank = std::nullopt,
                                   WeightSet set = WeightSet::kCurrent);
-  // The same one at a time, so that no rank needs room for them all. Every rank calls it, and those that pass
-  // a `visit` get the weights. A tensor is valid during its call only. An error stops the job.
+  // The same one at a time, so that no rank needs room for them all, or just those that match a shell
+  // pattern. Every rank calls it, and those that pass a `visit` get the weights. A tensor is valid during its
+  // call only. An error stops the job.
   absl::Status VisitWeights(const std::function<absl::Status(const std::string& name, const Tensor&)>& visit,
-                            WeightSet set = WeightSet::kCurrent);
+                            WeightSet set = WeightSet::kCurrent, const std::string& pattern = "*");
   // The names and types that those give, in tensors without data.
   Tensors WeightShapes() const;
   // Replaces all of them, converting between float types. A "module." or "_orig_mod." in front of the

@@ -7,6 +7,7 @@
 #include "job/dlpack.h"               // IWYU pragma: export
 #include "job/files/image_sheet.h"    // IWYU pragma: export
 #include "job/files/safetensors.h"    // IWYU pragma: export
+#include "job/generator.h"            // IWYU pragma: export
 #include "job/grouped_matmul.h"       // IWYU pragma: export
 #include "job/models/models.h"        // IWYU pragma: export
 #include "job/models/transformers.h"  // IWYU pragma: export

@@ -34,6 +34,7 @@ struct Cause {
     kModel,
     kBatch,
     kDevice,
+    kLora,
   };
 
   Kind kind = Kind::kOther;

@@ -303,9 +303,11 @@ std::map<std::string, TensorType> JobCompiler::WeightTypes() const {
   return types;
 }
 
-std::map<std::string, std::string> JobCompiler::WeightVariables(WeightSet set) const {
+std::map<std::string, std::string> JobCompiler::WeightVariables(WeightSet set,
+                                                                const std::string& pattern) const {
   std::map<std::string, std::string> holders;
   for (const auto& [name, type] : WeightTypes()) {
+    if (!NameMatches(pattern, name)) continue;
     const std::string average = absl::StrCat(kAveragePrefix, name);
     holders[name] = set == WeightSet::kAverage && variables_.contains(average) ? average : name;
   }

@@ -111,7 +111,7 @@ class JobCompiler {
   // The model's parameters and statistics.
   std::map<std::string, TensorType> WeightTypes() const;
   // The variable that holds each of them.
-  std::map<std::string, std::string> WeightVariables(WeightSet set) const;
+  std::map<std::string, std::string> WeightVariables(WeightSet set, const std::string& pattern = "*") const;
   const MemoryNeed& memory() const { return memory_; }
   // Against the job's limit and, if given, the device's `available` bytes.
   absl::Status CheckMemory(std::optional<int64_t> available) const;
@@ -119,7 +119,8 @@ class JobCompiler {
   // ---- job_saving.cc
 
   // Those variables that are spread over the ranks, a few at a time, so that none needs room for them all.
-  std::vector<std::vector<std::string>> RoundsOfGathering(WeightSet set) const;
+  std::vector<std::vector<std::string>> RoundsOfGathering(WeightSet set,
+                                                          const std::string& pattern = "*") const;
   // The device memory for a copy of this rank's share of a checkpoint, which lets steps run while that is
   // written. Nothing if it does not fit beside the plans.
   std::optional<int64_t> RoomForCopy(std::optional<int64_t> available) const;

@@ -16,10 +16,11 @@ std::optional<int64_t> OwnBytes(const JobCompiler& compiler, const std::string& 
 
 }  // namespace
 
-std::vector<std::vector<std::string>> JobCompiler::RoundsOfGathering(WeightSet set) const {
+std::vector<std::vector<std::string>> JobCompiler::RoundsOfGathering(WeightSet set,
+                                                                     const std::string& pattern) const {
   constexpr int64_t kMostRoundBytes = int64_t{16} << 20;
   std::map<std::string, TensorType> spread;
-  for (const auto& [weight, name] : WeightVariables(set)) {
+  for (const auto& [weight, name] : WeightVariables(set, pattern)) {
     if (!IsWholeOnAllRanks(name)) spread[name] = variables_.at(name).type;
   }
   // The largest weight needs that much room in any case.

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include <filesystem>
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
@@ -122,7 +123,8 @@ class Reader {
       if (field.message_type() == nullptr) return ReadScalar(item, item_key, section, field);
       return ReadChild(item, item_key, *section.GetReflection()->AddMessage(&section, &field), field);
     };
-    if (list.kind != Kind::kList && RuleOf(field).has_short_for()) return add(list, key);
+    if (list.kind != Kind::kList && (RuleOf(field).has_short_for() || RuleOf(field).bare_item()))
+      return add(list, key);
     if (list.kind != Kind::kList) {
       return Invalid(places_.Of(key), ": ", key, " must be a list in [brackets], not ", Describe(list));
     }
@@ -166,11 +168,13 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
                           JobFile::Use use) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   std::vector<const Field*> kinds;
+  bool kind_follows = false;
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
     const std::string child = JoinKey(key, field->name());
     if (field->containing_oneof() != nullptr && config::NeedsMember(*field->containing_oneof())) {
       kinds.push_back(field);
     }
+    kind_follows |= RuleOf(*field).gives_kind() && ValueCount(section, *field) > 0;
     if (ValueCount(section, *field) == 0) {
       const bool excused = use == JobFile::Use::kInference && config::IsOnlyForTraining(child);
       if (!excused && config::IsRequired(*field)) {
@@ -184,7 +188,8 @@ absl::Status CheckSection(const Section& section, const std::string& key, const 
       RETURN_IF_ERROR(CheckSection(reflection.GetMessage(section, field), child, places, use));
     }
   }
-  if (kinds.empty() || reflection.HasOneof(section, kinds[0]->containing_oneof())) return absl::OkStatus();
+  if (kinds.empty() || kind_follows || reflection.HasOneof(section, kinds[0]->containing_oneof()))
+    return absl::OkStatus();
   return Invalid(places.Of(key), ": ", key, " needs one of ", config::ListKeys(kinds));
 }
 
@@ -242,13 +247,16 @@ absl::Status KeyPlaces::Blame(const std::string& key, const absl::Status& status
 
 absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector<std::string>& overrides,
                                       Use use) {
-  JobFile file{.is_bare_model = absl::EndsWithIgnoreCase(path, ".onnx")};
+  std::error_code error;
+  const bool is_folder = std::filesystem::is_directory(path, error) && use == Use::kInference;
+  JobFile file{.is_bare_model = is_folder || absl::EndsWithIgnoreCase(path, ".onnx")};
   if (!file.is_bare_model) {
     ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
     RETURN_IF_ERROR(ReadYaml(path, text, file));
   } else if (use == Use::kInference) {
     file.places.Set("", path);
-    file.job.mutable_model()->mutable_onnx()->set_path(path);
+    config::Model& model = *file.job.mutable_model();
+    is_folder ? model.set_weights(path) : model.mutable_onnx()->set_path(path);
   } else {
     return Invalid(path, " is a model, not a job; write a job file with model: {onnx: {path: ", path, "}}");
   }

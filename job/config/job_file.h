@@ -36,7 +36,7 @@ class KeyPlaces {
 struct JobFile {
   enum class Use : uint8_t {
     kTraining,
-    kInference,  // Needs only `model`. The path of an .onnx file stands for a job of that model.
+    kInference,  // Needs only `model`. The path of an .onnx file or a folder stands for a job of that model.
   };
 
   // Each override is KEY=VALUE, with a dotted key and a YAML value. It replaces the key's whole value, and
@@ -62,6 +62,6 @@ std::map<std::string, std::string> ValuesByKey(const config::Job& job);
 inline constexpr char kUnset[] = "not set";
 std::map<std::string, std::string> ValuesOfAllKeys(config::Job job);
 // The paths that ValuesByKey leaves out.
-std::map<std::string, std::string> PathsByKey(const config::Job& job);
+std::multimap<std::string, std::string> PathsByKey(const config::Job& job);
 
 }  // namespace sluice

@@ -24,8 +24,8 @@ void EmitScalar(const Section& section, const Field& field, int index, YAML::Emi
 bool HasDefault(const Field& field) {
   if (field.message_type() == nullptr) return field.has_default_value();
   const std::vector<const Field*> fields = FieldsOf(*field.message_type());
-  return !field.is_repeated() && field.containing_oneof() == nullptr && !fields.empty() &&
-         fields.front()->has_default_value();
+  return !field.is_repeated() && !RuleOf(field).off_if_unset() && field.containing_oneof() == nullptr &&
+         !fields.empty() && fields.front()->has_default_value();
 }
 
 // Under `auto`, leaving one of these keys out leaves it to the planner.
@@ -66,6 +66,8 @@ void EmitSection(const Section& section, YAML::Emitter& out, bool with_defaults)
     out << YAML::Key << std::string(field->name()) << YAML::Value;
     if (field->is_repeated() && field->message_type() != nullptr) {
       EmitSections(section, *field, out);
+    } else if (RuleOf(*field).bare_item() && ValueCount(section, *field) == 1) {
+      EmitScalar(section, *field, 0, out);
     } else if (field->is_repeated()) {
       out << YAML::Flow << YAML::BeginSeq;
       for (int i = 0; i < ValueCount(section, *field); ++i) EmitScalar(section, *field, i, out);
@@ -101,12 +103,15 @@ void AddValues(const Section& section, const std::string& key, std::map<std::str
   }
 }
 
-void AddPaths(const Section& section, const std::string& key, std::map<std::string, std::string>& paths) {
+void AddPaths(const Section& section, const std::string& key,
+              std::multimap<std::string, std::string>& paths) {
   const google::protobuf::Reflection& reflection = *section.GetReflection();
   for (const Field* field : FieldsOf(*section.GetDescriptor())) {
     if (ValueCount(section, *field) == 0) continue;
     const std::string child = JoinKey(key, field->name());
-    if (RuleOf(*field).path()) paths[child] = reflection.GetString(section, field);
+    for (int i = 0; RuleOf(*field).path() && i < ValueCount(section, *field); ++i)
+      paths.emplace(child, config::Load(section, *field, i, &google::protobuf::Reflection::GetString,
+                                        &google::protobuf::Reflection::GetRepeatedString));
     if (field->message_type() != nullptr && !field->is_repeated())
       AddPaths(reflection.GetMessage(section, field), child, paths);
   }
@@ -144,8 +149,8 @@ std::map<std::string, std::string> ValuesByKey(const config::Job& job) {
   return values;
 }
 
-std::map<std::string, std::string> PathsByKey(const config::Job& job) {
-  std::map<std::string, std::string> paths;
+std::multimap<std::string, std::string> PathsByKey(const config::Job& job) {
+  std::multimap<std::string, std::string> paths;
   AddPaths(job, "", paths);
   return paths;
 }

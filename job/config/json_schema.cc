@@ -120,6 +120,10 @@ Json ListSchema(const Field& field, const std::string& key) {
     schema.update(Json(item));
     schema["type"].push_back("array");
   }
+  if (rule.bare_item()) {
+    schema.update(Json(schema["items"]));
+    schema["type"].push_back("array");
+  }
   if (rule.has_min_items()) schema["minItems"] = rule.min_items();
   if (rule.has_max_items()) schema["maxItems"] = rule.max_items();
   return schema;
@@ -145,6 +149,13 @@ Json Gives(const std::vector<const Field*>& fields) {
 }
 
 void AddOneof(const google::protobuf::OneofDescriptor& oneof, Json& section) {
+  Json without_member;
+  for (const Field* field : FieldsOf(*oneof.containing_type())) {
+    if (RuleOf(*field).gives_kind()) without_member["anyOf"].push_back(Gives({field}));
+  }
+  for (int i = 0; !without_member.is_null() && i < oneof.field_count(); ++i)
+    without_member["not"]["anyOf"].push_back(Gives({oneof.field(i)}));
+  if (!without_member.is_null()) section["oneOf"].push_back(without_member);
   for (int i = 0; i < oneof.field_count(); ++i) {
     if (config::NeedsMember(oneof)) {
       section["oneOf"].push_back(Gives({oneof.field(i)}));

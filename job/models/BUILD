@@ -18,8 +18,10 @@ engine_library(
     implementation_deps = [
         "//core/base",
         "//core/ops",
-        "//job/nn",
         "//job/record",
     ],
-    deps = ["//job:api"],
+    deps = [
+        "//job:api",
+        "//job/nn",
+    ],
 )

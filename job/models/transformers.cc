@@ -4,8 +4,10 @@
 #include <initializer_list>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/status.h"
 #include "core/ops/build.h"
+#include "job/nn/adapter.h"
 #include "job/nn/layers.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
@@ -52,7 +54,7 @@ Value AddBias(const Scope& scope, Value x) {
 }
 
 // From [N,T,3*width], which has the queries, keys and values side by side, to [N,T,width].
-Value SelfAttention(const Scope& scope, Value qkv, int64_t heads, const nn::AttentionOptions& options) {
+Value SelfAttention(Value qkv, int64_t heads, absl::FunctionRef<Value(Value q, Value k, Value v)> attend) {
   const int64_t batch = qkv.dim(0);
   const int64_t length = qkv.dim(1);
   const int64_t width = qkv.dim(2) / 3;
@@ -64,7 +66,7 @@ Value SelfAttention(const Scope& scope, Value qkv, int64_t heads, const nn::Atte
   const Value q = part(0);
   const Value k = part(1);
   const Value v = part(2);
-  return Reshape(Transpose(nn::Attention(scope, q, k, v, options), {0, 2, 1, 3}), {batch, length, width});
+  return Reshape(Transpose(attend(q, k, v), {0, 2, 1, 3}), {batch, length, width});
 }
 
 // ---- GPT-2
@@ -90,15 +92,17 @@ absl::Status Check(const Gpt2Options& options, Value tokens) {
 // Hugging Face's Conv1D: a linear layer whose weight is [in, out].
 Value Conv1D(const Scope& scope, Value x, int64_t features, double first_scale = 1) {
   const Value weight = scope.Parameter("weight", {x.dim(-1), features}, FirstWeights(first_scale));
-  return AddBias(scope, Product(scope, x, weight, /*outputs_first=*/false));
+  return nn::WithAdapter(scope, x, AddBias(scope, Product(scope, x, weight, /*outputs_first=*/false)));
 }
 
-Value Block(const Scope& scope, Value x, const Gpt2Options& options) {
+Value Block(const Scope& scope, Value x, const Gpt2Options& options, const nn::Sequences& sequences) {
   // All the branches together start about as large as one would.
   const double branch_scale = 1 / std::sqrt(2 * static_cast<double>(options.layers));
   const Scope attn = scope / "attn";
   Value y = Conv1D(attn / "c_attn", Norm(scope / "ln_1", x, options.norm_eps), 3 * options.width);
-  y = SelfAttention(attn, y, options.heads, {.causal = true, .dropout = options.dropout});
+  y = SelfAttention(y, options.heads, [&](Value q, Value k, Value v) {
+    return sequences.Attention(attn, q, k, v, {.dropout = options.dropout});
+  });
   y = Conv1D(attn / "c_proj", y, options.width, branch_scale);
   x = nn::Dropout(attn / "resid_dropout", y, options.dropout) + x;
 
@@ -106,6 +110,15 @@ Value Block(const Scope& scope, Value x, const Gpt2Options& options) {
   y = Conv1D(mlp / "c_fc", Norm(scope / "ln_2", x, options.norm_eps), 4 * options.width);
   y = Conv1D(mlp / "c_proj", nn::Gelu(y, nn::GeluForm::kTanh), options.width, branch_scale);
   return nn::Dropout(mlp / "dropout", y, options.dropout) + x;
+}
+
+Value EmbedPositions(const Scope& scope, Value tokens, const Gpt2Options& options,
+                     const nn::Sequences& sequences) {
+  if (sequences.positions())
+    return nn::Embedding(scope, *sequences.positions(), options.context, options.width,
+                         {.weight_initializer = FirstWeights()});
+  const Value table = scope.Parameter("weight", {options.context, options.width}, FirstWeights());
+  return tokens.dim(1) < options.context ? Slice(table, 0, 0, tokens.dim(1)) : table;
 }
 
 // ---- ViT
@@ -168,7 +181,9 @@ Value EmbedPatches(const Scope& scope, Value images, const VitOptions& options) 
 Value Block(const Scope& scope, Value x, const VitOptions& options) {
   const Scope attn = scope / "attn";
   Value y = Linear(attn / "qkv", Norm(scope / "norm1", x, options.norm_eps), 3 * options.width);
-  y = SelfAttention(attn, y, options.heads, {.dropout = options.dropout});
+  y = SelfAttention(y, options.heads, [&](Value q, Value k, Value v) {
+    return nn::Attention(attn, q, k, v, {.dropout = options.dropout});
+  });
   x = nn::Dropout(attn / "proj_drop", Linear(attn / "proj", y, options.width), options.dropout) + x;
 
   const Scope mlp = scope / "mlp";
@@ -180,7 +195,7 @@ Value Block(const Scope& scope, Value x, const VitOptions& options) {
 
 }  // namespace
 
-Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options) {
+Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options, const nn::Sequences& sequences) {
   if (const absl::Status status = Check(options, tokens); !status.ok()) {
     scope.Fail(status.message());
     return {};
@@ -188,11 +203,11 @@ Value Gpt2(const Scope& scope, Value tokens, const Gpt2Options& options) {
   const Scope body = scope / "transformer";
   Value x = nn::Embedding(body / "wte", tokens, options.vocab, options.width,
                           {.weight_initializer = FirstWeights()});
-  Value positions = (body / "wpe").Parameter("weight", {options.context, options.width}, FirstWeights());
-  if (tokens.dim(1) < options.context) positions = Slice(positions, 0, 0, tokens.dim(1));
-  x = nn::Dropout(body / "drop", x + positions, options.dropout);
-  for (int64_t layer = 0; layer < options.layers; ++layer) x = Block(body / "h" / layer, x, options);
-  x = Norm(body / "ln_f", x, options.norm_eps);
+  x = nn::Dropout(body / "drop", x + EmbedPositions(body / "wpe", tokens, options, sequences),
+                  options.dropout);
+  for (int64_t layer = 0; layer < options.layers; ++layer)
+    x = Block(body / "h" / layer, x, options, sequences);
+  x = Norm(body / "ln_f", sequences.Wanted(x), options.norm_eps);
   const Value table = (body / "wte").Parameter("weight", {options.vocab, options.width}, FirstWeights());
   return Product(scope / "lm_head", x, table, /*outputs_first=*/true);
 }

@@ -5,6 +5,7 @@ load("//tools/bazel:rules.bzl", "engine_library")
 package(default_visibility = [
     "//job:__pkg__",
     "//job/data/sources:__pkg__",
+    "//job/generate:__pkg__",
     "//job/models:__pkg__",
     "//job/record:__pkg__",
     "//job/runner:__pkg__",
@@ -29,12 +30,15 @@ engine_library(
         "losses.cc",
         "recurrent.cc",
         "sampling.cc",
+        "sequences.cc",
         "transformer.cc",
     ],
     hdrs = [
+        "adapter.h",
         "layers.h",
         "recurrent.h",
         "sampling.h",
+        "sequences.h",
         "transformer.h",
     ],
     implementation_deps = [

@@ -6,6 +6,7 @@
 #include "core/ops/build.h"
 #include "core/ops/composed.h"
 #include "core/ops/norm.h"
+#include "job/nn/adapter.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
 
@@ -18,6 +19,20 @@ using ops::Scalars;
 Initializer DefaultInitializer(double fan_in) {
   const double bound = fan_in > 0 ? 1 / std::sqrt(fan_in) : 0;
   return Initializer::Uniform(-bound, bound);
+}
+
+Value PlainLinear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
+  Recorder& recorder = Recorder::At(scope);
+  Graph& graph = recorder.graph();
+  const ValueId input = recorder.Id(x);
+  const int64_t width = x.dim(-1);
+  const Initializer uniform = DefaultInitializer(static_cast<double>(width));
+  const Value weight = scope.Parameter("weight", {features, width},
+                                       options.weight_initializer ? *options.weight_initializer : uniform);
+  const ValueId y = ops::MatMulRows(graph, input, recorder.Id(weight), true);
+  if (!options.bias) return recorder.Wrap(y);
+  return recorder.Wrap(
+      ops::Map(graph, ScalarOp::kAdd, {y, recorder.Id(scope.Parameter("bias", {features}, uniform))}));
 }
 
 struct ConvKind {
@@ -108,17 +123,16 @@ Value Drop(std::string_view layer, const Scope& scope, Value x, double rate, con
 }  // namespace
 
 Value Linear(const Scope& scope, Value x, int64_t features, const LinearOptions& options) {
-  Recorder& recorder = Recorder::At(scope);
-  Graph& graph = recorder.graph();
-  const ValueId input = recorder.Id(x);
-  const int64_t width = x.dim(-1);
-  const Initializer uniform = DefaultInitializer(static_cast<double>(width));
-  const Value weight = scope.Parameter("weight", {features, width},
-                                       options.weight_initializer ? *options.weight_initializer : uniform);
-  const ValueId y = ops::MatMulRows(graph, input, recorder.Id(weight), true);
-  if (!options.bias) return recorder.Wrap(y);
-  return recorder.Wrap(
-      ops::Map(graph, ScalarOp::kAdd, {y, recorder.Id(scope.Parameter("bias", {features}, uniform))}));
+  return WithAdapter(scope, x, PlainLinear(scope, x, features, options));
+}
+
+Value WithAdapter(const Scope& scope, Value x, Value y) {
+  const LoraOptions* lora = Recorder::At(scope).AdapterOfLayer();
+  if (lora == nullptr) return y;
+  const Value low = PlainLinear(scope / kLoraDown, Dropout(scope / "lora_dropout", x, lora->dropout),
+                                lora->rank, {.bias = false});
+  return y + PlainLinear(scope / kLoraUp, low * (lora->alpha / static_cast<double>(lora->rank)), y.dim(-1),
+                         {.bias = false, .weight_initializer = Initializer::Constant(0)});
 }
 
 Value Conv1d(const Scope& scope, Value x, int64_t channels, int64_t kernel, const Conv1dOptions& options) {

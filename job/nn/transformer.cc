@@ -6,6 +6,8 @@
 #include "core/ops/attention.h"
 #include "core/ops/build.h"
 #include "core/ops/norm.h"
+#include "job/custom_op.h"
+#include "job/ops.h"
 #include "job/record/recorder.h"
 
 namespace sluice::nn {
@@ -27,13 +29,25 @@ Value Embedding(const Scope& scope, Value ids, int64_t count, int64_t width,
     return recorder.Refuse("Embedding's ids are ", NameOf(ids.dtype()), ", but must be integers");
   if (count < 1 || width < 1)
     return recorder.Refuse("Embedding has ", count, " rows of width ", width, "; both must be positive");
+  if (options.padding && (*options.padding < 0 || *options.padding >= count))
+    return recorder.Refuse("Embedding's padding is ", *options.padding, ", but must be one of its ", count,
+                           " rows");
   // So that only the rows that are read need be widened.
   const ValueId table =
       recorder.AsStored(scope.Parameter("weight", {count, width}, options.weight_initializer), "weight");
   if (!recorder.graph().status().ok()) return {};
   recorder.RequireIndices(indices, count, /*from_end=*/false);
-  return recorder.Wrap(
+  const Value rows = recorder.Wrap(
       ops::Convert(recorder.graph(), ops::Gather(recorder.graph(), table, indices, 0), DType::kF32));
+  if (!options.padding || !recorder.differentiates()) return rows;
+  const auto located = recorder.KeepLocation();
+  Shape column = ids.shape();
+  column.push_back(1);
+  const CustomOp padded{.name = "padding",
+                        .forward = [](const std::vector<Value>& in) { return in[0] * 1; },
+                        .gradient = [](const std::vector<Value>& in, Value /*y*/,
+                                       Value dy) { return Gradients{Where(in[1], 0, dy), std::nullopt}; }};
+  return padded({rows, Reshape(Equal(ids, static_cast<double>(*options.padding)), column)});
 }
 
 Value LayerNorm(const Scope& scope, Value x, const LayerNormOptions& options) {

@@ -10,6 +10,7 @@ namespace sluice::nn {
 
 struct EmbeddingOptions {
   Initializer weight_initializer = Initializer::Normal(0, 1);
+  std::optional<int64_t> padding;  // An id whose row gets no gradient from being looked up.
 };
 // The rows of a weight [count, width] that the integer `ids` name, on a new last axis. An id that is
 // negative, or `count` or more, is an error.

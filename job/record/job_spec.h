@@ -70,6 +70,7 @@ struct JobSpec : EntrySpec {
   std::optional<int> max_plans;
   std::vector<std::pair<std::string, DType>> parameter_types;  // By pattern.
   std::vector<std::string> evaluating_scopes;
+  std::optional<LoraOptions> lora;
   bool sync_batch_norm = false;
   Parallel parallel;
   Precision precision = Precision::kF32;

@@ -1,6 +1,7 @@
 // What the recorder reads from the names of scopes and weights.
 #include <algorithm>
 
+#include <cmath>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "core/base/names.h"
@@ -14,6 +15,10 @@ namespace {
 bool CoversScope(const std::string& pattern, const std::string& scope) {
   return NameMatches(pattern, scope) || NameMatches(pattern, scope + ".") ||
          NameMatches(pattern + ".*", scope);
+}
+
+bool IsTarget(const std::string& pattern, const std::string& layer) {
+  return NameMatches(pattern, layer) || NameMatches("*." + pattern, layer);
 }
 
 }  // namespace
@@ -56,6 +61,26 @@ absl::Status Recorder::CheckPatternsMatch() {
   for (int64_t number = 0; const std::string& pattern : optimizer_.trainable)
     RETURN_IF_ERROR(WithCause({Cause::Kind::kTrainablePattern, number++},
                               CheckMatchesParameter(graph_, "trainable", pattern)));
+  return absl::OkStatus();
+}
+
+const LoraOptions* Recorder::AdapterOfLayer() {
+  if (!lora_) return nullptr;
+  const std::string& layer = linear_layers_.emplace_back(graph_.origin.scope);
+  const auto takes = [&](const std::string& target) { return IsTarget(target, layer); };
+  return lora_->rank >= 1 && std::ranges::any_of(lora_->targets, takes) ? &*lora_ : nullptr;
+}
+
+absl::Status Recorder::CheckAdapters() const {
+  if (lora_->rank < 1 || !std::isfinite(lora_->alpha) || lora_->targets.empty())
+    return Invalid("LoRA has the rank ", lora_->rank, ", alpha ", lora_->alpha, " and ",
+                   lora_->targets.size(),
+                   " targets, but needs a rank of at least 1, a finite alpha and a target");
+  for (const std::string& target : lora_->targets) {
+    if (std::ranges::none_of(linear_layers_,
+                             [&](const std::string& layer) { return IsTarget(target, layer); }))
+      return MatchesNothing("LoRA", target, "linear layer", linear_layers_);
+  }
   return absl::OkStatus();
 }
 

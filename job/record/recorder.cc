@@ -78,6 +78,7 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const EntrySpec& entry,
   optimizer_ = entry.training;
   evaluating_scopes_ = spec.evaluating_scopes;
   parameter_types_ = spec.parameter_types;
+  lora_ = spec.lora;
   for (const InputSpec& input : entry.inputs) DeclareInput(input, kind.ShapeOf(input));
   for (const std::string& rate : optimizer_.GivenRates()) {
     if (training_ && !inputs_.contains(rate)) DeclareInput({.name = rate, .batched = false}, {});
@@ -91,6 +92,7 @@ absl::StatusOr<Graph> Recorder::Run(const JobSpec& spec, const EntrySpec& entry,
   }
   AddIndexVerdict(graph_);
   RETURN_IF_ERROR(graph_.status());
+  if (lora_ && entry.name.empty()) RETURN_IF_ERROR(WithCause({Cause::Kind::kLora}, CheckAdapters()));
   if (training_) RETURN_IF_ERROR(CheckPatternsMatch());
   if (training_ && entry.name.empty()) RETURN_IF_ERROR(CheckScopesMatch());
   return std::move(graph_);

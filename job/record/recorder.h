@@ -87,6 +87,8 @@ class Recorder {
   // Whether a pattern of Freeze matches `name`, within the current scope. That pattern then need not match a
   // parameter, so ask only about a tensor that freezing keeps unchanged.
   bool Freezes(std::string_view name);
+  // Those of the linear layer that is the current scope, or null.
+  const LoraOptions* AdapterOfLayer();
   // Makes each step check the targets: before it starts if they are an input, and otherwise as it runs.
   void RequireClasses(Value targets, int64_t classes);
   // Likewise for indices into an axis of `size`, which with `from_end` may be negative.
@@ -114,6 +116,7 @@ class Recorder {
   bool IsKeptEvaluating(const std::string& scope);
   absl::Status CheckPatternsMatch();
   absl::Status CheckScopesMatch() const;
+  absl::Status CheckAdapters() const;
   void DeclareInput(const InputSpec& input, const Shape& shape);
   // The input that `indices` are, or are a view or a wider copy of. If there is none, the graph checks them.
   GraphInput* InputToCheck(ValueId indices, const IndexRule& rule);
@@ -134,6 +137,8 @@ class Recorder {
   // What patterns have been held against, besides the parameters.
   std::set<std::string> asked_frozen_;
   std::set<std::string> seen_scopes_;
+  std::vector<std::string> linear_layers_;
+  std::optional<LoraOptions> lora_;
   std::set<std::string> blocks_;
   std::set<std::string> averaged_;
   std::vector<std::pair<std::string, DType>> parameter_types_;

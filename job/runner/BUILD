@@ -4,6 +4,7 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/setup:__pkg__",
     "//job/train:__pkg__",
     "//test:__subpackages__",
 ])
@@ -12,6 +13,7 @@ PUBLIC = [
     "fair_shared_mutex.h",
     "ready_step.h",
     "runner.h",
+    "weights.h",
 ]
 
 engine_library(

@@ -127,6 +127,11 @@ JobBuilder& JobBuilder::MixedPrecision(Precision precision) {
   return *this;
 }
 
+JobBuilder& JobBuilder::Lora(const LoraOptions& options) {
+  spec_->lora = options;
+  return Trainable(kLoraParameters);
+}
+
 JobBuilder& JobBuilder::StoreParameters(const std::string& pattern, DType dtype) {
   spec_->parameter_types.emplace_back(pattern, dtype);
   return *this;

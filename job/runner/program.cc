@@ -208,11 +208,11 @@ absl::StatusOr<Tensors> Program::Weights(std::optional<int> only_rank, WeightSet
   return weights;
 }
 
-absl::Status Program::VisitWeights(const WeightVisitor& visit, WeightSet set) {
+absl::Status Program::VisitWeights(const WeightVisitor& visit, WeightSet set, const std::string& pattern) {
   if (set == WeightSet::kAverage && !runner_->spec().averages())
     return Invalid("the job keeps no average of its weights; see JobBuilder::Average");
   RETURN_IF_ERROR(runner_->executor().Settle());
-  absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), set, visit);
+  absl::Status status = ReadWeights(runner_->executor(), runner_->compiler(), set, pattern, visit);
   // The other ranks may be waiting for this one's parts.
   if (!status.ok()) runner_->cluster().Fail(status);
   return status;

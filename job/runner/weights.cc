@@ -47,18 +47,18 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
 }
 
 absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, WeightSet set,
-                         const WeightVisitor& visit) {
+                         const std::string& pattern, const WeightVisitor& visit) {
   const auto visit_variable = [&](const std::string& variable, const Tensor& value) {
     const std::string name(absl::StripPrefix(variable, kAveragePrefix));
     return visit(name, value.Cast(compiler.variables().at(name).type.dtype));
   };
   // Before the gathering, which may leave the arena larger.
-  for (const auto& [name, variable] : compiler.WeightVariables(set)) {
+  for (const auto& [name, variable] : compiler.WeightVariables(set, pattern)) {
     if (!visit || !compiler.IsWholeOnAllRanks(variable)) continue;
     ASSIGN_OR_RETURN(const Tensor weight, executor.store().Read(variable));
     RETURN_IF_ERROR(visit_variable(variable, weight));
   }
-  for (const std::vector<std::string>& names : compiler.RoundsOfGathering(set)) {
+  for (const std::vector<std::string>& names : compiler.RoundsOfGathering(set, pattern)) {
     const auto consume = [&](std::span<void* const> buffers) {
       for (size_t i = 0; visit && i < names.size(); ++i) {
         const TensorType& type = compiler.variables().at(names[i]).type;

@@ -26,6 +26,6 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
 // All ranks call it together. Those without a `visit` only help the others to get the weights.
 using WeightVisitor = std::function<absl::Status(const std::string& name, const Tensor& weight)>;
 absl::Status ReadWeights(Executor& executor, const JobCompiler& compiler, WeightSet set,
-                         const WeightVisitor& visit);
+                         const std::string& pattern, const WeightVisitor& visit);
 
 }  // namespace sluice

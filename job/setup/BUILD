@@ -4,6 +4,7 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/generate:__pkg__",
     "//test:__subpackages__",
     "//tools:__subpackages__",
 ])
@@ -18,11 +19,11 @@ engine_library(
         "//job/config:scalars",
         "//job/files",
         "//job/models",
-        "//job/nn",
         "//job/nn:headers",
         "//job/planner",
         "//job/ranks",
         "//job/record",
+        "//job/runner",
     ],
     deps = [
         "//job:api",
@@ -30,6 +31,7 @@ engine_library(
         "//job/config:job_proto",
         "//job/data/sources",
         "//job/io",
+        "//job/nn",
         "//job/onnx",
         "//job/train",
         "//scheduler:options",

@@ -48,12 +48,16 @@ Model Wiring::WithLoss(const JobFile& file, const JobModel& model) const {
     if (ObjectiveOf(*term.keys).targets.labels) logits.insert(term.output);
   }
   const bool language = model.traits().language ||
-                        SourceKindOf(file.job.data().train()).content == SourceKind::Content::kSequences;
+                        (model.traits().head.empty() &&
+                         SourceKindOf(file.job.data().train()).content == SourceKind::Content::kSequences);
   return [model, &job = file.job, columns = inputs, terms = terms, logits, language](const Scope& scope,
                                                                                      const Inputs& given) {
     std::map<std::string, Value> values;
     for (const Family::Port& port : model.traits().inputs)
       values[port.name] = Cast(given[columns.at(port.name)], port.dtype);
+    for (const Family::Port& port : model.traits().optional_inputs) {
+      if (columns.contains(port.name)) values[port.name] = given[port.name];
+    }
     Outputs outputs = model.family().Forward(scope, values, logits);
     std::vector<Outputs> measured;
     for (const Term& term : terms) {

@@ -9,6 +9,7 @@
 #include "job/setup/image_settings.h"
 #include "job/setup/job_setup.h"
 #include "job/setup/model/architecture.h"
+#include "job/setup/model/hub_folder.h"
 #include "job/train/saved_model.h"
 
 namespace sluice {
@@ -31,7 +32,16 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
   if (!now.ok() || !before.ok()) return {};
   const config::Model& model = now->job.model();
   if (!model.has_weights() && !before->job.model().has_weights()) return {};
-  std::vector<std::string> keys = OpenArchitectureKeys(model);
+  const std::map<std::string, std::string> values = ValuesByKey(before->job);
+  const bool named = model.kind_case() != config::Model::KIND_NOT_SET;
+  std::vector<std::string> keys = named ? OpenArchitectureKeys(model) : std::vector<std::string>();
+  // Otherwise weights that can still be read give them, and any change shows.
+  if (!named && !Pretrained::Open(model, JobFile::Use::kTraining).ok()) {
+    for (const auto& [key, value] : values) {
+      if (key.starts_with(FamilyKey(before->job.model()) + ".")) keys.push_back(key);
+    }
+  }
+  if (!model.has_dtype()) keys.emplace_back("model.dtype");
   if (HasPhotos(now->job.data().train()) && now->job.data().image().mean().empty())
     keys.emplace_back("data.image.mean");
   if (HasPhotos(now->job.data().train()) && now->job.data().image().std().empty())
@@ -40,7 +50,6 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
       !model.has_class_names() &&
       (!now->job.data().train().has_image_folder() || now->job.data().train().image_folder().has_masks()))
     keys.push_back(ClassCountKey(model));
-  const std::map<std::string, std::string> values = ValuesByKey(before->job);
   std::erase_if(keys, [&](const std::string& key) { return !values.contains(key); });
   for (std::string& key : keys) key += "=" + values.at(key);
   return keys;
@@ -97,20 +106,22 @@ void JobSetup::ResumeFrom(const Notes& checkpoint) const {
 absl::StatusOr<TrainingJob::Description> JobSetup::Describe(const RunFolder& folder, const Cluster& cluster,
                                                             bool resumed) const {
   const Family::TrainingNotes training = model_.family().DescribeTraining(spec().training);
-  Description about{.name = given_.path,
-                    .lines = training.lines,
-                    .log = training.log,
-                    .notes = {{kNamingNote, model_.naming()}},
-                    .logs = true};
+  Description about;
+  about.name = given_.path;
+  about.lines = training.lines;
+  about.log = training.log;
+  about.notes[kNamingNote] = model_.naming();
+  about.logs = true;
   // These let the saved model name its classes and prepare its images.
-  RecordArchitecture(file_->job.model(), about.metadata);
-  if (!model_.class_names().empty()) RecordClassNames(model_.class_names(), about.metadata);
+  RecordArchitecture(file_->job.model(), about.form.metadata);
+  if (!model_.class_names().empty()) RecordClassNames(model_.class_names(), about.form.metadata);
   if (train().photos() != nullptr) {
     ASSIGN_OR_RETURN(const image::Recipe recipe, RecipeOf(*file_, model_, Mode::kEvaluate));
-    RecordPreprocessing(recipe, about.metadata);
+    RecordPreprocessing(recipe, about.form.metadata);
     const std::string notice = model_.DescribeOtherEvaluation(recipe);
     if (!notice.empty() && !resumed) absl::StrAppend(&about.lines, "note: ", notice, "\n");
   }
+  RETURN_IF_ERROR(cluster.Agree(DescribeHubFolder(file_->job.model(), model_, about)));
   config::Job filled = file_->job;
   filled.mutable_launch()->set_nproc_per_node(StateOf(cluster).local_size);
   if (cluster.rank() == 0 && !folder.IsJob(given_.path)) about.job_yaml = ToYaml(filled);

@@ -126,6 +126,7 @@ absl::Status JobSetup::Locate(const absl::Status& status) const {
       {kPipeline, "parallel.pipeline"},
       {kTensor, "parallel.tensor"},
       {kModel, model_.key()},
+      {kLora, "model.lora"},
       {kBatch, "data.batch"},
       {kDevice, "device"}};
   const auto key = keys.find(cause.kind);

@@ -4,9 +4,30 @@
 #include "job/config/schema.h"
 #include "job/data/image_set.h"
 #include "job/setup/image_settings.h"
+#include "job/setup/model/decoder.h"
 
 namespace sluice {
 namespace {
+
+bool IsText(const config::Source& keys) { return keys.has_text() || keys.has_chat(); }
+
+absl::StatusOr<sources::TextOptions> TextOptionsOf(const JobFile& file, const JobModel& model) {
+  const config::Data& data = file.job.data();
+  if (model.tokenizer_folder().empty()) {
+    RETURN_IF_ERROR(model.CheckWeights());
+    return Invalid(file.places.Of("model"),
+                   ": missing key \"model.tokenizer\": text needs a folder with tokenizer.json");
+  }
+  const bool parts_documents = dynamic_cast<const Decoder*>(&model.family()) != nullptr;
+  if (data.pack() && !parts_documents)
+    return file.places.Blame("data.pack", Invalid(model.key(), " cannot keep the documents of a row apart"));
+  sources::TextOptions options{.tokenizer = model.tokenizer_folder(),
+                               .pack = data.has_pack() ? data.pack() : parts_documents,
+                               .labels = !model.traits().head.empty()};
+  if (options.labels) options.classes = model.class_names();
+  if (data.has_threads()) options.threads = data.threads();
+  return options;
+}
 
 absl::Status CheckDataKeys(const JobFile& file, Mode mode) {
   const config::Source& source = SourceKeys(file, mode);
@@ -14,6 +35,9 @@ absl::Status CheckDataKeys(const JobFile& file, Mode mode) {
   // The trainer refuses a job that has photographs in only one of its sets.
   if (HasPhotos(source) || HasPhotos(data.train())) return absl::OkStatus();
 
+  const bool text = IsText(data.train()) || IsText(data.eval());
+  if (data.has_pack() && !text)
+    return file.places.Blame("data.pack", Invalid("this setting is for text and chat"));
   struct Key {
     const char* name;
     bool used;  // A value that changes nothing is harmless, and the filled-in job has some.
@@ -23,7 +47,7 @@ absl::Status CheckDataKeys(const JobFile& file, Mode mode) {
   const bool trains = mode == Mode::kTrain;
   const Key keys[] = {{"data.augment", trains && data.augment() == config::Data::SWIN},
                       {"data.augment", trains && data.augment() == config::Data::CROP_FLIP, true},
-                      {"data.threads", data.threads() > 1},
+                      {"data.threads", data.threads() > 1 && !text},
                       {"data.image.size", image.has_size()},
                       {"data.image.resize", image.has_resize()},
                       {"data.image.interpolation", image.has_interpolation()},
@@ -76,6 +100,9 @@ absl::StatusOr<std::shared_ptr<StockSource>> OpenSource(const JobFile& file, con
                     Invalid(model.key(), " takes ", NameOf(model.input_type()), " inputs, not token ids"));
   if (const std::optional<Shape> sample = model.UsualSample()) request.length = sample->front();
   request.has_tokenizer = model.pretrained() != nullptr && model.pretrained()->has_tokenizer;
+  if (IsText(keys)) {
+    ASSIGN_OR_RETURN(request.text, TextOptionsOf(file, model));
+  }
   if (kind.content == SourceKind::Content::kPhotos) {
     ASSIGN_OR_RETURN(request.image, PhotoOptionsOf(file, model, mode));
   }

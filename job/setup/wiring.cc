@@ -26,10 +26,14 @@ class Wirer {
     ASSIGN_OR_RETURN(source_, OpenSource(file_, model_, mode_));
     if (source_) offered_ = source_->columns();
     for (const Family::Port& port : model_.traits().inputs) RETURN_IF_ERROR(NameInput(port));
+    for (const Family::Port& port : model_.traits().optional_inputs) {
+      if (with_loss && offered_.contains(port.name)) named_.insert(wiring_.inputs[port.name] = port.name);
+    }
     for (int i = 0; with_loss && i < job_.loss_size(); ++i) RETURN_IF_ERROR(NameTerm(i));
     if (with_loss) RETURN_IF_ERROR(CheckKeysHaveTerms());
     for (const auto& [name, type] : offered_) {
-      if (!named_.contains(name)) wiring_.unused.push_back(name);
+      if (!named_.contains(name) && content_ != SourceKind::Content::kSequences)
+        wiring_.unused.push_back(name);
     }
     if (source_) {
       RETURN_IF_ERROR(source_->Keep(named_));
@@ -155,6 +159,14 @@ class Wirer {
                                                    : port.dtype,
           sample};
     }
+    for (const Family::Port& port : model_.traits().optional_inputs) {
+      if (!wiring_.inputs.contains(port.name)) continue;
+      const Shape& first = wiring_.contents.columns[wiring_.inputs[model_.input_name()]].shape;
+      if (offered_.at(port.name).shape != first || IsFloat(source_->StoredType(port.name)))
+        return source_->Blame(port.name, Invalid("the column \"", port.name, "\" must be integers of ",
+                                                 ToString(first), " for each sample, as the tokens are"));
+      wiring_.contents.columns[port.name] = {port.dtype, first};
+    }
     ASSIGN_OR_RETURN(probed_, model_.Probe(shapes));
     return absl::OkStatus();
   }
@@ -164,7 +176,6 @@ class Wirer {
                                        const Shape& target) const {
     if (output.size() < 2 || model_.traits().language) return false;
     if (job_.has_class_axis()) return job_.class_axis() == 1;
-    if (!source_) return output.size() > 2;  // Like an image.
     const bool first_fits = target == output || target == Shape(output.begin() + 1, output.end());
     const bool last_fits = target == output || target == Shape(output.begin(), output.end() - 1);
     // Masks are for images, whose channels come first.

@@ -23,7 +23,7 @@ struct RunContext {
   Leaderboard& leaderboard;  // Only rank 0's has seen evaluations.
   bool trace = false;
   Notes notes;  // For its checkpoints.
-  Metadata model_metadata;
+  SavedForm form;
   // The steps that the program has behind it, and the checkpoint that they are from.
   int64_t done = 0;
   std::string checkpoint;

@@ -166,9 +166,9 @@ absl::Status Run::Claim(const TrainingJob& job) {
 absl::Status Run::Start(RunContext& run, const Program& program) {
   const TrainingJob& job = run.job;
   ASSIGN_OR_RETURN(TrainingJob::Description about, job.Describe(folder_, cluster_, !run.checkpoint.empty()));
-  run.model_metadata = about.metadata;
+  run.form = about.form;
   run.notes.merge(about.notes);
-  AddToNotes(about.metadata, run.notes);
+  AddToNotes(about.form.metadata, run.notes);
   // Only now, so that a job that is refused leaves nothing.
   if (job.saves_checkpoints()) RETURN_IF_ERROR(folder_.CheckShared(cluster_));
   Leaderboard& leaderboard = run.leaderboard;
@@ -176,9 +176,14 @@ absl::Status Run::Start(RunContext& run, const Program& program) {
   ASSIGN_OR_RETURN(const bool stopped, HasStoppedEarly(run));
   run.end = stopped ? run.done : job.steps();
   RETURN_IF_ERROR(OnLeader(cluster_, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::vector<std::string> own, folder_.KeepUsersOwn(about.added));
+    if (!own.empty())
+      Print(absl::StrCat("note: the folder has its own ", absl::StrJoin(own, ", "),
+                         ", which the run leaves as it is\n"));
     if (overwrite_) RETURN_IF_ERROR(folder_.Clear());
     RETURN_IF_ERROR(folder_.Start({.job_yaml = about.job_yaml,
                                    .launches = {launches_.begin(), launches_.end()},
+                                   .added = about.added,
                                    .done = run.done,
                                    .keep_evaluation = run.done > 0 && (stopped || !EvaluatesAgain(run)),
                                    .trains = run.done < run.end}));

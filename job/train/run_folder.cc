@@ -8,6 +8,7 @@
 #include <system_error>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
@@ -34,6 +35,10 @@ constexpr std::string_view kResults[] = {
     kBestModel, kPreviousBest, kJob,           kTrace};
 constexpr std::string_view kCheckpoints = "checkpoints";
 constexpr std::string_view kLaunches = "launch.txt";
+// Lists the AddedFiles, which are common names.
+constexpr std::string_view kAdded = "added.txt";
+constexpr char kShards[] = "model-[0-9]*-of-[0-9]*.safetensors*";
+constexpr std::string_view kPreviousShards = "previous_model";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
 constexpr std::string_view kLogs = "logs";
 
@@ -92,20 +97,68 @@ std::vector<std::string> RunFolder::Checkpoints() const {
 
 bool RunFolder::HasRun() const { return Has(kMetrics) || HasCheckpoint(); }
 bool RunFolder::HasJob() const { return Has(kJob); }
-bool RunFolder::HasModel() const { return Has(kModel); }
+bool RunFolder::HasModel() const {
+  return Has(kModel) || (Has(kShardIndex) && Added().contains(kShardIndex));
+}
 
 bool RunFolder::IsJob(const std::string& file) const {
   std::error_code error;
   return std::filesystem::equivalent(job_path(), file, error);
 }
 
-std::vector<std::string> RunFolder::Launches() const {
-  std::vector<std::string> launches;
-  std::ifstream names(PathOf(kLaunches));
-  for (std::string name; std::getline(names, name);) {
-    if (!name.empty()) launches.push_back(name);
+std::vector<std::string> RunFolder::LinesOf(std::string_view name) const {
+  std::vector<std::string> lines;
+  std::ifstream file(PathOf(name));
+  for (std::string line; std::getline(file, line);) {
+    if (!line.empty()) lines.push_back(line);
   }
-  return launches;
+  return lines;
+}
+
+std::vector<std::string> RunFolder::Launches() const { return LinesOf(kLaunches); }
+
+std::set<std::string> RunFolder::Added() const {
+  std::set<std::string> names;
+  for (const std::string& name : LinesOf(kAdded)) {
+    if (!absl::StrContains(name, "..") && !name.starts_with('/') && HasRun()) names.insert(name);
+  }
+  return names;
+}
+
+absl::StatusOr<std::vector<std::string>> RunFolder::KeepUsersOwn(AddedFiles& files) const {
+  const std::set<std::string> ours = Added();
+  std::vector<std::string> theirs;
+  for (const auto& [name, text] : files) {
+    if (!Has(name) || ours.contains(name)) continue;
+    if (!text)
+      return Invalid(PathOf(name), " exists already, and is no run's; choose another folder with --out");
+    theirs.push_back(name);
+  }
+  for (const std::string& name : theirs) files.erase(name);
+  return theirs;
+}
+
+absl::Status RunFolder::Add(const AddedFiles& added, bool anew) const {
+  if (added.empty()) return absl::OkStatus();
+  std::set<std::string> names = Added();
+  for (const auto& [name, text] : added) names.insert(name);
+  RETURN_IF_ERROR(Replace(PathOf(kAdded), absl::StrJoin(names, "\n") + "\n"));
+  for (const auto& [name, text] : added) {
+    if (text && (anew || !Has(name))) RETURN_IF_ERROR(Replace(PathOf(name), *text));
+  }
+  return absl::OkStatus();
+}
+
+// A kill may have cut an earlier try short, so no shard that has been moved is removed.
+absl::Status RunFolder::SetShardsAside() const {
+  FileSystem& files = FileSystem::Local();
+  const std::filesystem::path aside = PathOf(kPreviousShards);
+  if (std::error_code error; exists(aside / kShardIndex, error)) RETURN_IF_ERROR(files.Remove(aside));
+  RETURN_IF_ERROR(files.CreateFolder(aside));
+  std::vector<std::string> paths = Matching(path_, kShards);
+  paths.push_back(PathOf(kShardIndex));
+  for (const std::filesystem::path path : paths) RETURN_IF_ERROR(files.Rename(path, aside / path.filename()));
+  return absl::OkStatus();
 }
 
 absl::Status RunFolder::CheckShared(const Cluster& cluster) const {
@@ -159,13 +212,16 @@ absl::Status RunFolder::CheckUnused() const {
 absl::Status RunFolder::CheckSurvives(const std::string& file) const {
   std::error_code error;
   const bool is_folder = std::filesystem::is_directory(file, error);
-  if (is_folder) RETURN_IF_ERROR(CheckSurvives(std::filesystem::path(file) / kModel));
+  for (const std::string_view name : {kModel, std::string_view(kShardIndex)}) {
+    if (is_folder) RETURN_IF_ERROR(CheckSurvives(std::filesystem::path(file) / name));
+  }
   const bool gives_checkpoint = is_folder && HasCheckpoint() &&
                                 (std::filesystem::equivalent(path_, file, error) ||
                                  std::filesystem::equivalent(checkpoints_path(), file, error));
-  const bool is_result = std::ranges::any_of(kResults, [&](std::string_view name) {
+  const auto is_file = [&](std::string_view name) {
     return std::filesystem::equivalent(PathOf(name), file, error);
-  });
+  };
+  const bool is_result = std::ranges::any_of(kResults, is_file) || (is_file(kShardIndex) && HasModel());
   const bool in_checkpoint = std::ranges::any_of(Checkpoints(), [&](const std::string& checkpoint) {
     return std::filesystem::equivalent(checkpoint, std::filesystem::path(file).parent_path(), error);
   });
@@ -191,6 +247,13 @@ absl::Status RunFolder::Clear() {
   for (const std::string_view name :
        {kModel, kPreviousModel, kAverageModel, kPreviousAverage, kBestModel, kPreviousBest, kTrace})
     RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  const std::set<std::string> added = Added();
+  for (const std::string& name : added) RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  if (added.contains(kShardIndex)) {
+    for (const std::string& shard : Matching(path_, kShards)) RETURN_IF_ERROR(files.Remove(shard));
+    RETURN_IF_ERROR(files.Remove(PathOf(kPreviousShards)));
+  }
+  if (!added.empty()) RETURN_IF_ERROR(files.Remove(PathOf(kAdded)));
   std::error_code error;
   if (!std::filesystem::is_directory(checkpoints_path(), error)) return absl::OkStatus();
   // As for the save of a step after all others: the drafts go, and then every checkpoint before it.
@@ -202,7 +265,7 @@ absl::Status RunFolder::Clear() {
 }
 
 absl::Status RunFolder::Start(const Beginning& beginning) {
-  const auto& [job_yaml, launches, done, keep_evaluation, trains] = beginning;
+  const auto& [job_yaml, launches, added, done, keep_evaluation, trains] = beginning;
   FileSystem& files = FileSystem::Local();
   RETURN_IF_ERROR(files.CreateFolder(path_));
   // Only one of two runs that race for a new folder can create the file.
@@ -210,7 +273,8 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
   // Before any file that makes the folder count as used, or a restart would be turned away from its own run.
   if (!launches.empty() || Has(kLaunches))
     RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
-  if (trains && HasModel()) RETURN_IF_ERROR(files.Rename(model_path(), PathOf(kPreviousModel)));
+  if (trains && Has(kShardIndex) && Added().contains(kShardIndex)) RETURN_IF_ERROR(SetShardsAside());
+  if (trains && Has(kModel)) RETURN_IF_ERROR(files.Rename(model_path(), PathOf(kPreviousModel)));
   if (trains && Has(kAverageModel))
     RETURN_IF_ERROR(files.Rename(average_model_path(), PathOf(kPreviousAverage)));
   RETURN_IF_ERROR(metrics_->KeepUpTo(done, keep_evaluation));
@@ -220,6 +284,7 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
       RETURN_IF_ERROR(files.Remove(draft));
   }
   if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));
+  RETURN_IF_ERROR(Add(added, /*anew=*/done == 0));
   ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
   return absl::OkStatus();
 }

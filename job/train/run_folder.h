@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
+#include <set>
 #include "absl/status/statusor.h"
 #include "job/cluster.h"
 #include "job/observe/event_file.h"
@@ -14,6 +16,11 @@
 #include "job/train/report.h"
 
 namespace sluice {
+
+inline constexpr char kShardIndex[] = "model.safetensors.index.json";
+
+// Files beside the model that not every run has, by name, and with their text if that is known at the start.
+using AddedFiles = std::map<std::string, std::optional<std::string>>;
 
 // Only rank 0 calls anything but CheckShared, StartLog and the paths.
 class RunFolder {
@@ -37,6 +44,10 @@ class RunFolder {
   bool HasCheckpoint() const { return !Checkpoints().empty(); }
   // Those that the run belongs to.
   std::vector<std::string> Launches() const;
+  std::set<std::string> Added() const;
+  // Drops those of which the user has one there, and returns their names. One that is to be written later is
+  // an error.
+  absl::StatusOr<std::vector<std::string>> KeepUsersOwn(AddedFiles& files) const;
   bool IsJob(const std::string& file) const;
   // Every rank calls it, and gets the same error, which leaves nothing behind.
   absl::Status CheckShared(const Cluster& cluster) const;
@@ -52,6 +63,7 @@ class RunFolder {
   struct Beginning {
     std::optional<std::string> job_yaml;  // Without it, the one that is there stays.
     std::vector<std::string> launches;
+    AddedFiles added;
     int64_t done = 0;  // The steps behind the run.
     bool keep_evaluation = false;
     bool trains = false;  // Then a model that is there is no longer the run's.
@@ -72,6 +84,9 @@ class RunFolder {
  private:
   std::string PathOf(std::string_view name) const;
   bool Has(std::string_view name) const;
+  std::vector<std::string> LinesOf(std::string_view name) const;
+  absl::Status Add(const AddedFiles& added, bool anew) const;
+  absl::Status SetShardsAside() const;
   std::vector<std::string> Checkpoints() const;
   absl::Status Lock(bool must_be_new);
 

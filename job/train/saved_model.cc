@@ -6,13 +6,16 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/checkpoint/archive.h"
 #include "job/checkpoint/mapped_weights.h"
 #include "job/checkpoint/reader.h"
+#include "job/train/adapters.h"
 #include "job/train/divergence.h"
 #include "job/train/interruption.h"
 #include "job/train/loop.h"
+#include "job/train/shard_writer.h"
 
 namespace sluice {
 namespace {
@@ -25,11 +28,21 @@ constexpr std::string_view kMetadataNote = "model metadata ";
 // Of a run that moves its model aside when it is extended, as the first release's did not.
 constexpr char kPreviousModelNote[] = "previous model";
 
+bool IsMergedAway(const SavedForm& form, const std::string& name) {
+  return form.adapters && NameMatches(kLoraParameters, name);
+}
+
+DType SavedType(const SavedForm& form, const Tensor& weight) {
+  return IsFloat(weight.dtype()) ? form.floats.value_or(weight.dtype()) : weight.dtype();
+}
+
 // The file's tensors, without data. One weight may give several, and a model may add some of its own.
-Tensors SavedShapes(const TrainingJob& model, const Tensors& weight_shapes) {
+Tensors SavedShapes(const TrainingJob& model, const SavedForm& form, const Tensors& weight_shapes) {
   Tensors shapes = model.AsSaved({});
   for (const auto& [name, weight] : weight_shapes) {
-    for (const auto& [saved_name, saved] : model.AsSaved({{name, Tensor(weight.dtype(), weight.shape())}}))
+    if (IsMergedAway(form, name)) continue;
+    for (const auto& [saved_name, saved] :
+         model.AsSaved({{name, Tensor(SavedType(form, weight), weight.shape())}}))
       shapes.try_emplace(saved_name, saved.dtype(), saved.shape(), nullptr);
   }
   return shapes;
@@ -110,17 +123,24 @@ absl::StatusOr<std::string> NewestCheckpointIn(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, ModelFile file) {
+  const SavedForm& form = run.form;
+  Adapters adapters;
+  if (form.adapters) {
+    ASSIGN_OR_RETURN(adapters,
+                     Adapters::Gather(program, file.set, *form.adapters, /*keeps=*/run.cluster.rank() == 0));
+  }
   if (run.cluster.rank() != 0) {
     RETURN_IF_ERROR(program.VisitWeights(nullptr, file.set));
     return LeaderSays(run.cluster, false);
   }
   const TrainingJob& model = run.job;
-  file.metadata.merge(Metadata(run.model_metadata));
+  const bool is_result = file.path == run.folder.model_path();
+  file.metadata.merge(Metadata(form.metadata));
   const auto check_folder = run.folder.metrics().Ownership();
   RETURN_IF_ERROR(check_folder());
-  ASSIGN_OR_RETURN(
-      SafetensorsWriter writer,
-      SafetensorsWriter::Begin(file.path, SavedShapes(model, program.WeightShapes()), file.metadata));
+  ASSIGN_OR_RETURN(ShardWriter writer,
+                   ShardWriter::Begin(file.path, SavedShapes(model, form, program.WeightShapes()),
+                                      file.metadata, is_result ? form.shard_bytes : std::nullopt));
   std::set<std::string> written;
   const auto write = [&](const Tensors& weights) {
     for (const auto& [name, tensor] : model.AsSaved(weights)) {
@@ -133,10 +153,12 @@ absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, ModelFil
   RETURN_IF_ERROR(program.VisitWeights(
       [&](const std::string& name, const Tensor& weight) {
         sound = sound && (!file.must_be_sound || IsSound(program, name, weight));
-        return sound ? write({{name, weight}}) : absl::OkStatus();
+        if (!sound || IsMergedAway(form, name)) return absl::OkStatus();
+        return write({{name, adapters.Merged(name, weight).Cast(SavedType(form, weight))}});
       },
       file.set));
   RETURN_IF_ERROR(check_folder());
+  if (sound && is_result && form.adapters) RETURN_IF_ERROR(adapters.SaveForPeft(run.folder.path()));
   if (sound) RETURN_IF_ERROR(writer.Commit());
   return LeaderSays(run.cluster, sound);
 }

@@ -9,9 +9,8 @@
 #include "job/train/report.h"
 
 namespace sluice {
-namespace {
 
-// In units of 2^20 bytes. getrusage would also count the program that this process was before its exec.
+// getrusage would also count the program that this process was before its exec.
 double PeakResidentMegabytes() {
   std::ifstream status("/proc/self/status");
   std::string word;
@@ -20,8 +19,6 @@ double PeakResidentMegabytes() {
   double kilobytes = 0;
   return status >> kilobytes ? std::round(kilobytes / 1024) : NAN;
 }
-
-}  // namespace
 
 double Median(std::vector<double> values) {
   std::ranges::sort(values);

@@ -28,4 +28,7 @@ absl::Status NotWorthTiming(std::string_view symptom);
 // The line of JSON that ends the output.
 void PrintTiming(const Timing& timing, double samples_per_step);
 
+// In units of 2^20 bytes.
+double PeakResidentMegabytes();
+
 }  // namespace sluice

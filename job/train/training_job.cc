@@ -182,7 +182,10 @@ bool TrainingJob::EvaluatesAfter(int64_t step) const {
 std::vector<std::string> TrainingJob::DataNotices() const {
   std::vector<std::string> notices = notices_;
   for (const Dataset* data : {&*train_, eval_ ? &*eval_ : nullptr}) {
-    if (data == nullptr || data->photos() == nullptr) continue;
+    if (data == nullptr || data->synthetic()) continue;
+    for (const std::string& line : data->source()->notices())
+      notices.push_back(absl::StrCat(data == &*train_ ? "data.train: " : "data.eval: ", line));
+    if (data->photos() == nullptr) continue;
     const std::string ignored = data->photos()->images().DescribeIgnored();
     if (!ignored.empty()) notices.push_back("note: " + ignored);
   }

@@ -13,6 +13,7 @@
 #include "job/io/safetensors_file.h"
 #include "job/train/dataset.h"
 #include "job/train/run_folder.h"
+#include "job/train/saved_form.h"
 #include "job/trainer.h"
 
 namespace sluice {
@@ -81,7 +82,8 @@ class TrainingJob {
     std::string name = "the model";
     std::string lines;  // To print,
     std::string log;    // and for the log alone.
-    Metadata metadata;  // For the model's file.
+    SavedForm form;
+    AddedFiles added;
     Notes notes;
     std::optional<std::string> job_yaml;
     bool logs = false;  // The process's log is the run's to take.

@@ -6,6 +6,7 @@ engine_test(
     data = ["//test/job/onnx:exports/recipe.onnx"],
     deps = [
         "//test/job/api:support",
+        "//test/job/language:folder_run",
         "@env//:gtest_main",
     ],
 )

@@ -2,8 +2,10 @@
 #include <cmath>
 #include <filesystem>
 
+#include <iostream>
 #include "absl/strings/str_cat.h"
 #include "test/job/api/support.h"
+#include "test/job/language/folder_run.h"
 
 namespace sluice::test {
 namespace {
@@ -149,6 +151,19 @@ TEST_F(Manual, TrainsOnASourceOfItsOwn) {
       Must(Train(CpuJob(model).Minimize("loss", Sgd{.lr = 1}),
                  {.out = "out", .data = {.train = std::make_shared<Squares>(), .batch = 10}, .epochs = 1}));
   EXPECT_EQ(ValuesOf(Must(program.Weights()).at("w")), (std::vector<double>{4950, 328350}));
+}
+
+using LanguageManual = FolderRun;
+
+TEST_F(LanguageManual, Answers) {
+  CopyWithTokenizer("folders/llama", "runs/chat");
+  testing::internal::CaptureStdout();
+  absl::StatusOr<sluice::Generator> generator = sluice::Generator::Load("runs/chat");
+  absl::StatusOr<std::vector<std::string>> answers =
+      generator->Answer({{{"user", "Who are you?"}}}, {.max_tokens = 20, .temperature = 0.7},
+                        [](size_t /*prompt*/, std::string_view text) { std::cout << text; });
+  EXPECT_EQ(testing::internal::GetCapturedStdout(), Must(answers).at(0));
+  EXPECT_EQ(answers->at(0).size(), 2 * 20);
 }
 
 struct SignDescent {

@@ -13,6 +13,7 @@ from pathlib import Path
 import gpt2
 import imported
 import inference
+import language
 import layers
 import loader
 import mlp
@@ -23,7 +24,9 @@ from harness import ROOT
 from train_step import MODES, lacks_instructions
 
 # Each has a `run`, and the DEFAULTS of the options that it takes.
-PARTS = {part.__name__: part for part in (training, mlp, imported, gpt2, loader, inference, ops, layers)}
+PARTS = {
+    part.__name__: part for part in (training, mlp, imported, gpt2, language, loader, inference, ops, layers)
+}
 PARTS["tokenizers"] = tokenizing  # A file of that name would hide Hugging Face's package.
 COMMON = {"device": "cpu", "print_only": False}
 
@@ -88,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--exports", type=folder, help="imported: where the .onnx files are kept")
     add("--photos", type=folder, help="loader: a folder with a folder of images for each class")
     add("--threads", type=positive, nargs="+", help="loader: Sluice's threads and PyTorch's workers")
-    add("--tokens", type=batch_and_length, nargs="+", help="gpt2: batches, as 4x256")
+    add("--tokens", type=batch_and_length, nargs="+", help="gpt2 and language: batches, as 4x256")
     add("--only", choices=[*ops.FAMILIES, *layers.SIZES], nargs="+", help="ops and layers: time just these")
     add("--milliseconds", type=positive, help="ops and layers: the length of a turn")
     return parser

@@ -25,6 +25,7 @@ SETTINGS = ("device", "precision", "steps", "milliseconds", "photos")
 VERSIONS = {
     "sluice": "Sluice",
     "torch": "PyTorch",
+    "transformers": "transformers",
     "timm": "timm",
     "pillow": "Pillow",
     "onnxruntime": "ONNX Runtime",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include <climits>
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -41,10 +42,17 @@ constexpr Verb kVerbs[] = {
   sluice infer job.yaml --set model.weights=runs/job --input photos/
 )",
      "inference.md"},
+    {"generate", Command::kGenerate, "MODEL [flags]",
+     "Continues a text with a language model's folder or job file", R"(
+  sluice generate SmolLM2-135M-Instruct --chat --prompt Hello
+  sluice generate runs/job --prompt Once --temperature 0.8 --top-p 0.95 --seed 1
+)",
+     "language_models.md"},
     {"bench", Command::kBench, "JOB [flags]", "Times warm steps; the last line is JSON", R"(
   sluice bench job.yaml --set steps=20
   sluice bench job.yaml --set steps=20 --profile
   sluice bench job.yaml --infer --set data.batch=1
+  sluice bench SmolLM2-135M-Instruct --generate
 )",
      "performance.md"},
     {"plan", Command::kPlan, "JOB [flags]", "Compiles and checks, without running", R"(
@@ -94,6 +102,12 @@ absl::Status SetNumber(Target& target, Text text, int lowest, int highest) {
   return Invalid("must be a whole number from ", lowest, " to ", highest, ", not \"", text, "\"");
 }
 
+absl::Status SetReal(std::optional<double>& target, Text text) {
+  double number = 0;
+  return absl::SimpleAtod(text, &number) ? Set(target, number)
+                                         : Invalid("must be a number, not \"", text, "\"");
+}
+
 absl::Status SetDevice(DeviceKind& target, Text text) {
   if (text != "cpu" && text != "cuda") return Invalid("must be cpu or cuda, not \"", text, "\"");
   return Set(target, text == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda);
@@ -107,8 +121,9 @@ struct Flag {
   absl::Status (*apply)(Arguments&, Text);
 };
 
-constexpr std::string_view kJobVerbs = "run, infer, bench, plan";
-constexpr std::string_view kRankVerbs = "run, bench, launch, doctor";
+constexpr std::string_view kJobVerbs = "run, infer, generate, bench, plan";
+constexpr std::string_view kRankVerbs = "run, generate, bench, launch, doctor";
+constexpr std::string_view kSamplingVerbs = "generate, bench";
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCount = 1 << 24;
 
@@ -126,6 +141,31 @@ constexpr Flag kFlags[] = {
     {"--output", "FILE", "infer, preview",
      "infer's safetensors file, optional for images; or preview's PNG (default: preview.png)",
      [](Arguments& a, Text value) { return Set(a.output, value); }},
+    {"--prompt", "TEXT", "generate", "With several, each result is a line of JSON; repeatable",
+     [](Arguments& a, Text value) { return Append(a.generation.prompts, value); }},
+    {"--chat", "", "generate", "Makes the prompt a user's message, in the model's template",
+     [](Arguments& a, Text) { return Set(a.generation.chat, true); }},
+    {"--system", "TEXT", "generate", "The system message of that chat",
+     [](Arguments& a, Text value) { return Set(a.generation.system, value); }},
+    {"--max-tokens", "N", kSamplingVerbs, "The most to generate (default: 256)",
+     [](Arguments& a, Text value) {
+       return SetNumber(a.generation.sampling.max_tokens, value, 1, kMaxCount);
+     }},
+    {"--temperature", "T", kSamplingVerbs,
+     "0 is greedy (default, as of the next three: generation_config.json's)",
+     [](Arguments& a, Text value) { return SetReal(a.generation.sampling.temperature, value); }},
+    {"--top-k", "K", kSamplingVerbs, "Samples from the K likeliest tokens; 0 is all",
+     [](Arguments& a, Text value) { return SetNumber(a.generation.sampling.top_k, value, 0, kMaxCount); }},
+    {"--top-p", "P", kSamplingVerbs, "Samples from the likeliest tokens that make up this probability",
+     [](Arguments& a, Text value) { return SetReal(a.generation.sampling.top_p, value); }},
+    {"--repetition-penalty", "X", kSamplingVerbs, "Above 1, makes earlier tokens less likely",
+     [](Arguments& a, Text value) { return SetReal(a.generation.sampling.repetition_penalty, value); }},
+    {"--seed", "N", kSamplingVerbs, "Decides the draws of sampling (default: 0)",
+     [](Arguments& a, Text value) { return SetNumber(a.generation.sampling.seed, value, 0, INT_MAX); }},
+    {"--generate", "", "bench", "Times generation in place of training steps",
+     [](Arguments& a, Text) { return Set(a.generates, true); }},
+    {"--prompt-tokens", "N", "bench", "The length of its prompt (default: 256)",
+     [](Arguments& a, Text value) { return SetNumber(a.generation.prompt_tokens, value, 1, kMaxCount); }},
     {"--eval", "", "preview", "Shows data.eval", [](Arguments& a, Text) { return Set(a.evaluation, true); }},
     {"--data-only", "", "bench", "Times the loading of batches alone",
      [](Arguments& a, Text) { return Set(a.data_only, true); }},
@@ -147,7 +187,7 @@ constexpr Flag kFlags[] = {
      [](Arguments& a, Text value) { return SetDevice(a.doctor.device, value); }},
     {"--threads", "N", "doctor", "For each CPU rank (default: its share of the cores)",
      [](Arguments& a, Text value) { return SetNumber(a.doctor.threads, value, 1, kMaxThreads); }},
-    {"--set", "KEY=VALUE", "run, infer, bench, plan, preview",
+    {"--set", "KEY=VALUE", "run, infer, generate, bench, plan, preview",
      "Overrides a key, as in data.batch=32; repeatable",
      [](Arguments& a, Text value) { return Append(a.job.overrides, value); }},
     {"--disable-pass", "NAME", kJobVerbs, "Skips an optional compiler pass; repeatable",
@@ -265,7 +305,9 @@ absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& oper
     return Invalid(verb.name, " does not take \"", operands[0], "\"; usage: ", Synopsis(verb));
   }
   const bool launches = verb.command == Command::kLaunch;
-  const std::string_view noun = launches ? "program" : verb.command == Command::kInfer ? "model" : "job file";
+  const std::string_view noun = launches                             ? "program"
+                                : verb.operands.starts_with("MODEL") ? "model"
+                                                                     : "job file";
   if (operands.empty()) {
     return Invalid("no ", noun, " given; usage: ", Synopsis(verb));
   }
@@ -277,6 +319,17 @@ absl::Status TakeOperands(const Verb& verb, const std::vector<std::string>& oper
 absl::Status CheckFlagsAgree(const Arguments& arguments) {
   if (arguments.command == Command::kInfer && arguments.input.empty())
     return Invalid("infer needs --input FILE");
+  if (arguments.command == Command::kGenerate && arguments.generation.prompts.empty())
+    return Invalid("generate needs --prompt TEXT");
+  if (arguments.generation.system && !arguments.generation.chat) return Invalid("--system needs --chat");
+  if (arguments.generates && (arguments.infer || arguments.data_only || arguments.profile))
+    return Invalid("--generate excludes --infer, --data-only and --profile");
+  for (const std::string& word : arguments.rank_words) {
+    const Flag* flag = std::ranges::find(kFlags, word.substr(0, word.find('=')), &Flag::name);
+    if (!arguments.generates && flag != std::end(kFlags) &&
+        (flag->verbs == kSamplingVerbs || flag->name == "--prompt-tokens"))
+      return Invalid(flag->name, " needs --generate");
+  }
   if (arguments.html && arguments.json) return Invalid("--html and --json exclude each other");
   if (arguments.kernels && (arguments.html || arguments.json))
     return Invalid("--kernels excludes --html and --json");
@@ -304,7 +357,8 @@ absl::StatusOr<Arguments> ParseArguments(const std::vector<std::string>& words) 
   }
   ASSIGN_OR_RETURN(const Verb* verb, FindVerb(words[0]));
 
-  Arguments arguments{.command = verb->command, .rank_words = {words[0]}};
+  Arguments arguments{
+      .command = verb->command, .generates = verb->command == Command::kGenerate, .rank_words = {words[0]}};
   std::vector<std::string> operands;
   bool flags_ended = false;
   for (size_t next = 1; next < words.size();) {

@@ -18,6 +18,7 @@ struct Arguments {
     kVersion,
     kRun,
     kInfer,
+    kGenerate,
     kBench,
     kPlan,
     kPreview,
@@ -31,6 +32,8 @@ struct Arguments {
   JobOptions job;
   RunOptions run;
   DoctorOptions doctor;
+  GenerateOptions generation;
+  bool generates = false;  // bench --generate, or that command.
   bool data_only = false;
   bool profile = false;
   bool infer = false;  // bench --infer

@@ -47,8 +47,8 @@ absl::Status PrintLine(const std::string& text) {
 // Only a Slurm task needs the job file for that. If the file is wrong, all ranks hear of it once they have
 // met.
 int RanksAskedFor(const Arguments& arguments) {
-  const bool file_decides =
-      !arguments.ranks && IsSlurmTaskOfWholeNode() && arguments.command != Command::kDoctor;
+  const bool file_decides = !arguments.ranks && IsSlurmTaskOfWholeNode() &&
+                            arguments.command != Command::kDoctor && !arguments.generates;
   return file_decides ? RanksOfJob(arguments.job).value_or(1) : arguments.ranks.value_or(1);
 }
 
@@ -77,14 +77,17 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kBench:
       if (arguments.infer) return Report(CheckPrinted(BenchInference(arguments.job)));
       break;
+    case Command::kGenerate:
     case Command::kRun:
     case Command::kDoctor:
       break;
   }
-  if (StaysRank(RanksAskedFor(arguments))) return RunRank(arguments);
+  const bool alone = arguments.generates && arguments.ranks.value_or(1) == 1 && launch == LaunchOptions();
+  if (alone || StaysRank(RanksAskedFor(arguments))) return RunRank(arguments);
   ASSIGN_OR_RETURN(const int usual_ranks, arguments.command == Command::kDoctor
                                               ? RanksOfDoctor(arguments.doctor)
-                                              : RanksOfJob(arguments.job));
+                                          : arguments.generates ? 1
+                                                                : RanksOfJob(arguments.job));
   launch.nproc_per_node = arguments.ranks.value_or(usual_ranks);
   launch.usr1_stops = true;
   std::vector<std::string> command = arguments.rank_words;

@@ -70,6 +70,9 @@ void AdoptTimeout(const JobOptions& options, const Cluster& cluster) {
 
 absl::Status Work(const Arguments& arguments, const Cluster& cluster, int& signal) {
   if (arguments.command == Command::kDoctor) return Doctor(arguments.doctor, kVersion, cluster);
+  if (arguments.generates)
+    return (arguments.command == Command::kBench ? BenchGeneration : GenerateText)(
+        arguments.job, arguments.generation, cluster);
   if (arguments.profile) return ProfileJob(arguments.job, cluster);
   if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
   // No sooner: a rank that waits for others to join has nothing to save, and should just end. And for good,

@@ -58,6 +58,11 @@ int StockSource::Needs::ReadingThreads() const {
   return static_cast<int>(std::clamp<int64_t>(gpu && share > 2 ? share - 1 : share, 1, batch));
 }
 
+absl::StatusOr<int64_t> SourceKind::Request::Length(bool given, int64_t own) const {
+  if (given || length) return given ? own : *length;
+  return Annotate(labels(""), Invalid("missing key \"length\": the model takes sequences of any length"));
+}
+
 std::shared_ptr<StockSource> StockSource::Of(std::shared_ptr<Source> source) {
   if (auto stock = std::dynamic_pointer_cast<StockSource>(source)) return stock;
   return std::make_shared<OwnSource>(std::move(source));

@@ -21,6 +21,9 @@ namespace sluice {
 // The columns of a source that has just two.
 inline constexpr char kInput[] = "input";
 inline constexpr char kTarget[] = "target";
+// Beside those: of texts and chats, and of labelled texts.
+inline constexpr char kPosition[] = "position";
+inline constexpr char kMask[] = "mask";
 
 // In an identity: a digest of the samples' bytes; and, where that leaves some out, their file's time.
 inline constexpr char kContents[] = "contents";
@@ -97,9 +100,13 @@ struct SourceKind {
     const config::Source& keys;
     Labels labels;
     sources::ImageOptions image;
+    sources::TextOptions text;         // But for the length.
     std::vector<std::string> classes;  // Those of the training set, for an evaluation.
     std::optional<int64_t> length;     // Of the model's sequences.
     bool has_tokenizer = false;
+
+    // The source's own key, if it is given, or else that one.
+    absl::StatusOr<int64_t> Length(bool given, int64_t own) const;
   };
 
   std::string_view key;

@@ -1,5 +1,4 @@
-#include "job/data/sources/text.h"
-
+// The sources `text` and `chat`.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -239,25 +238,30 @@ OpenedSource OpenTextSource(const std::vector<std::string>& paths, const sources
   return source;
 }
 
+corpus::Content ContentOfTexts(const sources::TextOptions& options) {
+  return options.labels ? corpus::Content::kLabelledTexts : corpus::Content::kTexts;
+}
+
+OpenedSource OpenTextOfJob(const SourceKind::Request& request) {
+  const bool chats = request.keys.has_chat();
+  const config::Source::Text& keys = chats ? request.keys.chat() : request.keys.text();
+  sources::TextOptions options = request.text;
+  ASSIGN_OR_RETURN(options.length, request.Length(keys.has_length(), keys.length()));
+  return OpenTextSource({keys.path().begin(), keys.path().end()}, options,
+                        chats ? corpus::Content::kChats : ContentOfTexts(options), request.labels("path"));
+}
+
+const bool kTextIsKnown = RegisterSource({"text", SourceKind::Content::kSequences, OpenTextOfJob});
+const bool kChatIsKnown = RegisterSource({"chat", SourceKind::Content::kSequences, OpenTextOfJob});
+
 }  // namespace
 
-OpenedSource OpenTexts(const std::vector<std::string>& paths, const sources::TextOptions& options,
-                       const std::string& label) {
-  return OpenTextSource(paths, options,
-                        options.labels ? corpus::Content::kLabelledTexts : corpus::Content::kTexts, label);
-}
-
-OpenedSource OpenChats(const std::vector<std::string>& paths, const sources::TextOptions& options,
-                       const std::string& label) {
-  return OpenTextSource(paths, options, corpus::Content::kChats, label);
-}
-
 OpenedSource sources::Text(const std::vector<std::string>& paths, const TextOptions& options) {
-  return OpenTexts(paths, options, "");
+  return OpenTextSource(paths, options, ContentOfTexts(options), "");
 }
 
 OpenedSource sources::Chat(const std::vector<std::string>& paths, const TextOptions& options) {
-  return OpenChats(paths, options, "");
+  return OpenTextSource(paths, options, corpus::Content::kChats, "");
 }
 
 }  // namespace sluice

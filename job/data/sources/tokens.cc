@@ -24,13 +24,11 @@ OpenedSource OpenTokens(const std::vector<std::string>& paths, int64_t length, s
 
 OpenedSource OpenTokensOfJob(const SourceKind::Request& request) {
   const config::Source::Tokens& keys = request.keys.tokens();
-  const std::optional<int64_t> length = keys.has_length() ? keys.length() : request.length;
-  if (!length)
-    return Annotate(request.labels(""),
-                    Invalid("missing key \"length\": the model takes sequences of any length"));
+  ASSIGN_OR_RETURN(const int64_t length, request.Length(keys.has_length(), keys.length()));
   std::optional<int64_t> width;
   if (keys.format() != config::Source::Tokens::AUTO) width = keys.format();
-  return OpenTokens({keys.path()}, *length, width, request.has_tokenizer, request.labels("path"));
+  return OpenTokens({keys.path().begin(), keys.path().end()}, length, width, request.has_tokenizer,
+                    request.labels("path"));
 }
 
 const bool kTokensIsKnown = RegisterSource({"tokens", SourceKind::Content::kSequences, OpenTokensOfJob});

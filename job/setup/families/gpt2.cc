@@ -6,8 +6,9 @@
 #include "job/config/binding.h"
 #include "job/models/transformers.h"
 #include "job/setup/model/architecture.h"
-#include "job/setup/model/family.h"
-#include "nlohmann/json.hpp"
+#include "job/setup/model/decoder.h"
+#include "job/setup/model/json_member.h"
+#include "job/setup/model/pretrained.h"
 
 namespace sluice {
 namespace {
@@ -29,19 +30,48 @@ constexpr char kGpt2Head[] = "lm_head.weight";
 constexpr char kBare[] = "bare";
 constexpr char kBareWithHead[] = "bare with head";
 
-class Gpt2Family final : public Family {
+constexpr Followed kGpt2Sizes[] = {
+    {"layers", "n_layer"}, {"width", "n_embd"}, {"context", "n_positions"}, {"vocab", "vocab_size"}};
+constexpr Followed kGpt2Rest[] = {{"heads", "n_head"},
+                                  {"norm_eps", "layer_norm_epsilon"},
+                                  {"dropout", "attn_pdrop"},
+                                  {"dropout", "embd_pdrop"},
+                                  {"dropout", "resid_pdrop"}};
+
+class Gpt2Family final : public Decoder {
  public:
   Traits traits() const override {
-    return {.inputs = {{kInput, DType::kI64}},
-            .sample = {model().gpt2().context()},
-            .language = true,
-            .recorded_keys = {"heads", "norm_eps"}};
+    Traits traits = CommonTraits();
+    traits.sample = {model().gpt2().context()};
+    traits.recorded_keys = {"heads", "norm_eps"};
+    traits.lora_targets = {"c_attn"};
+    traits.inputs_first = true;
+    return traits;
   }
 
-  Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  const std::set<std::string>& /*logits*/) const override {
-    return {
-        {kOutput, models::Gpt2(scope, inputs.at(kInput), config::Bind<models::Gpt2Options>(model().gpt2()))}};
+  Value Logits(const Scope& scope, Value tokens, const nn::Sequences& sequences) const override {
+    return models::Gpt2(scope, tokens, config::Bind<models::Gpt2Options>(model().gpt2()), sequences);
+  }
+  std::optional<int64_t> context() const override { return model().gpt2().context(); }
+
+  bool Recognises(const nlohmann::json& config) const override {
+    return Member(config, "model_type") == "gpt2";
+  }
+
+  absl::Status Complete(const Pretrained& folder, JobFile::Use /*use*/, config::Model& keys) const override {
+    RETURN_IF_ERROR(FollowFields(folder.config, kGpt2Sizes, keys));
+    const std::string inner = absl::StrCat(4 * int64_t{keys.gpt2().width()});
+    const Fixed mlp_width[] = {{"n_inner", inner}};
+    RETURN_IF_ERROR(CheckImplemented(folder.config, mlp_width));
+    constexpr std::string_view kRates[] = {"attn_pdrop", "embd_pdrop", "resid_pdrop"};
+    return FollowDropout(folder.config, kRates, /*usual=*/0.1, keys);
+  }
+
+  void WriteConfig(nlohmann::json& config) const override {
+    if (!config.empty()) return;
+    config = {{"model_type", "gpt2"}, {"architectures", {"GPT2LMHeadModel"}}};
+    WriteFields(model(), kGpt2Sizes, config);
+    WriteFields(model(), kGpt2Rest, config);
   }
 
   absl::Status FollowConfig(const nlohmann::json& config, config::Model& keys) const override {

@@ -1,7 +1,9 @@
-// `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM.
+// `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM. Mistral, Qwen2
+// and Qwen3 are its options.
 #include <algorithm>
 #include <cmath>
 
+#include <numbers>
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/config/binding.h"
@@ -11,8 +13,9 @@
 #include "job/nn/transformer.h"
 #include "job/ops.h"
 #include "job/setup/model/architecture.h"
-#include "job/setup/model/family.h"
+#include "job/setup/model/decoder.h"
 #include "job/setup/model/json_member.h"
+#include "job/setup/model/pretrained.h"
 
 // A sum is in the scope of its first operand, so residuals are written `branch + x`.
 namespace sluice::llama {
@@ -27,11 +30,19 @@ Initializer FirstWeights() { return Initializer::Normal(0, 0.02); }
 
 int64_t KeyHeads(const models::LlamaOptions& keys) { return keys.kv_heads.value_or(keys.heads); }
 
+int64_t HeadSize(const models::LlamaOptions& keys) {
+  return keys.head_size.value_or(keys.width / keys.heads);
+}
+
 absl::Status Check(const models::LlamaOptions& keys, Value tokens) {
   if (std::min({keys.layers, keys.heads, KeyHeads(keys), keys.width, keys.mlp_width, keys.vocab}) < 1 ||
       !(keys.rope_theta > 0))
     return Invalid("Llama's layers, heads, widths and vocab must be at least 1, and its rope_theta above 0");
-  if (keys.width % (2 * keys.heads) != 0) {
+  if (keys.head_size && (*keys.head_size < 2 || *keys.head_size % 2 != 0))
+    return Invalid("Llama's `head_size` is ", *keys.head_size, ", but must be even and above 0");
+  if (!(keys.rope_factor > 0 && keys.rope_low_turns < keys.rope_high_turns))
+    return Invalid("Llama's `rope_factor` must be above 0, and its `rope_low_turns` below `rope_high_turns`");
+  if (!keys.head_size && keys.width % (2 * keys.heads) != 0) {
     return Invalid("Llama has width ", keys.width, " and ", keys.heads,
                    " heads, but each head must have an even share of the width");
   }
@@ -46,24 +57,32 @@ absl::Status Check(const models::LlamaOptions& keys, Value tokens) {
   return absl::OkStatus();
 }
 
+// In radians for each token.
+double Frequency(int64_t pair, const models::LlamaOptions& keys) {
+  const double plain =
+      std::pow(keys.rope_theta, -2 * static_cast<double>(pair) / static_cast<double>(HeadSize(keys)));
+  const double turns = static_cast<double>(keys.rope_context.value_or(0)) * plain / (2 * std::numbers::pi);
+  const double kept =
+      std::clamp((turns - keys.rope_low_turns) / (keys.rope_high_turns - keys.rope_low_turns), 0.0, 1.0);
+  return plain * (kept + (1 - kept) / keys.rope_factor);
+}
+
 // Turns each pair of a head's halves by an angle that grows with the position.
 class Rotary {
  public:
-  Rotary(const Scope& scope, int64_t length, int64_t half, double theta) : half_(half) {
-    std::vector<double> cosines;
-    std::vector<double> sines;
-    for (int64_t i = 0; i < length * half; ++i) {
-      const int64_t position = i / half;
-      const double angle = static_cast<double>(position) /
-                           std::pow(theta, static_cast<double>(i % half) / static_cast<double>(half));
-      cosines.push_back(std::cos(angle));
-      sines.push_back(std::sin(angle));
-    }
-    cosines_ = scope.Constant(Tensor::Of({length, half}, cosines));
-    sines_ = scope.Constant(Tensor::Of({length, half}, sines));
+  // The positions are [N,T], or [T] for all rows.
+  Rotary(const Scope& scope, Value positions, const models::LlamaOptions& keys) : half_(HeadSize(keys) / 2) {
+    std::vector<double> frequencies(half_);
+    for (int64_t pair = 0; pair < half_; ++pair) frequencies[pair] = Frequency(pair, keys);
+    Shape shape = positions.shape();
+    shape.insert(shape.end(), {1, 1});
+    const Value angles =
+        scope.Constant(Tensor::Of({half_}, frequencies)) * Reshape(Cast(positions, DType::kF32), shape);
+    cosines_ = Cos(angles);
+    sines_ = Sin(angles);
   }
 
-  // Of [N,heads,T,size].
+  // Of [N,T,heads,size].
   Value operator()(Value x) const {
     const Value first = Slice(x, 3, 0, half_);
     const Value second = Slice(x, 3, half_, 2 * half_);
@@ -76,128 +95,213 @@ class Rotary {
   Value sines_;
 };
 
-Value Project(const Scope& scope, Value x, int64_t features) {
-  return nn::Linear(scope, x, features, {.bias = false, .weight_initializer = FirstWeights()});
+Value Project(const Scope& scope, Value x, int64_t features, bool bias = false) {
+  const Value y = nn::Linear(scope, x, features, {.bias = false, .weight_initializer = FirstWeights()});
+  return bias ? y + scope.Parameter("bias", {features}, Initializer::Constant(0)) : y;
 }
 
 Value Norm(const Scope& scope, Value x, const models::LlamaOptions& keys) {
   return nn::RmsNorm(scope, x, {.eps = keys.norm_eps});
 }
 
-Value SelfAttention(const Scope& scope, Value x, const Rotary& rotary, const models::LlamaOptions& keys) {
-  const int64_t batch = x.dim(0);
-  const int64_t length = x.dim(1);
-  const int64_t size = keys.width / keys.heads;
-  const int64_t groups = KeyHeads(keys);
-  const auto heads_of = [&](const char* name, int64_t heads) {
-    return Transpose(Reshape(Project(scope / name, x, heads * size), {batch, length, heads, size}),
-                     {0, 2, 1, 3});
+Value SelfAttention(const Scope& scope, Value x, const Rotary& rotary, const nn::Sequences& sequences,
+                    std::optional<int64_t> window, const models::LlamaOptions& keys) {
+  const auto heads_of = [&](const std::string& kind, int64_t heads) {
+    const Value joined = Project(scope / (kind + "_proj"), x, heads * HeadSize(keys), keys.qkv_bias);
+    Value each = Reshape(joined, {x.dim(0), x.dim(1), heads, HeadSize(keys)});
+    if (kind != "v") each = rotary(keys.qk_norm ? Norm(scope / (kind + "_norm"), each, keys) : each);
+    return Transpose(each, {0, 2, 1, 3});
   };
-  const auto for_each_query = [&](Value shared) {
-    if (groups == keys.heads) return shared;
-    const Value repeated = BroadcastTo(Reshape(shared, {batch, groups, 1, length, size}),
-                                       {batch, groups, keys.heads / groups, length, size});
-    return Reshape(repeated, {batch, keys.heads, length, size});
-  };
-  const Value q = rotary(heads_of("q_proj", keys.heads));
-  const Value k = for_each_query(rotary(heads_of("k_proj", groups)));
-  const Value v = for_each_query(heads_of("v_proj", groups));
-  const Value mixed = Transpose(nn::Attention(scope, q, k, v, {.causal = true}), {0, 2, 1, 3});
-  return Project(scope / "o_proj", Reshape(mixed, {batch, length, keys.width}), keys.width);
+  const Value q = heads_of("q", keys.heads);
+  const Value k = heads_of("k", KeyHeads(keys));
+  const Value v = heads_of("v", KeyHeads(keys));
+  const Value mixed = sequences.Attention(scope, q, k, v, {.dropout = keys.dropout, .window = window});
+  const Value joined =
+      Reshape(Transpose(mixed, {0, 2, 1, 3}), {x.dim(0), x.dim(1), keys.heads * HeadSize(keys)});
+  return Project(scope / "o_proj", joined, keys.width, keys.output_bias);
 }
 
 Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys) {
   const CustomOp gated{.name = "swiglu",
                        .forward = [](const std::vector<Value>& in) { return Silu(in[0]) * in[1]; }};
-  const Value gate = Project(scope / "gate_proj", x, keys.mlp_width);
-  const Value up = Project(scope / "up_proj", x, keys.mlp_width);
-  return Project(scope / "down_proj", gated({gate, up}), keys.width);
+  const Value gate = Project(scope / "gate_proj", x, keys.mlp_width, keys.mlp_bias);
+  const Value up = Project(scope / "up_proj", x, keys.mlp_width, keys.mlp_bias);
+  return Project(scope / "down_proj", gated({gate, up}), keys.width, keys.mlp_bias);
 }
 
-Value Embed(const Scope& scope, Value tokens, const models::LlamaOptions& keys) {
-  const Value rows =
-      nn::Embedding(scope, tokens, keys.vocab, keys.width, {.weight_initializer = FirstWeights()});
-  if (!keys.pad_token) return rows;
-  const CustomOp padded{.name = "padding",
-                        .forward = [](const std::vector<Value>& in) { return in[0] * 1; },
-                        .gradient = [](const std::vector<Value>& in, Value /*y*/,
-                                       Value dy) { return Gradients{Where(in[1], 0, dy), std::nullopt}; }};
-  return padded({rows, Reshape(Equal(tokens, static_cast<double>(*keys.pad_token)),
-                               {tokens.dim(0), tokens.dim(1), 1})});
-}
-
-Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys) {
+Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys,
+             const nn::Sequences& sequences) {
   if (const absl::Status status = Check(keys, tokens); !status.ok()) {
     scope.Fail(status.message());
     return {};
   }
   const Scope body = scope / "model";
-  const Rotary rotary(body / "rotary_emb", tokens.dim(1), keys.width / keys.heads / 2, keys.rope_theta);
-  Value x = Embed(body / "embed_tokens", tokens, keys);
+  Value x =
+      nn::Embedding(body / "embed_tokens", tokens, keys.vocab, keys.width, {FirstWeights(), keys.pad_token});
+  const Rotary rotary(body / "rotary_emb", sequences.positions().value_or(Arange(tokens.dim(1))), keys);
   for (int layer = 0; layer < keys.layers; ++layer) {
     const Scope block = body / "layers" / layer;
-    x = SelfAttention(block / "self_attn", Norm(block / "input_layernorm", x, keys), rotary, keys) + x;
+    const std::optional<int64_t> window = layer < keys.full_layers ? std::nullopt : keys.window;
+    x = SelfAttention(block / "self_attn", Norm(block / "input_layernorm", x, keys), rotary, sequences,
+                      window, keys) +
+        x;
     x = GatedMlp(block / "mlp", Norm(block / "post_attention_layernorm", x, keys), keys) + x;
   }
-  x = Norm(body / "norm", x, keys);
+  x = Norm(body / "norm", sequences.Wanted(x), keys);
   if (!keys.tied) return Project(scope / "lm_head", x, keys.vocab);
   return MatMul(x, Transpose(scope.Parameter(kTable, {keys.vocab, keys.width}, FirstWeights()), {1, 0}));
 }
 
-constexpr Fixed kFields[] = {{"model_type", R"("llama")"},  {"attention_bias", "false"},
-                             {"attention_dropout", "0"},    {"hidden_act", R"("silu" "swish")"},
-                             {"is_causal", "true"},         {"mlp_bias", "false"},
+// ---- config.json
+
+constexpr Fixed kFields[] = {{"model_type", R"("llama" "mistral" "qwen2" "qwen3")"},
+                             {"hidden_act", R"("silu" "swish")"},
+                             {"is_causal", "true"},
                              {"partial_rotary_factor", "1"}};
-constexpr Fixed kRopeFields[] = {
-    {"rope_type", R"("default")"}, {"type", R"("default")"}, {"partial_rotary_factor", "1"}};
+constexpr Fixed kRopeFields[] = {{"rope_type", R"("default" "linear" "llama3")"},
+                                 {"type", R"("default" "linear" "llama3")"},
+                                 {"partial_rotary_factor", "1"}};
 
-// Our keys, and config.json's fields for them.
-constexpr std::pair<const char*, const char*> kFollowed[] = {
-    {"layers", "num_hidden_layers"}, {"heads", "num_attention_heads"},   {"kv_heads", "num_key_value_heads"},
-    {"width", "hidden_size"},        {"mlp_width", "intermediate_size"}, {"vocab", "vocab_size"},
-    {"rope_theta", "rope_theta"},    {"norm_eps", "rms_norm_eps"},       {"tied", "tie_word_embeddings"},
-    {"pad_token", "pad_token_id"}};
+constexpr Followed kFollowed[] = {{"layers", "num_hidden_layers"},     {"heads", "num_attention_heads"},
+                                  {"kv_heads", "num_key_value_heads"}, {"width", "hidden_size"},
+                                  {"mlp_width", "intermediate_size"},  {"vocab", "vocab_size"},
+                                  {"rope_theta", "rope_theta"},        {"norm_eps", "rms_norm_eps"},
+                                  {"tied", "tie_word_embeddings"},     {"pad_token", "pad_token_id"},
+                                  {"head_size", "head_dim"},           {"mlp_bias", "mlp_bias"},
+                                  {"output_bias", "attention_bias"},   {"window", "sliding_window"},
+                                  {"full_layers", "max_window_layers"}};
+// Of the section rope_scaling.
+constexpr Followed kRopeFollowed[] = {{"rope_factor", "factor"},
+                                      {"rope_context", "original_max_position_embeddings"},
+                                      {"rope_low_turns", "low_freq_factor"},
+                                      {"rope_high_turns", "high_freq_factor"}};
+constexpr Followed kLoose[] = {{"context", "max_position_embeddings"}, {"dropout", "attention_dropout"}};
 
-class LlamaFamily final : public Family {
+// A type's defaults, where they are not Llama's, and the fields that it does not read.
+struct Variant {
+  const char* type;
+  const char* architecture;
+  const char* usual;
+  const char* fixed;
+};
+constexpr Variant kVariants[] = {
+    {"llama", "LlamaForCausalLM", "{}", R"({"sliding_window": null, "max_window_layers": 0})"},
+    {"mistral", "MistralForCausalLM",
+     R"({"num_key_value_heads": 8, "intermediate_size": 14336, "sliding_window": 4096})",
+     R"({"attention_bias": false, "mlp_bias": false, "max_window_layers": 0})"},
+    {"qwen2", "Qwen2ForCausalLM",
+     R"({"num_key_value_heads": 32, "intermediate_size": 22016, "vocab_size": 151936, "sliding_window": 4096, "max_window_layers": 28})",
+     R"({"attention_bias": false, "mlp_bias": false})"},
+    {"qwen3", "Qwen3ForCausalLM",
+     R"({"num_key_value_heads": 32, "intermediate_size": 22016, "vocab_size": 151936, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128})",
+     R"({"mlp_bias": false})"}};
+
+const Variant* VariantOf(const Json& config) {
+  const Variant* found = std::ranges::find_if(
+      kVariants, [&](const Variant& each) { return Member(config, "model_type") == each.type; });
+  return found == std::end(kVariants) ? nullptr : found;
+}
+
+// Qwen's window is off unless it is asked for, and transformers 5 lists each layer's kind.
+absl::Status SettleQwensWindow(Json& fields) {
+  const Json& kinds = Member(fields, "layer_types");
+  if (kinds.is_array()) {
+    const auto first = std::ranges::find_if(kinds, [](const Json& kind) { return kind != "full_attention"; });
+    if (!std::all_of(first, kinds.end(), [](const Json& kind) { return kind == "sliding_attention"; }))
+      return Invalid("layer_types must be full_attention and then sliding_attention, for the built-in model");
+    fields["max_window_layers"] = first - kinds.begin();
+  }
+  if (Member(fields, "use_sliding_window") != true)
+    fields.update({{"sliding_window", nullptr}, {"max_window_layers", 0}});
+  return absl::OkStatus();
+}
+
+absl::Status FollowRope(const Json& config, Json& fields, config::Model& keys) {
+  Json scaling{{"model_type", "llama"}};
+  // transformers 5 has all of RoPE in the second.
+  for (const std::string_view section : {"rope_scaling", "rope_parameters"}) {
+    const Json& rope = Member(config, section);
+    RETURN_IF_ERROR(Annotate(section, CheckImplemented(rope, kRopeFields)));
+    if (rope.contains("rope_theta")) fields["rope_theta"] = rope["rope_theta"];
+    const Json& type = Member(rope, rope.contains("rope_type") ? "rope_type" : "type");
+    for (const auto& [key, field] : std::span(kRopeFollowed)
+                                        .first(type == "llama3"   ? 4
+                                               : type == "linear" ? 1
+                                                                  : 0)) {
+      if (Member(rope, field).is_null())
+        return Invalid(section, " of the type ", type.dump(), " needs ", field);
+      scaling[field] = rope[field];
+    }
+  }
+  return FollowFields(scaling, kRopeFollowed, keys);
+}
+
+class LlamaFamily final : public Decoder {
  public:
   Traits traits() const override {
-    Traits traits{.inputs = {{kInput, DType::kI64}}, .sample = {-1}, .language = true};
-    for (const auto& [key, field] : kFollowed) traits.recorded_keys.emplace_back(key);
+    Traits traits = CommonTraits();
+    traits.recorded_keys = KeysOf(kFollowed);
+    std::ranges::move(KeysOf(kRopeFollowed), std::back_inserter(traits.recorded_keys));
+    traits.recorded_keys.insert(traits.recorded_keys.end(), {"qkv_bias", "qk_norm"});
+    traits.lora_targets = {"q_proj", "v_proj"};
     return traits;
   }
 
-  Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  const std::set<std::string>& /*logits*/) const override {
-    return {{kOutput, Logits(scope, inputs.at(kInput), config::Bind<models::LlamaOptions>(model().llama()))}};
+  Value Logits(const Scope& scope, Value tokens, const nn::Sequences& sequences) const override {
+    return llama::Logits(scope, tokens, config::Bind<models::LlamaOptions>(model().llama()), sequences);
   }
+  std::optional<int64_t> context() const override {
+    return model().llama().has_context() ? std::optional(model().llama().context()) : std::nullopt;
+  }
+
+  bool Recognises(const Json& config) const override { return VariantOf(config) != nullptr; }
 
   absl::Status FollowConfig(const Json& config, config::Model& keys) const override {
     RETURN_IF_ERROR(CheckTransformers(config, kFields));
-    // transformers 5 has all of RoPE in the second.
-    const Json* theta = &Member(config, "rope_theta");
-    for (const std::string_view section : {"rope_scaling", "rope_parameters"}) {
-      const Json& rope = Member(config, section);
-      RETURN_IF_ERROR(Annotate(section, CheckImplemented(rope, kRopeFields)));
-      if (rope.contains("rope_theta")) theta = &rope["rope_theta"];
-    }
+    for (const Followed& field : kLoose)
+      RETURN_IF_ERROR(FollowUnlessGiven(config, field, /*usual=*/nullptr, keys));
+    const Variant& variant = VariantOf(config) != nullptr ? *VariantOf(config) : kVariants[0];
+    const std::string_view type = variant.type;
+    Json fields = Json::parse(variant.usual);
+    fields.update(config);
+    fields.update(Json::parse(variant.fixed));
+    if (type.starts_with("qwen")) RETURN_IF_ERROR(SettleQwensWindow(fields));
+    RETURN_IF_ERROR(FollowRope(config, fields, keys));
     // Some folders have -1, which PyTorch counts from the end.
-    const Json& vocabulary = Member(config, "vocab_size");
-    const Json last = vocabulary.is_number_unsigned() ? Json(vocabulary.get<uint64_t>() - 1) : Json(-1);
-    const Json& pad = Member(config, "pad_token_id");
-    const std::map<std::string_view, const Json*> resolved{{"rope_theta", theta},
-                                                           {"pad_token", pad == -1 ? &last : &pad}};
-    for (const auto& [key, field] : kFollowed)
-      RETURN_IF_ERROR(
-          Follow(field, resolved.contains(key) ? *resolved.at(key) : Member(config, field), key, keys));
-    if (!config.contains("model_type")) return absl::OkStatus();
-    // A field that is missing has transformers' default, which is ours.
-    config::Llama& own = *keys.mutable_llama();
-    own.set_heads(own.heads());
-    own.set_rope_theta(own.rope_theta());
-    own.set_norm_eps(own.norm_eps());
-    const std::string size = absl::StrCat(own.width() / own.heads());
-    const Fixed head_size[] = {{"head_dim", size}};
-    return CheckImplemented(config, head_size);
+    if (const Json& vocabulary = Member(fields, "vocab_size");
+        Member(fields, "pad_token_id") == -1 && vocabulary.is_number_unsigned())
+      fields["pad_token_id"] = vocabulary.get<uint64_t>() - 1;
+    if (keys.llama().has_window() && Member(fields, "sliding_window").is_null())
+      return Invalid("it has no sliding window, but model.llama.window is set; leave that key out");
+    RETURN_IF_ERROR(FollowFields(fields, kFollowed, keys));
+    RETURN_IF_ERROR(
+        Follow("the bias of queries", type == "qwen2" || keys.llama().output_bias(), "qkv_bias", keys));
+    return Follow("the norm of queries", type == "qwen3", "qk_norm", keys);
+  }
+
+  // Some sets of options are none of transformers' models.
+  void WriteConfig(Json& config) const override {
+    const config::Llama& own = model().llama();
+    for (const Variant& variant : kVariants) {
+      if (!config.empty()) return;
+      Json fields{{"model_type", variant.type}, {"architectures", {variant.architecture}}};
+      for (const auto table : {std::span<const Followed>(kFollowed), std::span<const Followed>(kLoose)})
+        WriteFields(model(), table, fields);
+      fields.emplace("num_key_value_heads", own.heads());
+      fields.emplace("head_dim", own.width() / own.heads());
+      fields.emplace("sliding_window", nullptr);
+      fields["use_sliding_window"] = own.has_window();
+      if (own.has_rope_context() || own.rope_factor() != 1) {
+        Json& scaling =
+            fields["rope_scaling"] = {{"rope_type", own.has_rope_context() ? "llama3" : "linear"}};
+        WriteFields(model(), std::span(kRopeFollowed).first(own.has_rope_context() ? 4 : 1), scaling);
+      }
+      config::Model given = model();
+      config::Llama& all = *given.mutable_llama();
+      all.set_qkv_bias(own.qkv_bias());
+      all.set_qk_norm(own.qk_norm());
+      if (FollowConfig(fields, given).ok()) config = fields;
+    }
   }
 
   absl::Status Open(const JobFile& file, JobFile::Use /*use*/, const Pretrained* weights,
@@ -225,6 +329,7 @@ const bool kIsKnown = Family::Register<LlamaFamily>("llama");
 }  // namespace
 }  // namespace sluice::llama
 
-sluice::Value sluice::models::Llama(const Scope& scope, Value tokens, const LlamaOptions& options) {
-  return llama::Logits(scope, tokens, options);
+sluice::Value sluice::models::Llama(const Scope& scope, Value tokens, const LlamaOptions& options,
+                                    const nn::Sequences& sequences) {
+  return llama::Logits(scope, tokens, options, sequences);
 }

@@ -4,6 +4,8 @@
 #include "job/models/models.h"
 #include "job/setup/model/architecture.h"
 #include "job/setup/model/family.h"
+#include "job/setup/model/json_member.h"
+#include "job/setup/model/pretrained.h"
 #include "job/setup/model/renaming.h"
 
 namespace sluice {
@@ -51,6 +53,26 @@ class ResNetFamily final : public Family {
   absl::Status FollowConfig(const nlohmann::json& config, config::Model& keys) const override {
     return IsTimm(config) ? CheckTimm(config, HasTimmArchitecture(config, kTimmResNets), kTimmResNet, keys)
                           : CheckTransformers(config, kResNetFields);
+  }
+
+  bool Recognises(const nlohmann::json& config) const override {
+    return Member(config, "model_type") == "resnet" || HasTimmArchitecture(config, kTimmResNets);
+  }
+
+  // The weights' shapes show all, under either library's names.
+  absl::Status Complete(const Pretrained& folder, JobFile::Use /*use*/, config::Model& keys) const override {
+    Tensors stored;
+    for (const auto& [name, shape] : folder.shapes) stored.emplace(name, Tensor(DType::kF32, shape, nullptr));
+    ASSIGN_OR_RETURN(const Tensors weights, FromFile(stored, NamingOf(stored)));
+    std::map<std::string, Shape> shapes;
+    for (const auto& [name, weight] : weights) shapes[name] = weight.shape();
+    ASSIGN_OR_RETURN(const Shape stem, ShapeIn(shapes, "conv1.weight", 4));
+    config::ResNet& own = *keys.mutable_resnet();
+    own.set_depth(shapes.contains("layer1.0.conv3.weight") ? 50 : 18);
+    for (int stage = 1; shapes.contains(absl::StrCat("layer", stage, ".0.conv1.weight")); ++stage)
+      own.add_blocks(CountNumbered(shapes, absl::StrCat("layer", stage, "."), ".conv1.weight"));
+    RETURN_IF_ERROR(Follow("the stem's width", stem[0], "width", keys));
+    return Follow("the stem's channels", stem[1], "channels", keys);
   }
 
   std::string NamingOf(const Tensors& weights) const override {

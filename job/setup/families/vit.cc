@@ -1,12 +1,14 @@
 // `model.vit`, whose own names are timm's.
 #include <algorithm>
 
+#include <cmath>
 #include "core/base/status.h"
 #include "job/config/binding.h"
 #include "job/models/transformers.h"
 #include "job/setup/model/architecture.h"
 #include "job/setup/model/family.h"
 #include "job/setup/model/json_member.h"
+#include "job/setup/model/pretrained.h"
 #include "job/setup/model/renaming.h"
 
 namespace sluice {
@@ -87,6 +89,35 @@ absl::Status FollowTimmVit(const nlohmann::json& config, config::Model& keys) {
   return Follow("timm's epsilon", config::Vit().norm_eps(), "norm_eps", keys);
 }
 
+constexpr Followed kVitSizes[] = {{"layers", "num_hidden_layers"},
+                                  {"width", "hidden_size"},
+                                  {"patch", "patch_size"},
+                                  {"image_size", "image_size"},
+                                  {"channels", "num_channels"}};
+
+// The model rounds the product down.
+void SetMlpWidth(double inner, config::Vit& keys) {
+  const double ratio = inner / keys.width();
+  keys.set_mlp_ratio(ratio * keys.width() < inner ? std::nextafter(ratio, HUGE_VAL) : ratio);
+}
+
+// timm's config.json has no sizes.
+absl::Status MeasureTimmVit(const std::map<std::string, Shape>& shapes, config::Model& keys) {
+  ASSIGN_OR_RETURN(const Shape patches, ShapeIn(shapes, "patch_embed.proj.weight", 4));
+  ASSIGN_OR_RETURN(const Shape positions, ShapeIn(shapes, "pos_embed", 3));
+  ASSIGN_OR_RETURN(const Shape inner, ShapeIn(shapes, "blocks.0.mlp.fc1.weight", 2));
+  const auto side = static_cast<int64_t>(std::sqrt(positions[1]));
+  const std::pair<const char*, int64_t> sizes[] = {
+      {"layers", CountNumbered(shapes, "blocks.", ".norm1.weight")},
+      {"width", patches[0]},
+      {"channels", patches[1]},
+      {"patch", patches[2]},
+      {"image_size", side * patches[2]}};
+  for (const auto& [key, size] : sizes) RETURN_IF_ERROR(Follow(key, size, key, keys));
+  SetMlpWidth(static_cast<double>(inner[0]), *keys.mutable_vit());
+  return absl::OkStatus();
+}
+
 class VitFamily final : public Family {
  public:
   Traits traits() const override {
@@ -108,6 +139,25 @@ class VitFamily final : public Family {
     RETURN_IF_ERROR(CheckTransformers(config, kVitFields));
     RETURN_IF_ERROR(FollowField(config, "num_attention_heads", /*usual=*/12, "heads", keys));
     return FollowField(config, "layer_norm_eps", /*usual=*/1e-12, "norm_eps", keys);
+  }
+
+  bool Recognises(const nlohmann::json& config) const override {
+    return Member(config, "model_type") == "vit" || std::ranges::any_of(kTimmVits, [&](const TimmVits& each) {
+             return HasTimmArchitecture(config, each.names);
+           });
+  }
+
+  absl::Status Complete(const Pretrained& folder, JobFile::Use use, config::Model& keys) const override {
+    if (IsTimm(folder.config)) return MeasureTimmVit(folder.shapes, keys);
+    RETURN_IF_ERROR(FollowFields(folder.config, kVitSizes, keys));
+    constexpr int kUsualMlpWidth = 3072;
+    const nlohmann::json& inner = Member(folder.config, "intermediate_size");
+    SetMlpWidth(inner.is_number() ? inner.get<double>() : kUsualMlpWidth, *keys.mutable_vit());
+    constexpr Fixed kRates[] = {{"hidden_dropout_prob", "0"}, {"attention_probs_dropout_prob", "0"}};
+    if (keys.has_dropout() || use == JobFile::Use::kInference || CheckImplemented(folder.config, kRates).ok())
+      return absl::OkStatus();
+    return Invalid(
+        "it has dropout, which the built-in model applies in timm's places; give its rate as model.dropout");
   }
 
   std::string NamingOf(const Tensors& weights) const override {

@@ -16,11 +16,6 @@ using Json = nlohmann::json;
 
 constexpr char kMetadataKey[] = "architecture";
 
-// Printing a structure would recurse as deep as the file nests.
-std::string TextOf(const Json& value) {
-  return value.is_structured() ? absl::StrCat("an ", value.type_name()) : value.dump();
-}
-
 const config::Field& FamilyField(const config::Model& model, const std::string& key) {
   return *KindOf(model).message_type()->FindFieldByName(key);
 }
@@ -32,6 +27,14 @@ std::vector<std::string> RecordedKeys(const config::Model& model) {
 bool IsGiven(const config::Model& model, const std::string& key) {
   const config::Section& keys = KeysOfKind(model);
   return keys.GetReflection()->HasField(keys, &FamilyField(model, key));
+}
+
+// Null for a key that is left out and has no default.
+Json ValueOf(const config::Model& model, const std::string& key) {
+  const config::Field& field = FamilyField(model, key);
+  if (!IsGiven(model, key) && !field.has_default_value()) return nullptr;
+  const std::string text = config::ScalarText(KeysOfKind(model), field);
+  return field.enum_type() != nullptr ? Json(text) : Json::parse(text);
 }
 
 }  // namespace
@@ -55,6 +58,63 @@ absl::Status FollowField(const Json& config, std::string_view field, const Json&
   return Follow(field, missing ? usual : Member(config, field), key, model);
 }
 
+// Printing a structure would recurse as deep as the file nests.
+std::string TextOf(const Json& value) {
+  return value.is_structured() ? absl::StrCat("an ", value.type_name()) : value.dump();
+}
+
+absl::Status FollowFields(const Json& config, std::span<const Followed> fields, config::Model& model) {
+  config::Model bare = model;
+  config::Model::GetReflection()->MutableMessage(&bare, &KindOf(model))->Clear();
+  for (const auto& [key, field] : fields)
+    RETURN_IF_ERROR(FollowField(config, field, ValueOf(bare, key), key, model));
+  return absl::OkStatus();
+}
+
+absl::Status FollowUnlessGiven(const Json& config, const Followed& field, const Json& usual,
+                               config::Model& model) {
+  return IsGiven(model, field.key) ? absl::OkStatus()
+                                   : FollowField(config, field.field, usual, field.key, model);
+}
+
+void WriteFields(const config::Model& model, std::span<const Followed> fields, Json& config) {
+  for (const auto& [key, field] : fields) {
+    if (const Json value = ValueOf(model, key); !value.is_null()) config.emplace(field, value);
+  }
+}
+
+std::vector<std::string> KeysOf(std::span<const Followed> fields) {
+  std::vector<std::string> keys;
+  for (const Followed& each : fields) keys.emplace_back(each.key);
+  return keys;
+}
+
+absl::Status FollowDropout(const Json& config, std::span<const std::string_view> fields, double usual,
+                           config::Model& model) {
+  if (model.has_dropout()) return absl::OkStatus();
+  const auto rate = [&](std::string_view field) {
+    return Member(config, field).is_null() ? Json(usual) : Member(config, field);
+  };
+  for (const std::string_view field : fields) {
+    if (rate(field) != rate(fields[0]))
+      return Invalid(fields[0], " is ", TextOf(rate(fields[0])), " and ", field, " is ", TextOf(rate(field)),
+                     ", but the built-in model has one rate; give it as model.dropout");
+  }
+  return Follow(fields[0], rate(fields[0]), "dropout", model);
+}
+
+absl::Status OverrideDropout(config::Model& model) {
+  if (!model.has_dropout()) return absl::OkStatus();
+  config::Section& keys = *config::Model::GetReflection()->MutableMessage(&model, &KindOf(model));
+  bool has_rate = false;
+  for (const config::Field* field : config::FieldsOf(*keys.GetDescriptor())) {
+    if (!field->name().ends_with("dropout")) continue;
+    keys.GetReflection()->SetDouble(&keys, field, model.dropout());
+    has_rate = true;
+  }
+  return has_rate ? absl::OkStatus() : Invalid(FamilyKey(model), " has no rate of dropout to set");
+}
+
 absl::Status CheckImplemented(const Json& json, std::span<const Fixed> fields) {
   for (const auto& [field, values] : fields) {
     const Json& given = Member(json, field);
@@ -72,6 +132,19 @@ absl::Status CheckTransformers(const Json& config, std::span<const Fixed> fields
       {"auto_map", "null"}, {"pruned_heads", "{}"}, {"quantization_config", "null"}};
   RETURN_IF_ERROR(CheckImplemented(config, fields));
   return CheckImplemented(config, kCommonFields);
+}
+
+absl::StatusOr<Shape> ShapeIn(const std::map<std::string, Shape>& shapes, const std::string& name,
+                              size_t axes) {
+  if (shapes.contains(name) && shapes.at(name).size() == axes) return shapes.at(name);
+  return Invalid("it leaves the model's sizes to the weights, but there is no ", name, " of ", axes, " axes");
+}
+
+int CountNumbered(const std::map<std::string, Shape>& shapes, std::string_view before,
+                  std::string_view after) {
+  int count = 0;
+  while (shapes.contains(absl::StrCat(before, count, after))) ++count;
+  return count;
 }
 
 bool IsTimm(const Json& config) { return config.contains("architecture"); }
@@ -107,9 +180,7 @@ absl::Status CheckTimm(const Json& config, bool known, std::span<const Fixed> fi
 void RecordArchitecture(const config::Model& model, Metadata& metadata) {
   Json values;
   for (const std::string& key : RecordedKeys(model)) {
-    const config::Field& field = FamilyField(model, key);
-    if (IsGiven(model, key) || field.has_default_value())
-      values[key] = Json::parse(config::ScalarText(KeysOfKind(model), field));
+    if (const Json value = ValueOf(model, key); !value.is_null()) values[key] = value;
   }
   if (!values.is_null()) metadata[kMetadataKey] = values.dump();
 }

@@ -20,6 +20,7 @@ namespace sluice {
 namespace {
 
 constexpr int64_t kMaxNamesBytes = 64 << 20;
+constexpr int64_t kAnyLength = 1 << 20;
 
 absl::StatusOr<std::vector<std::string>> ReadNames(const std::string& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
@@ -41,7 +42,8 @@ const config::Field* ClassesField(const config::Model& model) {
 
 }  // namespace
 
-absl::StatusOr<ClassNames> ClassNames::OfJob(const JobFile& file, JobFile::Use use) {
+absl::StatusOr<ClassNames> ClassNames::OfJob(const JobFile& file, JobFile::Use use,
+                                             const std::string& tokenizer) {
   ClassNames classes;
   if (const config::Source& train = file.job.data().train();
       train.has_image_folder() && !train.image_folder().has_masks()) {
@@ -53,6 +55,13 @@ absl::StatusOr<ClassNames> ClassNames::OfJob(const JobFile& file, JobFile::Use u
   if (file.job.model().has_class_names()) {
     ASSIGN_OR_RETURN(classes.names,
                      file.places.Blame("model.class_names", ReadNames(file.job.model().class_names())));
+  }
+  if (const config::Source& train = file.job.data().train();
+      classes.names.empty() && !tokenizer.empty() && use == JobFile::Use::kTraining && train.has_text()) {
+    // Opening it again for the job reports any fault.
+    const OpenedSource texts = sources::Text({train.text().path().begin(), train.text().path().end()},
+                                             {.tokenizer = tokenizer, .length = kAnyLength, .labels = true});
+    if (texts.ok()) classes.names = StockSource::Of(*texts)->class_names();
   }
   for (std::string& name : classes.names) name = Printable(name);
   return classes;

@@ -13,7 +13,9 @@ namespace sluice {
 
 struct ClassNames {
   // Those of `model.class_names`, or else of `data.train`'s folder, which inference can do without.
-  static absl::StatusOr<ClassNames> OfJob(const JobFile& file, JobFile::Use use);
+  // With the folder of a `tokenizer`, the labels of text count as that folder's would.
+  static absl::StatusOr<ClassNames> OfJob(const JobFile& file, JobFile::Use use,
+                                          const std::string& tokenizer);
 
   // Refuses a model whose `outputs`, which `key` decides, are too few, or not those that a file names.
   absl::Status CheckFit(const JobFile& file, const std::string& key, int64_t outputs) const;

@@ -28,6 +28,7 @@ class Family {
 
   struct Traits {
     std::vector<Port> inputs{{.name = kInput}};
+    std::vector<Port> optional_inputs;  // Like the first, and given if the data has such columns.
     std::vector<Port> outputs{{.name = kOutput, .meaning = OnnxModel::Meaning::kLogits}};
     Shape sample;  // Of the first input, with -1 for a size that may be any.
     // The key that gives the number of values in a sample, if their shape is all the same to the model.
@@ -38,12 +39,17 @@ class Family {
     // The scope of a classifier's last layer, here and in transformers. Such a family has the key `classes`.
     std::string head;
     std::string transformers_head;
+    bool head_may_be_absent = false;  // From the weights.
     // The keys that weights may decide, and that the files which we save therefore record.
     std::vector<std::string> recorded_keys;
+    std::vector<std::string> lora_targets;  // PEFT's usual ones. Without any, the family takes no adapters.
+    bool inputs_first = false;              // In the weights of its linear layers.
   };
 
   // `model` must outlive the result, which follows any later changes to it.
   static std::unique_ptr<Family> Of(const config::Model& model);
+  // Gives `model`, which has none, the family that a config.json describes.
+  static absl::Status Choose(const nlohmann::json& config, config::Model& model);
   // For a variable's initializer. `key` is the family's in `model`.
   template <typename Kind>
   static bool Register(const std::string& key) {
@@ -68,6 +74,15 @@ class Family {
   virtual absl::Status FollowConfig(const nlohmann::json& /*config*/, config::Model& /*keys*/) const {
     return absl::OkStatus();
   }
+
+  virtual bool Recognises(const nlohmann::json& /*config*/) const { return false; }
+  // Gives `keys` what else a job that named the family would have to say itself, dropout included.
+  virtual absl::Status Complete(const Pretrained& /*folder*/, JobFile::Use /*use*/,
+                                config::Model& /*keys*/) const {
+    return absl::OkStatus();
+  }
+  // Adds what transformers needs to load the weights that we save. `config` is their folder's, or empty.
+  virtual void WriteConfig(nlohmann::json& /*config*/) const {}
 
   // A word for the form of these weights' names, which checkpoints keep. It is empty for the family's own.
   virtual std::string NamingOf(const Tensors& /*weights*/) const { return ""; }

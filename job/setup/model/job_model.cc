@@ -5,12 +5,16 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "core/base/names.h"
 #include "core/base/status.h"
 #include "job/checkpoint/mapped_weights.h"
+#include "job/config/binding.h"
 #include "job/record/recorder.h"
+#include "job/runner/weights.h"
+#include "job/setup/model/architecture.h"
 #include "job/setup/model/renaming.h"
-#include "job/train/interruption.h"
 #include "job/train/report.h"
+#include "job/train/run_folder.h"
 
 namespace sluice {
 namespace {
@@ -23,15 +27,19 @@ absl::Status CheckOne(std::string_view what, const std::vector<Family::Port>& po
 }
 
 // Only where the number of classes is all that differs, so that any other mismatch is still an error.
-void ReplaceHead(const std::string& head, const Tensors& fresh, Tensors& weights) {
-  for (auto& [stored_name, tensor] : weights) {
-    const std::string name = Unwrapped(stored_name);
-    if (name != head + ".weight" && name != head + ".bias") continue;
-    const Tensor& own = fresh.at(name);
-    if (!tensor.shape().empty() &&
-        std::ranges::equal(tensor.shape() | std::views::drop(1), own.shape() | std::views::drop(1)))
-      tensor = own;
-  }
+void DropHead(const std::string& head, const Tensors& own, Tensors& weights) {
+  std::erase_if(weights, [&](const auto& stored) {
+    const std::string name = Unwrapped(stored.first);
+    const Shape& shape = stored.second.shape();
+    return (name == head + ".weight" || name == head + ".bias") && !shape.empty() &&
+           std::ranges::equal(shape | std::views::drop(1), own.at(name).shape() | std::views::drop(1));
+  });
+}
+
+// Of weights that are all of one type.
+config::Model::FloatType OwnType(const Pretrained& weights) {
+  const auto are = [&](DType dtype) { return weights.float_types == std::set{dtype}; };
+  return are(DType::kBF16) ? config::Model::BF16 : are(DType::kF16) ? config::Model::F16 : config::Model::F32;
 }
 
 // For a head that is kept, whose outputs then mean something else.
@@ -45,17 +53,29 @@ std::string DescribeRenaming(const std::vector<std::string>& before, const std::
 }  // namespace
 
 absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use, const std::set<std::string>& saved) {
-  JobModel model(file);
-  if (file.job.model().has_weights()) {
-    model.pretrained_ = Pretrained::Open(file.job.model());
-    if (model.pretrained_.ok()) *file.job.mutable_model() = model.pretrained_->model;
-    if (use == JobFile::Use::kInference) RETURN_IF_ERROR(model.CheckWeights());
+  JobModel model(file, use);
+  config::Model& keys = *file.job.mutable_model();
+  const bool named = keys.kind_case() != config::Model::KIND_NOT_SET;
+  if (keys.has_weights() || keys.has_config()) {
+    model.pretrained_ = Pretrained::Open(keys, use);
+    if (model.pretrained_.ok()) keys = model.pretrained_->model;
+    if (use == JobFile::Use::kInference || !named || !keys.has_weights())
+      RETURN_IF_ERROR(model.CheckWeights());
   }
+  RETURN_IF_ERROR(file.places.Blame("model.dropout", OverrideDropout(keys)));
+  model.family_ = Family::Of(keys);
   RETURN_IF_ERROR(model.family_->Open(file, use, model.pretrained(), saved));
   model.traits_ = model.family_->traits();
   RETURN_IF_ERROR(model.SettleClasses(*file.job.mutable_model(), use));
   model.traits_ = model.family_->traits();  // With those.
+  RETURN_IF_ERROR(model.SettleAdapters(keys));
   const Pretrained* weights = model.pretrained();
+  if (keys.has_dtype() && model.traits_.imported)
+    return file.places.Blame("model.dtype", Invalid("an ONNX model keeps the types of its file"));
+  // A job that names its model has its results in f32.
+  if (!keys.has_dtype() && weights != nullptr && !model.traits_.imported &&
+      (!named || keys.has_lora() || (use == JobFile::Use::kInference && model.traits_.language)))
+    keys.set_dtype(OwnType(*weights));
   if (weights != nullptr && HasPhotos(file.job.data().train()) &&
       weights->image.mean_size() + weights->image.std_size() > 0)
     weights->FillIn(*file.job.mutable_data()->mutable_image(), /*all=*/false);
@@ -63,16 +83,52 @@ absl::StatusOr<JobModel> JobModel::Open(JobFile& file, JobFile::Use use, const s
 }
 
 absl::Status JobModel::CheckWeights() const {
-  return file_->job.model().has_weights() ? file_->places.Blame("model.weights", pretrained_.status())
-                                          : absl::OkStatus();
+  const config::Model& keys = file_->job.model();
+  if (!keys.has_weights() && !keys.has_config()) return absl::OkStatus();
+  if (file_->is_bare_model && !keys.has_onnx()) return pretrained_.status();
+  return file_->places.Blame(keys.has_weights() ? "model.weights" : "model.config", pretrained_.status());
+}
+
+std::string JobModel::tokenizer_folder() const {
+  if (file_->job.model().has_tokenizer()) return file_->job.model().tokenizer();
+  return pretrained_.ok() ? pretrained_->folder.string() : "";
+}
+
+DType JobModel::stored_type() const {
+  constexpr DType kTypes[config::Model::FloatType_ARRAYSIZE] = {DType::kF32, DType::kBF16, DType::kF16};
+  return kTypes[file_->job.model().dtype()];
+}
+
+absl::Status JobModel::SettleAdapters(const config::Model& model) {
+  if (!model.has_lora()) return absl::OkStatus();
+  if (traits_.lora_targets.empty())
+    return file_->places.Blame("model.lora", Invalid("it is for llama, gpt2 and bert, not for ", key()));
+  if (!model.freeze().empty() || !model.trainable().empty())
+    return file_->places.Blame(
+        "model.lora", Invalid("it decides what trains, so it excludes model.freeze and model.trainable"));
+  const auto is_adapter = [](const auto& weight) { return NameMatches(kLoraParameters, weight.first); };
+  if (use_ == JobFile::Use::kInference &&
+      (!pretrained_.ok() || std::ranges::none_of(pretrained_->shapes, is_adapter)))
+    return absl::OkStatus();
+  lora_ = config::Bind<LoraOptions>(model.lora());
+  if (lora_->targets.empty()) lora_->targets = traits_.lora_targets;
+  return absl::OkStatus();
+}
+
+bool JobModel::MayBeFresh(const std::string& name) const {
+  return NameMatches(kLoraParameters, name) ||
+         (!traits_.head.empty() && name.starts_with(traits_.head + ".") &&
+          (OtherHeadSize() || (traits_.head_may_be_absent && !StoredHeadSize())));
 }
 
 absl::Status JobModel::SettleClasses(config::Model& model, JobFile::Use use) {
-  ASSIGN_OR_RETURN(classes_, ClassNames::OfJob(*file_, use));
+  ASSIGN_OR_RETURN(classes_, ClassNames::OfJob(*file_, use, traits_.head.empty() ? "" : tokenizer_folder()));
   if (!traits_.head.empty()) {
     if (!GivenClassCount(model)) {
       const int64_t named = classes_.folders > 0 ? classes_.folders : std::ssize(classes_.names);
-      const auto count = static_cast<int>(named > 0 ? named : StoredHeadSize().value_or(ClassCount(model)));
+      const bool configured = pretrained_.ok() && !model.has_weights() && !pretrained_->class_names.empty();
+      const int64_t usual = configured ? std::ssize(pretrained_->class_names) : ClassCount(model);
+      const auto count = static_cast<int>(named > 0 ? named : StoredHeadSize().value_or(usual));
       SetClassCount(model, count);
     }
     RETURN_IF_ERROR(classes_.CheckFit(*file_, ClassCountKey(model), ClassCount(model)));
@@ -150,6 +206,10 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
   if (job.has_threads()) builder.Threads(job.threads());
   if (job.has_timeout()) builder.Timeout(job.timeout());
+  if (lora_ || use_ == JobFile::Use::kInference) builder.StoreParameters("*", stored_type());
+  if (lora_) builder.Lora(*lora_).StoreParameters(kLoraParameters, DType::kF32);
+  if (lora_ && !traits_.head.empty())
+    builder.Trainable(traits_.head + ".*").StoreParameters(traits_.head + ".*", DType::kF32);
   for (const std::string& pass : options.disabled_passes) builder.DisablePass(pass);
   if (options.dump_folder) builder.DumpPasses(*options.dump_folder);
 }
@@ -175,27 +235,47 @@ absl::Status JobModel::LoadWeights(Program& program, const Cluster& cluster) con
   const config::Model& model = file_->job.model();
   const std::optional<int64_t> other = OtherHeadSize();
   RETURN_IF_ERROR(GiveWeights(cluster, [&](Tensors weights) -> absl::Status {
-    // To gather the fresh head takes every rank, whatever each one's file holds.
-    ASSIGN_OR_RETURN(const bool replaces, LeaderSays(cluster, other.has_value()));
-    if (replaces) {
-      Tensors fresh;
-      RETURN_IF_ERROR(program.VisitWeights([&](const std::string& name, const Tensor& weight) {
-        if (name.starts_with(traits_.head + ".")) fresh[name] = weight.Clone();
-        return absl::OkStatus();
-      }));
-      ReplaceHead(traits_.head, fresh, weights);
+    const Tensors own = program.WeightShapes();
+    if (other) DropHead(traits_.head, own, weights);
+    std::set<std::string> given;
+    for (const auto& [name, weight] : weights) given.insert(Unwrapped(name));
+    std::map<std::string, TensorType> wanted;
+    for (const auto& [name, weight] : own) {
+      if (given.contains(name) || !MayBeFresh(name)) wanted[name] = {weight.dtype(), weight.shape()};
     }
-    return program.SetWeights(weights);
+    ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(wanted, weights));
+    return program.SetWeights(matched, Coverage::kSome);
   }));
-  if (cluster.rank() != 0 || !pretrained_.ok()) return absl::OkStatus();
+  if (cluster.rank() != 0 || !model.has_weights()) return absl::OkStatus();
+  if (!other && MayBeFresh(traits_.head + ".weight"))
+    Print(absl::StrCat("note: model.weights have no ", traits_.head, ", so it begins as a fresh one of ",
+                       ClassCount(model), " classes\n"));
   Print(other ? absl::StrCat("note: the head in model.weights has ", *other, " classes, so ", traits_.head,
                              " is replaced by a fresh one of ", ClassCount(model), "\n")
               : DescribeRenaming(pretrained_->class_names, class_names()));
   return absl::OkStatus();
 }
 
-absl::Status JobModel::LoadWeights(Predictor& predictor) const {
-  return GiveWeights(Cluster(), [&](const Tensors& weights) { return predictor.SetWeights(weights); });
+absl::Status JobModel::LoadWeights(Predictor& predictor, const Cluster& cluster) const {
+  return GiveWeights(cluster, [&](const Tensors& weights) { return predictor.SetWeights(weights); });
+}
+
+std::string JobModel::AdviceOnTrainedWeights(const JobOptions& options) {
+  RunFolder run(std::filesystem::path(options.path).parent_path());
+  if (run.job_path() != options.path || !run.HasRun()) run = RunFolder(RunFolder::DefaultFor(options.path));
+  return absl::StrCat(
+      "; for a run's result, add --set model.weights=",
+      run.HasRun() && (!run.HasModel() || !run.Added().empty()) ? run.path() : run.model_path());
+}
+
+void JobModel::NoticeUntrained(const JobOptions& options) const {
+  const bool has_weights = file_->job.model().has_weights();
+  if (!has_weights && !traits_.imported) {
+    Notice("the job gives no model.weights, so the model is untrained" + AdviceOnTrainedWeights(options));
+  } else if (file_->job.has_optimizer() &&
+             !(has_weights && file_->places.Of("model.weights").starts_with("--set"))) {
+    Notice("these are the weights that the job starts from" + AdviceOnTrainedWeights(options));
+  }
 }
 
 }  // namespace sluice

@@ -34,10 +34,16 @@ class JobModel {
   // folder's. There may be fewer than the model has outputs, or none.
   const std::vector<std::string>& class_names() const { return classes_.names; }
   absl::Status CheckClassesFit(int64_t outputs) const { return classes_.CheckFit(*file_, key(), outputs); }
-  // Null without `model.weights`. Also if they cannot be read, which a resumed run does not mind.
+  // Null without `model.weights` or `model.config`. Also if they cannot be read, which a resumed run does not
+  // mind.
   const Pretrained* pretrained() const { return pretrained_.ok() ? &*pretrained_ : nullptr; }
   // Why they cannot, if the job names any.
   absl::Status CheckWeights() const;
+  // Empty if nothing says where that is.
+  std::string tokenizer_folder() const;
+  DType stored_type() const;
+  // Inference has none, unless the weights hold adapters.
+  const std::optional<LoraOptions>& lora() const { return lora_; }
   // The number of classes in their head, if it is not the model's.
   std::optional<int64_t> OtherHeadSize() const;
   std::string DescribeOtherEvaluation(const image::Recipe& recipe) const {
@@ -57,12 +63,15 @@ class JobModel {
   // What the model makes of inputs of these whole shapes.
   absl::StatusOr<Probed> Probe(const Shapes& inputs) const;
 
-  // Tells the builder the device, threads, limits, seed and passes.
+  // Tells the builder the device, threads, limits, seed, passes, adapters and stored types.
   void Configure(JobBuilder& builder, const JobOptions& options) const;
   // These give it `model.weights`, if the job names any. A program keeps its own head if theirs has another
   // number of classes.
   absl::Status LoadWeights(Program& program, const Cluster& cluster) const;
-  absl::Status LoadWeights(Predictor& predictor) const;
+  absl::Status LoadWeights(Predictor& predictor, const Cluster& cluster = {}) const;
+  // A training job names the weights that it starts from, if any, and its user will want those that it made.
+  void NoticeUntrained(const JobOptions& options) const;
+  static std::string AdviceOnTrainedWeights(const JobOptions& options);
   // The whole state as PyTorch has it: with an imported model's named constants, and under the names of
   // `model.weights`. It may be given any part of the weights.
   Tensors AsSaved(Tensors weights) const { return family_->ToFile(std::move(weights), naming_); }
@@ -71,14 +80,19 @@ class JobModel {
   void set_naming(std::string naming) const { naming_ = std::move(naming); }
 
  private:
-  explicit JobModel(const JobFile& file) : file_(&file), family_(Family::Of(file.job.model())) {}
+  JobModel(const JobFile& file, JobFile::Use use) : file_(&file), use_(use) {}
 
   absl::Status SettleClasses(config::Model& model, JobFile::Use use);
+  absl::Status SettleAdapters(const config::Model& model);
+  // Whether training may begin with its first values of this weight.
+  bool MayBeFresh(const std::string& name) const;
   std::optional<int64_t> StoredHeadSize() const;
   absl::Status GiveWeights(const Cluster& cluster, const std::function<absl::Status(Tensors)>& set) const;
 
   const JobFile* file_;
+  JobFile::Use use_;
   std::shared_ptr<Family> family_;
+  std::optional<LoraOptions> lora_;
   Family::Traits traits_;
   ClassNames classes_;
   absl::StatusOr<Pretrained> pretrained_;

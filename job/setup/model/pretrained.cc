@@ -12,6 +12,7 @@
 #include "job/setup/model/class_names.h"
 #include "job/setup/model/family.h"
 #include "job/setup/model/json_member.h"
+#include "job/train/run_folder.h"
 #include "job/train/saved_model.h"
 
 namespace sluice {
@@ -21,7 +22,7 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr int64_t kMaxConfigBytes = 16 << 20;
-constexpr std::string_view kWeightFiles[] = {"model.safetensors", "model.safetensors.index.json"};
+constexpr std::string_view kWeightFiles[] = {"model.safetensors", kShardIndex};
 // The keys of our metadata. Each holds JSON, and the second has the keys of `data.image`.
 constexpr char kClassNames[] = "class_names";
 constexpr char kPreprocessing[] = "preprocessing";
@@ -34,12 +35,9 @@ bool Exists(const fs::path& path) {
 
 Json Parse(const std::string& text) { return Json::parse(text, nullptr, /*allow_exceptions=*/false); }
 
-// Null if there is no such file.
 absl::StatusOr<Json> ReadConfig(const fs::path& path) {
-  if (!Exists(path)) return Json();
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxConfigBytes));
-  Json json = Parse(text);
-  if (!json.is_object()) return Invalid(path.string(), " is not a JSON object");
+  ASSIGN_OR_RETURN(Json json, ReadJson(path));
+  if (json.is_array()) return Invalid(path.string(), " is not a JSON object");
   return json;
 }
 
@@ -115,10 +113,24 @@ absl::Status ReadImageProcessor(const Json& config, Pretrained& weights) {
   return SetKey(image, "resize", SideOf(Member(config, "size")));
 }
 
-absl::Status ReadFolder(const fs::path& folder, Pretrained& weights) {
-  const std::string config_path = folder / "config.json";
-  ASSIGN_OR_RETURN(const Json config, ReadConfig(config_path));
-  RETURN_IF_ERROR(Annotate(config_path, Family::Of(weights.model)->FollowConfig(config, weights.model)));
+absl::Status FollowConfig(Pretrained& weights, JobFile::Use use) {
+  config::Model& keys = weights.model;
+  const bool named = keys.kind_case() != config::Model::KIND_NOT_SET;
+  if (!named) RETURN_IF_ERROR(Family::Choose(weights.config, keys));
+  const std::unique_ptr<Family> family = Family::Of(keys);
+  RETURN_IF_ERROR(family->FollowConfig(weights.config, keys));
+  return named ? absl::OkStatus() : family->Complete(weights, use, keys);
+}
+
+absl::Status ReadFolder(const fs::path& config_file, JobFile::Use use, Pretrained& weights) {
+  const std::string config_path = config_file;
+  const fs::path folder = config_file.parent_path();
+  ASSIGN_OR_RETURN(weights.config, ReadConfig(config_path));
+  const Json& config = weights.config;
+  if (!config.is_null()) {
+    weights.folder = folder;
+    RETURN_IF_ERROR(Annotate(config_path, FollowConfig(weights, use)));
+  }
   const Json& vocabulary = Member(config, "vocab_size");
   weights.has_tokenizer = (vocabulary.is_number() && vocabulary != kByteValues) ||
                           Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
@@ -169,28 +181,77 @@ absl::StatusOr<std::string> FindWeights(const std::string& path) {
   return Invalid(path, " holds neither ", kWeightFiles[0], " nor ", kWeightFiles[1], "; ", advice);
 }
 
-}  // namespace
+struct Findings {
+  fs::path config;                           // Where that would be.
+  std::map<std::string, Metadata> metadata;  // By file.
+};
 
-absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model) {
-  Pretrained weights{.model = model};
-  ASSIGN_OR_RETURN(const std::optional<CheckpointWeights> saved, CheckpointWeights::Find(model.weights()));
+// Empty unless a run has put one there.
+fs::path ConfigOfRun(const fs::path& folder) {
+  return RunFolder(folder).Added().contains(kConfigFile) ? (folder / kConfigFile).lexically_normal()
+                                                         : fs::path();
+}
+
+absl::Status ReadHeaders(const std::string& given, Pretrained& weights, Findings& found) {
+  ASSIGN_OR_RETURN(const std::optional<CheckpointWeights> saved, CheckpointWeights::Find(given));
   if (saved) {
     weights.path = saved->path;
     weights.shapes = saved->shapes;
-    weights.stands_in = saved->path != model.weights();
-    RETURN_IF_ERROR(Annotate(saved->path, ReadMetadata(saved->metadata, weights)));
-    return weights;
+    weights.stands_in = saved->path != given;
+    found = {ConfigOfRun(fs::path(saved->path) / "../.."), {{saved->path, saved->metadata}}};
+    return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(weights.path, FindWeights(model.weights()));
+  ASSIGN_OR_RETURN(weights.path, FindWeights(given));
   ASSIGN_OR_RETURN(const std::vector<SafetensorsFile> files, OpenSafetensors(weights.path));
   // To name a folder's file must not lose its mean and deviation.
   const fs::path path = weights.path;
-  if (std::ranges::count(kWeightFiles, path.filename().string()) > 0)
-    RETURN_IF_ERROR(ReadFolder(path.parent_path(), weights));
+  found.config = std::ranges::count(kWeightFiles, path.filename().string()) > 0
+                     ? path.parent_path() / kConfigFile
+                     : ConfigOfRun(path.parent_path());
   for (const SafetensorsFile& file : files) {
-    for (const auto& [name, entry] : file.entries) weights.shapes[name] = entry.shape;
-    RETURN_IF_ERROR(Annotate(file.file->path(), ReadMetadata(file.metadata, weights)));
+    for (const auto& [name, entry] : file.entries) {
+      weights.shapes[name] = entry.shape;
+      if (IsFloat(entry.dtype)) weights.float_types.insert(entry.dtype);
+    }
+    found.metadata[file.file->path()] = file.metadata;
   }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ReadJson(const fs::path& path) {
+  if (!Exists(path)) return Json();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxConfigBytes));
+  // Copying and printing recurse.
+  constexpr int kMostLevels = 64;
+  int levels = 0;
+  const auto measure = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
+    levels = std::max(levels, depth);
+    return depth <= kMostLevels;
+  };
+  Json json = Json::parse(text, measure, /*allow_exceptions=*/false);
+  if (levels > kMostLevels) return Invalid(path.string(), " nests deeper than ", kMostLevels, " levels");
+  if (!json.is_structured()) return Invalid(path.string(), " is not a JSON object");
+  return json;
+}
+
+absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model, JobFile::Use use) {
+  Pretrained weights{.model = model};
+  Findings found;
+  if (model.has_weights()) RETURN_IF_ERROR(ReadHeaders(model.weights(), weights, found));
+  if (model.has_config()) {
+    std::error_code error;
+    found.config = fs::is_directory(model.config(), error) ? fs::path(model.config()) / kConfigFile
+                                                           : fs::path(model.config());
+    RETURN_IF_ERROR(InputFile::Open(found.config).status());
+  }
+  if (!found.config.empty()) RETURN_IF_ERROR(ReadFolder(found.config, use, weights));
+  if (weights.model.kind_case() == config::Model::KIND_NOT_SET)
+    return Invalid(model.weights(), " comes with no ", kConfigFile,
+                   ", so the job must name its model, as with model.resnet");
+  for (const auto& [path, metadata] : found.metadata)
+    RETURN_IF_ERROR(Annotate(path, ReadMetadata(metadata, weights)));
   return weights;
 }
 

@@ -54,6 +54,13 @@ TEST_F(Architecture, TheFolderGivesHeadsAndEpsilonAndARunKeepsThem) {
 
 constexpr char kExampleData[] = "data={train: {tensors: {path: hub/example.safetensors}}, batch: 4}";
 
+TEST_F(Architecture, AFolderNeedsNoMoreThanItsPath) {
+  for (const char* name : {"gpt2", "llama", "timm", "vit"}) {
+    Download(name);
+    EXPECT_TRUE(GivesItsLogits({"model={weights: hub}"})) << name;
+  }
+}
+
 TEST_F(Architecture, LlamaFollowsTransformersOnAnyLayout) {
   const std::string model = Download("llama");
   EXPECT_TRUE(GivesItsLogits({model, kHub}));
@@ -70,7 +77,6 @@ TEST_F(Architecture, LlamaFollowsTransformersOnAnyLayout) {
     });
     EXPECT_TRUE(Near(Saved(), trained, 2e-5)) << layout;
   }
-  // The run's folder has no config.json.
   Must(Train({model, kHub, kExampleData}));
   EXPECT_TRUE(GivesItsLogits({model, kTrained}));
 }
@@ -78,11 +84,10 @@ TEST_F(Architecture, LlamaFollowsTransformersOnAnyLayout) {
 TEST_F(Architecture, ALlamaThatWeLackIsRefused) {
   const Overrides job{Download("llama"), kHub, kExampleData};
   for (const auto& [fields, cause] :
-       {std::pair{R"("rope_scaling": {"rope_type": "llama3"})", R"(rope_type is "llama3")"},
+       {std::pair{R"("model_type": "llama", "rope_scaling": {"rope_type": "dynamic"})",
+                  R"(rope_type is "dynamic")"},
         {R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_type is "yarn")"},
-        {R"("model_type": "mistral")", R"(model_type is "mistral")"},
-        {R"("model_type": "llama", "head_dim": 64)", "head_dim is 64"},
-        {R"("attention_dropout": 0.1)", "attention_dropout is 0.1"}}) {
+        {R"("model_type": "gemma")", R"(model_type is "gemma")"}}) {
     WriteBytes("hub/config.json", absl::StrCat("{", fields, "}"));
     EXPECT_TRUE(Refused(Train(job), {"config.json", cause})) << fields;
   }

@@ -97,7 +97,7 @@ TEST_F(Folder, GivesItsTemplateAndSpecialTokens) {
              R"({"bos_token": "<s>", "eos_token": {"content": "</s>"},
       "pad_token": null, "chat_template": "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content )"
              R"(+ eos_token }}{% endfor %}{{ pad_token }}{{ tools }}{{ '>' if add_generation_prompt }}"})");
-  const std::vector<Message> messages = {{"user", "a"}, {"assistant", "b"}};
+  const std::vector<ChatMessage> messages = {{"user", "a"}, {"assistant", "b"}};
   EXPECT_EQ(ChatTemplate::Load("m")->Render(messages, true).value(), "<s>user: a</s>assistant: b</s>None>");
   EXPECT_EQ(ChatTemplate::Load("m")->Render({}, false).value(), "<s>None");
   EXPECT_TRUE(

@@ -70,10 +70,10 @@ test_damaged_data_is_not_installed() {
 test_damaged_weights_are_not_installed() {
   local file folder=$site/timm/resnet18.a1_in1k/resolve/491b427b45c94c7fb0e78b5474cc919aff584bbf
   export HF_ENDPOINT=file://$site
-  expect_failure "set HF_ENDPOINT" tools/setup/resnet18
+  expect_failure "set HF_ENDPOINT" tools/setup/hub_model resnet18.a1_in1k
   mkdir -p "$folder"
   for file in config.json model.safetensors; do echo other >"$folder/$file"; done
-  expect_failure "has the wrong checksum" tools/setup/resnet18
+  expect_failure "has the wrong checksum" tools/setup/hub_model resnet18.a1_in1k
   [[ ! -e examples/data ]] || fail "installed it"
   expect_eq "$(find cache -name 'resnet18*')" ""
 }

@@ -1,4 +1,4 @@
-// What `sluice run`, `infer`, `bench`, `plan`, `preview` and `doctor` do.
+// What `sluice run`, `infer`, `generate`, `bench`, `plan`, `preview` and `doctor` do.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "job/builder.h"
 #include "job/cluster.h"
+#include "job/generator.h"
 #include "job/setup/job_options.h"
 #include "job/train/run.h"
 
@@ -38,6 +39,17 @@ absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks);
 
 // Shows the first samples of data.train, or of data.eval, as the model will get them. Images go to a PNG.
 absl::Status PreviewJob(const JobOptions& options, bool evaluation, const std::string& output_path);
+
+struct GenerateOptions {
+  std::vector<std::string> prompts;
+  bool chat = false;
+  std::optional<std::string> system;
+  Sampling sampling;
+  int prompt_tokens = 256;  // For timing.
+};
+// Every rank calls these two. One prompt's text is streamed; of several, each is printed as a JSON string.
+absl::Status GenerateText(const JobOptions& job, const GenerateOptions& options, const Cluster& cluster);
+absl::Status BenchGeneration(const JobOptions& job, const GenerateOptions& options, const Cluster& cluster);
 
 struct DoctorOptions {
   DeviceKind device = DeviceKind::kAuto;

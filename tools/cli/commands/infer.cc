@@ -138,25 +138,14 @@ absl::StatusOr<std::string> OutputFileFor(const std::filesystem::path& path) {
   return target.string();
 }
 
-// A training job names the weights that it starts from, if any, and its user will want those that it made.
 absl::Status CheckWeightsAreTrained(const JobFile& file, const JobModel& model, const JobOptions& options) {
-  RunFolder run(std::filesystem::path(options.path).parent_path());
-  if (run.job_path() != options.path || !run.HasRun()) run = RunFolder(RunFolder::DefaultFor(options.path));
-  const std::string advice = absl::StrCat("; for a run's result, add --set model.weights=",
-                                          run.HasRun() && !run.HasModel() ? run.path() : run.model_path());
   if (const std::optional<int64_t> stored = model.OtherHeadSize()) {
     return file.places.Blame(
         "model.weights",
         Invalid("their head has ", *stored, " classes, but the model has ", ClassCount(file.job.model()),
-                ", and only training replaces a head", advice));
+                ", and only training replaces a head", JobModel::AdviceOnTrainedWeights(options)));
   }
-  const bool has_weights = file.job.model().has_weights();
-  if (!has_weights && !model.traits().imported) {
-    Notice("the job gives no model.weights, so the model is untrained" + advice);
-  } else if (file.job.has_optimizer() &&
-             !(has_weights && file.places.Of("model.weights").starts_with("--set"))) {
-    Notice("these are the weights that the job starts from" + advice);
-  }
+  model.NoticeUntrained(options);
   return absl::OkStatus();
 }
 

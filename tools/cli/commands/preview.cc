@@ -1,6 +1,7 @@
 // `sluice preview`
 #include <algorithm>
 
+#include <filesystem>
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -11,6 +12,7 @@
 #include "job/io/file_system.h"
 #include "job/nn/losses.h"
 #include "job/setup/job_setup.h"
+#include "job/tokenizer.h"
 #include "tools/cli/commands/commands.h"
 
 namespace sluice {
@@ -91,19 +93,37 @@ absl::StatusOr<std::set<std::string>> Draw(const Dataset& data, const Tensors& r
   return drawn;
 }
 
-// Bytes as text, and other tokens by number. Those that are trained on stand in [[brackets]].
-std::string MarkedText(std::span<const int64_t> inputs, std::span<const int64_t> targets, bool bytes) {
-  const auto token = [&](int64_t id) {
-    return bytes ? absl::CEscape(std::string(1, static_cast<char>(id))) : absl::StrCat(id, " ");
-  };
-  std::string text = token(inputs[0]);
-  bool trained = false;
-  for (size_t i = 0; i < targets.size(); ++i) {
-    if (const bool counts = targets[i] != kIgnoredTarget; std::exchange(trained, counts) != counts)
-      text += counts ? "[[" : "]]";
-    if (trained || i + 1 < inputs.size()) text += token(trained ? targets[i] : inputs[i + 1]);
+using Spelling = std::function<std::string(std::span<const int32_t> ids)>;
+
+// With neither a tokenizer nor bytes, tokens are shown by number.
+absl::StatusOr<Spelling> SpellingOf(const JobModel& model, const Dataset& data) {
+  const std::filesystem::path file = std::filesystem::path(model.tokenizer_folder()) / "tokenizer.json";
+  if (std::error_code error; !model.tokenizer_folder().empty() && exists(file, error)) {
+    ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(file));
+    return [=](std::span<const int32_t> ids) { return absl::Utf8SafeCEscape(tokenizer.Decode(ids)); };
   }
-  return trained ? text + "]]" : text;
+  if (data.use(kInput).vocabulary == kByteValues)
+    return [](std::span<const int32_t> ids) { return absl::CEscape(std::string(ids.begin(), ids.end())); };
+  return [](std::span<const int32_t> ids) { return absl::StrJoin(ids, " ") + " "; };
+}
+
+// The tokens that are trained on stand in [[brackets]]. A row of a classifier has no targets.
+std::string MarkedText(std::span<const int64_t> inputs, std::span<const int64_t> targets,
+                       const Spelling& spell) {
+  std::string text;
+  std::vector<int32_t> run;
+  bool trained = false;
+  const auto end_run = [&] {
+    absl::StrAppend(&text, trained ? "[[" : "", spell(std::exchange(run, {})), trained ? "]]" : "");
+  };
+  for (size_t i = 0; i <= inputs.size(); ++i) {
+    const bool counts = i > 0 && i <= targets.size() && targets[i - 1] != kIgnoredTarget;
+    if (counts != trained) end_run();
+    trained = counts;
+    if (counts || i < inputs.size()) run.push_back(static_cast<int32_t>(counts ? targets[i - 1] : inputs[i]));
+  }
+  if (!run.empty()) end_run();
+  return text;
 }
 
 std::string DescribeRow(const Tensor& column, int64_t row, const std::vector<std::string>& class_names) {
@@ -139,20 +159,21 @@ absl::Status PreviewJob(const JobOptions& options, bool evaluation, const std::s
                        ToString(WithRows(data.batches().samples, type.shape)), "\n"));
   ASSIGN_OR_RETURN(const std::set<std::string> drawn, Draw(data, rows, output_path));
   const int64_t count = rows.begin()->second.shape()[0];
-  const bool text = data.tokens_per_sample() > 0 && rows.contains(kInput) && rows.contains(kTarget) &&
-                    rows[kInput].shape() == rows[kTarget].shape();
+  const bool text = data.tokens_per_sample() > 0 && rows.contains(kInput) && rows.contains(kTarget);
+  const bool marks = text && rows[kInput].shape() == rows[kTarget].shape();
+  ASSIGN_OR_RETURN(const Spelling spell, SpellingOf(setup.model(), data));
   for (int64_t row = 0; row < (drawn.empty() ? std::min(count, kPreviewRows) : count); ++row) {
     std::vector<std::string> parts;
     if (text) {
       const Tensor inputs = rows[kInput].Cast(DType::kI64);
       const Tensor targets = rows[kTarget].Cast(DType::kI64);
       const int64_t length = data.tokens_per_sample();
-      parts.push_back(MarkedText(inputs.values<int64_t>().subspan(row * length, length),
-                                 targets.values<int64_t>().subspan(row * length, length),
-                                 data.use(kInput).vocabulary == kByteValues));
+      parts.push_back(MarkedText(
+          inputs.values<int64_t>().subspan(row * length, length),
+          marks ? targets.values<int64_t>().subspan(row * length, length) : std::span<int64_t>(), spell));
     }
     for (const auto& [name, column] : rows) {
-      if (!drawn.contains(name) && (!text || (name != kInput && name != kTarget)))
+      if (!drawn.contains(name) && (!text || (name == kTarget && !marks)))
         parts.push_back(
             absl::StrCat(Printable(name), " ", DescribeRow(column, row, setup.model().class_names())));
     }

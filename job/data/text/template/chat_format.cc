@@ -102,7 +102,7 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::string& folder) {
   return ChatTemplate(std::make_shared<ChatFormat>(std::move(format)));
 }
 
-absl::StatusOr<std::string> ChatTemplate::Render(const std::vector<Message>& messages,
+absl::StatusOr<std::string> ChatTemplate::Render(const std::vector<ChatMessage>& messages,
                                                  bool add_generation_prompt) const {
   Object::Items items;
   for (const auto& [role, content] : messages) {

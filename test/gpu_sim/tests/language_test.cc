@@ -1,0 +1,28 @@
+// Language models on simulated GPUs, beside transformers' results.
+#include "test/gpu_sim/tests/expectations.h"
+#include "test/job/language/folder_run.h"
+
+namespace sluice::gpu_sim {
+namespace {
+
+using SimulatedFolder = test::FolderRun;
+
+TEST_F(SimulatedFolder, EachFamilyFollowsTransformers) {
+  const Simulation simulation({.gpus = 2, .seed = 1});
+  for (const char* name : {"llama", "mistral", "qwen2"})
+    ExpectTuning(name, {"device=cuda", "parallel.tensor=2"}, 2);
+  for (const char* name : {"qwen3", "gpt2", "bert"})
+    ExpectTuning(name, {"device=cuda", "parallel.pipeline=2"}, 2);
+  ExpectLora("qwen2", {"device=cuda", "parallel.shard=parameters"}, 2);
+  ExpectNoFaults(simulation);
+}
+
+TEST_F(SimulatedFolder, GreedyTextIsTransformers) {
+  const Simulation simulation({.gpus = 2, .seed = 2});
+  ExpectGreedyText("qwen2", {"device=cuda"}, 2);
+  ExpectGreedyText("gpt2", {"device=cuda"});
+  ExpectNoFaults(simulation);
+}
+
+}  // namespace
+}  // namespace sluice::gpu_sim

@@ -1,0 +1,96 @@
+"""Times SmolLM2-135M's training step and generation, in Sluice and in transformers with PEFT."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from harness import HERE, ROOT, output_of, print_table, script, sluice_bench, threads_per_rank
+from turns import describe, take_turns
+
+MODEL = ROOT / "examples/data/SmolLM2-135M-Instruct"
+DEFAULTS = {"tokens": [(4, 256)], "steps": 3, "rounds": 2}
+PROMPT_TOKENS, NEW_TOKENS = 256, 128
+STEP_TARGET, GENERATION_TARGET = 2, 3
+
+
+def peer(args: argparse.Namespace, *words: object) -> list[str]:
+    return script(
+        "transformers_step.py", MODEL, f"--device={args.device}", f"--threads={threads_per_rank()}", *words
+    )
+
+
+def write_batch(path: Path, batch: int, length: int, prompt: int) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    tokens = torch.randint(10_000, (batch, length + 1), generator=torch.Generator().manual_seed(0))
+    targets = tokens[:, 1:].clone()
+    targets[:, :prompt] = -100
+    save_file({"input": tokens[:, :-1].clone(), "target": targets}, path)
+
+
+def time_training(args: argparse.Namespace, folder: Path) -> None:
+    cases = {}
+    for batch, length in args.tokens:
+        for targets, prompt in (("all", 0), ("half", length // 2)):
+            data = folder / f"{batch}x{length}-{targets}.safetensors"
+            write_batch(data, batch, length, prompt)
+            settings = {
+                "model.weights": MODEL,
+                "data.train.tensors.path": data,
+                "data.batch": batch,
+                "steps": args.steps,
+                "device": args.device,
+            }
+            for kind, keys in (("Full", {}), ("LoRA", {"model.lora": "{}"})):
+                cases[f"{kind}, {batch} x {length}, {targets} of them targets"] = {
+                    "sluice": sluice_bench(HERE / "language.yaml", settings | keys),
+                    "transformers": peer(
+                        args, f"--data={data}", f"--steps={args.steps}", *(["--lora"] if keys else [])
+                    ),
+                }
+    results = take_turns("language", cases, args)
+    print(f"SmolLM2-135M training step, AdamW, f32: the median of {args.steps} steps.\n{describe(results)}")
+    rows = []
+    for case, runs in results.items():
+        ours, theirs = runs["sluice"], runs["transformers"]
+        share = ours.median("peak_rss_mb") / theirs.median("peak_rss_mb")
+        rows.append(
+            [
+                case,
+                ours.step(0),
+                theirs.step(0),
+                ours.speedup(theirs, STEP_TARGET),
+                f"{ours.median('peak_rss_mb'):.0f} MiB",
+                f"{share:.0%}",
+            ]
+        )
+    print_table(["Step", "Sluice", "transformers", "Ratio", "Memory", "Of theirs"], rows)
+
+
+def time_generation(args: argparse.Namespace) -> None:
+    lengths = [f"--prompt-tokens={PROMPT_TOKENS}", f"--max-tokens={NEW_TOKENS}"]
+    contenders = {"sluice": sluice_bench(MODEL, {"device": args.device}, "--generate", *lengths)}
+    contenders |= {
+        f"transformers, {dtype}": peer(args, f"--dtype={dtype}", *lengths)
+        for dtype in ("float32", "bfloat16")
+    }
+    results = take_turns("generation", {"greedy": contenders}, args)
+    print(f"Generating {NEW_TOKENS} tokens after {PROMPT_TOKENS}.\n{describe(results)}")
+    ours = results["greedy"]["sluice"]
+    rows = [
+        [
+            name,
+            *(f"{runs.median(key):.0f}" for key in ("prompt_tokens_per_s", "tokens_per_s", "peak_rss_mb")),
+            "" if runs is ours else ours.speedup(runs, GENERATION_TARGET),
+        ]
+        for name, runs in results["greedy"].items()
+    ]
+    print_table(["", "Prompt, tokens/s", "Then, tokens/s", "MiB", "Sluice's ratio"], rows)
+
+
+def run(args: argparse.Namespace) -> None:
+    output_of([str(ROOT / "tools/setup/hub_model"), MODEL.name])
+    time_generation(args)
+    with tempfile.TemporaryDirectory() as folder:
+        time_training(args, Path(folder))
