@@ -88,6 +88,7 @@ constexpr Pass kPasses[] = {
        MoveHome(c.graph, *c.homes);  // Again, for the optimizer's state.
        RemoveDeadCode(c.graph);
      }},
+    {kGlobal, kRequired, "stored_weights", [](Compilation& c) { ReadWeightsAsStored(c.graph, c.target()); }},
     {kGlobal, kRequired, "mark_updates", [](Compilation& c) { MarkUpdates(c.graph); }},
     {kGlobal, kOptional, "fold",
      [](Compilation& c) {

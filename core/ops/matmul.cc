@@ -41,10 +41,13 @@ absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
   const MatMulAttrs& attrs = spec.attrs.As<MatMulAttrs>();
   const DType result_dtype = attrs.rounding.f32_result ? DType::kF32 : dtype;
+  // Where the Target has the kernel, `f32_result` lets f32 rows meet weights that are stored in 16 bits.
+  const bool mixes =
+      attrs.rounding.f32_result && dtype == DType::kF32 && spec.inputs[0].rank() == 2 && !attrs.transposes.a;
   for (size_t i = 0; i < spec.inputs.size(); ++i) {
     const TensorType& input = spec.inputs[i];
     RETURN_IF_ERROR(CheckFloatType("MatMul operand", input));
-    if (input.dtype != (i < 2 ? dtype : result_dtype)) {
+    if (input.dtype != (i < 2 ? dtype : result_dtype) && !(mixes && i == 1)) {
       return Invalid("MatMul operands ", ToString(spec.inputs[0]), " and ", ToString(input),
                      " must have one type; cast one of them");
     }

@@ -144,6 +144,7 @@ class CudaTarget final : public Target {
   const Properties& properties() const override { return properties_; }
 
   bool HasKernel(const KernelSpec& spec) const override {
+    if (spec.op == &ops::kMatMul) return spec.inputs[0].dtype == spec.inputs[1].dtype;
     return spec.op->decomposition == nullptr ||
            std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
   }

@@ -17,4 +17,8 @@ std::string PrecisionNotice(Precision precision, const Target& target);
 // The operand of a node that does nothing but change one float type into another, or kNoValue.
 ValueId SourceOfCast(const Graph& graph, const Node& node);
 
+// Leaves no lasting f32 copy of a matrix that is stored in 16 bits and that the step does not change. In
+// stored_weights.cc.
+void ReadWeightsAsStored(Graph& graph, const Target& target);
+
 }  // namespace sluice

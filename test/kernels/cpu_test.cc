@@ -171,6 +171,23 @@ TEST_F(ConvSweep, Depthwise) {
   }
 }
 
+// Every height of a tile, ragged ends, several threads, and several blocks of depth and of columns.
+TEST_F(ConvSweep, WeightsAsTheyAreStored) {
+  const Shape sizes[] = {{1, 203, 331}, {2, 64, 64},  {3, 77, 4200}, {5, 331, 203}, {8, 1030, 67},
+                         {11, 96, 70},  {16, 65, 99}, {4, 9, 5},     {17, 530, 90}, {300, 35, 41}};
+  for (const Shape& size : sizes) {
+    for (const DType stored : {DType::kBF16, DType::kF16, DType::kF32}) {
+      for (const bool transposed : {false, true}) {
+        OpCase entry = MatMulCase(size[0], size[1], size[2], false, transposed);
+        entry.attrs.As<ops::Rounding>().f32_result = true;
+        entry.inputs[1].dtype = stored;
+        for (double& value : entry.inputs[1].values) value = RoundTo(stored, value);
+        Check(entry);
+      }
+    }
+  }
+}
+
 // Their depths are none, or of one block of weights, or of several.
 TEST_F(ConvSweep, MatrixProducts) {
   constexpr int64_t kDepths[] = {0, 5, 70, 1100};

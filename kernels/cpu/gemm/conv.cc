@@ -5,6 +5,7 @@
 #include "kernels/cpu/gemm/depthwise_conv.h"
 #include "kernels/cpu/gemm/direct_conv.h"
 #include "kernels/cpu/gemm/epilogue.h"
+#include "kernels/cpu/gemm/few_rows.h"
 #include "kernels/cpu/gemm/grouped_matmul.h"
 #include "kernels/cpu/gemm/onednn.h"
 #include "kernels/cpu/gemm/packing.h"
@@ -73,13 +74,22 @@ std::optional<Product> ProductOf(const KernelSpec& spec) {
   return ConvProduct(attrs, a, result, b, ConvPass::kGradWeight);
 }
 
+// The operand that MakeF32Product takes in 16 bits too.
+std::optional<size_t> StoredOperand(const KernelSpec& spec) {
+  if (spec.op != &ops::kMatMul || spec.inputs[0].rank() != 2 || spec.attrs.As<ops::Transposes>().a)
+    return std::nullopt;
+  return 1;
+}
+
 std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context& context) {
+  if (HasFewRows(spec)) return MakeFewRowsProduct(spec, context);
   const std::optional<Product> product = ProductOf(spec);
   if (!product) return MakeGroupedMatMul(spec, context);
   const auto& [shape, pass, transposed_dy] = *product;
   const ConvOptions options{.packed = spec.attrs.As<ops::Packing>().weight_shape.has_value(),
                             .relu = HasRelu(spec),
-                            .transposed_dy = transposed_dy};
+                            .transposed_dy = transposed_dy,
+                            .weights = spec.inputs[1].dtype};
   if (shape.groups > 1) {
     if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
         shape.groups == shape.out_channels)
@@ -110,13 +120,14 @@ std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& co
   // A sum with no terms is zero.
   if (spec.inputs[0].size() == 0 || spec.inputs[1].size() == 0 || spec.outputs[0].size() == 0)
     return WithEpilogue(std::make_unique<ZeroKernel>(spec, context), spec, context);
-  std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context);
-  if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
+  const bool widens = HasFewRows(spec);
+  std::unique_ptr<CpuKernel> native = widens ? nullptr : MakePairedProduct(spec, context);
+  if (!native && !widens && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
     const std::optional<Product> product = ProductOf(spec);
     native = spec.op == &ops::kMatMul ? MakeOneDnnMatMul(spec, context)
                                       : MakeOneDnnConv(spec, product->shape, product->pass, context);
   }
-  return native ? std::move(native) : Widening(MakeF32Product, spec, context);
+  return native ? std::move(native) : Widening(MakeF32Product, spec, context, StoredOperand(spec));
 }
 
 const KernelEntry kMatMulEntry(ops::kMatMul, MakeProduct);
@@ -129,8 +140,8 @@ const KernelEntry kGroupedMatMulEntry(ops::kGroupedMatMul, MakeGroupedMatMul);
 
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
-  if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 ||
-      spec.inputs[0].dtype != DType::kF32 || spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
+  if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 || HasFewRows(spec) ||
+      spec.inputs[1].dtype != DType::kF32 || spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
     return std::nullopt;
   }
   return PackingFor(product->shape, product->pass, WinogradPays(product->shape, true, context), context);

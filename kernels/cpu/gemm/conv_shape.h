@@ -20,9 +20,10 @@ struct ConvShape {
 struct ConvOptions {
   bool packed = false;  // The weights are the result of kPack.
   bool relu = false;
-  bool transposed_dy = false;  // For the weights' gradient: dy is stored as [channels, pixels].
-  bool pairs = false;          // The operands are bf16. See MultipliesPairs.
-  bool narrow = false;         // So is the result.
+  bool transposed_dy = false;   // For the weights' gradient: dy is stored as [channels, pixels].
+  bool pairs = false;           // The operands are bf16. See MultipliesPairs.
+  bool narrow = false;          // So is the result.
+  DType weights = DType::kF32;  // Without `pairs` or `packed`. They are widened as each block is packed.
 };
 
 }  // namespace sluice::cpu

@@ -85,6 +85,7 @@ class DirectConv final : public PackingKernel {
         shape_(shape),
         gradient_(gradient),
         options_(options),
+        loops_(*code().gemm->weights(options.weights)),
         channels_((gradient ? shape.out_channels : shape.input.channels) / (options.pairs ? 2 : 1)),
         columns_(gradient ? shape.input.channels : shape.out_channels),
         height_(gradient ? shape.input.y.pixels : shape.input.y.points),
@@ -246,14 +247,16 @@ class DirectConv final : public PackingKernel {
   }
 
   // The first of the block's weights for one of its taps.
-  const float* MatrixOf(const float* weights, const Phase& phase, const Block& block, int64_t tap) const {
+  const void* MatrixOf(const void* weights, const Phase& phase, const Block& block, int64_t tap) const {
     const int64_t y =
         phase.y.first_weight + (block.taps.begin + tap) / phase.patches.x.taps * phase.y.weight_step;
     const int64_t x =
         phase.x.first_weight + (block.taps.begin + tap) % phase.patches.x.taps * phase.x.weight_step;
-    const float* matrix = weights + (y * shape_.input.x.taps + x) * channels_ * columns_;
-    if (gradient_) return matrix + block.columns.begin * channels_ + block.channels.begin;
-    return matrix + block.channels.begin * columns_ + block.columns.begin / values_per_word();
+    const int64_t within = gradient_
+                               ? block.columns.begin * channels_ + block.channels.begin
+                               : block.channels.begin * columns_ + block.columns.begin / values_per_word();
+    const int64_t before = (y * shape_.input.x.taps + x) * channels_ * columns_ + within;
+    return static_cast<const std::byte*>(weights) + before * SizeOf(options_.weights);
   }
 
   int64_t values_per_word() const { return options_.pairs ? 2 : 1; }
@@ -265,27 +268,30 @@ class DirectConv final : public PackingKernel {
       return ahead;
     }
     for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      const float* matrix = MatrixOf(weights, phase, block, tap);
+      const auto* matrix = static_cast<const float*>(MatrixOf(weights, phase, block, tap));
+      const auto words = [&](int64_t values) {
+        return CeilDiv(values * SizeOf(options_.weights), sizeof(float));
+      };
       if (gradient_) {
-        FetchAhead(ahead, matrix, block.channels.size, block.columns.size, channels_);
+        FetchAhead(ahead, matrix, words(block.channels.size), block.columns.size, words(channels_));
       } else {
-        FetchAhead(ahead, matrix, block.columns.size / values_per_word(),
-                   block.channels.size * values_per_word(), columns_ / values_per_word());
+        FetchAhead(ahead, matrix, words(block.columns.size / values_per_word()),
+                   block.channels.size * values_per_word(), words(columns_ / values_per_word()));
       }
     }
     return ahead;
   }
 
-  void PackWeights(const float* weights, const Phase& phase, const Block& block, const Panels& panels) const {
+  void PackWeights(const void* weights, const Phase& phase, const Block& block, const Panels& panels) const {
     for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      const float* matrix = MatrixOf(weights, phase, block, tap);
+      const void* matrix = MatrixOf(weights, phase, block, tap);
       const Range rows{tap * block.channels.size, block.channels.size};
       if (gradient_) {
-        code().gemm->pack_transposed(matrix, channels_, rows, panels);
+        loops_.pack_transposed(matrix, channels_, rows, panels);
       } else if (options_.pairs) {
         code().gemm->pack_pairs(matrix, columns_, 2 * rows.size, rows.begin, panels);
       } else {
-        code().gemm->pack(matrix, columns_, rows, panels);
+        loops_.pack(matrix, columns_, rows, panels);
       }
     }
   }
@@ -374,6 +380,7 @@ class DirectConv final : public PackingKernel {
   ConvShape shape_;
   bool gradient_;
   ConvOptions options_;
+  const WeightLoops& loops_;
   int64_t channels_;  // Of the images that are read, in words.
   int64_t columns_;   // The result's channels.
   int64_t height_;    // The result's pixels.

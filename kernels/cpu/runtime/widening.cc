@@ -12,10 +12,10 @@ bool IsNarrow(const TensorType& type) { return SizeOf(type.dtype) == 2; }
 
 class WideningKernel final : public CpuKernel {
  public:
-  WideningKernel(KernelFactory* make, KernelSpec spec, const Context& context)
+  WideningKernel(std::optional<size_t> kept, KernelFactory* make, KernelSpec spec, const Context& context)
       : CpuKernel(context), inputs_(spec.inputs.size()), outputs_(spec.outputs.size()) {
-    widened_ = StandIns(spec.inputs, code().elements->load);
-    narrowed_ = StandIns(spec.outputs, code().elements->store);
+    widened_ = StandIns(spec.inputs, code().elements->load, kept);
+    narrowed_ = StandIns(spec.outputs, code().elements->store, std::nullopt);
     inner_ = make(spec, context);
     inner_workspace_ = Reserve<std::byte>(inner_->workspace_bytes());
   }
@@ -46,10 +46,11 @@ class WideningKernel final : public CpuKernel {
   };
 
   // Also makes the types f32.
-  std::vector<StandIn> StandIns(std::vector<TensorType>& types, ElementLoop (*loop_for)(DType)) {
+  std::vector<StandIn> StandIns(std::vector<TensorType>& types, ElementLoop (*loop_for)(DType),
+                                std::optional<size_t> kept) {
     std::vector<StandIn> stand_ins;
     for (size_t i = 0; i < types.size(); ++i) {
-      if (!IsNarrow(types[i])) continue;
+      if (!IsNarrow(types[i]) || kept == i) continue;
       stand_ins.push_back({i, types[i].size(), loop_for(types[i].dtype), Reserve<float>(types[i].size())});
       types[i].dtype = DType::kF32;
     }
@@ -76,9 +77,13 @@ class WideningKernel final : public CpuKernel {
 
 }  // namespace
 
-std::unique_ptr<CpuKernel> Widening(KernelFactory* make, const KernelSpec& spec, const Context& context) {
-  if (std::ranges::none_of(spec.inputs, IsNarrow)) return make(spec, context);
-  return std::make_unique<WideningKernel>(make, spec, context);
+std::unique_ptr<CpuKernel> Widening(KernelFactory* make, const KernelSpec& spec, const Context& context,
+                                    std::optional<size_t> kept) {
+  for (size_t i = 0; i < spec.inputs.size(); ++i) {
+    if (IsNarrow(spec.inputs[i]) && kept != i)
+      return std::make_unique<WideningKernel>(kept, make, spec, context);
+  }
+  return make(spec, context);
 }
 
 }  // namespace sluice::cpu

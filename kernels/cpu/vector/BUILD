@@ -16,6 +16,7 @@ engine_library(
 
 AVX2 = [
     "-mavx2",
+    "-mf16c",
     "-mfma",
 ]
 

@@ -62,8 +62,7 @@ constexpr auto kNarrowBFloat = SLUICE_FORMULA(Narrow<BFloat>(a).bits);
 
 #ifdef __AVX2__
 // Every CPU with AVX2 and FMA has instructions for f16, which the compiler does not vectorise by itself.
-__attribute__((target("f16c"))) void LoadHalves(void* out, const void* a, const void* /*b*/,
-                                                const void* /*c*/, int64_t count) {
+void LoadHalves(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
   const auto* from = static_cast<const uint16_t*>(a);
   auto* to = static_cast<float*>(out);
   int64_t i = 0;
@@ -72,8 +71,7 @@ __attribute__((target("f16c"))) void LoadHalves(void* out, const void* a, const 
   for (; i < count; ++i) to[i] = Widen(Half{from[i]});
 }
 
-__attribute__((target("f16c"))) void StoreHalves(void* out, const void* a, const void* /*b*/,
-                                                 const void* /*c*/, int64_t count) {
+void StoreHalves(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
   const auto* from = static_cast<const float*>(a);
   auto* to = static_cast<uint16_t*>(out);
   int64_t i = 0;

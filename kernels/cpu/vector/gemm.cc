@@ -59,15 +59,6 @@ SLUICE_PORTABLE void ForEachSum(Visit visit) {
   }
 }
 
-// Left to itself, the compiler moves the sums of unrolled steps from one register to another, and spills.
-SLUICE_PORTABLE void AddProduct(Vector& sum, float left, const Vector& right) {
-#ifdef __FMA__
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left - Vector{}), "v"(right));
-#else
-  sum += left * right;
-#endif
-}
-
 // Only AVX-512 has instructions for pairs. The tests' copy of its blocking does without them.
 constexpr bool kHasPairs = kLanes == 16;
 
@@ -129,7 +120,7 @@ SLUICE_PORTABLE void AddSteps(Vector (&sums)[kRows][kVectors], const float* cons
         if constexpr (kPairs) {
           AddPairs(sums[i][j], a[i][k], right[j]);
         } else {
-          AddProduct(sums[i][j], a[i][k], right[j]);
+          AddProduct(sums[i][j], a[i][k] - Vector{}, right[j]);
         }
       });
     }
@@ -224,7 +215,8 @@ void Multiply(const TileProduct& product) {
 
 }  // namespace
 
-constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,      PackTransposed,  Gather,    Multiply,
-                                     Finish,      Depthwise, MultipliesPairs, PackPairs, PairRows};
+constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,     PackTransposed, Gather,
+                                     Multiply,    Finish,   Depthwise,      MultipliesPairs,
+                                     PackPairs,   PairRows, WeightLoopsFor};
 
 }  // namespace sluice::cpu::SLUICE_ISA

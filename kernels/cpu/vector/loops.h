@@ -140,6 +140,28 @@ using FinishLoop = void(const float* sums, const Epilogue& epilogue, int64_t cha
 using DepthwiseLoop = void(const Patches& windows, int64_t row, const float* x, const float* w,
                            Epilogue epilogue, float* y);
 
+// Some columns of sums = x w, where x has few rows. It reads each weight once, where it lies.
+struct FewRowsProduct {
+  const float* x = nullptr;  // [rows, depth]
+  const void* w = nullptr;   // That of the first column.
+  int64_t w_stride = 0;
+  float* sums = nullptr;  // Each row has room for whole vectors.
+  int64_t sums_stride = 0;
+  int64_t rows = 0;
+  int64_t depth = 0;
+  int64_t columns = 0;
+};
+
+// For a right operand of one float type, which they widen as they read it.
+struct WeightLoops {
+  // As in GemmLoops.
+  void (*pack)(const void* source, int64_t stride, Range rows, const Panels& panels);
+  void (*pack_transposed)(const void* source, int64_t stride, Range rows, const Panels& panels);
+  // w is [depth, columns], or, if transposed, [columns, depth].
+  void (*few_rows)(const FewRowsProduct& product);
+  void (*few_rows_transposed)(const FewRowsProduct& product);
+};
+
 struct GemmLoops {
   int64_t panel_width;
   // Writes `rows` of the panels. Element (k, n) of the source is at k * stride + n, or, if transposed, at
@@ -160,6 +182,8 @@ struct GemmLoops {
                      const Panels& panels);
   void (*pair_rows)(const void* source, int64_t stride, int64_t count, int64_t width, float* out,
                     int64_t out_stride);
+
+  const WeightLoops* (*weights)(DType dtype);
 };
 
 // ---- Winograd's transforms

@@ -1,7 +1,7 @@
 #include "kernels/cpu/vector/operands.h"
 
+#include "kernels/cpu/vector/panels.h"
 #include "kernels/cpu/vector/stored.h"
-#include "kernels/cpu/vector/transpose.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -45,12 +45,7 @@ SLUICE_PORTABLE void GatherTapRow(const PatchAxis& x, int64_t channels, const fl
 // Words from the first `count` values of two rows, or of one if `second` is null. Other lanes are zeros.
 SLUICE_PORTABLE Vector Pair(const BFloat* first, const BFloat* second, int64_t count) {
   using Words = Like<uint32_t, Vector>::Type;
-  const auto upper_halves = [count](const BFloat* from) {
-    if (count >= kLanes) return BitCast<Words>(Read<Vector>(from));
-    BFloat lanes[kLanes] = {};
-    for (int64_t i = 0; i < count; ++i) lanes[i] = from[i];
-    return BitCast<Words>(Read<Vector>(lanes));
-  };
+  const auto upper_halves = [count](const BFloat* from) { return BitCast<Words>(LoadFirst(from, count)); };
   return BitCast<Vector>(upper_halves(first) >> 16 | (second == nullptr ? Words{} : upper_halves(second)));
 }
 
@@ -70,45 +65,11 @@ SLUICE_PORTABLE void ForEachPair(const BFloat* source, int64_t stride, int64_t c
 }  // namespace
 
 void Pack(const float* source, int64_t stride, Range rows, const Panels& to) {
-  const Panels panels = to;
-  const int64_t whole = panels.width / kPanelWidth * kPanelWidth;
-  const int64_t last_pitch = PanelPitch(panels, whole);
-  for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row, source += stride) {
-    float* panel = panels.data;
-    for (int64_t column = 0; column < whole; column += kPanelWidth, panel += panels.stride) {
-      for (int i = 0; i < kPanelWidth; i += kLanes) {
-        __builtin_prefetch(source + 4 * stride + column + i);
-        Store(Load(source + column + i), panel + row * kPanelWidth + i);
-      }
-    }
-    for (int64_t i = 0; i < last_pitch; i += kLanes) {
-      Store(LoadFirst(source + whole + i, panels.width - whole - i), panel + row * last_pitch + i);
-    }
-  }
+  PackFrom<float>(source, stride, rows, to);
 }
 
 void PackTransposed(const float* source, int64_t stride, Range rows, const Panels& panels) {
-  for (int64_t column = 0; column < panels.width; column += kLanes, source += kLanes * stride) {
-    const int64_t lane = column % kPanelWidth;
-    const int64_t pitch = PanelPitch(panels, column - lane);
-    const int64_t columns = Min(kLanes, panels.width - column);
-    float* out = panels.data + column / kPanelWidth * panels.stride + rows.begin * pitch + lane;
-    int64_t row = 0;
-    for (; columns == kLanes && row + kLanes <= rows.size; row += kLanes) {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(source + (kLanes + i) * stride + row);
-        square[i] = Load(source + i * stride + row);
-      }
-      Transpose(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) Store(square[i], out + (row + i) * pitch);
-    }
-    for (; row < rows.size; ++row) {
-      for (int i = 0; i < kLanes; ++i) out[row * pitch + i] = i < columns ? source[i * stride + row] : 0;
-    }
-  }
+  PackTransposedFrom<float>(source, stride, rows, panels);
 }
 
 void Gather(const Patches& patches, const float* images, Range rows, Range columns, float* out,

@@ -1,4 +1,4 @@
-// Reads and writes f32 or bf16 elements as one float, or as a vector of any width.
+// Reads and writes f32 or bf16 elements as one float, or as a vector of any width. Also reads f16.
 #pragma once
 
 #ifdef __AVX2__
@@ -35,7 +35,33 @@ SLUICE_PORTABLE T Read(const BFloat* from) {
     return BitCast<T>(BitCast<typename Like<uint32_t, T>::Type>(words) << 16);
   }
 #endif
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == sizeof(__m256i))
+    return BitCast<T>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(BitCast<__m128i>(shorts)), 16));
+#endif
   return BitCast<T>(__builtin_convertvector(shorts, typename Like<uint32_t, T>::Type) << 16);
+}
+
+SLUICE_PORTABLE Vector Load(const BFloat* from) { return Read<Vector>(from); }
+
+SLUICE_PORTABLE Vector Load(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, Read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(Read<__m128i>(from));
+#else
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = Widen(from[i]);
+  return Load(lanes);
+#endif
+}
+
+template <typename Element>
+SLUICE_PORTABLE Vector LoadFirst(const Element* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  Element lanes[kLanes] = {};
+  for (int64_t i = 0; i < count; ++i) lanes[i] = from[i];
+  return Load(lanes);
 }
 
 template <typename T, typename Element>

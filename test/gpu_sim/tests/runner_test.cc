@@ -142,6 +142,37 @@ Tensors InputsOfLength(int64_t length) {
   return {{"x", Noise("x", {4, length, 4})}, {"scale", Tensor::Of<float>({}, {2})}};
 }
 
+TEST(FrozenWeights, AreWidenedOnlyWhileInUse) {
+  constexpr int64_t kWidth = 32;
+  const Model deep = [](const Scope& scope, const Inputs& in) -> Outputs {
+    Value x = in["x"] * scope.Parameter("gain", {kWidth}, Initializer::Constant(1));
+    for (int layer = 0; layer < 3; ++layer)
+      x = Tanh(nn::Linear(scope / "frozen" / layer, x, x.dim(1), {.bias = false}));
+    return {{"loss", Sum(x)}};
+  };
+  const auto job = [&](DeviceKind device) {
+    return JobBuilder(deep)
+        .Input("x", {2, kWidth})
+        .StoreParameters("frozen.*", DType::kBF16)
+        .Freeze("frozen.*")
+        .Minimize("loss", Sgd{.lr = 0.1})
+        .Device(device);
+  };
+  const auto trained = [&](DeviceKind device) {
+    Program program = Must(job(device).Compile());
+    Must(program.Step({{"x", Noise("x", {2, kWidth})}}));
+    return Must(program.Weights());
+  };
+  EXPECT_TRUE(Near(trained(DeviceKind::kCuda), trained(DeviceKind::kCpu), 1e-5));
+  const PlanSummary wide = Must(job(DeviceKind::kCuda).Plan());
+  EXPECT_LT(wide.peak_bytes - wide.variable_bytes - wide.arena_bytes, 4 * kWidth * kWidth);
+  const auto casts = [](const PlanSummary& plan) {
+    return plan.listing.find("f32[32,32]") != std::string::npos;
+  };
+  EXPECT_TRUE(casts(wide));
+  EXPECT_FALSE(casts(Must(job(DeviceKind::kCuda).MixedPrecision(Precision::kBf16).Plan())));
+}
+
 TEST(ChangingPlans, OverlapWithNoRace) {
   const auto train = [](DeviceKind device, const Cluster& cluster) {
     Program program = Must(AnyLengthOn(device)
