@@ -143,9 +143,10 @@ absl::Status VariableStore::Write(const std::string& name, const Tensor& tensor)
   if (!variables_.contains(name)) return Failed("there was no memory for ", name);
   auto& [type, memory, version] = variables_.at(name);
   CHECK(tensor.dtype() == type.dtype && tensor.shape() == type.shape) << name;
+  version = ++version_;
+  if (type.SameOrderAs(Layout())) return link_.Upload(memory.get(), tensor.data(), type.bytes());
   const Tensor stored(type.dtype, type.shape);
   Relayout({type.dtype, type.shape}, tensor.data(), type.layout, stored.data());
-  version = ++version_;
   return link_.Upload(memory.get(), stored.data(), type.bytes());
 }
 

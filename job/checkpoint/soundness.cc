@@ -2,16 +2,22 @@
 
 #include <cmath>
 
+#include "job/io/mapped_pages.h"
+
 namespace sluice::checkpoint {
 namespace {
 
 template <typename Predicate>
 bool HasValue(const Tensor& tensor, Predicate predicate) {
   if (!IsFloat(tensor.dtype())) return false;
-  const Tensor floats = tensor.Cast(DType::kF32);
   // No early exit: nearly every tensor is read to its end anyway.
   int found = 0;
-  for (const float value : floats.values<float>()) found |= predicate(value) ? 1 : 0;
+  VisitInPieces(tensor, [&](int64_t /*first*/, const Tensor& rows) {
+    const Tensor floats = rows.Cast(DType::kF32);
+    int here = 0;
+    for (const float value : floats.values<float>()) here |= predicate(value) ? 1 : 0;
+    found |= here;
+  });
   return found != 0;
 }
 

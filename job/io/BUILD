@@ -11,10 +11,12 @@ engine_library(
     name = "io",
     srcs = [
         "file_system.cc",
+        "mapped_pages.cc",
         "safetensors.cc",
     ],
     hdrs = [
         "file_system.h",
+        "mapped_pages.h",
         "safetensors_file.h",
         "stored_shape.h",
     ],

@@ -1,7 +1,6 @@
 #include "job/io/file_system.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -184,12 +183,6 @@ absl::Status InputFile::CheckUnmodified() const {
 absl::Status ChangedInUse(const std::string& name) {
   return WithCause({Cause::Kind::kChangedInUse},
                    Invalid(name, " changed while in use; a command's inputs must stay as they are"));
-}
-
-absl::StatusOr<std::shared_ptr<void>> InputFile::Map() const {
-  void* const bytes = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, descriptor_, 0);
-  if (bytes == MAP_FAILED) return CannotRead(path_);
-  return std::shared_ptr<void>(bytes, [size = size()](void* start) { munmap(start, size); });
 }
 
 ReservedForOutput::ReservedForOutput(const std::string& path, std::string name)

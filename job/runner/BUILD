@@ -31,6 +31,7 @@ engine_library(
         "//core/backend:types",
         "//core/base",
         "//job/checkpoint:manifest",
+        "//job/io",
         "//job/nn:headers",
         "//job/optim",
         "//job/record",

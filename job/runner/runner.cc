@@ -6,6 +6,7 @@
 
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
+#include "job/io/mapped_pages.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/agreement.h"
 #include "job/runner/step_inputs.h"
@@ -216,7 +217,10 @@ absl::Status Runner::SetWeights(const Tensors& weights, Coverage coverage, Weigh
   if (!compiled_any_) {
     for (const auto& [name, tensor] : weights) RETURN_IF_ERROR(CheckOnHost(name, tensor));
     early_weights_.emplace();
-    for (const auto& [name, tensor] : weights) early_weights_->emplace(name, tensor.Clone());
+    for (const auto& [name, tensor] : weights) {
+      early_weights_->emplace(name, tensor.Clone());
+      ReleaseMappedPages();
+    }
     return absl::OkStatus();
   }
   if (sole_ != nullptr) RETURN_IF_ERROR(executor().Settle());

@@ -5,6 +5,7 @@
 #include "absl/strings/strip.h"
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
+#include "job/io/mapped_pages.h"
 #include "job/runner/weights.h"
 
 namespace sluice {
@@ -97,7 +98,13 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given,
   list("not in the model", extra);
   list("of another shape or type", misshapen);
   if (!problems.empty()) return Invalid("the weights do not fit the model", problems);
-  for (const auto& [name, tensor] : matched) RETURN_IF_ERROR(CheckFits(name, tensor, wanted.at(name).dtype));
+  absl::Status fits;
+  for (const auto& [name, tensor] : matched) {
+    VisitInPieces(tensor, [&](int64_t /*first*/, const Tensor& rows) {
+      fits.Update(CheckFits(name, rows, wanted.at(name).dtype));
+    });
+    RETURN_IF_ERROR(fits);
+  }
   return matched;
 }
 

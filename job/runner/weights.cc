@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "core/base/names.h"
 #include "core/base/status.h"
+#include "job/io/mapped_pages.h"
 
 namespace sluice {
 namespace {
@@ -16,6 +17,20 @@ Tensor LostByRounding(const Tensor& tensor, DType dtype) {
   std::ranges::transform(exact.values<float>(), lost.values<float>(), lost.values<float>().begin(),
                          std::minus());
   return lost;
+}
+
+// A rank's part of a weight, as `convert` makes it. Neither the whole weight nor a wider copy is ever
+// resident.
+Tensor ConvertedPart(const Tensor& weight, const checkpoint::Region& own, DType dtype,
+                     absl::FunctionRef<Tensor(const Tensor&)> convert) {
+  Tensor part(dtype, checkpoint::ShapeOf(own));
+  checkpoint::Region piece = checkpoint::WholeRegion(weight.shape());
+  VisitInPieces(weight, [&](int64_t first, const Tensor& rows) {
+    if (!piece.empty()) piece[0] = {{first, first + rows.shape()[0]}};
+    if (piece.empty() || !checkpoint::OverlapsOf(piece[0], own[0]).empty())
+      checkpoint::CopyOverlap(piece, convert(rows), own, part);
+  });
+  return part;
 }
 
 }  // namespace
@@ -32,15 +47,20 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
                             Coverage coverage, WeightSet set) {
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
   ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given, coverage));
+  ReleaseMappedPages();  // Those that were read to compare tied weights.
   for (const auto& [name, weight] : matched) {
     const DType stored = types.at(name).dtype;
     for (const std::string_view prefix : {std::string_view(), kLowBitsPrefix, kAveragePrefix}) {
       const auto variable = compiler.variables().find(absl::StrCat(prefix, name));
       if (variable == compiler.variables().end() || (set == WeightSet::kAverage && prefix != kAveragePrefix))
         continue;
-      for (const auto& [own, part] : compiler.OwnParts({{variable->first, weight}}))
-        RETURN_IF_ERROR(store.Write(own, prefix == kLowBitsPrefix ? LostByRounding(part, stored)
-                                                                  : part.Cast(variable->second.type.dtype)));
+      const std::optional<checkpoint::Region> own = compiler.RegionOf(variable->first, compiler.rank());
+      if (!own) continue;
+      const DType dtype = variable->second.type.dtype;
+      const auto convert = [&](const Tensor& rows) {
+        return prefix == kLowBitsPrefix ? LostByRounding(rows, stored) : rows.Cast(dtype);
+      };
+      RETURN_IF_ERROR(store.Write(variable->first, ConvertedPart(weight, *own, dtype, convert)));
     }
   }
   return absl::OkStatus();

@@ -1,5 +1,9 @@
 // What lets a model fit: parameters in 16 bits, and a predictor on several ranks.
+#include <cstring>
+#include <fstream>
+
 #include "test/job/api/support.h"
+#include "test/job/files/scratch.h"
 
 namespace sluice::test {
 namespace {
@@ -46,6 +50,94 @@ TEST(StoredParameters, TakeHalfTheRoomAndGiveTheSameResults) {
                              .MixedPrecision(Precision::kBf16)
                              .StoreParameters("weight", DType::kBF16);
   EXPECT_EQ(Must(job.Plan()).variable_bytes, 2 << 20);
+}
+
+constexpr int64_t kFrozenWidth = 256;
+constexpr int64_t kFrozenLayers = 8;
+constexpr int64_t kFrozenMatrixBytes = 2 * kFrozenWidth * kFrozenWidth;
+
+// Matrices as layers, heads and convolutions read them, after a vector that needs the gradient through them
+// all.
+Outputs ThroughMatrices(const Scope& scope, const Inputs& in) {
+  const Initializer first = Initializer::Normal(0, 0.06);
+  const Shape square{kFrozenWidth, kFrozenWidth};
+  Value x = in["x"] * scope.Parameter("gain", {kFrozenWidth}, Initializer::Constant(1));
+  for (int layer = 0; layer < kFrozenLayers; layer += 4) {
+    const auto part = [&](int i) { return scope / "frozen" / (layer + i); };
+    x = Tanh(nn::Linear(part(0), x, kFrozenWidth, {.bias = false}));
+    x = MatMul(x, part(1).Parameter("weight", square, first)) + x;
+    x = MatMul(
+        x, Transpose(Reshape(part(2).Parameter("weight", {2, kFrozenWidth / 2, kFrozenWidth}, first), square),
+                     {1, 0}));
+    x = Reshape(nn::Conv2d(part(3), Reshape(x, {-1, kFrozenWidth, 1, 1}), kFrozenWidth, 1, {.bias = false}),
+                x.shape());
+  }
+  return {{"y", x}, {"loss", Mean(x * x)}};
+}
+
+JobBuilder FrozenJob(DType stored) {
+  return CpuJob(ThroughMatrices).Input("x", {4, kFrozenWidth}).StoreParameters("frozen.*", stored);
+}
+
+TEST(StoredParameters, HaveNoLastingCopyIfFrozen) {
+  for (const Precision precision : {Precision::kF32, Precision::kBf16}) {
+    JobBuilder job = FrozenJob(DType::kBF16).MixedPrecision(precision);
+    const PlanSummary evaluation = Must(job.Plan());
+    const PlanSummary training = Must(job.Minimize("loss", Sgd{.lr = 0.1}).Freeze("frozen.*").Plan());
+    for (const PlanSummary& plan : {evaluation, training}) {
+      // One matrix at a time may be wide, and packed from there.
+      EXPECT_LT(plan.peak_bytes - plan.variable_bytes, 5 * kFrozenMatrixBytes) << plan.listing;
+      EXPECT_LT(plan.variable_bytes, (kFrozenLayers + 1) * kFrozenMatrixBytes);
+    }
+  }
+}
+
+TEST(StoredParameters, TrainLikeWideOnesIfFrozenOnAnyLayout) {
+  for (const DType stored : {DType::kBF16, DType::kF16}) {
+    const Tensors weights = Must(Must(FrozenJob(stored).Compile()).Weights());
+    const auto train = [&](DType dtype, const Parallel& parallel, const Cluster& cluster) {
+      Program program = Must(FrozenJob(dtype)
+                                 .Minimize("loss", Sgd{.lr = 10})
+                                 .Freeze("frozen.*")
+                                 .Parallelize(parallel)
+                                 .Compile(cluster));
+      Must(program.SetWeights(weights));
+      const Tensors inputs{{"x", Noise("x", {4, kFrozenWidth})}};
+      Must(program.Step(inputs));
+      return Tensors{{"y", Must(Must(program.Evaluate(inputs)).Get("y"))},
+                     {"gain", Must(program.Weights()).at("gain")}};
+    };
+    const Tensors expected = train(DType::kF32, {}, {});
+    for (const Parallel& parallel : {Parallel{.micro_batches = 2, .recompute = true},
+                                     {.tensor = 2},
+                                     {.pipeline = 2, .micro_batches = 2},
+                                     {.micro_batches = 2, .shard = Shard::kParameters}}) {
+      OnRanks(2, [&](const Cluster& cluster) {
+        EXPECT_TRUE(Near(train(stored, parallel, cluster), expected, 1e-5));
+      });
+    }
+  }
+}
+
+TEST(StoredParameters, ShareAFrozenTableBetweenStages) {
+  const auto loss = [&](DType stored, const Parallel& parallel, const Cluster& cluster) {
+    Program program = Must(LanguageJob()
+                               .Minimize("loss", Sgd{.lr = 0.5})
+                               .Freeze("*.weight")
+                               .StoreParameters("*.weight", stored)
+                               .Parallelize(parallel)
+                               .Compile(cluster));
+    Must(program.SetWeights(RoundedWeights()));
+    const Tensors inputs{{"x", TokensOf("x", 4, 5)}};
+    Must(program.Step(inputs));
+    return Tensors{{"loss", Must(Must(program.Step(inputs)).Get("loss"))}};
+  };
+  const Tensors expected = loss(DType::kF32, {}, {});
+  OnRanks(4, [&](const Cluster& cluster) {
+    for (const Parallel& parallel : {Parallel{.tensor = 2, .pipeline = 2, .micro_batches = 2},
+                                     {.pipeline = 2, .micro_batches = 2, .shard = Shard::kParameters}})
+      EXPECT_TRUE(Near(loss(DType::kBF16, parallel, cluster), expected, 1e-5));
+  });
 }
 
 TEST(StoredParameters, KeepUpdatesThatAreTooSmallForThem) {
@@ -111,6 +203,42 @@ TEST(StoredParameters, SayWhatIsWrong) {
                       {"\"head*\" matches no parameter"}));
   EXPECT_TRUE(
       Refused(LanguageJob().StoreParameters("*", DType::kU8).Compile().status(), {"u8", "f32, f16 or bf16"}));
+}
+
+int64_t PeakResidentBytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  int64_t kibibytes = 0;
+  EXPECT_TRUE(status >> kibibytes);
+  return kibibytes << 10;
+}
+
+using LargeFile = ScratchTest;
+
+TEST_F(LargeFile, IsNeverResidentWhole) {
+  // Each weight comes in several pieces.
+  const Model mlp = [](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"y", models::Mlp(scope, in["x"], std::vector<int64_t>(17, 1100))}};
+  };
+  const JobBuilder job = CpuJob(mlp).Input("x", {1, 1100});
+  Tensors weights = Must(Must(JobBuilder(job).Seed(5).Compile()).Weights());
+  Must(SaveSafetensors("model.safetensors", weights));
+  int64_t file_bytes = 0;
+  for (auto& [name, weight] : weights) {
+    file_bytes += weight.bytes();
+    weight = weight.Cast(DType::kF16);
+  }
+  Program program = Must(JobBuilder(job).StoreParameters("*", DType::kF16).Compile());
+  std::ofstream("/proc/self/clear_refs") << 5;  // Forgets the peak so far.
+  [[maybe_unused]] const int64_t before = PeakResidentBytes();
+  Must(program.LoadWeights("model.safetensors"));
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // They hold memory of their own.
+  EXPECT_LT(PeakResidentBytes() - before, file_bytes / 3);
+#endif
+  for (const auto& [name, weight] : Must(program.Weights()))
+    EXPECT_EQ(std::memcmp(weight.data(), weights.at(name).data(), weight.bytes()), 0) << name;
 }
 
 TEST(ParallelPredictor, GivesWhatOneRankDoes) {
