@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "core/backend/host_tensor.h"
 #include "core/backend/tensor_type.h"
 #include "job/onnx/operators.h"
 
@@ -42,6 +43,8 @@ void SeparateEqualWeights(Network& network) {
       return false;
     }
     network.initializers[node.outputs[0]] = source->second;
+    if (network.unread.contains(source->first))
+      network.unread[node.outputs[0]] = network.unread[source->first];
     if (network.doubles.contains(source->first)) network.doubles.insert(node.outputs[0]);
     return true;
   });
@@ -49,6 +52,7 @@ void SeparateEqualWeights(Network& network) {
 
 Tensor Transposed(const Tensor& matrix) {
   const Shape shape{matrix.shape()[1], matrix.shape()[0]};
+  if (matrix.data() == nullptr) return {matrix.dtype(), shape, nullptr};
   Tensor transposed(matrix.dtype(), shape);
   Relayout({matrix.dtype(), shape, Layout({1, 0})}, matrix.data(), Layout(), transposed.data());
   return transposed;
@@ -67,8 +71,10 @@ std::string WeightTransposedTo(const std::string& name, const NodeList& readers,
   return std::ranges::all_of(readers, is_linear) ? weight : "";
 }
 
-std::pair<Shape, std::string_view> ShapeAndBytes(const Tensor& tensor) {
-  return {tensor.shape(), {static_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())}};
+// Unread, they are taken to be what the exporter's record says.
+bool AreEqual(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         (a.data() == nullptr || b.data() == nullptr || SameValues(a, b));
 }
 
 struct Original {
@@ -89,8 +95,14 @@ void RestoreLinearWeights(Network& network, const std::function<bool(const std::
   for (const auto& [name, original] : originals) {
     // A tied weight is there already.
     const auto [stored, is_new] = network.initializers.emplace(original.name, original.values);
-    if (!is_new && ShapeAndBytes(stored->second) != ShapeAndBytes(original.values)) continue;
+    if (!is_new && !AreEqual(stored->second, original.values)) continue;
     network.initializers.erase(name);
+    if (const auto unread = network.unread.extract(name); unread && is_new) {
+      network.unread[original.name] = [read = unread.mapped()]() -> absl::StatusOr<Tensor> {
+        ASSIGN_OR_RETURN(const Tensor values, read());
+        return Transposed(values);
+      };
+    }
     FileNode& node = transposes.emplace_back(name, "Transpose", FindOperator("Transpose"));
     node.inputs = {original.name};
     node.outputs = {name};

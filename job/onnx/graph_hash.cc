@@ -62,7 +62,8 @@ void AddNodes(const std::vector<onnx::FileNode>& nodes, int depth, Hashes& hashe
 }  // namespace
 
 absl::StatusOr<uint64_t> HashOfGraph(const std::string& path, const OnnxModel& model) {
-  ASSIGN_OR_RETURN(const onnx::Network network, onnx::ReadNetwork(path));
+  ASSIGN_OR_RETURN(onnx::Network network, onnx::ReadNetwork(path));
+  RETURN_IF_ERROR(onnx::ReadValues(network, {model.parameters().begin(), model.parameters().end()}));
   Hashes hashes;
   for (size_t i = 0; i < network.inputs.size(); ++i) hashes[network.inputs[i].name] = Mix(i, "input");
   for (const std::string& name : model.parameters()) hashes[name] = StableHash(name);

@@ -166,10 +166,11 @@ class Importer {
     const Tensor& stored = network_.initializers.at(name);
     const bool trained = network_.parameters.contains(name);
     if (!trained && !network_.statistics.contains(name)) return scopes_[0][name] = state_.Constant(stored);
-    const ValueId weight = state_.recorder.Id(
-        state_.recorder.FindVariable(name, {DType::kF32, stored.shape()},
-                                     trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic,
-                                     Initializer::Values(stored.Cast(DType::kF32))));
+    const Initializer first = network_.unread.contains(name) ? Initializer::Constant(0)
+                                                             : Initializer::Values(stored.Cast(DType::kF32));
+    const ValueId weight = state_.recorder.Id(state_.recorder.FindVariable(
+        name, {DType::kF32, stored.shape()},
+        trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic, first));
     const ValueId narrowed = ToFloat(weight, stored.dtype());
     wide_weights_[narrowed] = weight;
     return narrowed;

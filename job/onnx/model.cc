@@ -16,9 +16,22 @@ struct OnnxModel::Content {
 absl::StatusOr<OnnxModel> OnnxModel::Load(const std::string& path,
                                           const std::vector<std::string>& also_trained,
                                           const std::set<std::string>& saved) {
+  return Read(path, also_trained, saved, /*with_weights=*/true);
+}
+
+absl::StatusOr<OnnxModel> OnnxModel::LoadForPlanning(const std::string& path,
+                                                     const std::vector<std::string>& also_trained,
+                                                     const std::set<std::string>& saved) {
+  return Read(path, also_trained, saved, /*with_weights=*/false);
+}
+
+absl::StatusOr<OnnxModel> OnnxModel::Read(const std::string& path,
+                                          const std::vector<std::string>& also_trained,
+                                          const std::set<std::string>& saved, bool with_weights) {
   auto content = std::make_shared<Content>();
   onnx::Network& network = content->network;
   ASSIGN_OR_RETURN(network, onnx::ReadNetwork(path));
+  if (with_weights) RETURN_IF_ERROR(Annotate(path, onnx::ReadValues(network)));
   RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained, saved)));
   content->parameters.assign(network.parameters.begin(), network.parameters.end());
   content->statistics.assign(network.statistics.begin(), network.statistics.end());

@@ -42,6 +42,11 @@ class OnnxModel {
   static absl::StatusOr<OnnxModel> Load(const std::string& path,
                                         const std::vector<std::string>& also_trained = {},
                                         const std::set<std::string>& saved = {});
+  // For JobBuilder::Plan: it leaves the layers' weights unread, so in a job that ran they would start as
+  // zeros.
+  static absl::StatusOr<OnnxModel> LoadForPlanning(const std::string& path,
+                                                   const std::vector<std::string>& also_trained = {},
+                                                   const std::set<std::string>& saved = {});
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
@@ -72,6 +77,8 @@ class OnnxModel {
 
  private:
   struct Content;
+  static absl::StatusOr<OnnxModel> Read(const std::string& path, const std::vector<std::string>& also_trained,
+                                        const std::set<std::string>& saved, bool with_weights);
   explicit OnnxModel(std::shared_ptr<const Content> content) : content_(std::move(content)) {}
 
   std::shared_ptr<const Content> content_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -56,6 +57,8 @@ struct Subgraph {
   std::vector<FileNode> nodes;
 };
 
+using ValueReader = std::function<absl::StatusOr<Tensor>()>;
+
 struct Network {
   std::string file_name;
   int64_t opset = 0;
@@ -63,7 +66,8 @@ struct Network {
   std::vector<OnnxModel::Port> inputs;
   std::vector<OnnxModel::Port> outputs;
   std::map<std::string, Tensor> initializers;
-  std::vector<FileNode> nodes;  // Each after those that make its inputs.
+  std::map<std::string, ValueReader> unread;  // The large ones among them that have no data yet.
+  std::vector<FileNode> nodes;                // Each after those that make its inputs.
   ExportRecord record;
   std::set<std::string> doubles;  // The inputs, stored tensors and casts that are f64 there, and f32 here.
 
@@ -80,8 +84,10 @@ struct Network {
   std::vector<std::string> warnings;  // For someone who trains it.
 };
 
-// All but what ChooseWeights and FindMeanings decide.
+// All but what ChooseWeights and FindMeanings decide. It leaves the large initialisers unread.
 absl::StatusOr<Network> ReadNetwork(const std::string& path);
+// Reads those, but for the ones that are named.
+absl::Status ReadValues(Network& network, const std::set<std::string>& except = {});
 
 // For a number of the format's DataType. f64 stays f64.
 absl::StatusOr<DType> StoredType(int64_t code);
@@ -90,7 +96,7 @@ inline DType ComputedType(DType stored) { return stored == DType::kF64 ? DType::
 // Checks that each name is defined once, and puts the nodes in order.
 absl::Status SortNodes(Network& network);
 
-// Decides which initialisers are parameters, statistics and buffers.
+// Decides which initialisers are parameters, statistics and buffers. Only layers' parameters stay unread.
 absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained,
                            const std::set<std::string>& saved);
 // Refuses to train what may not be the model that was exported. `frozen` has names of initialisers.

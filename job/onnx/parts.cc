@@ -45,8 +45,8 @@ constexpr Nesting kNestings[] = {
 
 class PartCounter {
  public:
-  explicit PartCounter(std::string_view encoded)
-      : encoded_(encoded),
+  PartCounter(std::string_view encoded, int64_t file_bytes)
+      : file_bytes_(file_bytes),
         input_(reinterpret_cast<const uint8_t*>(encoded.data()), static_cast<int>(encoded.size())) {}
 
   int64_t parts() const { return parts_; }
@@ -61,10 +61,10 @@ class PartCounter {
       if (type == kDelimited) {
         RETURN_IF_ERROR(CountPart(message, tag >> 3, end, depth));
       } else if (tag == 0 || !SkipNumber(type)) {
-        return CannotParse(encoded_);
+        return CannotParse(file_bytes_);
       }
     }
-    return input_.CurrentPosition() == end ? absl::OkStatus() : CannotParse(encoded_);
+    return input_.CurrentPosition() == end ? absl::OkStatus() : CannotParse(file_bytes_);
   }
 
  private:
@@ -79,7 +79,7 @@ class PartCounter {
     if (++parts_ > kMaxParts) return Invalid("it has more than ", kMaxParts, " nodes, names and other parts");
     int bytes = 0;
     if (!input_.ReadVarintSizeAsInt(&bytes) || bytes > end - input_.CurrentPosition())
-      return CannotParse(encoded_);
+      return CannotParse(file_bytes_);
     const Nesting* nesting = std::ranges::find_if(
         kNestings, [&](const Nesting& each) { return each.outer == outer && each.field == field; });
     if (nesting == std::end(kNestings)) {
@@ -90,19 +90,19 @@ class PartCounter {
     return Count(nesting->inner, input_.CurrentPosition() + bytes, subgraph ? depth + 1 : depth);
   }
 
-  std::string_view encoded_;
+  int64_t file_bytes_;
   google::protobuf::io::CodedInputStream input_;
   int64_t parts_ = 0;
 };
 
 }  // namespace
 
-absl::Status CannotParse(std::string_view encoded) {
-  return Invalid("cannot parse its ", encoded.size(), " bytes, so it is truncated or no ONNX model");
+absl::Status CannotParse(int64_t file_bytes) {
+  return Invalid("cannot parse its ", file_bytes, " bytes, so it is truncated or no ONNX model");
 }
 
-absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message) {
-  PartCounter counter(encoded);
+absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message, int64_t file_bytes) {
+  PartCounter counter(encoded, file_bytes);
   RETURN_IF_ERROR(counter.Count(message, static_cast<int>(encoded.size()), /*depth=*/0));
   return counter.parts();
 }

@@ -1,11 +1,8 @@
 // From an .onnx file to a Network.
 #include <utf8_validity.h>
 
-#include <limits>
-
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
-#include "job/io/file_system.h"
 #include "job/io/stored_shape.h"
 #include "job/onnx/network.h"
 #include "job/onnx/operators.h"
@@ -152,22 +149,24 @@ absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& po
   return CheckStoredShape(*port.shape);
 }
 
-absl::Status ReadInitializer(file::Tensor& stored, TensorReader& tensors, Network& network) {
+absl::Status ReadInitializer(const file::Tensor& stored, std::optional<Extent> raw, TensorReader& tensors,
+                             Network& network) {
   RETURN_IF_ERROR(CheckName(stored.name()));
   if (network.initializers.contains(stored.name())) return Invalid("it is defined twice");
-  ASSIGN_OR_RETURN(network.initializers[stored.name()], tensors.Read(stored));
+  ASSIGN_OR_RETURN(const auto found, tensors.Find(stored, raw));
+  network.initializers[stored.name()] = found.first;
+  if (found.second) network.unread[stored.name()] = found.second;
   if (IsDouble(stored.data_type())) network.doubles.insert(stored.name());
-  // So that the weights are never all in memory twice.
-  std::string().swap(*stored.mutable_raw_data());
   return absl::OkStatus();
 }
 
-absl::Status ReadModel(file::Model& model, const std::string& path, Network& network) {
+absl::Status ReadModel(file::Model& model, const std::map<int, Extent>& left_out, const std::string& path,
+                       Network& network) {
   if (!model.has_graph()) return Invalid("it holds no graph, so it is truncated or no ONNX model");
   ASSIGN_OR_RETURN(network.opset, ReadOpset(model));
   network.from_pytorch = model.producer_name() == "pytorch";
   RETURN_IF_ERROR(InlineFunctions(model));
-  file::Graph& graph = *model.mutable_graph();
+  const file::Graph& graph = model.graph();
   TensorReader tensors(path);
   network.record = ReadExportRecord(graph);
   NodeReader reader(tensors, network.doubles);
@@ -177,8 +176,11 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   const auto about = [](std::string_view kind, const std::string& name, const absl::Status& status) {
     return Annotate(absl::StrCat(kind, " \"", name, "\""), status);
   };
-  for (file::Tensor& stored : *graph.mutable_initializer())
-    RETURN_IF_ERROR(about("initialiser", stored.name(), ReadInitializer(stored, tensors, network)));
+  for (int i = 0; i < graph.initializer_size(); ++i) {
+    const file::Tensor& stored = graph.initializer(i);
+    const auto raw = left_out.contains(i) ? std::optional(left_out.at(i)) : std::nullopt;
+    RETURN_IF_ERROR(about("initialiser", stored.name(), ReadInitializer(stored, raw, tensors, network)));
+  }
   for (const file::Port& port : graph.input()) {
     if (!network.initializers.contains(port.name()))
       RETURN_IF_ERROR(about("input", port.name(), ReadPort(port, network.inputs)));
@@ -190,20 +192,28 @@ absl::Status ReadModel(file::Model& model, const std::string& path, Network& net
   return SortNodes(network);
 }
 
-absl::Status Parse(const std::string& path, file::Model& model) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, std::numeric_limits<int>::max()));
-  RETURN_IF_ERROR(Annotate(path, CountParts(bytes, Message::kModel).status()));
-  return model.ParseFromString(bytes) ? absl::OkStatus() : Annotate(path, CannotParse(bytes));
-}
-
 }  // namespace
 
 absl::StatusOr<Network> ReadNetwork(const std::string& path) {
+  ASSIGN_OR_RETURN(Outline outline, Outline::Read(path));
+  RETURN_IF_ERROR(Annotate(path, CountParts(outline.encoded, Message::kModel, outline.file_bytes).status()));
   file::Model model;
-  RETURN_IF_ERROR(Parse(path, model));
+  if (!model.ParseFromString(std::exchange(outline.encoded, {})))
+    return Annotate(path, CannotParse(outline.file_bytes));
   Network network{.file_name = path.substr(path.rfind('/') + 1)};
-  RETURN_IF_ERROR(Annotate(path, ReadModel(model, path, network)));
+  RETURN_IF_ERROR(Annotate(path, ReadModel(model, outline.left_out, path, network)));
   return network;
+}
+
+absl::Status ReadValues(Network& network, const std::set<std::string>& except) {
+  for (auto& [name, read] : std::exchange(network.unread, {})) {
+    if (except.contains(name)) {
+      network.unread[name] = std::move(read);
+    } else {
+      ASSIGN_OR_RETURN(network.initializers[name], read());
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace sluice::onnx

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,10 +29,26 @@ enum class Message : uint8_t {
   kFlat,  // Any that holds no other.
 };
 
+// Smaller tensors are read at once.
+inline constexpr int64_t kLargeTensorBytes = 16 << 10;
+
+struct Extent {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+// A model's file without the raw data of its large initialisers.
+struct Outline {
+  static absl::StatusOr<Outline> Read(const std::string& path);
+
+  std::string encoded;
+  std::map<int, Extent> left_out;  // By the initialiser's number.
+  int64_t file_bytes = 0;
+};
+
 // Counts the names, lists and messages in an encoded message, without allocating. Each may take two bytes
 // there, and hundreds once it is parsed. Refuses too many, and subgraphs that nest too deeply.
-absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message);
-absl::Status CannotParse(std::string_view encoded);
+absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message, int64_t file_bytes = 0);
+absl::Status CannotParse(int64_t file_bytes);
 
 // For all the tensors of one model, whose external data must lie in the folder of `model_path`.
 class TensorReader {
@@ -40,9 +57,13 @@ class TensorReader {
 
   // In its computed type.
   absl::StatusOr<Tensor> Read(const file::Tensor& stored);
+  // Likewise, but a large one comes without data, and with a reader. `raw` is where an Outline left its data.
+  absl::StatusOr<std::pair<Tensor, ValueReader>> Find(const file::Tensor& stored, std::optional<Extent> raw);
 
  private:
-  absl::StatusOr<Tensor> ReadExternal(const file::Tensor& stored, DType dtype, const Shape& shape);
+  // The file's path, and the offset in it.
+  absl::StatusOr<std::pair<std::string, int64_t>> FindExternal(const file::Tensor& stored, DType dtype,
+                                                               const Shape& shape);
 
   std::string model_path_;
   std::map<std::string, int64_t> bytes_taken_;  // From each external file.

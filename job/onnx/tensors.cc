@@ -49,12 +49,22 @@ absl::StatusOr<Tensor> FromList(DType dtype, const Shape& shape, const List& lis
   return tensor;
 }
 
+absl::Status CheckRawBytes(int64_t given, DType dtype, const Shape& shape) {
+  const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
+  if (given == bytes) return absl::OkStatus();
+  return Invalid("it has ", given, " bytes, but ", NameOf(dtype), ToString(shape), " needs ", bytes);
+}
+
+Tensor AsComputed(const Tensor& tensor) {
+  // Kernels rely on a bool being 0 or 1.
+  if (tensor.dtype() == DType::kBool) return tensor.Cast(DType::kU8).Cast(DType::kBool);
+  return tensor.Cast(ComputedType(tensor.dtype()));
+}
+
 absl::StatusOr<Tensor> ReadInline(const file::Tensor& stored, DType dtype, const Shape& shape) {
   if (stored.has_raw_data()) {
     const std::string& raw = stored.raw_data();
-    const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
-    if (std::ssize(raw) != bytes)
-      return Invalid("it has ", raw.size(), " bytes, but ", NameOf(dtype), ToString(shape), " needs ", bytes);
+    RETURN_IF_ERROR(CheckRawBytes(std::ssize(raw), dtype, shape));
     Tensor tensor(dtype, shape);
     std::memcpy(tensor.data(), raw.data(), raw.size());
     return tensor;
@@ -108,8 +118,8 @@ absl::StatusOr<DType> StoredType(int64_t code) {
                  " is not supported; these are: float, double, float16, bfloat16, int64, int32, uint8, bool");
 }
 
-absl::StatusOr<Tensor> TensorReader::ReadExternal(const file::Tensor& stored, DType dtype,
-                                                  const Shape& shape) {
+absl::StatusOr<std::pair<std::string, int64_t>> TensorReader::FindExternal(const file::Tensor& stored,
+                                                                           DType dtype, const Shape& shape) {
   const int64_t bytes = ElementCount(shape) * SizeOf(dtype);
   std::string location;
   int64_t offset = 0;
@@ -137,22 +147,41 @@ absl::StatusOr<Tensor> TensorReader::ReadExternal(const file::Tensor& stored, DT
     return Invalid("the tensors in \"", location, "\" overlap, and would take more than ", kMaxCopies,
                    " times its ", data->size(), " bytes");
   }
-  Tensor tensor(dtype, shape);
-  RETURN_IF_ERROR(data->Read(offset, bytes, tensor.data()));
-  return tensor;
+  return std::pair(path, offset);
 }
 
 absl::StatusOr<Tensor> TensorReader::Read(const file::Tensor& stored) {
+  ASSIGN_OR_RETURN(const auto found, Find(stored, std::nullopt));
+  return found.second ? found.second() : found.first;
+}
+
+absl::StatusOr<std::pair<Tensor, ValueReader>> TensorReader::Find(const file::Tensor& stored,
+                                                                  std::optional<Extent> raw) {
   ASSIGN_OR_RETURN(const DType dtype, StoredType(stored.data_type()));
   const Shape shape(stored.dims().begin(), stored.dims().end());
   if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; }))
     return Invalid("the shape ", ToString(shape), " has a negative size");
   RETURN_IF_ERROR(CheckStoredShape(shape));
-  ASSIGN_OR_RETURN(const Tensor tensor, stored.data_location() == 1 ? ReadExternal(stored, dtype, shape)
-                                                                    : ReadInline(stored, dtype, shape));
-  // Kernels rely on a bool being 0 or 1.
-  if (dtype == DType::kBool) return tensor.Cast(DType::kU8).Cast(DType::kBool);
-  return tensor.Cast(ComputedType(dtype));
+  std::pair<std::string, int64_t> place;
+  if (stored.data_location() == 1) {
+    ASSIGN_OR_RETURN(place, FindExternal(stored, dtype, shape));
+  } else if (raw) {
+    RETURN_IF_ERROR(CheckRawBytes(raw->bytes, dtype, shape));
+    place = {model_path_, raw->offset};
+  } else {
+    ASSIGN_OR_RETURN(const Tensor tensor, ReadInline(stored, dtype, shape));
+    return std::pair(AsComputed(tensor), ValueReader());
+  }
+  const ValueReader read = [=]() -> absl::StatusOr<Tensor> {
+    ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> data, InputFile::Open(place.first));
+    const Tensor tensor(dtype, shape);
+    RETURN_IF_ERROR(data->Read(place.second, tensor.bytes(), tensor.data()));
+    return AsComputed(tensor);
+  };
+  if (ElementCount(shape) * SizeOf(dtype) >= kLargeTensorBytes)
+    return std::pair(Tensor(ComputedType(dtype), shape, nullptr), read);
+  ASSIGN_OR_RETURN(const Tensor tensor, read());
+  return std::pair(tensor, ValueReader());
 }
 
 }  // namespace sluice::onnx

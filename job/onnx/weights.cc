@@ -2,6 +2,7 @@
 // which.
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <ranges>
 
 #include "core/base/names.h"
@@ -28,6 +29,7 @@ bool IsUniform(const Tensor& tensor) {
 
 // One that is added to scores, or, unless it is a layer's weight, one that they are multiplied by.
 bool IsMask(const Tensor& tensor, bool layer_weight) {
+  if (tensor.data() == nullptr) return false;  // A layer's weight that was left unread.
   if (!All(tensor, [](float value) { return !std::isinf(value); })) return true;
   if (layer_weight) return false;
   constexpr float kLarge = 100;  // What Swin Transformer subtracts.
@@ -39,6 +41,7 @@ bool IsMask(const Tensor& tensor, bool layer_weight) {
 
 // No parameter starts with an infinity, or with only zeros and such numbers.
 bool HidesScores(const Tensor& tensor) {
+  if (tensor.data() == nullptr) return false;
   return !All(tensor, [](float value) { return !std::isinf(value); }) ||
          (IsMask(tensor, /*layer_weight=*/false) && !IsUniform(tensor) &&
           All(tensor, [](float value) { return value <= 0; }));
@@ -168,6 +171,10 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
   Uses uses;
   for (const OnnxModel::Port& output : network.outputs) uses.differentiated.insert(output.name);
   FindUses(network, network.nodes, uses);
+  Names needs_no_values;
+  std::ranges::set_difference(uses.layer_weights, uses.instance_norm,
+                              std::inserter(needs_no_values, needs_no_values.end()));
+  RETURN_IF_ERROR(ReadValues(network, needs_no_values));
   network.lost = FindLostParameters(network);
   Judge judge(network, uses);
   Names unmatched(also_trained.begin(), also_trained.end());
@@ -193,6 +200,8 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
       network.buffers[name] = tensor;
     }
   }
+  RETURN_IF_ERROR(ReadValues(network, network.parameters));
+  for (auto& [name, buffer] : network.buffers) buffer = network.initializers.at(name);
   if (!saved.empty()) {
     // A run goes on as the model that it began as.
     network.lost.clear();

@@ -44,6 +44,25 @@ TEST_P(OnnxExports, EachServesAnotherBatchSizeLikePyTorch) {
   }
 }
 
+using OnnxPlans = ScratchTest;
+
+// Their matrices are made large enough to be left unread, among them tied and transposed ones.
+TEST_F(OnnxPlans, HaveTheSameParametersWithoutTheirValues) {
+  for (const std::string name : {"recipe", "folded", "fixed", "newer_tied", "older_tied", "recipe_words"}) {
+    onnx::file::Model model;
+    ASSERT_TRUE(model.ParseFromString(ReadBytes(start() + "/" + PathOf(name + ".onnx"))));
+    for (onnx::file::Tensor& stored : *model.mutable_graph()->mutable_initializer()) {
+      if (stored.dims_size() != 2 || stored.data_type() != 1) continue;
+      for (int64_t& size : *stored.mutable_dims()) size *= 64;
+      stored.set_raw_data(std::string(stored.dims(0) * stored.dims(1) * sizeof(float), '='));
+    }
+    WriteBytes("large.onnx", model.SerializeAsString());
+    const OnnxModel whole = Must(OnnxModel::Load("large.onnx"));
+    EXPECT_FALSE(whole.parameters().empty());
+    EXPECT_EQ(Must(OnnxModel::LoadForPlanning("large.onnx")).parameters(), whole.parameters()) << name;
+  }
+}
+
 void Train(DeviceKind device, const Cluster& cluster) {
   const Tensors expected = FromPyTorch();
   const OnnxModel model = Must(OnnxModel::Load(PathOf("recipe.onnx"), {"token"}));

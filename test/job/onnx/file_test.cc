@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "test/job/files/scratch.h"
@@ -108,6 +109,60 @@ TEST_F(OnnxFile, ReadsExternalDataFromTheModelsFolderAlone) {
   EXPECT_TRUE(Refused(External({{"location", "inner"}, {"offset", "8"}}).Load().status(), {"only 12"}));
   EXPECT_TRUE(Refused(External({{"location", "inner"}, {"offset", "-4"}}).Load().status(), {"offset"}));
   EXPECT_TRUE(Refused(External({{"location", "inner"}, {"length", "4"}}).Load().status(), {"needs 8"}));
+}
+
+int64_t BytesReadSoFar() {
+  std::string key;
+  int64_t bytes = 0;
+  std::ifstream("/proc/self/io") >> key >> bytes;
+  EXPECT_EQ(key, "rchar:");
+  return bytes;
+}
+
+// Two large weights, of which the second is external, and a large mask that is no weight.
+TEST_F(OnnxFile, IsPlannedWithoutItsWeights) {
+  constexpr int64_t kWidth = 1024;
+  const Tensor x = Noise("x", {4, kWidth});
+  const Tensor identity(DType::kF32, {kWidth, kWidth});
+  for (int64_t i = 0; i < kWidth; ++i) identity.values<float>()[i * kWidth + i] = 1;
+  const Tensor mask(DType::kF32, x.shape());
+  mask.values<float>()[5] = -1e4;
+  ModelFile file = ModelFile()
+                       .Input("x", x.shape())
+                       .Store("outside", identity)
+                       .Store("inside", identity)
+                       .Store("mask", mask);
+  file.Node("MatMul", {"x", "inside"}, {"a"})
+      .Node("MatMul", {"a", "outside"}, {"b"})
+      .Node("Add", {"b", "mask"});
+  onnx::file::Tensor& outside = *file.graph().mutable_initializer(0);
+  WriteBytes("model/w.bin", outside.raw_data());
+  outside.clear_raw_data();
+  outside.set_data_location(1);
+  outside.add_external_data()->set_key("location");
+  outside.mutable_external_data(0)->set_value("w.bin");
+  const OnnxModel whole = Must(file.Load());
+  Values expected = ValuesOf(x);
+  expected[5] = x.values<float>()[5] - 1e4F;
+  EXPECT_EQ(ValuesOf(Must(Predict(whole, {{"x", x}})).at("y")), expected);
+
+  const int64_t before = BytesReadSoFar();
+  const OnnxModel outline = Must(OnnxModel::LoadForPlanning("model/m.onnx"));
+  EXPECT_LT(BytesReadSoFar() - before, identity.bytes() / 32);
+  EXPECT_EQ(outline.parameters(), (ModelFile::Names{"inside", "outside"}));
+  EXPECT_EQ(ValuesOf(outline.buffers().at("mask")), ValuesOf(mask));
+  const auto plan = [](const OnnxModel& model) { return Must(model.Job().Device(DeviceKind::kCpu).Plan()); };
+  EXPECT_EQ(plan(outline).listing, plan(whole).listing);
+  EXPECT_EQ(plan(outline).peak_bytes, plan(whole).peak_bytes);
+
+  // What is not read is still measured.
+  std::filesystem::resize_file("model/w.bin", identity.bytes() - 1);
+  EXPECT_TRUE(Refused(OnnxModel::LoadForPlanning("model/m.onnx").status(), {"\"outside\"", "truncated"}));
+  std::filesystem::resize_file("model/m.onnx", identity.bytes() / 2);
+  EXPECT_TRUE(Refused(OnnxModel::LoadForPlanning("model/m.onnx").status(), {"2097152 bytes", "truncated"}));
+  file.graph().mutable_initializer()->DeleteSubrange(0, 1);
+  file.graph().mutable_initializer(0)->set_dims(0, 3);
+  EXPECT_TRUE(Refused(file.Load().status(), {"\"inside\"", "4194304 bytes", "needs 12288"}));
 }
 
 TEST_F(OnnxFile, InlinesItsOwnFunctions) {
