@@ -57,8 +57,10 @@ absl::Status CheckEntry(const JobSpec& spec, const EntrySpec& entry) {
                    "\", but a step has one loss and one optimizer; add the losses in the model, or give the "
                    "second an Entry");
   }
-  if (!entry.trains() && (entry.training.max_gradient_norm || !entry.training.frozen.empty() ||
-                          !entry.training.trainable.empty()))
+  // Lora adds that pattern itself, and serves inference too.
+  const bool chooses = std::ranges::any_of(
+      entry.training.trainable, [](const std::string& pattern) { return pattern != kLoraParameters; });
+  if (!entry.trains() && (entry.training.max_gradient_norm || !entry.training.frozen.empty() || chooses))
     return Invalid("the job clips gradients or freezes parameters, but has no loss to minimise");
   if (!entry.trains() && !entry.training.groups.empty())
     return Invalid("the job has a Group, but no loss to minimise");

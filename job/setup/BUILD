@@ -17,6 +17,7 @@ engine_library(
         "//core/base",
         "//job/checkpoint",
         "//job/config:scalars",
+        "//job/data/text/corpus",
         "//job/files",
         "//job/models",
         "//job/nn:headers",

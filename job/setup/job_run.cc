@@ -35,8 +35,9 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
   const std::map<std::string, std::string> values = ValuesByKey(before->job);
   const bool named = model.kind_case() != config::Model::KIND_NOT_SET;
   std::vector<std::string> keys = named ? OpenArchitectureKeys(model) : std::vector<std::string>();
-  // Otherwise weights that can still be read give them, and any change shows.
-  if (!named && !Pretrained::Open(model, JobFile::Use::kTraining).ok()) {
+  // Weights that can still be read give them again, and any change shows.
+  const bool gone = model.has_weights() && !Pretrained::Open(model, JobFile::Use::kTraining).ok();
+  if (!named && gone) {
     for (const auto& [key, value] : values) {
       if (key.starts_with(FamilyKey(before->job.model()) + ".")) keys.push_back(key);
     }
@@ -52,6 +53,10 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
     keys.push_back(ClassCountKey(model));
   std::erase_if(keys, [&](const std::string& key) { return !values.contains(key); });
   for (std::string& key : keys) key += "=" + values.at(key);
+  if (gone && !model.has_tokenizer() && folder.Added().contains("tokenizer.json"))
+    keys.push_back(
+        "model.tokenizer=" +
+        nlohmann::json(folder.path()).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   return keys;
 }
 
@@ -76,8 +81,10 @@ absl::StatusOr<JobSetup> JobSetup::LoadToResume(JobOptions options, const RunFol
 absl::Status JobSetup::CheckInputsSurvive(const RunFolder& folder, bool overwrite) const {
   // A resumed run leaves the job.yaml that it was given as it is.
   if (overwrite || !folder.IsJob(given_.path)) RETURN_IF_ERROR(folder.CheckSurvives(given_.path));
-  for (const auto& [key, path] : PathsByKey(file_->job))
-    RETURN_IF_ERROR(file_->places.Blame(key, folder.CheckSurvives(path)));
+  for (const auto& [key, path] : PathsByKey(file_->job)) {
+    if (overwrite || key != "model.tokenizer")
+      RETURN_IF_ERROR(file_->places.Blame(key, folder.CheckSurvives(path)));
+  }
   return absl::OkStatus();
 }
 

@@ -37,7 +37,7 @@ constexpr std::string_view kCheckpoints = "checkpoints";
 constexpr std::string_view kLaunches = "launch.txt";
 // Lists the AddedFiles, which are common names.
 constexpr std::string_view kAdded = "added.txt";
-constexpr char kShards[] = "model-[0-9]*-of-[0-9]*.safetensors*";
+constexpr char kShards[] = "model-[0-9]*-of-[0-9]*.safetensors";
 constexpr std::string_view kPreviousShards = "previous_model";
 // Never deleted: the folder may be the user's own, and glog gives each file a new name.
 constexpr std::string_view kLogs = "logs";
@@ -153,6 +153,9 @@ absl::Status RunFolder::Add(const AddedFiles& added, bool anew) const {
 absl::Status RunFolder::SetShardsAside() const {
   FileSystem& files = FileSystem::Local();
   const std::filesystem::path aside = PathOf(kPreviousShards);
+  AddedFiles listed{{std::string(kPreviousShards), std::nullopt}};
+  RETURN_IF_ERROR(KeepUsersOwn(listed).status());
+  RETURN_IF_ERROR(Add(listed, /*anew=*/false));
   if (std::error_code error; exists(aside / kShardIndex, error)) RETURN_IF_ERROR(files.Remove(aside));
   RETURN_IF_ERROR(files.CreateFolder(aside));
   std::vector<std::string> paths = Matching(path_, kShards);
@@ -221,7 +224,9 @@ absl::Status RunFolder::CheckSurvives(const std::string& file) const {
   const auto is_file = [&](std::string_view name) {
     return std::filesystem::equivalent(PathOf(name), file, error);
   };
-  const bool is_result = std::ranges::any_of(kResults, is_file) || (is_file(kShardIndex) && HasModel());
+  const bool is_result = std::ranges::any_of(kResults, is_file) || (is_file(kShardIndex) && HasModel()) ||
+                         (Added().contains(std::string(kPreviousShards)) &&
+                          is_file(absl::StrCat(kPreviousShards, "/", kShardIndex)));
   const bool in_checkpoint = std::ranges::any_of(Checkpoints(), [&](const std::string& checkpoint) {
     return std::filesystem::equivalent(checkpoint, std::filesystem::path(file).parent_path(), error);
   });
@@ -251,7 +256,6 @@ absl::Status RunFolder::Clear() {
   for (const std::string& name : added) RETURN_IF_ERROR(files.Remove(PathOf(name)));
   if (added.contains(kShardIndex)) {
     for (const std::string& shard : Matching(path_, kShards)) RETURN_IF_ERROR(files.Remove(shard));
-    RETURN_IF_ERROR(files.Remove(PathOf(kPreviousShards)));
   }
   if (!added.empty()) RETURN_IF_ERROR(files.Remove(PathOf(kAdded)));
   std::error_code error;
@@ -279,8 +283,13 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
     RETURN_IF_ERROR(files.Rename(average_model_path(), PathOf(kPreviousAverage)));
   RETURN_IF_ERROR(metrics_->KeepUpTo(done, keep_evaluation));
   // The drafts that ReplaceFile leaves when it is killed.
-  for (const std::string_view name : {kModel, kAverageModel, kBestModel, kJob, kTrace, kLaunches}) {
-    for (const std::string& draft : Matching(path_, absl::StrCat(name, ".[0-9]*-[0-9]*.tmp")))
+  std::set<std::string> replaced = Added();
+  for (const std::string_view name : {kModel, kAverageModel, kBestModel, kJob, kTrace, kLaunches, kAdded})
+    replaced.emplace(name);
+  if (replaced.contains(kShardIndex)) replaced.insert(kShards);
+  for (const std::filesystem::path name : replaced) {
+    for (const std::string& draft :
+         Matching(path_ / name.parent_path(), name.filename().string() + ".[0-9]*-[0-9]*.tmp"))
       RETURN_IF_ERROR(files.Remove(draft));
   }
   if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));

@@ -177,6 +177,7 @@ absl::StatusOr<std::optional<CheckpointWeights>> CheckpointWeights::Find(const s
     if (!name.starts_with(kOptimizerPrefix)) weights.shapes[name] = variable.type.shape;
   }
   weights.metadata = MetadataIn(manifest.notes);
+  weights.notes = manifest.notes;
   return weights;
 }
 

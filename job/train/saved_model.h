@@ -34,6 +34,7 @@ struct CheckpointWeights {
   std::string path;
   std::map<std::string, Shape> shapes;
   Metadata metadata;
+  Notes notes;
 };
 
 }  // namespace sluice

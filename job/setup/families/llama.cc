@@ -202,8 +202,8 @@ const Variant* VariantOf(const Json& config) {
   return found == std::end(kVariants) ? nullptr : found;
 }
 
-// Qwen's window is off unless it is asked for, and transformers 5 lists each layer's kind.
-absl::Status SettleQwensWindow(Json& fields) {
+// Qwen's window is off unless it is asked for, and transformers 5 may list each layer's kind.
+absl::Status SettleWindow(bool qwen, Json& fields) {
   const Json& kinds = Member(fields, "layer_types");
   if (kinds.is_array()) {
     const auto first = std::ranges::find_if(kinds, [](const Json& kind) { return kind != "full_attention"; });
@@ -211,7 +211,7 @@ absl::Status SettleQwensWindow(Json& fields) {
       return Invalid("layer_types must be full_attention and then sliding_attention, for the built-in model");
     fields["max_window_layers"] = first - kinds.begin();
   }
-  if (Member(fields, "use_sliding_window") != true)
+  if (qwen && Member(fields, "use_sliding_window") != true)
     fields.update({{"sliding_window", nullptr}, {"max_window_layers", 0}});
   return absl::OkStatus();
 }
@@ -265,7 +265,7 @@ class LlamaFamily final : public Decoder {
     Json fields = Json::parse(variant.usual);
     fields.update(config);
     fields.update(Json::parse(variant.fixed));
-    if (type.starts_with("qwen")) RETURN_IF_ERROR(SettleQwensWindow(fields));
+    if (type != "llama") RETURN_IF_ERROR(SettleWindow(type.starts_with("qwen"), fields));
     RETURN_IF_ERROR(FollowRope(config, fields, keys));
     // Some folders have -1, which PyTorch counts from the end.
     if (const Json& vocabulary = Member(fields, "vocab_size");

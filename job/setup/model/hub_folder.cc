@@ -3,6 +3,8 @@
 #include <filesystem>
 
 #include "core/base/status.h"
+#include "job/data/text/corpus/encoder.h"
+#include "job/setup/model/architecture.h"
 #include "job/train/adapters.h"
 
 namespace sluice {
@@ -25,6 +27,12 @@ void WriteClasses(const config::Model& keys, const JobModel& model, nlohmann::js
   const std::vector<std::string>& names = model.class_names();
   if (names.empty() && model.pretrained() != nullptr && std::ssize(model.pretrained()->class_names) == count)
     return;
+  if (IsTimm(config)) {
+    config.erase("label_descriptions");
+    config["num_classes"] = count;
+    config["label_names"] = std::ssize(names) == count ? nlohmann::json(names) : nullptr;
+    return;
+  }
   for (const char* field : {"id2label", "label2id", "problem_type"}) config.erase(field);
   config["num_labels"] = count;
   if (std::ssize(names) != count) return;
@@ -32,6 +40,17 @@ void WriteClasses(const config::Model& keys, const JobModel& model, nlohmann::js
     config["id2label"][absl::StrCat(label)] = names[label];
     config["label2id"][names[label]] = label;
   }
+}
+
+// Where generation stops. Without it, transformers would take its own usual id.
+absl::Status WriteEndOfText(const std::filesystem::path& folder, nlohmann::json& config) {
+  config["eos_token_id"] = nullptr;
+  if (std::error_code error; folder.empty() || !exists(folder / "tokenizer.json", error))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(const std::optional<int32_t> id, corpus::SpecialId(folder, tokenizer, "eos_token"));
+  if (id) config["eos_token_id"] = *id;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -44,13 +63,20 @@ absl::Status DescribeHubFolder(const config::Model& keys, const JobModel& model,
     about.added = {{Adapters::kWeightsFile, std::nullopt}, {Adapters::kConfigFile, std::nullopt}};
   }
   const Pretrained* source = model.pretrained();
-  nlohmann::json config =
-      source != nullptr && source->config.contains("model_type") ? source->config : nlohmann::json::object();
+  const bool has_config =
+      source != nullptr && (source->config.contains("model_type") || IsTimm(source->config));
+  nlohmann::json config = has_config ? source->config : nlohmann::json::object();
   model.family().WriteConfig(config);
   if (config.empty()) return absl::OkStatus();
+  if (!model.traits().head.empty()) WriteClasses(keys, model, config);
+  if (model.traits().language && !config.contains("eos_token_id"))
+    RETURN_IF_ERROR(WriteEndOfText(model.tokenizer_folder(), config));
+  if (IsTimm(config)) {
+    about.added[kConfigFile] = config.dump(2) + "\n";
+    return absl::OkStatus();
+  }
   constexpr const char* kTypeNames[config::Model::FloatType_ARRAYSIZE] = {"float32", "bfloat16", "float16"};
   config["dtype"] = config["torch_dtype"] = kTypeNames[keys.dtype()];
-  if (!model.traits().head.empty()) WriteClasses(keys, model, config);
   about.form.shard_bytes = keys.has_shard_size() ? keys.shard_size() : kUsualShardBytes;
   about.added[kShardIndex] = std::nullopt;
   about.added[kConfigFile] = config.dump(2) + "\n";

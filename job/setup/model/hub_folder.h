@@ -1,4 +1,4 @@
-// Makes a run's folder one that transformers and PEFT load.
+// Makes a run's folder one that transformers and PEFT, or timm, load.
 #pragma once
 
 #include "job/setup/model/job_model.h"

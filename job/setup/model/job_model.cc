@@ -208,8 +208,9 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   if (job.has_timeout()) builder.Timeout(job.timeout());
   if (lora_ || use_ == JobFile::Use::kInference) builder.StoreParameters("*", stored_type());
   if (lora_) builder.Lora(*lora_).StoreParameters(kLoraParameters, DType::kF32);
-  if (lora_ && !traits_.head.empty())
-    builder.Trainable(traits_.head + ".*").StoreParameters(traits_.head + ".*", DType::kF32);
+  if (lora_ && !traits_.head.empty() && use_ == JobFile::Use::kTraining)
+    builder.Trainable(traits_.head + ".*");
+  if (lora_ && !traits_.head.empty()) builder.StoreParameters(traits_.head + ".*", DType::kF32);
   for (const std::string& pass : options.disabled_passes) builder.DisablePass(pass);
   if (options.dump_folder) builder.DumpPasses(*options.dump_folder);
 }

@@ -4,10 +4,13 @@
 #include <cmath>
 #include <filesystem>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "core/base/status.h"
 #include "job/config/schema.h"
 #include "job/data/column.h"
+#include "job/lora.h"
 #include "job/setup/model/architecture.h"
 #include "job/setup/model/class_names.h"
 #include "job/setup/model/family.h"
@@ -113,6 +116,12 @@ absl::Status ReadImageProcessor(const Json& config, Pretrained& weights) {
   return SetKey(image, "resize", SideOf(Member(config, "size")));
 }
 
+// Empty unless a run has put one there.
+fs::path ConfigOfRun(const fs::path& folder) {
+  return RunFolder(folder).Added().contains(kConfigFile) ? (folder / kConfigFile).lexically_normal()
+                                                         : fs::path();
+}
+
 absl::Status FollowConfig(Pretrained& weights, JobFile::Use use) {
   config::Model& keys = weights.model;
   const bool named = keys.kind_case() != config::Model::KIND_NOT_SET;
@@ -132,8 +141,9 @@ absl::Status ReadFolder(const fs::path& config_file, JobFile::Use use, Pretraine
     RETURN_IF_ERROR(Annotate(config_path, FollowConfig(weights, use)));
   }
   const Json& vocabulary = Member(config, "vocab_size");
-  weights.has_tokenizer = (vocabulary.is_number() && vocabulary != kByteValues) ||
-                          Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
+  weights.has_tokenizer =
+      (vocabulary.is_number() && vocabulary != kByteValues && ConfigOfRun(folder).empty()) ||
+      Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
   const Json& problem = Member(config, "problem_type");
   weights.has_one_class = problem != "regression" && problem != "multi_label_classification";
   weights.class_names = NamesIn(Member(config, config.contains("id2label") ? "id2label" : "label_names"));
@@ -186,20 +196,34 @@ struct Findings {
   std::map<std::string, Metadata> metadata;  // By file.
 };
 
-// Empty unless a run has put one there.
-fs::path ConfigOfRun(const fs::path& folder) {
-  return RunFolder(folder).Added().contains(kConfigFile) ? (folder / kConfigFile).lexically_normal()
-                                                         : fs::path();
+// A checkpoint's adapters are not merged, and mean something else at another scale.
+absl::Status FollowAdapters(const CheckpointWeights& saved, JobFile::Use use, config::Model& keys) {
+  config::Lora own;
+  for (const auto& [name, shape] : saved.shapes) {
+    std::string_view layer = name;
+    if (!absl::ConsumeSuffix(&layer, absl::StrCat(".", kLoraDown, ".weight")) || shape.empty()) continue;
+    own.add_targets(layer);
+    own.set_rank(static_cast<int>(shape[0]));
+  }
+  const auto note = saved.notes.find("model.lora.alpha");
+  double alpha = 0;
+  if (own.targets().empty() || note == saved.notes.end() || !absl::SimpleAtod(note->second, &alpha))
+    return absl::OkStatus();
+  own.set_alpha(alpha);
+  if (!keys.has_lora() && use == JobFile::Use::kInference) *keys.mutable_lora() = own;
+  if (keys.has_lora() && keys.lora().alpha() == alpha) return absl::OkStatus();
+  return Invalid(saved.path, " has adapters, so the job needs model.lora with its rank ", own.rank(),
+                 ", alpha ", alpha, " and targets");
 }
 
-absl::Status ReadHeaders(const std::string& given, Pretrained& weights, Findings& found) {
+absl::Status ReadHeaders(const std::string& given, JobFile::Use use, Pretrained& weights, Findings& found) {
   ASSIGN_OR_RETURN(const std::optional<CheckpointWeights> saved, CheckpointWeights::Find(given));
   if (saved) {
     weights.path = saved->path;
     weights.shapes = saved->shapes;
     weights.stands_in = saved->path != given;
     found = {ConfigOfRun(fs::path(saved->path) / "../.."), {{saved->path, saved->metadata}}};
-    return absl::OkStatus();
+    return FollowAdapters(*saved, use, weights.model);
   }
   ASSIGN_OR_RETURN(weights.path, FindWeights(given));
   ASSIGN_OR_RETURN(const std::vector<SafetensorsFile> files, OpenSafetensors(weights.path));
@@ -239,7 +263,7 @@ absl::StatusOr<Json> ReadJson(const fs::path& path) {
 absl::StatusOr<Pretrained> Pretrained::Open(const config::Model& model, JobFile::Use use) {
   Pretrained weights{.model = model};
   Findings found;
-  if (model.has_weights()) RETURN_IF_ERROR(ReadHeaders(model.weights(), weights, found));
+  if (model.has_weights()) RETURN_IF_ERROR(ReadHeaders(model.weights(), use, weights, found));
   if (model.has_config()) {
     std::error_code error;
     found.config = fs::is_directory(model.config(), error) ? fs::path(model.config()) / kConfigFile

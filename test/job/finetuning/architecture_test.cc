@@ -58,6 +58,9 @@ TEST_F(Architecture, AFolderNeedsNoMoreThanItsPath) {
   for (const char* name : {"gpt2", "llama", "timm", "vit"}) {
     Download(name);
     EXPECT_TRUE(GivesItsLogits({"model={weights: hub}"})) << name;
+    Must(Train(
+        {"model={weights: hub, dropout: 0}", name == std::string("llama") ? kExampleData : kSynthetic}));
+    EXPECT_TRUE(GivesItsLogits({"model={weights: out}"})) << name;
   }
 }
 

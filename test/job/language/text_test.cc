@@ -1,4 +1,5 @@
 // Text in and text out.
+#include <filesystem>
 #include "absl/strings/substitute.h"
 #include "test/job/language/folder_run.h"
 #include "tools/cli/commands/commands.h"
@@ -64,6 +65,7 @@ TEST_F(TextRun, ChatsTrainResumeOnOtherRanksAndShowInTheAnswers) {
   const Tensors whole = train("steps=5", 1, false);
   EXPECT_TRUE(Mentions(printed(), {"data.train: 5 documents in 3 rows"}));
   train("steps=3", 1, false);
+  std::filesystem::remove_all("hub");
   EXPECT_TRUE(Near(train("steps=5", 2, true), whole, 1e-4));
   train("steps=300", 1, true);
   EXPECT_EQ(Generated("out", {.prompts = {"d"}, .chat = true}), " e\n");
@@ -97,6 +99,16 @@ TEST_F(TextRun, NeedsATokenizerAndALength) {
   EXPECT_TRUE(Refused(Run("llama", {"model.tokenizer=hub", "data.train={text: {path: book.txt}}"}),
                       {"missing key \"length\""}));
   Must(Run("llama", {"model.tokenizer=hub", "data.train={text: {path: book.txt, length: 4}}"}));
+}
+
+TEST_F(TextRun, AModelFromScratchKnowsWhereATextEndsOrThatItReadsBytes) {
+  CopyWithTokenizer("folders/llama", "hub");
+  const std::string model = "model={gpt2: {layers: 1, heads: 1, width: 4, context: 4, vocab: 128}}";
+  Must(Run("gpt2", {model, "model.tokenizer=hub", "data.train={text: {path: book.txt}}"}));
+  EXPECT_EQ(nlohmann::json::parse(ReadBytes("out/config.json"))["eos_token_id"], 23);
+  Must(Run("gpt2", {model, "data.train={tokens: {path: book.txt}}"}));
+  std::filesystem::rename("out", "bytes");
+  Must(Run("gpt2", {"model={weights: bytes}", "data.train={tokens: {path: book.txt}}"}));
 }
 
 }  // namespace

@@ -56,6 +56,18 @@ TEST_F(FolderRun, LoraFollowsPeft) {
   EXPECT_EQ(config["modules_to_save"], Json{"classifier"});
 }
 
+TEST_F(FolderRun, ACheckpointKeepsItsAdaptersScale) {
+  ExpectLora("gpt2");
+  const auto logits = [](const std::string& weights) {
+    Must(InferJob({weights, {"device=cpu"}}, "folders/packed.safetensors", "logits.st"));
+    return Must(LoadSafetensors("logits.st"));
+  };
+  EXPECT_TRUE(Near(logits("out/checkpoints/step-3"), logits("out"), 1e-5));
+  fs::rename("out", "tuned");
+  EXPECT_TRUE(Refused(Run("gpt2", {"model.weights=tuned/checkpoints/step-3", "model.lora={rank: 2}"}),
+                      {"has adapters", "alpha 6"}));
+}
+
 TEST_F(FolderRun, LoraKeepsFrozenWeightsInTheirOwnTypeAndResumesWithoutThem) {
   const auto bytes = [](const Keys& keys) {
     return Must(Must(JobSetup::Open({"qwen2.yaml", keys})).Plan(1, false)).summary.variable_bytes;
@@ -88,6 +100,8 @@ TEST_F(FolderRun, SavesShardsInTheWeightsOwnTypeAndKeepsThemWhenExtended) {
   EXPECT_TRUE(Refused(Run("qwen2", {"model.weights=out"}), {"would delete its own input"}));
   Must(Run("qwen2", {"steps=4"}, 1, /*resume=*/true));
   EXPECT_TRUE(Near(Must(LoadSafetensors("out/previous_model/model.safetensors.index.json")), saved, 0));
+  EXPECT_TRUE(Refused(Run("qwen2", {"model={weights: out/previous_model, config: folders/qwen2}"}),
+                      {"would delete its own input"}));
   Must(Run("unet"));
   for (const std::string& name : ListFolder("out"))
     EXPECT_FALSE(name.ends_with(".json") || name.starts_with("previous") || name.starts_with("model-"))
@@ -96,10 +110,12 @@ TEST_F(FolderRun, SavesShardsInTheWeightsOwnTypeAndKeepsThemWhenExtended) {
 
 TEST_F(FolderRun, NeverReplacesAFileOfTheUsers) {
   WriteBytes("out/config.json", "mine");
+  WriteBytes("out/previous_model/notes.txt", "mine");
   for (int again = 0; again < 2; ++again) {
     Must(Run("llama"));
     EXPECT_TRUE(Mentions(printed(), {"has its own config.json"}));
     EXPECT_EQ(ReadBytes("out/config.json"), "mine");
+    EXPECT_EQ(ReadBytes("out/previous_model/notes.txt"), "mine");
   }
   WriteBytes("out/adapter/adapter_model.safetensors", "mine");
   EXPECT_TRUE(Refused(Run("llama", {"model.lora={}"}), {"adapter_model.safetensors exists already"}));
@@ -152,6 +168,7 @@ TEST_F(FolderRun, RefusesWhatItDoesNotImplement) {
       {"llama", R"({"rope_parameters": {"rope_type": "yarn"}})", {"rope_parameters", "\"yarn\""}},
       {"llama", R"({"rope_parameters": {"factor": null}})", {"needs factor"}},
       {"qwen2", R"({"layer_types": ["sliding_attention", "full_attention"]})", {"layer_types"}},
+      {"mistral", R"({"layer_types": ["sliding_attention", "full_attention"]})", {"layer_types"}},
       {"gpt2", R"({"attn_pdrop": 0.2})", {"attn_pdrop is 0.2", "model.dropout"}},
       {"gpt2", R"({"n_inner": 7})", {"n_inner is 7"}},
       {"bert", R"({"position_embedding_type": "relative_key"})", {"relative_key"}},

@@ -27,7 +27,8 @@ absl::StatusOr<std::string> TextOf(const Object& line) {
                                         : WrongMember("text", text, "a string");
 }
 
-// `name` is like "eos_token". Older folders, such as GPT-2's, have it only as an id in config.json.
+}  // namespace
+
 absl::StatusOr<std::optional<int32_t>> SpecialId(const std::string& folder, const Tokenizer& tokenizer,
                                                  const std::string& name) {
   ASSIGN_OR_RETURN(const Object tokens, ReadSpecialTokens(folder));
@@ -43,8 +44,6 @@ absl::StatusOr<std::optional<int32_t>> SpecialId(const std::string& folder, cons
     return std::nullopt;
   return static_cast<int32_t>(id.integer());
 }
-
-}  // namespace
 
 absl::StatusOr<std::string> TextOfLine(std::string_view line) {
   ASSIGN_OR_RETURN(const Object object, ObjectOfLine(line));

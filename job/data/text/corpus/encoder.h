@@ -63,4 +63,8 @@ class Encoder {
 // The "text" of a line of JSON.
 absl::StatusOr<std::string> TextOfLine(std::string_view line);
 
+// `name` is like "eos_token". Older folders, such as GPT-2's, have it only as an id in config.json.
+absl::StatusOr<std::optional<int32_t>> SpecialId(const std::string& folder, const Tokenizer& tokenizer,
+                                                 const std::string& name);
+
 }  // namespace sluice::corpus
