@@ -105,6 +105,7 @@ constexpr Pass kPasses[] = {
      [](Compilation& c) {
        Place(c.graph, c.strategy().mesh());
        MarkRepeatable(c.graph, c.options);
+       AllowLocalDraws(c.graph, c.options);
      }},
     {kRank, kRequired, "partition",
      [](Compilation& c) {

@@ -16,13 +16,14 @@ namespace sluice::ops {
 //
 // A score is `scale` times the product of a query and a key that it sees. Query t of sample b stands at key
 // t, or with `offsets` at key offsets[b] + t. If `causal` it sees no key after that one, and with a `window`
-// only so many up to it. With `segments` it sees only keys whose id is its own. What k and v hold after the
-// last query's key never reaches a causal result.
+// only so many up to it. With `segments` it sees only keys whose id is its own. With `offsets`, what k and v
+// hold after the last query's key never reaches a result, even if it is NaN.
 //
 // Each probability is dropped at the rate `dropout`, and the rest are divided by 1 - `dropout`. Whether one
 // is dropped is a pure function (kernels/shared/attention_math.h) of `key`, the step, and its index in the
 // whole [B,H,T,S]: that has `all_heads` heads, and this share of it begins at `first_sample` and
-// `first_head`.
+// `first_head`. With `local_draws` a kernel may draw in its own way, if the gradient of the same share does
+// too.
 
 struct AttentionAttrs {
   double scale = 1;
@@ -36,6 +37,7 @@ struct AttentionAttrs {
   bool segments = false;
   bool offsets = false;
   bool stacked = false;
+  bool local_draws = false;
   Rounding rounding;
 };
 

@@ -23,12 +23,14 @@ headers_only(
 engine_library(
     name = "target",
     srcs = [
+        "attention_sizes.cc",
         "conv_sizes.cc",
         "switches.cc",
         "target.cc",
         "tiling.cc",
     ],
     hdrs = [
+        "attention_sizes.h",
         "conv_sizes.h",
         "switches.h",
         "target.h",

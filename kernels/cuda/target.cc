@@ -6,6 +6,7 @@
 #include "core/ops/attention.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
+#include "kernels/cuda/attention_sizes.h"
 #include "kernels/cuda/conv_sizes.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
@@ -32,24 +33,15 @@ int64_t MatMulWorkspace(const KernelSpec& spec) {
          (spec.attrs.As<ops::Epilogue>().sums ? RoundUp(b.shape[0] * SizeOf(b.dtype), kBufferAlignment) : 0);
 }
 
-// Our own gradient keeps a sum for each query. So does cuDNN's, and then either dq in f32, which some engines
-// hold twice, or in order to repeat its bits the gradient of every score.
+// Enough for cuDNN, and for our own kernels, whose gradient keeps a sum for each query.
 int64_t AttentionWorkspace(const KernelSpec& given) {
   const KernelSpec spec = ops::Unstacked(given);
-  constexpr int64_t kDescriptorBytes = 4096;
-  constexpr int64_t kMostForScores = 1024 * kMebibyte;
-  constexpr int64_t kTile = 128;
-  const bool gradient = spec.op == &ops::kAttentionGrad;
-  const int64_t sums = gradient ? spec.inputs[4].bytes() : 0;
   const Shape& q = spec.inputs[0].shape;
   const int64_t shares = cuda::FewQueriesSplits(spec) * q[0] * q[1] * q[2] * (q[3] + 2) * SizeOf(DType::kF32);
-  if (!cuda::ObjectionToFusing(spec).empty()) return sums + shares;
-  if (!gradient) return std::max(kDescriptorBytes, shares);
-  const int64_t rows = q[0] * q[1] * RoundUp(q[2], kTile);
-  if (!spec.attrs.As<ops::Rounding>().repeatable)
-    return kDescriptorBytes + sums + 2 * rows * RoundUp(q[3], kTile / 2) * SizeOf(DType::kF32);
-  const int64_t scores = rows * RoundUp(spec.inputs[1].shape[2], kTile) * SizeOf(spec.inputs[0].dtype);
-  return kDescriptorBytes + sums + (scores <= kMostForScores ? scores : 0);
+  const int64_t own = spec.op == &ops::kAttentionGrad ? spec.inputs[4].bytes() : shares;
+  if (!cuda::ObjectionToFusing(spec).empty()) return own;
+  const Range last = cuda::FusedWorkspaceOf(spec).cudnn;
+  return std::max(own, last.begin + last.size);
 }
 
 // Engines may first copy all of their operands: in f32 into another layout, and on tensor cores to pad them.
@@ -177,23 +169,6 @@ class CudaTarget final : public Target {
 };
 
 }  // namespace
-
-std::string_view cuda::ObjectionToFusing(const KernelSpec& spec) {
-  const TensorType& q = spec.inputs[0];
-  if (!Enabled(Optimization::kFusedAttention)) return "fused_attention is turned off";
-  if (q.dtype == DType::kF32) return "cuDNN's attention needs 16 bits";
-  if (spec.attrs.As<ops::AttentionAttrs>().dropout != 0) return "it has dropout";
-  if (const auto& attrs = spec.attrs.As<ops::AttentionAttrs>();
-      attrs.window || attrs.segments || attrs.offsets)
-    return "it has a window, segments or offsets";
-  if (spec.inputs[1].shape[1] != q.shape[1]) return "it has grouped heads";
-  // Kernels of this kind may take a row's maximum before they scale it.
-  if (!(spec.attrs.As<ops::AttentionAttrs>().scale > 0)) return "the scale is not positive";
-  if (q.shape[3] % 8 != 0 || q.shape[3] > 256) return "the head size is not a multiple of 8 up to 256";
-  // PyTorch, too, keeps one key from them.
-  if (q.size() == 0 || spec.inputs[1].shape[2] < 2) return "it has no query, or fewer than two keys";
-  return "";
-}
 
 int64_t cuda::FewQueriesSplits(const KernelSpec& spec) {
   // Enough to fill a large GPU, but no more than leave each some keys and the merge little to do.

@@ -33,6 +33,9 @@ void Place(Graph& graph, const Mesh& mesh);
 // Where the Target's results vary, asks for the same bits from the products that several ranks compute, or in
 // a deterministic job from all. For a placed graph. In repeatable.cc.
 void MarkRepeatable(Graph& graph, const CompileOptions& options);
+// After that, and for such a Target, lets attention's kernels draw dropout in their own way where that is
+// safe. In local_draws.cc.
+void AllowLocalDraws(Graph& graph, const CompileOptions& options);
 
 // Leaves this rank's stage, in the order of its schedule, with its shapes, and with collectives and slices
 // for reshards. Returns the whole shape that each value is a part of.

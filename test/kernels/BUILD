@@ -54,6 +54,7 @@ test_library(
     name = "library_cases",
     srcs = [
         "library_cases.cc",
+        "local_draws.cc",
         "neighbour_cases.cc",
     ],
     hdrs = ["library_cases.h"],

@@ -63,10 +63,16 @@ std::vector<OpCase> CasesIfThereIsAGpu() {
   return cases;
 }
 
-// Without a GPU this one is skipped in place of all.
+// Without a GPU these two are skipped in place of all.
 TEST(Gpu, HasItsPlugIn) {
   if (VisibleGpus() == 0) GTEST_SKIP() << "there is no GPU";
   EXPECT_EQ(LoadCudaPlugin().status(), absl::OkStatus());
+}
+
+TEST(Gpu, DrawsOneMaskForAttentionAndItsGradient) {
+  if (VisibleGpus() == 0) GTEST_SKIP() << "there is no GPU";
+  const auto device = LoadCudaPlugin().value()->create_device(0).value();
+  EXPECT_EQ(CheckLocalDraws(*device, *device->CreateStream().value()), absl::OkStatus());
 }
 
 class GpuOp : public testing::TestWithParam<OpCase> {

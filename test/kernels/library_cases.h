@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/backend/device.h"
 #include "test/kernels/op_table.h"
 
 namespace sluice::test {
@@ -19,7 +20,11 @@ std::vector<OpCase> PatchConvCases();
 // The forms in which norms, attention and the class sums absorb their neighbours. In neighbour_cases.cc.
 std::vector<OpCase> NeighbourCases();
 
-// All of them, and LibraryEpilogueCases.
+// Attention whose dropout has local draws, and so no reference. Its result shows the mask, which must keep
+// the right share, be the gradient's too, and change with the key, the step and the share. In local_draws.cc.
+absl::Status CheckLocalDraws(Device& device, Stream& stream);
+
+// All of the cases, and LibraryEpilogueCases.
 std::vector<OpCase> LibraryCases();
 
 }  // namespace sluice::test

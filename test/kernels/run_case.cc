@@ -80,6 +80,18 @@ Array Decode(const Bytes& bytes, const TensorType& type) {
   return array;
 }
 
+std::vector<Bytes> EncodeInputs(const OpCase& entry, const KernelSpec& spec) {
+  std::vector<Bytes> inputs(spec.inputs.size());
+  std::ranges::transform(entry.inputs, spec.inputs, inputs.begin(), Encode);
+  return inputs;
+}
+
+Arrays DecodeOutputs(const std::vector<Bytes>& outputs, const KernelSpec& spec) {
+  Arrays arrays;
+  for (size_t i = 0; i < outputs.size(); ++i) arrays.push_back(Decode(outputs[i], spec.outputs[i]));
+  return arrays;
+}
+
 class Runner {
  public:
   Runner(Device& device, Stream& stream, Kernel& kernel, const KernelSpec& spec,
@@ -202,16 +214,20 @@ absl::Status Compare(const Arrays& actual, const Arrays& expected, double tolera
   return absl::OkStatus();
 }
 
+absl::StatusOr<Arrays> OutputsOf(Device& device, Stream& stream, const OpCase& entry) {
+  ASSIGN_OR_RETURN(const KernelSpec spec, SpecOf(entry, device.target()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Kernel> kernel, device.Prepare(spec, stream));
+  ASSIGN_OR_RETURN(const auto outputs,
+                   Runner(device, stream, *kernel, spec, EncodeInputs(entry, spec)).Run({}));
+  return DecodeOutputs(outputs, spec);
+}
+
 absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected, Stream* stream) {
   ASSIGN_OR_RETURN(const KernelSpec spec, SpecOf(entry, device.target()));
   const auto check = [&](const std::vector<Bytes>& outputs) {
-    Arrays actual;
-    for (size_t i = 0; i < outputs.size(); ++i) actual.push_back(Decode(outputs[i], spec.outputs[i]));
-    return Compare(actual, expected, entry.tolerance);
+    return Compare(DecodeOutputs(outputs, spec), expected, entry.tolerance);
   };
-  std::vector<Bytes> inputs;
-  inputs.reserve(spec.inputs.size());
-  for (size_t i = 0; i < spec.inputs.size(); ++i) inputs.push_back(Encode(entry.inputs[i], spec.inputs[i]));
+  const std::vector<Bytes> inputs = EncodeInputs(entry, spec);
   if (entry.op->kind != OpKind::kKernel) return check(inputs);
   // The runtime launches nothing that would write nothing.
   if (std::ranges::all_of(spec.outputs, [](const TensorType& type) { return type.size() == 0; })) {

@@ -14,6 +14,9 @@ absl::StatusOr<KernelSpec> SpecOf(const OpCase& entry, const Target& target);
 // and NaN must match exactly.
 absl::Status Compare(const Arrays& actual, const Arrays& expected, double tolerance);
 
+// What one launch of the case's kernel gives.
+absl::StatusOr<Arrays> OutputsOf(Device& device, Stream& stream, const OpCase& entry);
+
 // Launches the kernel with separate outputs, and again with each legal way to write them over inputs. The
 // outputs and workspace start poisoned. Fails if the outputs are not as expected, if two launches differ
 // in any bit, or if an input or a byte beside any buffer changes. A view is checked by its layout.

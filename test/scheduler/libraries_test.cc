@@ -1,4 +1,5 @@
 // The passes for a Target whose products are those of NVIDIA's libraries.
+#include "core/ops/attention.h"
 #include "core/ops/ops.h"
 #include "core/plan/plan.h"
 #include "test/scheduler/small_graph.h"
@@ -69,6 +70,29 @@ TEST_F(Libraries, OnlyProductsThatRanksReplicateMustRepeat) {
   EXPECT_EQ(repeatable(1), (std::vector{true, true}));
   options_.target = &target_;
   EXPECT_EQ(repeatable(2), (std::vector{false, false}));
+}
+
+TEST_F(Libraries, AttentionDrawsLocallyOnlyIfItsGradientHasTheSameShare) {
+  const Shape shape{4, 2, 3, 8};
+  const auto attend = [&](ValueId x, uint64_t key) {
+    return ops::Attention(graph_, x, x, x, {.dropout = 0.5, .key = key});
+  };
+  // Each rank computes all of the first, but has only its samples' part of the result's gradient.
+  Train(attend(Map(kMul, {attend(Weight(shape), 1), Input(shape)}), 2));
+  const auto local_keys = [&](int ranks) {
+    std::vector<uint64_t> keys;
+    for (const std::string_view op : {"attention", "attention_grad"}) {
+      for (const KernelSpec& spec : Step(op, ranks)) {
+        if (const auto& attrs = spec.attrs.As<ops::AttentionAttrs>(); attrs.local_draws)
+          keys.push_back(attrs.key);
+      }
+    }
+    return keys;
+  };
+  EXPECT_EQ(local_keys(1), (std::vector<uint64_t>{1, 2, 2, 1}));
+  EXPECT_EQ(local_keys(2), (std::vector<uint64_t>{2, 2}));
+  options_.target = &target_;
+  EXPECT_TRUE(local_keys(1).empty());
 }
 
 TEST_F(Libraries, AWeightsGradientGivesThatOfItsBias) {

@@ -225,7 +225,7 @@ ONE_RANK = [
     *FULL_SIZE,
     repeats(Run(RESNET, "bf16")),
     repeats(Run(GPT2, "bf16", adamw=True).plus(DROPOUT)),
-    repeats(Run(GPT2, "bf16")),  # Only without dropout is the attention cuDNN's.
+    repeats(Run(GPT2, "bf16")),
     *(like_pytorch(Run(name, kind)) for kind in ("f32", "bf16") for name in (VIT, ONNX)),
     *(like_pytorch(Run(name, kind)) for kind in ("f16", "tf32") for name in (RESNET, GPT2)),
     like_pytorch(Run(PHOTOS)),

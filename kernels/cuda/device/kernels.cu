@@ -1,5 +1,6 @@
 // The one file that nvcc compiles: an entry point for each kernel.
 #include "kernels/cuda/device/attention.cuh"
+#include "kernels/cuda/device/attention_aids.cuh"
 #include "kernels/cuda/device/attention_few_queries.cuh"
 #include "kernels/cuda/device/batch_norm.cuh"
 #include "kernels/cuda/device/cross_entropy.cuh"

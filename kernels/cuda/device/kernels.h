@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/device/attention.h"
+#include "kernels/cuda/device/attention_aids.h"
 #include "kernels/cuda/device/cross_entropy.h"
 #include "kernels/cuda/device/geometry.h"
 #include "kernels/cuda/device/movement.h"
@@ -148,6 +149,7 @@ struct NormalizeGradient {
   SLUICE_PRODUCT_KERNELS(X)                 \
   SLUICE_SAMPLING_KERNELS(X)                \
   SLUICE_ATTENTION_KERNELS(X)               \
+  SLUICE_ATTENTION_AIDS(X)                  \
   SLUICE_NORM_KERNELS(X)                    \
   SLUICE_CROSS_ENTROPY_KERNELS(X)           \
   SLUICE_FLOAT_WIDTHS(X, MaxPool)           \

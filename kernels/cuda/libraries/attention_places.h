@@ -3,6 +3,7 @@
 
 #include "core/backend/device.h"
 #include "core/ops/attention.h"
+#include "kernels/cuda/device/attention.h"
 
 namespace sluice::cuda {
 
@@ -45,5 +46,9 @@ class AttentionPlaces {
   ops::AttentionExtras extras_;
   bool stacked_;
 };
+
+Heads HeadsAt(std::span<void* const> operands, const HeadsPlace& place);
+// What attention and its gradient share.
+AttentionOperands OperandsOf(const AttentionPlaces& places, const KernelArgs& args);
 
 }  // namespace sluice::cuda

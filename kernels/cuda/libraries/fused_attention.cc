@@ -6,12 +6,12 @@
 
 #include "core/ops/attention.h"
 #include "core/ops/ops.h"
+#include "kernels/cuda/attention_sizes.h"
 #include "kernels/cuda/libraries/attention_places.h"
 #include "kernels/cuda/libraries/cudnn_descriptor.h"
 #include "kernels/cuda/libraries/sdpa.h"
 #include "kernels/cuda/runtime/choice_log.h"
 #include "kernels/cuda/runtime/tuning.h"
-#include "kernels/cuda/target.h"
 
 namespace sluice::cuda {
 namespace {
@@ -25,15 +25,18 @@ std::string_view ObjectionToCudnn(const Preparation& preparation) {
   if (cudnnGetVersion() < 91002) return "cuDNN is older than 9.10.2";
   if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper)
     return "cuDNN takes a head size above 128 only on sm_90";
-  if (spec.op != &ops::kAttentionGrad) return "";
+  if (!FollowsGradient(spec)) return "";
+  if (spec.attrs.As<ops::AttentionAttrs>().dropout != 0 && preparation.architecture > kHopper)
+    return "after sm_90, cuDNN's gradient may draw another mask than its forward pass";
   const int64_t queries = spec.inputs[0].shape[2];
   const int64_t keys = spec.inputs[1].shape[2];
   // The front end would copy one from pageable memory at each launch.
   if (cudnnGetVersion() <= 91500 && keys % kTile != 0)
     return "up to 9.15.0, cuDNN needs a mask for a ragged tile";
   // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
-  // row's scores are low. A causal mask hides those zeros only from the queries before them.
-  const bool sees_past_keys = !spec.attrs.As<ops::AttentionAttrs>().causal || queries > keys;
+  // row's scores are low. A causal mask hides those zeros only from the queries before them, and a bias from
+  // none.
+  const bool sees_past_keys = !BandOf(spec).causal || queries > keys || FusedWorkspaceOf(spec).bias.size != 0;
   if (preparation.architecture == kHopper && keys % kTile == kTile / 2 && sees_past_keys)
     return "on sm_90, cuDNN's gradient may be NaN if the keys end in half a tile";
   if (queries == 1) return "cuDNN's gradient may be NaN for one query";
@@ -42,48 +45,94 @@ std::string_view ObjectionToCudnn(const Preparation& preparation) {
   return "";
 }
 
-// Where a launch finds each of cuDNN's operands.
-class Wiring {
+// A launch of cuDNN, with those of our kernels that it needs.
+class FusedAttention {
  public:
-  explicit Wiring(const Preparation& preparation) {
-    const AttentionPlaces places(preparation.spec);
-    const KernelSpec& spec = places.spec();
+  explicit FusedAttention(const Preparation& preparation)
+      : places_(preparation.spec), parts_(FusedWorkspaceOf(places_.spec())) {
+    const KernelSpec& spec = places_.spec();
     const auto& attrs = spec.attrs.As<ops::AttentionAttrs>();
+    const AttentionBand band = BandOf(spec);
     sdpa_ = {.bf16 = spec.inputs[0].dtype == DType::kBF16,
              .scale = static_cast<float>(attrs.scale),
-             .causal = attrs.causal,
+             .causal = band.causal,
+             .window = band.window,
+             .dropout = static_cast<float>(attrs.dropout),
              .repeatable = attrs.rounding.repeatable,
              .architecture = preparation.architecture,
-             .workspace_bytes = preparation.workspace_bytes};
-    const size_t inputs = places.gradient() ? 6 : 3;
-    for (size_t i = 0; i < inputs; ++i) Connect(spec.inputs[i], places.Input(i), &KernelArgs::inputs);
+             .workspace_bytes = parts_.cudnn.size};
+    const auto next = [&] { return static_cast<Sdpa::Operand>(Sdpa::kQ + wires_.size()); };
+    for (size_t i = 0; i < (places_.gradient() ? 6 : 3); ++i)
+      Connect(next(), spec.inputs[i].shape, {&KernelArgs::inputs, places_.Input(i)});
     for (size_t i = 0; i < spec.outputs.size(); ++i)
-      Connect(spec.outputs[i], places.Output(i), &KernelArgs::outputs);
+      Connect(next(), spec.outputs[i].shape, {&KernelArgs::outputs, places_.Output(i)});
+
+    const Shape& q = spec.inputs[0].shape;
+    const Shape& k = spec.inputs[1].shape;
+    ConnectPart(Sdpa::kSeed, {1}, parts_.seed);
+    ConnectPart(Sdpa::kSeedOffset, {1}, {parts_.seed.begin + kWideBytes, parts_.seed.size});
+    ConnectPart(Sdpa::kBias, {q[0], 1, q[2], k[2]}, parts_.bias);
+    ConnectPart(Sdpa::kLogSums, {q[0], q[1], q[2]}, parts_.log_sums);
+    ConnectPart(Sdpa::kK, k, parts_.keys);
+    ConnectPart(Sdpa::kV, k, parts_.values);
   }
 
   const Sdpa& sdpa() const { return sdpa_; }
 
-  absl::Status Launch(const SdpaPlan& plan, CudaStream& stream, const KernelArgs& args) const {
-    SdpaPlan::Addresses addresses;
-    for (const auto& [list, place] : wires_)
-      addresses.emplace(Sdpa::kQ + addresses.size(), Operand<char>(args.*list, place.number, place.offset));
-    return plan.execute(stream.cudnn().get(), addresses, args.workspace);
+  absl::Status Run(const SdpaPlan& plan, CudaStream& stream, const KernelArgs& args) const {
+    char* const workspace = static_cast<char*>(args.workspace);
+    SdpaPlan::Addresses at;
+    for (const auto& [operand, wire] : wires_)
+      at[operand] =
+          (wire.list ? Operand<char>(args.*wire.list, wire.place.number) : workspace) + wire.place.offset;
+    const auto part = [&](const Range& range) -> void* {
+      return range.size != 0 ? workspace + range.begin : nullptr;
+    };
+    const AttentionOperands operands = OperandsOf(places_, args);
+    const AttentionBias bias{operands, part(parts_.bias), static_cast<uint8_t*>(part(parts_.blind)),
+                             static_cast<float*>(part(parts_.log_sums))};
+    const int64_t row_blocks =
+        BlocksFor(operands.geometry.samples * operands.geometry.queries * kWarpThreads);
+
+    if (parts_.seed.size != 0) {
+      const SeedAttention seeding{operands, static_cast<uint64_t*>(at[Sdpa::kSeed]),
+                                  static_cast<uint64_t*>(at[Sdpa::kSeedOffset])};
+      RETURN_IF_ERROR(Launch(seeding, 1, stream));
+    }
+    if (parts_.keys.size != 0) {
+      const CopySeenKeys copying{operands, at[Sdpa::kK], at[Sdpa::kV]};
+      RETURN_IF_ERROR(Launch(copying, BlocksFor(parts_.keys.size, kWideBytes), stream));
+    }
+    if (bias.bias != nullptr) RETURN_IF_ERROR(Launch(WriteAttentionBias{bias}, row_blocks, stream));
+    RETURN_IF_ERROR(plan.execute(stream.cudnn().get(), at, part(parts_.cudnn)));
+    return bias.blind != nullptr ? Launch(ClearBlindQueries{bias}, row_blocks, stream) : absl::OkStatus();
   }
 
  private:
-  using List = std::span<void* const> KernelArgs::*;
+  struct Wire {
+    std::span<void* const> KernelArgs::* list;  // Null for the workspace.
+    HeadsPlace place;
+  };
 
-  // Sdpa numbers its operands as the op does its inputs and then its outputs.
-  void Connect(const TensorType& type, const HeadsPlace& place, List list) {
-    Sdpa::Form& form = sdpa_.operands[static_cast<Sdpa::Operand>(Sdpa::kQ + wires_.size())];
-    form = {{type.shape.begin(), type.shape.end()}, {place.strides.begin(), place.strides.end()}};
+  void Connect(Sdpa::Operand operand, const Shape& shape, const Wire& wire) {
+    Sdpa::Form& form = sdpa_.operands[operand];
+    form = {{shape.begin(), shape.end()}, {wire.place.strides.begin(), wire.place.strides.end()}};
     form.shape.resize(4, 1);
     form.strides.resize(4, 1);
-    wires_.emplace_back(list, place);
+    wires_[operand] = wire;
   }
 
+  // A row-major part of the workspace, unless it is empty. It may take the place of one of the op's inputs.
+  void ConnectPart(Sdpa::Operand operand, const Shape& shape, const Range& part) {
+    if (part.size != 0)
+      Connect(operand, shape,
+              {nullptr, {.offset = part.begin, .strides = TensorType{DType::kF32, shape}.strides()}});
+  }
+
+  AttentionPlaces places_;
+  FusedWorkspace parts_;
   Sdpa sdpa_;
-  std::vector<std::pair<List, HeadsPlace>> wires_;
+  std::map<Sdpa::Operand, Wire> wires_;
 };
 
 // A plan takes about a second to compile, so layers and micro-batches share one, though their specs differ.
@@ -103,10 +152,10 @@ absl::StatusOr<std::shared_ptr<const SdpaPlan>> SharedPlan(const Sdpa& sdpa, Cud
 }
 
 absl::StatusOr<Launcher> PrepareCudnn(const Preparation& preparation) {
-  const Wiring wiring(preparation);
-  ASSIGN_OR_RETURN(const auto plan, SharedPlan(wiring.sdpa(), preparation.stream));
-  Launcher launcher = [wiring, plan](CudaStream& stream, const KernelArgs& args) {
-    return wiring.Launch(*plan, stream, args);
+  const FusedAttention attention(preparation);
+  ASSIGN_OR_RETURN(const auto plan, SharedPlan(attention.sdpa(), preparation.stream));
+  Launcher launcher = [attention, plan](CudaStream& stream, const KernelArgs& args) {
+    return attention.Run(*plan, stream, args);
   };
   return FirstThatRuns(preparation, {{plan->name, [&] { return launcher; }}});
 }
@@ -120,6 +169,11 @@ absl::StatusOr<Launcher> PrepareFusedAttention(const Preparation& preparation) {
   }
   absl::StatusOr<Launcher> launcher = PrepareCudnn(preparation);
   if (IsFinal(launcher.status())) return launcher;
+  // The other pass may be cuDNN's, and our kernel would draw another mask.
+  if (preparation.spec.attrs.As<ops::AttentionAttrs>().dropout != 0) {
+    return Annotate("cuDNN does not run this dropout, so set SLUICE_CUDA_DISABLE=fused_attention",
+                    launcher.status());
+  }
   LogChoice(preparation.spec, absl::StrCat("takes our kernel: ", launcher.status().message()));
   // The command shows no lower severity.
   LOG(ERROR) << "cuDNN does not run " << preparation.spec.op->name << " of "

@@ -6,6 +6,7 @@
 #include "core/ops/ops.h"
 #include "job/cuda/loader.h"
 #include "test/gpu_sim/tests/expectations.h"
+#include "test/kernels/library_cases.h"
 #include "test/kernels/run_case.h"
 
 namespace sluice::gpu_sim {
@@ -18,6 +19,7 @@ TEST(SimulatedKernels, PassTheOpTable) {
   const auto stream = device->CreateStream().value();
   for (const test::OpCase& entry : test::OpTable())
     EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
+  EXPECT_EQ(test::CheckLocalDraws(*device, *stream), absl::OkStatus());
   // Again with single elements, which some kernels take only when told to.
   setenv("SLUICE_CUDA_DISABLE", "wide_access", /*replace=*/1);
   for (const test::OpCase& entry : test::OpTable()) {

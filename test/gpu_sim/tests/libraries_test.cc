@@ -62,6 +62,8 @@ class Bench {
   }
   Counts Launch(const OpCase& entry) { return Launch(test::SpecOf(entry, device_->target()).value()); }
 
+  absl::Status Prepare(const KernelSpec& spec) { return device_->Prepare(spec, *stream_).status(); }
+
  private:
   Simulation simulation_;
   std::unique_ptr<Device> device_ = LoadCudaPlugin().value()->create_device(0).value();
@@ -344,7 +346,7 @@ TEST_F(Libraries, OurGradientServesWhereCudnnsWouldBeNan) {
 std::vector<OpCase> FusibleAttentions() {
   std::vector<OpCase> cases = test::OpTable();
   std::erase_if(cases, [](const OpCase& entry) { return !absl::StrContains(entry.name, "fusible"); });
-  EXPECT_EQ(cases.size(), 6);
+  EXPECT_EQ(cases.size(), 16);
   return cases;
 }
 
@@ -364,23 +366,68 @@ TEST_F(Libraries, OurAttentionServesIfCudnnRefusesOrIsSwitchedOff) {
   }
 }
 
+// The forward pass and the gradient, of [B,H,T,D] queries and as many keys.
+std::vector<KernelSpec> SelfAttention(const Shape& shape, int64_t key_heads, DType dtype,
+                                      const ops::AttentionAttrs& attrs) {
+  const TensorType q{dtype, shape, Layout({0, 2, 1, 3})};
+  const TensorType k{dtype, {shape[0], key_heads, shape[2], shape[3]}, q.layout};
+  const TensorType sums{DType::kF32, {shape[0], shape[1], shape[2]}};
+  std::vector<KernelSpec> specs{{&ops::kAttention, attrs, {q, k, k}, {q, sums}},
+                                {&ops::kAttentionGrad, attrs, {q, k, k, q, sums, q}, {q, k, k}}};
+  for (KernelSpec& spec : specs) {
+    if (attrs.segments) spec.inputs.insert(spec.inputs.end(), 2, {DType::kI64, {shape[0], shape[2]}});
+    if (attrs.offsets) spec.inputs.push_back({DType::kI64, {shape[0]}});
+  }
+  return specs;
+}
+
+TEST_F(Libraries, BothPassesOfDropoutAreOursIfEitherMustBe) {
+  const ops::AttentionAttrs local{.dropout = 0.1, .local_draws = true};
+  ops::AttentionAttrs repeatable = local;
+  repeatable.rounding.repeatable = true;
+  const auto expect_ours = [&](int architecture, int64_t length, const ops::AttentionAttrs& attrs,
+                               const std::string& reason) {
+    Bench bench({.architecture = architecture, .arithmetic = false});
+    for (const KernelSpec& spec : SelfAttention({1, 2, length, 8}, 2, DType::kBF16, attrs))
+      EXPECT_EQ(bench.Prepare(spec), absl::OkStatus());
+    EXPECT_THAT(TakeLog("takes our kernel"), ElementsAre(HasSubstr(reason), HasSubstr(reason)));
+  };
+  expect_ours(90, 128, {.dropout = 0.1}, "must not depend on the rank's share");
+  expect_ours(90, 128, {.dropout = 1, .local_draws = true}, "drops everything");
+  expect_ours(90, 192, local, "half a tile");
+  expect_ours(90, 32768, repeatable, "over 1 GiB");
+  expect_ours(100, 128, local, "another mask");
+}
+
+TEST_F(Libraries, DropoutIsAnErrorIfCudnnRefusesIt) {
+  Bench bench({.refuses_fusion = true});
+  for (const KernelSpec& spec :
+       SelfAttention({1, 2, 8, 8}, 2, DType::kBF16, {.dropout = 0.1, .local_draws = true}))
+    EXPECT_THAT(bench.Prepare(spec).message(), HasSubstr("set SLUICE_CUDA_DISABLE=fused_attention"));
+}
+
 #ifndef __SANITIZE_ADDRESS__
 // The real cuDNN compiles each, within its workspace.
-TEST_F(Libraries, CudnnHasPlansForTheAttentionOfGpt2AndVit) {
+TEST_F(Libraries, CudnnHasPlansForTheAttentionOfRealModels) {
+  const struct {
+    Shape shape;
+    int64_t key_heads;
+    DType dtype;
+    ops::AttentionAttrs attrs;
+  } models[] = {// GPT-2 124M, ViT-B/16 and BERT.
+                {{8, 12, 1024, 64}, 12, DType::kBF16, {.causal = true}},
+                {{8, 12, 1024, 64}, 12, DType::kBF16, {.causal = true, .dropout = 0.1, .local_draws = true}},
+                {{64, 12, 197, 64}, 12, DType::kF16, {}},
+                {{32, 12, 128, 64}, 12, DType::kF16, {.dropout = 0.1, .segments = true, .local_draws = true}},
+                // Mistral 7B on packed documents, and Llama 3 8B on a prompt.
+                {{1, 32, 8192, 128}, 8, DType::kBF16, {.causal = true, .window = 4096, .segments = true}},
+                {{2, 32, 333, 128}, 8, DType::kBF16, {.causal = true, .offsets = true}}};
   Bench bench({.arithmetic = false});
-  for (const bool gpt2 : {true, false}) {
-    const Shape shape = gpt2 ? Shape{8, 12, 1024, 64} : Shape{64, 12, 197, 64};
-    const TensorType x{gpt2 ? DType::kBF16 : DType::kF16, shape, Layout({0, 2, 1, 3})};
-    const TensorType sums{DType::kF32, {shape[0], shape[1], shape[2]}};
-    const ops::AttentionAttrs attrs{.scale = 0.125, .causal = gpt2};
-    ops::AttentionAttrs repeatable = attrs;
-    repeatable.rounding.repeatable = true;
-    for (const KernelSpec& spec :
-         {KernelSpec{&ops::kAttention, attrs, {x, x, x}, {x, sums}},
-          KernelSpec{&ops::kAttentionGrad, attrs, {x, x, x, x, sums, x}, {x, x, x}},
-          KernelSpec{&ops::kAttentionGrad, repeatable, {x, x, x, x, sums, x}, {x, x, x}}}) {
-      EXPECT_EQ(bench.Launch(spec).fused_attentions, 1) << ToString(spec);
-    }
+  for (const auto& [shape, key_heads, dtype, attrs] : models) {
+    std::vector<KernelSpec> specs = SelfAttention(shape, key_heads, dtype, attrs);
+    if (!attrs.window && !attrs.offsets)
+      specs.emplace_back(KernelSpec(specs[1])).attrs.As<ops::Rounding>().repeatable = true;
+    for (const KernelSpec& spec : specs) EXPECT_EQ(bench.Launch(spec).fused_attentions, 1) << ToString(spec);
   }
 }
 #endif

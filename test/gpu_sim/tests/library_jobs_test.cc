@@ -109,6 +109,25 @@ TEST(LibraryJobs, Gpt2WithEpiloguesAndFusedAttentionFollowsTheCpu) {
   }
 }
 
+TEST(LibraryJobs, CudnnsDropoutGivesTheSameBitsWithGraphsAndWithRecomputation) {
+  models::Gpt2Options options = kTinyGpt2;
+  options.dropout = 0.3;
+  const auto train = [&](bool recompute, const char* off) {
+    const ScopedVariables disabled(Variables{{"SLUICE_CUDA_DISABLE", off}});
+    Census census;
+    Simulation simulation(census.Watching({}));
+    test::Example example = Gpt2OnGpus(options, 4, Precision::kBf16);
+    example.job.Deterministic(true);
+    Tensors weights = test::Train(example, {.micro_batches = 2, .recompute = recompute});
+    ExpectNoFaults(simulation);
+    EXPECT_GT(simulation.TakeCounts().fused_attentions, 0);
+    EXPECT_EQ(census.Count({"attention", "dropout"}), 4);  // Both passes of each micro-batch.
+    EXPECT_EQ(census.Count({"attention", "local_draws"}), 4);
+    return weights;
+  };
+  EXPECT_TRUE(test::Near(train(true, ""), train(false, "graphs"), 0));
+}
+
 // Its products seem so slow that even a tiny one is worth padding.
 class SlowProducts final : public ForwardingDevice, Target {
  public:

@@ -199,6 +199,7 @@ class AttentionCaseList : CaseList {
     AddPair("no_queries", {.q = {1, 2, 0, 4}, .keys = 3});
     AddPair("no_keys", {.q = {1, 2, 3, 4}, .keys = 0});
     AddPair("no_features", {.q = {1, 2, 3, 0}, .keys = 3, .causal = true});
+    AddFusibleMasks(usual);
     return std::move(cases_);
   }
 
@@ -224,6 +225,53 @@ class AttentionCaseList : CaseList {
                                    .tolerance = 0x1p-8,
                                    .large = true,
                                    .repeatable = true});
+  }
+
+  void AddFusibleMasks(const std::vector<Layout>& usual) {
+    AddPair("fusible_grouped_window", {.q = {2, 4, 9, 8},
+                                       .group = 2,
+                                       .keys = 9,
+                                       .causal = true,
+                                       .window = 4,
+                                       .dtype = DType::kBF16,
+                                       .layouts = usual,
+                                       .tolerance = 0x1p-6});
+    // The second document's queries see nothing of the first tile.
+    AddPair("fusible_documents", {.q = {1, 2, 150, 8},
+                                  .group = 2,
+                                  .keys = 150,
+                                  .causal = true,
+                                  .window = 140,
+                                  .query_segments = {{3, 131}, {0x1p32 + 3, 19}},
+                                  .dtype = DType::kF16,
+                                  .tolerance = 0x1p-8,
+                                  .large = true,
+                                  .repeatable = true});
+    // The second sample is all padding.
+    AddPair("fusible_padding", {.q = {3, 2, 6, 8},
+                                .keys = 7,
+                                .query_segments = {{1, 18}},
+                                .key_segments = {{0, 2}, {1, 5}, {0, 7}, {1, 3}, {0, 4}},
+                                .dtype = DType::kBF16,
+                                .layouts = usual,
+                                .tolerance = 0x1p-6});
+    AddPair("fusible_offsets", {.q = {3, 4, 5, 16},
+                                .group = 2,
+                                .keys = 13,
+                                .causal = true,
+                                .window = 6,
+                                .offsets = {-2, 3, 10},
+                                .scale = 0.3,
+                                .dtype = DType::kF16,
+                                .layouts = usual,
+                                .tolerance = 0x1p-9});
+    // The last queries are past every key's window.
+    AddPair("fusible_few_keys", {.q = {1, 2, 9, 8},
+                                 .keys = 4,
+                                 .causal = true,
+                                 .window = 3,
+                                 .dtype = DType::kF16,
+                                 .tolerance = 0x1p-9});
   }
 
   void AddMasked(const std::vector<Layout>& usual) {
