@@ -64,6 +64,7 @@ constexpr Pass kPasses[] = {
     {kGlobal, kRequired, "decompose", [](Compilation& c) { Decompose(c.graph, c.target()); }},
     {kGlobal, kOptional, "simplify", [](Compilation& c) { Simplify(c.graph); }},
     {kGlobal, kOptional, "patterns", [](Compilation& c) { RecognizePatterns(c.graph); }},
+    {kGlobal, kOptional, "heads", [](Compilation& c) { RecognizeHeads(c.graph, c.options.precision); }},
     {kGlobal, kRequired, "precision", [](Compilation& c) { LowerPrecision(c.graph, c.options); }},
     {kGlobal, kRequired, "stages", [](Compilation& c) { AssignStages(c.graph, c.options, *c.homes); }},
     {kGlobal, kRequired, "tensor_search",
@@ -80,6 +81,7 @@ constexpr Pass kPasses[] = {
        AddOptimizer(c.graph, *c.options.training, c.options.precision, c.gradients);
        UnmarkOps(c.graph);
      }},
+    {kTraining, kOptional, "heads", [](Compilation& c) { MergeHeadsWithGradients(c.graph); }},
     {kTraining, kOptional, "patterns", [](Compilation& c) { RecognizeGradientPatterns(c.graph); }},
     {kTraining, kOptional, "simplify", [](Compilation& c) { Simplify(c.graph); }},
     // Not optional: a collective whose result nothing reads would never be waited for.

@@ -11,6 +11,7 @@ PUBLIC = [
     "composed.h",
     "cross_entropy.h",
     "given_gradient.h",
+    "head.h",
     "norm.h",
     "ops.h",
 ]

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/base/status.h"
+#include "core/ops/head.h"
 #include "job/planner/layouts.h"
 #include "job/record/recorder.h"
 #include "scheduler/cost/cost_model.h"
@@ -57,6 +58,8 @@ void Sketch::AddNodes(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     const double arithmetic = KernelSeconds(*node.op, graph.SpecOf(node), arithmetic_only);
     if (node.origin.rate == Rate::kStep) arithmetic_seconds_ += arithmetic;
+    // It has the forward pass's product too, and the guess counts that three times.
+    if (node.op == &ops::kHead && node.origin.role == Role::kBackward) product_seconds_ += arithmetic / 3;
     double read = 0;
     bool reads_weight = false;
     for (const ValueId input : node.inputs) {

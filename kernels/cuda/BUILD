@@ -25,6 +25,7 @@ engine_library(
     srcs = [
         "attention_sizes.cc",
         "conv_sizes.cc",
+        "head_sizes.cc",
         "switches.cc",
         "target.cc",
         "tiling.cc",
@@ -32,6 +33,7 @@ engine_library(
     hdrs = [
         "attention_sizes.h",
         "conv_sizes.h",
+        "head_sizes.h",
         "switches.h",
         "target.h",
         "tiling.h",

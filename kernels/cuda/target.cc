@@ -4,10 +4,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/ops/attention.h"
+#include "core/ops/head.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "kernels/cuda/attention_sizes.h"
 #include "kernels/cuda/conv_sizes.h"
+#include "kernels/cuda/head_sizes.h"
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 #include "kernels/shared/attention_math.h"
@@ -32,6 +34,8 @@ int64_t MatMulWorkspace(const KernelSpec& spec) {
   return ProductWorkspace(spec) +
          (spec.attrs.As<ops::Epilogue>().sums ? RoundUp(b.shape[0] * SizeOf(b.dtype), kBufferAlignment) : 0);
 }
+
+int64_t HeadWorkspace(const KernelSpec& spec) { return cuda::HeadSizes(spec).end + ProductWorkspace(spec); }
 
 // Enough for cuDNN, and for our own kernels, whose gradient keeps a sum for each query.
 int64_t AttentionWorkspace(const KernelSpec& given) {
@@ -119,6 +123,7 @@ constexpr WorkspaceRule kWorkspaces[] = {
     {&ops::kReduceMax, ReductionWorkspace},
     {&ops::kScatter, ScatterWorkspace},
     {&ops::kMatMul, MatMulWorkspace},
+    {&ops::kHead, HeadWorkspace},
     {&ops::kConv, ConvWorkspace},
     {&ops::kConvGradInput, ConvWorkspace},
     {&ops::kConvGradWeight, ConvWorkspace},

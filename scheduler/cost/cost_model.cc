@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/ops/head.h"
+
 namespace sluice {
 namespace {
 
@@ -18,7 +20,7 @@ const Rates::Link& LinkOf(const Mesh& mesh, size_t axis, const Rates& rates) {
 // Arithmetic and memory traffic add up: a product with few rows is slowed by reading its weight.
 double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates, double parts) {
   if (op.kind != OpKind::kKernel) return 0;
-  double bytes = 0;
+  auto bytes = static_cast<double>(ops::LogitsTraffic(spec));
   for (const auto* types : {&spec.inputs, &spec.outputs}) {
     for (const TensorType& type : *types) bytes += static_cast<double>(type.bytes());
   }

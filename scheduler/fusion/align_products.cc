@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/ops/build.h"
+#include "core/ops/head.h"
 #include "core/ops/ops.h"
 #include "scheduler/fusion/passes.h"
 
@@ -28,6 +29,18 @@ KernelSpec Aligned(KernelSpec spec, int64_t multiple) {
   return spec;
 }
 
+// A head is told how many of its classes are none.
+KernelSpec AlignedHead(KernelSpec spec, int64_t multiple) {
+  ops::HeadAttrs& attrs = spec.attrs.As<ops::HeadAttrs>();
+  Shape& w = spec.inputs[1].shape;
+  const size_t axis = attrs.classes_first ? 0 : 1;
+  attrs.sums.padding = RoundUp(w[axis], multiple) - w[axis];
+  for (int64_t* size : {&spec.inputs[0].shape[1], &w[0], &w[1]}) *size = RoundUp(*size, multiple);
+  if (attrs.bias) spec.inputs[3].shape = {w[axis]};
+  spec.outputs = ops::kHead.infer(spec).value();
+  return spec;
+}
+
 // Whether the copies take less time than the aligned product, which is taken to be twice as fast at least.
 bool Pays(const KernelSpec& given, const KernelSpec& aligned, const Rates& rates) {
   double seconds = 0;
@@ -38,7 +51,7 @@ bool Pays(const KernelSpec& given, const KernelSpec& aligned, const Rates& rates
         seconds += rates.kernel_seconds + 2 * static_cast<double>(type.bytes()) / rates.bytes_per_second;
     }
   }
-  return seconds > 0 && seconds < ops::kMatMul.flops(given) / rates.half_flops_per_second;
+  return seconds > 0 && seconds < given.op->flops(given) / rates.half_flops_per_second;
 }
 
 class Aligner {
@@ -54,18 +67,19 @@ class Aligner {
 
  private:
   bool Align(const Node& node) {
-    if (node.op != &ops::kMatMul || node.origin.rate == Rate::kOnce) return false;
+    const bool head = node.op == &ops::kHead;
+    if ((node.op != &ops::kMatMul && !head) || node.origin.rate == Rate::kOnce) return false;
     const KernelSpec given = graph_.SpecOf(node);
     const DType dtype = given.inputs[0].dtype;
     if (given.outputs[0].rank() != 2 || (dtype == DType::kF32 && !node.attrs.As<ops::Rounding>().tf32))
       return false;
-    const KernelSpec aligned = Aligned(given, target_.row_alignment / SizeOf(dtype));
+    const KernelSpec aligned = (head ? AlignedHead : Aligned)(given, target_.row_alignment / SizeOf(dtype));
     if (!Pays(given, aligned, target_.rates)) return false;
 
     graph_.origin = node.origin;
     ValueIds inputs = node.inputs;
     for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = Padded(inputs[i], aligned.inputs[i].shape);
-    Node product{node.op, inputs, node.outputs, node.attrs, node.origin};
+    Node product{node.op, inputs, node.outputs, aligned.attrs, node.origin};
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (aligned.outputs[i].shape != given.outputs[i].shape)
         product.outputs[i] = graph_.NewValue(aligned.outputs[i]);

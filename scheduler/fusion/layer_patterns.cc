@@ -72,10 +72,24 @@ void DropUnreadChoice(Rewriter& rewriter, int index) {
   rewriter.Replace(index, std::move(pool));
 }
 
+// x + scatter(zeros, updates), as where an embedding's gradient meets that of a head which is tied to it.
+void ScatterOntoTerm(Rewriter& rewriter, int index) {
+  Node scatter = rewriter.node(index);
+  const int add = rewriter.SoleReader(scatter.outputs[0]).value_or(-1);
+  if (scatter.inputs.size() != 2 || !Applies(rewriter, add, ScalarOp::kAdd, index)) return;
+  const ValueIds& terms = rewriter.node(add).inputs;
+  const ValueId term = terms[terms[0] == scatter.outputs[0] ? 1 : 0];
+  if (rewriter.SoleReader(term) != add || rewriter.producer(term) >= index) return;
+  scatter.inputs.insert(scatter.inputs.begin(), term);
+  scatter.attrs.As<ops::ScatterAttrs>().combine = ops::Combine::kAdd;
+  scatter.outputs = rewriter.node(add).outputs;
+  Merge(rewriter, add, index, std::move(scatter));
+}
+
 constexpr Pattern kLayerPatterns[] = {
     {&ops::kBatchNorm, AbsorbResidual},         {&ops::kBatchNorm, AbsorbRelu},
     {&ops::kBatchNormGradSums, AbsorbReluGrad}, {&ops::kBatchNormGradSums, AbsorbGradientSum},
-    {&ops::kMaxPool, DropUnreadChoice},
+    {&ops::kMaxPool, DropUnreadChoice},         {&ops::kScatter, ScatterOntoTerm},
 };
 
 }  // namespace

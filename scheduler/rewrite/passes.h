@@ -3,6 +3,7 @@
 
 #include "core/backend/target.h"
 #include "core/graph/graph.h"
+#include "scheduler/options.h"
 
 namespace sluice {
 
@@ -20,6 +21,13 @@ void RecognizePatterns(Graph& graph);
 // As RecognizePatterns, for what Autodiff spells out. It removes dead code, so it must wait until the
 // optimizer reads the gradients.
 void RecognizeGradientPatterns(Graph& graph);
+
+// Makes one kHead of a product with a weight and the cross-entropy that alone reads it. In heads.cc.
+void RecognizeHeads(Graph& graph, Precision precision);
+
+// A kHead's gradient makes the logits again, and so gives the sums too. That replaces the forward node,
+// unless the sums' gradients depend on the sums, as they do where ranks share the classes.
+void MergeHeadsWithGradients(Graph& graph);
 
 // Moves nodes whose inputs no step changes to Rate::kOnce, unless that would store much more.
 void Fold(Graph& graph);

@@ -101,8 +101,10 @@ void Backpropagate(Graph& graph, size_t forward_nodes, const std::vector<bool>& 
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (!request.wanted[i] || input_grads[i] == kNoValue) continue;
-      const ValueId term =
-          narrow.Has(node.inputs[i]) ? Widened(graph, first, input_grads[i]) : input_grads[i];
+      // An op may give a 16-bit operand's gradient in f32.
+      const ValueId term = narrow.Has(node.inputs[i])
+                               ? Widened(graph, first, input_grads[i])
+                               : ops::Convert(graph, input_grads[i], graph.type(node.inputs[i]).dtype);
       ValueId& sum = grads[node.inputs[i]];
       sum = sum == kNoValue ? term : ops::Map(graph, ScalarOp::kAdd, {sum, term});
     }

@@ -21,6 +21,7 @@ Family NormFamily();
 Family CrossEntropyFamily();
 Family GroupFamily();
 Family GroupNormFamily();
+Family HeadFamily();
 Family IndexingFamily();
 Family InferenceFamily();
 Family PrecisionFamily();
@@ -32,7 +33,7 @@ inline const std::vector<Family>& Families() {
   static const std::vector<Family> kAll{GroupFamily(),     CrossEntropyFamily(), NormFamily(),
                                         AttentionFamily(), IndexingFamily(),     InferenceFamily(),
                                         PrecisionFamily(), ProductFamily(),      SamplingFamily(),
-                                        GroupNormFamily(), ResampleFamily()};
+                                        GroupNormFamily(), ResampleFamily(),     HeadFamily()};
   return kAll;
 }
 

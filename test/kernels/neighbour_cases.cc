@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/ops/attention.h"
 #include "core/ops/cross_entropy.h"
+#include "core/ops/head.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "test/kernels/library_cases.h"
@@ -108,6 +109,17 @@ OpCase WithPadding(OpCase entry) {
   return entry;
 }
 
+// Its classes are the last axis of the weight, the bias and their gradients.
+OpCase WithPaddedClasses(OpCase entry) {
+  constexpr int64_t kPadding = 5;
+  entry.name += "_padded";
+  entry.composed = entry.Expected();
+  for (Array* array : {&entry.inputs[1], &entry.inputs[3], &entry.composed[5], &entry.composed[6]})
+    *array = WithLongerRows(*array, kPadding, 0);
+  entry.attrs.As<ops::ClassSumsAttrs>().padding = kPadding;
+  return entry;
+}
+
 }  // namespace
 
 std::vector<OpCase> NeighbourCases() {
@@ -122,6 +134,7 @@ std::vector<OpCase> NeighbourCases() {
     if ((is(ops::kAttention) || is(ops::kAttentionGrad)) && entry.inputs[0].shape == entry.inputs[1].shape)
       cases.push_back(Stacked(entry));
     if (is(ops::kClassSums) || is(ops::kClassSumsGrad)) cases.push_back(WithPadding(entry));
+    if (is(ops::kHead) && entry.Expected().size() == 7) cases.push_back(WithPaddedClasses(entry));
   }
   return cases;
 }

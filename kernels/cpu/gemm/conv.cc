@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "core/ops/ops.h"
+#include "kernels/cpu/gemm/adding_product.h"
 #include "kernels/cpu/gemm/depthwise_conv.h"
 #include "kernels/cpu/gemm/direct_conv.h"
 #include "kernels/cpu/gemm/epilogue.h"
@@ -104,13 +105,16 @@ std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context&
 }
 
 // Null where our kernels do not take the product. They leave it to oneDNN on a CPU with AMX.
-std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Context& context) {
+std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Context& context,
+                                             bool adds = false) {
   const std::optional<Product> product = ProductOf(spec);
   if (!product || spec.inputs[0].dtype != DType::kBF16 || ProductSpeedup(DType::kBF16, context) > 2)
     return nullptr;
   const auto& [shape, pass, transposed_dy] = *product;
-  const ConvOptions options{
-      .transposed_dy = transposed_dy, .pairs = true, .narrow = spec.outputs[0].dtype == DType::kBF16};
+  const ConvOptions options{.transposed_dy = transposed_dy,
+                            .pairs = true,
+                            .narrow = spec.outputs[0].dtype == DType::kBF16,
+                            .adds = adds};
   if (!MultipliesPairs(shape, pass, options, context)) return nullptr;
   if (pass == ConvPass::kGradWeight) return MakeDirectWeightGradient(shape, options, context);
   return MakeDirectConv(shape, pass, options, context);
@@ -130,6 +134,11 @@ std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& co
   return native ? std::move(native) : Widening(MakeF32Product, spec, context, StoredOperand(spec));
 }
 
+std::unique_ptr<CpuKernel> MakeAddingF32Product(const KernelSpec& spec, const Context& context) {
+  const Product product = MatrixProduct({.a = true}, spec.inputs[0].shape, spec.outputs[0].shape[1]);
+  return MakeDirectWeightGradient(product.shape, {.adds = true}, context);
+}
+
 const KernelEntry kMatMulEntry(ops::kMatMul, MakeProduct);
 const KernelEntry kConvEntry(ops::kConv, MakeProduct);
 const KernelEntry kConvGradInputEntry(ops::kConvGradInput, MakeProduct);
@@ -137,6 +146,13 @@ const KernelEntry kConvGradWeightEntry(ops::kConvGradWeight, MakeProduct);
 const KernelEntry kGroupedMatMulEntry(ops::kGroupedMatMul, MakeGroupedMatMul);
 
 }  // namespace
+
+std::unique_ptr<CpuKernel> MakeAddingProduct(const KernelSpec& spec, const Context& context) {
+  std::unique_ptr<CpuKernel> native = MakePairedProduct(spec, context, /*adds=*/true);
+  if (!native && ProductSpeedup(spec.inputs[0].dtype, context) > 1)
+    native = MakeOneDnnMatMul(spec, context, /*adds=*/true);
+  return native ? std::move(native) : Widening(MakeAddingF32Product, spec, context);
+}
 
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);

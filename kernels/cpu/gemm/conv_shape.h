@@ -24,6 +24,7 @@ struct ConvOptions {
   bool pairs = false;           // The operands are bf16. See MultipliesPairs.
   bool narrow = false;          // So is the result.
   DType weights = DType::kF32;  // Without `pairs` or `packed`. They are widened as each block is packed.
+  bool adds = false;            // For the weights' gradient: it is added to what the result holds.
 };
 
 }  // namespace sluice::cpu

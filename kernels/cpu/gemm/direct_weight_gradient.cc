@@ -18,6 +18,7 @@ class DirectWeightGradient final : public CpuKernel {
       : CpuKernel(context),
         patches_(shape.input),
         transposed_dy_(options.transposed_dy),
+        adds_(options.adds),
         per_word_(options.pairs ? 2 : 1) {
     const auto& [y, x, channels] = patches_;
     const int64_t unit = code().gemm->panel_width;
@@ -141,15 +142,15 @@ class DirectWeightGradient final : public CpuKernel {
     GatherPatches(args, part, block, gathered, stride);
     const int64_t depth = CeilDiv(pixels.size, per_word_);
     float* dw = cell.layer == 0 ? Output(args) : layers_.In(args, cell.layer - 1);
+    const bool adds = pixels.begin > cell.depth.begin || (adds_ && cell.layer == 0);
     PaceFor(next, code(), rows.size, depth, columns.size);
-    MultiplyRows(
-        code(), {gathered, rows.size, depth, 1, stride, per_word_ == 2}, panels,
-        {dw + rows.begin * grid_.columns + columns.begin, grid_.columns, pixels.begin > cell.depth.begin},
-        &next);
+    MultiplyRows(code(), {gathered, rows.size, depth, 1, stride, per_word_ == 2}, panels,
+                 {dw + rows.begin * grid_.columns + columns.begin, grid_.columns, adds}, &next);
   }
 
   Patches patches_;  // With channels in words.
   bool transposed_dy_;
+  bool adds_;
   int64_t per_word_;  // Values.
   Grid grid_;
   int64_t block_pixels_ = 0;

@@ -174,13 +174,17 @@ Desc MatricesDesc(const DenseMatrix& matrix, int64_t count, const TensorType& ty
 
 class OneDnnMatMul final : public CpuKernel {
  public:
-  OneDnnMatMul(const KernelSpec& spec, const Context& context) : CpuKernel(context) {
+  OneDnnMatMul(const KernelSpec& spec, const Context& context, bool adds) : CpuKernel(context) {
     const ProductSeries series = ProductsOf(spec).series[0];
     planned_ = Guarded(context.threads, [&] {
-      desc_ = dnnl::matmul::primitive_desc(Engine(), MatricesDesc(series.a, series.count, spec.inputs[0]),
-                                           MatricesDesc(series.b, series.count, spec.inputs[1]),
-                                           MatricesDesc(series.result(), series.count, spec.outputs[0]),
-                                           UserScratchpad());
+      dnnl::post_ops sum;
+      if (adds) sum.append_sum();
+      dnnl::primitive_attr attr = UserScratchpad();
+      attr.set_post_ops(sum);
+      desc_ =
+          dnnl::matmul::primitive_desc(Engine(), MatricesDesc(series.a, series.count, spec.inputs[0]),
+                                       MatricesDesc(series.b, series.count, spec.inputs[1]),
+                                       MatricesDesc(series.result(), series.count, spec.outputs[0]), attr);
       Reserve<std::byte>(static_cast<int64_t>(desc_.scratchpad_desc().get_size()));
     });
   }
@@ -233,8 +237,8 @@ std::unique_ptr<CpuKernel> MakeOneDnnConv(const KernelSpec& spec, const ConvShap
   return wide || kernel->fast() ? std::move(kernel) : nullptr;
 }
 
-std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context) {
-  auto kernel = std::make_unique<OneDnnMatMul>(spec, context);
+std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context, bool adds) {
+  auto kernel = std::make_unique<OneDnnMatMul>(spec, context, adds);
   return kernel->fast() ? std::move(kernel) : nullptr;
 }
 

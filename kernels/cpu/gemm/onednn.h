@@ -14,6 +14,8 @@ int ProductSpeedup(DType dtype, const Context& context);
 // `spec` gives the element types.
 std::unique_ptr<CpuKernel> MakeOneDnnConv(const KernelSpec& spec, const ConvShape& shape, ConvPass pass,
                                           const Context& context);
-std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context);
+// With `adds`, the product is added to what its result holds.
+std::unique_ptr<CpuKernel> MakeOneDnnMatMul(const KernelSpec& spec, const Context& context,
+                                            bool adds = false);
 
 }  // namespace sluice::cpu

@@ -1,4 +1,6 @@
 // Matrix products through cuBLASLt. Sums are in f32, and f32 operands are rounded only with "tf32".
+#include "kernels/cuda/libraries/matmul.h"
+
 #include <cublasLt.h>
 
 #include <climits>
@@ -42,7 +44,7 @@ cublasLtEpilogue_t EpilogueOf(const KernelSpec& spec) {
 // c' = b' a': its A is our b.
 class Product {
  public:
-  explicit Product(const KernelSpec& spec) : epilogue_(spec) {}
+  Product(const KernelSpec& spec, bool adds) : epilogue_(spec), adds_(adds) {}
 
   absl::Status Describe(const KernelSpec& spec) {
     const bool tf32 = spec.attrs.As<ops::Rounding>().tf32 && spec.inputs[0].dtype == DType::kF32;
@@ -101,7 +103,7 @@ class Product {
                       const KernelArgs& args) {
     RETURN_IF_ERROR(Bind(args));
     const float alpha = 1;
-    const float beta = epilogue_.residual ? 1 : 0;
+    const float beta = epilogue_.residual || adds_ ? 1 : 0;
     void* result = args.outputs[0];
     const void* term = epilogue_.residual ? args.inputs[Epilogue::kResidual] : result;
     return CheckCublas(
@@ -152,6 +154,7 @@ class Product {
   }
 
   Epilogue epilogue_;
+  bool adds_;  // To what the result holds.
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
   MatrixLayout a_;
   MatrixLayout b_;
@@ -187,10 +190,10 @@ absl::StatusOr<std::string> SettingsOf(const cublasLtMatmulAlgo_t& algorithm) {
   return text;
 }
 
-absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparation) {
+absl::StatusOr<std::vector<Candidate>> AlgorithmsFor(const Preparation& preparation, bool adds = false) {
   if (Epilogue(preparation.spec).relu) return Failed("cuBLASLt's ReLU may turn a NaN into 0");
   RETURN_IF_ERROR(EnsureCublasHandle(preparation.stream));
-  const auto product = std::make_shared<Product>(preparation.spec);
+  const auto product = std::make_shared<Product>(preparation.spec, adds);
   RETURN_IF_ERROR(product->Describe(preparation.spec));
   ASSIGN_OR_RETURN(const auto suggestions,
                    product->Suggestions(preparation.stream.cublas().get(), preparation.workspace_bytes));
@@ -249,6 +252,12 @@ absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
   return FusedOrNot(
       preparation, library, [&] { return AlgorithmsFor(preparation); },
       sums ? Preparing([&] { return MultiplyAndSum(preparation); }) : Unfused(preparation, PrepareMatMul));
+}
+
+absl::StatusOr<Launcher> PrepareAddingMatMul(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(std::vector<Candidate> algorithms, AlgorithmsFor(preparation, /*adds=*/true));
+  return Fastest(preparation, absl::StrCat("cuBLASLt ", cublasLtGetVersion(), ", adding"),
+                 std::move(algorithms), std::nullopt);
 }
 
 namespace {

@@ -168,6 +168,34 @@ TEST(LibraryJobs, Gpt2WithPaddedLogitsAndAbsorbedNeighboursFollowsTheCpu) {
   }
 }
 
+TEST(LibraryJobs, Gpt2WithItsHeadInPiecesFollowsTheCpu) {
+  models::Gpt2Options wordy = kTinyGpt2;
+  wordy.vocab = 1027;
+  for (const auto& [precision, ranks] : {std::pair{Precision::kF16, 1}, {Precision::kBf16, 2}}) {
+    test::Example example = test::Gpt2Example(wordy, 4);
+    example.job.DisablePass("heads");
+    const Tensors start = Must(Must(example.job.Compile()).Weights());
+    const Tensors expected = test::Train(example, {});
+    example.job.MixedPrecision(precision);
+    const double cpu_error = WorstUpdateError(start, test::Train(example, {}), expected);
+
+    Census census;
+    Options options = census.Watching({.gpus = ranks, .seed = 1});
+    options.wrap_device = [watch = options.wrap_device](std::unique_ptr<Device> real) {
+      return std::make_unique<SlowProducts>(watch(std::move(real)));
+    };
+    Simulation simulation(options);
+    test::OnRanks(ranks, [&](const Cluster& cluster) {
+      const Tensors actual =
+          test::Train(Gpt2OnGpus(wordy, 4, precision), {.tensor = cluster.size()}, cluster);
+      EXPECT_LT(WorstUpdateError(start, actual, expected), 2 * cpu_error);
+    });
+    ExpectNoFaults(simulation);
+    // Ranks that share the classes each make their logits twice.
+    EXPECT_EQ(census.Count({"head(", "padding="}), ranks == 1 ? 1 : 4);
+  }
+}
+
 // Counts one step of a block of GPT-2 124M, with the real vocabulary.
 Counts StepOfGpt2(Census& census) {
   Simulation simulation(census.Watching({.arithmetic = false}));
@@ -185,20 +213,20 @@ Counts StepOfGpt2(Census& census) {
 TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
   Census census;
   const Counts counts = StepOfGpt2(census);
-  EXPECT_EQ(counts.tensor_core_products, 3 * 5);
-  EXPECT_EQ(counts.epilogues, 2 * 4);  // Forward, and in the weight's gradient.
+  EXPECT_EQ(counts.tensor_core_products, 3 * (4 + 2));  // The head has two pieces.
+  EXPECT_EQ(counts.epilogues, 2 * 4);                   // Forward, and in the weight's gradient.
   EXPECT_EQ(counts.fused_attentions, 2);
   EXPECT_EQ(census.Count({"matmul(", "gelu", "keeps_sum"}), 1);
   EXPECT_EQ(census.Count({"matmul(", "apart", "f32_result"}), 2);
-  EXPECT_EQ(census.Count({"matmul(", "50264"}), 3);
-  EXPECT_EQ(census.Count({"matmul(", "50257"}), 0);
+  EXPECT_EQ(census.Count({"head(", "50264", "padding=7"}), 1);
+  EXPECT_EQ(census.Count({"head("}), 1);
 }
 
 TEST(LibraryJobs, SwitchesTurnEpiloguesAndFusedAttentionOff) {
   const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "epilogues,fused_attention"}});
   Census census;
   const Counts counts = StepOfGpt2(census);
-  EXPECT_EQ(counts.tensor_core_products, 3 * 5);
+  EXPECT_EQ(counts.tensor_core_products, 3 * (4 + 2));  // The head has two pieces.
   EXPECT_EQ(counts.epilogues + counts.fused_attentions, 0);
 }
 

@@ -18,6 +18,7 @@ JobBuilder WideJob(int64_t ranks) {
   return job.Input("x", {ranks << 16, 8})
       .Input("y", {ranks << 16}, DType::kI64)
       .Minimize("loss", Sgd{})
+      .DisablePass("heads")
       .Device(DeviceKind::kCuda);
 }
 

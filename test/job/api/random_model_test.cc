@@ -57,7 +57,8 @@ Model RandomModel(unsigned seed) {
     std::vector<Value> values{in["x"] * scope.Parameter("frozen", {}, Initializer::Constant(2))};
     for (int layer = 0; layer < 9; ++layer) values.push_back(RandomLayer(scope / layer, random, values));
     const Value decay = scope.Parameter("decay", {kSide}, Initializer::Constant(0.5));
-    const Value logits = nn::Linear(scope / "head", Flatten(values.back() * decay), 10);
+    const int64_t classes = seed % 4 == 3 ? 1024 : 10;  // So many make a head in pieces.
+    const Value logits = nn::Linear(scope / "head", Flatten(values.back() * decay), classes);
     return {{"loss", CrossEntropy(logits, in["y"]) + Sum(decay * decay)},
             {"inner", values[random() % values.size()]}};
   };
@@ -92,8 +93,8 @@ Tensors Train(unsigned seed, const Cluster& cluster, const std::vector<std::stri
 }
 
 TEST(RandomModels, TrainAlikeWithAnyPassesAndRanks) {
-  const std::vector<std::string> optional{"simplify", "patterns", "fold",  "fusion",
-                                          "order",    "buckets",  "memory"};
+  const std::vector<std::string> optional{"simplify", "patterns", "fold",   "fusion",
+                                          "order",    "buckets",  "memory", "heads"};
   for (unsigned seed = 0; seed < 42; ++seed) {
     const Tensors plain = Train(seed, Cluster(), optional);
     EXPECT_TRUE(Near(Train(seed, Cluster(), {}), plain, 1e-4)) << "seed " << seed;
@@ -117,8 +118,8 @@ TEST(RandomModels, TrainAlikeOnAnyLayout) {
                             .shard = static_cast<Shard>(up_to(4) - 1),
                             .recompute = up_to(2) == 1};
     const Tensors plain = Train(seed, Cluster(), {}, {.micro_batches = parallel.micro_batches});
-    const std::vector<std::string> optional{"simplify", "patterns", "fold",    "fusion",
-                                            "prefetch", "order",    "buckets", "memory"};
+    const std::vector<std::string> optional{"simplify", "patterns", "fold",   "fusion", "prefetch",
+                                            "order",    "buckets",  "memory", "heads"};
     const std::vector<std::string> disabled(seed % 2, optional[seed / 2 % optional.size()]);
     OnRanks(up_to(2) * parallel.tensor.value_or(1) * parallel.pipeline.value_or(1),
             [&](const Cluster& cluster) {

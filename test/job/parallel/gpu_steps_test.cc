@@ -2,6 +2,7 @@
 #include <map>
 #include <set>
 
+#include "core/ops/head.h"
 #include "job/compile/job_compiler.h"
 #include "job/optim/rule_recorder.h"
 #include "kernels/cuda/target.h"
@@ -92,7 +93,8 @@ Step StepOf(const Plan& plan) {
   int64_t moved = 0;
   for (const plan::Actor& actor : plan.step().actors()) {
     for (const Instruction& each : actor.instructions()) {
-      if (each.kind() == Instruction::KERNEL) moved += BytesOf(each.inputs()) + BytesOf(each.outputs());
+      if (each.kind() != Instruction::KERNEL) continue;
+      moved += BytesOf(each.inputs()) + BytesOf(each.outputs()) + ops::LogitsTraffic(SpecOf(each));
     }
   }
   const PlanCost cost = EstimateCost(plan, {});
@@ -113,8 +115,8 @@ TEST(GpuSteps, AreAsPinned) {
       {"resnet50", Precision::kBf16, 1, {404, 0, 12338, 0}},
       {"resnet50", Precision::kBf16, 8, {405, 5, 12338, 179}},
       {"vit", Precision::kBf16, 8, {301, 14, 16577, 605}},
-      {"gpt2", Precision::kBf16, 1, {280, 0, 27530, 0}},
-      {"gpt2", Precision::kBf16, 8, {281, 14, 27530, 871}},
+      {"gpt2", Precision::kBf16, 1, {274, 0, 27002, 0}},
+      {"gpt2", Precision::kBf16, 8, {275, 14, 27002, 871}},
   };
   for (const auto& [model, precision, ranks, step] : pins)
     EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;
