@@ -4,6 +4,7 @@
 
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "job/onnx/stored.h"
 
 namespace sluice::onnx {
@@ -28,7 +29,10 @@ class Budget {
   absl::Status SpendOnCopy(const google::protobuf::MessageLite& original, Message message) {
     constexpr int64_t kBytesPerPart = 128;
     RETURN_IF_ERROR(Spend(static_cast<int64_t>(original.ByteSizeLong())));
-    ASSIGN_OR_RETURN(const int64_t parts, CountParts(original.SerializeAsString(), message));
+    const std::string encoded = original.SerializeAsString();
+    const int bytes = static_cast<int>(encoded.size());
+    google::protobuf::io::ArrayInputStream stream(encoded.data(), bytes);
+    ASSIGN_OR_RETURN(const int64_t parts, CountParts(stream, bytes, message));
     return Spend(parts * kBytesPerPart);
   }
 

@@ -1,5 +1,7 @@
 // Protobuf would copy every weight that is embedded in the file, so they are skipped before it parses the
 // rest.
+#include <unistd.h>
+
 #include <limits>
 #include <span>
 
@@ -69,11 +71,14 @@ absl::StatusOr<Outline> Outline::Read(const std::string& path) {
   ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
   constexpr int kMostBytes = std::numeric_limits<int>::max();
   if (file->size() > kMostBytes) return file->ReadAll(kMostBytes).status();
+  const int bytes = static_cast<int>(file->size());
+  io::FileInputStream counted(file->descriptor());
+  RETURN_IF_ERROR(Annotate(path, CountParts(counted, bytes, Message::kModel).status()));
+  lseek(file->descriptor(), 0, SEEK_SET);
   io::FileInputStream stream(file->descriptor());
   io::CodedInputStream input(&stream);
   Outline outline{.file_bytes = file->size()};
-  if (Outliner(input, outline).Copy(static_cast<int>(file->size()), kWayToData, outline.encoded))
-    return outline;
+  if (Outliner(input, outline).Copy(bytes, kWayToData, outline.encoded)) return outline;
   return Annotate(path, CannotParse(file->size()));
 }
 

@@ -45,9 +45,7 @@ constexpr Nesting kNestings[] = {
 
 class PartCounter {
  public:
-  PartCounter(std::string_view encoded, int64_t file_bytes)
-      : file_bytes_(file_bytes),
-        input_(reinterpret_cast<const uint8_t*>(encoded.data()), static_cast<int>(encoded.size())) {}
+  PartCounter(google::protobuf::io::CodedInputStream& input, int bytes) : bytes_(bytes), input_(input) {}
 
   int64_t parts() const { return parts_; }
 
@@ -61,10 +59,10 @@ class PartCounter {
       if (type == kDelimited) {
         RETURN_IF_ERROR(CountPart(message, tag >> 3, end, depth));
       } else if (tag == 0 || !SkipNumber(type)) {
-        return CannotParse(file_bytes_);
+        return CannotParse(bytes_);
       }
     }
-    return input_.CurrentPosition() == end ? absl::OkStatus() : CannotParse(file_bytes_);
+    return input_.CurrentPosition() == end ? absl::OkStatus() : CannotParse(bytes_);
   }
 
  private:
@@ -79,19 +77,18 @@ class PartCounter {
     if (++parts_ > kMaxParts) return Invalid("it has more than ", kMaxParts, " nodes, names and other parts");
     int bytes = 0;
     if (!input_.ReadVarintSizeAsInt(&bytes) || bytes > end - input_.CurrentPosition())
-      return CannotParse(file_bytes_);
+      return CannotParse(bytes_);
     const Nesting* nesting = std::ranges::find_if(
         kNestings, [&](const Nesting& each) { return each.outer == outer && each.field == field; });
     if (nesting == std::end(kNestings)) {
-      input_.Skip(bytes);
-      return absl::OkStatus();
+      return input_.Skip(bytes) ? absl::OkStatus() : CannotParse(bytes_);
     }
     const bool subgraph = outer == Message::kAttribute && nesting->inner == Message::kGraph;
     return Count(nesting->inner, input_.CurrentPosition() + bytes, subgraph ? depth + 1 : depth);
   }
 
-  int64_t file_bytes_;
-  google::protobuf::io::CodedInputStream input_;
+  int bytes_;
+  google::protobuf::io::CodedInputStream& input_;
   int64_t parts_ = 0;
 };
 
@@ -101,9 +98,11 @@ absl::Status CannotParse(int64_t file_bytes) {
   return Invalid("cannot parse its ", file_bytes, " bytes, so it is truncated or no ONNX model");
 }
 
-absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message, int64_t file_bytes) {
-  PartCounter counter(encoded, file_bytes);
-  RETURN_IF_ERROR(counter.Count(message, static_cast<int>(encoded.size()), /*depth=*/0));
+absl::StatusOr<int64_t> CountParts(google::protobuf::io::ZeroCopyInputStream& encoded, int bytes,
+                                   Message message) {
+  google::protobuf::io::CodedInputStream input(&encoded);
+  PartCounter counter(input, bytes);
+  RETURN_IF_ERROR(counter.Count(message, bytes, /*depth=*/0));
   return counter.parts();
 }
 

@@ -196,7 +196,6 @@ absl::Status ReadModel(file::Model& model, const std::map<int, Extent>& left_out
 
 absl::StatusOr<Network> ReadNetwork(const std::string& path) {
   ASSIGN_OR_RETURN(Outline outline, Outline::Read(path));
-  RETURN_IF_ERROR(Annotate(path, CountParts(outline.encoded, Message::kModel, outline.file_bytes).status()));
   file::Model model;
   if (!model.ParseFromString(std::exchange(outline.encoded, {})))
     return Annotate(path, CannotParse(outline.file_bytes));

@@ -5,11 +5,11 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
+#include "google/protobuf/io/zero_copy_stream.h"
 #include "job/onnx/network.h"
 #include "job/onnx/onnx.pb.h"
 
@@ -38,6 +38,7 @@ struct Extent {
 };
 // A model's file without the raw data of its large initialisers.
 struct Outline {
+  // Refuses what CountParts does.
   static absl::StatusOr<Outline> Read(const std::string& path);
 
   std::string encoded;
@@ -47,7 +48,8 @@ struct Outline {
 
 // Counts the names, lists and messages in an encoded message, without allocating. Each may take two bytes
 // there, and hundreds once it is parsed. Refuses too many, and subgraphs that nest too deeply.
-absl::StatusOr<int64_t> CountParts(std::string_view encoded, Message message, int64_t file_bytes = 0);
+absl::StatusOr<int64_t> CountParts(google::protobuf::io::ZeroCopyInputStream& encoded, int bytes,
+                                   Message message);
 absl::Status CannotParse(int64_t file_bytes);
 
 // For all the tensors of one model, whose external data must lie in the folder of `model_path`.
