@@ -231,9 +231,9 @@ TEST_F(Passes, EachIsDumpedByName) {
   options_.disabled_passes = {"fold"};
   Compile(2);
   EXPECT_EQ(absl::StrJoin(names, " "),
-            "decompose simplify patterns precision stages tensor_search zero autodiff optimizer patterns "
-            "simplify dead_code mark_updates simplify transfers recompute placement partition layout fusion "
-            "prefetch copies order buckets groups plan");
+            "decompose simplify patterns heads precision stages tensor_search zero autodiff optimizer heads "
+            "patterns simplify dead_code stored_weights mark_updates simplify transfers recompute placement "
+            "partition layout fusion prefetch copies order buckets groups plan");
 }
 
 }  // namespace

@@ -163,7 +163,9 @@ TEST(FrozenWeights, AreWidenedOnlyWhileInUse) {
     Must(program.Step({{"x", Noise("x", {2, kWidth})}}));
     return Must(program.Weights());
   };
+  const Simulation simulation;
   EXPECT_TRUE(Near(trained(DeviceKind::kCuda), trained(DeviceKind::kCpu), 1e-5));
+  ExpectNoFaults(simulation);
   const PlanSummary wide = Must(job(DeviceKind::kCuda).Plan());
   EXPECT_LT(wide.peak_bytes - wide.variable_bytes - wide.arena_bytes, 4 * kWidth * kWidth);
   const auto casts = [](const PlanSummary& plan) {

@@ -22,12 +22,16 @@ class TextRun : public FolderRun {
     WriteBytes("book.txt", "b c d e f g h i j k l m n o p q r s t");
   }
 
-  static std::string Generated(const std::string& model, const GenerateOptions& options) {
+  static std::string PrintedBy(const std::function<absl::Status()>& command) {
     testing::internal::CaptureStdout();
-    const absl::Status status = GenerateText({model, {"device=cpu", "threads=1"}}, options, {});
+    const absl::Status status = command();
     const std::string printed = testing::internal::GetCapturedStdout();
     Must(status);
     return printed;
+  }
+
+  static std::string Generated(const std::string& model, const GenerateOptions& options) {
+    return PrintedBy([&] { return GenerateText({model, {"device=cpu", "threads=1"}}, options, {}); });
   }
 };
 
@@ -71,11 +75,14 @@ TEST_F(TextRun, ChatsTrainResumeOnOtherRanksAndShowInTheAnswers) {
   EXPECT_EQ(Generated("out", {.prompts = {"d"}, .chat = true}), " e\n");
   EXPECT_EQ(Generated("out", {.prompts = {"u b x v", "u j x v"}}), "\" c\"\n\" k\"\n");
 
-  testing::internal::CaptureStdout();
-  Must(PreviewJob({"out/job.yaml"}, /*evaluation=*/false, "preview.png"));
-  Must(BenchGeneration({"out"}, {.sampling = {.max_tokens = 3}, .prompt_tokens = 5}, {}));
-  EXPECT_TRUE(Mentions(testing::internal::GetCapturedStdout(),
-                       {"u d x v[[e x]]", "\"prompt_tokens_per_s\":", "\"tokens_per_s\":"}));
+  const auto preview = [] {
+    return PreviewJob({"out/job.yaml", {"model.weights=out"}}, /*evaluation=*/false, "preview.png");
+  };
+  EXPECT_TRUE(Mentions(PrintedBy(preview), {"u d x v[[e x]]"}));
+  const auto bench = [] {
+    return BenchGeneration({"out"}, {.sampling = {.max_tokens = 3}, .prompt_tokens = 5}, {});
+  };
+  EXPECT_TRUE(Mentions(PrintedBy(bench), {"\"prompt_tokens_per_s\":", "\"tokens_per_s\":"}));
 }
 
 TEST_F(TextRun, LabelsTrainAClassifierAndNameItsClasses) {
