@@ -1,6 +1,8 @@
 #include "job/train/run_folder.h"
 
+#include <unistd.h>
 #include <algorithm>
+
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -253,7 +255,11 @@ absl::Status RunFolder::Clear() {
        {kModel, kPreviousModel, kAverageModel, kPreviousAverage, kBestModel, kPreviousBest, kTrace})
     RETURN_IF_ERROR(files.Remove(PathOf(name)));
   const std::set<std::string> added = Added();
-  for (const std::string& name : added) RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  for (const std::filesystem::path name : added) {
+    RETURN_IF_ERROR(files.Remove(PathOf(name.string())));
+    // Its folder goes once it is empty.
+    if (name.has_parent_path()) rmdir(PathOf(name.parent_path().string()).c_str());
+  }
   if (added.contains(kShardIndex)) {
     for (const std::string& shard : Matching(path_, kShards)) RETURN_IF_ERROR(files.Remove(shard));
   }

@@ -15,6 +15,7 @@
 #include "job/train/divergence.h"
 #include "job/train/interruption.h"
 #include "job/train/loop.h"
+#include "job/train/rounding.h"
 #include "job/train/shard_writer.h"
 
 namespace sluice {
@@ -154,7 +155,8 @@ absl::StatusOr<bool> SaveModel(const RunContext& run, Program& program, ModelFil
       [&](const std::string& name, const Tensor& weight) {
         sound = sound && (!file.must_be_sound || IsSound(program, name, weight));
         if (!sound || IsMergedAway(form, name)) return absl::OkStatus();
-        return write({{name, adapters.Merged(name, weight).Cast(SavedType(form, weight))}});
+        return write(
+            {{name, RoundWithoutBias(adapters.Merged(name, weight), SavedType(form, weight), name)}});
       },
       file.set));
   RETURN_IF_ERROR(check_folder());

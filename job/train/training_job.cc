@@ -136,7 +136,8 @@ absl::Status TrainingJob::CheckSetsAgree() const {
     };
     if (const ColumnType& own = eval_->columns().at(name); own != type)
       return Refuse("data.eval", "one sample of \"", name, "\" is ", text(own), " here, but ", text(type),
-                    " in data.train");
+                    " in data.train",
+                    eval_->columns().contains("position") ? "; give both one `length`" : "");
   }
   if (train_->photos() == nullptr) return absl::OkStatus();
   const std::vector<std::string>& classes = train_->photos()->images().classes();

@@ -3,6 +3,7 @@
 
 #include "job/planner/detailed_plan.h"
 #include "job/setup/job_setup.h"
+#include "job/train/rounding.h"
 #include "test/job/language/folder_run.h"
 #include "tools/cli/commands/commands.h"
 
@@ -106,6 +107,22 @@ TEST_F(FolderRun, SavesShardsInTheWeightsOwnTypeAndKeepsThemWhenExtended) {
   for (const std::string& name : ListFolder("out"))
     EXPECT_FALSE(name.ends_with(".json") || name.starts_with("previous") || name.starts_with("model-"))
         << name;
+}
+
+TEST(SavedWeights, KeepTheMeanOfChangesTooSmallFor16Bits) {
+  for (const auto& [dtype, spacing] : {std::pair(DType::kBF16, 0x1p-7F), {DType::kF16, 0x1p-10F}}) {
+    for (const float sign : {1.0F, -1.0F}) {
+      const auto count_of = [&](float value, float result) {
+        const Tensor all = Tensor::Of({1000}, std::vector<float>(1000, sign * value));
+        const Tensor rounded = RoundWithoutBias(all, dtype, "weight").Cast(DType::kF32);
+        return std::ranges::count(rounded.values<float>(), sign * result);
+      };
+      for (const float exact : {0.0F, 1.0F, 1 + spacing, INFINITY}) EXPECT_EQ(count_of(exact, exact), 1000);
+      const int64_t raised = count_of(1 + spacing / 8, 1 + spacing);
+      EXPECT_NEAR(raised, 125, 3);
+      EXPECT_EQ(raised + count_of(1 + spacing / 8, 1), 1000);
+    }
+  }
 }
 
 TEST_F(FolderRun, NeverReplacesAFileOfTheUsers) {
