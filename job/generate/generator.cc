@@ -28,6 +28,9 @@ class Generator::Impl {
   absl::Status Open() {
     ASSIGN_OR_RETURN(file_, JobFile::Read(options_.path, options_.overrides, JobFile::Use::kInference));
     ASSIGN_OR_RETURN(model_, JobModel::Open(file_, JobFile::Use::kInference));
+    const auto sets_seed = [](const std::string& key) { return key.starts_with("seed="); };
+    if (model_->pretrained() != nullptr && std::ranges::any_of(options_.overrides, sets_seed))
+      return Invalid("the key `seed` decides only random weights; for sampling, give --seed");
     const auto* decoder = dynamic_cast<const Decoder*>(&model_->family());
     if (decoder == nullptr)
       return file_.places.Blame(model_->key(), Invalid("only llama and gpt2 can generate"));

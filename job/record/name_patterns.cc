@@ -79,7 +79,10 @@ absl::Status Recorder::CheckAdapters() const {
   for (const std::string& target : lora_->targets) {
     if (std::ranges::none_of(linear_layers_,
                              [&](const std::string& layer) { return IsTarget(target, layer); }))
-      return MatchesNothing("LoRA", target, "linear layer", linear_layers_);
+      return Invalid("the LoRA target \"", target,
+                     "\" matches no linear layer with weights of its own; give the end of a name, as of \"",
+                     linear_layers_.empty() ? "q_proj" : linear_layers_.front(),
+                     "\", with * for any text, or * alone for all");
   }
   return absl::OkStatus();
 }

@@ -290,6 +290,8 @@ absl::Status ParseFlag(const Verb& verb, const std::vector<std::string>& words, 
     value = word.substr(equals + 1);
   } else if (!flag->value.empty() && next < words.size() && !words[next].starts_with("--")) {
     value = words[next++];
+  } else if (flag->value == "TEXT" && next < words.size()) {
+    return Invalid(name, " needs a value; if it begins with --, write ", name, "=TEXT");
   }
   if (value.empty() && !flag->value.empty()) return Invalid(name, " needs a value: ", name, " ", flag->value);
   if (flag->verbs != kRankVerbs) {

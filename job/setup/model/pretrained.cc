@@ -187,6 +187,8 @@ absl::StatusOr<std::string> FindWeights(const std::string& path) {
   std::string advice = "if the weights have another name, give that file";
   if (Exists(folder / "pytorch_model.bin") || Exists(folder / "pytorch_model.bin.index.json"))
     advice = "pytorch_model.bin is a Python pickle, so convert it with safetensors.torch.save_file";
+  if (Exists(folder / "adapter_config.json"))
+    advice = "these are adapters alone, so give the folder of the merged model";
   if (Exists(folder / "snapshots")) advice = "give one of the folders in its \"snapshots\"";
   return Invalid(path, " holds neither ", kWeightFiles[0], " nor ", kWeightFiles[1], "; ", advice);
 }

@@ -303,6 +303,10 @@ TEST_F(TextTest, ABadChatIsNamed) {
       {R"([{"role": "user", "content": "xy"}])", "no targets"},
       {R"([{"role": "user", "content": "xy"}, {"role": "assistant", "content": ""}])", "no targets"},
       {"[]", "no targets"},
+      {R"([{"role": "assistant", "content": "x", "weight": 0}])", "no targets"},
+      {R"([{"role": "assistant", "content": "x", "weight": 0.5}])", "must be 0 or 1"},
+      {R"([{"role": "Assistant", "content": "x"}])", "lower case"},
+      {R"([{"role": "assistant", "content": "x", "tool_calls": [1]}])", "message 1 has \"tool_calls\""},
       {"{}", "\"messages\" is a dict"},
       {"[1]", "message 1: it is an integer"},
       {R"([{"content": "x"}])", "message 1: missing key \"role\""},
@@ -312,6 +316,7 @@ TEST_F(TextTest, ABadChatIsNamed) {
 
   const char* good = R"([{"role": "system", "content": "x"}, {"role": "assistant", "content": "y"}])";
   EXPECT_TRUE(Refuses(chat(good, R"(, "tools": "f")"), {"\"tools\" is a string"}));
+  EXPECT_TRUE(Refuses(chat(good, R"(, "system": "f")"), {"\"system\" is a key of the line"}));
   WriteBytes("m/chat_template.jinja", "{{ messages[-1].content }}");
   EXPECT_TRUE(Refuses(chat(good), {"a.jsonl:2: ", "what message 2 adds", "system message"}));
   WriteBytes("m/chat_template.jinja", "{{ raise_exception('No system') }}");

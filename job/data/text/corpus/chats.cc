@@ -4,6 +4,7 @@
 #include <ranges>
 #include <span>
 
+#include "absl/strings/ascii.h"
 #include "core/base/status.h"
 
 namespace sluice::corpus {
@@ -73,6 +74,12 @@ absl::Status CheckMessage(const jinja::Object& message) {
   if (!message.is(Kind::kDict)) return Invalid("it is ", message.Description(), ", not a JSON object");
   const jinja::Object role = message.Member("role");
   if (!role.is(Kind::kString)) return WrongMember("role", role, "a string");
+  const std::string lower = absl::AsciiStrToLower(role.string());
+  if (lower == "assistant" && lower != role.string())
+    return Invalid("its role is \"", role.string(), "\", but must be in lower case");
+  if (const jinja::Object weight = message.Member("weight");
+      weight.given() && !(weight.is_number() && (weight.number() == 0 || weight.number() == 1)))
+    return Invalid("its \"weight\" must be 0 or 1");
   // Many templates would write anything else as Python prints it.
   const jinja::Object content = message.Member("content");
   const bool of_tools = message.Member("tool_calls").IsTrue() || role.string().starts_with("tool") ||
@@ -82,7 +89,7 @@ absl::Status CheckMessage(const jinja::Object& message) {
 }
 
 absl::Status CheckMessages(const jinja::Object& messages) {
-  if (!messages.has_items()) return WrongMember("messages", messages, "a list");
+  if (!messages.has_items()) return WrongMember("messages", messages, R"(a list of {"role", "content"})");
   const jinja::Object::Items& all = messages.items();
   if (all.size() > kMaxMessages)
     return Invalid("the chat has ", all.size(), " messages; it may have at most ", kMaxMessages);
@@ -93,7 +100,33 @@ absl::Status CheckMessages(const jinja::Object& messages) {
   return absl::OkStatus();
 }
 
-bool IsAnswer(const jinja::Object& message) { return message.Member("role").string() == "assistant"; }
+bool IsAnswer(const jinja::Object& message) {
+  const jinja::Object weight = message.Member("weight");
+  return message.Member("role").string() == "assistant" && (!weight.given() || weight.IsTrue());
+}
+
+// A template without tools would teach the model to answer each call with nothing.
+absl::Status CheckCallsAreShown(std::span<const jinja::Object> messages, const jinja::Object& tools,
+                                const ChatFormat& format, const absl::StatusOr<std::string>& whole) {
+  const auto caller = std::ranges::find_if(
+      messages, [](const jinja::Object& message) { return message.Member("tool_calls").IsTrue(); });
+  if (caller == messages.end() || (!whole.ok() && caller->Member("content").given())) return absl::OkStatus();
+  jinja::Object::Entries entries = caller->entries();
+  std::erase_if(entries, [](const auto& entry) { return entry.first == "tool_calls"; });
+  jinja::Object::Items without(messages.begin(), messages.end());
+  without[caller - messages.begin()] = jinja::Object::Dict(std::move(entries));
+  if (format.Render(without, tools, false) != whole) return absl::OkStatus();
+  return Invalid(
+      "message ", caller - messages.begin() + 1,
+      " has \"tool_calls\", which the model's chat template does not show; write them into \"content\"");
+}
+
+std::string_view AdviceOnChangedPrompt(std::span<const jinja::Object> messages) {
+  if (IsAnswer(messages[0])) return "; put a system or user message first";
+  return messages[0].Member("role").string() == "system"
+             ? "; if it moves the system message, put that text into the first user message"
+             : "";
+}
 
 }  // namespace
 
@@ -104,7 +137,7 @@ absl::Status CheckFits(std::string_view what, int64_t tokens, int64_t length) {
 }
 
 absl::Status WrongMember(std::string_view key, const jinja::Object& value, std::string_view wanted) {
-  if (!value.defined()) return Invalid("missing key \"", key, "\"");
+  if (!value.defined()) return Invalid("missing key \"", key, "\", which must be ", wanted);
   return Invalid("\"", key, "\" is ", value.Description(), ", but must be ", wanted);
 }
 
@@ -114,12 +147,16 @@ absl::StatusOr<Encoded> EncodeChat(const jinja::Object& line, const ChatFormat& 
   RETURN_IF_ERROR(CheckMessages(list));
   const std::span<const jinja::Object> messages = list.items();
   if (std::ranges::none_of(messages, IsAnswer))
-    return Invalid("the chat has no targets: no message has the role \"assistant\"");
+    return Invalid("the chat has no targets: no message has the role \"assistant\" and a weight above 0");
+  if (line.Member("system").IsTrue())
+    return Invalid("\"system\" is a key of the line, but must be the role of the first message");
   const jinja::Object tools = line.Member("tools").defined() ? line.Member("tools") : jinja::Object::None();
   if (tools.given() && !tools.has_items()) return WrongMember("tools", tools, "a list");
 
   Encoded chat;
-  ASSIGN_OR_RETURN(const std::string whole, format.Render(messages, tools, false));
+  const absl::StatusOr<std::string> rendered = format.Render(messages, tools, false);
+  RETURN_IF_ERROR(CheckCallsAreShown(messages, tools, format, rendered));
+  ASSIGN_OR_RETURN(const std::string whole, rendered);
   ASSIGN_OR_RETURN(ChatDocument document, ChatDocument::Of(whole, tokenizer, length));
   for (size_t count = messages.size(); count > 0; --count) {
     if (!IsAnswer(messages[count - 1])) continue;
@@ -129,9 +166,7 @@ absl::StatusOr<Encoded> EncodeChat(const jinja::Object& line, const ChatFormat& 
     if (!answered.starts_with(prompt)) {
       return Invalid("cannot tell what message ", count,
                      " adds, since the template then changes the text before it",
-                     messages[0].Member("role").string() == "system"
-                         ? "; if it moves the system message, put that text into the first user message"
-                         : "");
+                     AdviceOnChangedPrompt(messages));
     }
     if (!document.text().starts_with(answered)) {
       RETURN_IF_ERROR(document.AddTo(chat, tokenizer));

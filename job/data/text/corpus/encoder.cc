@@ -15,14 +15,17 @@ namespace {
 using jinja::Object;
 
 absl::StatusOr<Object> ObjectOfLine(std::string_view line) {
-  ASSIGN_OR_RETURN(Object object, jinja::ParseJson(line));
-  if (!object.is(Object::Kind::kDict))
-    return Invalid("the line is ", object.Description(), ", not a JSON object");
+  absl::StatusOr<Object> object = jinja::ParseJson(line);
+  if (!object.ok()) return Invalid(object.status().message(), "; each line must be one whole JSON object");
+  if (!object->is(Object::Kind::kDict))
+    return Invalid("the line is ", object->Description(), ", not a JSON object");
   return object;
 }
 
 absl::StatusOr<std::string> TextOf(const Object& line) {
   const Object text = line.Member("text");
+  if (!text.defined() && line.Member("messages").defined())
+    return Invalid(R"(missing key "text"; the source for "messages" is `chat`)");
   return text.is(Object::Kind::kString) ? absl::StatusOr<std::string>(text.string())
                                         : WrongMember("text", text, "a string");
 }
