@@ -1,4 +1,4 @@
-"""Times Sluice beside PyTorch and ONNX Runtime, and prints Markdown tables.
+"""Times Sluice beside its peers, and prints Markdown tables.
 
 The contenders do the same work on the same number of threads, and take turns, so that a busy machine slows
 them alike. Run it through tools/bench/run. SLUICE_BINARY may name a built bazel-bin/tools/cli/sluice, to use
@@ -18,16 +18,19 @@ import layers
 import loader
 import mlp
 import ops
+import serving
 import tokenizing
 import training
-from harness import ROOT
+from harness import ROOT, print_table
 from train_step import MODES, lacks_instructions
 
-# Each has a `run`, and the DEFAULTS of the options that it takes.
+# Each has a `run`, which may return headlines, and the DEFAULTS of the options that it takes.
 PARTS = {
-    part.__name__: part for part in (training, mlp, imported, gpt2, language, loader, inference, ops, layers)
+    part.__name__: part
+    for part in (training, mlp, imported, serving, gpt2, language, loader, inference, ops, layers)
 }
 PARTS["tokenizers"] = tokenizing  # A file of that name would hide Hugging Face's package.
+HEADLINES = ["imported", "training", "gpt2", "language", "serving"]
 COMMON = {"device": "cpu", "print_only": False}
 
 
@@ -63,21 +66,25 @@ def make_parser() -> argparse.ArgumentParser:
         "parts",
         nargs="*",
         default=["training"],
-        help=f"any of {', '.join(PARTS)}, or all; by default training",
+        help=f"any of {', '.join(PARTS)}; all; or headlines, for {', '.join(HEADLINES)}. By default training",
     )
     add("--device", choices=("cpu", "cuda"))
     add("--rounds", type=positive, help="turns that each contender gets")
     add("--steps", type=positive, help="all but ops, layers and tokenizers: timed steps in each turn")
     add("--reports", type=new_file, help="the file of raw reports; turns that it has are not taken again")
     add("--print-only", action="store_true", help="measure nothing, and print all the rounds in --reports")
-    add("--batch", type=positive, nargs="+", help="training, imported and inference: per rank")
+    add("--batch", type=positive, nargs="+", help="training, imported, serving and inference: per rank")
     add(
         "--modes",
         choices=MODES,
         nargs="+",
         help="training, mlp and imported: PyTorch's; only eager is unfused",
     )
-    add("--precision", choices=("f32", "bf16"), help="training, mlp and imported: bf16 is beside autocast")
+    add(
+        "--precision",
+        choices=("f32", "bf16"),
+        help="training, mlp, imported and serving: bf16 is beside autocast",
+    )
     add(
         "--ranks",
         type=positive,
@@ -87,8 +94,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--no-floor", action="store_true", help="training: leave out the convolutions alone")
     add("--warm-cache", action="store_true", help="training: only fill torch.compile's cache")
     add("--chart", type=new_file, help="training: also draw the ratios in this SVG file")
-    add("--models", nargs="+", help="imported: names from torchvision or timm")
-    add("--exports", type=folder, help="imported: where the .onnx files are kept")
+    add("--models", nargs="+", help="imported and serving: names from torchvision or timm")
+    add("--exports", type=folder, help="imported and serving: where the .onnx files are kept")
     add("--photos", type=folder, help="loader: a folder with a folder of images for each class")
     add("--threads", type=positive, nargs="+", help="loader: Sluice's threads and PyTorch's workers")
     add("--tokens", type=batch_and_length, nargs="+", help="gpt2 and language: batches, as 4x256")
@@ -101,9 +108,10 @@ def main() -> None:
     parser = make_parser()
     given = vars(parser.parse_args())
     everything = [name for name in PARTS if name != "loader" or given.get("device") != "cuda"]
-    names = [name for part in given.pop("parts") for name in (everything if part == "all" else [part])]
+    groups = {"all": everything, "headlines": HEADLINES}
+    names = [name for part in given.pop("parts") for name in groups.get(part, [part])]
     if unknown := [name for name in names if name not in PARTS]:
-        parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)} and all")
+        parser.error(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}, all and headlines")
 
     def refuse(options: set[str], reason: str) -> None:
         if options:
@@ -132,8 +140,11 @@ def main() -> None:
             "this CPU has no bf16 instructions: both sides will be slow, and there is no floor",
             file=sys.stderr,
         )
+    headlines = []
     for name in names:
-        PARTS[name].run(argparse.Namespace(**(COMMON | PARTS[name].DEFAULTS | given)))
+        headlines += PARTS[name].run(argparse.Namespace(**(COMMON | PARTS[name].DEFAULTS | given))) or []
+    if headlines:
+        print_table(["Work", "Peer", "Its time over ours", "Target"], (row.cells() for row in headlines))
 
 
 if __name__ == "__main__":

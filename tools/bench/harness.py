@@ -73,6 +73,19 @@ class Runs:
         return f"{ratio}, under {target:g}x" if target is not None and ratio.median() < target else str(ratio)
 
 
+@dataclass
+class Headline:
+    """A row of the table that sums up the parts."""
+
+    work: str
+    peer: str
+    ratio: float
+    target: float
+
+    def cells(self) -> list[str]:
+        return [self.work, self.peer, f"{self.ratio:.2f}x", f"{self.target:g}x"]
+
+
 def threads_per_rank(ranks: int = 1) -> int:
     return max(len(os.sched_getaffinity(0)) // ranks, 1)
 
@@ -102,7 +115,7 @@ def program(name: str, *arguments: object) -> list[str]:
 
 
 def script(name: str, *arguments: object, onnx: bool = False) -> list[str]:
-    """The command for one of this folder's Python scripts. ONNX has an environment of its own."""
+    """The command for one of this folder's Python scripts. Exports have an environment of their own."""
     python = [str(ROOT / "tools/pytorch"), "--onnx"] if onnx else [sys.executable]
     return [*python, "-B", str(HERE / name), *map(str, arguments)]
 
@@ -126,12 +139,12 @@ def measure(command: list[str]) -> Report:
     return report | {"total_ms": 1e3 * (time.perf_counter() - start), "total_cpu_ms": 1e3 * seconds}
 
 
-def exported_job(model: str, folder: Path, *options: str) -> Path:
-    """A job that runs the model's .onnx file, which lies beside it. It is exported only once."""
-    job = folder / f"{model}.yaml"
+def exported_job(model: str, batch: int, folder: Path, *options: str) -> Path:
+    """A job that runs the model's .onnx file, which lies beside it with a batch. It is exported only once."""
+    job = folder / f"{model}-{batch}.yaml"
     if not job.exists():
         print(f"exporting {model} to {folder}", file=sys.stderr)
-        output_of(script("onnx_export.py", model, job, *options, onnx=True))
+        output_of(script("onnx_export.py", model, job, f"--batch={batch}", *options, onnx=True))
     return job
 
 

@@ -1,35 +1,35 @@
-"""Times ResNet-50 inference in Sluice, PyTorch and ONNX Runtime, each measurement in a process of its own."""
+"""Times ResNet-50 inference in Sluice, PyTorch, ONNX Runtime and OpenVINO."""
 
 import argparse
-from pathlib import Path
 
 from harness import PEERS_CACHE, ROOT, exported_job, print_table, script, sluice_bench, threads_per_rank
+from serving import runtime_steps
 from turns import describe, take_turns
 
 DEFAULTS = {"batch": [1, 16], "steps": None, "rounds": 2}
 
 OURS = "Sluice"
 IMPORTED = "Sluice, from the .onnx"
-ONNX_RUNTIME = "ONNX Runtime"
 EAGER = "PyTorch eager"
 # The speed that Sluice should have, relative to each of these.
-TARGETS = {ONNX_RUNTIME: 1.0, EAGER: 1.5}
+TARGETS = {"ONNX Runtime": 1.0, EAGER: 1.5}
 
 
 def steps_for(batch: int, args: argparse.Namespace) -> int:
     return int(args.steps or (max(3, 15 // batch) if args.device == "cpu" else 100))
 
 
-def commands_for(batch: int, job: Path, args: argparse.Namespace) -> dict[str, list[str]]:
+def commands_for(batch: int, args: argparse.Namespace) -> dict[str, list[str]]:
     """Those whose ratio matters most are neighbours."""
     steps, threads = steps_for(batch, args), threads_per_rank()
+    job = exported_job("resnet50", batch, PEERS_CACHE / "onnx/inference")
     settings = {"data.batch": batch, "steps": steps, "device": args.device, "threads": threads}
     built_in = sluice_bench(ROOT / "examples/resnet50.yaml", settings, "--infer")
     options = [f"--device={args.device}", f"--batch={batch}", f"--threads={threads}", f"--steps={steps}"]
     pytorch = script("pytorch_step.py", "--infer", *options)
     return {
         IMPORTED: sluice_bench(job, settings, "--infer"),
-        ONNX_RUNTIME: script("onnx_step.py", job.with_suffix(".onnx"), *options, onnx=True),
+        **runtime_steps(job, steps, args.device),
         OURS: built_in,
         EAGER: [*pytorch, "--mode=eager"],
         "PyTorch channels-last": [*pytorch, "--mode=channels_last"],
@@ -38,8 +38,7 @@ def commands_for(batch: int, job: Path, args: argparse.Namespace) -> dict[str, l
 
 
 def run(args: argparse.Namespace) -> None:
-    job = exported_job("resnet50", PEERS_CACHE / "onnx/inference")
-    cases = {f"Batch {batch}": commands_for(batch, job, args) for batch in args.batch}
+    cases = {f"Batch {batch}": commands_for(batch, args) for batch in args.batch}
     results = take_turns("inference", cases, args)
     steps = ", ".join(f"{steps_for(batch, args)} steps at batch {batch}" for batch in args.batch)
     print(

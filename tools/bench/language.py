@@ -1,16 +1,18 @@
-"""Times SmolLM2-135M's training step and generation, in Sluice and in transformers with PEFT."""
+"""Times SmolLM2-135M's training step and generation, in Sluice, transformers with PEFT, JAX and llama.cpp."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from harness import HERE, ROOT, output_of, print_table, script, sluice_bench, threads_per_rank
+from gpt2 import JAX, jax_headlines, jax_step
+from harness import HERE, ROOT, Headline, output_of, print_table, script, sluice_bench, threads_per_rank
 from turns import describe, take_turns
 
 MODEL = ROOT / "examples/data/SmolLM2-135M-Instruct"
 DEFAULTS = {"tokens": [(4, 256)], "steps": 3, "rounds": 2}
 PROMPT_TOKENS, NEW_TOKENS = 256, 128
 STEP_TARGET, GENERATION_TARGET = 2, 3
+LLAMA_CPP = "llama.cpp"
 
 
 def peer(args: argparse.Namespace, *words: object) -> list[str]:
@@ -29,7 +31,7 @@ def write_batch(path: Path, batch: int, length: int, prompt: int) -> None:
     save_file({"input": tokens[:, :-1].clone(), "target": targets}, path)
 
 
-def time_training(args: argparse.Namespace, folder: Path) -> None:
+def time_training(args: argparse.Namespace, folder: Path) -> list[Headline]:
     cases = {}
     for batch, length in args.tokens:
         for targets, prompt in (("all", 0), ("half", length // 2)):
@@ -44,6 +46,7 @@ def time_training(args: argparse.Namespace, folder: Path) -> None:
             }
             for kind, keys in (("Full", {}), ("LoRA", {"model.lora": "{}"})):
                 cases[f"{kind}, {batch} x {length}, {targets} of them targets"] = {
+                    **({} if keys or prompt else jax_step("llama", batch, length, args)),
                     "sluice": sluice_bench(HERE / "language.yaml", settings | keys),
                     "transformers": peer(
                         args, f"--data={data}", f"--steps={args.steps}", *(["--lora"] if keys else [])
@@ -63,18 +66,24 @@ def time_training(args: argparse.Namespace, folder: Path) -> None:
                 ours.speedup(theirs, STEP_TARGET),
                 f"{ours.median('peak_rss_mb'):.0f} MiB",
                 f"{share:.0%}",
+                runs[JAX].step(0) if JAX in runs else "",
             ]
         )
-    print_table(["Step", "Sluice", "transformers", "Ratio", "Memory", "Of theirs"], rows)
+    print_table(["Step", "Sluice", "transformers", "Ratio", "Memory", "Of theirs", JAX], rows)
+    return jax_headlines("SmolLM2", results)
 
 
-def time_generation(args: argparse.Namespace) -> None:
+def time_generation(args: argparse.Namespace) -> list[Headline]:
     lengths = [f"--prompt-tokens={PROMPT_TOKENS}", f"--max-tokens={NEW_TOKENS}"]
     contenders = {"sluice": sluice_bench(MODEL, {"device": args.device}, "--generate", *lengths)}
     contenders |= {
         f"transformers, {dtype}": peer(args, f"--dtype={dtype}", *lengths)
         for dtype in ("float32", "bfloat16")
     }
+    if args.device == "cpu":
+        contenders[LLAMA_CPP] = script(
+            "llama_cpp_step.py", MODEL, f"--threads={threads_per_rank()}", *lengths
+        )
     results = take_turns("generation", {"greedy": contenders}, args)
     print(f"Generating {NEW_TOKENS} tokens after {PROMPT_TOKENS}.\n{describe(results)}")
     ours = results["greedy"]["sluice"]
@@ -82,15 +91,21 @@ def time_generation(args: argparse.Namespace) -> None:
         [
             name,
             *(f"{runs.median(key):.0f}" for key in ("prompt_tokens_per_s", "tokens_per_s", "peak_rss_mb")),
-            "" if runs is ours else ours.speedup(runs, GENERATION_TARGET),
+            "" if runs is ours else ours.speedup(runs, None if name == LLAMA_CPP else GENERATION_TARGET),
         ]
         for name, runs in results["greedy"].items()
     ]
     print_table(["", "Prompt, tokens/s", "Then, tokens/s", "MiB", "Sluice's ratio"], rows)
+    if (theirs := results["greedy"].get(LLAMA_CPP)) is None:
+        return []
+    prompts = ours.median("prompt_tokens_per_s") / theirs.median("prompt_tokens_per_s")
+    return [
+        Headline("SmolLM2 generation, bf16 weights", LLAMA_CPP, theirs.over(ours).median(), 1.1),
+        Headline("Its prompt", "The same", prompts, 1.5),
+    ]
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> list[Headline]:
     output_of([str(ROOT / "tools/setup/hub_model"), MODEL.name])
-    time_generation(args)
     with tempfile.TemporaryDirectory() as folder:
-        time_training(args, Path(folder))
+        return time_training(args, Path(folder)) + time_generation(args)

@@ -1,4 +1,4 @@
-"""Exports a model to an .onnx file, and writes beside it a job that runs that on synthetic data."""
+"""Exports a model to an .onnx file, and writes beside it a job that runs that on a random batch."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import torch
 from pytorch_models import build
+from safetensors.torch import save_file
 
 TRAINING_FORM = {"do_constant_folding": False, "training": torch.onnx.TrainingMode.PRESERVE}
 
@@ -26,28 +27,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("job", type=Path)
+    parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--train", action="store_true", help="keep batch norm and dropout")
     args = parser.parse_args()
 
-    model, sample, _ = build(args.model)
-    path = args.job.with_suffix(".onnx")
+    model = build(args.model)
+    inputs, labels = model.batch(args.batch)
+    path, data = args.job.with_suffix(".onnx"), args.job.with_suffix(".safetensors")
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(
-        model.train(args.train),
-        (torch.randn(2, *sample),),
+        model.module.train(args.train),
+        (inputs,),
         path,
         dynamo=False,
         input_names=["input"],
         output_names=["output"],
-        dynamic_axes={"input": {0: "batch"}, "output": {0: "batch"}},
         **(TRAINING_FORM if args.train else {}),
     )
-    keys = model_keys(model, path) if args.train else {"onnx": {"path": path.name}}
+    save_file({"input": inputs, "target": labels}, data)
+    keys = model_keys(model.module, path) if args.train else {"onnx": {"path": path.name}}
     # Last, so that a job stands for a finished export.
     args.job.write_text(
         f"model: {json.dumps(keys)}\n"
-        f"data: {{train: {{synthetic: {{shape: {list(sample)}}}}}, batch: 8}}\n"
-        "optimizer: {sgd: {lr: 1e-3, momentum: 0.9}}\n"
+        f"data: {{train: {{tensors: {{path: {data.name}}}}}, batch: {args.batch}}}\n"
+        "optimizer: {adamw: {lr: 1e-4}}\n"
         "steps: 10\n"
     )
 

@@ -1,8 +1,8 @@
 """Times a step of a model in PyTorch, and prints the result as `sluice bench` does.
 
-A training step is forward, cross-entropy, backward and SGD with momentum, on a random batch that is already
-on the device. Under torchrun it uses DistributedDataParallel. An inference step takes images from host memory
-and leaves its results there, as Sluice's predictor does.
+A training step is forward, cross-entropy, backward and SGD with momentum or AdamW, on a random batch that is
+already on the device. Under torchrun it uses DistributedDataParallel. An inference step takes images from
+host memory and leaves its results there, as Sluice's predictor does.
 """
 
 import argparse
@@ -82,11 +82,12 @@ def compiled_graphs() -> Report:
 
 def make_step(args: argparse.Namespace) -> Callable[[], object]:
     device = torch.device(args.device)
-    model, sample, classes = build(args.model)
-    channels_last = args.mode in ("channels_last", "compile") and len(sample) == 3
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    inputs = torch.randn(args.batch, *sample).contiguous(memory_format=layout)
-    model = model.to(device, memory_format=layout)
+    classifier = build(args.model)
+    inputs, labels = classifier.batch(args.batch)
+    model = classifier.module.to(device)
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs.dim())
+    if args.mode in ("channels_last", "compile") and layout is not None:
+        inputs, model = inputs.contiguous(memory_format=layout), model.to(memory_format=layout)
 
     def predict() -> object:
         with torch.inference_mode():
@@ -98,11 +99,14 @@ def make_step(args: argparse.Namespace) -> Callable[[], object]:
 
     if dist.is_initialized():
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=args.mode != "eager")
+    fused = args.mode != "eager"
+    if args.adamw:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=fused)
     if args.mode == "compile":
         model = torch.compile(model, dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
-    inputs = inputs.to(device)
-    labels = torch.randint(classes, (args.batch,), device=device)
+    inputs, labels = inputs.to(device), labels.to(device)
 
     def loss() -> torch.Tensor:
         return torch.nn.functional.cross_entropy(model(inputs), labels)
@@ -126,6 +130,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--precision", choices=("f32", "bf16"), default="f32")
     parser.add_argument("--infer", action="store_true")
+    parser.add_argument("--adamw", action="store_true")
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True, help="0 takes one step, untimed, to fill caches")

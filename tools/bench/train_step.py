@@ -16,7 +16,7 @@ from turns import Results
 OURS = "Sluice"
 MODES = {
     "eager": "PyTorch eager",
-    "fused": "PyTorch, fused SGD",
+    "fused": "PyTorch, fused optimizer",
     "channels_last": "PyTorch channels-last",
     "compile": "torch.compile",
 }
@@ -38,10 +38,10 @@ def sluice_step(work: Work, job: Path, steps: int, args: argparse.Namespace, *op
     return sluice_bench(job, settings, f"--nproc-per-node={work.ranks}", *options)
 
 
-def pytorch_step(work: Work, mode: str, steps: int, args: argparse.Namespace) -> list[str]:
+def pytorch_step(work: Work, mode: str, steps: int, args: argparse.Namespace, *more: str) -> list[str]:
     options = {"model": work.model, "mode": mode, "device": args.device, "precision": args.precision}
     options |= {"batch": work.batch, "threads": threads_per_rank(work.ranks), "steps": steps}
-    command = script("pytorch_step.py", *(f"--{name}={value}" for name, value in options.items()))
+    command = script("pytorch_step.py", *(f"--{name}={value}" for name, value in options.items()), *more)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     return (
         [*torchrun, f"--nproc-per-node={work.ranks}", "--no-python", *command] if work.ranks > 1 else command
@@ -49,10 +49,10 @@ def pytorch_step(work: Work, mode: str, steps: int, args: argparse.Namespace) ->
 
 
 def contenders(
-    work: Work, ours: dict[str, list[str]], steps: int, args: argparse.Namespace
+    work: Work, ours: dict[str, list[str]], steps: int, args: argparse.Namespace, *more: str
 ) -> dict[str, list[str]]:
     """Ours go among PyTorch's modes, to be near all of them in time."""
-    first, *others = ((mode, pytorch_step(work, mode, steps, args)) for mode in args.modes)
+    first, *others = ((mode, pytorch_step(work, mode, steps, args, *more)) for mode in args.modes)
     return dict([first, *ours.items(), *others])
 
 

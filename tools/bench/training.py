@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import chart
-from harness import ROOT, Runs, measure, plural, print_rows, program, threads_per_rank
+from harness import ROOT, Headline, Runs, measure, plural, print_rows, program, threads_per_rank
 from train_step import (
     MODES,
     OURS,
@@ -121,12 +121,12 @@ def warm_cache(works: list[Work], args: argparse.Namespace) -> None:
         print(f"{work}: torch.compile compiled {new} graphs, and found {cached} cached", file=sys.stderr)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> list[Headline]:
     all_ranks = args.ranks or ([1, 2] if args.device == "cpu" else [1])
     works = [Work("resnet50", batch, ranks) for batch in args.batch for ranks in all_ranks]
     if args.warm_cache:
         warm_cache(works, args)
-        return
+        return []
     results = take_turns("training", {work: commands_for(work, args) for work in works}, args)
     steps = ", ".join(f"{steps_for(batch, args)} steps at batch {batch}" for batch in args.batch)
     print(
@@ -134,15 +134,18 @@ def run(args: argparse.Namespace) -> None:
         f"{describe(results)}"
         "Memory is rank 0's peak resident host memory in MiB, beside that of the leanest PyTorch mode.\n"
     )
-    panels = {}
+    panels, headlines = {}, []
     for ranks in all_ranks:
         own = {work: runs for work, runs in results.items() if work.ranks == ranks}
         print(f"{describe_ranks(ranks)}:\n")
         print_speeds(own, BATCH, lambda work: str(work.batch), decimals=1)
         print_costs(own)
         panels[describe_ranks(ranks)] = panel_of(own)
+        work, ratio = f"ResNet-50 training, {plural(ranks, 'rank')}", mean_speedups(own)["vs fastest mode"]
+        headlines.append(Headline(work, "PyTorch's fastest mode", ratio, 2.3))
     if len(set(all_ranks)) > 1:
         print_scaling(results, all_ranks[0])
     if args.chart:
         title = f"ResNet-50 training step, {args.precision}: PyTorch's time over Sluice's"
         args.chart.write_text(chart.draw(title, BATCH, panels))
+    return headlines

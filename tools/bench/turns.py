@@ -29,6 +29,9 @@ VERSIONS = {
     "timm": "timm",
     "pillow": "Pillow",
     "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "jax": "JAX",
+    "llama_cpp": "llama-cpp-python",
     "onednn": "oneDNN",
     "tokenizers": "tokenizers",
 }
