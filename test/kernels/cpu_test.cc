@@ -130,6 +130,20 @@ TEST_F(ConvSweep, AnyGeometry) {
   for (int i = 0; i < 150; ++i) Check(DrawSizes(i % 5 == 0 ? Draw(2, 3) : 1, 1));
 }
 
+TEST_F(ConvSweep, DepthwiseAndSmallGroups) {
+  for (int i = 0; i < 40; ++i) {
+    ConvSizes sizes = DrawSizes(1, 1);
+    const bool depthwise = i % 2 == 0;
+    sizes.groups = depthwise ? Draw(2, 90) : Draw(2, 3);
+    sizes.w[0] = sizes.groups * (depthwise ? 1 : 8 * Draw(1, 4));
+    sizes.w[1] = depthwise ? 1 : 4 * Draw(1, 4);
+    sizes.x[1] = sizes.groups * sizes.w[1];
+    Check(sizes);
+  }
+  for (const int64_t stride : {1, 2})
+    Check({{2, 40, 19, 21}, {40, 1, 5, 5}, {stride, stride}, {2, 2}, {1, 1}, 40});
+}
+
 // Even numbers of channels are multiplied in pairs, and the others by oneDNN or in f32.
 TEST_F(ConvSweep, AnyGeometryInBf16) {
   for (int i = 0; i < 30; ++i) CheckInBf16(DrawSizes(1, i % 5 == 0 ? 1 : 2));

@@ -3,10 +3,10 @@
 
 #include "core/ops/ops.h"
 #include "kernels/cpu/gemm/adding_product.h"
-#include "kernels/cpu/gemm/depthwise_conv.h"
 #include "kernels/cpu/gemm/direct_conv.h"
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/gemm/few_rows.h"
+#include "kernels/cpu/gemm/grouped_conv.h"
 #include "kernels/cpu/gemm/grouped_matmul.h"
 #include "kernels/cpu/gemm/onednn.h"
 #include "kernels/cpu/gemm/packing.h"
@@ -92,9 +92,7 @@ std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context&
                             .transposed_dy = transposed_dy,
                             .weights = spec.inputs[1].dtype};
   if (shape.groups > 1) {
-    if (pass == ConvPass::kForward && shape.groups == shape.input.channels &&
-        shape.groups == shape.out_channels)
-      return MakeDepthwiseConv(shape, options.relu, context);
+    if (std::unique_ptr<CpuKernel> own = MakeGroupedConv(shape, pass, options.relu, context)) return own;
     return WithEpilogue(MakeOneDnnConv(spec, shape, pass, context), spec, context);
   }
   const bool winograd = WinogradPays(shape, options.packed, context);

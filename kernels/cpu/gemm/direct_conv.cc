@@ -2,12 +2,12 @@
 #include "kernels/cpu/gemm/direct_conv.h"
 
 #include <array>
-#include <numeric>
 #include <optional>
 #include <span>
 
 #include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/gemm/epilogue.h"
+#include "kernels/cpu/gemm/phases.h"
 
 namespace sluice::cpu {
 namespace {
@@ -23,61 +23,6 @@ constexpr int64_t kFetchingRows = int64_t{16} * kTileRows;
 constexpr int64_t kManyRows = 256;
 constexpr int64_t kGatheredRows = int64_t{4} * kTileRows;
 
-// One axis of a product. Point p writes the pixel first_pixel + p * pixel_step, and tap t multiplies by the
-// weights' tap first_weight + t * weight_step.
-struct PhaseAxis {
-  PatchAxis patches;
-  int64_t first_pixel = 0;
-  int64_t pixel_step = 1;
-  int64_t first_weight = 0;
-  int64_t weight_step = 1;
-};
-
-// The input pixels that are equal modulo the stride get their gradient through the same taps, so each such
-// phase is a convolution of dy with stride 1. It may have no taps.
-std::vector<PhaseAxis> GradientPhases(const PatchAxis& forward) {
-  const int64_t common = std::gcd(forward.step, forward.tap_step);
-  std::vector<PhaseAxis> phases;
-  for (int64_t pixel = 0; pixel < std::min(forward.step, forward.pixels); ++pixel) {
-    PhaseAxis phase{.patches = {.pixels = forward.points,
-                                .points = CeilDiv(forward.pixels - pixel, forward.step),
-                                .taps = 0,
-                                .tap_step = forward.tap_step / common},
-                    .first_pixel = pixel,
-                    .pixel_step = forward.step,
-                    .weight_step = -forward.step / common};
-    for (int64_t tap = 0; tap < forward.taps; ++tap) {
-      const int64_t distance = pixel - forward.origin - tap * forward.tap_step;
-      if (distance % forward.step != 0) continue;
-      ++phase.patches.taps;
-      phase.patches.origin = distance / forward.step;
-      phase.first_weight = tap;
-    }
-    phases.push_back(phase);
-  }
-  return phases;
-}
-
-// Steps through the rows of a patch matrix.
-struct Point {
-  Point(const Patches& patches, int64_t row)
-      : image(row / patches.x.points / patches.y.points),
-        y(row / patches.x.points % patches.y.points),
-        x(row % patches.x.points) {}
-
-  void Advance(const Patches& patches) {
-    if (++x < patches.x.points) return;
-    x = 0;
-    if (++y < patches.y.points) return;
-    y = 0;
-    ++image;
-  }
-
-  int64_t image;
-  int64_t y;
-  int64_t x;
-};
-
 class DirectConv final : public PackingKernel {
  public:
   DirectConv(const ConvShape& shape, bool gradient, const ConvOptions& options, const Context& context)
@@ -87,15 +32,8 @@ class DirectConv final : public PackingKernel {
         options_(options),
         loops_(*code().gemm->weights(options.weights)),
         channels_((gradient ? shape.out_channels : shape.input.channels) / (options.pairs ? 2 : 1)),
-        columns_(gradient ? shape.input.channels : shape.out_channels),
-        height_(gradient ? shape.input.y.pixels : shape.input.y.points),
-        width_(gradient ? shape.input.x.pixels : shape.input.x.points) {
-    const auto phases = [&](const PatchAxis& axis) {
-      return gradient ? GradientPhases(axis) : std::vector{PhaseAxis{axis}};
-    };
-    for (const PhaseAxis& y : phases(shape.input.y)) {
-      for (const PhaseAxis& x : phases(shape.input.x)) phases_.push_back(Plan(y, x));
-    }
+        columns_(gradient ? shape.input.channels : shape.out_channels) {
+    for (ConvPhase& phase : PhasesOf(shape, gradient, channels_)) phases_.push_back(Plan(std::move(phase)));
     int64_t packed = 0;
     int64_t depth = 0;
     int64_t taps = 0;
@@ -135,12 +73,6 @@ class DirectConv final : public PackingKernel {
   }
 
  private:
-  // Where a tap reads, from the first tap's pixel.
-  struct Tap {
-    int64_t y = 0;
-    int64_t x = 0;
-    int64_t offset = 0;
-  };
   // As many weights as are packed at once: whole taps, or some channels of one.
   struct Block {
     Range taps;
@@ -149,11 +81,7 @@ class DirectConv final : public PackingKernel {
 
     int64_t depth() const { return taps.size * channels.size; }
   };
-  struct Phase {
-    PhaseAxis y;
-    PhaseAxis x;
-    Patches patches;
-    std::vector<Tap> taps;
+  struct Phase : ConvPhase {
     Grid grid;
 
     int64_t block_taps = 0;
@@ -163,16 +91,11 @@ class DirectConv final : public PackingKernel {
     int64_t first_packed = 0;  // Where its weights begin among the packed ones.
   };
 
-  Phase Plan(const PhaseAxis& y, const PhaseAxis& x) const {
-    const int64_t taps = y.patches.taps * x.patches.taps;
+  Phase Plan(ConvPhase geometry) const {
+    Phase phase{std::move(geometry)};
+    const int64_t taps = std::ssize(phase.taps);
     const int64_t unit = code().gemm->panel_width;
-    Phase phase{y, x, {y.patches, x.patches, channels_}};
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t down = tap / x.patches.taps * y.patches.tap_step;
-      const int64_t across = tap % x.patches.taps * x.patches.tap_step;
-      phase.taps.push_back({down, across, (down * x.patches.pixels + across) * channels_});
-    }
-    const Grid whole{shape_.batch * y.patches.points * x.patches.points, columns_,
+    const Grid whole{shape_.batch * phase.patches.y.points * phase.patches.x.points, columns_,
                      std::max<int64_t>(taps * channels_, 1), unit};
     phase.grid = ChooseGrid(whole, context().threads, false, [&](const Grid& grid, const Grid::Cell& cell) {
       // Each thread reads the pixels that it uses, and packs the weights that it uses.
@@ -197,10 +120,7 @@ class DirectConv final : public PackingKernel {
   }
 
   float* ResultAt(const KernelArgs& args, const Phase& phase, const Point& point, int64_t column) const {
-    const int64_t y = phase.y.first_pixel + point.y * phase.y.pixel_step;
-    const int64_t x = phase.x.first_pixel + point.x * phase.x.pixel_step;
-    return Output(args) +
-           ((((point.image * height_ + y) * width_ + x) * columns_ + column) >> int{options_.narrow});
+    return Output(args) + ((phase.ResultPixel(point) * columns_ + column) >> int{options_.narrow});
   }
 
   // A phase without taps has one empty block for each block of columns.
@@ -248,14 +168,10 @@ class DirectConv final : public PackingKernel {
 
   // The first of the block's weights for one of its taps.
   const void* MatrixOf(const void* weights, const Phase& phase, const Block& block, int64_t tap) const {
-    const int64_t y =
-        phase.y.first_weight + (block.taps.begin + tap) / phase.patches.x.taps * phase.y.weight_step;
-    const int64_t x =
-        phase.x.first_weight + (block.taps.begin + tap) % phase.patches.x.taps * phase.x.weight_step;
     const int64_t within = gradient_
                                ? block.columns.begin * channels_ + block.channels.begin
                                : block.channels.begin * columns_ + block.columns.begin / values_per_word();
-    const int64_t before = (y * shape_.input.x.taps + x) * channels_ * columns_ + within;
+    const int64_t before = phase.taps[block.taps.begin + tap].weight * channels_ * columns_ + within;
     return static_cast<const std::byte*>(weights) + before * SizeOf(options_.weights);
   }
 
@@ -308,24 +224,6 @@ class DirectConv final : public PackingKernel {
       FetchAhead(ahead, images + first, wanted.size, kTileRows, x.step * channels);
   }
 
-  // Writes where each of `taps` finds its channels, as one column of TileProduct::a.
-  static void FindTaps(const Patches& patches, const float* images, const Point& point,
-                       std::span<const Tap> taps, const float* zeros, const float** pointers) {
-    const auto [y, x, channels] = patches;
-    const int64_t top = y.origin + point.y * y.step;
-    const int64_t left = x.origin + point.x * x.step;
-    const int64_t corner = ((point.image * y.pixels + top) * x.pixels + left) * channels;
-    const auto within = [](int64_t pixel, int64_t pixels) {
-      return static_cast<uint64_t>(pixel) < static_cast<uint64_t>(pixels);
-    };
-    for (const Tap& tap : taps) {
-      *pointers = within(top + tap.y, y.pixels) && within(left + tap.x, x.pixels)
-                      ? images + (corner + tap.offset)
-                      : zeros;
-      pointers += kTileRows;
-    }
-  }
-
   void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
                      const Panels& panels, Lookahead& next) const {
     const Patches& patches = phase.patches;
@@ -357,7 +255,8 @@ class DirectConv final : public PackingKernel {
           if (gathered) {
             pointers[i] = spare + (tile.begin + i) * product.depth;
           } else {
-            FindTaps(patches, Input(args, 0) + block.channels.begin, point, taps, spare, pointers + i);
+            FindTaps(patches, Input(args, 0) + block.channels.begin, point, taps, spare, pointers + i,
+                     kTileRows);
           }
         }
         product.rows = static_cast<int>(tile.size);
@@ -383,8 +282,6 @@ class DirectConv final : public PackingKernel {
   const WeightLoops& loops_;
   int64_t channels_;  // Of the images that are read, in words.
   int64_t columns_;   // The result's channels.
-  int64_t height_;    // The result's pixels.
-  int64_t width_;
   std::vector<Phase> phases_;
   int parts_ = 1;
   int64_t packed_floats_ = 0;

@@ -5,6 +5,16 @@
 
 namespace sluice::cpu::SLUICE_ISA {
 
+// Calls `visit` with the row and the vector of each of a tile's sums, which stay in registers.
+template <int kRows, int kVectors, typename Visit>
+SLUICE_PORTABLE void ForEachSum(Visit visit) {
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) visit(i, j);
+  }
+}
+
 // Keeps a NaN.
 SLUICE_PORTABLE Vector Rectify(const Vector& x) { return x < 0 ? Vector{} : x; }
 
@@ -17,6 +27,6 @@ SLUICE_PORTABLE void StoreFinished(Vector sums, const Epilogue& epilogue, int64_
 }
 
 FinishLoop Finish;
-DepthwiseLoop Depthwise;
+void MultiplyGroups(const GroupProduct& product);
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -49,16 +49,6 @@ __attribute__((noinline)) void StoreRagged(const TileProduct& product, const flo
   }
 }
 
-// Calls `visit` with the row and the vector of each of a tile's sums, which stay in registers.
-template <int kRows, int kVectors, typename Visit>
-SLUICE_PORTABLE void ForEachSum(Visit visit) {
-#pragma GCC unroll 6
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) visit(i, j);
-  }
-}
-
 // Only AVX-512 has instructions for pairs. The tests' copy of its blocking does without them.
 constexpr bool kHasPairs = kLanes == 16;
 
@@ -216,7 +206,7 @@ void Multiply(const TileProduct& product) {
 }  // namespace
 
 constinit const GemmLoops kGemmLoops{kPanelWidth, Pack,     PackTransposed, Gather,
-                                     Multiply,    Finish,   Depthwise,      MultipliesPairs,
+                                     Multiply,    Finish,   MultiplyGroups, MultipliesPairs,
                                      PackPairs,   PairRows, WeightLoopsFor};
 
 }  // namespace sluice::cpu::SLUICE_ISA

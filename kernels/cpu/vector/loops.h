@@ -136,9 +136,34 @@ struct TileProduct {
 
 // Writes one pixel from its sums.
 using FinishLoop = void(const float* sums, const Epilogue& epilogue, int64_t channels, float* y);
-// Writes one row of pixels, counted over all images, to `y`. The weights are [y tap, x tap, channel].
-using DepthwiseLoop = void(const Patches& windows, int64_t row, const float* x, const float* w,
-                           Epilogue epilogue, float* y);
+
+// Memory that a product fetches as it goes through its channels: `floats` for each of them.
+struct FetchedRun {
+  uintptr_t first = 0;
+  int64_t floats = 0;
+};
+
+// The rows of a tile of a weight gradient with several inputs in a group.
+inline constexpr int kGroupTileRows = 4;
+
+// Channel n of row i of C is the sum, over k and a group's inputs m, of a[k][i][first + m] * b[k][m *
+// channels + n]. `first` is where the inputs of n's group begin. A group has one input and one channel, or
+// else whole vectors of channels.
+struct GroupProduct {
+  const float* const* a = nullptr;  // [depth][a_pitch], which can all be read in whole tiles.
+  int64_t a_pitch = 0;
+  const float* const* b = nullptr;
+  int64_t depth = 0;
+  // If so, each m has a row of its own: that is the sum over k of a[k][i][first + m] * b[k][n].
+  bool inputs_apart = false;
+  int64_t group_inputs = 1;
+  int64_t group_channels = 1;
+  int64_t channels = 0;
+  float* const* c = nullptr;
+  int64_t rows = 0;
+  Epilogue epilogue;
+  FetchedRun ahead[2];
+};
 
 // Some columns of sums = x w, where x has few rows. It reads each weight once, where it lies.
 struct FewRowsProduct {
@@ -173,7 +198,7 @@ struct GemmLoops {
                  int64_t stride);
   void (*multiply)(const TileProduct& product);
   FinishLoop* finish;
-  DepthwiseLoop* depthwise;
+  void (*multiply_groups)(const GroupProduct& product);
 
   bool (*multiplies_pairs)();
   // Make a row of words from each two of `count` rows of bf16 values. A last odd one is paired with zeros.
