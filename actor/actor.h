@@ -29,6 +29,8 @@ struct Operation {
   Stream* stream;  // Null where the host does the work.
 };
 
+using Inspection = std::function<absl::Status(const Operation&, absl::FunctionRef<absl::Status()> perform)>;
+
 // Any of them may be null.
 struct StepCallbacks {
   HostCallback load;
@@ -36,7 +38,7 @@ struct StepCallbacks {
   // Called once, when the step has ended or the job has failed. It may not use the executor.
   std::function<void(const absl::Status&)> done;
   // Called in place of each instruction, on its lane's thread. It must call `perform`, once.
-  std::function<absl::Status(const Operation&, absl::FunctionRef<absl::Status()> perform)> inspect;
+  Inspection inspect;
   // No other actor fires for the step until `load` is done. If that returns Cancelled, the step and those
   // behind it are dropped and the job goes on. It must then do so on all ranks.
   bool may_withdraw = false;

@@ -49,6 +49,7 @@ class Predictor {
 
  private:
   friend class JobBuilder;
+  friend Runner& RunnerOf(const Predictor& predictor) { return *predictor.runner_; }
   explicit Predictor(std::unique_ptr<Runner> runner);
 
   std::unique_ptr<Runner> runner_;

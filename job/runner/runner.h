@@ -46,7 +46,8 @@ class Runner {
   // Queues a step whose `load` fills its buffers, and whose `consume` is spared a broken index rule.
   absl::Status Start(const Step& step, StepCallbacks callbacks, const Loans& loans = {});
   // Fills `outputs`; if `allocate`, with new tensors for them all.
-  absl::Status Predict(const std::string& entry, const Tensors& inputs, Tensors& outputs, bool allocate);
+  absl::Status Predict(const std::string& entry, const Tensors& inputs, Tensors& outputs, bool allocate,
+                       const Inspection& inspect = {});
 
   // The entry's own batch size, and then those that are compiled for `mode`.
   std::vector<int64_t> KnownBatches(const EntrySpec& entry, Mode mode) const;

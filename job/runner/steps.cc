@@ -139,8 +139,8 @@ absl::Status Runner::RunOn(Worker& worker, const Step& step, const StepCallbacks
   return status;
 }
 
-absl::Status Runner::Predict(const std::string& entry, const Tensors& inputs, Tensors& outputs,
-                             bool allocate) {
+absl::Status Runner::Predict(const std::string& entry, const Tensors& inputs, Tensors& outputs, bool allocate,
+                             const Inspection& inspect) {
   const auto in_turn = pools_workers() ? std::unique_lock<std::mutex>() : std::unique_lock(calling_);
   StepKind kind{Mode::kEvaluate, 1, entry};
   for (const auto& [name, tensor] : inputs) kind.shapes.emplace(name, tensor.shape());
@@ -175,7 +175,8 @@ absl::Status Runner::Predict(const std::string& entry, const Tensors& inputs, Te
     }
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(RunOn(*worker, step, {.load = load, .consume = consume, .on_caller = true},
+  RETURN_IF_ERROR(RunOn(*worker, step,
+                        {.load = load, .consume = consume, .inspect = inspect, .on_caller = true},
                         {feed->loans(), LentOutputs(*step, outputs)}));
   return indices;
 }

@@ -106,6 +106,8 @@ TEST_F(CommandsTest, ProfileAccountsForEachKernelOfThePlan) {
   EXPECT_GT(milliseconds, 0);
   EXPECT_EQ(share, "100.0%");
   EXPECT_EQ(calls, Figure(Sluice({"plan", "job.yaml", "--json", clipped}), "kernels"));
+  EXPECT_TRUE(
+      Mentions(Sluice({"bench", "job.yaml", "--profile", "--infer"}).output, {"  matmul [", "step_ms"}));
   EXPECT_EQ(Sluice({"bench", "job.yaml", "--profile", "--data-only"}).status, 2);
 }
 

@@ -336,8 +336,8 @@ absl::Status CheckFlagsAgree(const Arguments& arguments) {
   if (arguments.kernels && (arguments.html || arguments.json))
     return Invalid("--kernels excludes --html and --json");
   if (arguments.infer && arguments.data_only) return Invalid("--infer and --data-only exclude each other");
-  if (arguments.profile && (arguments.infer || arguments.data_only))
-    return Invalid("--profile is for training steps, so it excludes --infer and --data-only");
+  if (arguments.profile && arguments.data_only)
+    return Invalid("--profile is for kernels, so it excludes --data-only");
   if (arguments.infer && (arguments.ranks.value_or(1) != 1 || arguments.launch != LaunchOptions()))
     return Invalid("--infer times one process, so it takes no more ranks and none of the launcher's flags");
   return absl::OkStatus();

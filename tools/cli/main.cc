@@ -75,7 +75,7 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kInfer:
       return Report(CheckPrinted(InferJob(arguments.job, arguments.input, arguments.output)));
     case Command::kBench:
-      if (arguments.infer) return Report(CheckPrinted(BenchInference(arguments.job)));
+      if (arguments.infer) return Report(CheckPrinted(BenchInference(arguments.job, arguments.profile)));
       break;
     case Command::kGenerate:
     case Command::kRun:

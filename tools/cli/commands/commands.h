@@ -30,7 +30,7 @@ absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster);
 // These two run in this process alone. The job may lack the keys of training, or be just an .onnx file.
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,
                       const std::string& output_path);
-absl::Status BenchInference(const JobOptions& options);
+absl::Status BenchInference(const JobOptions& options, bool profile = false);
 
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels = false);

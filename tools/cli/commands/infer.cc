@@ -17,6 +17,7 @@
 #include "job/train/timing.h"
 #include "tools/cli/commands/classify.h"
 #include "tools/cli/commands/commands.h"
+#include "tools/cli/commands/profile.h"
 #include "tools/cli/commands/row_pieces.h"
 
 namespace sluice {
@@ -210,7 +211,7 @@ absl::Status InferJob(const JobOptions& options, const std::string& input_path,
   return InferImages(file, model, options, input_path, output_path);
 }
 
-absl::Status BenchInference(const JobOptions& options) {
+absl::Status BenchInference(const JobOptions& options, bool profile) {
   ASSIGN_OR_RETURN(JobFile file, JobFile::Read(options.path, options.overrides, JobFile::Use::kInference));
   if (const config::Data& data = file.job.data(); !data.has_train() || !data.has_batch()) {
     const char* key = !file.job.has_data() ? "data" : data.has_train() ? "data.batch" : "data.train";
@@ -237,6 +238,10 @@ absl::Status BenchInference(const JobOptions& options) {
   for (int64_t step = 0; step - kWarmUpSteps < steps; ++step) {
     RETURN_IF_ERROR(predictor.Run(inputs, outputs));
     laps.push_back(clock.LapMilliseconds());
+  }
+  if (profile) {
+    ASSIGN_OR_RETURN(const std::string tables, Profile(predictor, steps, inputs));
+    Print(tables);
   }
   PrintTiming({WarmMedian(laps), compile_ms},
               static_cast<double>(inputs.empty() ? 1 : inputs.begin()->second.shape()[0]));

@@ -151,12 +151,9 @@ std::string Tables(const Timers& timers, const Rates& limits) {
           limits.flops_per_second / 1e9, limits.bytes_per_second / 1e9));
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> Profile(Program& program, int64_t steps,
-                                    const std::function<StepRequest(int64_t step)>& request) {
-  Runner& runner = RunnerOf(program);
-  RETURN_IF_ERROR(program.Wait());
+absl::StatusOr<std::string> ProfileSteps(
+    Runner& runner, int64_t steps,
+    absl::FunctionRef<absl::Status(int64_t step, const Inspection& time)> run) {
   RETURN_IF_ERROR(runner.cluster().Agree(runner.device().AttachThread()));
   // After a failure, lanes may still be using them when this returns.
   const auto timers = std::make_shared<Timers>(runner.device());
@@ -164,13 +161,30 @@ absl::StatusOr<std::string> Profile(Program& program, int64_t steps,
     return timers->Time(operation, perform);
   };
   for (int64_t step = 0; step < steps; ++step) {
-    RETURN_IF_ERROR(runner.Submit(request(step), {.inspect = time}));
-    RETURN_IF_ERROR(program.Wait());
+    RETURN_IF_ERROR(run(step, time));
     RETURN_IF_ERROR(timers->Read());
   }
   Rates limits = runner.device().target().properties().rates;
   RETURN_IF_ERROR(MeasureKernels(runner.device(), runner.cluster(), limits));
   return Tables(*timers, limits);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Profile(Program& program, int64_t steps,
+                                    const std::function<StepRequest(int64_t step)>& request) {
+  RETURN_IF_ERROR(program.Wait());
+  return ProfileSteps(RunnerOf(program), steps, [&](int64_t step, const Inspection& time) {
+    RETURN_IF_ERROR(RunnerOf(program).Submit(request(step), {.inspect = time}));
+    return program.Wait();
+  });
+}
+
+absl::StatusOr<std::string> Profile(const Predictor& predictor, int64_t calls, const Tensors& inputs) {
+  return ProfileSteps(RunnerOf(predictor), calls, [&](int64_t /*step*/, const Inspection& time) {
+    Tensors outputs;
+    return RunnerOf(predictor).Predict("", inputs, outputs, /*allocate=*/true, time);
+  });
 }
 
 }  // namespace sluice
