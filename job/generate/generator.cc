@@ -44,7 +44,7 @@ class Generator::Impl {
   }
 
   absl::StatusOr<std::filesystem::path> TokenizerFolder() const {
-    if (const std::string folder = model_->tokenizer_folder(); !folder.empty()) return folder;
+    if (std::string folder = model_->tokenizer_folder(); !folder.empty()) return folder;
     return Invalid(options_.path, " comes with no tokenizer.json; give its folder as model.tokenizer");
   }
 

@@ -112,9 +112,8 @@ std::vector<HeadRows> InputsByRow(const KernelSpec& head) {
 }
 
 std::vector<HeadRows> OutputsByRow(const KernelSpec& head) {
-  std::vector<HeadRows> rows;
-  for (size_t i = 0; i < ops::kHeadSums + (head.attrs.As<ops::HeadAttrs>().dx ? 1 : 0); ++i)
-    rows.push_back(RowsAt(HeadPlaces::kOutputs + i, head.outputs[i]));
+  std::vector<HeadRows> rows(ops::kHeadSums + (head.attrs.As<ops::HeadAttrs>().dx ? 1 : 0));
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = RowsAt(HeadPlaces::kOutputs + i, head.outputs[i]);
   return rows;
 }
 

@@ -21,7 +21,7 @@ import ops
 import serving
 import tokenizing
 import training
-from harness import ROOT, print_table
+from harness import ROOT, Headline, print_table
 from train_step import MODES, lacks_instructions
 
 # Each has a `run`, which may return headlines, and the DEFAULTS of the options that it takes.
@@ -140,7 +140,7 @@ def main() -> None:
             "this CPU has no bf16 instructions: both sides will be slow, and there is no floor",
             file=sys.stderr,
         )
-    headlines = []
+    headlines: list[Headline] = []
     for name in names:
         headlines += PARTS[name].run(argparse.Namespace(**(COMMON | PARTS[name].DEFAULTS | given))) or []
     if headlines:

@@ -1,4 +1,4 @@
-"""Times one compiled training step of GPT-2 124M or SmolLM2-135M's shape in JAX, with AdamW in f32 on the CPU."""
+"""Times a training step of GPT-2 124M or SmolLM2-135M's shape in JAX, with AdamW in f32 on the CPU."""
 
 import argparse
 import json

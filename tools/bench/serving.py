@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> list[Headline]:
         cases[work] |= runtime_steps(job, args.steps, args.device, args.precision)
     results = take_turns("serving", cases, args)
     print(
-        f"Inference of imported models, {args.precision}: the median of {args.steps} steps.\n{describe(results)}"
+        f"Inference of imported models, {args.precision}: the median of {args.steps} steps.\n"
+        f"{describe(results)}"
     )
     rows, ratios = [], {}
     for work, runs in results.items():

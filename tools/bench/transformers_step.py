@@ -4,7 +4,6 @@ import argparse
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -15,7 +14,7 @@ from pytorch_step import make_pacer, print_report, time_steps, use_device
 from safetensors.torch import load_file
 
 
-def make_step(model: Any, args: argparse.Namespace) -> Callable[[], object]:
+def make_step(model: torch.nn.Module, args: argparse.Namespace) -> Callable[[], object]:
     model = (
         peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if args.lora else model
     ).train()
@@ -49,7 +48,7 @@ class Clock:
         pass
 
 
-def time_generation(model: Any, args: argparse.Namespace) -> tuple[float, dict[str, float]]:
+def time_generation(model: torch.nn.Module, args: argparse.Namespace) -> tuple[float, dict[str, float]]:
     prompt = (torch.arange(args.prompt_tokens, device=args.device) % 2)[None]
     for count in (2, args.max_tokens):
         clock = Clock()

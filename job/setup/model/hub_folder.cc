@@ -58,7 +58,7 @@ absl::Status WriteEndOfText(const std::filesystem::path& folder, nlohmann::json&
 absl::Status DescribeHubFolder(const config::Model& keys, const JobModel& model,
                                TrainingJob::Description& about) {
   if (keys.has_dtype()) about.form.floats = model.stored_type();
-  if (const std::optional<LoraOptions> lora = model.lora()) {
+  if (const std::optional<LoraOptions>& lora = model.lora()) {
     about.form.adapters = {*lora, model.traits().inputs_first, model.traits().head, keys.weights()};
     about.added = {{Adapters::kWeightsFile, std::nullopt}, {Adapters::kConfigFile, std::nullopt}};
   }

@@ -104,8 +104,7 @@ TEST_F(Masks, OfTwoClassesMayBeBlackAndWhite) {
         StockSource::Of(Must(sources::ImagesWithMasks("images", "masks", {.size = 40})));
     Must(source->Load({.uses = {{kTarget, use}}}));
     const Tensor masks(DType::kI64, {1, 40, 40});
-    if (absl::Status status = source->Read(std::vector<int64_t>{1}, 0, {{kTarget, masks}});
-        !status.ok())
+    if (absl::Status status = source->Read(std::vector<int64_t>{1}, 0, {{kTarget, masks}}); !status.ok())
       return status;
     const std::vector<double> values = ValuesOf(masks);
     return std::set(values.begin(), values.end());

@@ -22,8 +22,8 @@ TURNS = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 TEMPLATES = {
     "turns": TURNS.replace("CONTENT", "m.content or ''"),
     "forgets_plans": TURNS.replace("CONTENT", "m.content if loop.last else (m.content or '').split('|')[-1]"),
-    "joins_words": "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_calls | length if m.tool_calls }}"
-    "</s>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}",
+    "joins_words": "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{{ m.tool_calls | length if m.tool_calls }}</s>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}",
 }
 
 
