@@ -23,16 +23,18 @@
   X(kEqual, "equal", 2, a == b, a == b)
 
 // X(enumerator, name, arity, formula over float a, b, c)
-#define SLUICE_FLOAT_OPS(X)                \
-  X(kExp, "exp", 1, expf(a))               \
-  X(kExpm1, "expm1", 1, expm1f(a))         \
-  X(kLog, "log", 1, logf(a))               \
-  X(kSqrt, "sqrt", 1, sqrtf(a))            \
-  X(kPow, "pow", 2, powf(a, b))            \
-  X(kSin, "sin", 1, sinf(a))               \
-  X(kCos, "cos", 1, cosf(a))               \
-  X(kTanh, "tanh", 1, tanhf(a))            \
-  X(kErf, "erf", 1, erff(a))               \
-  X(kFloor, "floor", 1, floorf(a))         \
-  X(kRelu, "relu", 1, a < 0.0f ? 0.0f : a) \
+#define SLUICE_FLOAT_OPS(X)                                            \
+  X(kExp, "exp", 1, expf(a))                                           \
+  X(kExpm1, "expm1", 1, expm1f(a))                                     \
+  X(kLog, "log", 1, logf(a))                                           \
+  X(kSqrt, "sqrt", 1, sqrtf(a))                                        \
+  X(kPow, "pow", 2, powf(a, b))                                        \
+  X(kSin, "sin", 1, sinf(a))                                           \
+  X(kCos, "cos", 1, cosf(a))                                           \
+  X(kTanh, "tanh", 1, tanhf(a))                                        \
+  X(kErf, "erf", 1, erff(a))                                           \
+  X(kLogistic, "logistic", 1, 1.0f / (1.0f + expf(-a)))                \
+  X(kNormalCdf, "normal_cdf", 1, 0.5f + 0.5f * erff(a * 0.707106781f)) \
+  X(kFloor, "floor", 1, floorf(a))                                     \
+  X(kRelu, "relu", 1, a < 0.0f ? 0.0f : a)                             \
   X(kReluGrad, "relu_grad", 2, b <= 0.0f ? 0.0f : a)

@@ -37,11 +37,11 @@ ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs);
 // there too.
 ValueIds AsOneNode(Graph& graph, size_t first, const ValueIds& results,
                    const std::function<bool(const Node&)>& joins);
+// Repeats an elementwise node's formula over other operands.
+Scalars ResultsOf(ExprBuilder& builder, const Node& node, const Scalars& operands);
 // As one formula, its gradient needs only x.
 inline Scalar SquaredRelu(Scalar x) { return Apply(ScalarOp::kRelu, x) * Apply(ScalarOp::kRelu, x); }
-// exp(-|x|), which cannot overflow, in the value or in its gradient.
-inline Scalar Decay(Scalar x) { return Apply(ScalarOp::kExp, Select(x < 0, x, -x)); }
-inline Scalar Logistic(Scalar x) { return Select(x < 0, Decay(x), x.Like(1)) / (1 + Decay(x)); }
+inline Scalar Logistic(Scalar x) { return Apply(ScalarOp::kLogistic, x); }
 // x times the normal distribution's cumulative function, or its approximation by tanh. Its gradient needs
 // only x.
 Scalar Gelu(Scalar x, bool approximate);

@@ -166,15 +166,18 @@ ValueId Forward3d(Graph& graph, ValueId x, ValueId weight, const Axes& axes, int
   const int64_t points = (depth.padded() - depth.window()) / depth.stride + 1;
   x = Gather(graph, x, DepthIndices(graph, depth, points, depth.size), 2);
   if (!graph.status().ok()) return kNoValue;
-  x = Reshape(graph, Transpose(graph, x, {0, 2, 1, 3, 4, 5}), {in[0] * points, in[1] * w[2], in[3], in[4]});
-  const ValueId y =
-      Forward2d(graph, x, Reshape(graph, weight, {w[0], w[1] * w[2], w[3], w[4]}), axes[1], axes[2], groups);
+  // With the taps before a group's channels, a channels-last image is copied in runs.
+  x = Reshape(graph, x, {in[0], groups, w[1], points, w[2], in[3], in[4]});
+  x = Reshape(graph, Transpose(graph, x, {0, 3, 1, 4, 2, 5, 6}),
+              {in[0] * points, in[1] * w[2], in[3], in[4]});
+  weight = Reshape(graph, Transpose(graph, weight, {0, 2, 1, 3, 4}), {w[0], w[1] * w[2], w[3], w[4]});
+  const ValueId y = Forward2d(graph, x, weight, axes[1], axes[2], groups);
   if (!graph.status().ok()) return kNoValue;
   const Shape out = graph.shape(y);
   return Transpose(graph, Reshape(graph, y, {in[0], points, out[1], out[2], out[3]}), {0, 2, 1, 3, 4});
 }
 
-// The adjoint of each step of Forward3d, from last to first.
+// The adjoint of Forward3d.
 ValueId Transposed3d(Graph& graph, ValueId x, ValueId weight, const Axes& axes, int64_t groups) {
   const Shape in = graph.shape(x);
   const Shape w = graph.shape(weight);

@@ -51,6 +51,11 @@ std::optional<Scalar> Derivative(ScalarOp op, int arg, const Scalars& x, Scalar 
       return arg == 0 ? dy : -(dy * (x[0] - y) / x[1]);
     case ScalarOp::kErf:
       return dy * std::numbers::inv_sqrtpi * 2 * Apply(ScalarOp::kExp, -(x[0] * x[0]));
+    case ScalarOp::kLogistic:
+      return dy * (y * (1 - y));
+    case ScalarOp::kNormalCdf:
+      return dy * (std::numbers::inv_sqrtpi / std::numbers::sqrt2) *
+             Apply(ScalarOp::kExp, x[0] * x[0] * -0.5);
     case ScalarOp::kNeg:
       return -dy;
     case ScalarOp::kAbs:
@@ -265,6 +270,13 @@ ValueIds MapMany(Graph& graph, const ValueIds& inputs, const Formula& formula,
                    traced.expr.results.size());
 }
 
+Scalars ResultsOf(ExprBuilder& builder, const Node& node, const Scalars& operands) {
+  const Scalars values = builder.Inline(node.attrs.As<Expr>(), operands);
+  Scalars results;
+  for (const int result : node.attrs.As<Expr>().results) results.push_back(values[result]);
+  return results;
+}
+
 ValueIds AsOneNode(Graph& graph, size_t first, const ValueIds& results,
                    const std::function<bool(const Node&)>& joins) {
   std::vector<const Node*> steps;
@@ -296,9 +308,8 @@ ValueIds AsOneNode(Graph& graph, size_t first, const ValueIds& results,
       return scalars;
     };
     for (const Node* step : steps) {
-      const Expr& expr = step->attrs.As<Expr>();
-      const Scalars values = builder.Inline(expr, scalars_of(step->inputs));
-      for (size_t i = 0; i < step->outputs.size(); ++i) known[step->outputs[i]] = values[expr.results[i]];
+      const Scalars values = ResultsOf(builder, *step, scalars_of(step->inputs));
+      for (size_t i = 0; i < values.size(); ++i) known[step->outputs[i]] = values[i];
     }
     return scalars_of(results);
   };
@@ -314,9 +325,10 @@ ValueId Map(Graph& graph, ScalarOp op, const ValueIds& inputs) {
 }
 
 Scalar Gelu(Scalar x, bool approximate) {
-  if (!approximate) return x * (0.5 + 0.5 * Apply(ScalarOp::kErf, x * (1 / std::numbers::sqrt2)));
-  const double slope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x * (0.5 + 0.5 * Apply(ScalarOp::kTanh, x * (slope + slope * 0.044715 * (x * x))));
+  if (!approximate) return x * Apply(ScalarOp::kNormalCdf, x);
+  // (1 + tanh(u)) / 2 is logistic(2 u).
+  const double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * Logistic(x * (slope + slope * 0.044715 * (x * x)));
 }
 
 ValueId Convert(Graph& graph, ValueId x, DType dtype) {

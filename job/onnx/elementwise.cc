@@ -105,7 +105,7 @@ Scalar Swish(const Call& call, const Scalars& x) {
 
 Scalar Softplus(const Call& /*call*/, const Scalars& x) {
   // log(1 + d) loses a small d, for which the series is exact enough.
-  const Scalar d = ops::Decay(x[0]);
+  const Scalar d = Apply(kExp, Select(x[0] < 0, x[0], -x[0]));
   return Select(x[0] < 0, x[0].Like(0), x[0]) + Select(d < 1e-3, d * (1 - 0.5 * d), Apply(kLog, 1 + d));
 }
 

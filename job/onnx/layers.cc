@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <ranges>
 #include "core/ops/attention.h"
 #include "core/ops/norm.h"
 #include "job/onnx/call.h"
@@ -190,31 +191,44 @@ Lowered RmsNorm(Call& call) {
   })};
 }
 
+// Inputs 1 and 2 have a weight for each channel of `x`, or for each of equal runs of them.
+ValueId NormalizeGroups(Call& call, ValueId x, int64_t groups) {
+  Graph& graph = call.graph();
+  const int64_t channels = graph.shape(x)[1];
+  const auto per_channel = [&](size_t i) {
+    const int64_t runs = call.shape(i)[0];
+    const ValueId each = ops::BroadcastTo(graph, call.Reshape(call.input(i), {runs, 1}),
+                                          {runs, channels / std::max<int64_t>(runs, 1)});
+    return call.Reshape(call.Convert(each, DType::kF32), {channels});
+  };
+  return graph.Add(ops::kGroupNorm, {x, per_channel(1), per_channel(2)},
+                   ops::GroupNormAttrs{groups, call.Float("epsilon", kEpsilon)});
+}
+
 Lowered InstanceNorm(Call& call) {
   RETURN_IF_ERROR(call.RequireChannels());
-  RETURN_IF_ERROR(CheckVectors(call, call.shape(0)[1]));
-  const ValueId y = Standardize(call, call.input(0), AxisRange(2, call.rank(0))).y;
-  return ValueIds{ChannelAffine(call, y, call.input(1), call.input(2))};
+  const Shape shape = call.shape(0);
+  RETURN_IF_ERROR(CheckVectors(call, shape[1]));
+  // A group norm is exported as this, of a view with a channel for each group.
+  ValueId x = call.input(0);
+  const auto nodes = std::views::reverse(call.graph().nodes);
+  const auto view = std::ranges::find(nodes, ValueIds{x}, &Node::outputs);
+  if (view != nodes.end() && view->op == &ops::kReshape && shape[1] > 0) {
+    const Shape image = call.graph().shape(view->inputs[0]);
+    if (image.size() > 2 && image[0] == shape[0] && image[1] % shape[1] == 0) x = view->inputs[0];
+  }
+  return ValueIds{call.Reshape(NormalizeGroups(call, x, std::max<int64_t>(shape[1], 1)), shape)};
 }
 
 Lowered GroupNorm(Call& call) {
   RETURN_IF_ERROR(call.RequireChannels());
-  Graph& graph = call.graph();
   const Shape shape = call.shape(0);
   const int64_t groups = call.Int("num_groups");
   if (groups < 1 || shape[1] % groups != 0)
     return Invalid("the ", shape[1], " channels of ", ToString(shape), " do not form ", groups, " groups");
   // Until opset 21, the weights were one for each group.
-  const bool per_group = call.opset() < 21;
-  RETURN_IF_ERROR(CheckVectors(call, per_group ? groups : shape[1]));
-  const int64_t width = shape[1] / groups;
-  const auto per_channel = [&](ValueId weight) {
-    if (per_group) weight = ops::BroadcastTo(graph, call.Reshape(weight, {groups, 1}), {groups, width});
-    return call.Reshape(call.Convert(weight, DType::kF32), {shape[1]});
-  };
-  return ValueIds{graph.Add(ops::kGroupNorm,
-                            {call.input(0), per_channel(call.input(1)), per_channel(call.input(2))},
-                            ops::GroupNormAttrs{groups, call.Float("epsilon", kEpsilon)})};
+  RETURN_IF_ERROR(CheckVectors(call, call.opset() < 21 ? groups : shape[1]));
+  return ValueIds{NormalizeGroups(call, call.input(0), groups)};
 }
 
 // By its parameters, or if it has none, by its running statistics.

@@ -55,16 +55,12 @@ void Inline(Rewriter& rewriter, ValueId value, int index) {
   inputs.insert(inputs.end(), producer.inputs.begin(), producer.inputs.end());
   ops::Traced fused = ops::Trace(graph, inputs, [&](ExprBuilder& builder, const Scalars& x) {
     const auto boundary = x.begin() + std::ssize(reader.inputs);
-    const Expr& inner = producer.attrs.As<Expr>();
-    const Scalar inlined = builder.Inline(inner, {boundary, x.end()})[inner.results[0]];
+    const Scalar inlined = ops::ResultsOf(builder, producer, {boundary, x.end()})[0];
     Scalars operands(x.begin(), boundary);
     for (size_t i = 0; i < operands.size(); ++i) {
       if (reader.inputs[i] == value) operands[i] = inlined;
     }
-    const Scalars values = builder.Inline(reader.attrs.As<Expr>(), operands);
-    Scalars results;
-    for (const int result : reader.attrs.As<Expr>().results) results.push_back(values[result]);
-    return results;
+    return ops::ResultsOf(builder, reader, operands);
   });
   reader.inputs = std::move(fused.inputs);
   reader.attrs.As<Expr>() = std::move(fused.expr);

@@ -1,4 +1,5 @@
 #include <map>
+#include <ranges>
 #include <tuple>
 
 #include "core/ops/build.h"
@@ -25,6 +26,7 @@ class LayoutAssigner {
     }
     std::map<ValueId, ValueId> variable_of;
     for (const Variable& variable : graph_.variables) variable_of[variable.updated] = variable.value;
+    FindWishes();
     for (Node& node : std::exchange(graph_.nodes, {})) {
       const ValueIds outputs = node.outputs;
       const Rate rate = node.origin.rate;
@@ -51,6 +53,34 @@ class LayoutAssigner {
   }
 
  private:
+  // Convolutions of one or three axes read their weights through views. This finds the layouts in which those
+  // need no copy.
+  void FindWishes() {
+    for (const Node& node : std::views::reverse(graph_.nodes)) {
+      if (node.op == &ops::kConv || node.op == &ops::kConvGradInput) {
+        wishes_[node.inputs[1]] = target_.properties().conv_weight_layout;
+      } else if (node.outputs.size() == 1 && wishes_.contains(node.outputs[0])) {
+        if (const std::optional<Layout> layout = LayoutBefore(node, wishes_[node.outputs[0]]))
+          wishes_[node.inputs[0]] = *layout;
+      }
+    }
+  }
+
+  // Of the input of a cast or a view, if there is one that gives `after`.
+  std::optional<Layout> LayoutBefore(const Node& node, const Layout& after) const {
+    if (SourceOfCast(graph_, node) != kNoValue) return after;
+    if (node.op == &ops::kTranspose) {
+      Shape order = after.Order(whole_shapes_[node.outputs[0]].size());
+      for (int64_t& axis : order) axis = node.attrs.As<ops::TransposeAttrs>().order[axis];
+      return Layout(order);
+    }
+    if (node.op != &ops::kReshape) return std::nullopt;
+    KernelSpec back{.inputs = {{DType::kF32, whole_shapes_[node.outputs[0]], after}},
+                    .outputs = {{DType::kF32, whole_shapes_[node.inputs[0]]}}};
+    ops::kReshape.layouts(back, target_);
+    return back.inputs[0].layout == after ? std::optional(back.outputs[0].layout) : std::nullopt;
+  }
+
   void Decide(ValueId value, const Layout& layout) {
     if (!undecided_[value]) return;
     undecided_[value] = false;
@@ -67,6 +97,8 @@ class LayoutAssigner {
       graph_.nodes.push_back(std::move(node));
       return;
     }
+    if ((node.op == &ops::kReshape || node.op == &ops::kTranspose) && wishes_.contains(node.inputs[0]))
+      Decide(node.inputs[0], wishes_[node.inputs[0]]);
     KernelSpec spec = graph_.SpecOf(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) spec.inputs[i].shape = whole_shapes_[node.inputs[i]];
     for (size_t i = 0; i < node.outputs.size(); ++i) spec.outputs[i].shape = whole_shapes_[node.outputs[i]];
@@ -113,6 +145,7 @@ class LayoutAssigner {
   // Variables that no plan has used yet, which take whatever layout their first reader wants.
   std::vector<bool> undecided_;
   std::map<ValueId, ValueId> cast_from_;
+  std::map<ValueId, Layout> wishes_;
   std::map<std::tuple<ValueId, std::vector<int64_t>, Rate>, ValueId> converted_;
 };
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "core/ops/build.h"
+#include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "scheduler/rewrite/passes.h"
 
@@ -32,10 +34,80 @@ void RecognizeSquaredRelu(Rewriter& rewriter, int index) {
   Merge(rewriter, relu, index, std::move(square));
 }
 
+// Goes back from `value` through the elementwise nodes of one input that only lead to node `index`.
+ValueId StartOfChain(const Rewriter& rewriter, ValueId value, int index, std::vector<int>& chain) {
+  constexpr size_t kLongest = 8;
+  const Graph& graph = rewriter.graph();
+  while (rewriter.producer(value) >= 0 && rewriter.SoleReader(value) && chain.size() < kLongest) {
+    const Node& node = rewriter.node(rewriter.producer(value));
+    if (node.op != &ops::kElementwise || node.inputs.size() != 1 || node.outputs.size() != 1 ||
+        graph.type(node.inputs[0]) != graph.type(value) ||
+        !RunTogether(node.origin, rewriter.node(index).origin) ||
+        node.origin.stage != rewriter.node(index).origin.stage) {
+      break;
+    }
+    chain.push_back(rewriter.producer(value));
+    value = node.inputs[0];
+  }
+  return value;
+}
+
+// f(x) combined with g(x), as SiLU and GELU are exported. As one formula, its gradient needs only x.
+void RecognizeActivation(Rewriter& rewriter, int index) {
+  Node last = rewriter.node(index);
+  if (last.inputs.size() != 2 || !IsFloat(rewriter.graph().type(last.inputs[0]).dtype)) return;
+  std::vector<int> chains[2];
+  const ValueId x = StartOfChain(rewriter, last.inputs[0], index, chains[0]);
+  if (StartOfChain(rewriter, last.inputs[1], index, chains[1]) != x) return;
+  const auto formula = [&](ExprBuilder& builder, const ops::Scalars& start) {
+    ops::Scalars ends(2, start[0]);
+    for (size_t i = 0; i < ends.size(); ++i) {
+      for (const int link : std::views::reverse(chains[i]))
+        ends[i] = ops::ResultsOf(builder, rewriter.node(link), {ends[i]})[0];
+    }
+    return ops::ResultsOf(builder, last, ends);
+  };
+  ops::Traced merged = ops::Trace(rewriter.graph(), {x}, formula);
+  last.inputs = std::move(merged.inputs);
+  last.attrs.As<Expr>() = std::move(merged.expr);
+  rewriter.Replace(index, std::move(last));
+  for (const std::vector<int>& chain : chains) {
+    for (const int link : chain) rewriter.Erase(link);
+  }
+}
+
 // The node that makes `value`, if it has this op.
 const Node* ProducerOf(const Rewriter& rewriter, ValueId value, const OpDef& op) {
   const int producer = rewriter.producer(value);
   return producer >= 0 && rewriter.node(producer).op == &op ? &rewriter.node(producer) : nullptr;
+}
+
+// group_norm(x) * scale + shift, by channel, as it is exported. They go into its weights.
+void AbsorbAffine(Rewriter& rewriter, int index) {
+  Graph& graph = rewriter.graph();
+  Node map = rewriter.node(index);
+  if (map.inputs.size() != 2 || map.outputs.size() != 1) return;
+  if (ProducerOf(rewriter, map.inputs[1], ops::kGroupNorm) != nullptr)
+    std::swap(map.inputs[0], map.inputs[1]);
+  const Expr& expr = map.attrs.As<Expr>();
+  const ScalarOp op = expr.code.back().op;
+  const int producer = rewriter.producer(map.inputs[0]);
+  if (expr.code.size() != 3 || (op != ScalarOp::kMul && op != ScalarOp::kAdd) || producer < 0 ||
+      rewriter.node(producer).op != &ops::kGroupNorm || rewriter.SoleReader(map.inputs[0]) != index) {
+    return;
+  }
+  Node norm = rewriter.node(producer);
+  const Shape image = graph.shape(map.inputs[0]);
+  Shape by_channel(image.size() - 1, 1);
+  by_channel[0] = image[1];
+  if (graph.type(map.inputs[1]) != TensorType{DType::kF32, by_channel}) return;
+  rewriter.Bypass(index, rewriter.Insert(index, map.origin.rate, [&] {
+    const ValueId term = ops::Reshape(graph, map.inputs[1], {image[1]});
+    if (op == ScalarOp::kMul) norm.inputs[1] = ops::Map(graph, op, {norm.inputs[1], term});
+    norm.inputs[2] = ops::Map(graph, op, {norm.inputs[2], term});
+    return graph.Add(ops::kGroupNorm, norm.inputs, norm.attrs);
+  }));
+  rewriter.Erase(producer);
 }
 
 // reshape(reshape(x))
@@ -146,10 +218,9 @@ void Recognize(Graph& graph, std::span<const Pattern> patterns) {
 }
 
 constexpr Pattern kModelPatterns[] = {
-    {&ops::kElementwise, RecognizeSquaredRelu},
-    {&ops::kReshape, MergeReshapes},
-    {&ops::kTranspose, MergeTransposes},
-    {&ops::kMatMul, AbsorbTransposes},
+    {&ops::kElementwise, RecognizeSquaredRelu}, {&ops::kElementwise, RecognizeActivation},
+    {&ops::kElementwise, AbsorbAffine},         {&ops::kReshape, MergeReshapes},
+    {&ops::kTranspose, MergeTransposes},        {&ops::kMatMul, AbsorbTransposes},
 };
 
 constexpr Pattern kGradientPatterns[] = {{&ops::kElementwise, JoinPads}};

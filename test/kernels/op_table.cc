@@ -73,7 +73,8 @@ class Table : CaseList {
     for (const ScalarOp op :
          {kAdd, kSub, kMul, kDiv, kMax, kMin, kRem, kNeg, kAbs, kLess, kLessEqual, kEqual})
       AddScalarOp(op, true);
-    for (const ScalarOp op : {kExp, kExpm1, kSin, kCos, kTanh, kErf, kFloor, kRelu, kReluGrad})
+    for (const ScalarOp op :
+         {kExp, kExpm1, kSin, kCos, kTanh, kErf, kLogistic, kNormalCdf, kFloor, kRelu, kReluGrad})
       AddScalarOp(op, false);
     for (const ScalarOp op : {kLog, kSqrt, kPow}) AddScalarOp(op, false, true);
     for (const DType dtype : {kF32, kI64, kBool}) {

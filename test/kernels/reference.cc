@@ -46,6 +46,10 @@ double Evaluate(const Instr& instr, double a, double b, double c) {
       return b == 0 && !IsFloat(instr.dtype) ? 0 : std::fmod(a, b);
     case ScalarOp::kErf:
       return std::erf(a);
+    case ScalarOp::kLogistic:
+      return 1 / (1 + std::exp(-a));
+    case ScalarOp::kNormalCdf:
+      return std::erfc(-a / std::sqrt(2.0)) / 2;
     case ScalarOp::kNeg:
       return -a;
     case ScalarOp::kAbs:

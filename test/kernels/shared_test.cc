@@ -75,16 +75,21 @@ TEST(VectorMathTest, IsWithinAFewUlpOverAllFloats) {
     ScalarOp op;
     double (*exact)(double);
     double ulp;
+    double floor = 0;  // An error up to this is none.
   };
   std::vector<const cpu::VectorCode*> codes = cpu::SupportedVectorCode();
   codes.push_back(&cpu::sixteen_lanes::kVectorCode);
-  for (const auto [op, exact, ulp] :
+  for (const auto [op, exact, ulp, floor] :
        {Function{ScalarOp::kExp, std::exp, 1.5}, Function{ScalarOp::kLog, std::log, 1.5},
-        Function{ScalarOp::kTanh, std::tanh, 3}, Function{ScalarOp::kErf, std::erf, 1.5}}) {
+        Function{ScalarOp::kTanh, std::tanh, 3}, Function{ScalarOp::kErf, std::erf, 1.5},
+        Function{ScalarOp::kLogistic, [](double a) { return 1 / (1 + std::exp(-a)); }, 3, 2e-38},
+        Function{ScalarOp::kNormalCdf, [](double a) { return std::erfc(-a / std::sqrt(2.0)) / 2; }, 0,
+                 1e-7}}) {
     for (const cpu::VectorCode* code : codes) {
       std::vector<float> y(x.size());
       code->elements->apply(op, true)(y.data(), x.data(), x.data(), x.data(), std::ssize(x));
       for (size_t i = 0; i < x.size(); ++i) {
+        if (std::abs(y[i] - exact(x[i])) < floor) continue;
         ASSERT_LE(ErrorOf(y[i], exact(x[i])), ulp) << NameOf(op) << " of " << x[i] << " with " << code->name;
       }
     }

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/ops/composed.h"
+#include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "test/scheduler/small_graph.h"
 
@@ -143,6 +145,47 @@ TEST_F(Passes, LayoutConvertsOnlyAtTheEdges) {
   EXPECT_EQ(graph_.type(first).layout, Layout::ChannelsLast(4));
   EXPECT_EQ(layouts.at("w1"), target_.properties().conv_weight_layout);
   EXPECT_TRUE(graph_.type(graph_.outputs[0].value).layout.row_major());
+}
+
+TEST_F(Passes, LayoutStoresWeightsAsConvolutionsOfOneAndThreeAxesReadThem) {
+  for (const size_t axes : {1, 3}) {
+    Shape x{2, 4}, w{6, 4};
+    x.resize(2 + axes, 5);
+    w.resize(2 + axes, 3);
+    const Shape ones(axes, 1);
+    Output(ops::Convolution(graph_, Input(x), Weight(w), kNoValue, {ones, ones, ones, ones}));
+  }
+  VariableLayouts layouts;
+  AssignLayouts(graph_, target_, layouts);
+  const std::vector<int> producers = graph_.Producers();
+  for (const Node& node : graph_.nodes) {
+    if (node.op != &ops::kConv) continue;
+    for (ValueId w = node.inputs[1]; producers[w] >= 0; w = graph_.nodes[producers[w]].inputs[0])
+      EXPECT_EQ(graph_.nodes[producers[w]].op->kind, OpKind::kView);
+  }
+  EXPECT_EQ(layouts.at("w1"), Layout({3, 4, 2, 1, 0}));
+}
+
+TEST_F(Passes, PatternsJoinAnActivationUnlessAPartIsUsedElsewhere) {
+  const ValueId x = Input({4});
+  Output(Map(kMul, {x, Map(kLogistic, {x})}));
+  RecognizePatterns(graph_);
+  ASSERT_EQ(Ops(), "elementwise");
+  EXPECT_EQ(ToString(graph_.nodes[0].attrs.As<Expr>()), "{t1=logistic(x0) t2=mul(x0,t1) t2}");
+  const ValueId shared = Map(kTanh, {x});
+  Output(shared);
+  Output(Map(kMul, {x, shared}));
+  RecognizePatterns(graph_);
+  EXPECT_EQ(graph_.nodes.size(), 3);
+  EXPECT_EQ(graph_.nodes[2].inputs.size(), 2);
+}
+
+TEST_F(Passes, PatternsMoveAScaleAndAShiftIntoGroupNorm) {
+  const ValueId norm = graph_.Add(ops::kGroupNorm, {Input({2, 4, 3, 3}), Weight({4}), Weight({4})},
+                                  ops::GroupNormAttrs{2, 1e-5});
+  Output(Map(kAdd, {Weight({4, 1, 1}), Map(kMul, {norm, Weight({4, 1, 1})})}));
+  RecognizePatterns(graph_);
+  EXPECT_EQ(Ops(), "elementwise elementwise elementwise group_norm");
 }
 
 TEST_F(Passes, FusionMergesChainsButNotWhatItWouldRepeat) {

@@ -1,4 +1,5 @@
-// Group norm, with batch norm's loops. Threads share the samples.
+// Group norm, with batch norm's loops. Threads share the samples, or if those are too few, the pixels of
+// each.
 #include <numeric>
 
 #include "core/ops/norm.h"
@@ -20,25 +21,25 @@ class GroupNormKernel : public CpuKernel {
         width_(channels_ / attrs_.groups),
         sample_size_(spec.inputs[0].size() / std::max<int64_t>(samples_, 1)),
         parts_(context.PartsFor(spec.inputs[0].size())),
+        team_(samples_ < parts_ ? parts_ : 1),
         moments_(Reserve<double>(2 * channels_, parts_)),
         sums_(Reserve<double>(2 * channels_, parts_)),
         factors_(Reserve<float>(4 * channels_, parts_)) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    context().Parallel(parts_, [&](int part) {
-      const Range own = ShareOf(samples_, parts_, part);
+    const int teams = parts_ / team_;
+    const auto run = [&](int part) {
+      const Range own = ShareOf(samples_, teams, part);
       for (int64_t sample = own.begin; sample < own.begin + own.size; ++sample) {
-        const Work work{args,
-                        sample,
-                        {sample * sample_size_, (sample + 1) * sample_size_, channels_},
-                        moments_.In(args, part),
-                        sums_.In(args, part),
-                        factors_.In(args, part)};
-        std::fill_n(work.moments, 2 * channels_, 0);
-        loops_.moments(work.lines, Input(args, gradient_ ? 1 : 0), work.moments);
+        const Work work{
+            args, sample, part, moments_.In(args, part), sums_.In(args, part), factors_.In(args, part)};
+        Sum(work, moments_, [&](const Lines& lines, double* totals) {
+          loops_.moments(lines, Input(args, gradient_ ? 1 : 0), totals);
+        });
         gradient_ ? Differentiate(work) : Normalize(work);
       }
-    });
+    };
+    teams == 1 ? run(0) : context().Parallel(teams, run);
     return absl::OkStatus();
   }
 
@@ -46,11 +47,32 @@ class GroupNormKernel : public CpuKernel {
   struct Work {
     const KernelArgs& args;
     int64_t sample;
-    Lines lines;
+    int part;
     double* moments;
     double* sums;
     float* factors;  // A CenteredAffine's three arrays, and the gradient's fourth.
   };
+
+  void ForEachShare(const Work& work, absl::FunctionRef<void(const Lines&, int part)> visit) const {
+    const auto run = [&](int member) {
+      const Range pixels = ShareOf(sample_size_ / channels_, team_, member);
+      const int64_t begin = work.sample * sample_size_ + pixels.begin * channels_;
+      visit({begin, begin + pixels.size * channels_, channels_}, work.part + member);
+    };
+    team_ == 1 ? run(0) : context().Parallel(team_, run);
+  }
+
+  // Leaves two totals for each channel in the work's own part of `scratch`.
+  void Sum(const Work& work, const Scratch<double>& scratch,
+           absl::FunctionRef<void(const Lines&, double*)> add) const {
+    ForEachShare(work, [&](const Lines& lines, int part) {
+      std::fill_n(scratch.In(work.args, part), 2 * channels_, 0);
+      add(lines, scratch.In(work.args, part));
+    });
+    double* totals = scratch.In(work.args, work.part);
+    for (int member = 1; member < team_; ++member)
+      std::transform(totals, totals + 2 * channels_, scratch.In(work.args, member), totals, std::plus());
+  }
 
   // Calls `visit` with each group's first channel and statistics.
   void ForEachGroup(const Work& work, absl::FunctionRef<void(int64_t, const ChannelStats&)> visit) const {
@@ -72,8 +94,9 @@ class GroupNormKernel : public CpuKernel {
       for (int64_t c = first; c < first + width_; ++c)
         SetFactors(work, c, Normalizer(stats, Input(work.args, 1)[c], Input(work.args, 2)[c]));
     });
-    loops_.normalize(work.lines, Input(work.args, 0), work.factors, nullptr, /*relu=*/false,
-                     Output(work.args));
+    ForEachShare(work, [&](const Lines& lines, int /*part*/) {
+      loops_.normalize(lines, Input(work.args, 0), work.factors, nullptr, /*relu=*/false, Output(work.args));
+    });
   }
 
   void Differentiate(const Work& work) const {
@@ -84,8 +107,9 @@ class GroupNormKernel : public CpuKernel {
     ForEachGroup(work, [&](int64_t first, const ChannelStats& stats) {
       std::fill_n(work.factors + first, width_, Normalizer(stats, 1, 0).center);
     });
-    std::fill_n(work.sums, 2 * channels_, 0);
-    loops_.grad_sums(work.lines, {Input(args, 0)}, Input(args, 1), work.factors, work.sums);
+    Sum(work, sums_, [&](const Lines& lines, double* totals) {
+      loops_.grad_sums(lines, {Input(args, 0)}, Input(args, 1), work.factors, totals);
+    });
     ForEachGroup(work, [&](int64_t first, const ChannelStats& stats) {
       const CenteredAffine xhat = Normalizer(stats, 1, 0);
       double sum = 0;
@@ -102,7 +126,9 @@ class GroupNormKernel : public CpuKernel {
         work.factors[3 * channels_ + c] = gradient.dz_scale * gamma[c];
       }
     });
-    loops_.grad_input(work.lines, Input(args, 0), Input(args, 1), work.factors, Output(args));
+    ForEachShare(work, [&](const Lines& lines, int /*part*/) {
+      loops_.grad_input(lines, Input(args, 0), Input(args, 1), work.factors, Output(args));
+    });
   }
 
   const BatchNormLoops& loops_;
@@ -113,6 +139,7 @@ class GroupNormKernel : public CpuKernel {
   int64_t width_;  // Of a group.
   int64_t sample_size_;
   int parts_;
+  int team_;  // The threads on one sample.
   Scratch<double> moments_;
   Scratch<double> sums_;
   Scratch<float> factors_;

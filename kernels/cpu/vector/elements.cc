@@ -48,6 +48,8 @@ ElementLoop Apply(ScalarOp op, bool floats) {
 #define SLUICE_FLOAT(enumerator, name, arity, formula) \
   case ScalarOp::enumerator:                           \
     return Loop<float, float, SLUICE_FORMULA(formula)>;
+  if (op == ScalarOp::kLogistic) return Loop<float, float, SLUICE_FORMULA(Logistic(a))>;
+  if (op == ScalarOp::kNormalCdf) return Loop<float, float, SLUICE_FORMULA(NormalCdf(a))>;
   switch (op) {
     SLUICE_ARITHMETIC_OPS(SLUICE_ARITHMETIC)
     SLUICE_COMPARISON_OPS(SLUICE_COMPARISON)

@@ -103,4 +103,22 @@ SLUICE_PORTABLE float erff(float x) {
 }
 // NOLINTEND(readability-identifier-naming)
 
+// These two take half the time of their formulas. Each is 0 where it would be below 1e-38 or 1e-9.
+SLUICE_PORTABLE float Logistic(float x) {
+  const float raised = x < -87 ? -87 : x;
+  const SplitExp e(-(raised > 87 ? 87 : raised));
+  const float power = PowerOfTwo(e.exponent);
+  return x < -87 ? 0 : 1 / (e.excess * power + (power + 1));
+}
+
+SLUICE_PORTABLE float NormalCdf(float x) {
+  const float size = fabsf(x) > 6 ? 6 : fabsf(x);
+  // The logarithm of twice the tail, on [0, 6], fitted for the tail's absolute error.
+  const SplitExp e(size * Polynomial(size, -0.797886033F, -0.318290091F, -0.0364226675F, 0.0049594631F,
+                                     -0.000153718575F, -0.000100296756F, 2.02771657e-05F, -1.29546548e-06F));
+  const float power = PowerOfTwo(e.exponent - 1);
+  const float tail = e.excess * power + power;
+  return x < -6 ? 0 : x < 0 ? tail : 1 - tail;
+}
+
 }  // namespace sluice::cpu::SLUICE_ISA

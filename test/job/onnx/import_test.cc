@@ -226,6 +226,29 @@ TEST_F(OnnxImport, ReadsGroupNormsWeightsByOpset) {
   EXPECT_TRUE(Refused(run(21, Floats({2}, {2, 3})).status(), {"must be [4]"}));
 }
 
+TEST_F(OnnxImport, ReadsAGroupNormAsPyTorchExportsIt) {
+  // Each group is as many 1s as 5s, or 2s as 8s, which are standardised to -1 and 1.
+  Values x, scale, expected;
+  for (int channel = 0; channel < 16; ++channel) {
+    x.insert(x.end(), {channel < 8 ? 1.0 : 2.0, channel < 8 ? 5.0 : 8.0});
+    scale.push_back(channel);
+    const double of_group = channel < 8 ? 1 : 2;
+    expected.insert(expected.end(), {channel * -of_group + channel, channel * of_group + channel});
+  }
+  const auto floats = [](const Shape& shape, const Values& values) {
+    return Tensor::Of(shape, values).Cast(DType::kF32);
+  };
+  ModelFile file = ModelFile().Input("x", {1, 16, 2});
+  file.Store("groups", Tensor::Of<int64_t>({3}, {0, 2, -1}))
+      .Store("image", Tensor::Of<int64_t>({3}, {1, 16, 2}));
+  file.Store("s", Floats({2}, {1, 2})).Store("b", Floats({2}, {0, 0})).Store("w", floats({16, 1}, scale));
+  file.Node("Reshape", {"x", "groups"}, {"g"})
+      .Node("InstanceNormalization", {"g", "s", "b"}, {"n"}, {{"epsilon", 0.0F}});
+  file.Node("Reshape", {"n", "image"}, {"i"}).Node("Mul", {"i", "w"}, {"m"}).Node("Add", {"m", "w"}, {"y"});
+  EXPECT_TRUE(Near({{"y", Must(file.Run({{"x", floats({1, 16, 2}, x)}}))}},
+                   {{"y", floats({1, 16, 2}, expected)}}, 1e-6));
+}
+
 TEST_F(OnnxImport, TrainsWeightsButNotConstants) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   ModelFile file = ModelFile().Input("x", {2, 2});

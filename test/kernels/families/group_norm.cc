@@ -74,6 +74,7 @@ class GroupNormCaseList : CaseList {
     AddPair("far_from_zero", RandomArray(random_, {2, 16, 40}, DType::kF32, 9999, 10001), 2,
             /*smooth=*/false);
     AddPair("many_pixels", Any({3, 24, 23, 19}), 2);
+    AddPair("one_large_sample", Any({1, 24, 37, 29}), 3);
     AddPair("wide_group", Any({2, 2102, 3}), 2);
     return std::move(cases_);
   }
