@@ -53,22 +53,24 @@ class LayoutAssigner {
   }
 
  private:
-  // Convolutions of one or three axes read their weights through views. This finds the layouts in which those
-  // need no copy.
+  // A convolution may read its weight through views, as those of one or three axes do, or through arithmetic,
+  // as with weight norm. This finds the layouts in which that needs no copy.
   void FindWishes() {
     for (const Node& node : std::views::reverse(graph_.nodes)) {
       if (node.op == &ops::kConv || node.op == &ops::kConvGradInput) {
         wishes_[node.inputs[1]] = target_.properties().conv_weight_layout;
       } else if (node.outputs.size() == 1 && wishes_.contains(node.outputs[0])) {
-        if (const std::optional<Layout> layout = LayoutBefore(node, wishes_[node.outputs[0]]))
-          wishes_[node.inputs[0]] = *layout;
+        for (const ValueId input : node.inputs) {
+          if (const std::optional<Layout> layout = LayoutBefore(node, input, wishes_[node.outputs[0]]))
+            wishes_[input] = *layout;
+        }
       }
     }
   }
 
-  // Of the input of a cast or a view, if there is one that gives `after`.
-  std::optional<Layout> LayoutBefore(const Node& node, const Layout& after) const {
-    if (SourceOfCast(graph_, node) != kNoValue) return after;
+  // Of an input of an elementwise op or a view, if there is one that gives `after`.
+  std::optional<Layout> LayoutBefore(const Node& node, ValueId input, const Layout& after) const {
+    if (node.op == &ops::kElementwise && whole_shapes_[input] == whole_shapes_[node.outputs[0]]) return after;
     if (node.op == &ops::kTranspose) {
       Shape order = after.Order(whole_shapes_[node.outputs[0]].size());
       for (int64_t& axis : order) axis = node.attrs.As<ops::TransposeAttrs>().order[axis];
@@ -76,7 +78,7 @@ class LayoutAssigner {
     }
     if (node.op != &ops::kReshape) return std::nullopt;
     KernelSpec back{.inputs = {{DType::kF32, whole_shapes_[node.outputs[0]], after}},
-                    .outputs = {{DType::kF32, whole_shapes_[node.inputs[0]]}}};
+                    .outputs = {{DType::kF32, whole_shapes_[input]}}};
     ops::kReshape.layouts(back, target_);
     return back.inputs[0].layout == after ? std::optional(back.outputs[0].layout) : std::nullopt;
   }
@@ -97,8 +99,9 @@ class LayoutAssigner {
       graph_.nodes.push_back(std::move(node));
       return;
     }
-    if ((node.op == &ops::kReshape || node.op == &ops::kTranspose) && wishes_.contains(node.inputs[0]))
-      Decide(node.inputs[0], wishes_[node.inputs[0]]);
+    for (const ValueId input : node.inputs) {
+      if (const auto wish = wishes_.find(input); wish != wishes_.end()) Decide(input, wish->second);
+    }
     KernelSpec spec = graph_.SpecOf(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) spec.inputs[i].shape = whole_shapes_[node.inputs[i]];
     for (size_t i = 0; i < node.outputs.size(); ++i) spec.outputs[i].shape = whole_shapes_[node.outputs[i]];

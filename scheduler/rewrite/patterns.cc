@@ -113,10 +113,16 @@ void AbsorbAffine(Rewriter& rewriter, int index) {
 // reshape(reshape(x))
 void MergeReshapes(Rewriter& rewriter, int index) {
   Node outer = rewriter.node(index);
-  if (const Node* inner = ProducerOf(rewriter, outer.inputs[0], ops::kReshape)) outer.inputs = inner->inputs;
-  if (rewriter.graph().shape(outer.inputs[0]) == *outer.attrs.shape())
-    return rewriter.Bypass(index, outer.inputs[0]);
-  rewriter.Replace(index, std::move(outer));
+  const ValueId between = outer.inputs[0];
+  const Node* inner = ProducerOf(rewriter, between, ops::kReshape);
+  if (inner != nullptr) outer.inputs = inner->inputs;
+  if (rewriter.graph().shape(outer.inputs[0]) == *outer.attrs.shape()) {
+    rewriter.Bypass(index, outer.inputs[0]);
+  } else {
+    rewriter.Replace(index, std::move(outer));
+  }
+  // Or later patterns would take it for a reader.
+  if (inner != nullptr && rewriter.readers(between).empty()) rewriter.Erase(rewriter.producer(between));
 }
 
 // transpose(transpose(x))

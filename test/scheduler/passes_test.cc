@@ -166,6 +166,15 @@ TEST_F(Passes, LayoutStoresWeightsAsConvolutionsOfOneAndThreeAxesReadThem) {
   EXPECT_EQ(layouts.at("w1"), Layout({3, 4, 2, 1, 0}));
 }
 
+TEST_F(Passes, LayoutReachesAWeightThroughArithmetic) {
+  const ValueId weight = Weight({6, 4, 3, 3});
+  const ValueId size = ops::SumAll(graph_, Map(kAbs, {weight}));
+  Output(ops::Conv(graph_, Input({2, 4, 5, 5}), Map(kDiv, {weight, size}), {}));
+  VariableLayouts layouts;
+  AssignLayouts(graph_, target_, layouts);
+  EXPECT_EQ(layouts.at("w0"), target_.properties().conv_weight_layout);
+}
+
 TEST_F(Passes, PatternsJoinAnActivationUnlessAPartIsUsedElsewhere) {
   const ValueId x = Input({4});
   Output(Map(kMul, {x, Map(kLogistic, {x})}));
@@ -183,7 +192,8 @@ TEST_F(Passes, PatternsJoinAnActivationUnlessAPartIsUsedElsewhere) {
 TEST_F(Passes, PatternsMoveAScaleAndAShiftIntoGroupNorm) {
   const ValueId norm = graph_.Add(ops::kGroupNorm, {Input({2, 4, 3, 3}), Weight({4}), Weight({4})},
                                   ops::GroupNormAttrs{2, 1e-5});
-  Output(Map(kAdd, {Weight({4, 1, 1}), Map(kMul, {norm, Weight({4, 1, 1})})}));
+  const ValueId viewed = ops::Reshape(graph_, ops::Reshape(graph_, norm, {2, 2, 18}), {2, 4, 3, 3});
+  Output(Map(kAdd, {Weight({4, 1, 1}), Map(kMul, {viewed, Weight({4, 1, 1})})}));
   RecognizePatterns(graph_);
   EXPECT_EQ(Ops(), "elementwise elementwise elementwise group_norm");
 }

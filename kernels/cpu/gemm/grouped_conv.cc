@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include <cmath>
 #include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/gemm/phases.h"
@@ -35,23 +36,24 @@ class GroupedKernel : public CpuKernel {
   }
 
   // The processor does not foresee that both images are gone through from end to end, since each product
-  // jumps about in them. So one of `count` points, after `done`, fetches its share of what comes later.
-  void FetchAfter(int64_t done, int64_t count, const float* images, const float* others,
-                  GroupProduct& product) const {
+  // jumps
+  // about in them. So those from point `first` on fetch what comes `lead` points later. A product has
+  // `results` for each of its points and channels.
+  void FetchFrom(int64_t first, int64_t lead, double results, const float* images, const float* others,
+                 GroupProduct& product) const {
     const auto& [y, x, inputs] = phases_[0].patches;
-    const double pace =
-        static_cast<double>(batch_ * y.pixels * x.pixels * inputs) / static_cast<double>(points_);
-    const int64_t lead =
-        (std::max<int64_t>(y.origin + (y.taps - 1) * y.tap_step, 0) + y.step - 1) * x.pixels * inputs;
-    const auto floats = [&](int64_t points) {
-      return static_cast<int64_t>(pace * static_cast<double>(points));
+    const auto run = [&](const float* start, int64_t skipped, double floats_per_point) {
+      const double bytes = floats_per_point * sizeof(float);
+      return FetchedRun{reinterpret_cast<uintptr_t>(start) + skipped * sizeof(float) +
+                            static_cast<int64_t>(bytes * static_cast<double>(first + lead)),
+                        static_cast<int64_t>(
+                            std::ceil(bytes * kFetchUnit / results / static_cast<double>(product.channels)))};
     };
-    const auto at = [](const float* first, int64_t offset) {
-      return reinterpret_cast<uintptr_t>(first) + offset * sizeof(float);
-    };
-    const int64_t next = done + (phases_.size() > 1 ? std::ssize(phases_) * x.points : kPoints);
-    product.ahead[0] = {at(images, floats(next) + lead), CeilDiv(floats(count), product.channels)};
-    product.ahead[1] = {at(others, next * product.channels), count};
+    const int64_t rows_below = std::max<int64_t>(y.origin + (y.taps - 1) * y.tap_step, 0) + y.step - 1;
+    product.ahead[0] =
+        run(images, rows_below * x.pixels * inputs,
+            static_cast<double>(batch_ * y.pixels * x.pixels * inputs) / static_cast<double>(points_));
+    product.ahead[1] = run(others, 0, static_cast<double>(product.channels));
   }
 
   int64_t batch_;
@@ -80,7 +82,6 @@ class GroupedConv final : public GroupedKernel {
     if (transposes_)
       context().Parallel(parts_, [&](int part) { TransposeGroups(args, ShareOf(taps_, parts_, part)); });
     context().Parallel(parts_, [&](int part) {
-      std::fill_n(pixels_.In(args, part), taps_ * kPoints, zeros_.data());
       // The phases take turns, since they write between each other's pixels.
       const int64_t bands = phases_.size() > 1 ? CeilDiv(PointsOf(phases_[0]), kPoints) : parts_;
       const Range own = ShareOf(bands, parts_, part);
@@ -123,13 +124,15 @@ class GroupedConv final : public GroupedKernel {
     product.c = results.data();
     Point point(phase.patches, points.begin);
     ForEachBlock(points, kPoints, [&](Range some) {
-      for (int64_t i = 0; i < some.size; ++i, point.Advance(phase.patches)) {
+      for (int64_t i = 0; i < RoundUp(some.size, kTileRows); ++i) {
+        if (i < some.size && some.begin + i > points.begin) point.Advance(phase.patches);
         results[i] = Output(args) + phase.ResultPixel(point) * product.channels;
         FindTaps(phase.patches, Input(args, 0), point, phase.taps, zeros_.data(), pixels + i, kPoints);
       }
       product.rows = some.size;
       product.epilogue = EpilogueAt(args, relu_, 0, results[0] - Output(args));
-      FetchAfter(done, some.size, Input(args, 0), Output(args), product);
+      FetchFrom(done, phases_.size() > 1 ? std::ssize(phases_) * phase.patches.x.points : kPoints, 1,
+                Input(args, 0), Output(args), product);
       code().gemm->multiply_groups(product);
       done += some.size;
     });
@@ -151,7 +154,7 @@ class GroupedWeightGradient final : public GroupedKernel {
         rows_(taps_ * product_.group_inputs),
         pitch_(RoundUp(taps_, kTileRows)),
         pixels_(Reserve<const float*>(kDepth * pitch_, parts_)),
-        results_(Reserve<float*>(rows_, parts_)),
+        results_(Reserve<float*>(std::max(rows_, pitch_), parts_)),
         layers_(Reserve<float>(rows_ * product_.channels, parts_ - 1)) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
@@ -167,9 +170,10 @@ class GroupedWeightGradient final : public GroupedKernel {
   void Run(const KernelArgs& args, const ConvPhase& phase, int part) const {
     float* dw = part == 0 ? Output(args) : layers_.In(args, part - 1);
     std::fill_n(dw, rows_ * product_.channels, 0.0F);
-    for (int64_t row = 0; row < rows_; ++row) results_.In(args, part)[row] = dw + row * product_.channels;
+    const int64_t tiled_rows = std::max(rows_, pitch_);
+    for (int64_t row = 0; row < tiled_rows; ++row)
+      results_.In(args, part)[row] = dw + std::min(row, rows_ - 1) * product_.channels;
     const float** pixels = pixels_.In(args, part);
-    std::fill_n(pixels, kDepth * pitch_, zeros_.data());
     std::array<const float*, kDepth> gradients{};
     GroupProduct product = product_;
     product.a = pixels;
@@ -184,10 +188,13 @@ class GroupedWeightGradient final : public GroupedKernel {
     ForEachBlock(points, kDepth, [&](Range some) {
       for (int64_t i = 0; i < some.size; ++i, point.Advance(phase.patches)) {
         gradients[i] = Input(args, 1) + (some.begin + i) * product.channels;
-        FindTaps(phase.patches, Input(args, 0), point, phase.taps, zeros_.data(), pixels + i * pitch_, 1);
+        const float** taps = pixels + i * pitch_;
+        FindTaps(phase.patches, Input(args, 0), point, phase.taps, zeros_.data(), taps, 1);
+        std::fill(taps + taps_, taps + pitch_, taps[taps_ - 1]);
       }
       product.depth = some.size;
-      FetchAfter(some.begin + kDepth - kPoints, some.size, Input(args, 0), Input(args, 1), product);
+      FetchFrom(some.begin, kDepth, static_cast<double>(tiled_rows) / kDepth, Input(args, 0), Input(args, 1),
+                product);
       code().gemm->multiply_groups(product);
     });
   }

@@ -27,6 +27,6 @@ SLUICE_PORTABLE void StoreFinished(Vector sums, const Epilogue& epilogue, int64_
 }
 
 FinishLoop Finish;
-void MultiplyGroups(const GroupProduct& product);
+void MultiplyGroups(GroupProduct& product);
 
 }  // namespace sluice::cpu::SLUICE_ISA

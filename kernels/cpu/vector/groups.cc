@@ -59,33 +59,34 @@ SLUICE_PORTABLE Epilogue EpilogueOfRow(const GroupProduct& product, int64_t row)
   return epilogue;
 }
 
-// kVectors vectors of channels from `at` on.
+SLUICE_PORTABLE void Fetch(uintptr_t& next, int64_t bytes) {
+  constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point at nothing.
+  for (int64_t i = 0; i < bytes; i += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+  next += bytes;
+}
+
+// kVectors vectors of channels from `at` on, whose inputs begin at `first`.
 template <Form kForm, int kVectors>
-__attribute__((flatten, noinline)) void MultiplyVectors(const GroupProduct& given, int64_t at) {
-  const GroupProduct product = given;  // Or each store would seem to change it.
+__attribute__((flatten, noinline)) void MultiplyVectors(GroupProduct& product, int64_t at, int64_t first) {
   constexpr int kRows = kForm == Form::kInputsApart ? kGroupTileRows : kTileRows;
-  const int64_t first = at / product.group_channels * product.group_inputs;
-  const int64_t tiles = (product.rows + kRows - 1) / kRows;
-  int64_t shares[2];
-  for (int i = 0; i < 2; ++i) shares[i] = (product.ahead[i].floats * kVectors * kLanes + tiles - 1) / tiles;
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile, row += kRows) {
-    for (int i = 0; i < 2; ++i) {
-      const int64_t begin = product.ahead[i].floats * at + tile * shares[i];
-      for (int64_t offset = begin; offset < begin + shares[i]; offset += kLineFloats) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point at nothing.
-        __builtin_prefetch(reinterpret_cast<const void*>(product.ahead[i].first + offset * sizeof(float)), 0,
-                           2);
-      }
-    }
+  const auto each = [](auto visit) { ForEachSum<kRows, kVectors>(visit); };
+  const auto [bias, residual, relu] = product.epilogue;
+  for (int64_t row = 0; row < product.rows; row += kRows) {
+    for (FetchedRun& run : product.ahead) Fetch(run.next, run.bytes * kRows * kVectors * kLanes / kFetchUnit);
     Vector sums[kRows][kVectors] = {};
     if constexpr (kForm == Form::kLanes) SumLanes(product, row, at, kLanes, sums);
     if constexpr (kForm == Form::kGroups) SumGroup(product, row, at, first, sums);
     if constexpr (kForm == Form::kInputsApart) SumInputsApart(product, row, at, first, sums);
-    ForEachSum<kRows, kVectors>([&](int i, int j) {
-      if (row + i < product.rows)
-        StoreFinished(sums[i][j], EpilogueOfRow(product, row + i), at + j * kLanes, kLanes,
-                      product.c[row + i]);
-    });
+    float* c[kRows];
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) c[i] = product.c[row + i] + at;
+    if (bias != nullptr) each([&](int i, int j) { sums[i][j] += Load(bias + at + j * kLanes); });
+    if (residual != nullptr)
+      each([&](int i, int j) { sums[i][j] += Load(residual + (c[i] - product.c[0]) + j * kLanes); });
+    if (relu) each([&](int i, int j) { sums[i][j] = Rectify(sums[i][j]); });
+    each([&](int i, int j) { Store(sums[i][j], c[i] + j * kLanes); });
   }
 }
 
@@ -106,26 +107,25 @@ __attribute__((flatten, noinline)) void MultiplyLastLanes(const GroupProduct& pr
 
 // Takes as many vectors at once as it can. Returns where it stopped.
 template <Form kForm, int kVectors = kPanelVectors>
-int64_t MultiplyChannels(const GroupProduct& product, int64_t at, int64_t end) {
+int64_t MultiplyChannels(GroupProduct& product, int64_t at, int64_t end, int64_t first) {
   for (; at + kVectors * kLanes <= end; at += kVectors * kLanes)
-    MultiplyVectors<kForm, kVectors>(product, at);
-  if constexpr (kVectors > 1) return MultiplyChannels<kForm, kVectors / 2>(product, at, end);
+    MultiplyVectors<kForm, kVectors>(product, at, first);
+  if constexpr (kVectors > 1) return MultiplyChannels<kForm, kVectors / 2>(product, at, end, first);
   return at;
 }
 
 }  // namespace
 
-void MultiplyGroups(const GroupProduct& product) {
-  if (product.group_channels > 1) {
-    for (int64_t at = 0; at < product.channels;) {
-      const auto multiply =
-          product.inputs_apart ? MultiplyChannels<Form::kInputsApart> : MultiplyChannels<Form::kGroups>;
-      at = multiply(product, at, at + product.group_channels);
-    }
-  } else if (const int64_t at = MultiplyChannels<Form::kLanes>(product, 0, product.channels);
-             at < product.channels) {
-    MultiplyLastLanes(product, at);
+void MultiplyGroups(GroupProduct& product) {
+  if (product.group_channels == 1) {
+    const int64_t at = MultiplyChannels<Form::kLanes>(product, 0, product.channels, 0);
+    if (at < product.channels) MultiplyLastLanes(product, at);
+    return;
   }
+  const auto multiply =
+      product.inputs_apart ? MultiplyChannels<Form::kInputsApart> : MultiplyChannels<Form::kGroups>;
+  for (int64_t at = 0, first = 0; at < product.channels; first += product.group_inputs)
+    at = multiply(product, at, at + product.group_channels, first);
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -137,11 +137,12 @@ struct TileProduct {
 // Writes one pixel from its sums.
 using FinishLoop = void(const float* sums, const Epilogue& epilogue, int64_t channels, float* y);
 
-// Memory that a product fetches as it goes through its channels: `floats` for each of them.
+// Memory that a product fetches as it goes: `bytes` for each kFetchUnit of its results.
 struct FetchedRun {
-  uintptr_t first = 0;
-  int64_t floats = 0;
+  uintptr_t next = 0;
+  int64_t bytes = 0;
 };
+inline constexpr int64_t kFetchUnit = 256;
 
 // The rows of a tile of a weight gradient with several inputs in a group.
 inline constexpr int kGroupTileRows = 4;
@@ -150,7 +151,7 @@ inline constexpr int kGroupTileRows = 4;
 // channels + n]. `first` is where the inputs of n's group begin. A group has one input and one channel, or
 // else whole vectors of channels.
 struct GroupProduct {
-  const float* const* a = nullptr;  // [depth][a_pitch], which can all be read in whole tiles.
+  const float* const* a = nullptr;  // [depth][a_pitch]
   int64_t a_pitch = 0;
   const float* const* b = nullptr;
   int64_t depth = 0;
@@ -160,7 +161,7 @@ struct GroupProduct {
   int64_t group_channels = 1;
   int64_t channels = 0;
   float* const* c = nullptr;
-  int64_t rows = 0;
+  int64_t rows = 0;  // In `a` and `c`, the last is repeated to the end of its tile.
   Epilogue epilogue;
   FetchedRun ahead[2];
 };
@@ -198,7 +199,7 @@ struct GemmLoops {
                  int64_t stride);
   void (*multiply)(const TileProduct& product);
   FinishLoop* finish;
-  void (*multiply_groups)(const GroupProduct& product);
+  void (*multiply_groups)(GroupProduct& product);
 
   bool (*multiplies_pairs)();
   // Make a row of words from each two of `count` rows of bf16 values. A last odd one is paired with zeros.
