@@ -28,6 +28,8 @@ struct Rates {
   int ranks_per_host = 8;
   // Whether collectives take their time from the cores that compute, rather than run beside them.
   bool links_use_cores = false;
+  // How much faster than that rate 3x3 convolutions in f32 are, by Winograd's method.
+  double winograd_gain = 1;
 };
 
 // Planning with a Target touches no device.

@@ -43,7 +43,8 @@ class CpuTarget final : public Target {
                               .kernel_seconds = 1e-6,
                               .within_host = {2e9, 1e-5},
                               .between_hosts = {1e9, 5e-5},
-                              .links_use_cores = true}} {}
+                              .links_use_cores = true,
+                              .winograd_gain = 2.7}} {}
 
   const Properties& properties() const override { return properties_; }
   bool HasKernel(const KernelSpec& spec) const override { return MakeKernel(spec, context_) != nullptr; }

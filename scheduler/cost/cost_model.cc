@@ -2,7 +2,9 @@
 
 #include <cmath>
 
+#include <algorithm>
 #include "core/ops/head.h"
+#include "core/ops/ops.h"
 
 namespace sluice {
 namespace {
@@ -13,6 +15,18 @@ const Rates::Link& LinkOf(const Mesh& mesh, size_t axis, const Rates& rates) {
   const bool within =
       mesh.ranks() / mesh.size(kMicroAxis) <= rates.ranks_per_host || rates.ranks_per_host % span == 0;
   return within ? rates.within_host : rates.between_hosts;
+}
+
+// For a convolution or either of its gradients.
+bool SuitsWinograd(const OpDef& op, const KernelSpec& spec) {
+  constexpr int64_t kFewestChannels = 16;
+  if (&op != &ops::kConv && &op != &ops::kConvGradInput && &op != &ops::kConvGradWeight) return false;
+  const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
+  const Shape w = attrs.packing.weight_shape.value_or(
+      (&op == &ops::kConvGradWeight ? spec.outputs[0] : spec.inputs[1]).shape);
+  const Shape ones{1, 1};
+  return w[2] == 3 && w[3] == 3 && std::min(w[0], w[1]) >= kFewestChannels && attrs.groups == 1 &&
+         attrs.strides == ones && attrs.dilations == ones;
 }
 
 }  // namespace
@@ -26,7 +40,9 @@ double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates
   }
   const double flops = op.flops == nullptr ? 0 : op.flops(spec);
   const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
-  const double flops_per_second = half ? rates.half_flops_per_second : rates.flops_per_second;
+  const double flops_per_second =
+      half ? rates.half_flops_per_second
+           : rates.flops_per_second * (SuitsWinograd(op, spec) ? rates.winograd_gain : 1);
   return rates.kernel_seconds + (flops / flops_per_second + bytes / rates.bytes_per_second) / parts;
 }
 
