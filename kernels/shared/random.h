@@ -20,28 +20,34 @@ struct RandomBlock {
   T values[kRandomBlock];
 };
 
-// Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
-SLUICE_PORTABLE RandomBlock<uint32_t> Philox(uint64_t key, uint64_t counter) {
+// Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), of the counter's halves a and
+// b. `multiply` gives the 64 bits of a product of 32. A Word may be a vector, of whose lanes the low 32 bits
+// count.
+template <typename Word, typename Multiply>
+SLUICE_PORTABLE RandomBlock<Word> PhiloxRounds(uint64_t key, Word a, Word b, Multiply multiply) {
   auto key0 = static_cast<uint32_t>(key);
   auto key1 = static_cast<uint32_t>(key >> 32);
-  auto a = static_cast<uint32_t>(counter);
-  auto b = static_cast<uint32_t>(counter >> 32);
-  uint32_t c = 0;
-  uint32_t d = 0;
+  Word c{};
+  Word d{};
 #ifndef __CUDACC__
 #pragma GCC unroll 10
 #endif
   for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53} * a;
-    const uint64_t second = uint64_t{0xCD9E8D57} * c;
-    a = static_cast<uint32_t>(second >> 32) ^ b ^ key0;
-    b = static_cast<uint32_t>(second);
-    c = static_cast<uint32_t>(first >> 32) ^ d ^ key1;
-    d = static_cast<uint32_t>(first);
+    const auto first = multiply(0xD2511F53, a);
+    const auto second = multiply(0xCD9E8D57, c);
+    a = static_cast<Word>(second >> 32) ^ b ^ key0;
+    b = static_cast<Word>(second);
+    c = static_cast<Word>(first >> 32) ^ d ^ key1;
+    d = static_cast<Word>(first);
     key0 += 0x9E3779B9;
     key1 += 0xBB67AE85;
   }
   return {{a, b, c, d}};
+}
+
+SLUICE_PORTABLE RandomBlock<uint32_t> Philox(uint64_t key, uint64_t counter) {
+  return PhiloxRounds(key, static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32),
+                      [](uint64_t factor, uint32_t word) { return factor * word; });
 }
 
 // The key of ops::kRandom if it is given a step. No value's block has a counter with the top bit set.

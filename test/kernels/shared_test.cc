@@ -81,6 +81,7 @@ TEST(VectorMathTest, IsWithinAFewUlpOverAllFloats) {
   codes.push_back(&cpu::sixteen_lanes::kVectorCode);
   for (const auto [op, exact, ulp, floor] :
        {Function{ScalarOp::kExp, std::exp, 1.5}, Function{ScalarOp::kLog, std::log, 1.5},
+        Function{ScalarOp::kSin, std::sin, 1}, Function{ScalarOp::kCos, std::cos, 1},
         Function{ScalarOp::kTanh, std::tanh, 3}, Function{ScalarOp::kErf, std::erf, 1.5},
         Function{ScalarOp::kLogistic, [](double a) { return 1 / (1 + std::exp(-a)); }, 3, 2e-38},
         Function{ScalarOp::kNormalCdf, [](double a) { return std::erfc(-a / std::sqrt(2.0)) / 2; }, 0,

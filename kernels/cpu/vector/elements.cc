@@ -7,7 +7,6 @@
 #include "kernels/cpu/vector/element_loops.h"
 #include "kernels/cpu/vector/functions.h"
 #include "kernels/cpu/vector/simd.h"
-#include "kernels/shared/random.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -38,6 +37,19 @@ constexpr auto kNotZero = SLUICE_FORMULA(a != 0);
 constexpr auto kSaturate = SLUICE_FORMULA(SaturatingCast(a));
 constexpr auto kChoose = SLUICE_FORMULA(a != 0 ? b : c);
 
+// Each result depends on its own angle alone, whichever loop computes it.
+template <bool kCosine>
+void SineLoop(void* out, const void* a, const void* b, const void* c, int64_t count) {
+  const auto* x = static_cast<const float*>(a);
+  int large = 0;
+#pragma omp simd reduction(| : large)
+  for (int64_t i = 0; i < count; ++i) large |= static_cast<int>(fabsf(x[i]) > kLargestQuickAngle);
+  if (large == 0) return Loop<float, float, SLUICE_FORMULA(Sine<kCosine>(a))>(out, a, b, c, count);
+  for (int64_t i = 0; i < count; ++i)
+    static_cast<float*>(out)[i] =
+        fabsf(x[i]) > kLargestQuickAngle ? (kCosine ? cosf : sinf)(x[i]) : Sine<kCosine>(x[i]);
+}
+
 ElementLoop Apply(ScalarOp op, bool floats) {
 #define SLUICE_CASE(enumerator, IntegerResult, of_floats, of_integers) \
   case ScalarOp::enumerator:                                           \
@@ -48,6 +60,8 @@ ElementLoop Apply(ScalarOp op, bool floats) {
 #define SLUICE_FLOAT(enumerator, name, arity, formula) \
   case ScalarOp::enumerator:                           \
     return Loop<float, float, SLUICE_FORMULA(formula)>;
+  if (op == ScalarOp::kSin) return SineLoop<false>;
+  if (op == ScalarOp::kCos) return SineLoop<true>;
   if (op == ScalarOp::kLogistic) return Loop<float, float, SLUICE_FORMULA(Logistic(a))>;
   if (op == ScalarOp::kNormalCdf) return Loop<float, float, SLUICE_FORMULA(NormalCdf(a))>;
   switch (op) {
@@ -123,16 +137,6 @@ void Fill(void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_
   for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = value;
 }
 
-// ---- Random numbers
-
-template <bool kNormal>
-void FillRandomBlocks(uint64_t key, int64_t first, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i) {
-    const RandomBlock<float> block = kNormal ? NormalBlock(key, first + i) : UniformBlock(key, first + i);
-    for (int j = 0; j < kRandomBlock; ++j) out[i * kRandomBlock + j] = block.values[j];
-  }
-}
-
 }  // namespace
 
 extern const BlockLoops kBlockLoops;  // In element_blocks.cc.
@@ -147,18 +151,5 @@ constinit const ElementLoops kElementLoops{.apply = Apply,
                                            .float_to_bool = Loop<float, float, kNotZero>,
                                            .integer_to_bool = Loop<float, int64_t, kNotZero>,
                                            .blocks = &kBlockLoops};
-
-void FillRandom(uint64_t key, bool normal, int64_t first, int64_t step, int64_t count, float* out) {
-  for (int64_t i = 0; i < count;) {
-    const int64_t index = first + i * step;
-    const int64_t blocks = step == 1 && index % kRandomBlock == 0 ? (count - i) / kRandomBlock : 0;
-    if (blocks == 0) {
-      out[i++] = RandomValue(key, index, normal);
-    } else {
-      (normal ? FillRandomBlocks<true> : FillRandomBlocks<false>)(key, index / kRandomBlock, blocks, out + i);
-      i += blocks * kRandomBlock;
-    }
-  }
-}
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -1,6 +1,6 @@
 // exp, log, tanh and erf, which code in this namespace finds before the C library's. They have no branches or
-// calls, so loops over them vectorise. Each polynomial is a minimax fit over the range that its comment
-// gives.
+// calls, so loops over them vectorise. Each polynomial in floats is a minimax fit over the range that its
+// comment gives.
 #pragma once
 
 #include <cmath>
@@ -15,8 +15,8 @@ namespace sluice::cpu::SLUICE_ISA {
 using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
 
 // The constant term comes first.
-template <typename Float, typename... Rest>
-SLUICE_PORTABLE auto Polynomial(Float x, float first, Rest... rest) {
+template <typename Float, typename First, typename... Rest>
+SLUICE_PORTABLE auto Polynomial(Float x, First first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return first;
   } else {
@@ -102,6 +102,23 @@ SLUICE_PORTABLE float erff(float x) {
   return copysignf(size < 1 ? near : 1 - (1 + e.excess) * PowerOfTwo(e.exponent), x);
 }
 // NOLINTEND(readability-identifier-naming)
+
+// Beyond this, Sine loses the angle.
+constexpr float kLargestQuickAngle = 0x1p20F;
+
+// sin(x), or if kCosine, cos(x). In doubles, since it may be tiny, and must not exceed 1.
+template <bool kCosine>
+SLUICE_PORTABLE float Sine(float x) {
+  constexpr float kRounder = 0x1.8p23F;
+  const float sum = (x * 0.318309886F + (kCosine ? 0.5F : 0)) + kRounder;
+  const double turns = (sum - kRounder) - (kCosine ? 0.5F : 0);
+  // Pi in two parts, the first so short that the product is exact.
+  const double r =
+      (x - turns * 0x1.921fb54p1) - turns * 0x1.10b4611a62633p-29;  // Within about pi / 2 of zero.
+  const double sine = r * Polynomial(r * r, 1.0, -1.0 / 6, 1.0 / 120, -1.0 / 5040, 1.0 / 362880,
+                                     -1.0 / 39916800, 1.0 / 6227020800);
+  return BitCast<float>(BitCast<uint32_t>(static_cast<float>(sine)) ^ BitCast<uint32_t>(sum) << 31);
+}
 
 // These two take half the time of their formulas. Each is 0 where it would be below 1e-38 or 1e-9.
 SLUICE_PORTABLE float Logistic(float x) {
