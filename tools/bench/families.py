@@ -14,14 +14,20 @@ TUNED = {
     "unet": 4,
     "r3d_18": 1,
     "vit_small_patch16_224": 4,
+    "mobilenet_v3_large": 8,
+    "wav2vec2": 1,
+    "dlrm": 2048,
 }
 HELD_OUT = {
-    "mobilenet_v3_large": 8,
     "resnext50_32x4d": 4,
     "densenet121": 4,
     "swin_t": 4,
-    "wav2vec2": 1,
-    "dlrm": 2048,
+    "mnasnet1_0": 8,
+    "mobilevit_xs": 4,
+    "mixer_s16_224": 4,
+    "res2net50_26w_4s": 4,
+    "mc3_18": 1,
+    "whisper_tiny": 1,
 }
 BATCHES = TUNED | HELD_OUT
 USUAL_BATCH = 8

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 CLASSES = 1000
+WORDS = 12
 
 
 @dataclass
@@ -66,14 +67,18 @@ class Dlrm(nn.Module):  # type: ignore[misc]
         return self.top(torch.cat([rows.flatten(1), (rows @ rows.transpose(1, 2)).flatten(1)], 1))
 
 
-class Wav2Vec2(nn.Module):  # type: ignore[misc]
-    def __init__(self, classes: int) -> None:
+class Listener(nn.Module):  # type: ignore[misc]
+    """One of transformers' audio classifiers."""
+
+    def __init__(self, model_type: str, **settings: object) -> None:
         import transformers
 
         super().__init__()
         # An export would fix one draw of the layers and frames that it drops.
-        config = transformers.Wav2Vec2Config(num_labels=classes, layerdrop=0.0, apply_spec_augment=False)
-        self.model = transformers.Wav2Vec2ForSequenceClassification(config)
+        config = transformers.AutoConfig.for_model(
+            model_type, num_labels=WORDS, apply_spec_augment=False, **settings
+        )
+        self.model = transformers.AutoModelForAudioClassification.from_config(config)
 
     def forward(self, sound: torch.Tensor) -> torch.Tensor:
         return self.model(sound).logits
@@ -87,7 +92,8 @@ def mlp(widths: list[int]) -> nn.Module:
 OTHERS = {
     "unet": lambda: Classifier(UNet([32, 64, 128, 256], 8), (3, 128, 128), 8, labels=(128, 128)),
     "dlrm": lambda: Classifier(Dlrm(16, 20_000, 64), (16,), 2, ids=20_000),
-    "wav2vec2": lambda: Classifier(Wav2Vec2(12), (32_000,), 12),
+    "wav2vec2": lambda: Classifier(Listener("wav2vec2", layerdrop=0.0), (32_000,), WORDS),
+    "whisper_tiny": lambda: Classifier(Listener("whisper"), (80, 3000), WORDS),
 }
 
 

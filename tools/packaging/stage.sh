@@ -35,7 +35,7 @@ stage_build_files() {
 stage_manual_and_examples() {
   local share=$1/share/sluice
   mkdir -p "$share"
-  cp -r --parents CHANGELOG.md LICENSE README.md docs tools/setup/{common.sh,fashion_mnist,resnet18,stamps} "$share"
+  cp -r --parents CHANGELOG.md LICENSE README.md docs tools/setup/{common.sh,fashion_mnist,hub_model,stamps} "$share"
   find examples -maxdepth 2 -type f ! -path 'examples/data/*' ! -name BUILD -exec cp --parents -t "$share" {} +
   if tools/setup/fashion_mnist; then
     cp --parents examples/data/fashion-mnist/*.gz "$share"

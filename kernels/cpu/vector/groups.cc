@@ -61,9 +61,10 @@ SLUICE_PORTABLE Epilogue EpilogueOfRow(const GroupProduct& product, int64_t row)
 
 SLUICE_PORTABLE void Fetch(uintptr_t& next, int64_t bytes) {
   constexpr int64_t kLineBytes = kLineFloats * sizeof(float);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point at nothing.
-  for (int64_t i = 0; i < bytes; i += kLineBytes)
+  for (int64_t i = 0; i < bytes; i += kLineBytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may point at nothing.
     __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+  }
   next += bytes;
 }
 
