@@ -36,8 +36,7 @@ class GroupedKernel : public CpuKernel {
   }
 
   // The processor does not foresee that both images are gone through from end to end, since each product
-  // jumps
-  // about in them. So those from point `first` on fetch what comes `lead` points later. A product has
+  // jumps about in them. So those from point `first` on fetch what comes `lead` points later. A product has
   // `results` for each of its points and channels.
   void FetchFrom(int64_t first, int64_t lead, double results, const float* images, const float* others,
                  GroupProduct& product) const {
