@@ -9,6 +9,7 @@
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "scheduler/rewrite/passes.h"
+#include "scheduler/rewrite/precision.h"
 
 namespace sluice {
 namespace {
@@ -46,6 +47,8 @@ ValueId StartOfChain(const Rewriter& rewriter, ValueId value, int index, std::ve
         node.origin.stage != rewriter.node(index).origin.stage) {
       break;
     }
+    // Inside a formula, it would not keep what follows in f32.
+    if (NeedsRange(node.attrs.As<Expr>())) break;
     chain.push_back(rewriter.producer(value));
     value = node.inputs[0];
   }

@@ -91,14 +91,6 @@ std::vector<bool> FindWantedWide(const Graph& graph) {
   return wanted;
 }
 
-// Whether a result may be far larger than its operands, or needs more digits than they had.
-bool NeedsRange(const Expr& expr) {
-  return std::ranges::any_of(expr.results, [&](int result) {
-    const ScalarOp op = expr.code[result].op;
-    return op == ScalarOp::kExp || op == ScalarOp::kExpm1 || op == ScalarOp::kLog || op == ScalarOp::kPow;
-  });
-}
-
 class Lowering {
  public:
   Lowering(Graph& graph, DType half)
@@ -226,6 +218,13 @@ class Lowering {
 };
 
 }  // namespace
+
+bool NeedsRange(const Expr& expr) {
+  return std::ranges::any_of(expr.results, [&](int result) {
+    const ScalarOp op = expr.code[result].op;
+    return op == ScalarOp::kExp || op == ScalarOp::kExpm1 || op == ScalarOp::kLog || op == ScalarOp::kPow;
+  });
+}
 
 ValueId SourceOfCast(const Graph& graph, const Node& node) {
   if (!node.attrs.Has<Expr>() || node.inputs.size() != 1 || node.outputs.size() != 1) return kNoValue;

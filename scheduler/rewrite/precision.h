@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/backend/expr.h"
 #include "core/graph/graph.h"
 #include "scheduler/options.h"
 
@@ -20,5 +21,8 @@ ValueId SourceOfCast(const Graph& graph, const Node& node);
 // Leaves no lasting f32 copy of a matrix that is stored in 16 bits and that the step does not change. In
 // stored_weights.cc.
 void ReadWeightsAsStored(Graph& graph, const Target& target);
+
+// Whether a result may be far larger than its operands, or needs more digits than they had.
+bool NeedsRange(const Expr& expr);
 
 }  // namespace sluice

@@ -189,6 +189,13 @@ TEST_F(Passes, PatternsJoinAnActivationUnlessAPartIsUsedElsewhere) {
   EXPECT_EQ(graph_.nodes[2].inputs.size(), 2);
 }
 
+TEST_F(Passes, PatternsLeaveAnExponentialWhereThePrecisionPassSeesIt) {
+  const ValueId x = Input({4});
+  Output(Map(kMul, {x, Map(kExp, {x})}));
+  RecognizePatterns(graph_);
+  EXPECT_EQ(Ops(), "elementwise elementwise");
+}
+
 TEST_F(Passes, PatternsMoveAScaleAndAShiftIntoGroupNorm) {
   const ValueId norm = graph_.Add(ops::kGroupNorm, {Input({2, 4, 3, 3}), Weight({4}), Weight({4})},
                                   ops::GroupNormAttrs{2, 1e-5});
