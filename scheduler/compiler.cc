@@ -90,6 +90,7 @@ constexpr Pass kPasses[] = {
        MoveHome(c.graph, *c.homes);  // Again, for the optimizer's state.
        RemoveDeadCode(c.graph);
      }},
+    {kTraining, kOptional, "sparse_updates", [](Compilation& c) { UpdateNamedRows(c.graph, c.options); }},
     {kGlobal, kRequired, "stored_weights", [](Compilation& c) { ReadWeightsAsStored(c.graph, c.target()); }},
     {kGlobal, kRequired, "mark_updates", [](Compilation& c) { MarkUpdates(c.graph); }},
     {kGlobal, kOptional, "fold",
@@ -133,6 +134,7 @@ constexpr Pass kPasses[] = {
     {kRank, kOptional, "order", [](Compilation& c) { Order(c.graph); }},
     {kRank, kOptional, "buckets", [](Compilation& c) { Bucket(c.graph); }},
     {kRank, kOptional, "groups", [](Compilation& c) { GroupElementwise(c.graph, c.target()); }},
+    {kRank, kOptional, "chains", [](Compilation& c) { FormChains(c.graph, c.target()); }},
 };
 
 // It works on the plan, so it is not among the others.

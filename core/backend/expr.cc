@@ -155,21 +155,28 @@ std::vector<Scalar> ExprBuilder::Inline(const Expr& expr, const std::vector<Scal
 }
 
 Expr ExprBuilder::Finish(const std::vector<Scalar>& results) const {
-  std::vector<bool> needed(code_.size());
-  for (const Scalar result : results) needed[result.index] = true;
-  for (size_t index = code_.size(); index-- > 0;) {
-    for (int i = 0; needed[index] && i < ArityOf(code_[index].op); ++i) needed[code_[index].args[i]] = true;
+  Expr all{code_};
+  for (const Scalar result : results) all.results.push_back(result.index);
+  return Pruned(all);
+}
+
+Expr Pruned(const Expr& expr) {
+  const std::vector<Instr>& code = expr.code;
+  std::vector<bool> needed(code.size());
+  for (const int result : expr.results) needed[result] = true;
+  for (size_t index = code.size(); index-- > 0;) {
+    for (int i = 0; needed[index] && i < ArityOf(code[index].op); ++i) needed[code[index].args[i]] = true;
   }
-  Expr expr;
-  std::vector<int> renumbered(code_.size());
-  for (size_t index = 0; index < code_.size(); ++index) {
+  Expr pruned;
+  std::vector<int> renumbered(code.size());
+  for (size_t index = 0; index < code.size(); ++index) {
     if (!needed[index]) continue;
-    renumbered[index] = static_cast<int>(expr.code.size());
-    Instr& instr = expr.code.emplace_back(code_[index]);
+    renumbered[index] = static_cast<int>(pruned.code.size());
+    Instr& instr = pruned.code.emplace_back(code[index]);
     for (int i = 0; i < ArityOf(instr.op); ++i) instr.args[i] = renumbered[instr.args[i]];
   }
-  for (const Scalar result : results) expr.results.push_back(renumbered[result.index]);
-  return expr;
+  for (const int result : expr.results) pruned.results.push_back(renumbered[result]);
+  return pruned;
 }
 
 }  // namespace sluice

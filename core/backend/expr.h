@@ -47,6 +47,9 @@ struct Expr {
 
 std::string ToString(const Expr& expr);
 
+// Without the instructions that no result needs.
+Expr Pruned(const Expr& expr);
+
 // Checks the operand types of each instruction, given those of the node's inputs.
 absl::Status CheckTypes(const Expr& expr, const std::vector<DType>& inputs);
 

@@ -27,6 +27,8 @@
   X(kExp, "exp", 1, expf(a))                                           \
   X(kExpm1, "expm1", 1, expm1f(a))                                     \
   X(kLog, "log", 1, logf(a))                                           \
+  X(kLog1p, "log1p", 1, log1pf(a))                                     \
+  X(kAtan, "atan", 1, atanf(a))                                        \
   X(kSqrt, "sqrt", 1, sqrtf(a))                                        \
   X(kPow, "pow", 2, powf(a, b))                                        \
   X(kSin, "sin", 1, sinf(a))                                           \

@@ -37,6 +37,15 @@ struct InPlace {
   size_t input = 0;
 };
 
+// The operands, all of one size, that a kernel can go through together in memory order, a piece at a time. It
+// needs its other inputs whole, and gives its other outputs at the end. Optional ones may be listed.
+struct Streams {
+  std::vector<size_t> inputs;
+  std::vector<size_t> outputs;
+  // As a product, it chooses its own pieces, and needs the whole of its one output's memory.
+  bool leads = false;
+};
+
 enum class OpKind : uint8_t {
   kKernel,
   kView,        // Its output is its input's memory.
@@ -86,6 +95,9 @@ struct OpDef {
 
   // In order of preference.
   std::vector<InPlace> (*in_place)(const KernelSpec& spec) = nullptr;
+
+  // Null means none.
+  Streams (*streams)(const KernelSpec& spec) = nullptr;
 
   // Null means that memory traffic is the cost.
   double (*flops)(const KernelSpec& spec) = nullptr;

@@ -7,6 +7,7 @@ package(default_visibility = ["//:__subpackages__"])
 PUBLIC = [
     "attention.h",
     "build.h",
+    "chain.h",
     "collectives.h",
     "composed.h",
     "cross_entropy.h",

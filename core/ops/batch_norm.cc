@@ -200,7 +200,8 @@ const OpDef kBatchMoments{.name = "batch_moments",
                           .signatures = BatchNormShardings,
                           .cuts = Cuts::kNone,
                           .localize = LocalizeMoments,
-                          .layouts = BatchNormLayouts};
+                          .layouts = BatchNormLayouts,
+                          .streams = [](const KernelSpec&) { return Streams{{0}, {}}; }};
 const OpDef kBatchNorm{.name = "batch_norm",
                        .attrs = &kAttrsType<BatchNormAttrs>,
                        .precision = PrecisionClass::kAny,
@@ -210,7 +211,8 @@ const OpDef kBatchNorm{.name = "batch_norm",
                        .cuts = Cuts::kNone,
                        .localize = LocalizeNorm,
                        .layouts = BatchNormLayouts,
-                       .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); }};
+                       .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {4, 0}); },
+                       .streams = [](const KernelSpec&) { return Streams{{0, 4}, {0}}; }};
 const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                .attrs = &kAttrsType<BatchNormAttrs>,
                                .infer = InferGradSums,
@@ -218,7 +220,12 @@ const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                .cuts = Cuts::kNone,
                                .localize = LocalizeGradient,
                                .layouts = BatchNormLayouts,
-                               .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); }};
+                               .in_place = [](const KernelSpec& spec) { return Over(spec, 3, {0, 4}); },
+                               .streams =
+                                   [](const KernelSpec& spec) {
+                                     return spec.attrs.As<BatchNormAttrs>().relu ? Streams{{0, 1}}
+                                                                                 : Streams{{0, 1, 3, 4}, {3}};
+                                   }};
 const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
                                 .attrs = &kAttrsType<BatchNormAttrs>,
                                 .infer = InferGradInput,
@@ -226,7 +233,8 @@ const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
                                 .cuts = Cuts::kNone,
                                 .localize = LocalizeGradient,
                                 .layouts = BatchNormLayouts,
-                                .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {0, 1}); }};
+                                .in_place = [](const KernelSpec& spec) { return Over(spec, 0, {0, 1}); },
+                                .streams = [](const KernelSpec&) { return Streams{{0, 1}, {0}}; }};
 
 BatchNormResult BatchNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps,
                           const Parts& groups) {

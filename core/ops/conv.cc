@@ -7,7 +7,7 @@ namespace {
 // What the weight was, if it is packed.
 TensorType WeightOf(const KernelSpec& spec) {
   const std::optional<Shape>& packed = spec.attrs.As<Packing>().weight_shape;
-  return packed ? TensorType{DType::kF32, *packed} : spec.inputs[1];
+  return packed ? TensorType{spec.inputs[0].dtype, *packed} : spec.inputs[1];
 }
 
 Types Result(const KernelSpec& spec, const Shape& shape) {
@@ -118,6 +118,7 @@ const OpDef kConv{.name = "conv",
                   .signatures = SplitImagesOrChannels<0>,
                   .layouts = ReadsWeight,
                   .in_place = OverResidual,
+                  .streams = ProductStreams,
                   .flops = [](const KernelSpec& spec) { return ConvFlops(spec.outputs[0], WeightOf(spec)); }};
 const OpDef kConvGradInput{
     .name = "conv_grad_input",
@@ -128,6 +129,7 @@ const OpDef kConvGradInput{
     .signatures = SplitImagesOrChannels<1>,
     .layouts = ReadsWeight,
     .in_place = OverResidual,
+    .streams = ProductStreams,
     .flops = [](const KernelSpec& spec) { return ConvFlops(spec.inputs[0], WeightOf(spec)); }};
 const OpDef kConvGradWeight{
     .name = "conv_grad_weight",

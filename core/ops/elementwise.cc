@@ -62,6 +62,10 @@ std::optional<Scalar> Derivative(ScalarOp op, int arg, const Scalars& x, Scalar 
       return Select(x[0] < 0, -dy, Select(0 < x[0], dy, zero));
     case ScalarOp::kExp:
       return dy * y;
+    case ScalarOp::kLog1p:
+      return dy / (1 + x[0]);
+    case ScalarOp::kAtan:
+      return dy / (1 + x[0] * x[0]);
     case ScalarOp::kExpm1:
       return dy * (y + 1);
     case ScalarOp::kLog:
@@ -218,6 +222,16 @@ std::vector<InPlace> AnyOverAny(const KernelSpec& spec) {
   return pairs;
 }
 
+Streams AllThatLieAlike(const KernelSpec& spec) {
+  Streams streams;
+  const TensorType& y = spec.outputs[0];
+  for (size_t i = 0; i < spec.inputs.size(); ++i) {
+    if (spec.inputs[i].shape == y.shape && spec.inputs[i].SameOrderAs(y.layout)) streams.inputs.push_back(i);
+  }
+  for (size_t i = 0; i < spec.outputs.size(); ++i) streams.outputs.push_back(i);
+  return streams;
+}
+
 Shape BroadcastShape(const Graph& graph, const ValueIds& inputs) {
   Shape result;
   for (const ValueId input : inputs) {
@@ -238,7 +252,8 @@ const OpDef kElementwise{.name = "elementwise",
                          .gradient = ElementwiseGradient,
                          .signatures = ElementwiseShardings,
                          .layouts = ElementwiseLayouts,
-                         .in_place = AnyOverAny};
+                         .in_place = AnyOverAny,
+                         .streams = AllThatLieAlike};
 
 bool BroadcastsTo(const Shape& from, const Shape& to) {
   return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),

@@ -101,6 +101,23 @@ void GatherLayouts(KernelSpec& spec, const Target& /*target*/) {
   spec.outputs[0].layout = GatheredLayout(spec.inputs[0], spec.attrs.As<Along>().axis, spec.inputs[1]);
 }
 
+// ---- LastEqual
+
+ValueId Positions(Graph& graph, const Shape& shape) {
+  return Reshape(graph, Iota(graph, {ElementCount(shape)}, 0), shape);
+}
+
+// Through a table of all places. It counts from 1, since what is out of range reads as 0.
+ValueId LastEqualByTable(Graph& graph, ValueId indices, int64_t places) {
+  const Shape listed = graph.shape(indices);
+  const ValueId turns = Map(graph, {Positions(graph, listed)}, [](const Scalars& x) { return x[0] + 1; });
+  const ValueId table =
+      Scatter(graph, Fill(graph, {places}, DType::kI64, 0), indices, turns, 0, Combine::kAssign);
+  return Map(graph, {Gather(graph, table, indices, 0)}, [&](const Scalars& x) {
+    return Select(x[0] == 0, x[0].Like(static_cast<double>(ElementCount(listed))), x[0] - 1);
+  });
+}
+
 // ---- Scatter. As gather's gradient it has no x, and adds into zeros of "shape".
 
 bool HasBase(const KernelSpec& spec) { return spec.inputs.size() == 3; }
@@ -153,10 +170,8 @@ class ScatterGradients {
     const Shape whole = graph_.shape(y_);
     const Shape listed = graph_.shape(indices_);
     const Shape across = Spliced(Shape(whole.size(), 1), axis_, listed);
-    const ValueId turns = Reshape(graph_, Iota(graph_, {ElementCount(listed)}, 0), listed);
-    const ValueId last =
-        Scatter(graph_, Fill(graph_, {whole[axis_]}, DType::kI64, 0), indices_, turns, 0, Combine::kAssign);
-    const ValueId counts = Reshape(graph_, Equal(Gather(graph_, last, indices_, 0), turns), across);
+    const ValueId last = LastEqualByTable(graph_, indices_, whole[axis_]);
+    const ValueId counts = Reshape(graph_, Equal(last, Positions(graph_, listed)), across);
     return {Put(dy_, Zeros(updates_), Combine::kAssign), Map(graph_, ScalarOp::kMul, {Take(dy_), counts})};
   }
 
@@ -289,6 +304,16 @@ const OpDef kScatter{.name = "scatter",
                      .localize = LocalizeScatter,
                      .layouts = ScatterLayouts,
                      .in_place = OverBase};
+const OpDef kLastEqual{
+    .name = "last_equal",
+    .attrs = &kAttrsType<PlacesAttrs>,
+    .infer = [](const KernelSpec& spec) -> absl::StatusOr<Types> {
+      return Types{{DType::kI64, spec.inputs[0].shape}};
+    },
+    .decomposition =
+        [](Graph& graph, const Node& node) {
+          return ValueIds{LastEqualByTable(graph, node.inputs[0], node.attrs.As<PlacesAttrs>().places)};
+        }};
 const OpDef kCumSum{.name = "cumsum",
                     .attrs = &kAttrsType<CumSumAttrs>,
                     .infer = InferCumSum,

@@ -47,7 +47,8 @@ absl::StatusOr<Types> InferMatMul(const KernelSpec& spec) {
   for (size_t i = 0; i < spec.inputs.size(); ++i) {
     const TensorType& input = spec.inputs[i];
     RETURN_IF_ERROR(CheckFloatType("MatMul operand", input));
-    if (input.dtype != (i < 2 ? dtype : result_dtype) && !(mixes && i == 1)) {
+    const bool may_differ = i == 1 ? mixes || IsPacked(spec.attrs) : i == 2 && input.dtype == DType::kF32;
+    if (input.dtype != (i < 2 ? dtype : result_dtype) && !may_differ) {
       return Invalid("MatMul operands ", ToString(spec.inputs[0]), " and ", ToString(input),
                      " must have one type; cast one of them");
     }
@@ -158,6 +159,7 @@ const OpDef kMatMul{.name = "matmul",
                     .signatures = MatMulShardings,
                     .layouts = MatMulLayouts,
                     .in_place = OverResidual,
+                    .streams = ProductStreams,
                     .flops = MatMulFlops};
 
 ValueId MatMul(Graph& graph, ValueId a, ValueId b, bool transpose_a, bool transpose_b) {

@@ -77,13 +77,15 @@ const OpDef kRowNorm{.name = "row_norm",
                      .infer = InferRowNorm,
                      .gradient = RowNormGradient,
                      .signatures = RowNormShardings,
-                     .in_place = [](const KernelSpec& spec) { return OverLike(spec, {0}); }};
+                     .in_place = [](const KernelSpec& spec) { return OverLike(spec, {0}); },
+                     .streams = [](const KernelSpec&) { return Streams{{0}, {0}}; }};
 const OpDef kRowNormGrad{.name = "row_norm_grad",
                          .attrs = &kAttrsType<RowNormAttrs>,
                          .precision = PrecisionClass::kAny,
                          .infer = InferRowNormGrad,
                          .signatures = RowNormShardings,
-                         .in_place = [](const KernelSpec& spec) { return OverLike(spec, {3, 0, 1}); }};
+                         .in_place = [](const KernelSpec& spec) { return OverLike(spec, {3, 0, 1}); },
+                         .streams = [](const KernelSpec&) { return Streams{{0, 1, 3}, {0, 3}}; }};
 
 ValueId LayerNorm(Graph& graph, ValueId x, ValueId gamma, ValueId beta, double eps) {
   return AddNorm(graph, x, gamma, beta, eps, /*centered=*/true);

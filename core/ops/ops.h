@@ -103,6 +103,13 @@ struct ScatterAttrs {
 // gradient, it adds into zeros of `shape`.
 extern const OpDef kScatter;
 
+struct PlacesAttrs {
+  int64_t places = 0;
+};
+// (indices into an axis of so many `places`) -> for each, the row-major position of the last index that names
+// its place. One that is out of range gets the number of indices.
+extern const OpDef kLastEqual;
+
 struct CumSumAttrs {
   Along along;
   bool reverse = false;
@@ -142,8 +149,8 @@ struct Rounding {
 
 // Once gradients are taken, and only if the Target offers it, a product may take (a, b, optional bias,
 // optional residual like y) and give their sum. There is no residual without a bias, and y may be written
-// over it. That needs f32, except for a Target's `library_epilogues`, whose bias and residual have the
-// result's type. kConvGradInput has none of those, and only kMatMul has the last three.
+// over it. The bias is f32, but for a Target's `library_epilogues` it has the result's type. kConvGradInput
+// has none of those, and only kMatMul has the last three.
 struct Epilogue {
   bool relu = false;
   bool apart = false;      // Keeps the result off the residual.
@@ -155,7 +162,7 @@ struct Epilogue {
 
 // The second operand may be the result of kPack.
 struct Packing {
-  std::optional<Shape> weight_shape;  // What that f32 weight was.
+  std::optional<Shape> weight_shape;  // What that weight was.
 };
 
 // ---- matmul.cc

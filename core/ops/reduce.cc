@@ -55,6 +55,11 @@ Signatures SumShardings(const KernelSpec& spec, const Parts& parts) {
   return signatures;
 }
 
+// The order of its terms would depend on its neighbours, which may differ from rank to rank.
+Streams UnlessReplicated(const KernelSpec& spec) {
+  return spec.attrs.As<ReduceAttrs>().replicated ? Streams() : Streams{{0}};
+}
+
 // The 16-bit floats are reduced in f32.
 ValueId AddReduction(Graph& graph, const OpDef& op, ValueId x, const Attrs& attrs) {
   const DType dtype = graph.type(x).dtype;
@@ -69,13 +74,15 @@ const OpDef kReduceSum{.name = "reduce_sum",
                        .infer = InferReduce,
                        .gradient = SumGradient,
                        .signatures = SumShardings,
-                       .layouts = KeepLayout};
+                       .layouts = KeepLayout,
+                       .streams = UnlessReplicated};
 const OpDef kReduceMax{.name = "reduce_max",
                        .attrs = &kAttrsType<ReduceAttrs>,
                        .infer = InferReduce,
                        .gradient = MaxGradient,
                        .signatures = KeptAxisShardings,
-                       .layouts = KeepLayout};
+                       .layouts = KeepLayout,
+                       .streams = UnlessReplicated};
 
 ValueId Reduce(Graph& graph, const OpDef& op, ValueId x, std::vector<int64_t> axes) {
   if (axes.empty()) return x;

@@ -55,8 +55,11 @@ void UseChannelsLast(KernelSpec& spec, const Target& /*target*/) {
   }
 }
 
+constexpr size_t kResidual = 3;
+
+Streams ProductStreams(const KernelSpec& /*spec*/) { return {{kResidual}, {0}, /*leads=*/true}; }
+
 std::vector<InPlace> OverResidual(const KernelSpec& spec) {
-  constexpr size_t kResidual = 3;
   if (spec.inputs.size() <= kResidual || spec.attrs.As<Epilogue>().apart) return {};
   return {{0, kResidual}};
 }

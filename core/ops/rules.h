@@ -40,7 +40,8 @@ void KeepLayout(KernelSpec& spec, const Target& target);
 // The layout rule that makes every operand channels-last.
 void UseChannelsLast(KernelSpec& spec, const Target& target);
 
-// The in-place rule of a product with an epilogue.
+// These two are the rules of a product that may have an epilogue.
 std::vector<InPlace> OverResidual(const KernelSpec& spec);
+Streams ProductStreams(const KernelSpec& spec);
 
 }  // namespace sluice::ops

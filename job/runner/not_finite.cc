@@ -11,6 +11,7 @@
 #include "job/checkpoint/manifest.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/runner.h"
+#include "scheduler/cost/report.h"
 
 namespace sluice {
 namespace {
@@ -142,7 +143,7 @@ class Inspector {
   }
 
   static std::string Describe(const Instruction& instruction) {
-    return absl::StrCat("the op ", instruction.op(), " at ", instruction.origin());
+    return absl::StrCat("the op ", NameOf(instruction), " at ", instruction.origin());
   }
 
   std::optional<Source> Found(double value, const std::string& sentence) {

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/op.h"
+#include "core/ops/chain.h"
 #include "core/ops/collectives.h"
 #include "scheduler/cost/cost_model.h"
 
@@ -86,7 +87,7 @@ std::string DescribeKernel(const Instruction& instruction) {
   const auto type = [](std::string* out, const plan::Operand& operand) {
     out->append(ToString(TypeOf(operand)));
   };
-  std::string text = absl::StrCat(instruction.op(), "(", absl::StrJoin(instruction.inputs(), ", ", type),
+  std::string text = absl::StrCat(NameOf(instruction), "(", absl::StrJoin(instruction.inputs(), ", ", type),
                                   ") -> (", absl::StrJoin(instruction.outputs(), ", ", type), ")");
   if (const Attrs attrs = SpecOf(instruction).attrs; attrs.Has<Expr>())
     absl::StrAppend(&text, " ", ToString(attrs.As<Expr>()));
@@ -94,6 +95,10 @@ std::string DescribeKernel(const Instruction& instruction) {
 }
 
 }  // namespace
+
+std::string NameOf(const Instruction& instruction) {
+  return instruction.kind() == Instruction::KERNEL ? ops::KernelName(SpecOf(instruction)) : instruction.op();
+}
 
 std::string Describe(const Plan& plan, const Instruction& instruction) {
   std::string text =

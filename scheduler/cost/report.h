@@ -44,6 +44,8 @@ struct StepTime {
 // Plays the step through with one rank of each stage, in order. In simulation.cc.
 StepTime SimulateStep(std::span<const PlanCost> stages);
 
+// Its op, or those of a chain.
+std::string NameOf(const plan::Instruction& instruction);
 // One line: the op, its operands, and where it comes from.
 std::string Describe(const Plan& plan, const plan::Instruction& instruction);
 // The actors and their instructions, a line each. Those beyond `max_lines` of a cycle are only counted.

@@ -1,5 +1,5 @@
 // relu(product + bias + residual), or any part of it, also with views in between. Library epilogues may also
-// have 16-bit types, and GELU.
+// have GELU.
 #include <algorithm>
 #include <ranges>
 
@@ -93,6 +93,8 @@ class Absorber {
       break;
     }
     if (library_) FinishForLibrary();
+    if (product_.inputs.size() > 2)
+      ConvertBias(library_ ? graph_.type(product_.outputs[0]).dtype : DType::kF32);
     rewriter_.Replace(index_, std::move(product_));
   }
 
@@ -105,7 +107,8 @@ class Absorber {
 
   // The bias or the residual, if node `next` adds one.
   bool TakeTerm(int next) {
-    const std::optional<ValueId> term = TermAddedTo(rewriter_.node(next), trail_.value(), library_);
+    const bool casts = library_ || graph_.type(product_.outputs[0]).dtype != DType::kF32;
+    const std::optional<ValueId> term = TermAddedTo(rewriter_.node(next), trail_.value(), casts);
     if (!term) return false;
     const bool plain = product_.inputs.size() == 2;
     const bool backward = product_.origin.role != Role::kForward;
@@ -113,7 +116,7 @@ class Absorber {
     if (backward && !library_ && rewriter_.producer(*term) > index_) return false;
     const Shape vector{trail_.channels()};
     if (plain && trail_.IsPerChannel(*term) && graph_.type(*term).size() == vector[0]) {
-      const Rate rate = library_ && rewriter_.IsConstant(*term) ? Rate::kOnce : product_.origin.rate;
+      const Rate rate = casts && rewriter_.IsConstant(*term) ? Rate::kOnce : product_.origin.rate;
       Append(rate, [&] { return ops::Reshape(graph_, *term, vector); });
       return true;
     }
@@ -174,11 +177,13 @@ class Absorber {
       TakeGelu();
     }
     if (product_.inputs.size() > 3) epilogue().apart = true;
-    if (product_.inputs.size() == 2) return;
+  }
+
+  void ConvertBias(DType dtype) {
     const ValueId bias = product_.inputs[2];
     product_.inputs[2] =
         rewriter_.Insert(index_, rewriter_.IsConstant(bias) ? Rate::kOnce : product_.origin.rate,
-                         [&] { return ops::Convert(graph_, bias, graph_.type(product_.outputs[0]).dtype); });
+                         [&] { return ops::Convert(graph_, bias, dtype); });
   }
 
   Rewriter& rewriter_;
@@ -196,8 +201,6 @@ void AbsorbOwn(Rewriter& rewriter, int index) {
   const bool backward = product.origin.role != Role::kForward;
   if (backward && (product.op != &ops::kConvGradInput || product.attrs.As<ops::ConvAttrs>().groups > 1))
     return;
-  // No 16-bit kernel has an epilogue.
-  if (rewriter.graph().type(product.inputs[0]).dtype != DType::kF32) return;
   if (const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index))
     Absorber(rewriter, index, *trail, /*library=*/false).Run();
 }

@@ -34,6 +34,10 @@ void Bucket(Graph& graph);
 // Makes one collective do the work of another, of the same op and mesh axis, too.
 void MergeCollectives(Node& into, const Node& other);
 
+// Joins products, norms, sums and elementwise nodes over the same large tensors into chains, where the Target
+// has a kernel for them. In chains.cc.
+void FormChains(Graph& graph, const Target& target);
+
 // Where the Target asks for it, lets the updates, casts and norms of many weights share a launch. In
 // groups.cc.
 void GroupElementwise(Graph& graph, const Target& target);

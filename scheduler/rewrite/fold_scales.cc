@@ -7,6 +7,7 @@
 #include "scheduler/rewrite/channels.h"
 #include "scheduler/rewrite/passes.h"
 #include "scheduler/rewrite/patterns.h"
+#include "scheduler/rewrite/precision.h"
 
 namespace sluice {
 namespace {
@@ -41,12 +42,30 @@ struct Link {
   ValueId value = kNoValue;
 };
 
+// The same formula with all its floats in f32.
+Expr Widened(const Expr& expr) {
+  ExprBuilder builder;
+  Scalars values;
+  for (const Instr& instr : expr.code) {
+    const DType dtype = IsFloat(instr.dtype) ? DType::kF32 : instr.dtype;
+    Scalars args;
+    for (int i = 0; i < ArityOf(instr.op); ++i) args.push_back(values[instr.args[i]]);
+    values.push_back(instr.op == ScalarOp::kInput      ? builder.Input(instr.args[0], dtype)
+                     : instr.op == ScalarOp::kConstant ? builder.Constant(instr.constant, dtype)
+                     : instr.op == ScalarOp::kCast     ? builder.Cast(args[0], dtype)
+                                                       : builder.Apply(instr.op, args));
+  }
+  return builder.Finish({values[expr.results[0]]});
+}
+
 // The link's result, if that is affine too. `coefficient` gives its other operands.
 std::optional<Line> Extend(const Line& line, const Link& link,
                            const std::function<Scalar(ValueId)>& coefficient) {
   Scalars inputs;
-  for (const ValueId input : link.node.inputs)
-    inputs.push_back(input == link.value ? line.offset : coefficient(input));
+  for (const ValueId input : link.node.inputs) {
+    const Scalar operand = input == link.value ? line.offset : coefficient(input);
+    inputs.push_back(IsFloat(operand.dtype()) ? Cast(operand, DType::kF32) : operand);
+  }
   const Expr& expr = link.node.attrs.As<Expr>();
   const Scalars values = line.offset.builder->Inline(expr, inputs);
   std::vector<std::optional<Scalar>> slopes(expr.code.size());
@@ -82,6 +101,8 @@ Chain FindChain(const Rewriter& rewriter, ChannelTrail trail) {
   Line line = Identity(builder);
   while (const std::optional<int> index = trail.NextMap()) {
     Link link{*index, rewriter.node(*index), trail.value()};
+    if (rewriter.graph().type(link.value).dtype != DType::kF32)
+      link.node.attrs.As<Expr>() = Widened(link.node.attrs.As<Expr>());
     const auto fits = [&](ValueId input) {
       return input == link.value || (rewriter.IsConstant(input) && trail.IsPerChannel(input));
     };
@@ -144,14 +165,18 @@ void FoldInto(Rewriter& rewriter, int index) {
   Node product = rewriter.node(index);
   const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index);
   if (!trail || product.origin.rate == Rate::kOnce || !rewriter.IsConstant(product.inputs[1])) return;
+  const DType dtype = graph.type(product.inputs[1]).dtype;
   // Scaled after they were rounded, 16-bit weights would be rounded twice.
-  if (graph.type(product.inputs[1]).dtype != DType::kF32) return;
+  const int maker = rewriter.producer(product.inputs[1]);
+  const ValueId weights =
+      dtype == DType::kF32 || maker < 0 ? product.inputs[1] : SourceOfCast(graph, rewriter.node(maker));
+  if (weights == kNoValue || graph.type(weights).dtype != DType::kF32) return;
   const Chain chain = FindChain(rewriter, *trail);
   if (!chain.scales) return;
 
   product.inputs[1] = rewriter.Insert(index, Rate::kOnce, [&] {
     const ValueId scale = kSpread(graph, product, Compose(graph, chain, trail->channels(), &Line::slope));
-    return ops::Map(graph, ScalarOp::kMul, {product.inputs[1], scale});
+    return ops::Map(graph, {weights, scale}, [&](const Scalars& x) { return Cast(x[0] * x[1], dtype); });
   });
   rewriter.Replace(index, std::move(product));
   const Link& last = chain.links.back();
@@ -159,7 +184,8 @@ void FoldInto(Rewriter& rewriter, int index) {
     return ops::Reshape(graph, Compose(graph, chain, trail->channels(), &Line::offset), chain.vector_shape);
   });
   rewriter.Bypass(last.index, rewriter.Insert(last.index, Rate::kStep, [&] {
-    return ops::Map(graph, ScalarOp::kAdd, {last.value, shift});
+    return ops::Map(graph, {last.value, shift},
+                    [](const Scalars& x) { return Cast(Cast(x[0], DType::kF32) + x[1], x[0].dtype()); });
   }));
   // From the end, so that each link still reads the value that it was found with.
   for (size_t i = chain.links.size() - 1; i-- > 0;)

@@ -26,6 +26,10 @@ std::vector<ParameterGradient> Autodiff(Graph& graph, const Training& training, 
 void AddOptimizer(Graph& graph, const Training& training, Precision precision,
                   const std::vector<ParameterGradient>& gradients);
 
+// Where an update leaves a row with no gradient as it is, as plain SGD does, makes that of a large embedding
+// touch only the rows that the batch names. In sparse_updates.cc.
+void UpdateNamedRows(Graph& graph, const CompileOptions& options);
+
 // Gives the update role to the nodes that only variables wait for, such as running statistics.
 void MarkUpdates(Graph& graph);
 

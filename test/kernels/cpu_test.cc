@@ -25,9 +25,9 @@ OpCase WithPackedWeights(Device& device, OpCase entry, const Attrs& packing) {
   const OpCase pack{
       .op = &ops::kPack, .attrs = packing, .inputs = {weights}, .layouts = {layout}, .tolerance = 0};
   const KernelSpec spec = *SpecOf(pack, device.target());
-  const std::vector<float> plain(weights.values.begin(), weights.values.end());
+  const Tensor plain = Tensor::Of(weights.shape, weights.values).Cast(weights.dtype);
   std::vector<float> laid_out(plain.size());
-  Relayout({DType::kF32, weights.shape}, plain.data(), layout, laid_out.data());
+  Relayout({weights.dtype, weights.shape}, plain.data(), layout, laid_out.data());
   std::vector<float> packed(spec.outputs[0].size());
   const Memory workspace = *device.Allocate(device.target().WorkspaceBytes(spec), MemoryKind::kDevice);
   const std::unique_ptr<Stream> stream = *device.CreateStream();
@@ -76,8 +76,7 @@ class ConvSweep : public testing::Test {
     }
     for (const bool wide : {false, true}) {
       entry.attrs.As<ops::Rounding>().f32_result = wide;
-      const Arrays expected = entry.Expected();
-      for (const auto& device : CpuDevices()) ASSERT_EQ(RunCase(*device, entry, expected), absl::OkStatus());
+      Check(entry);
     }
   }
   void CheckInBf16(const ConvSizes& sizes) {
@@ -105,7 +104,7 @@ class ConvSweep : public testing::Test {
     const int64_t terms = Draw(0, 3);
     const bool relu = Draw(0, 1) == 1;
     const Array bias = RandomArray(random_, {y.shape[1]});
-    const Array residual = RandomArray(random_, y.shape);
+    const Array residual = RandomArray(random_, y.shape, y.dtype);
     if (terms > 0) entry.inputs.push_back(bias);
     if (terms > 1) entry.inputs.push_back(residual);
     entry.attrs.As<ops::Epilogue>().relu = relu;
@@ -219,6 +218,20 @@ TEST(CpuTargetTest, PacksAlikeForAnyBatchAndThreads) {
   };
   ASSERT_TRUE(packing(1, 1).has_value());
   EXPECT_EQ(packing(1, 1), packing(500, 4));
+}
+
+TEST(CpuTargetTest, PacksPairsWhereItMultipliesThem) {
+  const KernelSpec spec{&ops::kMatMul,
+                        ops::MatMulAttrs{},
+                        {{DType::kBF16, {40, 64}}, {DType::kBF16, {64, 32}}},
+                        {{DType::kBF16, {40, 32}}}};
+  const std::optional<Attrs> packing =
+      cpu::CreateDeviceWith(cpu::sixteen_lanes::kVectorCode, 1, 1)->target().WeightPacking(spec);
+  // A CPU with AMX leaves them to oneDNN.
+  ASSERT_EQ(packing.has_value(), __builtin_cpu_supports("amx-bf16") == 0);
+  if (packing) {
+    EXPECT_EQ(*packing->shape(), Shape{64 * 32 / 2});
+  }
 }
 
 TEST(CpuDeviceTest, CapsItsVectorCodeWhenAsked) {

@@ -59,7 +59,7 @@ class SeparatingDevice final : public gpu_sim::ForwardingDevice {
 std::vector<OpCase> CasesIfThereIsAGpu() {
   if (VisibleGpus() == 0) return {};
   std::vector<OpCase> cases = LibraryCases();
-  cases.insert(cases.begin(), OpTable().begin(), OpTable().end());
+  cases.insert(cases.begin(), CudaOpTable().begin(), CudaOpTable().end());
   return cases;
 }
 

@@ -17,6 +17,7 @@ struct Family {
 };
 
 Family AttentionFamily();
+Family ChainFamily();
 Family NormFamily();
 Family CrossEntropyFamily();
 Family GroupFamily();
@@ -30,10 +31,10 @@ Family ResampleFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
-  static const std::vector<Family> kAll{GroupFamily(),     CrossEntropyFamily(), NormFamily(),
-                                        AttentionFamily(), IndexingFamily(),     InferenceFamily(),
-                                        PrecisionFamily(), ProductFamily(),      SamplingFamily(),
-                                        GroupNormFamily(), ResampleFamily(),     HeadFamily()};
+  static const std::vector<Family> kAll{
+      GroupFamily(),     CrossEntropyFamily(), NormFamily(),    AttentionFamily(), IndexingFamily(),
+      InferenceFamily(), PrecisionFamily(),    ProductFamily(), SamplingFamily(),  GroupNormFamily(),
+      ResampleFamily(),  HeadFamily(),         ChainFamily()};
   return kAll;
 }
 

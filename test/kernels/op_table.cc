@@ -74,9 +74,15 @@ class Table : CaseList {
          {kAdd, kSub, kMul, kDiv, kMax, kMin, kRem, kNeg, kAbs, kLess, kLessEqual, kEqual})
       AddScalarOp(op, true);
     for (const ScalarOp op :
-         {kExp, kExpm1, kSin, kCos, kTanh, kErf, kLogistic, kNormalCdf, kFloor, kRelu, kReluGrad})
+         {kExp, kExpm1, kSin, kCos, kAtan, kTanh, kErf, kLogistic, kNormalCdf, kFloor, kRelu, kReluGrad})
       AddScalarOp(op, false);
-    for (const ScalarOp op : {kLog, kSqrt, kPow}) AddScalarOp(op, false, true);
+    for (const ScalarOp op : {kLog, kLog1p, kSqrt, kPow}) AddScalarOp(op, false, true);
+    Map("clamp", {7}, {Values(kF32, {7}, {kNan, -kInfinity, -1, 0, 0.5, 1, 7})},
+        [](ExprBuilder&, const Scalars& x) {
+          const Scalar raised = Select(x[0] <= 0, x[0].Like(0), x[0]);
+          return Scalars{Select(1 <= raised, x[0].Like(1), raised),
+                         Select(x[0] <= kNan, x[0].Like(kNan), x[0])};
+        });
     for (const DType dtype : {kF32, kI64, kBool}) {
       Map(absl::StrCat("select_", NameOf(dtype)), {5, 7},
           {Any({5, 1}, kBool), Any({5, 7}, dtype), Any({7}, dtype)},
@@ -373,6 +379,15 @@ class Table : CaseList {
 };
 
 }  // namespace
+
+const std::vector<OpCase>& CudaOpTable() {
+  static const std::vector<OpCase> kCases = [] {
+    std::vector<OpCase> cases = OpTable();
+    std::erase_if(cases, [](const OpCase& entry) { return entry.cpu_only; });
+    return cases;
+  }();
+  return kCases;
+}
 
 const std::vector<OpCase>& OpTable() {
   static const std::vector<OpCase> kTable = Table().Build();

@@ -29,6 +29,8 @@ struct OpCase {
   bool smooth = true;
   // Large enough to be cut into blocks and shared by threads, and so slow on a simulated device.
   bool large = false;
+  // CUDA runs its decomposition.
+  bool cpu_only = false;
   // For a fused form: what the references of its parts give.
   Arrays composed;
 
@@ -37,6 +39,8 @@ struct OpCase {
 };
 
 const std::vector<OpCase>& OpTable();
+// Those that CUDA has a kernel for.
+const std::vector<OpCase>& CudaOpTable();
 // Products with library epilogues, which only CUDA has.
 std::vector<OpCase> LibraryEpilogueCases();
 

@@ -62,6 +62,10 @@ double Evaluate(const Instr& instr, double a, double b, double c) {
       return a == b ? 1 : 0;
     case ScalarOp::kExp:
       return std::exp(a);
+    case ScalarOp::kLog1p:
+      return std::log1p(a);
+    case ScalarOp::kAtan:
+      return std::atan(a);
     case ScalarOp::kExpm1:
       return std::expm1(a);
     case ScalarOp::kLog:

@@ -292,8 +292,9 @@ TEST_F(Passes, EachIsDumpedByName) {
   Compile(2);
   EXPECT_EQ(absl::StrJoin(names, " "),
             "decompose simplify patterns heads precision stages tensor_search zero autodiff optimizer heads "
-            "patterns simplify dead_code stored_weights mark_updates simplify transfers recompute placement "
-            "partition layout fusion prefetch copies order buckets groups plan");
+            "patterns simplify dead_code sparse_updates stored_weights mark_updates simplify transfers "
+            "recompute placement "
+            "partition layout fusion prefetch copies order buckets groups chains plan");
 }
 
 }  // namespace

@@ -22,9 +22,10 @@ IMAGES: list[Sizes] = [(4, 32, 14, 14), (16, 64, 56, 56)]
 SEQUENCES: list[Sizes] = [(4, 16, 32), (32, 100, 256)]
 MASKS: list[Sizes] = [(2, 3, 32, 32), (8, 21, 128, 128)]
 MATRICES: list[Sizes] = [(64, 64), (768, 3072)]
-SIZES = {
+SIZES: dict[str, list[Sizes]] = {
     **dict.fromkeys(["silu", "group_norm", "avg_pool", "bilinear", "drop_path", "uniform", "normal"], IMAGES),
     **dict.fromkeys(["lstm", "gru"], SEQUENCES),
+    "embedding": [(50_000, 16), (1_000_000, 64)],
     **dict.fromkeys(["l1", "huber", "bce", "weighted_cross_entropy", "dice"], MASKS),
     **dict.fromkeys(["soft_cross_entropy", "adam", "rmsprop", "lamb", "muon"], MATRICES),
 }
@@ -59,6 +60,9 @@ def pytorch_step(name: str, x: "torch.Tensor") -> Callable[[], None]:
         "normal": lambda x: x + torch.randn_like(x),
         "lstm": lambda x: module(x)[0],
         "gru": lambda x: module(x)[0],
+        "embedding": lambda x: functional.embedding(
+            torch.randint(len(x), (1024,), device=x.device), x, sparse=True
+        ),
         "l1": lambda x: functional.l1_loss(x, x.detach() * 0.5),
         "huber": lambda x: functional.huber_loss(x, x.detach() * 0.5),
         "bce": lambda x: functional.binary_cross_entropy_with_logits(x, x.detach() * 0.5),
@@ -67,6 +71,7 @@ def pytorch_step(name: str, x: "torch.Tensor") -> Callable[[], None]:
         "dice": dice,
     }
     optimizers: dict[str, Callable[[], torch.optim.Optimizer]] = {
+        "embedding": lambda: torch.optim.SGD([x]),
         "adam": lambda: torch.optim.Adam([x], fused=True),
         "rmsprop": lambda: torch.optim.RMSprop([x]),
         "lamb": lambda: timm.optim.Lamb([x]),

@@ -30,6 +30,8 @@ const std::map<std::string, Layer> kLayers{
     {"normal", [](const Scope& scope, Value x) { return x + RandomNormal(scope, x.shape()); }},
     {"lstm", [](const Scope& scope, Value x) { return nn::Lstm(scope, x, x.dim(2)).output; }},
     {"gru", [](const Scope& scope, Value x) { return nn::Gru(scope, x, x.dim(2)).output; }},
+    {"embedding",
+     [](const Scope& scope, Value x) { return Gather(x, RandomIntegers(scope, {1024}, x.dim(0)), 0); }},
     {"l1", [](const Scope&, Value x) { return MeanAbsoluteError(x, Detach(x) * 0.5); }},
     {"huber", [](const Scope&, Value x) { return Huber(x, Detach(x) * 0.5); }},
     {"bce", [](const Scope&, Value x) { return BinaryCrossEntropy(x, Detach(x) * 0.5); }},

@@ -14,12 +14,6 @@ int64_t EvenBlock(int64_t total, int64_t most, int64_t unit) {
   return CeilDiv(units, CeilDiv(units, CeilDiv(std::max<int64_t>(most, 1), unit))) * unit;
 }
 
-Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index) {
-  const Range units = ShareOf(CeilDiv(total, unit), parts, index);
-  const int64_t begin = std::min(units.begin * unit, total);
-  return {begin, std::min(units.size * unit, total - begin)};
-}
-
 Grid::Cell Grid::CellOf(int part) const {
   const int layer = part / (row_parts * column_parts);
   return {AlignedShare(rows, row_unit, row_parts, part / column_parts % row_parts),

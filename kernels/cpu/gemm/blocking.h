@@ -14,14 +14,6 @@ inline constexpr int64_t kPackedFloats = 64 * 1024;
 // The size of the fewest equal blocks of whole `unit`s, none of which has more units than `most` needs.
 int64_t EvenBlock(int64_t total, int64_t most, int64_t unit = 1);
 
-// Calls `visit` with each block of `range`; the last may be short.
-template <typename Visit>
-void ForEachBlock(Range range, int64_t block, Visit visit) {
-  const int64_t end = range.begin + range.size;
-  for (int64_t begin = range.begin; begin < end; begin += block)
-    visit(Range{begin, std::min(block, end - begin)});
-}
-
 // Like ForEachBlock with kTileRows, but spreads a shortfall over the last tiles, since a tile of few rows
 // takes nearly as long as a full one.
 template <typename Visit>
@@ -37,9 +29,6 @@ void ForEachTile(Range range, Visit visit) {
 
 // A stride of at least `floats` at which consecutive rows fall into different cache sets.
 inline int64_t SkewedStride(int64_t floats) { return RoundUp(floats, kLineFloats) | kLineFloats; }
-
-// A ShareOf `total` whose ends are multiples of `unit`.
-Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index);
 
 // A division of the product of [rows, depth] and [depth, columns] among threads.
 struct Grid {

@@ -102,20 +102,29 @@ std::unique_ptr<CpuKernel> MakeF32Product(const KernelSpec& spec, const Context&
   return WithEpilogue(MakeDirectWeightGradient(shape, options, context), spec, context);
 }
 
-// Null where our kernels do not take the product. They leave it to oneDNN on a CPU with AMX.
-std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Context& context,
-                                             bool adds = false) {
+// Nothing where our kernels do not take the product in bf16. They leave it to oneDNN on a CPU with AMX.
+std::optional<ConvOptions> PairedOptions(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
   if (!product || spec.inputs[0].dtype != DType::kBF16 || ProductSpeedup(DType::kBF16, context) > 2)
-    return nullptr;
-  const auto& [shape, pass, transposed_dy] = *product;
-  const ConvOptions options{.transposed_dy = transposed_dy,
+    return std::nullopt;
+  const ConvOptions options{.packed = spec.attrs.As<ops::Packing>().weight_shape.has_value(),
+                            .relu = HasRelu(spec),
+                            .transposed_dy = product->transposed_dy,
                             .pairs = true,
-                            .narrow = spec.outputs[0].dtype == DType::kBF16,
-                            .adds = adds};
-  if (!MultipliesPairs(shape, pass, options, context)) return nullptr;
-  if (pass == ConvPass::kGradWeight) return MakeDirectWeightGradient(shape, options, context);
-  return MakeDirectConv(shape, pass, options, context);
+                            .narrow = spec.outputs[0].dtype == DType::kBF16};
+  return MultipliesPairs(product->shape, product->pass, options, context) ? std::optional(options)
+                                                                          : std::nullopt;
+}
+
+std::unique_ptr<CpuKernel> MakePairedProduct(const KernelSpec& spec, const Context& context,
+                                             bool adds = false) {
+  std::optional<ConvOptions> options = PairedOptions(spec, context);
+  if (!options) return nullptr;
+  options->adds = adds;
+  const Product product = *ProductOf(spec);
+  if (product.pass != ConvPass::kGradWeight)
+    return MakeDirectConv(product.shape, product.pass, *options, context);
+  return WithEpilogue(MakeDirectWeightGradient(product.shape, *options, context), spec, context);
 }
 
 std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& context) {
@@ -126,8 +135,10 @@ std::unique_ptr<CpuKernel> MakeProduct(const KernelSpec& spec, const Context& co
   std::unique_ptr<CpuKernel> native = widens ? nullptr : MakePairedProduct(spec, context);
   if (!native && !widens && ProductSpeedup(spec.inputs[0].dtype, context) > 1) {
     const std::optional<Product> product = ProductOf(spec);
-    native = spec.op == &ops::kMatMul ? MakeOneDnnMatMul(spec, context)
-                                      : MakeOneDnnConv(spec, product->shape, product->pass, context);
+    native =
+        WithEpilogue(spec.op == &ops::kMatMul ? MakeOneDnnMatMul(spec, context)
+                                              : MakeOneDnnConv(spec, product->shape, product->pass, context),
+                     spec, context);
   }
   return native ? std::move(native) : Widening(MakeF32Product, spec, context, StoredOperand(spec));
 }
@@ -155,10 +166,16 @@ std::unique_ptr<CpuKernel> MakeAddingProduct(const KernelSpec& spec, const Conte
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context) {
   const std::optional<Product> product = ProductOf(spec);
   if (!product || product->pass == ConvPass::kGradWeight || product->shape.groups > 1 || HasFewRows(spec) ||
-      spec.inputs[1].dtype != DType::kF32 || spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
+      spec.inputs[0].size() == 0 || spec.outputs[0].size() == 0) {
     return std::nullopt;
   }
-  return PackingFor(product->shape, product->pass, WinogradPays(product->shape, true, context), context);
+  if (const std::optional<ConvOptions> paired = PairedOptions(spec, context))
+    return PackingFor(product->shape, product->pass, paired->narrow ? Method::kNarrowPairs : Method::kPairs,
+                      context);
+  if (spec.inputs[1].dtype != DType::kF32) return std::nullopt;
+  return PackingFor(product->shape, product->pass,
+                    WinogradPays(product->shape, true, context) ? Method::kWinograd : Method::kDirect,
+                    context);
 }
 
 }  // namespace sluice::cpu

@@ -8,6 +8,7 @@
 #include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/gemm/phases.h"
+#include "kernels/cpu/runtime/streaming.h"
 
 namespace sluice::cpu {
 namespace {
@@ -23,7 +24,7 @@ constexpr int64_t kFetchingRows = int64_t{16} * kTileRows;
 constexpr int64_t kManyRows = 256;
 constexpr int64_t kGatheredRows = int64_t{4} * kTileRows;
 
-class DirectConv final : public PackingKernel {
+class DirectConv final : public PackingKernel, public Leader {
  public:
   DirectConv(const ConvShape& shape, bool gradient, const ConvOptions& options, const Context& context)
       : PackingKernel(context),
@@ -51,12 +52,21 @@ class DirectConv final : public PackingKernel {
   }
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    Lead(args, nullptr);
+    return absl::OkStatus();
+  }
+
+  bool Leads(int parts, int64_t unit) const override {
+    return phases_.size() == 1 && phases_[0].grid.column_parts == 1 && parts_ <= parts &&
+           columns_ % unit == 0;
+  }
+
+  void Lead(const KernelArgs& args, const Follow* follow) const override {
     context().Parallel(parts_, [&](int part) {
       for (const Phase& phase : phases_) {
-        if (part < phase.grid.parts()) RunCell(args, phase, part);
+        if (part < phase.grid.parts()) RunCell(args, phase, part, follow);
       }
     });
-    return absl::OkStatus();
   }
 
   int64_t packed_floats() const override { return packed_floats_; }
@@ -143,27 +153,27 @@ class DirectConv final : public PackingKernel {
             block.columns.size, block.depth() * code().gemm->panel_width};
   }
 
-  void RunCell(const KernelArgs& args, const Phase& phase, int part) const {
+  void RunCell(const KernelArgs& args, const Phase& phase, int part, const Follow* follow) const {
     const Grid::Cell cell = phase.grid.CellOf(part);
     auto* weights = static_cast<float*>(args.inputs[1]);
     // Each block is multiplied once the next is known, so that it can fetch that one's weights.
     std::optional<Block> waiting;
-    const auto multiply = [&](Lookahead& next) {
+    const auto multiply = [&](Lookahead& next, const Follow* then) {
       if (!waiting) return;
       const Panels panels = options_.packed
                                 ? PackedPanels(weights, phase, *waiting)
                                 : Panels{packed_.In(args, part), waiting->columns.size, phase.panel_stride};
       if (!options_.packed) PackWeights(weights, phase, *waiting, panels);
       PaceFor(next, code(), std::min(cell.rows.size, kFetchingRows), waiting->depth(), waiting->columns.size);
-      MultiplyBlock(args, phase, part, cell.rows, *waiting, panels, next);
+      MultiplyBlock(args, phase, part, cell.rows, *waiting, panels, next, {then, part, cell.rows, columns_});
     };
     ForEachWeightBlock(phase, cell.columns, [&](const Block& block) {
       Lookahead next = WeightsOf(weights, phase, block);
-      multiply(next);
+      multiply(next, nullptr);
       waiting = block;
     });
     Lookahead nothing;
-    multiply(nothing);
+    multiply(nothing, follow);
   }
 
   // The first of the block's weights for one of its taps.
@@ -225,7 +235,7 @@ class DirectConv final : public PackingKernel {
   }
 
   void MultiplyBlock(const KernelArgs& args, const Phase& phase, int part, Range rows, const Block& block,
-                     const Panels& panels, Lookahead& next) const {
+                     const Panels& panels, Lookahead& next, Progress progress) const {
     const Patches& patches = phase.patches;
     const std::span<const Tap> taps = std::span(phase.taps).subspan(block.taps.begin, block.taps.size);
     const bool gathered = channels_ < kFewChannels && !taps.empty();
@@ -272,6 +282,7 @@ class DirectConv final : public PackingKernel {
         if (pixels.pace == 0 && pixels.count > 0)
           PaceFor(pixels, code(), kTileRows, product.segments * product.depth, panels.width);
         code().gemm->multiply(product);
+        progress.Reach(some.begin + tile.begin + tile.size);
       });
     });
   }

@@ -1,51 +1,57 @@
 #include "kernels/cpu/gemm/epilogue.h"
 
+#include <array>
 #include "core/base/status.h"
 
 namespace sluice::cpu {
 namespace {
 
+// The elementwise op that does to the sums what the product's epilogue would.
+KernelSpec EpilogueAlone(const KernelSpec& product) {
+  const TensorType& y = product.outputs[0];
+  KernelSpec spec{.op = &ops::kElementwise, .inputs = {y}, .outputs = {y}};
+  spec.inputs.insert(spec.inputs.end(), product.inputs.begin() + 2, product.inputs.end());
+  if (spec.inputs.size() > 1) spec.inputs[1].shape.resize(y.rank() - 1, 1);
+  ExprBuilder builder;
+  const auto term = [&](int number) {
+    return Cast(builder.Input(number, spec.inputs[number].dtype), DType::kF32);
+  };
+  Scalar sum = term(0);
+  for (int number = 1; number < std::ssize(spec.inputs); ++number) sum = sum + term(number);
+  if (HasRelu(product)) sum = Apply(ScalarOp::kRelu, sum);
+  spec.attrs = ops::ElementwiseAttrs{builder.Finish({Cast(sum, y.dtype)}), y.shape};
+  return spec;
+}
+
 class SecondPass final : public CpuKernel {
  public:
   SecondPass(std::unique_ptr<CpuKernel> first, const KernelSpec& spec, const Context& context)
-      : CpuKernel(context),
-        first_(std::move(first)),
-        relu_(HasRelu(spec)),
-        channels_(spec.outputs[0].shape[1]),
-        size_(spec.outputs[0].size()) {
-    Reserve<std::byte>(first_->workspace_bytes());
+      : CpuKernel(context), first_(std::move(first)), second_(MakeKernel(EpilogueAlone(spec), context)) {
+    Reserve<std::byte>(std::max(first_->workspace_bytes(), second_->workspace_bytes()));
     // The output may be the residual's memory, so then the sums wait elsewhere.
-    if (spec.inputs.size() > 3) sums_ = Reserve<float>(size_);
+    if (spec.inputs.size() > 3) sums_ = Reserve<std::byte>(spec.outputs[0].bytes());
   }
 
   absl::Status Prepare() override { return first_->Prepare(); }
 
   absl::Status Launch(Stream& stream, const KernelArgs& args) override {
-    float* sums = Input(args, 3) == nullptr ? Output(args) : sums_.In(args);
-    void* const outputs[] = {sums};
-    RETURN_IF_ERROR(first_->Launch(stream, {args.inputs.first(2), outputs, args.workspace}));
-    const int parts = context().PartsFor(size_);
-    context().Parallel(parts, [&](int part) {
-      const Range rows = ShareOf(size_ / channels_, parts, part);
-      for (int64_t at = rows.begin * channels_; at < (rows.begin + rows.size) * channels_; at += channels_)
-        code().gemm->finish(sums + at, EpilogueAt(args, relu_, 0, at), channels_, Output(args) + at);
-    });
-    return absl::OkStatus();
+    std::array<void*, 3> terms{args.inputs.size() > 3 ? sums_.In(args) : args.outputs[0]};
+    std::ranges::copy(args.inputs.subspan(2), terms.begin() + 1);
+    RETURN_IF_ERROR(first_->Launch(stream, {args.inputs.first(2), {terms.data(), 1}, args.workspace}));
+    return second_->Launch(stream, {{terms.data(), args.inputs.size() - 1}, args.outputs, args.workspace});
   }
 
  private:
   std::unique_ptr<CpuKernel> first_;
-  bool relu_;
-  int64_t channels_;
-  int64_t size_;
-  Scratch<float> sums_;
+  std::unique_ptr<CpuKernel> second_;
+  Scratch<std::byte> sums_;
 };
 
 }  // namespace
 
 std::unique_ptr<CpuKernel> WithEpilogue(std::unique_ptr<CpuKernel> sums, const KernelSpec& spec,
                                         const Context& context) {
-  if (spec.inputs.size() == 2 && !HasRelu(spec)) return sums;
+  if (sums == nullptr || (spec.inputs.size() == 2 && !HasRelu(spec))) return sums;
   return std::make_unique<SecondPass>(std::move(sums), spec, context);
 }
 

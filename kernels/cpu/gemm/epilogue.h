@@ -18,7 +18,7 @@ inline Epilogue EpilogueAt(const KernelArgs& args, bool relu, int64_t channel, i
           relu};
 }
 
-// Adds the spec's epilogue, if it has one, as a second pass to a kernel that knows of none.
+// Adds the spec's epilogue, if it has one, as a second pass to a kernel that knows of none. That may be null.
 std::unique_ptr<CpuKernel> WithEpilogue(std::unique_ptr<CpuKernel> sums, const KernelSpec& spec,
                                         const Context& context);
 

@@ -6,6 +6,7 @@
 #include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/gemm/phases.h"
+#include "kernels/cpu/runtime/streaming.h"
 
 namespace sluice::cpu {
 namespace {
@@ -66,7 +67,7 @@ class GroupedKernel : public CpuKernel {
 };
 
 // The forward pass or the input's gradient. A product's rows are points, and its depth is the taps.
-class GroupedConv final : public GroupedKernel {
+class GroupedConv final : public GroupedKernel, public Leader {
  public:
   GroupedConv(const ConvShape& shape, bool gradient, bool relu, const Context& context)
       : GroupedKernel(shape, gradient, context),
@@ -78,6 +79,15 @@ class GroupedConv final : public GroupedKernel {
         transposed_(Reserve<float>(transposes_ ? taps_ * tap_floats_ : 0)) {}
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    Lead(args, nullptr);
+    return absl::OkStatus();
+  }
+
+  bool Leads(int parts, int64_t unit) const override {
+    return phases_.size() == 1 && parts_ <= parts && product_.channels % unit == 0;
+  }
+
+  void Lead(const KernelArgs& args, const Follow* follow) const override {
     if (transposes_)
       context().Parallel(parts_, [&](int part) { TransposeGroups(args, ShareOf(taps_, parts_, part)); });
     context().Parallel(parts_, [&](int part) {
@@ -87,10 +97,9 @@ class GroupedConv final : public GroupedKernel {
       int64_t done = ShareOf(points_, parts_, part).begin;
       for (int64_t band = own.begin; band < own.begin + own.size; ++band) {
         for (const ConvPhase& phase : phases_)
-          Run(args, phase, ShareOf(PointsOf(phase), bands, band), part, done);
+          Run(args, phase, ShareOf(PointsOf(phase), bands, band), part, done, follow);
       }
     });
-    return absl::OkStatus();
   }
 
  private:
@@ -109,7 +118,9 @@ class GroupedConv final : public GroupedKernel {
     }
   }
 
-  void Run(const KernelArgs& args, const ConvPhase& phase, Range points, int part, int64_t& done) const {
+  void Run(const KernelArgs& args, const ConvPhase& phase, Range points, int part, int64_t& done,
+           const Follow* follow) const {
+    Progress progress(follow, part, points, product_.channels);
     const float** pixels = pixels_.In(args, part);
     const float* matrices = transposes_ ? transposed_.In(args) : Input(args, 1);
     std::ranges::transform(phase.taps, weights_.In(args, part),
@@ -134,6 +145,7 @@ class GroupedConv final : public GroupedKernel {
                 Input(args, 0), Output(args), product);
       code().gemm->multiply_groups(product);
       done += some.size;
+      progress.Reach(some.begin + some.size);
     });
   }
 

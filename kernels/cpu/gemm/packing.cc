@@ -11,11 +11,14 @@ namespace {
 struct PackedForm {
   ConvShape least;  // The least image whose weights have the same form.
   ConvPass pass = ConvPass::kForward;
-  bool winograd = false;
+  Method method = Method::kDirect;
 };
 
 std::unique_ptr<PackingKernel> MakePacker(const PackedForm& form, const Context& context) {
-  return (form.winograd ? MakeWinogradConv : MakeDirectConv)(form.least, form.pass, {}, context);
+  const ConvOptions options{.pairs = form.method >= Method::kPairs,
+                            .narrow = form.method == Method::kNarrowPairs};
+  return (form.method == Method::kWinograd ? MakeWinogradConv : MakeDirectConv)(form.least, form.pass,
+                                                                                options, context);
 }
 
 class PackKernel final : public CpuKernel {
@@ -39,7 +42,7 @@ const KernelEntry kPackEntry(ops::kPack, Make<PackKernel>);
 
 }  // namespace
 
-Attrs PackingFor(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context) {
+Attrs PackingFor(const ConvShape& shape, ConvPass pass, Method method, const Context& context) {
   const auto least = [](const PatchAxis& axis) {
     return PatchAxis{.pixels = std::min(axis.pixels, axis.step),
                      .taps = axis.taps,
@@ -50,7 +53,7 @@ Attrs PackingFor(const ConvShape& shape, ConvPass pass, bool winograd, const Con
   const PackedForm form{
       {1, {least(shape.input.y), least(shape.input.x), shape.input.channels}, shape.out_channels},
       pass,
-      winograd};
+      method};
   return ops::PackAttrs{{MakePacker(form, context)->packed_floats()}, fields::Encoded(form)};
 }
 

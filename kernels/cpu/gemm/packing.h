@@ -19,8 +19,11 @@ class PackingKernel : public CpuKernel {
   using CpuKernel::CpuKernel;
 };
 
-// kPack's attributes for the weights of a direct or a Winograd kernel.
-Attrs PackingFor(const ConvShape& shape, ConvPass pass, bool winograd, const Context& context);
+// The last two are a direct kernel's, with those ConvOptions.
+enum class Method : uint8_t { kDirect, kWinograd, kPairs, kNarrowPairs };
+
+// kPack's attributes.
+Attrs PackingFor(const ConvShape& shape, ConvPass pass, Method method, const Context& context);
 
 // Target::WeightPacking. In conv.cc.
 std::optional<Attrs> WeightPacking(const KernelSpec& spec, const Context& context);

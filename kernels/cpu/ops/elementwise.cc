@@ -9,26 +9,62 @@
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/ops/tile_program.h"
 #include "kernels/cpu/runtime/kernel.h"
+#include "kernels/cpu/runtime/streaming.h"
 
 namespace sluice::cpu {
 namespace {
 
-class ElementwiseKernel final : public CpuKernel {
+class ElementwiseKernel final : public StreamingKernel {
  public:
   ElementwiseKernel(const KernelSpec& spec, const Context& context)
-      : CpuKernel(context),
-        program_(CompileTiles(spec, *context.code->elements)),
-        size_(spec.outputs[0].size()),
-        parts_(context.PartsFor(size_)) {
+      : StreamingKernel(spec.outputs[0].size(), context),
+        program_(CompileTiles(spec, *context.code->elements)) {
     for (const TensorType& type : spec.inputs) widths_.push_back(SizeOf(type.dtype));
     for (const TensorType& type : spec.outputs) widths_.push_back(SizeOf(type.dtype));
-    slots_ = Reserve<void*>(static_cast<int64_t>(widths_.size()) + program_.registers, parts_);
-    registers_ = Reserve<std::byte>(program_.registers * program_.register_bytes, parts_);
+    slots_ = Reserve<void*>(static_cast<int64_t>(widths_.size()) + program_.registers, parts());
+    registers_ = Reserve<std::byte>(program_.registers * program_.register_bytes, parts());
   }
 
-  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    context().Parallel(parts_, [&](int part) { RunPart(args, part); });
-    return absl::OkStatus();
+  int64_t unit() const override { return program_.row; }
+
+  void BeginPart(const KernelArgs& args, int part) const override {
+    void** slots = slots_.In(args, part);
+    for (int i = 0; i < program_.registers; ++i) {
+      slots[widths_.size() + i] = registers_.In(args, part) + i * program_.register_bytes;
+    }
+    for (const auto& [slot, bits] : program_.constants) std::memcpy(slots[slot], &bits, sizeof bits);
+    for (const Step& step : program_.scalar_steps) Take(step, args, slots, {0, 1});
+    for (const Step& step : program_.invariant_steps) Take(step, args, slots, {0, program_.tile});
+  }
+
+  void Run(const KernelArgs& args, int part, Range piece) const override {
+    void** slots = slots_.In(args, part);
+    // Small tensors are in the cache already, and an output over an input comes with it.
+    std::array<int, kMostFetched> fetched{};
+    size_t fetched_count = 0;
+    for (const size_t slot : program_.streamed) {
+      const bool in_place =
+          slot >= args.inputs.size() && std::ranges::count(args.inputs, TensorOf(args, slot)) > 0;
+      if (size() > kCachedElements && !in_place && fetched_count < fetched.size())
+        fetched[fetched_count++] = static_cast<int>(slot);
+    }
+
+    const int64_t steps = std::ssize(program_.tile_steps);
+    const int64_t share = CeilDiv(program_.tile, steps * kLineFloats) * kLineFloats;
+    ForEachBlock(piece, program_.tile, [&](Range tile) {
+      for (const size_t slot : program_.streamed)
+        slots[slot] = static_cast<std::byte*>(TensorOf(args, slot)) + tile.begin * widths_[slot];
+      for (int64_t i = 0; i < steps; ++i) {
+        // Memory would stand idle in the steps that use only registers, so each fetches some of a later tile.
+        for (const int slot : std::span(fetched.data(), fetched_count)) {
+          const int64_t first = (2 * program_.tile + i * share) * widths_[slot];
+          for (int64_t at = first; at < first + share * widths_[slot]; at += kCacheLine) {
+            __builtin_prefetch(static_cast<const std::byte*>(slots[slot]) + at);
+          }
+        }
+        Take(program_.tile_steps[i], args, slots, tile);
+      }
+    });
   }
 
  private:
@@ -40,46 +76,7 @@ class ElementwiseKernel final : public CpuKernel {
     return slot < args.inputs.size() ? args.inputs[slot] : args.outputs[slot - args.inputs.size()];
   }
 
-  void RunPart(const KernelArgs& args, int part) const {
-    void** slots = slots_.In(args, part);
-    for (int i = 0; i < program_.registers; ++i) {
-      slots[widths_.size() + i] = registers_.In(args, part) + i * program_.register_bytes;
-    }
-    for (const auto& [slot, bits] : program_.constants) std::memcpy(slots[slot], &bits, sizeof bits);
-    for (const Step& step : program_.scalar_steps) Run(step, args, slots, {0, 1});
-    for (const Step& step : program_.invariant_steps) Run(step, args, slots, {0, program_.tile});
-
-    // Small tensors are in the cache already, and an output over an input comes with it.
-    std::array<int, kMostFetched> fetched{};
-    size_t fetched_count = 0;
-    for (const size_t slot : program_.streamed) {
-      const bool in_place =
-          slot >= args.inputs.size() && std::ranges::count(args.inputs, TensorOf(args, slot)) > 0;
-      if (size_ > kCachedElements && !in_place && fetched_count < fetched.size())
-        fetched[fetched_count++] = static_cast<int>(slot);
-    }
-
-    const Range tiles = ShareOf(CeilDiv(size_, program_.tile), parts_, part);
-    for (int64_t tile = tiles.begin; tile < tiles.begin + tiles.size; ++tile) {
-      const int64_t begin = tile * program_.tile;
-      for (const size_t slot : program_.streamed)
-        slots[slot] = static_cast<std::byte*>(TensorOf(args, slot)) + begin * widths_[slot];
-      const int64_t steps = std::ssize(program_.tile_steps);
-      const int64_t share = CeilDiv(program_.tile, steps * kLineFloats) * kLineFloats;
-      for (int64_t i = 0; i < steps; ++i) {
-        // Memory would stand idle in the steps that use only registers, so each fetches some of a later tile.
-        for (const int slot : std::span(fetched.data(), fetched_count)) {
-          const int64_t first = (2 * program_.tile + i * share) * widths_[slot];
-          for (int64_t at = first; at < first + share * widths_[slot]; at += kCacheLine) {
-            __builtin_prefetch(static_cast<const std::byte*>(slots[slot]) + at);
-          }
-        }
-        Run(program_.tile_steps[i], args, slots, {begin, std::min(program_.tile, size_ - begin)});
-      }
-    }
-  }
-
-  void Run(const Step& step, const KernelArgs& args, void** slots, Range range) const {
+  void Take(const Step& step, const KernelArgs& args, void** slots, Range range) const {
     const auto [a, b, c] = step.args;
     if (step.loop != nullptr) {
       step.loop(slots[step.result], slots[a], slots[b], slots[c], range.size);
@@ -90,8 +87,6 @@ class ElementwiseKernel final : public CpuKernel {
   }
 
   TileProgram program_;
-  int64_t size_;
-  int parts_;
   std::vector<int64_t> widths_;  // Of each input's and output's elements.
   Scratch<void*> slots_;
   Scratch<std::byte> registers_;

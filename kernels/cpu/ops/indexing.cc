@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include <bit>
 #include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
 
@@ -161,6 +162,40 @@ class ScatterKernel final : public CpuKernel {
   Update update_;
 };
 
+// From the end, with a hash table of the positions that it has met. Its time owes nothing to the places.
+class LastEqualKernel final : public CpuKernel {
+ public:
+  LastEqualKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context),
+        places_(spec.attrs.As<ops::PlacesAttrs>().places),
+        count_(spec.inputs[0].size()),
+        bits_(std::bit_width(static_cast<uint64_t>(count_)) + 1),
+        table_(Reserve<int64_t>(int64_t{1} << bits_)) {}
+
+  absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
+    const auto place_at = [&](int64_t i) {
+      return ResolveIndex(Input<int64_t>(args, 0)[i], {0, places_, places_});
+    };
+    const uint64_t slots = uint64_t{1} << bits_;
+    int64_t* table = table_.In(args);
+    std::fill_n(table, slots, count_);
+    for (int64_t i = count_; i-- > 0;) {
+      const int64_t place = place_at(i);
+      uint64_t slot = static_cast<uint64_t>(place) * 0x9E3779B97F4A7C15U >> (64 - bits_);
+      while (table[slot] != count_ && place_at(table[slot]) != place) slot = (slot + 1) % slots;
+      if (place >= 0 && table[slot] == count_) table[slot] = i;
+      Output<int64_t>(args)[i] = table[slot];
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  int64_t places_;
+  int64_t count_;
+  int bits_;
+  Scratch<int64_t> table_;
+};
+
 template <typename T>
 class CumSumKernel final : public CpuKernel {
  public:
@@ -213,6 +248,7 @@ std::unique_ptr<CpuKernel> MakeForType(const KernelSpec& spec, const Context& co
 
 const KernelEntry kGatherEntry(ops::kGather, Make<GatherKernel>);
 const KernelEntry kScatterEntry(ops::kScatter, MakeForType<ScatterKernel>);
+const KernelEntry kLastEqualEntry(ops::kLastEqual, Make<LastEqualKernel>);
 const KernelEntry kCumSumEntry(ops::kCumSum, MakeForType<CumSumKernel>);
 
 }  // namespace

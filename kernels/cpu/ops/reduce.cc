@@ -5,13 +5,65 @@
 #include "core/ops/ops.h"
 #include "kernels/cpu/ops/runs.h"
 #include "kernels/cpu/runtime/kernel.h"
+#include "kernels/cpu/runtime/streaming.h"
 #include "kernels/shared/indexing_math.h"
 
 namespace sluice::cpu {
 namespace {
 
-// The input's loops fall into those that the output keeps and those that it reduces. Whichever has the
-// innermost is the one that runs in vectors.
+// The sum or the maximum of nothing.
+template <Update kHow, typename Total>
+constexpr Total kEmpty = kHow == Update::kAdd              ? Total{0}
+                         : std::is_floating_point_v<Total> ? -std::numeric_limits<Total>::infinity()
+                                                           : std::numeric_limits<Total>::lowest();
+
+// For few outputs. Each thread has totals for them all, and reads its share of the input from end to end.
+template <Update kHow, typename T, typename Total>
+class FewTotalsKernel final : public StreamingKernel {
+ public:
+  FewTotalsKernel(const KernelSpec& spec, const Context& context, const ReduceLoops<T, Total>& loops)
+      : StreamingKernel(spec.inputs[0].size(), context),
+        loops_(loops),
+        nest_(BroadcastLoops(spec.inputs[0], spec.outputs)),
+        outputs_(spec.outputs[0].size()),
+        totals_(Reserve<Total>(outputs_, parts())) {}
+
+  void BeginPart(const KernelArgs& args, int part) const override {
+    std::fill_n(totals_.In(args, part), outputs_, kEmpty<kHow, Total>);
+  }
+
+  void Run(const KernelArgs& args, int part, Range piece) const override {
+    ForEachBlock(
+        nest_.sizes, nest_.strides[0], piece, [&](int64_t position, int64_t offset, const Block& block) {
+          const T* x = Input<T>(args, 0) + piece.begin + position;
+          Total* totals = totals_.In(args, part) + offset;
+          // Neighbouring loops are never both kept or both reduced.
+          if (block.column_stride != 0)
+            return loops_.columns({block.rows, block.columns, block.columns, 1}, x, totals);
+          for (int64_t row = 0; row < block.rows; ++row, x += block.columns, totals += block.row_stride)
+            *totals = loops_.all({1, block.columns, 0, 1}, x, *totals);
+        });
+  }
+
+  void End(const KernelArgs& args) const override {
+    Total* totals = totals_.In(args);
+    for (int part = 1; part < parts(); ++part) {
+      const Total* others = totals_.In(args, part);
+      for (int64_t i = 0; i < outputs_; ++i) totals[i] = Updated(kHow, totals[i], others[i]);
+    }
+    std::transform(totals, totals + outputs_, Output<T>(args),
+                   [](Total total) { return static_cast<T>(total); });
+  }
+
+ private:
+  ReduceLoops<T, Total> loops_;
+  LoopNest nest_;
+  int64_t outputs_;
+  Scratch<Total> totals_;
+};
+
+// Threads divide the outputs. The input's loops fall into those that the output keeps and those that it
+// reduces. Whichever has the innermost is the one that runs in vectors.
 template <Update kHow, typename T, typename Total>
 class ReduceKernel final : public CpuKernel {
  public:
@@ -28,41 +80,31 @@ class ReduceKernel final : public CpuKernel {
     kept_ = CollapseLoops(spec.outputs[0], {input.strides()});
     reduced_ = CollapseLoops(reduced, {input.strides()});
     terms_ = reduced.size();
-    // With few outputs, the threads divide each one's terms instead.
-    divide_terms_ = parts_ > 1 && outputs_ <= kChunk * parts_ && terms_ > outputs_;
-    if (divide_terms_) partials_ = Reserve<Total>(outputs_, parts_);
   }
 
   absl::Status Launch(Stream& /*stream*/, const KernelArgs& args) override {
-    const T* x = Input<T>(args, 0);
-    T* out = Output<T>(args);
+    const int64_t stride = kept_.strides[0].back();
     context().Parallel(parts_, [&](int part) {
-      if (divide_terms_) {
-        Reduce(x, {0, outputs_}, ShareOf(terms_, parts_, part), partials_.In(args, part));
-      } else {
-        Reduce(x, ShareOf(outputs_, parts_, part), {0, terms_}, out);
-      }
+      const Range outputs = ShareOf(outputs_, parts_, part);
+      ForEachRun(kept_.sizes, kept_.strides[0], outputs,
+                 [&](int64_t position, int64_t offset, int64_t length) {
+                   for (int64_t i = 0; i < length; i += kChunk) {
+                     ReduceChunk(Input<T>(args, 0) + offset + i * stride, std::min(kChunk, length - i),
+                                 stride, Output<T>(args) + outputs.begin + position + i);
+                   }
+                 });
     });
-    for (int64_t i = 0; divide_terms_ && i < outputs_; ++i) {
-      Total total = kEmpty;
-      for (int part = 0; part < parts_; ++part) total = Updated(kHow, total, partials_.In(args, part)[i]);
-      out[i] = static_cast<T>(total);
-    }
     return absl::OkStatus();
   }
 
  private:
   static constexpr int64_t kChunk = 512;
-  // The sum or the maximum of nothing.
-  static constexpr Total kEmpty = kHow == Update::kAdd          ? 0
-                                  : std::is_floating_point_v<T> ? -std::numeric_limits<Total>::infinity()
-                                                                : std::numeric_limits<Total>::lowest();
 
   // Up to kChunk outputs, whose first terms are `stride` apart.
-  template <typename Result>
-  void ReduceChunk(const T* x, int64_t count, int64_t stride, Range terms, Result* out) const {
+  void ReduceChunk(const T* x, int64_t count, int64_t stride, T* out) const {
+    const Range terms{0, terms_};
     std::array<Total, kChunk> totals;
-    std::fill_n(totals.begin(), count, kEmpty);
+    std::fill_n(totals.begin(), count, kEmpty<kHow, Total>);
     const Strides& strides = reduced_.strides[0];
     if (stride == 1) {
       ForEachRun(reduced_.sizes, strides, terms, [&](int64_t, int64_t offset, int64_t length) {
@@ -73,18 +115,7 @@ class ReduceKernel final : public CpuKernel {
         for (int64_t i = 0; i < count; ++i) totals[i] = loops_.all(block, x + offset + i * stride, totals[i]);
       });
     }
-    for (int64_t i = 0; i < count; ++i) out[i] = static_cast<Result>(totals[i]);
-  }
-
-  template <typename Result>
-  void Reduce(const T* x, Range outputs, Range terms, Result* out) const {
-    const int64_t stride = kept_.strides[0].back();
-    ForEachRun(kept_.sizes, kept_.strides[0], outputs, [&](int64_t position, int64_t offset, int64_t length) {
-      for (int64_t i = 0; i < length; i += kChunk) {
-        ReduceChunk(x + offset + i * stride, std::min(kChunk, length - i), stride, terms,
-                    out + outputs.begin + position + i);
-      }
-    });
+    for (int64_t i = 0; i < count; ++i) out[i] = static_cast<T>(totals[i]);
   }
 
   ReduceLoops<T, Total> loops_;
@@ -93,13 +124,15 @@ class ReduceKernel final : public CpuKernel {
   int64_t terms_ = 0;
   LoopNest kept_;
   LoopNest reduced_;
-  bool divide_terms_ = false;
-  Scratch<Total> partials_;
 };
 
 template <Update kHow, typename T, typename Total>
 std::unique_ptr<CpuKernel> MakeReduce(const KernelSpec& spec, const Context& context,
                                       const ReduceLoops<T, Total>& loops) {
+  constexpr int64_t kTermsPerTotal = 16;
+  const int64_t terms = spec.inputs[0].size();
+  if (spec.outputs[0].size() * context.PartsFor(terms) * kTermsPerTotal <= terms)
+    return std::make_unique<FewTotalsKernel<kHow, T, Total>>(spec, context, loops);
   return std::make_unique<ReduceKernel<kHow, T, Total>>(spec, context, loops);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <map>
 
 namespace sluice::cpu {
@@ -17,15 +18,36 @@ enum class Level : uint8_t { kScalar, kInvariant, kTile };
 // Registers hold floats and bools as f32, and the integers in 64 bits.
 bool HeldAsFloat(DType dtype) { return IsFloat(dtype) || dtype == DType::kBool; }
 
+// Models clamp by selecting, for the gradient at the bound. A maximum gives the same value in one step.
+Expr WithClamps(Expr expr) {
+  for (Instr& instr : expr.code) {
+    if (instr.op != ScalarOp::kSelect) continue;
+    const auto [test, bound, x] = instr.args;
+    const Instr& condition = expr.code[test];
+    if (condition.op != ScalarOp::kLessEqual || expr.code[bound].op != ScalarOp::kConstant ||
+        std::isnan(expr.code[bound].constant))
+      continue;
+    if (condition.args[0] == x && condition.args[1] == bound)
+      instr = {ScalarOp::kMax, instr.dtype, {x, bound}};
+    if (condition.args[0] == bound && condition.args[1] == x)
+      instr = {ScalarOp::kMin, instr.dtype, {x, bound}};
+  }
+  return Pruned(expr);
+}
+
 class Compiler {
  public:
   Compiler(const KernelSpec& spec, const ElementLoops& loops)
-      : spec_(spec), loops_(loops), operands_(static_cast<int>(spec.inputs.size() + spec.outputs.size())) {
+      : spec_(spec),
+        expr_(WithClamps(spec.attrs.As<Expr>())),
+        loops_(loops),
+        operands_(static_cast<int>(spec.inputs.size() + spec.outputs.size())) {
     program_.nest = BroadcastLoops(spec.outputs[0], spec.inputs);
     const int64_t row = std::max<int64_t>(program_.nest.sizes.back(), 1);
     // Whole rows make an input that is broadcast over rows the same in every tile.
     whole_rows_ = row <= 4 * kTile && program_.nest.sizes.size() > 1;
-    int64_t tile = whole_rows_ ? RoundUp(kTile, row) : kTile;
+    if (whole_rows_) program_.row = row;
+    int64_t tile = RoundUp(kTile, program_.row);
     // A transposed input is read in squares, for which a tile needs enough rows.
     const auto transposed = [](const Strides& strides) {
       return strides.back() > 1 && strides.end()[-2] == 1;
@@ -36,15 +58,14 @@ class Compiler {
   }
 
   TileProgram Compile() && {
-    const Expr& expr = spec_.attrs.As<Expr>();
     std::vector<Value> values;
-    values.reserve(expr.code.size());
+    values.reserve(expr_.code.size());
     bool integers = false;
-    for (const Instr& instr : expr.code) {
+    for (const Instr& instr : expr_.code) {
       values.push_back(Translate(instr, values));
       integers |= !HeldAsFloat(instr.dtype);
     }
-    Store(expr, values);
+    Store(values);
     ShareRegisters();
     program_.register_bytes = RoundUp(program_.tile * (integers ? 8 : 4), 64);
     return std::move(program_);
@@ -131,17 +152,17 @@ class Compiler {
   }
 
   bool IsRead(int64_t index) const {
-    return std::ranges::any_of(spec_.attrs.As<Expr>().code, [&](const Instr& reader) {
+    return std::ranges::any_of(expr_.code, [&](const Instr& reader) {
       return std::count(reader.args.begin(), reader.args.begin() + ArityOf(reader.op), index) > 0;
     });
   }
 
   // Any output may lie over an input, so none is written before the last step that reads one.
-  void Store(const Expr& expr, const std::vector<Value>& values) {
+  void Store(const std::vector<Value>& values) {
     std::vector<Step>& steps = program_.tile_steps;
     const auto is_input = [&](int slot) { return slot < static_cast<int>(spec_.inputs.size()); };
     std::vector<int> sources;
-    for (const int result : expr.results) {
+    for (const int result : expr_.results) {
       int slot = Spread(values[result]);
       if (is_input(slot))
         slot = Append(Level::kTile, loops_.store(spec_.inputs[slot].dtype), {slot, slot, slot});
@@ -198,6 +219,7 @@ class Compiler {
   }
 
   const KernelSpec& spec_;
+  Expr expr_;
   const ElementLoops& loops_;
   int operands_;
   bool whole_rows_ = false;

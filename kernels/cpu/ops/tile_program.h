@@ -27,6 +27,7 @@ struct TileProgram {
 
   LoopNest nest;     // Its operands are the inputs.
   int64_t tile = 0;  // In elements.
+  int64_t row = 1;   // Tiles begin at its multiples.
   int registers = 0;
   int64_t register_bytes = 0;
 

@@ -11,6 +11,12 @@ std::map<const OpDef*, KernelFactory*>& Factories() {
 
 }  // namespace
 
+Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index) {
+  const Range units = ShareOf(CeilDiv(total, unit), parts, index);
+  const int64_t begin = std::min(units.begin * unit, total);
+  return {begin, std::min(units.size * unit, total - begin)};
+}
+
 void Context::Parallel(int parts, absl::FunctionRef<void(int)> run) const {
   if (parts == 1) {
     run(0);

@@ -15,6 +15,17 @@ namespace sluice::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// Calls `visit` with each block of `range`; the last may be short.
+template <typename Visit>
+void ForEachBlock(Range range, int64_t block, Visit visit) {
+  const int64_t end = range.begin + range.size;
+  for (int64_t begin = range.begin; begin < end; begin += block)
+    visit(Range{begin, std::min(block, end - begin)});
+}
+
+// A ShareOf `total` whose ends are multiples of `unit`.
+Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index);
+
 // The means that a device's kernels have.
 struct Context {
   const VectorCode* code = nullptr;

@@ -103,8 +103,22 @@ Total ReduceAll(const Block& block, const T* x, Total total) {
 
 template <Update kHow, typename T, typename Total>
 void ReduceColumns(const Block& block, const T* x, Total* totals) {
-  for (int64_t row = 0; row < block.rows; ++row)
-    Accumulate<kHow>(x + row * block.row_stride, block.columns, totals);
+  const int64_t rows = block.rows;
+  const int64_t columns = block.columns;
+  const int64_t stride = block.row_stride;
+  constexpr int kBand = 4;  // A total stays in a register for so many rows.
+  int64_t row = 0;
+  for (; row + kBand <= rows; row += kBand) {
+    const T* band = x + row * stride;
+#pragma omp simd
+    for (int64_t i = 0; i < columns; ++i) {
+      Total total = totals[i];
+#pragma GCC unroll 4
+      for (int k = 0; k < kBand; ++k) total = Updated(kHow, total, static_cast<Total>(band[k * stride + i]));
+      totals[i] = total;
+    }
+  }
+  for (; row < rows; ++row) Accumulate<kHow>(x + row * stride, columns, totals);
 }
 
 template <Update kHow, typename T, typename Total>

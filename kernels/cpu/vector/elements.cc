@@ -50,6 +50,25 @@ void SineLoop(void* out, const void* a, const void* b, const void* c, int64_t co
         fabsf(x[i]) > kLargestQuickAngle ? (kCosine ? cosf : sinf)(x[i]) : Sine<kCosine>(x[i]);
 }
 
+// A long formula waits for its own results, unless its instructions are mixed with those for other vectors.
+template <Vector kFormula(Vector)>
+// NOLINTNEXTLINE(clang-diagnostic-unknown-attributes)
+__attribute__((flatten, optimize("schedule-insns", "sched-pressure"))) void MixedLoop(
+    void* out, const void* a, const void* /*b*/, const void* /*c*/, int64_t count) {
+  constexpr int kVectors = 6;
+  const auto* x = static_cast<const float*>(a);
+  auto* y = static_cast<float*>(out);
+  int64_t at = 0;
+  for (; at + kVectors * kLanes <= count; at += kVectors * kLanes) {
+    Vector results[kVectors];
+#pragma GCC unroll 6
+    for (int i = 0; i < kVectors; ++i) results[i] = kFormula(Load(x + at + i * kLanes));
+#pragma GCC unroll 6
+    for (int i = 0; i < kVectors; ++i) Store(results[i], y + at + i * kLanes);
+  }
+  for (; at < count; at += kLanes) StoreFirst(kFormula(LoadFirst(x + at, count - at)), count - at, y + at);
+}
+
 ElementLoop Apply(ScalarOp op, bool floats) {
 #define SLUICE_CASE(enumerator, IntegerResult, of_floats, of_integers) \
   case ScalarOp::enumerator:                                           \
@@ -62,8 +81,8 @@ ElementLoop Apply(ScalarOp op, bool floats) {
     return Loop<float, float, SLUICE_FORMULA(formula)>;
   if (op == ScalarOp::kSin) return SineLoop<false>;
   if (op == ScalarOp::kCos) return SineLoop<true>;
-  if (op == ScalarOp::kLogistic) return Loop<float, float, SLUICE_FORMULA(Logistic(a))>;
-  if (op == ScalarOp::kNormalCdf) return Loop<float, float, SLUICE_FORMULA(NormalCdf(a))>;
+  if (op == ScalarOp::kLogistic) return MixedLoop<Logistic>;
+  if (op == ScalarOp::kNormalCdf) return MixedLoop<NormalCdf>;
   switch (op) {
     SLUICE_ARITHMETIC_OPS(SLUICE_ARITHMETIC)
     SLUICE_COMPARISON_OPS(SLUICE_COMPARISON)

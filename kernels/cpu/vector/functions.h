@@ -33,6 +33,8 @@ SLUICE_PORTABLE float PowerOfTwo(int32_t exponent) {
   return BitCast<float>(static_cast<uint32_t>(exponent + 127) << 23);
 }
 
+SLUICE_PORTABLE Vector PowerOfTwo(Integers exponent) { return BitCast<Vector>((exponent + 127) << 23); }
+
 // exp(x) = (1 + excess) * 2^exponent. A NaN passes into `excess`.
 template <typename Float, typename Integer = int32_t>
 struct SplitExp {
@@ -54,7 +56,7 @@ struct SplitExp {
 // are 0, so that their products are seldom subnormal, which is very slow on some CPUs. A NaN stays one.
 SLUICE_PORTABLE Vector DecayingExp(Vector x) {
   const SplitExp<Vector, Integers> e(x);
-  const auto power = BitCast<Vector>((e.exponent + 127) << 23);
+  const Vector power = PowerOfTwo(e.exponent);
   return x < -69 ? Vector{} : e.excess * power + power;
 }
 
@@ -120,22 +122,31 @@ SLUICE_PORTABLE float Sine(float x) {
   return BitCast<float>(BitCast<uint32_t>(static_cast<float>(sine)) ^ BitCast<uint32_t>(sum) << 31);
 }
 
-// These two take half the time of their formulas. Each is 0 where it would be below 1e-38 or 1e-9.
-SLUICE_PORTABLE float Logistic(float x) {
-  const float raised = x < -87 ? -87 : x;
-  const SplitExp e(-(raised > 87 ? 87 : raised));
-  const float power = PowerOfTwo(e.exponent);
-  return x < -87 ? 0 : 1 / (e.excess * power + (power + 1));
+// Hides that it is a constant, or the compiler would blend where one instruction takes a maximum.
+SLUICE_PORTABLE Vector Bound(float value) {
+  asm("" : "+x"(value));
+  return value - Vector{};
+}
+// Both keep a NaN.
+SLUICE_PORTABLE Vector AtLeast(Vector x, Vector bound) { return bound > x ? bound : x; }
+SLUICE_PORTABLE Vector AtMost(Vector x, Vector bound) { return bound < x ? bound : x; }
+
+// These two take a third of the time of their formulas. Each is 0 where it would be below 1e-38 or 1e-9.
+SLUICE_PORTABLE Vector Logistic(Vector x) {
+  const SplitExp<Vector, Integers> e(-AtMost(AtLeast(x, Bound(-87)), Bound(87)));
+  const Vector power = PowerOfTwo(e.exponent);
+  return x < -87 ? Vector{} : 1 / (e.excess * power + (power + 1));
 }
 
-SLUICE_PORTABLE float NormalCdf(float x) {
-  const float size = fabsf(x) > 6 ? 6 : fabsf(x);
+SLUICE_PORTABLE Vector NormalCdf(Vector x) {
+  const Vector size = AtMost(BitCast<Vector>(BitCast<Integers>(x) & INT32_MAX), Bound(6));
   // The logarithm of twice the tail, on [0, 6], fitted for the tail's absolute error.
-  const SplitExp e(size * Polynomial(size, -0.797886033F, -0.318290091F, -0.0364226675F, 0.0049594631F,
-                                     -0.000153718575F, -0.000100296756F, 2.02771657e-05F, -1.29546548e-06F));
-  const float power = PowerOfTwo(e.exponent - 1);
-  const float tail = e.excess * power + power;
-  return x < -6 ? 0 : x < 0 ? tail : 1 - tail;
+  const SplitExp<Vector, Integers> e(size * Polynomial(size, -0.797886033F, -0.318290091F, -0.0364226675F,
+                                                       0.0049594631F, -0.000153718575F, -0.000100296756F,
+                                                       2.02771657e-05F, -1.29546548e-06F));
+  const Vector power = PowerOfTwo(e.exponent - 1);
+  const Vector tail = e.excess * power + power;
+  return x < -6 ? Vector{} : x < 0 ? tail : 1 - tail;
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -80,12 +80,20 @@ SLUICE_PORTABLE void StoreNarrow(const Vector& sums, BFloat* to) { Write(sums, t
 SLUICE_PORTABLE BFloat* NarrowAt(float* row, int64_t column) {
   return reinterpret_cast<BFloat*>(row) + column;
 }
+SLUICE_PORTABLE const BFloat* NarrowAt(const float* row, int64_t column) {
+  return reinterpret_cast<const BFloat*>(row) + column;
+}
 
 __attribute__((noinline)) void StoreRaggedNarrow(const TileProduct& product, const float* sums,
                                                  int64_t column) {
+  const auto [bias, residual, relu] = product.epilogue;
   for (int i = 0; i < product.rows; ++i) {
-    for (int64_t j = 0; column + j < product.b.width; ++j)
-      Write(sums[i * kPanelWidth + j], NarrowAt(product.c[i], column + j));
+    for (int64_t at = column; at < product.b.width; ++at) {
+      float sum = sums[i * kPanelWidth + at - column];
+      if (bias != nullptr) sum += bias[at];
+      if (residual != nullptr) sum += Read<float>(NarrowAt(Addends(product, residual, i), at));
+      Write(relu && sum < 0 ? 0 : sum, NarrowAt(product.c[i], at));
+    }
   }
 }
 
@@ -138,7 +146,7 @@ __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& produc
     if (apart) {
       each([&](int i, int j) {
         if (j * kLanes % kLineFloats == 0)
-          __builtin_prefetch(Addends(product, addends, i) + column + j * kLanes);
+          __builtin_prefetch(Addends(product, addends, i) + ((column + j * kLanes) >> int{narrow}));
       });
     }
     Vector sums[kRows][kVectors] = {};
@@ -163,19 +171,23 @@ __attribute__((flatten, noinline)) void MultiplyPanels(const TileProduct& produc
       return narrow ? StoreRaggedNarrow(product, spilled, column)
                     : StoreRagged(product, spilled, addends, column);
     }
-    if (narrow) {
-      each([&](int i, int j) { StoreNarrow(sums[i][j], NarrowAt(c[i], column + j * kLanes)); });
-      continue;
-    }
     if (const float* bias = product.epilogue.bias)
       each([&](int i, int j) { sums[i][j] += Load(bias + column + j * kLanes); });
-    if (apart) {
+    if (narrow && addends != nullptr) {
+      each([&](int i, int j) {
+        sums[i][j] += Load(NarrowAt(Addends(product, addends, i), column + j * kLanes));
+      });
+    } else if (apart) {
       each([&](int i, int j) { sums[i][j] += Load(Addends(product, addends, i) + column + j * kLanes); });
     } else if (addends != nullptr) {
       each([&](int i, int j) { sums[i][j] += Load(c[i] + column + j * kLanes); });
     }
     if (product.epilogue.relu) each([&](int i, int j) { sums[i][j] = Rectify(sums[i][j]); });
-    each([&](int i, int j) { Store(sums[i][j], c[i] + column + j * kLanes); });
+    if (narrow) {
+      each([&](int i, int j) { StoreNarrow(sums[i][j], NarrowAt(c[i], column + j * kLanes)); });
+    } else {
+      each([&](int i, int j) { Store(sums[i][j], c[i] + column + j * kLanes); });
+    }
   }
 }
 

@@ -128,10 +128,9 @@ struct TileProduct {
   bool accumulate = false;
   Epilogue epilogue;  // With `accumulate` it has no residual.
   Lookahead* ahead = nullptr;
-  // Whether each word of A and B is two bf16 values that follow each other in depth. Then there is no
-  // epilogue.
+  // Whether each word of A and B is two bf16 values that follow each other in depth.
   bool pairs = false;
-  bool narrow = false;  // With `pairs` and without `accumulate`: C is bf16.
+  bool narrow = false;  // With `pairs` and without `accumulate`: C and the residual are bf16.
 };
 
 // Writes one pixel from its sums.

@@ -17,12 +17,12 @@ TEST(SimulatedKernels, PassTheOpTable) {
   const auto device = Plugin().create_device(0).value();
   // One for all, since each access is checked against every stream that there has been.
   const auto stream = device->CreateStream().value();
-  for (const test::OpCase& entry : test::OpTable())
+  for (const test::OpCase& entry : test::CudaOpTable())
     EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
   EXPECT_EQ(test::CheckLocalDraws(*device, *stream), absl::OkStatus());
   // Again with single elements, which some kernels take only when told to.
   setenv("SLUICE_CUDA_DISABLE", "wide_access", /*replace=*/1);
-  for (const test::OpCase& entry : test::OpTable()) {
+  for (const test::OpCase& entry : test::CudaOpTable()) {
     if (entry.large || entry.op->flops != nullptr) continue;
     // Each would be compiled once more.
     if (entry.op == &ops::kElementwise && !entry.name.starts_with("elementwise_packed")) continue;
@@ -75,7 +75,7 @@ TEST(SimulatedKernels, AreGeneratedForBlackwellWithoutSpills) {
     const Simulation simulation({.architecture = architecture, .arithmetic = false});
     const auto device = Plugin().create_device(0).value();
     const auto stream = device->CreateStream().value();
-    for (const test::OpCase& entry : test::OpTable()) {
+    for (const test::OpCase& entry : test::CudaOpTable()) {
       if (!entry.op->name.starts_with("elementwise")) continue;
       const KernelSpec spec = test::SpecOf(entry, device->target()).value();
       if (spec.outputs[0].size() == 0) continue;

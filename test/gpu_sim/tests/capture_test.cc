@@ -150,7 +150,7 @@ TEST(SimulatedCapture, TheOpTablePassesAsReplays) {
   const Simulation simulation({.seed = 2});
   ReplayingDevice device(Plugin().create_device(0).value());
   const auto stream = device.CreateStream().value();
-  for (const test::OpCase& entry : test::OpTable())
+  for (const test::OpCase& entry : test::CudaOpTable())
     EXPECT_EQ(test::RunCase(device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
   ExpectNoFaults(simulation);
 }

@@ -79,6 +79,25 @@ TEST(SimulatedLayers, GivePyTorchsValuesAndGradients) {
   ExpectNoFaults(simulation);
 }
 
+TEST(SimulatedLayers, UpdateOnlyTheNamedRowsOfATable) {
+  const auto model = [](const Scope& scope, const Inputs& in) {
+    const Value rows = Gather(scope.Parameter("table", {200, 2}, Initializer::Constant(1)), in["ids"], 0);
+    return Outputs{{"loss", Sum(rows * rows)}};
+  };
+  const Simulation simulation;
+  Program program = Must(test::CpuJob(model)
+                             .Device(DeviceKind::kCuda)
+                             .Input("ids", {3}, DType::kI64)
+                             .Minimize("loss", Sgd{.lr = 0.125})
+                             .Compile());
+  Must(program.Step({{"ids", Tensor::Of<int64_t>({3}, {199, 0, -1})}}));
+  std::vector<double> expected(400, 1);
+  expected[0] = expected[1] = 0.75;
+  expected[398] = expected[399] = 0.5;
+  EXPECT_EQ(test::ValuesOf(Must(program.Weights()).at("table")), expected);
+  ExpectNoFaults(simulation);
+}
+
 TEST(SimulatedLayers, DrawTheCpusRandomNumbers) {
   const auto model = [](const Scope& scope, const Inputs& /*in*/) {
     return Outputs{{"uniform", RandomUniform(scope, {99})},

@@ -58,7 +58,8 @@ TEST(CustomOp, AnExpressionStoresNoneOfItsSteps) {
       for (int layer = 0; layer < 8; ++layer) x = activation({nn::Linear(scope / layer, x, 16)});
       return {{"loss", Mean(x)}};
     };
-    return Must(CpuJob(model).Input("x", {65536, 16}).Minimize("loss", Sgd{.lr = 1}).Plan());
+    return Must(
+        CpuJob(model).Input("x", {65536, 16}).Minimize("loss", Sgd{.lr = 1}).DisablePass("chains").Plan());
   };
   const PlanSummary as_op = plan(kMish);
   const PlanSummary as_function = plan(kMish.forward);

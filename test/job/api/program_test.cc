@@ -286,7 +286,7 @@ TEST(Plan, CountsWhatAResNetRuns) {
   constexpr int64_t kParameters = 25'557'032;
   EXPECT_NEAR(plan.variable_bytes, 2 * 4 * kParameters, 1 << 20);
   // For each of 53 layers: 3 convolutions, 4 for batch norm, 3 updates and 2 for statistics.
-  EXPECT_NEAR(plan.kernels, 53 * 12, 40);
+  EXPECT_NEAR(Must(JobBuilder(job).DisablePass("chains").Plan(8)).kernels, 53 * 12, 40);
   EXPECT_GE(plan.collectives, 4);
   EXPECT_LE(plan.collectives, 7);
   EXPECT_GT(Must(JobBuilder(job).DisablePass("buckets").Plan(8)).collectives, 161);

@@ -1,6 +1,7 @@
 // Folding, packing and epilogues change no result.
 #include <random>
 
+#include <gmock/gmock.h>
 #include "test/job/api/support.h"
 
 namespace sluice::test {
@@ -33,6 +34,26 @@ TEST(Folding, LeavesASharedConvolutionAndFollowsNewWeights) {
     expect(2, 3, 2, 3);
     expect(5, -1, -1.5, 6);
   }
+}
+
+TEST(Folding, ScalesWeightsBeforeItRoundsThem) {
+  const Model model = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const Value y = Relu(nn::BatchNorm(scope / "bn", nn::Conv2d(scope / "conv", in["x"], 2, 1), {.eps = 1}));
+    return {{"y", Flatten(nn::MaxPool2d(y, 1))}};
+  };
+  const JobBuilder job = CpuJob(model).Input("x", {1, 2, 1, 1}).MixedPrecision(Precision::kBf16);
+  EXPECT_THAT(Must(job.Plan()).listing, testing::ContainsRegex("conv\\(bf16[^\n]*\n *max_pool"));
+  Program program = Must(job.Compile());
+  const auto pair = [](float a, float b) { return Tensor::Of({2}, std::vector<float>{a, b}); };
+  // bf16 would make 256 of 257, but has 257 * 3 / 2 to within 0.5.
+  Must(program.SetWeights({{"conv.weight", Tensor::Of({2, 2, 1, 1}, std::vector<float>{257, 0, 0, 1})},
+                           {"conv.bias", pair(1, 1)},
+                           {"bn.weight", pair(3, -2)},
+                           {"bn.bias", pair(-380, 0)},
+                           {"bn.running_mean", pair(1, 0)},
+                           {"bn.running_var", pair(3, 3)}}));
+  const Results results = Must(program.Evaluate({{"x", Tensor::Of({1, 2, 1, 1}, std::vector<float>{1, 1})}}));
+  EXPECT_EQ(ValuesOf(Must(results.Get("y"))), (std::vector<double>{386 - 380, 0}));
 }
 
 TEST(Folding, StoresNothingOfAHugeExpansion) {

@@ -60,6 +60,19 @@ Arrays Scatter(const ops::ScatterAttrs& attrs, const Arrays& inputs) {
   return {y};
 }
 
+Arrays LastEqual(const ops::PlacesAttrs& attrs, const Arrays& inputs) {
+  const auto places = static_cast<double>(attrs.places);
+  const std::vector<double>& indices = inputs[0].values;
+  const auto place = [&](size_t i) { return indices[i] < 0 ? indices[i] + places : indices[i]; };
+  Array last(kI64, inputs[0].shape, static_cast<double>(indices.size()));
+  for (size_t i = 0; i < indices.size(); ++i) {
+    for (size_t j = 0; j < indices.size() && place(i) >= 0 && place(i) < places; ++j) {
+      if (place(j) == place(i)) last.values[i] = static_cast<double>(j);
+    }
+  }
+  return {last};
+}
+
 Arrays CumSum(const ops::CumSumAttrs& attrs, const Arrays& inputs) {
   const Array& x = inputs[0];
   const int64_t axis = attrs.along.axis;
@@ -94,6 +107,9 @@ class IndexingCaseList : CaseList {
     AddScatters();
     AddCumSums();
     AddConcats();
+    for (const int64_t places : {3, 200})
+      Add(ops::kLastEqual, absl::StrCat(places), ops::PlacesAttrs{places}, {Indices({9, 7}, places)})
+          .cpu_only = true;
     return std::move(cases_);
   }
 
@@ -199,9 +215,12 @@ class IndexingCaseList : CaseList {
 }  // namespace
 
 Family IndexingFamily() {
-  return {
-      {{&ops::kGather, Gather}, {&ops::kScatter, Scatter}, {&ops::kCumSum, CumSum}, {&ops::kConcat, Concat}},
-      [] { return IndexingCaseList().Build(); }};
+  return {{{&ops::kGather, Gather},
+           {&ops::kScatter, Scatter},
+           {&ops::kLastEqual, LastEqual},
+           {&ops::kCumSum, CumSum},
+           {&ops::kConcat, Concat}},
+          [] { return IndexingCaseList().Build(); }};
 }
 
 }  // namespace sluice::test

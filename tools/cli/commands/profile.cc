@@ -13,6 +13,7 @@
 #include "job/planner/calibration.h"
 #include "job/runner/runner.h"
 #include "job/train/timing.h"
+#include "scheduler/cost/report.h"
 
 namespace sluice {
 namespace {
@@ -137,7 +138,7 @@ std::string Tables(const Timers& timers, const Rates& limits) {
   for (const auto& [instruction, timer] : timers.all()) {
     if (2 * timer.seconds.size() < most_runs) continue;
     const Cost cost = CostOf(*instruction, Median(timer.seconds), limits);
-    const std::string op = instruction->kind() == Instruction::COPY ? "copy" : instruction->op();
+    const std::string op = instruction->kind() == Instruction::COPY ? "copy" : NameOf(*instruction);
     by_kernel[absl::StrCat(op, " ", OperandsOf(*instruction))] += cost;
     by_op[op] += cost;
     total += cost;
