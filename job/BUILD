@@ -33,6 +33,12 @@ engine_library(
 )
 
 engine_library(
+    name = "c_api",
+    hdrs = ["c.h"],
+    deps = ["@env//:dlpack"],
+)
+
+engine_library(
     name = "tokenizer_api",
     hdrs = ["tokenizer.h"],
     deps = ["@env//:absl"],
@@ -47,6 +53,7 @@ engine_library(
         "//actor",
         "//comm/control",
         "//comm/cpu",
+        "//job/c",
         "//job/checkpoint",
         "//job/checkpoint:manifest",
         "//job/compile",

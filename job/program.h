@@ -21,7 +21,8 @@ enum class Mode : uint8_t { kTrain, kEvaluate };
 // "optimizer/updates", the number of steps so far that were not skipped.
 class Results {
  public:
-  // Both wait for the step.
+  // These wait for the step.
+  absl::StatusOr<Tensors> All() const;
   absl::StatusOr<Tensor> Get(const std::string& name) const;
   // For an output of one element.
   absl::StatusOr<double> Number(const std::string& name) const;

@@ -25,6 +25,9 @@ inline constexpr std::string_view kLearningRateOutput = "lr";
 inline constexpr std::string_view kGradientNormOutput = "grad_norm";
 inline constexpr std::string_view kGradientOutputs = "gradient/";  // Before a parameter's name.
 
+// For each parameter that is not frozen, in the order of their names: its gradient's sum of squares.
+inline constexpr char kGradientSquaresOutput[] = "optimizer/gradient_squares";
+
 // What an optimizer's rule reads and writes for one weight. As Update in job/optimizer.h.
 struct RuleOperands {
   ValueId weight = kNoValue;
@@ -52,6 +55,7 @@ struct Training {
   std::optional<double> max_gradient_norm;
   std::optional<double> average;  // Its decay.
   bool reports_norm = false;
+  bool reports_squares = false;
   // Shell patterns over parameter names.
   std::vector<std::string> frozen;
   std::vector<std::string> trainable;          // If there are any, all others are frozen.

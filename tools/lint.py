@@ -160,7 +160,7 @@ def main() -> int:
     os.chdir(ROOT)
 
     fix = options.fix
-    cpp = matching(files, "*.cc", "*.h", "*.cu", "*.cuh")
+    cpp = matching(files, "*.c", "*.cc", "*.h", "*.cu", "*.cuh")
     python = matching(files, "*.py")
     starlark = matching(files, "BUILD", "WORKSPACE", "*.BUILD", "*.bzl")
     checks = [

@@ -15,6 +15,7 @@ PUBLIC = [
     "head.h",
     "norm.h",
     "ops.h",
+    "recurrent.h",
 ]
 
 engine_library(

@@ -137,9 +137,16 @@ ValueIds ElementwiseGradient(Graph& graph, const GradientRequest& request) {
   operands.insert(operands.end(), node.inputs.begin(), node.inputs.end());
   operands.insert(operands.end(), node.outputs.begin(), node.outputs.end());
 
+  // Apart, each can be fused with its reader. But those of a cell's many gates would each repeat the formula.
+  constexpr int64_t kFewestTogether = 4;
+  const bool together = std::ranges::count(request.wanted, true) >= kFewestTogether;
+  std::vector<std::vector<int>> groups;
+  for (int input = 0; input < std::ssize(node.inputs); ++input) {
+    if (request.wanted[input])
+      (together && !groups.empty() ? groups.back() : groups.emplace_back()).push_back(input);
+  }
   ValueIds grads(node.inputs.size(), kNoValue);
-  for (size_t input = 0; input < grads.size(); ++input) {
-    if (!request.wanted[input]) continue;
+  for (const std::vector<int>& group : groups) {
     const auto formula = [&](ExprBuilder& builder, const Scalars& all) {
       std::vector<std::optional<Scalar>> output_grads;
       auto next = all.begin();
@@ -147,11 +154,16 @@ ValueIds ElementwiseGradient(Graph& graph, const GradientRequest& request) {
         output_grads.push_back(grad == kNoValue ? std::nullopt : std::optional(*next++));
       }
       const auto outputs = all.end() - std::ssize(node.outputs);
-      return Scalars{Differentiate(builder, node.attrs.As<Expr>(), {all.begin() + given, outputs},
-                                   {outputs, all.end()}, output_grads, static_cast<int>(input))};
+      Scalars results;
+      for (const int input : group) {
+        results.push_back(Differentiate(builder, node.attrs.As<Expr>(), {all.begin() + given, outputs},
+                                        {outputs, all.end()}, output_grads, input));
+      }
+      return results;
     };
-    const ValueId whole = MapMany(graph, operands, formula, *node.attrs.shape())[0];
-    grads[input] = SumTo(graph, whole, graph.shape(node.inputs[input]));
+    const ValueIds whole = MapMany(graph, operands, formula, *node.attrs.shape());
+    for (size_t i = 0; i < group.size(); ++i)
+      grads[group[i]] = SumTo(graph, whole[i], graph.shape(node.inputs[group[i]]));
   }
   return grads;
 }

@@ -117,6 +117,15 @@ struct CumSumAttrs {
 // (x) -> its running sums along `axis`, from the end if `reverse`. f32 or i64.
 extern const OpDef kCumSum;
 
+// ---- top_k.cc
+
+struct TopKAttrs {
+  int64_t count = 0;
+};
+// (x) -> the i64 places of the `count` greatest elements of each row of its last axis, from the greatest on.
+// f32 or i64. Of equal ones the earlier comes first, and a NaN is greater than any number.
+extern const OpDef kTopK;
+
 // ---- generators.cc
 
 struct IotaAttrs {

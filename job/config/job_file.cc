@@ -266,10 +266,10 @@ absl::StatusOr<JobFile> JobFile::Read(const std::string& path, const std::vector
   return file;
 }
 
-absl::StatusOr<JobFile> JobFile::Parse(const std::string& name, const std::string& text) {
+absl::StatusOr<JobFile> JobFile::Parse(const std::string& name, const std::string& text, Use use) {
   JobFile file;
   RETURN_IF_ERROR(ReadYaml(name, text, file));
-  RETURN_IF_ERROR(CheckSection(file.job, "", file.places, Use::kTraining));
+  RETURN_IF_ERROR(CheckSection(file.job, "", file.places, use));
   FillLists(file.job);
   return file;
 }

@@ -44,7 +44,8 @@ struct JobFile {
   static absl::StatusOr<JobFile> Read(const std::string& path, const std::vector<std::string>& overrides = {},
                                       Use use = Use::kTraining);
   // Reads what ToYaml gave. Errors quote `name`.
-  static absl::StatusOr<JobFile> Parse(const std::string& name, const std::string& text);
+  static absl::StatusOr<JobFile> Parse(const std::string& name, const std::string& text,
+                                       Use use = Use::kTraining);
 
   config::Job job;  // Its paths are absolute.
   KeyPlaces places;

@@ -7,6 +7,7 @@ package(default_visibility = [
     "//job/data/sources:__pkg__",
     "//job/generate:__pkg__",
     "//job/models:__pkg__",
+    "//job/onnx:__pkg__",
     "//job/record:__pkg__",
     "//job/runner:__pkg__",
     "//job/setup:__pkg__",

@@ -1,4 +1,4 @@
-# The ONNX importer.
+# Reads ONNX models, adds them to a graph, and writes them again.
 
 load("//tools/bazel:rules.bzl", "engine_library", "proto_cc_library")
 
@@ -34,7 +34,9 @@ engine_library(
         "//core/graph",
         "//core/ops",
         "//job/io",
+        "//job/nn:headers",
         "//job/record",
+        "@env//:json",
         "@env//:protobuf",
     ],
     deps = [

@@ -45,6 +45,10 @@ Tensor Call::TensorOf(std::string_view attribute, const Tensor& fallback) const 
   return Get(attribute, fallback);
 }
 
+DType Call::Type(std::string_view attribute, DType fallback) const {
+  return Has(attribute) ? ComputedType(*StoredType(Int(attribute))) : fallback;
+}
+
 std::string_view Call::Text(std::string_view attribute) const {
   if (const auto found = node_.attributes.find(attribute); found != node_.attributes.end())
     return std::get<std::string>(found->second);
@@ -61,6 +65,10 @@ absl::StatusOr<Tensor> Call::Evaluate(size_t i, std::string_view what) const {
   if (!HasInput(i)) return Tensor(DType::kI64, {0});
   if (ElementCount(shape(i)) > kMaxEvaluated)
     return Invalid(what, " ", ToString(shape(i)), " may have at most ", kMaxEvaluated, " elements");
+  return Values(i, what);
+}
+
+absl::StatusOr<Tensor> Call::Values(size_t i, std::string_view what) const {
   return ValuesOf(state_, input(i), what);
 }
 
@@ -88,7 +96,8 @@ absl::StatusOr<bool> Call::Holds(ValueId condition) const {
 absl::Status Call::CheckIndices(size_t i, const Shape& sizes) const {
   if (dtype(i) != DType::kI64 && dtype(i) != DType::kI32)
     return Invalid("the indices are ", NameOf(dtype(i)), ", but must be i64 or i32");
-  if (!state_.from_constants.contains(input(i)) || ElementCount(shape(i)) > kMaxCheckedIndices) {
+  if (!state_.interprets &&
+      (!state_.from_constants.contains(input(i)) || ElementCount(shape(i)) > kMaxCheckedIndices)) {
     const bool alike = std::ranges::count(sizes, sizes[0]) == std::ssize(sizes);
     for (int64_t column = 0; column < (alike ? 1 : std::ssize(sizes)); ++column)
       recorder().RequireIndices(alike ? input(i) : ops::Part(graph(), input(i), rank(i) - 1, column, 1),

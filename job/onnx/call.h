@@ -40,6 +40,7 @@ struct ImportState {
   std::set<ValueId> from_constants;       // Values that no input or weight affects.
   std::map<ValueId, ValueIds> sequences;  // Each is known by a value that has no other use.
   std::map<ValueId, SoftmaxSource> softmax_sources;
+  bool interprets = false;  // The graph is computed as it grows, and never compiled.
 
   ValueId Constant(const Tensor& tensor);
 };
@@ -70,6 +71,7 @@ class Call {
   int64_t Int(std::string_view attribute, int64_t fallback = 0) const;
   double Float(std::string_view attribute, double fallback = 0) const;
   Shape Ints(std::string_view attribute, const Shape& fallback = {}) const;
+  DType Type(std::string_view attribute, DType fallback) const;
   std::string_view Text(std::string_view attribute) const;
   Tensor TensorOf(std::string_view attribute, const Tensor& fallback = {}) const;
 
@@ -77,6 +79,8 @@ class Call {
   const Tensor* Known(ValueId value) const;
   // The elements of an input that decides a shape; none if it is left out.
   absl::StatusOr<Tensor> Evaluate(size_t i, std::string_view what) const;
+  // Likewise, however many they are.
+  absl::StatusOr<Tensor> Values(size_t i, std::string_view what) const;
   absl::StatusOr<Shape> Integers(size_t i, std::string_view what) const;
   absl::StatusOr<double> Number(size_t i, std::string_view what, double fallback) const;
   absl::StatusOr<bool> Holds(ValueId condition) const;

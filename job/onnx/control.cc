@@ -72,6 +72,17 @@ Lowered SequenceInsert(Call& call) {
   return ValueIds{call.NewSequence(std::move(elements))};
 }
 
+Lowered SequenceErase(Call& call) {
+  ValueIds elements = call.sequence(0);
+  ASSIGN_OR_RETURN(const int64_t position, Position(call, 1, std::ssize(elements) - 1));
+  elements.erase(elements.begin() + position);
+  return ValueIds{call.NewSequence(std::move(elements))};
+}
+
+Lowered SequenceLength(Call& call) {
+  return ValueIds{call.Constant(Tensor::Of<int64_t>({}, {std::ssize(call.sequence(0))}))};
+}
+
 Lowered ConcatFromSequence(Call& call) {
   const ValueIds& parts = call.sequence(0);
   if (parts.empty()) return Invalid("the sequence is empty");
@@ -126,7 +137,9 @@ std::vector<Operator> ControlOperators() {
       {"SequenceAt", "qe", SequenceAt},
       {"SequenceConstruct", "x*", SequenceConstruct},
       {"SequenceEmpty", "", SequenceEmpty, "dtype:e"},
+      {"SequenceErase", "q|e", SequenceErase},
       {"SequenceInsert", "qx|e", SequenceInsert},
+      {"SequenceLength", "q", SequenceLength},
       {"SplitToSequence", "x|e", SplitToSequence, "axis:i keepdims:i"},
   };
 }

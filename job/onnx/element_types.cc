@@ -28,6 +28,8 @@ std::vector<DType> TypesOf(char letter) {
       return {kI64, kI32};
     case 'l':
       return {kI64};
+    case 'j':
+      return {kI32};
     case 'b':
       return {kBool};
     default:  // 'a'
@@ -42,33 +44,45 @@ struct Group {
 
 constexpr Group kGroups[] = {
     {"a",
-     "Cast CastLike Concat ConcatFromSequence Constant DepthToSpace Equal Flatten Identity SequenceConstruct "
-     "SequenceEmpty Shape Size SpaceToDepth Transpose"},
+     "Cast CastLike Concat ConcatFromSequence Constant DepthToSpace Equal EyeLike Flatten Identity NonZero "
+     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike SequenceConstruct SequenceEmpty "
+     "SequenceLength Shape Size SpaceToDepth Transpose sluice.Align sluice.Detach"},
     {"aai", "SequenceInsert"},
+    {"ab", "Compress"},
     {"af", "GridSample"},
     {"affl", "Resize"},
-    {"ai", "Gather GatherElements SequenceAt Slice SplitToSequence"},
-    {"al", "Expand GatherND ReduceMax ReduceMin Reshape Split Squeeze Tile Trilu Unsqueeze"},
+    {"ai", "Gather GatherElements SequenceAt SequenceErase Slice SplitToSequence"},
+    {"aia", "ScatterElements"},
+    {"al", "Col2Im Expand GatherND ReduceMax ReduceMin Reshape Split Squeeze Tile Trilu Unsqueeze"},
     {"ala", "ScatterND"},
     {"alai", "Pad"},
     {"b", "And If Not Or Xor"},
     {"ba", "Where"},
     {"f",
-     "AveragePool BatchNormalization Ceil Conv ConvTranspose Cos Elu Erf Exp Floor Gelu GlobalAveragePool "
-     "GlobalMaxPool GroupNormalization HardSigmoid HardSwish InstanceNormalization IsInf IsNaN "
-     "LayerNormalization LeakyRelu Log LogSoftmax Mean Mish RMSNormalization Reciprocal Round Selu Sigmoid "
-     "Sin "
-     "Softmax Softplus Sqrt Sum Swish Tan Tanh"},
+     "Acos Acosh Asin Asinh Atan Atanh AveragePool BatchNormalization Bernoulli Ceil Celu Conv ConvTranspose "
+     "Cos Cosh Elu Erf Exp Floor Gelu GlobalAveragePool GlobalMaxPool GroupNormalization HardSigmoid "
+     "HardSwish Hardmax InstanceNormalization IsInf IsNaN LRN LayerNormalization LeakyRelu Log LogSoftmax "
+     "Mean Mish Multinomial RMSNormalization Reciprocal Round Selu Sigmoid Sin Sinh Softmax Softplus "
+     "Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu"},
     {"ffb", "Dropout"},
     {"fffa", "Attention"},
+    {"ffffjf", "GRU LSTM RNN"},
+    {"fffl", "RotaryEmbedding"},
+    {"ffl", "RoiAlign"},
+    {"fflf", "NonMaxSuppression"},
+    {"fif", "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"},
     {"fl", "AffineGrid"},
     {"l", "ConstantOfShape"},
     {"lba", "Loop"},
-    {"n", "Abs Add ArgMax ArgMin Clip Div Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Sign Sub"},
+    {"n",
+     "Abs Add ArgMax ArgMin Clip Div Einsum Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Shrink "
+     "Sign Sub"},
+    {"nl", "TopK"},
+    {"nna", "OneHot"},
     {"p", "MaxPool"},
     {"s", "Gemm MatMul Neg PRelu Range Relu"},
     {"si", "CumSum"},
-    {"sl", "ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare"},
+    {"sl", "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare"},
     {"sn", "Pow"},
 };
 

@@ -40,6 +40,32 @@ Scalar Ceil(const Call& /*call*/, const Scalars& x) { return -Apply(kFloor, -x[0
 Scalar Rounded(const Call& /*call*/, const Scalars& x) { return Round(x[0]); }
 Scalar Reciprocal(const Call& /*call*/, const Scalars& x) { return 1 / x[0]; }
 Scalar Tan(const Call& /*call*/, const Scalars& x) { return Apply(kSin, x[0]) / Apply(kCos, x[0]); }
+
+Scalar Asin(const Call& /*call*/, const Scalars& x) {
+  return Apply(kAtan, x[0] / Apply(kSqrt, (1 - x[0]) * (1 + x[0])));
+}
+Scalar Acos(const Call& /*call*/, const Scalars& x) {
+  return 2 * Apply(kAtan, Apply(kSqrt, (1 - x[0]) / (1 + x[0])));
+}
+Scalar Sinh(const Call& /*call*/, const Scalars& x) {
+  return 0.5 * (Apply(kExpm1, x[0]) - Apply(kExpm1, -x[0]));
+}
+Scalar Cosh(const Call& /*call*/, const Scalars& x) { return 0.5 * (Apply(kExp, x[0]) + Apply(kExp, -x[0])); }
+Scalar Atanh(const Call& /*call*/, const Scalars& x) {
+  return 0.5 * (Apply(kLog1p, x[0]) - Apply(kLog1p, -x[0]));
+}
+
+Scalar Acosh(const Call& /*call*/, const Scalars& x) {
+  return Apply(kLog1p, x[0] - 1 + Apply(kSqrt, x[0] - 1) * Apply(kSqrt, x[0] + 1));
+}
+
+Scalar Asinh(const Call& /*call*/, const Scalars& x) {
+  const Scalar size = Select(x[0] < 0, -x[0], x[0]);
+  const Scalar held = Apply(kMin, size, size.Like(1e9));  // Its square must not overflow.
+  const Scalar result = Apply(kLog1p, size * (1 + held / (1 + Apply(kSqrt, 1 + held * held))));
+  return Select(x[0] < 0, -result, result);
+}
+
 Scalar Where(const Call& /*call*/, const Scalars& x) { return Select(x[0], x[1], x[2]); }
 Scalar Not(const Call& /*call*/, const Scalars& x) { return x[0] == 0; }
 Scalar And(const Call& /*call*/, const Scalars& x) { return Select(x[0], x[1], x[0]); }
@@ -74,8 +100,10 @@ Scalar AtMost(Scalar x, Scalar high) { return Select(high <= x, high, x); }
 Scalar UnitRange(Scalar x) { return AtMost(AtLeast(x, x.Like(0)), x.Like(1)); }
 
 Scalar Clip(const Call& call, const Scalars& x) {
-  const Scalar raised = call.HasInput(1) ? AtLeast(x[0], x[1]) : x[0];
-  return call.HasInput(2) ? AtMost(raised, x[2]) : raised;
+  // They were attributes once, of one type.
+  const auto bound = [&](size_t i) { return call.opset() < 11 ? Cast(x[i], x[0].dtype()) : x[i]; };
+  const Scalar raised = call.HasInput(1) ? AtLeast(x[0], bound(1)) : x[0];
+  return call.HasInput(2) ? AtMost(raised, bound(2)) : raised;
 }
 
 Scalar Relu(const Call& /*call*/, const Scalars& x) {
@@ -98,6 +126,23 @@ Scalar Selu(const Call& call, const Scalars& x) {
   return call.Float("gamma", 1.05070102) * ExponentialLinear(x[0], call.Float("alpha", 1.67326319));
 }
 
+Scalar Celu(const Call& call, const Scalars& x) {
+  return call.Float("alpha", 1) * ExponentialLinear(x[0] / call.Float("alpha", 1), 1);
+}
+
+Scalar ThresholdedRelu(const Call& call, const Scalars& x) {
+  return Select(call.Float("alpha", 1) < x[0], x[0], x[0].Like(0));
+}
+
+Scalar Shrink(const Call& call, const Scalars& x) {
+  const Scalar value = Cast(x[0], DType::kF32);
+  const double limit = call.Float("lambd", 0.5);
+  const double bias = call.Float("bias");
+  return Cast(Select(value < -limit, value + bias, Select(limit < value, value - bias, value.Like(0))),
+              x[0].dtype());
+}
+
+Scalar Softsign(const Call& /*call*/, const Scalars& x) { return x[0] / (1 + Apply(kAbs, x[0])); }
 Scalar Sigmoid(const Call& /*call*/, const Scalars& x) { return ops::Logistic(x[0]); }
 Scalar Swish(const Call& call, const Scalars& x) {
   return x[0] * ops::Logistic(x[0] * call.Float("alpha", 1));
@@ -155,11 +200,7 @@ Scalar Pow(const Call& call, const Scalars& x) {
   return exponent == 1 ? x[0] : real;
 }
 
-Lowered CastTo(Call& call) {
-  ASSIGN_OR_RETURN(const DType dtype, StoredType(call.Int("to")));
-  return ValueIds{call.Convert(call.input(0), ComputedType(dtype))};
-}
-
+Lowered CastTo(Call& call) { return ValueIds{call.Convert(call.input(0), call.Type("to", call.dtype(0)))}; }
 Lowered CastLike(Call& call) { return ValueIds{call.Convert(call.input(0), call.dtype(1))}; }
 
 }  // namespace
@@ -167,14 +208,22 @@ Lowered CastLike(Call& call) { return ValueIds{call.Convert(call.input(0), call.
 std::vector<Operator> ElementwiseOperators() {
   return {
       {"Abs", "x", Formula<Plain<kAbs>>},
+      {"Acos", "x", Formula<Acos>},
+      {"Acosh", "x", Formula<Acosh>},
       {"Add", "xx", Formula<Plain<kAdd>>},
       {"And", "nn", Formula<And>},
+      {"Asin", "x", Formula<Asin>},
+      {"Asinh", "x", Formula<Asinh>},
+      {"Atan", "x", Formula<Plain<kAtan>>},
+      {"Atanh", "x", Formula<Atanh>},
       // The further attributes of both casts concern 8-bit floats alone.
       {"Cast", "x", CastTo, "to:!e saturate:i round_mode=up|down|nearest"},
       {"CastLike", "xt", CastLike, "saturate:i round_mode=up|down|nearest"},
       {"Ceil", "n", Formula<Ceil>},
+      {"Celu", "x", Formula<Celu>, "alpha:f"},
       {"Clip", "x|bb", Formula<Clip>},
       {"Cos", "x", Formula<Plain<kCos>>},
+      {"Cosh", "x", Formula<Cosh>},
       {"Div", "xx", Formula<Plain<kDiv>>},
       {"Elu", "x", Formula<Elu>, "alpha:f"},
       {"Equal", "nn", Formula<Plain<kEqual>>},
@@ -207,16 +256,20 @@ std::vector<Operator> ElementwiseOperators() {
       {"Relu", "x", Formula<Relu>},
       {"Round", "n", Formula<Rounded>},
       {"Selu", "x", Formula<Selu>, "alpha:f gamma:f"},
+      {"Shrink", "x", Formula<Shrink>, "bias:f lambd:f"},
       {"Sigmoid", "x", Formula<Sigmoid>},
       {"Sign", "n", Formula<Sign>},
       {"Sin", "x", Formula<Plain<kSin>>},
+      {"Sinh", "x", Formula<Sinh>},
       {"Softplus", "x", Formula<Softplus>},
+      {"Softsign", "x", Formula<Softsign>},
       {"Sqrt", "x", Formula<Plain<kSqrt>>},
       {"Sub", "xx", Formula<Plain<kSub>>},
       {"Sum", "x*", Formula<Folded<kAdd>>},
       {"Swish", "x", Formula<Swish>, "alpha:f"},
       {"Tan", "x", Formula<Tan>},
       {"Tanh", "x", Formula<Plain<kTanh>>},
+      {"ThresholdedRelu", "x", Formula<ThresholdedRelu>, "alpha:f"},
       {"Where", "nxx", Formula<Where>},
       {"Xor", "nn", Formula<Xor>},
   };

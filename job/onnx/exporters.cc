@@ -152,6 +152,36 @@ void RestoreWeights(Network& network, const std::function<bool(const std::string
   }
 }
 
+// x * bernoulli(p) / p in any order, where the mask may be spelled as uniform < p, or as floor(uniform + p).
+std::map<std::string, std::string> FindDepthMasks(const Network& network) {
+  std::map<std::string, const FileNode*> makers;
+  for (const FileNode& node : network.nodes) makers[node.outputs[0]] = &node;
+  const auto made_by = [&](const std::string& name, std::initializer_list<std::string_view> types) {
+    return makers.contains(name) && IsOneOf(*makers[name], types) ? makers[name] : nullptr;
+  };
+  const auto mean_of = [&](const FileNode& mask) -> std::string {
+    if (mask.type == "Bernoulli") return mask.inputs[0];
+    if (!IsOneOf(mask, {"Cast", "CastLike", "Floor"})) return "";
+    const FileNode* draw = made_by(mask.inputs[0], {mask.type == "Floor" ? "Add" : "Less"});
+    for (size_t i = 0; draw != nullptr && i < (draw->type == "Add" ? 2U : 1U); ++i) {
+      if (made_by(draw->inputs[i], {"RandomUniform", "RandomUniformLike"}) != nullptr)
+        return draw->inputs[1 - i];
+    }
+    return "";
+  };
+  const auto rescales = [&](const FileNode* reader) {
+    return reader->type == "Div" || (reader->type == "Mul" && made_by(reader->inputs[0], {"Div"}) != nullptr);
+  };
+  NodesByName readers = FindReaders(network);
+  std::map<std::string, std::string> masks;
+  for (const FileNode& node : network.nodes) {
+    const NodeList& own = readers[node.outputs[0]];
+    if (const std::string mean = mean_of(node); !mean.empty() && own.size() == 1 && rescales(own[0]))
+      masks[node.outputs[0]] = mean;
+  }
+  return masks;
+}
+
 std::set<std::string> FindLostParameters(const Network& network) {
   const ExportRecord& record = network.record;
   if (IsUnoptimised(network)) return {};  // Then it lacks only what the model does not use.

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include <map>
 #include "job/onnx/network.h"
 
 namespace sluice::onnx {
@@ -16,6 +17,9 @@ bool IsGenerated(std::string_view name);
 // Gives the weights PyTorch's names and layouts again where the file shows how, and parts those that the
 // older exporter stored once. Leaves the initialisers that are to be `kept`.
 void RestoreWeights(Network& network, const std::function<bool(const std::string&)>& kept);
+
+// For Network::depth_masks. PyTorch exports a layer in one mode, but such a file must serve as well as train.
+std::map<std::string, std::string> FindDepthMasks(const Network& network);
 
 // The parameters that a file with a record lacks, or has made stand for other tensors too.
 std::set<std::string> FindLostParameters(const Network& network);

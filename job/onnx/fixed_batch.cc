@@ -136,13 +136,17 @@ Lowered FixedBatch::Lower(const FileNode& node, const ValueIds& inputs, const Lo
   // In the origin, the advice also reaches the errors that builders give.
   const std::string advice = absl::StrCat(", which was exported for a batch of ", exported_, " and is given ",
                                           given_, "; export it with a dynamic batch");
+  if (IsRandom(node) && node.type != "Dropout" && state_.recorder.training()) {
+    graph_.origin.location += advice;
+    return Invalid("the samples might share these random numbers");
+  }
   ValueIds stand_ins;
   bool batched = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     stand_ins.push_back(StandIn(inputs[i]));
     if (!axes_.contains(inputs[i]) || node.op->UseOf(i) == Use::kTypeOnly) continue;
     batched = true;
-    if (node.op->UseOf(i) == Use::kEvaluated) {
+    if (node.op->UseOf(i) == Use::kEvaluated || node.op->UseOf(i) == Use::kSelecting) {
       graph_.origin.location += advice;
       return Invalid("its input ", i, " decides a shape");
     }

@@ -74,6 +74,10 @@ absl::StatusOr<uint64_t> HashOfGraph(const std::string& path, const OnnxModel& m
   AddNodes(network.nodes, 0, hashes);
   uint64_t hash = Mix(0, network.opset);
   for (const OnnxModel::Port& output : network.outputs) hash = Mix(hash, hashes[output.name]);
+  if (!network.own) return hash;
+  for (const auto* values : {&network.own->outputs, &network.own->updates}) {
+    for (const auto& [name, value] : *values) hash = Mix(hash, name, hashes[value]);
+  }
   return hash;
 }
 

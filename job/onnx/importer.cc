@@ -5,12 +5,15 @@
 #include <optional>
 #include <ranges>
 
+#include <array>
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "job/onnx/call.h"
 #include "job/onnx/control.h"
 #include "job/onnx/fixed_batch.h"
+#include "job/record/evaluator.h"
+#include "job/record/index_checks.h"
 
 namespace sluice::onnx {
 namespace {
@@ -43,21 +46,99 @@ class Importer {
     graph_.origin.location = network_.file_name;
     if (state_.recorder.differentiates()) RETURN_IF_ERROR(CheckTraining());
     RETURN_IF_ERROR(BindInputs(inputs));
-    for (const FileNode& node : network_.nodes) RETURN_IF_ERROR(AddNode(node));
+    const bool trains = network_.own && state_.recorder.training();
+    const bool defers = options_.defers && state_.recorder.predicting() && !network_.handed_over.empty();
+    // An evaluation's loss may need what only the training graph gives.
+    const bool borrows =
+        network_.own && !network_.own->training_only.empty() && !state_.recorder.predicting();
+    for (const FileNode& node : network_.nodes) {
+      if (node.for_training ? trains || borrows : !trains && !(defers && node.deferred))
+        RETURN_IF_ERROR(AddNode(node));
+    }
+    graph_.origin = state_.origin;
+    ASSIGN_OR_RETURN(Outputs outputs, defers ? HandOver() : GiveOutputs(trains, borrows));
+    if (network_.own) RETURN_IF_ERROR(KeepRecordedWeights(trains));
+    return outputs;
+  }
+
+  absl::StatusOr<Tensors> Interpret(const Tensors& handed_over, int threads) {
+    state_.interprets = true;
+    state_.recorder.evaluator().Interpret(threads);
+    for (const auto& [name, tensor] : handed_over) scopes_[0][name] = state_.Constant(tensor);
+    for (const FileNode& node : network_.nodes) {
+      if (!node.deferred && (node.type != "Constant" || node.for_training)) continue;
+      RETURN_IF_ERROR(AddNode(node));
+      // Now, so that what lies between a node's inputs and outputs need not be kept.
+      for (const std::string& name : node.outputs) {
+        if (!name.empty() && !state_.sequences.contains(Read(name)))
+          state_.recorder.Evaluate(Read(name), "its result");
+      }
+    }
+    ASSIGN_OR_RETURN(const Outputs outputs, GiveOutputs(/*trains=*/false, /*borrows=*/false));
+    Tensors results;
+    for (const auto& [name, value] : outputs)
+      results[name] =
+          state_.recorder.Evaluate(state_.recorder.Id(value), "the output").value_or(Tensor()).Clone();
+    AddIndexVerdict(graph_);
+    if (!graph_.index_rules.empty()) {
+      const std::optional<Tensor> verdict = state_.recorder.Evaluate(graph_.outputs.back().value, "an index");
+      if (verdict) RETURN_IF_ERROR(ReadIndexVerdict(graph_.index_rules, std::array{verdict->data()}));
+    }
+    RETURN_IF_ERROR(graph_.status());
+    return results;
+  }
+
+ private:
+  absl::StatusOr<Outputs> GiveOutputs(bool trains, bool borrows) {
     Outputs outputs;
     for (const OnnxModel::Port& port : network_.outputs) {
       graph_.origin = state_.origin;
-      RETURN_IF_ERROR(CheckNotDouble(port.name));
+      std::string name = port.name;
+      if (trains || (network_.own && network_.own->training_only.contains(name))) {
+        if (!(trains || borrows) || !network_.own->outputs.contains(name)) continue;
+        name = network_.own->outputs.at(name);
+      }
+      RETURN_IF_ERROR(CheckNotDouble(name));
       const bool logarithm =
           options_.logits.contains(port.name) && port.meaning == OnnxModel::Meaning::kProbabilities;
-      ASSIGN_OR_RETURN(const ValueId value, logarithm ? LogarithmOf(port.name) : Read(port.name));
+      ASSIGN_OR_RETURN(const ValueId value, logarithm ? LogarithmOf(name) : Read(name));
       if (state_.sequences.contains(value)) return Invalid("the output \"", port.name, "\" is a sequence");
       outputs[port.name] = state_.recorder.Wrap(ToFloat(value, port.dtype));
     }
     return outputs;
   }
 
- private:
+  absl::StatusOr<Outputs> HandOver() {
+    Outputs outputs;
+    for (const std::string& name : network_.handed_over) {
+      if (!network_.doubles.contains(name)) RETURN_IF_ERROR(CheckNotDouble(name));
+      const ValueId value = Read(name);
+      if (state_.sequences.contains(value))
+        return Invalid("the sequence \"", name,
+                       "\" is used after a selection, but must then be made after it too");
+      outputs[name] = state_.recorder.Wrap(value);
+    }
+    return outputs;
+  }
+
+  // The model's state is whole, whatever this mode uses of it.
+  absl::Status KeepRecordedWeights(bool trains) {
+    Recorder& recorder = state_.recorder;
+    for (const auto* names : {&network_.parameters, &network_.statistics}) {
+      for (const std::string& name : *names) Read(name);
+    }
+    std::map<std::string, ValueId> updates;
+    for (const auto& [name, value] : network_.own->updates) {
+      if (!trains || recorder.Freezes(name) ||
+          !recorder.Trains(state_.origin.scope, name.substr(0, name.rfind('.'))))
+        continue;
+      RETURN_IF_ERROR(CheckNotDouble(value));
+      updates[name] = ToFloat(Read(value), DType::kF32);
+    }
+    for (const auto& [name, value] : updates) recorder.Assign(name, recorder.Wrap(value));
+    return graph_.status();
+  }
+
   absl::Status CheckTraining() {
     std::set<std::string> frozen;
     for (const auto& [name, tensor] : network_.initializers) {
@@ -166,11 +247,12 @@ class Importer {
     const Tensor& stored = network_.initializers.at(name);
     const bool trained = network_.parameters.contains(name);
     if (!trained && !network_.statistics.contains(name)) return scopes_[0][name] = state_.Constant(stored);
-    const Initializer first = network_.unread.contains(name) ? Initializer::Constant(0)
-                                                             : Initializer::Values(stored.Cast(DType::kF32));
+    const DType dtype = IsFloat(stored.dtype()) ? DType::kF32 : stored.dtype();
+    const Initializer first =
+        network_.unread.contains(name) ? Initializer::Constant(0) : Initializer::Values(stored.Cast(dtype));
     const ValueId weight = state_.recorder.Id(state_.recorder.FindVariable(
-        name, {DType::kF32, stored.shape()},
-        trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic, first));
+        name, {dtype, stored.shape()}, trained ? Variable::Kind::kParameter : Variable::Kind::kStatistic,
+        first));
     const ValueId narrowed = ToFloat(weight, stored.dtype());
     wide_weights_[narrowed] = weight;
     return narrowed;
@@ -225,7 +307,14 @@ class Importer {
     ASSIGN_OR_RETURN(const ValueIds outputs,
                      fixed_batch_ ? fixed_batch_->Lower(node, inputs, lowering) : lowering(inputs, trains));
     Define(node.outputs, outputs);
-    if (constant && node.type != "Dropout") state_.from_constants.insert(outputs.begin(), outputs.end());
+    if (const auto mask = network_.depth_masks.find(node.outputs[0]);
+        mask != network_.depth_masks.end() && !trains) {
+      const Origin own = std::exchange(graph_.origin, state_.origin);
+      const ValueId mean = Read(mask->second);
+      graph_.origin = own;
+      Define(node.outputs, {ToFloat(mean, graph_.type(outputs[0]).dtype)});
+    }
+    if (constant && !IsRandom(node)) state_.from_constants.insert(outputs.begin(), outputs.end());
     return absl::OkStatus();
   }
 
@@ -276,6 +365,18 @@ Outputs Import(const Network& network, const Scope& scope, const std::map<std::s
   Outputs unset;
   for (const OnnxModel::Port& port : network.outputs) unset[port.name] = Value();
   return unset;
+}
+
+absl::StatusOr<Tensors> RunDeferred(const Network& network, const Tensors& handed_over, int threads) {
+  Graph graph;
+  absl::StatusOr<Tensors> outputs;
+  Recorder::Extend(graph, [&](Recorder& recorder) {
+    outputs = Importer(network, recorder, {}).Interpret(handed_over, threads);
+    graph.Fail(outputs.status());
+    if (!outputs.ok()) outputs = graph.status();  // With the node at fault.
+    return Value();
+  });
+  return outputs;
 }
 
 }  // namespace sluice::onnx

@@ -110,7 +110,8 @@ Lowered Pad(Call& call) {
                       : mode == "wrap" ? kWrap
                                        : kReflect);
   }
-  ValueId fill = call.input(2);
+  ValueId fill =
+      call.HasInput(2) && call.opset() < 11 ? call.Convert(call.input(2), call.dtype(0)) : call.input(2);
   if (call.rank(2) > call.rank(0)) fill = call.Reshape(fill, {});
   return ValueIds{call.PadWith(x, starts, shape, fill)};
 }
@@ -192,9 +193,8 @@ Lowered GatherND(Call& call) {
   return ValueIds{ops::Gather(call.graph(), rows.table, rows.indices, 0)};
 }
 
-Lowered ScatterND(Call& call) {
+Lowered ScatterInto(const Call& call, const Rows& rows) {
   using enum ops::Combine;
-  ASSIGN_OR_RETURN(const Rows rows, FindRows(call, 0));
   const std::map<std::string_view, ops::Combine> combines{
       {"none", kAssign}, {"add", kAdd}, {"mul", kMul}, {"max", kMax}, {"min", kMin}};
   const ValueId table = ops::Scatter(call.graph(), rows.table, rows.indices, call.input(2), 0,
@@ -202,20 +202,81 @@ Lowered ScatterND(Call& call) {
   return ValueIds{call.Reshape(table, call.shape(0))};
 }
 
-Lowered GatherElements(Call& call) {
+Lowered ScatterND(Call& call) {
+  ASSIGN_OR_RETURN(const Rows rows, FindRows(call, 0));
+  return ScatterInto(call, rows);
+}
+
+// Each element of the input is a row. `picks` has their places along one axis.
+Rows ElementsAt(const Call& call, ValueId picks, int64_t along) {
+  const Shape shape = call.graph().shape(picks);
+  ValueIds indices;
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis)
+    indices.push_back(axis == along ? picks
+                                    : ops::Iota(call.graph(), Along(axis, call.rank(0), shape[axis]), 0));
+  return {call.Reshape(call.input(0), {ElementCount(call.shape(0))}),
+          FlatIndex(call, indices, call.shape(0))};
+}
+
+absl::StatusOr<Rows> FindElements(const Call& call) {
   ASSIGN_OR_RETURN(const int64_t along, call.Axis(call.Int("axis")));
   const Shape data = call.shape(0);
   const Shape picks = call.shape(1);
-  ValueIds indices;
   for (int64_t axis = 0; axis < call.rank(0); ++axis) {
     if (picks.size() != data.size() || (axis != along && picks[axis] > data[axis]))
       return Invalid("the indices ", ToString(picks), " do not suit the data ", ToString(data));
-    indices.push_back(axis == along ? call.input(1)
-                                    : ops::Iota(call.graph(), Along(axis, call.rank(0), picks[axis]), 0));
   }
   RETURN_IF_ERROR(call.CheckIndices(1, {data[along]}));
-  const ValueId flat = call.Reshape(call.input(0), {ElementCount(data)});
-  return ValueIds{ops::Gather(call.graph(), flat, FlatIndex(call, indices, data), 0)};
+  return ElementsAt(call, call.input(1), along);
+}
+
+Lowered GatherElements(Call& call) {
+  ASSIGN_OR_RETURN(const Rows rows, FindElements(call));
+  return ValueIds{ops::Gather(call.graph(), rows.table, rows.indices, 0)};
+}
+
+Lowered ScatterElements(Call& call) {
+  ASSIGN_OR_RETURN(const Rows rows, FindElements(call));
+  return ScatterInto(call, rows);
+}
+
+Lowered TopK(Call& call) {
+  Graph& graph = call.graph();
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
+  ASSIGN_OR_RETURN(const Shape k, call.Integers(1, "k"));
+  if (k.size() != 1) return Invalid("k is ", ToString(k), ", but must be one number");
+  Shape swap = AxisRange(0, call.rank(0));
+  std::swap(swap[axis], swap.back());
+  const bool real = IsFloat(call.dtype(0));
+  const ValueId keys = call.Map({call.input(0)}, [&](const Scalars& x) {
+    const Scalar key = Cast(x[0], real ? DType::kF32 : DType::kI64);
+    return call.Int("largest", 1) != 0 ? key : real ? -key : -1 - key;
+  });
+  const ValueId places = ops::Transpose(
+      graph, graph.Add(ops::kTopK, {ops::Transpose(graph, keys, swap)}, ops::TopKAttrs{k[0]}), swap);
+  RETURN_IF_ERROR(graph.status());
+  const Rows rows = ElementsAt(call, places, axis);
+  return ValueIds{ops::Gather(graph, rows.table, rows.indices, 0), places};
+}
+
+Lowered OneHot(Call& call) {
+  ASSIGN_OR_RETURN(const double given, call.Number(1, "the depth", 0));
+  if (!(given >= 1 && given <= kMaxSize) || call.shape(2) != Shape{2})
+    return Invalid("the depth is ", given, " and the values are ", ToString(call.shape(2)),
+                   ", but must be at least 1 and [2]");
+  const auto depth = static_cast<int64_t>(given);
+  Shape shape = call.shape(0);
+  ASSIGN_OR_RETURN(const Shape axis, NormalizeAxes({call.Int("axis", -1)}, call.rank(0) + 1));
+  shape.insert(shape.begin() + axis[0], 1);
+  Graph& graph = call.graph();
+  const ValueIds operands{call.Reshape(call.input(0), shape),
+                          ops::Iota(graph, Along(axis[0], std::ssize(shape), depth), 0),
+                          ops::Part(graph, call.input(2), 0, 0, 1), ops::Part(graph, call.input(2), 0, 1, 1)};
+  return ValueIds{call.Map(operands, [&](const Scalars& x) {
+    Scalar index = Cast(x[0], DType::kI64);
+    if (call.opset() >= 11) index = Select(index < 0, index + static_cast<double>(depth), index);
+    return Select(index == x[1], x[3], x[2]);
+  })};
 }
 
 }  // namespace
@@ -226,10 +287,13 @@ std::vector<Operator> IndexingOperators() {
       {"Gather", "wn", Gather, "axis:i"},
       {"GatherElements", "xn", GatherElements, "axis:i"},
       {"GatherND", "xn", GatherND, "batch_dims:i"},
+      {"OneHot", "nex", OneHot, "axis:i"},
       {"Pad", "xe|be", Pad, "mode=constant|reflect|edge|wrap"},
+      {"ScatterElements", "xnx", ScatterElements, "axis:i reduction=none|add|mul|max|min"},
       {"ScatterND", "xnx", ScatterND, "reduction=none|add|mul|max|min"},
       {"Slice", "xee|ee", Slice},
       {"Split", "x|e", Split, "axis:i num_outputs:i", std::numeric_limits<size_t>::max()},
+      {"TopK", "xe", TopK, "axis:i largest:i sorted:i", 2},
       {"Trilu", "x|n", Trilu, "upper:i"},
   };
 }

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <vector>
 
+#include "core/base/names.h"
 #include "job/onnx/operators.h"
 
 namespace sluice::onnx {
@@ -49,6 +50,11 @@ bool HasLayersName(std::string_view name) {
   return std::ranges::count(kNames, name.substr(name.rfind('.') + 1)) > 0;
 }
 
+// The exporter reorders their gates, so no node reads them as they are.
+bool IsRecurrentWeight(const std::string& name) {
+  return NameMatches("*weight_[ih]h_l[0-9]*", name) || NameMatches("*bias_[ih]h_l[0-9]*", name);
+}
+
 }  // namespace
 
 std::set<std::string> FindLayerWeights(const Network& network) {
@@ -83,6 +89,7 @@ std::set<std::string> FindLayerWeights(const Network& network) {
         (!network.from_pytorch || HasLayersName(name))) {
       found.insert(name);
     }
+    if (network.from_pytorch && IsRecurrentWeight(name)) found.insert(name);
   }
   return found;
 }

@@ -1,4 +1,4 @@
-// Products, attention, normalisations and dropout.
+// Products, attention and normalisations.
 #include <algorithm>
 #include <cmath>
 
@@ -279,25 +279,74 @@ Lowered BatchNorm(Call& call) {
   return ValueIds{call.Reshape(y, call.shape(0)), running[0], running[1], batch[0], batch[1]};
 }
 
-Lowered Dropout(Call& call) {
-  double ratio = 0;
-  // PyTorch can export dropout only switched on for good, and such a file must serve as well as train.
-  if (call.training() || (call.recorder().predicting() && !call.from_pytorch())) {
-    ASSIGN_OR_RETURN(const double active, call.Number(2, "the training mode", 0));
-    if (active != 0) {
-      ASSIGN_OR_RETURN(ratio, call.Number(1, "the ratio", 0.5));
-    }
+Lowered LocalResponseNorm(Call& call) {
+  constexpr int64_t kMostChannels = 1 << 10;
+  RETURN_IF_ERROR(call.RequireChannels());
+  const int64_t size = call.Int("size");
+  if (size < 1 || size > kMostChannels)
+    return Invalid("the size is ", size, ", but must be from 1 to ", kMostChannels);
+  Graph& graph = call.graph();
+  Shape shape = call.shape(0);
+  Shape starts(shape.size(), 0);
+  starts[1] = (size - 1) / 2;
+  const int64_t channels = std::exchange(shape[1], shape[1] + size - 1);
+  const ValueId squares =
+      ops::Pad(graph, ops::Map(graph, kMul, {call.input(0), call.input(0)}), starts, shape);
+  ValueId sum = ops::Part(graph, squares, 1, 0, channels);
+  for (int64_t i = 1; i < size; ++i)
+    sum = ops::Map(graph, kAdd, {sum, ops::Part(graph, squares, 1, i, channels)});
+  return ValueIds{call.Map({call.input(0), sum}, [&](const Scalars& x) {
+    const Scalar base = call.Float("bias", 1) + call.Float("alpha", 1e-4) / static_cast<double>(size) * x[1];
+    return x[0] * Apply(kExp, -call.Float("beta", 0.75) * Apply(kLog, base));
+  })};
+}
+
+// Input `i` at the positions that input 3 names, if any, as [batch,length,pairs].
+absl::StatusOr<ValueId> RotaryTable(const Call& call, size_t i, int64_t pairs) {
+  if (call.rank(i) != (call.HasInput(3) ? 2 : 3) || call.shape(i).back() != pairs ||
+      (call.HasInput(3) && call.rank(3) != 2)) {
+    return Invalid("input ", i, " is ", ToString(call.shape(i)), ", but must be [batch,length,", pairs,
+                   "], or [positions,", pairs, "] with position_ids of [batch,length]");
   }
-  if (!(ratio >= 0 && ratio <= 1)) return Invalid("the ratio is ", ratio, ", but must be from 0 to 1");
-  if (ratio == 0) {
-    return ValueIds{call.input(0),
-                    call.Wants(1) ? ops::Fill(call.graph(), call.shape(0), DType::kBool, 1) : kNoValue};
+  if (!call.HasInput(3)) return call.input(i);
+  RETURN_IF_ERROR(call.CheckIndices(3, {call.shape(i)[0]}));
+  return ops::Gather(call.graph(), call.input(i), call.input(3), 0);
+}
+
+Lowered RotaryEmbedding(Call& call) {
+  Graph& graph = call.graph();
+  Shape shape = call.shape(0);
+  const int64_t heads = call.Int("num_heads");
+  if (shape.size() == 3 && heads > 0 && shape[2] % heads == 0)
+    shape = {shape[0], shape[1], heads, shape[2] / heads};
+  const int64_t width = call.Int("rotary_embedding_dim") != 0 || shape.empty()
+                            ? call.Int("rotary_embedding_dim")
+                            : shape.back();
+  if (shape.size() != 4 || width < 2 || width % 2 != 0 || width > shape[3]) {
+    return Invalid("the input ", ToString(call.shape(0)),
+                   " must have rank 4, or rank 3 and num_heads that divide its last axis, and the ", width,
+                   " elements to rotate must be pairs within a head");
   }
-  const ValueId kept =
-      call.Map({call.recorder().Uniform(call.shape(0))}, [&](const Scalars& x) { return ratio <= x[0]; });
-  const double gain = ratio < 1 ? 1 / (1 - ratio) : 0;
-  const auto drop = [&](const Scalars& x) { return Select(x[0], x[1] * gain, x[1].Like(0)); };
-  return ValueIds{call.Map({kept, call.input(0)}, drop), kept};
+  const ValueId x = call.Reshape(call.input(0), shape);
+  const int64_t axis = call.Int("interleaved") != 0 ? 4 : 3;  // Of the two elements of a pair.
+  Shape paired{shape[0], shape[1], shape[2], width / 2, width / 2};
+  paired[axis] = 2;
+  const ValueId pairs = call.Reshape(ops::Part(graph, x, 3, 0, width), paired);
+  ValueIds operands{ops::Part(graph, pairs, axis, 0, 1), ops::Part(graph, pairs, axis, 1, 1)};
+  for (const size_t i : {1, 2}) {
+    ASSIGN_OR_RETURN(const ValueId table, RotaryTable(call, i, width / 2));
+    RETURN_IF_ERROR(graph.status());
+    Shape spread = graph.shape(table);
+    spread.insert(spread.begin() + (call.rank(0) == 4 ? 1 : 2), 1);
+    spread.insert(spread.begin() + axis, 1);
+    operands.push_back(call.Reshape(table, spread));
+  }
+  const ValueIds turned = ops::MapMany(graph, operands, [](ExprBuilder&, const Scalars& v) {
+    return Scalars{v[0] * v[2] - v[1] * v[3], v[0] * v[3] + v[1] * v[2]};
+  });
+  ValueId y = call.Reshape(ops::Concat(graph, turned, axis), {shape[0], shape[1], shape[2], width});
+  if (width < shape[3]) y = ops::Concat(graph, {y, ops::Part(graph, x, 3, width, shape[3] - width)}, 3);
+  return ValueIds{call.Reshape(y, call.shape(0))};
 }
 
 }  // namespace
@@ -308,13 +357,15 @@ std::vector<Operator> LayerOperators() {
       {"Attention", "xxx|x", Attention,
        "is_causal:i kv_num_heads:i q_num_heads:i scale:f softcap:f qk_matmul_output_mode:i", 1, kWidens},
       {"BatchNormalization", "xwwrr", BatchNorm, "epsilon:f momentum:f training_mode:i", 5, kWidens},
-      {"Dropout", "x|ee", Dropout, "seed:i", 2},
       {"Gemm", "ww|w", Gemm, "alpha:f beta:f transA:i transB:i", 1, kWidens},
       {"GroupNormalization", "xww", GroupNorm, "epsilon:f num_groups:!i stash_type:i", 1, kWidens},
       {"InstanceNormalization", "xww", InstanceNorm, "epsilon:f", 1, kWidens},
+      {"LRN", "x", LocalResponseNorm, "alpha:f beta:f bias:f size:!i", 1, kWidens},
       {"LayerNormalization", "xw|w", LayerNorm, kLayerNorm, 3, kWidens},
       {"MatMul", "ww", MatMul, "", 1, kWidens},
       {"RMSNormalization", "xw", RmsNorm, kLayerNorm, 1, kWidens},
+      {"RotaryEmbedding", "xxx|n", RotaryEmbedding, "interleaved:i num_heads:i rotary_embedding_dim:i", 1,
+       kWidens},
   };
 }
 

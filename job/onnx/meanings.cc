@@ -44,7 +44,10 @@ void FindMeanings(Network& network) {
       if (!operands.empty() && !name.empty()) meanings[name] = MeaningOf(node, operands);
     }
   }
-  for (OnnxModel::Port& output : network.outputs) output.meaning = meanings[output.name];
+  for (OnnxModel::Port& output : network.outputs) {
+    const bool in_training = network.own && network.own->training_only.contains(output.name);
+    output.meaning = meanings[in_training ? network.own->outputs.at(output.name) : output.name];
+  }
 }
 
 std::vector<FileNode> SoftmaxBehind(const Network& network, const std::string& name) {

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/base/status.h"
+#include "job/onnx/exporters.h"
 #include "job/onnx/network.h"
+#include "job/record/job_spec.h"
 
 namespace sluice {
 
@@ -35,7 +37,9 @@ absl::StatusOr<OnnxModel> OnnxModel::Read(const std::string& path,
   RETURN_IF_ERROR(Annotate(path, onnx::ChooseWeights(network, also_trained, saved)));
   content->parameters.assign(network.parameters.begin(), network.parameters.end());
   content->statistics.assign(network.statistics.begin(), network.statistics.end());
+  if (network.from_pytorch && !network.own) network.depth_masks = onnx::FindDepthMasks(network);
   onnx::FindMeanings(network);
+  onnx::DeferSelections(network);
   return OnnxModel(std::move(content));
 }
 
@@ -46,9 +50,16 @@ const std::vector<std::string>& OnnxModel::statistics() const { return content_-
 const Tensors& OnnxModel::buffers() const { return content_->network.buffers; }
 const std::vector<std::string>& OnnxModel::training_warnings() const { return content_->network.warnings; }
 
+bool OnnxModel::is_lossless() const { return content_->network.own.has_value(); }
+
+std::map<std::string, std::string> OnnxModel::ties() const {
+  return is_lossless() ? content_->network.own->ties : std::map<std::string, std::string>();
+}
+
 int64_t OnnxModel::fixed_batch_norms() const {
   return std::ranges::count_if(content_->network.nodes, [&](const onnx::FileNode& node) {
-    return node.type == "BatchNormalization" && !onnx::UsesBatchStatistics(node, content_->network.opset);
+    return node.type == "BatchNormalization" && node.for_training == is_lossless() &&
+           !onnx::UsesBatchStatistics(node, content_->network.opset);
   });
 }
 
@@ -74,12 +85,22 @@ JobBuilder OnnxModel::Job() const {
   JobBuilder job([model = *this](const Scope& scope, const Inputs& given) {
     std::map<std::string, Value> inputs;
     for (const Port& port : model.inputs()) inputs[port.name] = given[port.name];
-    return model(scope, inputs);
+    return onnx::Import(model.content_->network, scope, inputs,
+                        {.check_training = model.check_training_, .defers = true});
   });
+  if (!content_->network.handed_over.empty()) {
+    JobSpecOf(job).finish = [content = content_](const Tensors& handed_over, int threads) {
+      return onnx::RunDeferred(content->network, handed_over, threads);
+    };
+  }
   for (const Port& port : inputs()) {
     if (port.shape) job.Input(port.name, *port.shape, port.dtype);
   }
   return job.Location(content_->network.file_name);
+}
+
+absl::Status OnnxModel::Save(const std::string& path, const Tensors& weights) const {
+  return onnx::WriteNetwork(content_->network, weights, path);
 }
 
 }  // namespace sluice

@@ -57,6 +57,9 @@ class OnnxModel {
   // The other initialisers that have a name of the model's own, such as masks and index tables. They are
   // constants, but a framework that loads the weights may expect them too.
   const Tensors& buffers() const;
+  // Whether sluice.export wrote the file, and then the further names of tied tensors, with their first.
+  bool is_lossless() const;
+  std::map<std::string, std::string> ties() const;
   // What someone who trains it should know, such as that the exporter may have removed dropout.
   const std::vector<std::string>& training_warnings() const;
   // How many batch norms were exported in evaluation mode, and so keep their running statistics.
@@ -72,8 +75,12 @@ class OnnxModel {
   // The same model without those two failures, for a job that compiles a training step but runs none.
   OnnxModel WithoutTrainingChecks() const;
 
-  // A job of this model alone with its inputs declared, for CompilePredictor.
+  // A job of this model alone with its inputs declared, for CompilePredictor. Only there may a size depend on
+  // the weights.
   JobBuilder Job() const;
+
+  // Writes the graph for inference, with these parameters and statistics. Beyond 2 GB they go to `path`.data.
+  absl::Status Save(const std::string& path, const Tensors& weights) const;
 
  private:
   struct Content;

@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include <optional>
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
 #include "job/onnx/model.h"
@@ -38,6 +39,17 @@ struct ExportRecord {
   bool empty() const { return is_parameter.empty() && arguments.empty(); }
 };
 
+// What sluice.export records. Such a file has a graph for each of the model's modes.
+struct OwnRecord {
+  std::set<std::string> trained;
+  std::set<std::string> frozen;                // Parameters too.
+  std::map<std::string, std::string> ties;     // From a tensor's further names to its initialiser's.
+  std::set<std::string> detached;              // The results of Identity nodes.
+  std::map<std::string, std::string> outputs;  // In training: the value of each.
+  std::map<std::string, std::string> updates;  // Likewise, of the buffers that a step changes.
+  std::set<std::string> training_only;         // Among the outputs.
+};
+
 struct FileNode {
   std::string name;
   std::string type;  // With its domain in front, unless that is the standard one.
@@ -48,6 +60,8 @@ struct FileNode {
   std::map<std::string, Attribute, std::less<>> attributes;
   std::set<std::string> captured;  // What its subgraphs read from outside.
   NodeSource source;
+  bool for_training = false;  // It is of an OwnRecord's second graph.
+  bool deferred = false;      // It depends on a selection that is made for each prediction.
 };
 
 // The body of a Loop, or a branch of an If.
@@ -69,12 +83,17 @@ struct Network {
   std::map<std::string, ValueReader> unread;  // The large ones among them that have no data yet.
   std::vector<FileNode> nodes;                // Each after those that make its inputs.
   ExportRecord record;
+  std::optional<OwnRecord> own;
+  std::string encoded;            // The file's model for inference, without its initialisers' values.
   std::set<std::string> doubles;  // The inputs, stored tensors and casts that are f64 there, and f32 here.
 
   // The initialisers that are variables. The rest are constants.
   std::set<std::string> parameters;
   std::set<std::string> statistics;
   Tensors buffers;  // The constants whose names no exporter made up.
+  // In a bare export: the masks of stochastic depth, with the means that stand for them in evaluation.
+  std::map<std::string, std::string> depth_masks;
+  std::set<std::string> handed_over;  // What the deferred nodes and the outputs need of the other nodes.
 
   // What stands in the way of training, unless it is frozen.
   std::set<std::string> undeclared;  // Initialisers that could be parameters or buffers.
@@ -104,6 +123,9 @@ absl::Status CheckTrainable(const Network& network, const std::set<std::string>&
 // Whether a BatchNormalization node is in training mode.
 bool UsesBatchStatistics(const FileNode& node, int64_t opset);
 
+// Marks the deferred nodes, and fills `handed_over` if there are any.
+void DeferSelections(Network& network);
+
 // Gives each output its meaning.
 void FindMeanings(Network& network);
 // The Softmax that makes `name`, and the nodes that rearrange its result on the way. Empty if none does.
@@ -112,8 +134,13 @@ std::vector<FileNode> SoftmaxBehind(const Network& network, const std::string& n
 struct ImportOptions {
   std::set<std::string> logits;  // Outputs that give their logarithms, if they are probabilities.
   bool check_training = true;
+  bool defers = false;  // A predictor's outputs are those that are handed over, if there are any.
 };
 Outputs Import(const Network& network, const Scope& scope, const std::map<std::string, Value>& inputs,
                const ImportOptions& options);
+// The model's outputs, from those. Each node runs by itself on the CPU, once its sizes are known.
+absl::StatusOr<Tensors> RunDeferred(const Network& network, const Tensors& handed_over, int threads);
+
+absl::Status WriteNetwork(const Network& network, const Tensors& weights, const std::string& path);
 
 }  // namespace sluice::onnx

@@ -50,6 +50,7 @@ absl::Status CheckAttribute(const std::string& name, const Attribute& value, std
         std::ranges::count(Words(kind.substr(1), '|'), *text) > 0,
         absl::StrCat("one of ", absl::StrReplaceAll(kind.substr(1), {{"|", ", "}}), ", not \"", *text, "\""));
   }
+  if (kind.back() == 's') return require(std::holds_alternative<std::string>(value), "text");
   if (kind.back() == 'I') return require(std::holds_alternative<Shape>(value), "a list of integers");
   if (kind.back() == 'f') return require(std::holds_alternative<double>(value), "a float");
   if (kind.back() == 'g')
@@ -76,8 +77,10 @@ std::string_view Operator::KindOf(std::string_view attribute) const {
 const Operator* FindOperator(std::string_view name) {
   static const auto* const kTable = [] {
     auto* table = new std::map<std::string_view, Operator>;
-    for (const auto family : {ElementwiseOperators, ShapeOperators, IndexingOperators, ReductionOperators,
-                              LayerOperators, WindowOperators, SamplingOperators, ControlOperators}) {
+    for (const auto family :
+         {ElementwiseOperators, ShapeOperators, IndexingOperators, ReductionOperators, LayerOperators,
+          WindowOperators, SamplingOperators, ControlOperators, EinsumOperators, LossOperators,
+          RandomOperators, RecurrentOperators, RegionOperators, SelectionOperators}) {
       for (const Operator& op : family()) table->emplace(op.name, op);
     }
     return table;
@@ -88,6 +91,10 @@ const Operator* FindOperator(std::string_view name) {
 
 bool IsOneOf(const FileNode& node, std::initializer_list<std::string_view> types) {
   return std::ranges::count(types, node.type) > 0;
+}
+
+bool IsRandom(const FileNode& node) {
+  return node.type.starts_with("Random") || IsOneOf(node, {"Bernoulli", "Dropout", "Multinomial"});
 }
 
 bool Rearranges(const FileNode& node) {

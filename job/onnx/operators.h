@@ -26,6 +26,7 @@ enum class Use : char {
   kBound = 'b',      // Data, but an initialiser here is a setting such as an exponent.
   kNoGradient = 'n',
   kEvaluated = 'e',  // Its values must be known when the model is compiled.
+  kSelecting = 's',  // Likewise, but in a predictor the rest of the model can wait for them.
   kTypeOnly = 't',
   kSequence = 'q',  // Data that is a list of tensors.
 };
@@ -36,8 +37,9 @@ struct Operator {
   std::string_view inputs;
   // Null for If and Loop, which the importer unrolls.
   Lowered (*lower)(Call& call) = nullptr;
-  // Words such as "axis:i". The kinds are i (integer), I (integers), f (float), t (tensor), g (graph) and e
-  // (element type), in front of which a '!' requires the attribute. "mode=a|b" is text, by default the first.
+  // Words such as "axis:i". The kinds are i (integer), I (integers), f (float), s (any text), t (tensor), g
+  // (graph) and e (element type), in front of which a '!' requires the attribute. "mode=a|b" is text, by
+  // default the first.
   std::string_view attributes;
   size_t max_outputs = 1;
   // Its lowering gets f32 in place of 16-bit floats, and its first output is cast back.
@@ -52,6 +54,9 @@ inline constexpr bool kWidens = true;
 
 // Null if there is none of that name.
 const Operator* FindOperator(std::string_view name);
+// Gives a node of an earlier opset the form that its operator has now, and returns the nodes that must come
+// before it. What still differs is left to the lowerings. In old_opsets.cc.
+std::vector<FileNode> Upgrade(FileNode& node, int64_t opset);
 // Whether the node has the inputs, outputs and attributes that its operator takes.
 absl::Status CheckNode(const FileNode& node);
 // Whether the specification allows this type for that input. Each operator has a place in element_types.cc.
@@ -59,6 +64,7 @@ absl::Status CheckElementType(const Operator& op, size_t input, DType dtype);
 
 // Whether its result has the elements of its first input, each once or more, perhaps in another type.
 bool Rearranges(const FileNode& node);
+bool IsRandom(const FileNode& node);
 bool IsOneOf(const FileNode& node, std::initializer_list<std::string_view> types);
 
 std::vector<Operator> ElementwiseOperators();
@@ -69,5 +75,11 @@ std::vector<Operator> LayerOperators();
 std::vector<Operator> WindowOperators();
 std::vector<Operator> SamplingOperators();
 std::vector<Operator> ControlOperators();
+std::vector<Operator> EinsumOperators();
+std::vector<Operator> LossOperators();
+std::vector<Operator> RandomOperators();
+std::vector<Operator> RecurrentOperators();
+std::vector<Operator> RegionOperators();
+std::vector<Operator> SelectionOperators();
 
 }  // namespace sluice::onnx

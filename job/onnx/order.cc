@@ -26,8 +26,17 @@ absl::StatusOr<std::map<std::string, int>> FindProducers(const Network& network)
         return Invalid(node.type, " node \"", node.name, "\" defines \"", name, "\" a second time");
     }
   }
+  const OwnRecord record = network.own.value_or(OwnRecord());
+  std::vector<std::string> results;
   for (const OnnxModel::Port& output : network.outputs) {
-    if (!producers.contains(output.name)) return Invalid("nothing defines the output \"", output.name, "\"");
+    if (!record.training_only.contains(output.name)) results.push_back(output.name);
+  }
+  for (const auto* values : {&record.outputs, &record.updates}) {
+    for (const auto& [name, value] : *values) results.push_back(value);
+  }
+  for (const std::string& name : results) {
+    if (name.empty() || !producers.contains(name))
+      return Invalid("nothing defines the output \"", name, "\"");
   }
   return producers;
 }
@@ -67,6 +76,9 @@ absl::Status SortNodes(Network& network) {
       const auto found = producers.find(name);
       if (found == producers.end())
         return Invalid(node.type, " node \"", node.name, "\" reads \"", name, "\", which nothing defines");
+      if (found->second != kSource && nodes[found->second].for_training != node.for_training)
+        return Invalid(node.type, " node \"", node.name, "\" reads \"", name,
+                       "\", which is of the other mode's graph");
       if (found->second != kSource && states[found->second] == State::kOnPath) {
         const auto print = [&](std::string* out, int i) { absl::StrAppend(out, "\"", nodes[i].name, "\""); };
         return Invalid("its graph has a cycle, through the nodes ",

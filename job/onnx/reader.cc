@@ -1,6 +1,8 @@
 // From an .onnx file to a Network.
 #include <utf8_validity.h>
 
+#include <algorithm>
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "job/io/stored_shape.h"
@@ -11,7 +13,7 @@
 namespace sluice::onnx {
 namespace {
 
-constexpr int64_t kFirstOpset = 13;
+constexpr int64_t kFirstOpset = 6;
 constexpr int64_t kLastOpset = 25;
 
 bool IsDouble(int64_t code) { return StoredType(code).value_or(DType::kF32) == DType::kF64; }
@@ -37,6 +39,8 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, TensorRea
       return Attribute(stored.i());
     case file::Attribute::kSFieldNumber:
       return Attribute(stored.s());
+    case file::Attribute::kStringsFieldNumber:
+      return Attribute(absl::StrJoin(stored.strings(), " "));
     case file::Attribute::kTFieldNumber:
       return tensors.Read(stored.t());
     case file::Attribute::kFloatsFieldNumber:
@@ -48,26 +52,42 @@ absl::StatusOr<Attribute> ReadAttribute(const file::Attribute& stored, TensorRea
   }
 }
 
+bool IsQuantised(const std::string& type) {
+  constexpr std::string_view kSigns[] = {"uantize", "QLinear",     "Integer", "NBits",
+                                         "Bnb4",    ".QAttention", ".QGemm"};
+  return std::ranges::any_of(kSigns, [&](std::string_view sign) { return absl::StrContains(type, sign); });
+}
+
 // Goes on after a fault, so that one message names all that stands in the way.
 class NodeReader {
  public:
-  NodeReader(TensorReader& tensors, std::set<std::string>& doubles) : tensors_(tensors), doubles_(doubles) {}
+  NodeReader(TensorReader& tensors, Network& network)
+      : tensors_(tensors), doubles_(network.doubles), opset_(network.opset) {}
 
   void Read(const file::Graph& graph, std::vector<FileNode>& nodes) {
     for (const file::Node& stored : graph.node()) {
-      FileNode& node = nodes.emplace_back();
+      FileNode node;
       node.name = stored.name().empty() && stored.output_size() > 0 ? stored.output(0) : stored.name();
       node.type = absl::StrCat(IsStandard(stored.domain()) ? "" : stored.domain() + ".", stored.op_type());
+      absl::Status status = ReadNode(stored, node);
+      for (FileNode& added : Upgrade(node, opset_))
+        status.Update(CheckNode(nodes.emplace_back(std::move(added))));
       node.op = FindOperator(node.type);
       if (node.op == nullptr) {
         unsupported_[node.type].push_back(absl::StrCat("\"", node.name, "\""));
-      } else if (const absl::Status status = ReadNode(stored, node); !status.ok()) {
+      } else if (status.Update(CheckNode(node)); !status.ok()) {
         faults_.push_back(absl::StrCat(node.type, " node \"", node.name, "\": ", status.message()));
       }
+      nodes.push_back(std::move(node));
     }
   }
 
   absl::Status status() const {
+    for (const auto& [type, names] : unsupported_) {
+      if (!IsQuantised(type)) continue;
+      return Invalid("the model is quantised, as its ", type, " node ", names[0],
+                     " shows, which is not supported; use the file from before quantisation");
+    }
     std::vector<std::string> faults = faults_;
     if (!unsupported_.empty()) {
       const auto print = [](std::string* out, const auto& entry) {
@@ -85,13 +105,14 @@ class NodeReader {
     node.outputs.assign(stored.output().begin(), stored.output().end());
     node.source = ReadNodeSource(stored);
     for (const file::Attribute& attribute : stored.attribute()) {
-      if (IsDouble(attribute.t().data_type()) || (attribute.name() == "to" && IsDouble(attribute.i())))
+      if (IsDouble(attribute.t().data_type()) ||
+          ((attribute.name() == "to" || attribute.name() == "dtype") && IsDouble(attribute.i())))
         doubles_.insert(node.outputs.begin(), node.outputs.end());
       ASSIGN_OR_RETURN(node.attributes[attribute.name()], attribute.has_g()
                                                               ? ReadSubgraph(attribute.g(), node.captured)
                                                               : ReadAttribute(attribute, tensors_));
     }
-    return CheckNode(node);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Attribute> ReadSubgraph(const file::Graph& stored, std::set<std::string>& captured) {
@@ -126,6 +147,7 @@ class NodeReader {
 
   TensorReader& tensors_;
   std::set<std::string>& doubles_;
+  int64_t opset_;
   std::map<std::string, std::vector<std::string>> unsupported_;
   std::vector<std::string> faults_;
 };
@@ -134,19 +156,6 @@ class NodeReader {
 absl::Status CheckName(const std::string& name) {
   if (!name.empty() && utf8_range::IsStructurallyValid(name)) return absl::OkStatus();
   return Invalid("its name must be UTF-8 text, and not empty");
-}
-
-absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& ports) {
-  RETURN_IF_ERROR(CheckName(stored.name()));
-  if (!stored.type().has_tensor_type()) return Invalid("it must be declared as a tensor");
-  const file::Port::TensorType& type = stored.type().tensor_type();
-  ASSIGN_OR_RETURN(const DType dtype, StoredType(type.elem_type()));
-  OnnxModel::Port& port = ports.emplace_back(stored.name(), ComputedType(dtype));
-  if (!type.has_shape()) return absl::OkStatus();
-  port.shape.emplace();
-  for (const file::Port::Dimension& dim : type.shape().dim())
-    port.shape->push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value() : -1);
-  return CheckStoredShape(*port.shape);
 }
 
 absl::Status ReadInitializer(const file::Tensor& stored, std::optional<Extent> raw, TensorReader& tensors,
@@ -169,8 +178,14 @@ absl::Status ReadModel(file::Model& model, const std::map<int, Extent>& left_out
   const file::Graph& graph = model.graph();
   TensorReader tensors(path);
   network.record = ReadExportRecord(graph);
-  NodeReader reader(tensors, network.doubles);
+  ASSIGN_OR_RETURN(network.own, ReadOwnRecord(model));
+  if (!network.own) model.clear_training_info();
+  NodeReader reader(tensors, network);
   reader.Read(graph, network.nodes);
+  const size_t for_evaluation = network.nodes.size();
+  for (const file::Training& training : model.training_info())
+    reader.Read(training.algorithm(), network.nodes);
+  for (size_t i = for_evaluation; i < network.nodes.size(); ++i) network.nodes[i].for_training = true;
   RETURN_IF_ERROR(reader.status());
   if (graph.sparse_initializer_size() > 0) return Invalid("sparse initialisers are not supported");
   const auto about = [](std::string_view kind, const std::string& name, const absl::Status& status) {
@@ -189,10 +204,26 @@ absl::Status ReadModel(file::Model& model, const std::map<int, Extent>& left_out
   for (const file::Port& port : graph.output())
     RETURN_IF_ERROR(about("output", port.name(), ReadPort(port, network.outputs)));
   if (network.outputs.empty()) return Invalid("its graph has no outputs");
-  return SortNodes(network);
+  if (network.own) RETURN_IF_ERROR(ApplyOwnRecord(model, network));
+  RETURN_IF_ERROR(SortNodes(network));
+  ASSIGN_OR_RETURN(network.encoded, EncodeForWriting(std::move(model), tensors));
+  return absl::OkStatus();
 }
 
 }  // namespace
+
+absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& ports) {
+  RETURN_IF_ERROR(CheckName(stored.name()));
+  if (!stored.type().has_tensor_type()) return Invalid("it must be declared as a tensor");
+  const file::Port::TensorType& type = stored.type().tensor_type();
+  ASSIGN_OR_RETURN(const DType dtype, StoredType(type.elem_type()));
+  OnnxModel::Port& port = ports.emplace_back(stored.name(), ComputedType(dtype));
+  if (!type.has_shape()) return absl::OkStatus();
+  port.shape.emplace();
+  for (const file::Port::Dimension& dim : type.shape().dim())
+    port.shape->push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value() : -1);
+  return CheckStoredShape(*port.shape);
+}
 
 absl::StatusOr<Network> ReadNetwork(const std::string& path) {
   ASSIGN_OR_RETURN(Outline outline, Outline::Read(path));

@@ -1,6 +1,7 @@
 // Operators that combine the elements along some axes.
 #include <algorithm>
 
+#include <cmath>
 #include "core/ops/ops.h"
 #include "job/onnx/call.h"
 
@@ -54,6 +55,20 @@ ValueId L2(const Call& call, ValueId x, const Shape& axes) {
   });
 }
 
+ValueId LogSum(const Call& call, ValueId x, const Shape& axes) {
+  return call.Map({Sum(call, x, axes)},
+                  [](const Scalars& v) { return Apply(kLog, Cast(v[0], DType::kF32)); });
+}
+
+ValueId LogSumExp(const Call& call, ValueId x, const Shape& axes) {
+  ValueId top = x = call.Convert(x, DType::kF32);
+  for (const int64_t axis : axes) top = ops::DetachedMax(call.graph(), top, axis);
+  const ValueId shift = call.Map(
+      {top}, [](const Scalars& v) { return Select(Apply(kAbs, v[0]) < HUGE_VAL, v[0], v[0].Like(0)); });
+  const ValueId powers = call.Map({x, shift}, [](const Scalars& v) { return Apply(kExp, v[0] - v[1]); });
+  return ops::Map(call.graph(), kAdd, {LogSum(call, powers, axes), shift});
+}
+
 ValueId Widened(const Call& call) {
   return call.Convert(call.input(0), IsFloat(call.dtype(0)) ? DType::kF32 : DType::kI64);
 }
@@ -97,9 +112,27 @@ Lowered ArgExtreme(Call& call) {
 }
 
 template <SoftmaxForm kForm>
-Lowered Softmax(Call& call) {
-  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", -1)));
-  return ValueIds{call.Softmax(call.input(0), axis, kForm)};
+ValueId Softmax(const Call& call, ValueId x, int64_t axis) {
+  return call.Softmax(x, axis, kForm);
+}
+
+ValueId Hardmax(const Call& call, ValueId x, int64_t axis) {
+  const ValueId places = ops::PlacesAlong(call.graph(), x, axis);
+  const ValueId best = ops::IndexOf(call.graph(), x, Max(call, x, {axis}), places, axis, /*last=*/false);
+  return call.Map({best, places}, [](const Scalars& v) { return Cast(v[0] == v[1], DType::kF32); });
+}
+
+// Until opset 13, a row was all the axes from the given one on.
+template <ValueId (*kFunction)(const Call&, ValueId, int64_t)>
+Lowered OverRows(Call& call) {
+  const bool flattens = call.opset() < 13;
+  ASSIGN_OR_RETURN(const int64_t axis, call.Axis(call.Int("axis", flattens ? 1 : -1)));
+  Shape shape = call.shape(0);
+  if (flattens) {
+    shape[axis] = ElementCount(Sizes(shape, axis, call.rank(0)));
+    shape.resize(axis + 1);
+  }
+  return ValueIds{call.Reshape(kFunction(call, call.Reshape(call.input(0), shape), axis), call.shape(0))};
 }
 
 Lowered CumSum(Call& call) {
@@ -121,16 +154,19 @@ std::vector<Operator> ReductionOperators() {
       {"CumSum", "xe", CumSum, "exclusive:i reverse:i"},
       {"GlobalAveragePool", "x", GlobalPool<Mean>},
       {"GlobalMaxPool", "x", GlobalPool<Max>},
-      {"LogSoftmax", "x", Softmax<SoftmaxForm::kLogarithm>, "axis:i", 1, kWidens},
+      {"Hardmax", "n", OverRows<Hardmax>, "axis:i", 1, kWidens},
+      {"LogSoftmax", "x", OverRows<Softmax<SoftmaxForm::kLogarithm>>, "axis:i", 1, kWidens},
       {"ReduceL1", "x|e", Reduce<L1>, kReduce},
       {"ReduceL2", "x|e", Reduce<L2>, kReduce},
+      {"ReduceLogSum", "x|e", Reduce<LogSum>, kReduce},
+      {"ReduceLogSumExp", "x|e", Reduce<LogSumExp>, kReduce},
       {"ReduceMax", "x|e", Reduce<Max>, kReduce},
       {"ReduceMean", "x|e", Reduce<Mean>, kReduce},
       {"ReduceMin", "x|e", Reduce<Min>, kReduce},
       {"ReduceProd", "x|e", Reduce<Product>, kReduce},
       {"ReduceSum", "x|e", Reduce<Sum>, kReduce},
       {"ReduceSumSquare", "x|e", Reduce<SumSquare>, kReduce},
-      {"Softmax", "x", Softmax<SoftmaxForm::kPlain>, "axis:i", 1, kWidens},
+      {"Softmax", "x", OverRows<Softmax<SoftmaxForm::kPlain>>, "axis:i", 1, kWidens},
   };
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/ops/given_gradient.h"
 #include "job/io/stored_shape.h"
 #include "job/onnx/call.h"
 
@@ -26,6 +27,28 @@ Lowered ConstantOfShape(Call& call) {
   ASSIGN_OR_RETURN(const Shape shape, call.Integers(0, "the shape"));
   const ValueId value = call.Constant(call.TensorOf("value", Tensor(DType::kF32, {})));
   return ValueIds{ops::BroadcastTo(call.graph(), call.Reshape(value, {}), shape)};
+}
+
+Lowered EyeLike(Call& call) {
+  const Shape shape = call.shape(0);
+  if (shape.size() != 2) return Invalid("the input ", ToString(shape), " must be a matrix");
+  const ValueIds places{ops::Iota(call.graph(), {shape[0], 1}, 0), ops::Iota(call.graph(), {shape[1]}, 0)};
+  return ValueIds{call.Map(places, [&](const Scalars& n) {
+    return Cast(n[1] - n[0] == static_cast<double>(call.Int("k")), call.Type("dtype", call.dtype(0)));
+  })};
+}
+
+// Gives the first input axes of size 1, so that it broadcasts along those of the second from `axis` on.
+Lowered Align(Call& call) {
+  Shape shape = call.shape(0);
+  const int64_t after = call.rank(1) - call.rank(0) - call.Int("axis");
+  if (call.Int("axis") >= 0 && after > 0) shape.resize(shape.size() + after, 1);
+  return ValueIds{call.Reshape(call.input(0), shape)};
+}
+
+Lowered Detach(Call& call) {
+  const bool stops = call.recorder().differentiates() && IsFloat(call.dtype(0));
+  return ValueIds{stops ? call.graph().Add(ops::kDetach, call.inputs()) : call.input(0)};
 }
 
 Lowered ShapeOf(Call& call) {
@@ -199,6 +222,7 @@ std::vector<Operator> ShapeOperators() {
       {"ConstantOfShape", "e", ConstantOfShape, "value:t"},
       {"DepthToSpace", "x", DepthToSpace, "blocksize:!i mode=DCR|CRD"},
       {"Expand", "xe", Expand},
+      {"EyeLike", "t", EyeLike, "dtype:e k:i"},
       {"Flatten", "x", Flatten, "axis:i"},
       {"Identity", "x", Identity},
       {"Range", "eee", Range},
@@ -210,6 +234,8 @@ std::vector<Operator> ShapeOperators() {
       {"Tile", "xe", Tile},
       {"Transpose", "x", Transpose, "perm:I"},
       {"Unsqueeze", "xe", Unsqueeze},
+      {"sluice.Align", "xt", Align, "axis:!i"},
+      {"sluice.Detach", "n", Detach},
   };
 }
 

@@ -18,6 +18,7 @@ namespace sluice::onnx {
 enum class Message : uint8_t {
   kModel,
   kFunction,
+  kTraining,
   kGraph,
   kNode,
   kAttribute,
@@ -73,6 +74,16 @@ class TensorReader {
 
 // Replaces each call of one of the model's own functions by that function's nodes.
 absl::Status InlineFunctions(file::Model& model);
+
+// Nothing unless sluice.export wrote the file. In own_record.cc.
+inline constexpr char kOwnRecordKey[] = "sluice.export";
+absl::StatusOr<std::optional<OwnRecord>> ReadOwnRecord(const file::Model& model);
+// Gives the network the detached values and the further outputs of its record, and checks that against it.
+absl::Status ApplyOwnRecord(const file::Model& model, Network& network);
+absl::Status ReadPort(const file::Port& stored, std::vector<OnnxModel::Port>& ports);
+
+// Network::encoded, from the model's parts. In writer.cc.
+absl::StatusOr<std::string> EncodeForWriting(file::Model model, TensorReader& tensors);
 
 // Both are empty unless PyTorch's newer exporter wrote the file.
 ExportRecord ReadExportRecord(const file::Graph& graph);

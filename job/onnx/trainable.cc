@@ -14,8 +14,7 @@ namespace {
 using Names = std::set<std::string>;
 
 constexpr std::string_view kRecipe =
-    ", so training would give another model than PyTorch's; export model.train() again with dynamo=False, "
-    "do_constant_folding=False, training=torch.onnx.TrainingMode.PRESERVE";
+    ", so training would give another model than PyTorch's; export the model again with sluice.export";
 
 Names Without(const Names& names, const Names& others) {
   Names rest;
@@ -41,6 +40,8 @@ std::string PatternsFor(const Names& names) {
 }  // namespace
 
 absl::Status CheckTrainable(const Network& network, const Names& frozen) {
+  if (network.own && network.own->outputs.empty())
+    return Invalid("sluice.export was given training=False, so the file has no graph to train");
   if (!network.lost.empty() && !std::ranges::includes(frozen, network.parameters)) {
     return Invalid("the exporter's optimiser has merged, folded or removed the parameter ",
                    SomeOf(network.lost), kRecipe);

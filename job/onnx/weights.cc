@@ -156,10 +156,41 @@ class Judge {
   bool newer_exporter_ = false;
 };
 
+absl::Status MatchesNoWeight(const std::string& pattern) {
+  return Invalid("the pattern \"", pattern,
+                 "\" matches no initialiser that could be trained: one of floats, which is no running "
+                 "statistic and decides no shape");
+}
+
+// Frozen parameters are statistics that nothing updates, so that other weights can replace them.
+absl::Status ChooseRecordedWeights(Network& network, const std::vector<std::string>& also_trained) {
+  const OwnRecord& record = *network.own;
+  Uses uses;
+  FindUses(network, network.nodes, uses);
+  Names unmatched(also_trained.begin(), also_trained.end());
+  for (const auto& [name, tensor] : network.initializers) {
+    const bool updated = record.updates.contains(name) || uses.statistics.contains(name);
+    const bool may_train = IsFloat(tensor.dtype()) && !updated && !uses.evaluated.contains(name);
+    if (may_train)
+      std::erase_if(unmatched, [&](const std::string& pattern) { return NameMatches(pattern, name); });
+    if (may_train && (record.trained.contains(name) || AnyMatches(also_trained, name))) {
+      network.parameters.insert(name);
+    } else if (updated || (may_train && record.frozen.contains(name))) {
+      network.statistics.insert(name);
+    } else {
+      network.buffers[name] = tensor;
+    }
+  }
+  RETURN_IF_ERROR(ReadValues(network, network.parameters));
+  for (auto& [name, buffer] : network.buffers) buffer = network.initializers.at(name);
+  return unmatched.empty() ? absl::OkStatus() : MatchesNoWeight(*unmatched.begin());
+}
+
 }  // namespace
 
 absl::Status ChooseWeights(Network& network, const std::vector<std::string>& also_trained,
                            const Names& saved) {
+  if (network.own) return ChooseRecordedWeights(network, also_trained);
   // Whoever writes "*" has not seen what an exporter made, and does not vouch for that.
   const auto vouched_for = [&](const std::string& name) {
     return std::ranges::any_of(also_trained, [&](const std::string& pattern) {
@@ -207,10 +238,7 @@ absl::Status ChooseWeights(Network& network, const std::vector<std::string>& als
     network.lost.clear();
     network.folded.clear();
   }
-  if (unmatched.empty()) return absl::OkStatus();
-  return Invalid("the pattern \"", *unmatched.begin(),
-                 "\" matches no initialiser that could be trained: one of "
-                 "floats, which is no running statistic and decides no shape");
+  return unmatched.empty() ? absl::OkStatus() : MatchesNoWeight(*unmatched.begin());
 }
 
 bool UsesBatchStatistics(const FileNode& node, int64_t opset) {

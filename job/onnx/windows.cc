@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/ops/ops.h"
+#include "job/io/stored_shape.h"
 #include "job/onnx/call.h"
 
 namespace sluice::onnx {
@@ -256,6 +257,50 @@ Lowered MaxPool(Call& call) {
   return outputs;
 }
 
+// Adds each window into the padded image, and then cuts the padding.
+Lowered Col2Im(Call& call) {
+  ASSIGN_OR_RETURN(const Shape image, call.Integers(1, "the image's shape"));
+  ASSIGN_OR_RETURN(const Shape block, call.Integers(2, "the block's shape"));
+  const int64_t rank = std::ssize(image);
+  const auto misfit = [&] {
+    return Invalid("the input ", ToString(call.shape(0)), " is not the blocks ", ToString(block),
+                   " of an image ", ToString(image));
+  };
+  const auto is_size = [](int64_t size) { return size >= 1 && size <= kMaxSetting; };
+  if (call.rank(0) != 3 || rank < 1 || block.size() != image.size() ||
+      !std::ranges::all_of(Joined(image, block), is_size))
+    return misfit();
+  ASSIGN_OR_RETURN(const Shape strides, List(call, "strides", Shape(rank, 1), 1));
+  ASSIGN_OR_RETURN(const Shape dilations, List(call, "dilations", Shape(rank, 1), 1));
+  ASSIGN_OR_RETURN(const Shape pads, List(call, "pads", Shape(2 * rank, 0), 0));
+  Graph& graph = call.graph();
+  Shape padded;
+  ValueId places = ops::Fill(graph, {}, DType::kI64, 0);  // For each element of a block, and each block.
+  for (int64_t i = 0; i < rank; ++i) {
+    padded.push_back(pads[i] + image[i] + pads[rank + i]);
+    const int64_t room = padded[i] - (block[i] - 1) * dilations[i] - 1;
+    if (room < 0) return misfit();
+    places = call.Map({places, ops::Iota(graph, Along(i, 2 * rank, block[i]), 0),
+                       ops::Iota(graph, Along(i, rank, room / strides[i] + 1), 0)},
+                      [&](const Scalars& n) {
+                        return n[0] * static_cast<double>(padded[i]) +
+                               n[1] * static_cast<double>(dilations[i]) +
+                               n[2] * static_cast<double>(strides[i]);
+                      });
+  }
+  RETURN_IF_ERROR(graph.status());
+  RETURN_IF_ERROR(CheckStoredShape(padded));
+  const Shape x = call.shape(0);
+  const Shape front{x[0], x[1] / ElementCount(block)};
+  if (x[1] % ElementCount(block) != 0 || x[2] != graph.type(places).size() / ElementCount(block))
+    return misfit();
+  const ValueId sums =
+      ops::Scatter(graph, ops::Fill(graph, Joined(front, {ElementCount(padded)}), call.dtype(0), 0), places,
+                   call.Reshape(call.input(0), Joined(front, graph.shape(places))), 2, ops::Combine::kAdd);
+  return ValueIds{ops::Slice(graph, call.Reshape(sums, Joined(front, padded)),
+                             Joined({0, 0}, Sizes(pads, 0, rank)), Joined(front, image))};
+}
+
 }  // namespace
 
 #define SLUICE_WINDOW_ATTRIBUTES "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID dilations:I pads:I strides:I "
@@ -264,6 +309,7 @@ std::vector<Operator> WindowOperators() {
   return {
       {"AveragePool", "x", AveragePool,
        SLUICE_WINDOW_ATTRIBUTES "kernel_shape:!I ceil_mode:i count_include_pad:i", 1, kWidens},
+      {"Col2Im", "xee", Col2Im, "dilations:I pads:I strides:I"},
       {"Conv", "xw|w", Conv, SLUICE_WINDOW_ATTRIBUTES "kernel_shape:I group:i", 1, kWidens},
       {"ConvTranspose", "xw|w", ConvTranspose,
        SLUICE_WINDOW_ATTRIBUTES "kernel_shape:I group:i output_padding:I output_shape:I", 1, kWidens},

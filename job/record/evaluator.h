@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include <optional>
 #include "absl/status/statusor.h"
 #include "core/backend/device.h"
 #include "core/graph/graph.h"
@@ -15,6 +16,10 @@ namespace sluice {
 class Evaluator {
  public:
   explicit Evaluator(const Graph& graph) : graph_(graph) {}
+
+  // For a graph that is run this way, and never compiled. Tensors may then have any size, and of the large
+  // ones it remembers only those that were asked for.
+  void Interpret(int threads) { threads_ = threads; }
 
   // The inputs, variables and synthetic inputs that `value` depends on, and that were not given.
   ValueIds Unknowns(ValueId value);
@@ -30,12 +35,14 @@ class Evaluator {
 
   Work WorkFor(ValueId value);
   absl::Status Run(const Node& node);
+  absl::StatusOr<Tensor> Allocate(const TensorType& type);
   absl::StatusOr<std::vector<Tensor>> Launch(const KernelSpec& spec, const ValueIds& inputs);
 
   const Graph& graph_;
   size_t constants_seen_ = 0;
   std::map<ValueId, Tensor> known_;
-  std::unique_ptr<Device> device_;
+  std::optional<int> threads_;
+  std::shared_ptr<Device> device_;
 };
 
 }  // namespace sluice

@@ -53,7 +53,10 @@ absl::StatusOr<const EntrySpec*> JobSpec::FindEntry(const std::string& name) con
                  "\"; it has: ", further.empty() ? "none" : absl::StrJoin(further, ", ", print));
 }
 
-bool JobSpec::varies() const { return !further.empty() || std::ranges::any_of(inputs, &InputSpec::varies); }
+bool JobSpec::varies() const {
+  return !std::ranges::all_of(further, &EntrySpec::on_demand) ||
+         std::ranges::any_of(inputs, &InputSpec::varies);
+}
 
 absl::StatusOr<StepKind> JobSpec::Complete(StepKind kind) const {
   ASSIGN_OR_RETURN(const EntrySpec* entry, FindEntry(kind.entry));
@@ -82,6 +85,7 @@ absl::StatusOr<std::vector<StepKind>> JobSpec::FindKindsToPrepare() const {
   std::vector<const EntrySpec*> ordered = entries();
   std::ranges::stable_partition(ordered, std::not_fn(&EntrySpec::from_average));
   for (const EntrySpec* entry : ordered) {
+    if (entry->on_demand) continue;
     std::vector<StepKind> wanted = entry->prepared;
     const bool varies = std::ranges::any_of(entry->inputs, &InputSpec::varies);
     // Its first call will tell its shapes and its weights. With a further entry, that could be too late for

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <functional>
 #include "absl/strings/str_join.h"
 #include "job/builder.h"
 #include "scheduler/options.h"
@@ -57,6 +58,9 @@ struct EntrySpec {
   Training training;                // With no loss if it does not train.
   std::vector<std::string> losses;  // Of each call of Minimize.
   bool from_average = false;
+  bool on_demand = false;  // It is compiled at its first call, and must need no weight of its own.
+  // In a predictor: the rest of a model whose sizes depend on values. From the plan's outputs to the model's.
+  std::function<absl::StatusOr<Tensors>(const Tensors&, int threads)> finish;
 
   bool trains() const { return !training.loss.empty(); }
   Mode mode() const { return trains() ? Mode::kTrain : Mode::kEvaluate; }

@@ -97,6 +97,7 @@ class Recorder {
   // The elements of a value that decides a shape. It may depend on constants and, in a predictor, on inputs,
   // whose values then choose the plan. Otherwise the graph fails, with `what` as the subject of the message.
   std::optional<Tensor> Evaluate(ValueId id, std::string_view what);
+  Evaluator& evaluator() { return *evaluator_; }
 
   // Numbers on [0, 1) that differ for each call and each step. In a prediction, the step is an i64 input that
   // follows the declared ones.

@@ -1,8 +1,12 @@
 #include "job/predictor.h"
 
+#include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/checkpoint/mapped_weights.h"
+#include "job/ranks/cluster_state.h"
 #include "job/runner/runner.h"
+#include "job/runner/step_inputs.h"
+#include "kernels/cpu/device.h"
 
 namespace sluice {
 
@@ -20,12 +24,26 @@ absl::Status Predictor::Run(const Tensors& inputs, const Tensors& outputs) const
 absl::StatusOr<Tensors> Predictor::Call(const std::string& entry, const Tensors& inputs) const {
   Tensors outputs;
   RETURN_IF_ERROR(runner_->Predict(entry, inputs, outputs, /*allocate=*/true));
-  return outputs;
+  const JobSpec& spec = runner_->spec();
+  if (!entry.empty() || !spec.finish) return outputs;
+  return spec.finish(
+      outputs, spec.threads.value_or(std::max(AvailableCores() / RanksSharingCores(runner_->cluster()), 1)));
 }
 
 absl::Status Predictor::Call(const std::string& entry, const Tensors& inputs, const Tensors& outputs) const {
-  Tensors shared = outputs;
-  return runner_->Predict(entry, inputs, shared, /*allocate=*/false);
+  if (!entry.empty() || !runner_->spec().finish) {
+    Tensors shared = outputs;
+    return runner_->Predict(entry, inputs, shared, /*allocate=*/false);
+  }
+  ASSIGN_OR_RETURN(const Tensors results, Call(entry, inputs));
+  std::vector<Port> ports;
+  for (const auto& [name, result] : results) ports.push_back({name, {result.dtype(), result.shape()}});
+  for (const auto& [name, output] : outputs) RETURN_IF_ERROR(CheckOnHost(name, output));
+  RETURN_IF_ERROR(CheckOutputs(ports, outputs, inputs, std::nullopt));
+  for (const auto& [name, output] : outputs) {
+    if (output.size() > 0) std::memcpy(output.data(), results.at(name).data(), output.bytes());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Predictor::ResetState() { return runner_->ResetState(); }

@@ -28,6 +28,12 @@ struct Results::State {
     changed.notify_all();
   }
 
+  absl::Status Wait() {
+    std::unique_lock lock(mutex);
+    changed.wait(lock, [&] { return ended; });
+    return status;
+  }
+
   std::mutex mutex;
   std::condition_variable changed;
   bool loaded = false;
@@ -36,10 +42,13 @@ struct Results::State {
   Tensors outputs;
 };
 
+absl::StatusOr<Tensors> Results::All() const {
+  RETURN_IF_ERROR(state_->Wait());
+  return state_->outputs;
+}
+
 absl::StatusOr<Tensor> Results::Get(const std::string& name) const {
-  std::unique_lock lock(state_->mutex);
-  state_->changed.wait(lock, [&] { return state_->ended; });
-  RETURN_IF_ERROR(state_->status);
+  RETURN_IF_ERROR(state_->Wait());
   if (const auto found = state_->outputs.find(name); found != state_->outputs.end()) return found->second;
   const auto print = [](std::string* out, const auto& output) { out->append(output.first); };
   return Invalid("the step has no output \"", name,

@@ -4,6 +4,7 @@ load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
     "//job:__pkg__",
+    "//job/c:__pkg__",
     "//job/generate:__pkg__",
     "//test:__subpackages__",
     "//tools:__subpackages__",

@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
+#include "job/checkpoint/mapped_weights.h"
 #include "job/io/file_system.h"
 #include "job/ranks/cluster_state.h"
 #include "job/setup/image_settings.h"
@@ -60,6 +61,10 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
   return keys;
 }
 
+bool WritesOnnx(const JobModel& model, const RunFolder& folder) {
+  return model.traits().imported && !folder.HasUsersOwn(kOnnxModel) && !folder.HasUsersOwn(kOnnxData);
+}
+
 }  // namespace
 
 absl::StatusOr<JobSetup> JobSetup::LoadToResume(JobOptions options, const RunFolder& folder,
@@ -86,6 +91,13 @@ absl::Status JobSetup::CheckInputsSurvive(const RunFolder& folder, bool overwrit
       RETURN_IF_ERROR(file_->places.Blame(key, folder.CheckSurvives(path)));
   }
   return absl::OkStatus();
+}
+
+absl::Status JobSetup::ConvertModel(const RunFolder& folder) const {
+  if (!WritesOnnx(model_, folder)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const checkpoint::MappedWeights weights,
+                   checkpoint::MappedWeights::Open(folder.model_path()));
+  return model_.family().onnx()->Save(folder.onnx_path(), weights.tensors);
 }
 
 // A run that is still going has another newest checkpoint from one moment to the next.
@@ -129,6 +141,11 @@ absl::StatusOr<TrainingJob::Description> JobSetup::Describe(const RunFolder& fol
     if (!notice.empty() && !resumed) absl::StrAppend(&about.lines, "note: ", notice, "\n");
   }
   RETURN_IF_ERROR(cluster.Agree(DescribeHubFolder(file_->job.model(), model_, about)));
+  if (WritesOnnx(model_, folder)) {
+    about.added.insert({{kOnnxModel, std::nullopt}, {kOnnxData, std::nullopt}});
+  } else if (model_.traits().imported) {
+    absl::StrAppend(&about.lines, "note: the folder has its own ", kOnnxModel, ", so the run writes none\n");
+  }
   config::Job filled = file_->job;
   filled.mutable_launch()->set_nproc_per_node(StateOf(cluster).local_size);
   if (cluster.rank() == 0 && !folder.IsJob(given_.path)) about.job_yaml = ToYaml(filled);

@@ -13,19 +13,6 @@
 namespace sluice {
 namespace {
 
-Parallel ParallelOf(const config::Parallel& keys) {
-  constexpr Shard kShards[config::Parallel::Shard_ARRAYSIZE] = {Shard::kNone, Shard::kOptimizer,
-                                                                Shard::kGradients, Shard::kParameters};
-  Parallel parallel{.automatic = keys.auto_()};
-  if (keys.has_tensor()) parallel.tensor = keys.tensor();
-  if (keys.has_pipeline()) parallel.pipeline = keys.pipeline();
-  if (keys.has_micro_batches()) parallel.micro_batches = keys.micro_batches();
-  if (keys.has_shard()) parallel.shard = kShards[keys.shard()];
-  if (keys.has_recompute()) parallel.recompute = keys.recompute();
-  if (keys.gradient_traffic() == config::Parallel::BF16) parallel.gradient_traffic = GradientTraffic::kBf16;
-  return parallel;
-}
-
 TrainerOptions OptionsOf(const config::Job& job) {
   const config::Data& data = job.data();
   const auto given = [](bool has, int64_t value) { return has ? std::optional(value) : std::nullopt; };
@@ -85,12 +72,7 @@ absl::Status JobSetup::Build() {
 
   JobBuilder job_builder(wiring.WithLoss(*file_, model_));
   model_.Configure(job_builder, given_);
-  job_builder.Parallelize(ParallelOf(job.parallel())).SyncBatchNorm(job.parallel().sync_batch_norm());
-  const Family& family = model_.family();
-  for (const std::string& pattern : job.model().freeze()) job_builder.Freeze(family.OwnPattern(pattern));
-  for (const std::string& pattern : job.model().trainable())
-    job_builder.Trainable(family.OwnPattern(pattern));
-  for (const std::string& pattern : job.model().eval()) job_builder.Evaluating(family.OwnPattern(pattern));
+  model_.ConfigureTraining(job_builder);
 
   TrainerOptions trainer = OptionsOf(job);
   Mixer mixed;
@@ -106,31 +88,11 @@ absl::Status JobSetup::Build() {
     trainer.data.classes = term->classes;
   }
   RETURN_IF_ERROR(SetUp(job_builder, trainer, std::move(wiring.contents), std::move(eval), mixed));
-  return AddOptimizerOf(*file_, family, steps(), builder());
+  return AddOptimizerOf(*file_, model_.family(), steps(), builder());
 }
 
-// The API knows nothing of keys, but says which setting is at fault. Errors in the model have their place.
 absl::Status JobSetup::Locate(const absl::Status& status) const {
-  using enum Cause::Kind;
-  if (!absl::IsInvalidArgument(status)) return status;
-  const Cause cause = CauseOf(status);
-  const auto item = [&](std::string_view list) { return absl::StrCat(list, "[", cause.number, "]"); };
-  const std::map<Cause::Kind, std::string> keys{
-      {kFreezePattern, item("model.freeze")},
-      {kTrainablePattern, item("model.trainable")},
-      {kScopePattern, item("model.eval")},
-      {kGroup, item("optimizer.groups")},
-      {kFreeze, file_->job.model().freeze().empty() ? "model.trainable" : "model.freeze"},
-      {kMemoryLimit, "parallel.memory_limit"},
-      {kMicroBatches, "parallel.micro_batches"},
-      {kPipeline, "parallel.pipeline"},
-      {kTensor, "parallel.tensor"},
-      {kModel, model_.key()},
-      {kLora, "model.lora"},
-      {kBatch, "data.batch"},
-      {kDevice, "device"}};
-  const auto key = keys.find(cause.kind);
-  return key == keys.end() ? TrainingJob::Locate(status) : file_->places.Blame(key->second, status);
+  return model_.Locate(TrainingJob::Locate(status));
 }
 
 absl::StatusOr<DetailedPlan> JobSetup::Plan(int ranks, bool keep_plans) const {

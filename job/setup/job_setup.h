@@ -37,11 +37,15 @@ class JobSetup final : public TrainingJob {
   Tensors AsSaved(Tensors weights) const override { return model_.AsSaved(std::move(weights)); }
   Notes Keys() const override { return ValuesOfAllKeys(file_->job); }
   bool SumsLossParts() const override { return true; }
+  bool MayHaveLostGradients() const override {
+    return model_.traits().imported && !model_.family().onnx()->is_lossless();
+  }
   absl::StatusOr<Notes> ModelIdentity() const override { return model_.family().Identity(); }
 
   // ---- job_run.cc, as LoadToResume is.
 
   absl::Status CheckInputsSurvive(const RunFolder& folder, bool overwrite) const override;
+  absl::Status ConvertModel(const RunFolder& folder) const override;
   Notes FleetingValues() const override;
   absl::StatusOr<Notes> KeysOfLastStart(const RunFolder& folder) const override;
   bool Excuses(const std::string& key) const override;

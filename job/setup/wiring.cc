@@ -22,8 +22,9 @@ class Wirer {
         mode_(mode),
         content_(SourceKindOf(SourceKeys(file, mode)).content) {}
 
-  absl::StatusOr<Wiring> Run(bool with_loss) {
-    ASSIGN_OR_RETURN(source_, OpenSource(file_, model_, mode_));
+  absl::StatusOr<Wiring> Run(bool with_loss, const std::shared_ptr<StockSource>& examples = nullptr) {
+    where_ = examples ? "the example" : SourceKey(mode_, config::KindOf(SourceKeys(file_, mode_)).name());
+    ASSIGN_OR_RETURN(source_, examples ? examples : OpenSource(file_, model_, mode_));
     if (source_) offered_ = source_->columns();
     for (const Family::Port& port : model_.traits().inputs) RETURN_IF_ERROR(NameInput(port));
     for (const Family::Port& port : model_.traits().optional_inputs) {
@@ -58,14 +59,12 @@ class Wirer {
     return file_.places.Blame(key, Invalid(parts...));
   }
 
-  std::string Where() const { return SourceKey(mode_, config::KindOf(SourceKeys(file_, mode_)).name()); }
-
   absl::Status NameInput(const Family::Port& port) {
     // A model's only input need not be called as the column is.
     const bool sole = model_.traits().inputs.size() == 1 && (!source_ || offered_.contains(kInput));
     const std::string column = sole ? kInput : port.name;
     if (source_ && !offered_.contains(column))
-      return Refuse(Where(), "there is no column for the model's input \"", port.name, "\"; the columns are ",
+      return Refuse(where_, "there is no column for the model's input \"", port.name, "\"; the columns are ",
                     ListNames(offered_));
     named_.insert(wiring_.inputs[port.name] = column);
     return absl::OkStatus();
@@ -109,7 +108,7 @@ class Wirer {
     }
     if (term.target.empty() && spare.size() == 1) term.target = spare[0];
     if (source_ && !offered_.contains(term.target)) {
-      return Refuse(term.key, Where(), " has no column \"", term.target.empty() ? kTarget : term.target, "\"",
+      return Refuse(term.key, where_, " has no column \"", term.target.empty() ? kTarget : term.target, "\"",
                     term.target.empty() && !spare.empty() ? ", so the loss must name its target" : "",
                     "; the columns are ", ListNames(offered_));
     }
@@ -282,6 +281,7 @@ class Wirer {
   const JobModel& model_;
   Mode mode_;
   SourceKind::Content content_;
+  std::string where_;
   std::shared_ptr<StockSource> source_;
   Columns offered_;
   std::set<std::string> named_;
@@ -294,6 +294,11 @@ class Wirer {
 
 absl::StatusOr<Wiring> Wiring::Of(const JobFile& file, const JobModel& model, Mode mode) {
   return Wirer(file, model, mode).Run(/*with_loss=*/true);
+}
+
+absl::StatusOr<Wiring> Wiring::Of(const JobFile& file, const JobModel& model, const Tensors& examples) {
+  ASSIGN_OR_RETURN(std::shared_ptr<Source> source, sources::InMemory(examples));
+  return Wirer(file, model, Mode::kTrain).Run(/*with_loss=*/true, StockSource::Of(std::move(source)));
 }
 
 absl::StatusOr<Wiring> Wiring::OfInputs(const JobFile& file, const JobModel& model, Mode mode) {

@@ -23,6 +23,8 @@ struct Wiring {
 
   // Opens the source of `mode`. `file` must outlive the result.
   static absl::StatusOr<Wiring> Of(const JobFile& file, const JobModel& model, Mode mode);
+  // With these examples in place of a source.
+  static absl::StatusOr<Wiring> Of(const JobFile& file, const JobModel& model, const Tensors& examples);
   // Without the loss, for predictions.
   static absl::StatusOr<Wiring> OfInputs(const JobFile& file, const JobModel& model, Mode mode);
 

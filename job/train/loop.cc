@@ -13,6 +13,7 @@
 #include "job/train/data_wait.h"
 #include "job/train/divergence.h"
 #include "job/train/evaluation.h"
+#include "job/train/idle_parameters.h"
 #include "job/train/interruption.h"
 #include "job/train/report.h"
 #include "job/train/save_clock.h"
@@ -47,6 +48,7 @@ class Loop {
         end_(run.end),
         entries_(job_.TrainingEntries()),
         throughput_(job_, program),
+        idle_(program),
         leaderboard_(run.leaderboard),
         progress_(run.done, job_.steps(), job_.train().synthetic() ? 0 : job_.train().batches().per_epoch(),
                   RemedyForWaiting(job_.train())),
@@ -208,6 +210,7 @@ class Loop {
   // The results come last, where scripts look for them.
   void SumUp(const std::string& results) {
     Say(run_.time.Table());
+    if (const std::string warning = idle_.Warning(); !warning.empty()) Say(warning);
     Say(results);
   }
 
@@ -264,6 +267,7 @@ class Loop {
           sound, SaveModel(run_, *program_, {.path = run_.folder.model_path(), .must_be_sound = step_ > 0}));
     }
     if (!sound) watch_.SeeBrokenWeights(step_);
+    if (sound && leads_) RETURN_IF_ERROR(job_.ConvertModel(run_.folder));
     run_.time.Charge(TimeAccount::kSaving);
     return absl::OkStatus();
   }
@@ -284,6 +288,7 @@ class Loop {
         Say(absl::StrCat("warning: the loss is ", loss, " at step ", step,
                          "; is the learning rate too high?"));
       last_loss_ = loss;
+      idle_.See(outputs);
       last_rate_ = outputs.at(std::string(kLearningRateOutput)).At(0);
       row_ = JsonLine().Add("step", step);
     }
@@ -427,6 +432,7 @@ class Loop {
   int64_t end_;  // The last step, which early stopping may bring forward.
   std::vector<std::string> entries_;
   Throughput throughput_;
+  IdleParameters idle_;
   Leaderboard& leaderboard_;
   Progress progress_;
   SkippedImages skipped_;

@@ -128,10 +128,9 @@ std::set<std::string> RunFolder::Added() const {
 }
 
 absl::StatusOr<std::vector<std::string>> RunFolder::KeepUsersOwn(AddedFiles& files) const {
-  const std::set<std::string> ours = Added();
   std::vector<std::string> theirs;
   for (const auto& [name, text] : files) {
-    if (!Has(name) || ours.contains(name)) continue;
+    if (!HasUsersOwn(name)) continue;
     if (!text)
       return Invalid(PathOf(name), " exists already, and is no run's; choose another folder with --out");
     theirs.push_back(name);
@@ -227,6 +226,7 @@ absl::Status RunFolder::CheckSurvives(const std::string& file) const {
     return std::filesystem::equivalent(PathOf(name), file, error);
   };
   const bool is_result = std::ranges::any_of(kResults, is_file) || (is_file(kShardIndex) && HasModel()) ||
+                         (is_file(kOnnxModel) && !HasUsersOwn(kOnnxModel)) ||
                          (Added().contains(std::string(kPreviousShards)) &&
                           is_file(absl::StrCat(kPreviousShards, "/", kShardIndex)));
   const bool in_checkpoint = std::ranges::any_of(Checkpoints(), [&](const std::string& checkpoint) {
@@ -284,6 +284,9 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
   if (!launches.empty() || Has(kLaunches))
     RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
   if (trains && Has(kShardIndex) && Added().contains(kShardIndex)) RETURN_IF_ERROR(SetShardsAside());
+  for (const char* name : {kOnnxModel, kOnnxData}) {
+    if (trains && !HasUsersOwn(name)) RETURN_IF_ERROR(files.Remove(PathOf(name)));
+  }
   if (trains && Has(kModel)) RETURN_IF_ERROR(files.Rename(model_path(), PathOf(kPreviousModel)));
   if (trains && Has(kAverageModel))
     RETURN_IF_ERROR(files.Rename(average_model_path(), PathOf(kPreviousAverage)));

@@ -18,6 +18,9 @@
 namespace sluice {
 
 inline constexpr char kShardIndex[] = "model.safetensors.index.json";
+// These two are among the AddedFiles, and are made from the model.
+inline constexpr char kOnnxModel[] = "model.onnx";
+inline constexpr char kOnnxData[] = "model.onnx.data";
 
 // Files beside the model that not every run has, by name, and with their text if that is known at the start.
 using AddedFiles = std::map<std::string, std::optional<std::string>>;
@@ -36,6 +39,7 @@ class RunFolder {
   std::string best_model_path() const;
   std::string metrics_path() const;
   std::string checkpoints_path() const;
+  std::string onnx_path() const { return PathOf(kOnnxModel); }
 
   // Whether a run has been here, for however short a time.
   bool HasRun() const;
@@ -45,6 +49,7 @@ class RunFolder {
   // Those that the run belongs to.
   std::vector<std::string> Launches() const;
   std::set<std::string> Added() const;
+  bool HasUsersOwn(const std::string& name) const { return Has(name) && !Added().contains(name); }
   // Drops those of which the user has one there, and returns their names. One that is to be written later is
   // an error.
   absl::StatusOr<std::vector<std::string>> KeepUsersOwn(AddedFiles& files) const;

@@ -221,6 +221,7 @@ JobBuilder TrainingJob::Builder(bool whole_run) const {
     if (shows_targets && entry.name.empty()) entry.model = ShowingTargets(entry.model);
     entry.training.loss = kLoss;
     entry.training.reports_norm |= whole_run;
+    entry.training.reports_squares = whole_run && MayHaveLostGradients();
     std::ranges::move(train_->Inputs(rows), std::back_inserter(entry.inputs));
     // Only an epoch's last batch can be short.
     if (!batches.drop_last && batches.samples % rows != 0)

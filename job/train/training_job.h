@@ -63,6 +63,9 @@ class TrainingJob {
   virtual bool SumsLossParts() const { return false; }
   // Any part of the weights, as the model's file has them.
   virtual Tensors AsSaved(Tensors weights) const { return weights; }
+  // On rank 0, once that file is written: saves the model in any further form.
+  virtual absl::Status ConvertModel(const RunFolder& /*folder*/) const { return absl::OkStatus(); }
+  virtual bool MayHaveLostGradients() const { return false; }
   // Refuses a run that would delete one of its own inputs.
   virtual absl::Status CheckInputsSurvive(const RunFolder& folder, bool overwrite) const = 0;
 

@@ -19,25 +19,39 @@ bool IsStoredNarrow(const Rewriter& rewriter, ValueId weight) {
 }  // namespace
 
 void PackWeights(Graph& graph, const Target& target) {
+  // As a recurrent layer has. Packing then pays even if each step must do it again.
+  constexpr size_t kManyReaders = 8;
   Rewriter rewriter(graph);
-  std::map<std::pair<ValueId, std::string>, ValueId> packed;
-  const auto count = static_cast<int>(graph.nodes.size());
-  for (int index = 0; index < count; ++index) {
-    Node node = rewriter.node(index);
-    if (node.origin.rate == Rate::kOnce || node.inputs.size() < 2 || !rewriter.IsConstant(node.inputs[1]))
+  struct Readers {
+    Attrs form;
+    Rate rate = Rate::kOnce;
+    std::vector<int> nodes;
+  };
+  std::map<std::tuple<ValueId, std::string, Role, int>, Readers> by_form;
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const Node& node = rewriter.node(index);
+    if (node.origin.rate == Rate::kOnce || node.inputs.size() < 2 || IsStoredNarrow(rewriter, node.inputs[1]))
       continue;
-    // The backward pass would need a second copy, in another form.
-    if (node.origin.role != Role::kForward || IsStoredNarrow(rewriter, node.inputs[1])) continue;
-    const std::optional<Attrs> attrs = target.WeightPacking(graph.SpecOf(node));
-    if (!attrs) continue;
     const ValueId weight = node.inputs[1];
-    const auto [entry, is_new] = packed.try_emplace({weight, ToString(*attrs)});
-    if (is_new)
-      entry->second =
-          rewriter.Insert(index, Rate::kOnce, [&] { return graph.Add(ops::kPack, {weight}, *attrs); });
-    node.inputs[1] = entry->second;
-    node.attrs.As<ops::Packing>().weight_shape = graph.shape(weight);
-    rewriter.Replace(index, std::move(node));
+    // For the backward pass, a lasting copy would be a second one, in another form.
+    const bool lasts = rewriter.IsConstant(weight) && node.origin.role == Role::kForward;
+    if (!lasts && (node.op != &ops::kMatMul || rewriter.readers(weight).size() < kManyReaders)) continue;
+    const std::optional<Attrs> form = target.WeightPacking(graph.SpecOf(node));
+    if (!form) continue;
+    const std::tuple key(weight, ToString(*form), node.origin.role, lasts ? 0 : node.origin.micro_batch);
+    by_form.try_emplace(key, *form, lasts ? Rate::kOnce : Rate::kStep).first->second.nodes.push_back(index);
+  }
+  for (const auto& [key, readers] : by_form) {
+    if (readers.rate == Rate::kStep && readers.nodes.size() < kManyReaders) continue;
+    const ValueId weight = std::get<0>(key);
+    const ValueId packed = rewriter.Insert(readers.nodes[0], readers.rate,
+                                           [&] { return graph.Add(ops::kPack, {weight}, readers.form); });
+    for (const int index : readers.nodes) {
+      Node node = rewriter.node(index);
+      node.inputs[1] = packed;
+      node.attrs.As<ops::Packing>().weight_shape = graph.shape(weight);
+      rewriter.Replace(index, std::move(node));
+    }
   }
   rewriter.Finish();
 }

@@ -16,7 +16,8 @@ void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable
                    const std::vector<Shape>& whole_shapes = {});
 std::vector<Shape> ShapesOf(const Graph& graph);
 
-// Gives kernels their constant weights in the form that the Target asks for. In pack.cc.
+// Gives kernels their weights in the form that the Target asks for, if they are constant or, as a recurrent
+// layer's, read many times in a step. In pack.cc.
 void PackWeights(Graph& graph, const Target& target);
 
 // Merges the gathers of weights into groups, and starts each while the one before is in use.

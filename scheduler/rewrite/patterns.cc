@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/ops/build.h"
+#include "core/ops/composed.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
 #include "scheduler/rewrite/passes.h"
@@ -189,13 +190,16 @@ std::optional<int64_t> TiledAxis(const Graph& graph, const std::vector<const Nod
   return filled == shape[axis] ? std::optional(axis) : std::nullopt;
 }
 
+bool EndsSum(const Rewriter& rewriter, int index) {
+  return Applies(rewriter, index, ScalarOp::kAdd, index) &&
+         !Applies(rewriter, rewriter.SoleReader(rewriter.node(index).outputs[0]).value_or(-1), ScalarOp::kAdd,
+                  index);
+}
+
 // pad(a) + pad(b) + ..., the gradient of cutting a tensor into parts, is their concatenation.
 void JoinPads(Rewriter& rewriter, int index) {
+  if (!EndsSum(rewriter, index)) return;
   const ValueId sum = rewriter.node(index).outputs[0];
-  if (!Applies(rewriter, index, ScalarOp::kAdd, index) ||
-      Applies(rewriter, rewriter.SoleReader(sum).value_or(-1), ScalarOp::kAdd, index)) {
-    return;
-  }
   Graph& graph = rewriter.graph();
   std::vector<const Node*> pads;
   ValueIds others;
@@ -219,6 +223,40 @@ void JoinPads(Rewriter& rewriter, int index) {
   }));
 }
 
+// The gradient of a weight that many steps share, a1ᵀ b1 + a2ᵀ b2 + ..., is one product of all their rows.
+void JoinProducts(Rewriter& rewriter, int index) {
+  constexpr size_t kFewest = 4;
+  if (!EndsSum(rewriter, index)) return;
+  Graph& graph = rewriter.graph();
+  const ValueIds terms = TermsOfSum(rewriter, index);
+  const Node* first = ProducerOf(rewriter, terms[0], ops::kMatMul);
+  if (terms.size() < kFewest || first == nullptr) return;
+  const KernelSpec spec = graph.SpecOf(*first);
+  const auto [transposes_a, transposes_b] = spec.attrs.As<ops::Transposes>();
+  // Otherwise copying the operands would cost more than adding the results.
+  if (spec.outputs[0].rank() != 2 || !transposes_a || transposes_b ||
+      spec.inputs[0].size() + spec.inputs[1].size() > spec.outputs[0].size())
+    return;
+  ValueIds operands[2];
+  for (const ValueId term : std::views::reverse(terms)) {
+    const Node* product = ProducerOf(rewriter, term, ops::kMatMul);
+    if (product == nullptr || !rewriter.SoleReader(term) || product->origin.scope != first->origin.scope ||
+        product->origin.stage != first->origin.stage || product->attrs != spec.attrs ||
+        graph.SpecOf(*product).inputs != spec.inputs)
+      return;
+    for (const size_t i : {0, 1}) operands[i].push_back(product->inputs[i]);
+  }
+  rewriter.Bypass(index, rewriter.Insert(index, rewriter.node(index).origin.rate, [&] {
+    ValueIds rows;
+    for (const ValueIds& parts : operands) {
+      const Shape shape = graph.shape(parts[0]);
+      rows.push_back(
+          ops::Reshape(graph, ops::Stack(graph, parts, 0), {std::ssize(parts) * shape[0], shape[1]}));
+    }
+    return graph.Add(ops::kMatMul, rows, spec.attrs);
+  }));
+}
+
 void Recognize(Graph& graph, std::span<const Pattern> patterns) {
   Rewriter rewriter(graph);
   ApplyPatterns(rewriter, patterns);
@@ -232,7 +270,7 @@ constexpr Pattern kModelPatterns[] = {
     {&ops::kTranspose, MergeTransposes},        {&ops::kMatMul, AbsorbTransposes},
 };
 
-constexpr Pattern kGradientPatterns[] = {{&ops::kElementwise, JoinPads}};
+constexpr Pattern kGradientPatterns[] = {{&ops::kElementwise, JoinPads}, {&ops::kElementwise, JoinProducts}};
 
 }  // namespace
 

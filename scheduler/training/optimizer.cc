@@ -5,7 +5,7 @@
 
 #include "core/base/names.h"
 #include "core/base/status.h"
-#include "core/ops/build.h"
+#include "core/ops/composed.h"
 #include "scheduler/training/passes.h"
 
 namespace sluice {
@@ -13,14 +13,30 @@ namespace {
 
 using ops::Scalars;
 
+ValueId SquaresOf(Graph& graph, ValueId gradient) {
+  return ops::SumAll(graph, ops::Map(graph, ScalarOp::kMul, {gradient, gradient}));
+}
+
 ValueId SumOfSquares(Graph& graph, const std::vector<ParameterGradient>& gradients) {
   ValueId total = ops::Fill(graph, {}, DType::kF32, 0);
   // The last layers' gradients are ready first.
-  for (const ParameterGradient& each : std::views::reverse(gradients)) {
-    const ValueId squares = ops::Map(graph, ScalarOp::kMul, {each.gradient, each.gradient});
-    total = ops::Map(graph, ScalarOp::kAdd, {total, ops::SumAll(graph, squares)});
-  }
+  for (const ParameterGradient& each : std::views::reverse(gradients))
+    total = ops::Map(graph, ScalarOp::kAdd, {total, SquaresOf(graph, each.gradient)});
   return total;
+}
+
+ValueId SquaresByName(Graph& graph, const Training& training,
+                      const std::vector<ParameterGradient>& gradients) {
+  const ValueId zero = ops::Fill(graph, {}, DType::kF32, 0);
+  std::map<std::string, ValueId> squares;
+  for (const Variable& variable : graph.variables) {
+    if (variable.kind == Variable::Kind::kParameter && !training.Freezes(variable.name))
+      squares[variable.name] = zero;
+  }
+  for (const auto& [variable, gradient] : gradients)
+    squares[graph.variables[variable].name] = SquaresOf(graph, gradient);
+  const auto values = std::views::values(squares);
+  return ops::Stack(graph, {values.begin(), values.end()}, 0);
 }
 
 // What each update must know of all the gradients together. Whatever nothing reads is not computed.
@@ -259,6 +275,8 @@ void AddOptimizer(Graph& graph, const Training& training, Precision precision,
   const ValueId loss_scale = scaled ? LossScale(graph, training) : kNoValue;
   const Verdict verdict = Judge(graph, gradients, training.max_gradient_norm, loss_scale);
   if (training.reports_norm) AddOutput(graph, kGradientNormOutput, verdict.norm);
+  if (training.reports_squares)
+    AddOutput(graph, kGradientSquaresOutput, SquaresByName(graph, training, gradients));
   ReportGradients(graph, training, gradients, loss_scale);
   if (scaled) {
     AddOutput(graph, kLossScaleOutput, loss_scale);

@@ -45,8 +45,15 @@ class OnnxFamily final : public Family {
     return onnx_->Logits(scope, inputs, logits);
   }
 
+  const OnnxModel* onnx() const override { return &*onnx_; }
+
   // The buffers are compiled in, so a file of weights may only repeat them.
   absl::StatusOr<Tensors> FromFile(Tensors weights, const std::string& /*naming*/) const override {
+    for (const auto& [further, first] : onnx_->ties()) {
+      const auto given = weights.extract(further);
+      if (given && !SameValues(weights.try_emplace(first, given.mapped()).first->second, given.mapped()))
+        return Invalid(further, " differs from ", first, ", but the model ties them");
+    }
     for (const auto& [name, buffer] : onnx_->buffers()) {
       const auto given = weights.find(name);
       if (given == weights.end()) continue;
@@ -60,6 +67,9 @@ class OnnxFamily final : public Family {
 
   Tensors ToFile(Tensors weights, const std::string& /*naming*/) const override {
     weights.insert(onnx_->buffers().begin(), onnx_->buffers().end());
+    for (const auto& [further, first] : onnx_->ties()) {
+      if (weights.contains(first)) weights[further] = weights[first];
+    }
     return weights;
   }
 

@@ -69,6 +69,9 @@ class Family {
   virtual Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
                           const std::set<std::string>& logits) const = 0;
 
+  // Null unless the model is imported.
+  virtual const OnnxModel* onnx() const { return nullptr; }
+
   // Gives `keys` what they leave to a folder's config.json. Refuses other values, and arithmetic that the
   // family lacks.
   virtual absl::Status FollowConfig(const nlohmann::json& /*config*/, config::Model& /*keys*/) const {

@@ -178,11 +178,7 @@ absl::StatusOr<JobModel::Probed> JobModel::Probe(const Shapes& inputs) const {
   spec.location = file_->places.Of(key());
   for (const Family::Port& port : traits_.inputs)
     spec.inputs.push_back({port.name, inputs.at(port.name), port.dtype});
-  spec.model = [&](const Scope& scope, const Inputs& given) {
-    std::map<std::string, Value> values;
-    for (const Family::Port& port : traits_.inputs) values[port.name] = given[port.name];
-    return family_->Forward(scope, values, {});
-  };
+  spec.model = Forward();
   absl::StatusOr<Graph> recorded = Recorder::Record(spec, {Mode::kEvaluate, spec.batch()}, Strategy());
   // Weights that were refused have not filled in the keys that the job leaves to them.
   if (!recorded.ok()) RETURN_IF_ERROR(CheckWeights());
@@ -193,26 +189,6 @@ absl::StatusOr<JobModel::Probed> JobModel::Probe(const Shapes& inputs) const {
     if (input.indexed) probed.vocabularies[input.name] = *input.indexed;
   }
   return probed;
-}
-
-void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
-  constexpr DeviceKind kDevices[config::Job::Device_ARRAYSIZE] = {DeviceKind::kAuto, DeviceKind::kCpu,
-                                                                  DeviceKind::kCuda};
-  const config::Job& job = file_->job;
-  builder.Location(file_->places.Of(key())).Seed(job.seed()).Device(kDevices[job.device()]);
-  constexpr Precision kPrecisions[config::Job::Precision_ARRAYSIZE] = {Precision::kF32, Precision::kTf32,
-                                                                       Precision::kBf16, Precision::kF16};
-  builder.MixedPrecision(kPrecisions[job.precision()]).Deterministic(job.deterministic());
-  if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
-  if (job.has_threads()) builder.Threads(job.threads());
-  if (job.has_timeout()) builder.Timeout(job.timeout());
-  if (lora_ || use_ == JobFile::Use::kInference) builder.StoreParameters("*", stored_type());
-  if (lora_) builder.Lora(*lora_).StoreParameters(kLoraParameters, DType::kF32);
-  if (lora_ && !traits_.head.empty() && use_ == JobFile::Use::kTraining)
-    builder.Trainable(traits_.head + ".*");
-  if (lora_ && !traits_.head.empty()) builder.StoreParameters(traits_.head + ".*", DType::kF32);
-  for (const std::string& pass : options.disabled_passes) builder.DisablePass(pass);
-  if (options.dump_folder) builder.DumpPasses(*options.dump_folder);
 }
 
 absl::Status JobModel::GiveWeights(const Cluster& cluster,

@@ -63,8 +63,24 @@ class JobModel {
   // What the model makes of inputs of these whole shapes.
   absl::StatusOr<Probed> Probe(const Shapes& inputs) const;
 
+  // ---- job_settings.cc
+
+  // From inputs of its ports' names.
+  Model Forward() const;
+  // The same as a job for a predictor, with no inputs declared.
+  JobBuilder Serving() const;
+  // With its weights. `inputs` has the shapes that the model leaves open.
+  absl::StatusOr<Predictor> CompilePredictor(const Shapes& inputs, const JobOptions& options,
+                                             const Cluster& cluster = {}) const;
   // Tells the builder the device, threads, limits, seed, passes, adapters and stored types.
   void Configure(JobBuilder& builder, const JobOptions& options) const;
+  // Likewise the layout, and what is frozen or evaluates.
+  void ConfigureTraining(JobBuilder& builder) const;
+  // Puts the key at fault before an error of compiling.
+  absl::Status Locate(const absl::Status& status) const;
+
+  // ---- Weights
+
   // These give it `model.weights`, if the job names any. A program keeps its own head if theirs has another
   // number of classes.
   absl::Status LoadWeights(Program& program, const Cluster& cluster) const;

@@ -3,7 +3,8 @@
     tools/pytorch --onnx test/job/onnx/check_cases.py FOLDER [--make] [--only PATTERN]
 
 A case is a folder with model.onnx, input.safetensors and output.safetensors. --make first writes the onnx
-package's node tests into FOLDER in that form. Exits with 1 if a case fails; with --allow-unsupported, one
+package's tests into FOLDER in that form, those of
+whole models as model_*. Exits with 1 if a case fails; with --allow-unsupported, one
 that is refused for its operators, element types or opset is only counted.
 """
 
@@ -22,6 +23,8 @@ import onnx
 from safetensors.numpy import load_file, save_file
 
 TYPES = {"float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"}
+# Their outputs are what NumPy's generator decided.
+RANDOM = re.compile(r"bernoulli|training_dropout(?!_zero_ratio)")
 UNSUPPORTED = re.compile(r"unsupported operators|is not supported|its opset is|is a double|Attention node")
 
 
@@ -34,21 +37,26 @@ def read_tensors(ports, folder, prefix):
 
 
 def make_cases(folder):
-    for test in (pathlib.Path(onnx.__file__).parent / "backend/test/data/node").iterdir():
-        graph = onnx.load(test / "model.onnx").graph
-        # The last have outputs that NumPy's generator decided.
-        if not all(port.type.HasField("tensor_type") for port in [*graph.input, *graph.output]) or (
-            "training_dropout" in test.name and "zero_ratio" not in test.name
-        ):
-            continue
-        inputs = read_tensors(graph.input, test / "test_data_set_0", "input")
-        outputs = read_tensors(graph.output, test / "test_data_set_0", "output")
-        if all(array.dtype.name in TYPES for array in [*inputs.values(), *outputs.values()]):
-            case = folder / test.name.removeprefix("test_")
-            case.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(test / "model.onnx", case / "model.onnx")
-            save_file(inputs, case / "input.safetensors")
-            save_file(outputs, case / "output.safetensors")
+    for kind in ("node", "pytorch-converted", "pytorch-operator", "simple"):
+        for test in (pathlib.Path(onnx.__file__).parent / "backend/test/data" / kind).iterdir():
+            name = test.name.removeprefix("test_")
+            if not RANDOM.search(name):
+                make_case(test, folder / (name if kind == "node" else f"model_{name}"))
+
+
+def make_case(test, case):
+    graph = onnx.load(test / "model.onnx").graph
+    if not all(port.type.HasField("tensor_type") for port in [*graph.input, *graph.output]):
+        return
+    stored = {tensor.name for tensor in graph.initializer}
+    fed = [port for port in graph.input if port.name not in stored]
+    inputs = read_tensors(fed, test / "test_data_set_0", "input")
+    outputs = read_tensors(graph.output, test / "test_data_set_0", "output")
+    if all(array.dtype.name in TYPES for array in [*inputs.values(), *outputs.values()]):
+        case.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(test / "model.onnx", case / "model.onnx")
+        save_file(inputs, case / "input.safetensors")
+        save_file(outputs, case / "output.safetensors")
 
 
 def difference(actual, expected):

@@ -23,18 +23,7 @@ class OnnxExports : public testing::TestWithParam<DeviceKind> {
   }
 };
 
-TEST_P(OnnxExports, EachOperatorMatchesOnnxRuntime) {
-  const OnnxModel model = Export("operators");
-  Tensors expected = Must(LoadSafetensors(PathOf("operators.safetensors")));
-  Tensors inputs;
-  for (const OnnxModel::Port& port : model.inputs()) inputs.insert(expected.extract(port.name));
-  const Tensors outputs = Must(Predict(model, inputs, GetParam()));
-  ASSERT_EQ(outputs.size(), expected.size());
-  for (const auto& [name, tensor] : expected) {
-    EXPECT_EQ(outputs.at(name).dtype(), tensor.dtype()) << name;
-    EXPECT_TRUE(Near({{name, outputs.at(name)}}, {{name, tensor}}, 1e-5));
-  }
-}
+TEST_P(OnnxExports, EachOperatorMatchesOnnxRuntime) { ExpectOnnxRuntimesResults(PathOf(""), GetParam()); }
 
 TEST_P(OnnxExports, EachServesAnotherBatchSizeLikePyTorch) {
   const Tensors expected = FromPyTorch();
@@ -170,7 +159,7 @@ TEST(OnnxWeights, OfNormsTrainButThoseOfAFrozenBatchNormDoNot) {
   EXPECT_TRUE(TrainsLikePyTorch("recipe_norms", "4.num_batches_tracked", {}, {"1.*"}));
 }
 
-TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRecipe) {
+TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRemedy) {
   const Tensors words = AfterOneStep("recipe_words");
   const Tensors images = AfterOneStep("recipe_norms");
   const Tensors mixed{{"x", FromPyTorch().at("x0")}, {"y", FromPyTorch().at("y0")}};
@@ -183,9 +172,7 @@ TEST(OnnxWeights, ThatAnExporterChangedAreRefusedWithTheRecipe) {
                                             {"folded", &mixed, "onnx::"},
                                             {"dynamo", &mixed, "layer.bias"}}) {
     for (const Patterns& trained : {Patterns(), Patterns{"*"}}) {
-      EXPECT_TRUE(Refused(TrainOnce(name, *data, trained).status(),
-                          {culprit, "do_constant_folding=False", "TrainingMode.PRESERVE"}))
-          << name;
+      EXPECT_TRUE(Refused(TrainOnce(name, *data, trained).status(), {culprit, "sluice.export"})) << name;
     }
   }
 }

@@ -42,6 +42,11 @@ TEST_F(OnnxFile, ListsEveryUnsupportedNodeInOneMessage) {
                                              R"(com.example.Relu (node "to_c"))", "to_d", "string"}));
 }
 
+TEST_F(OnnxFile, SaysWhenItIsQuantised) {
+  for (const std::string type : {"QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv"})
+    EXPECT_TRUE(Refused(Sum().Node(type, {"x"}, {"a"}).Load().status(), {"quantised", type, "to_a"}));
+}
+
 TEST_F(OnnxFile, TakesNodesInAnyOrderButNoCycle) {
   const auto file = [](const std::string& first_input) {
     return ModelFile()
@@ -58,8 +63,8 @@ TEST_F(OnnxFile, TakesNodesInAnyOrderButNoCycle) {
 }
 
 TEST_F(OnnxFile, ChecksOpsetsInputsAndAttributes) {
-  for (const int opset : {12, 26})
-    EXPECT_TRUE(Refused(ModelFile(opset).Load().status(), {std::to_string(opset), "from 13 to 25"}));
+  for (const int opset : {5, 26})
+    EXPECT_TRUE(Refused(ModelFile(opset).Load().status(), {std::to_string(opset), "from 6 to 25"}));
   const auto load = [](const std::string& type, const ModelFile::Names& inputs,
                        const ModelFile::Attributes& attributes = {}) {
     return ModelFile().Input("x", {2}).Node(type, inputs, {"y"}, attributes).Load().status();
@@ -181,6 +186,37 @@ TEST_F(OnnxFile, InlinesItsOwnFunctions) {
   EXPECT_EQ(ValuesOf(Must(file.Run(Pair()))), (Values{0.25, -1}));
   function.mutable_node(1)->set_op_type("Leak");
   EXPECT_TRUE(Refused(file.Load().status(), {"Leak calls itself"}));
+}
+
+TEST_F(OnnxFile, FollowsTheRecordOfOurOwnExporter) {
+  const auto load = [](const std::string& record) {
+    ModelFile file = ModelFile().Input("x", {2}).Store("w", Tensor::Of<float>({2}, {3, 4}));
+    file.Store("held", Tensor::Of<float>({2}, {1, 1})).Node("Add", {"x", "w"});
+    ModelFile training = ModelFile().Node("Identity", {"w"}, {"cut"}).Node("Mul", {"w", "cut"}, {"a"});
+    training.Node("Mul", {"a", "held"}, {"b"}).Node("Add", {"b", "x"}, {"training/y"});
+    training.graph().mutable_output(0)->set_name("training/y");
+    *file.proto().add_training_info()->mutable_algorithm() = training.graph();
+    onnx::file::Entry& entry = *file.proto().add_metadata_props();
+    entry.set_key("sluice.export");
+    entry.set_value(record);
+    return file.Load();
+  };
+  const OnnxModel model =
+      Must(load(R"({"format": 1, "trained": ["w"], "frozen": ["held"], "ties": {}, "detached": ["cut"]})"));
+  JobBuilder job = CpuJob([&](const Scope& scope, const Inputs& in) -> Outputs {
+    return {{"loss", sluice::Sum(model(scope, {{"x", in["x"]}}).at("y"))}};
+  });
+  Program program = Must(job.Input("x", {2}).Minimize("loss", Sgd{.lr = 0.25}).Compile());
+  Must(program.Step(Pair()));
+  const Tensors weights = Must(program.Weights());
+  EXPECT_EQ(ValuesOf(weights.at("w")), (Values{2.25, 3})) << "the gradient is w, and without the cut 2w";
+  EXPECT_FALSE(weights.contains("held") && ValuesOf(weights.at("held")) != (Values{1, 1}));
+
+  EXPECT_TRUE(Refused(load(R"({"format": 2})").status(), {"format 2", "reads format 1"}));
+  EXPECT_TRUE(Refused(load("{").status(), {"damaged"}));
+  EXPECT_TRUE(
+      Refused(load(R"({"format": 1, "trained": ["v"], "frozen": [], "ties": {}, "detached": []})").status(),
+              {"\"v\""}));
 }
 
 TEST_F(OnnxFile, RefusesEveryTruncation) {

@@ -76,6 +76,47 @@ TEST_F(OnnxJob, WeightsLoadOverTheFileAndConstantsTrainWhenNamed) {
       Refused(train(3, "[temperature]", "[bias]").status(), {"model.weights", "temperature differs"}));
 }
 
+// The step moves the bias to (0.5, -0.5).
+TEST_F(OnnxJob, LeavesAModelWithTheTrainedWeightsButNeverOverTheUsersOwn) {
+  WriteData(3, {1, 3});
+  const Tensors zeros{{"x", Tensor(DType::kF32, {1, 2, 1})}};
+  for (const int rate : {1, 2}) {
+    Must(Train({"optimizer.sgd.lr=" + std::to_string(rate)}));
+    EXPECT_TRUE(Near(Must(Predict(Must(OnnxModel::Load("out/model.onnx")), zeros)),
+                     {{"y", Tensor::Of<float>({1, 2, 1}, {0.5F * rate, -0.5F * rate})}}, 1e-6));
+  }
+  const std::string trained = ReadBytes("out/model.onnx");
+  EXPECT_TRUE(Refused(Train({"model.onnx.path=out/model.onnx"}).status(), {"out/model.onnx"}));
+  EXPECT_EQ(ReadBytes("out/model.onnx"), trained);
+
+  const std::string own = ReadBytes("model/m.onnx");
+  const JobOptions job{"job.yaml", {"model.onnx.path=" + WriteBytes("mine/model.onnx", own)}};
+  for (const bool overwrite : {false, true})
+    Must(RunJob(job, {.folder = "mine", .overwrite = overwrite}, {}));
+  EXPECT_EQ(ReadBytes("mine/model.onnx"), own);
+}
+
+TEST_F(OnnxJob, EndsByNamingParametersThatNeverHadAGradient) {
+  ModelFile file = ModelFile().Input("x", {-1, 2, -1}).Store("temperature", Tensor::Of<float>({}, {1}));
+  file.Store("bias", Tensor(DType::kF32, {2, 1})).Store("encoder", Tensor(DType::kF32, {2, 1}));
+  file.Node("Add", {"x", "encoder"}, {"a"}).Node("Round", {"a"}, {"b"}).Node("Add", {"b", "bias"}, {"c"});
+  Must(file.Node("Mul", {"c", "temperature"}).Load());
+  WriteData(3, {1, 3});
+  testing::internal::CaptureStdout();
+  testing::internal::CaptureStderr();
+  const absl::Status status = Train({"model.onnx.train=[bias, encoder]", "steps=2"}).status();
+  const std::string said = testing::internal::GetCapturedStdout() + testing::internal::GetCapturedStderr();
+  Must(status);
+  EXPECT_TRUE(Mentions(said, {"a gradient of zero in every step: encoder."}));
+}
+
+TEST_F(OnnxJob, InfersWithAFileThatHasNoParameters) {
+  Must(ModelFile().Input("x", {2}).Node("Neg", {"x"}).Load());
+  Must(SaveSafetensors("in.st", {{"x", Tensor::Of<float>({2}, {1, -2})}}));
+  Must(InferJob({"model/m.onnx", {}}, "in.st", "out.st"));
+  EXPECT_EQ(ValuesOf(Must(LoadSafetensors("out.st")).at("y")), (std::vector<double>{-1, 2}));
+}
+
 // The masked class has the probability 0, so nothing moves.
 TEST_F(OnnxJob, AWeightThatBeganWithAnInfinityIsSavedWithIt) {
   ModelFile file = ModelFile().Input("x", {-1, 2, -1});

@@ -286,6 +286,64 @@ def operator_cases():
         ("AffineGrid", [weight[0, :1], ints(1, 2, 2, 3)], {"align_corners": 1}),
         ("GridSample", ["x", grid], {"mode": "cubic", "padding_mode": "reflection"}),
     ]  # fmt: skip
+    yield from ((op, ["u"], {}) for op in ("Acos", "Asin", "Atanh", "Cosh", "Sinh"))
+    unary = "Asinh Atan Celu Hardmax Shrink Softsign ThresholdedRelu"
+    yield from ((op, ["m"], {}) for op in unary.split())
+    yield from ((f"Reduce{op}", ["u", ints(-1)], {}) for op in ("LogSum", "LogSumExp"))
+    for reduction in ("none", "add", "mul", "max", "min"):
+        updates = floats([2, -3], [4, 5])
+        yield "ScatterElements", ["m", ints([0, -1], [2, 1]), updates], {"axis": 1, "reduction": reduction}
+    for equation in ("ij,kj->ik", "ij,ij->", "...j,kj", "ij,kl->lij"):
+        yield "Einsum", ["m", "u"], {"equation": equation}
+    boxes = floats([0.5, 0, 4, 3.5], [1, 2, 7, 4])
+    for mode, samples in (("avg", 0), ("avg", 2), ("max", 2)):
+        regions = {"mode": mode, "sampling_ratio": samples, "output_height": 2, "output_width": 3}
+        yield "RoiAlign", ["x", boxes, ints(0, 0)], regions
+    weighted = ["m", ints(3, 0, 1), floats(1, 2, 3, 4)]
+    turns = np.linspace(0, 3, 15, dtype=np.float32).reshape(5, 3)
+    rotary = ["x", np.cos(turns), np.sin(turns), ints([4, 0, 1, 3, 2])]
+    yield from [
+        ("Acosh", [floats(1, 7)], {}),
+        ("EyeLike", ["m"], {"k": 1}),
+        ("TopK", ["n", ints(3)], {"outputs": 2}),
+        ("TopK", ["x", ints(2)], {"axis": 2, "largest": 0, "outputs": 2}),
+        ("OneHot", ["n", np.int64(5), floats(-1, 2)], {"axis": 1}),
+        ("LRN", ["x"], {"size": 3, "alpha": 0.5}),
+        ("Col2Im", ["s", ints(3, 4), ints(2, 3)], {"strides": [1, 1], "pads": [0, 0, 0, 0]}),
+        ("RotaryEmbedding", rotary, {}),
+        ("RotaryEmbedding", rotary, {"interleaved": 1}),
+        ("SoftmaxCrossEntropyLoss", weighted, {"ignore_index": 0, "outputs": 2}),
+        ("NegativeLogLikelihoodLoss", ["m", ints(3, 0, 1)], {"reduction": "none"}),
+        ("NonZero", ["b"], {}),
+        ("Compress", ["m", np.array([False, True, True])], {"axis": 1}),
+        ("NonMaxSuppression", ["s", weight.reshape(1, 4, 6), ints(3), floats(0.05), floats(-0.5)], {}),
+    ]  # fmt: skip
+    yield from recurrent_cases()
+
+
+def recurrent_cases():
+    """Over "s", as one step of six samples, and over a constant of four steps with lengths."""
+    random = np.random.default_rng(1)
+
+    def noise(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    for op, gates, extra in [
+        ("RNN", 1, {}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("LSTM", 4, {}),
+    ]:
+        states = 2 if op == "LSTM" else 1
+        both = {"hidden_size": 2, "outputs": 1 + states} | extra
+        yield op, ["s", noise(1, gates * 2, 4), noise(1, gates * 2, 2)], dict(both)
+        weights = [noise(2, gates * 2, 3), noise(2, gates * 2, 2), noise(2, gates * 4)]
+        first = [noise(2, 2, 2) for _ in range(states)]
+        yield (
+            op,
+            [noise(4, 2, 3), *weights, np.array([4, 2], np.int32), *first],
+            both | {"direction": "bidirectional"},
+        )
 
 
 def write_operators():
@@ -295,6 +353,8 @@ def write_operators():
         "m": floats([0.5, -2, 2.5, -0.25], [4, 1e-3, -9, 1.5], [-1.5, 0.75, 3, 20]),
         "n": ints([3, -4, 3, 2], [-7, 5, -7, -3], [1, 1, 0, -1]),
         "b": random.random((3, 4)) < 0.5,
+        "u": random.uniform(0.05, 0.95, (3, 4)).astype(np.float32),
+        "s": random.standard_normal((1, 6, 4), np.float32),
     }
     nodes, constants = [], []
     for index, (op, operands, attributes) in enumerate(operator_cases()):
@@ -306,9 +366,9 @@ def write_operators():
         outputs = [f"{op}{index}.{i}" for i in range(attributes.pop("outputs", 1))]
         nodes.append(helper.make_node(op, names, outputs, **attributes))
 
-    def model(outputs):
+    def model(nodes, outputs, opset=23):
         graph = helper.make_graph(nodes, "operators", declare(inputs), outputs, constants)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 23)])
+        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
 
     def declare(arrays):
         return [
@@ -316,11 +376,16 @@ def write_operators():
             for name, array in arrays.items()
         ]
 
-    names = [name for node in nodes for name in node.output]
-    untyped = model([helper.make_empty_tensor_value_info(name) for name in names])
-    results = onnxruntime.InferenceSession(untyped.SerializeToString()).run(names, inputs)
-    outputs = dict(zip(names, results, strict=True))
-    onnx.save(model(declare(outputs)), FOLDER / "operators.onnx")
+    def run(nodes, opset):
+        names = [name for node in nodes for name in node.output]
+        untyped = model(nodes, [helper.make_empty_tensor_value_info(name) for name in names], opset)
+        results = onnxruntime.InferenceSession(untyped.SerializeToString()).run(names, inputs)
+        return dict(zip(names, results, strict=True))
+
+    # ONNX Runtime has RoiAlign only as it was before opset 22, which just added types.
+    outputs = run([node for node in nodes if node.op_type != "RoiAlign"], 23)
+    outputs |= run([node for node in nodes if node.op_type == "RoiAlign"], 21)
+    onnx.save(model(nodes, declare(outputs)), FOLDER / "operators.onnx")
     safetensors.numpy.save_file(inputs | outputs, FOLDER / "operators.safetensors")
 
 

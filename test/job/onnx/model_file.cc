@@ -81,4 +81,17 @@ absl::StatusOr<Tensors> Predict(const OnnxModel& model, const Tensors& inputs, D
   return predictor.Run(inputs);
 }
 
+void ExpectOnnxRuntimesResults(const std::string& folder, DeviceKind device) {
+  const OnnxModel model = Must(OnnxModel::Load(folder + "operators.onnx"));
+  Tensors expected = Must(LoadSafetensors(folder + "operators.safetensors"));
+  Tensors inputs;
+  for (const OnnxModel::Port& port : model.inputs()) inputs.insert(expected.extract(port.name));
+  const Tensors outputs = Must(Predict(model, inputs, device));
+  ASSERT_EQ(outputs.size(), expected.size());
+  for (const auto& [name, tensor] : expected) {
+    EXPECT_EQ(outputs.at(name).dtype(), tensor.dtype()) << name;
+    EXPECT_TRUE(Near({{name, outputs.at(name)}}, {{name, tensor}}, 1e-5));
+  }
+}
+
 }  // namespace sluice::test

@@ -41,4 +41,7 @@ class ModelFile {
 absl::StatusOr<Tensors> Predict(const OnnxModel& model, const Tensors& inputs,
                                 DeviceKind device = DeviceKind::kCpu);
 
+// Runs the operators.onnx that make_expected.py wrote into `folder`.
+void ExpectOnnxRuntimesResults(const std::string& folder, DeviceKind device);
+
 }  // namespace sluice::test

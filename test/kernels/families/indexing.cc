@@ -60,6 +60,23 @@ Arrays Scatter(const ops::ScatterAttrs& attrs, const Arrays& inputs) {
   return {y};
 }
 
+Arrays TopK(const ops::TopKAttrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  Shape shape = x.shape;
+  const int64_t size = std::exchange(shape.back(), attrs.count);
+  Array best(kI64, shape);
+  const auto key = [&](int64_t i) {
+    return std::pair(std::isnan(x.values[i]), std::isnan(x.values[i]) ? 0 : x.values[i]);
+  };
+  for (int64_t i = 0; i < std::ssize(x.values); ++i) {
+    int64_t ahead = 0;
+    for (int64_t j = i / size * size; j < (i / size + 1) * size; ++j)
+      ahead += key(j) > key(i) || (key(j) == key(i) && j < i) ? 1 : 0;
+    if (ahead < attrs.count) best.values[i / size * attrs.count + ahead] = static_cast<double>(i % size);
+  }
+  return {best};
+}
+
 Arrays LastEqual(const ops::PlacesAttrs& attrs, const Arrays& inputs) {
   const auto places = static_cast<double>(attrs.places);
   const std::vector<double>& indices = inputs[0].values;
@@ -107,6 +124,7 @@ class IndexingCaseList : CaseList {
     AddScatters();
     AddCumSums();
     AddConcats();
+    AddTopKs();
     for (const int64_t places : {3, 200})
       Add(ops::kLastEqual, absl::StrCat(places), ops::PlacesAttrs{places}, {Indices({9, 7}, places)})
           .cpu_only = true;
@@ -114,6 +132,15 @@ class IndexingCaseList : CaseList {
   }
 
  private:
+  void AddTopKs() {
+    Array odd = Any({3, 21});
+    for (const size_t i : {0, 7, 30}) odd.values[i] = NAN;
+    for (const size_t i : {3, 4, 50}) odd.values[i] = -HUGE_VAL;
+    Add(ops::kTopK, "all", ops::TopKAttrs{21}, {odd}).cpu_only = true;
+    Add(ops::kTopK, "few", ops::TopKAttrs{5}, {Any({7, 9, 300})}).cpu_only = true;
+    Add(ops::kTopK, "ties", ops::TopKAttrs{9}, {Indices({4, 40}, 3)}).cpu_only = true;
+  }
+
   // From either end of an axis, with repeats, and a few beyond it.
   Array Indices(const Shape& shape, int64_t size) {
     return RandomArray(random_, shape, kI64, static_cast<double>(-size - 1), static_cast<double>(size + 1));
@@ -218,6 +245,7 @@ Family IndexingFamily() {
   return {{{&ops::kGather, Gather},
            {&ops::kScatter, Scatter},
            {&ops::kLastEqual, LastEqual},
+           {&ops::kTopK, TopK},
            {&ops::kCumSum, CumSum},
            {&ops::kConcat, Concat}},
           [] { return IndexingCaseList().Build(); }};

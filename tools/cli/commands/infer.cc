@@ -25,23 +25,11 @@ namespace {
 
 constexpr int64_t kDefaultTimedSteps = 10;
 
-Model ForwardOf(const JobModel& model) {
-  return [model](const Scope& scope, const Inputs& given) {
-    std::map<std::string, Value> inputs;
-    for (const Family::Port& port : model.traits().inputs) inputs[port.name] = given[port.name];
-    return model.family().Forward(scope, inputs, /*logits=*/{});
-  };
-}
-
 // For inputs like `inputs`.
 absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& options, const Tensors& inputs) {
-  JobBuilder builder(ForwardOf(model));
-  for (const Family::Port& port : model.traits().inputs)
-    builder.Input(port.name, port.shape ? *port.shape : inputs.at(port.name).shape(), port.dtype);
-  model.Configure(builder, options);
-  ASSIGN_OR_RETURN(Predictor predictor, builder.CompilePredictor());
-  RETURN_IF_ERROR(model.LoadWeights(predictor));
-  return predictor;
+  Shapes shapes;
+  for (const auto& [name, tensor] : inputs) shapes[name] = tensor.shape();
+  return model.CompilePredictor(shapes, options);
 }
 
 // The model's inputs in a file, with floats, and a built-in model's ids, in the width that it takes.
@@ -95,7 +83,8 @@ class StoredInputs {
 absl::Status InferTensors(const JobFile& file, const JobModel& model, const JobOptions& options,
                           const std::string& input_path, const std::string& output_path) {
   ASSIGN_OR_RETURN(const StoredInputs stored, StoredInputs::Open(model, input_path));
-  JobSpec spec{{.model = ForwardOf(model), .inputs = stored.specs()}};
+  JobSpec spec = JobSpecOf(model.Serving());
+  spec.inputs = stored.specs();
   if (file.job.parallel().has_memory_limit()) spec.memory_limit = file.job.parallel().memory_limit();
   const RowPieces pieces = RowPieces::Of(spec).value_or(RowPieces());
   ASSIGN_OR_RETURN(Tensors inputs, stored.Read(pieces, 0));

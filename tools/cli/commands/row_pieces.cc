@@ -157,7 +157,8 @@ std::optional<RowPieces> RowPieces::Of(const JobSpec& spec) {
   for (const InputSpec& input : spec.inputs) {
     if (!input.shape.empty()) pieces.all_rows = std::max(pieces.all_rows, input.shape[0]);
   }
-  if (pieces.all_rows <= kLeastRows || !std::in_range<int>(pieces.all_rows)) return std::nullopt;
+  if (spec.finish || pieces.all_rows <= kLeastRows || !std::in_range<int>(pieces.all_rows))
+    return std::nullopt;
   for (const InputSpec& input : spec.inputs) {
     if (!input.shape.empty() && input.shape[0] == pieces.all_rows) pieces.cut.insert(input.name);
   }
