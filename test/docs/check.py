@@ -53,7 +53,7 @@ def run(blocks):
     else:
         shell = "__import__('subprocess').run(['bash', '-euxo', 'pipefail', '-c', {!r}], check=True)\n"
         script = "".join(shell.format(code) if language == "sh" else code for language, code in blocks)
-        command = [ROOT / "tools/pytorch", "--onnx", "-c", script]
+        command = [ROOT / "tools/pytorch", "--sluice", "-c", script]
     with tempfile.TemporaryDirectory() as folder:
         furnish(Path(folder))
         places = {"HOME": folder, "XDG_CACHE_HOME": str(CACHE_HOME), "SLUICE_CACHE": str(CACHE)}

@@ -18,6 +18,7 @@ import layers
 import loader
 import mlp
 import ops
+import package
 import serving
 import tokenizing
 import training
@@ -27,7 +28,7 @@ from train_step import MODES, lacks_instructions
 # Each has a `run`, which may return headlines, and the DEFAULTS of the options that it takes.
 PARTS = {
     part.__name__: part
-    for part in (training, mlp, imported, serving, gpt2, language, loader, inference, ops, layers)
+    for part in (training, mlp, imported, serving, gpt2, language, loader, inference, ops, layers, package)
 }
 PARTS["tokenizers"] = tokenizing  # A file of that name would hide Hugging Face's package.
 HEADLINES = ["imported", "training", "gpt2", "language", "serving"]

@@ -114,9 +114,9 @@ def program(name: str, *arguments: object) -> list[str]:
     return [SLUICE, "launch", "--", str(target), *map(str, arguments)]
 
 
-def script(name: str, *arguments: object, onnx: bool = False) -> list[str]:
-    """The command for one of this folder's Python scripts. Exports have an environment of their own."""
-    python = [str(ROOT / "tools/pytorch"), "--onnx"] if onnx else [sys.executable]
+def script(name: str, *arguments: object, environment: str = "") -> list[str]:
+    """The command for one of this folder's Python scripts. `environment` is a flag of tools/pytorch."""
+    python = [str(ROOT / "tools/pytorch"), environment] if environment else [sys.executable]
     return [*python, "-B", str(HERE / name), *map(str, arguments)]
 
 
@@ -144,7 +144,7 @@ def exported_job(model: str, batch: int, folder: Path, *options: str) -> Path:
     job = folder / f"{model}-{batch}.yaml"
     if not job.exists():
         print(f"exporting {model} to {folder}", file=sys.stderr)
-        output_of(script("onnx_export.py", model, job, f"--batch={batch}", *options, onnx=True))
+        output_of(script("onnx_export.py", model, job, f"--batch={batch}", *options, environment="--onnx"))
     return job
 
 

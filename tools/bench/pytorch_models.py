@@ -84,6 +84,16 @@ class Listener(nn.Module):  # type: ignore[misc]
         return self.model(sound).logits
 
 
+class Reader(nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, num_layers=2, batch_first=True)
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(x)[0].mean(1))
+
+
 def mlp(widths: list[int]) -> nn.Module:
     layers = [layer for sizes in itertools.pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
@@ -98,12 +108,15 @@ OTHERS = {
 
 
 def build(name: str) -> Classifier:
-    """The name is torchvision's, timm's, one of OTHERS, or as mlp-32-16-10."""
+    """The name is torchvision's, timm's, one of OTHERS, as mlp-32-16-10, or as lstm-WIDTH-STEPS."""
     if name in OTHERS:
         return OTHERS[name]()
     if name.startswith("mlp-"):
         widths = [int(width) for width in name.split("-")[1:]]
         return Classifier(mlp(widths), (widths[0],), widths[-1])
+    if name.startswith("lstm-"):
+        width, steps = map(int, name.split("-")[1:])
+        return Classifier(Reader(width, 10), (steps, width), 10)
     if name in torchvision.models.list_models():
         model = torchvision.models.get_model(name, num_classes=CLASSES)
     else:
@@ -112,7 +125,7 @@ def build(name: str) -> Classifier:
         if not timm.is_model(name):
             raise SystemExit(f"neither torchvision nor timm has a model {name}")
         model = timm.create_model(name, num_classes=CLASSES, drop_path_rate=0.0)
-    # Stochastic depth cannot be imported, so both sides do without.
+    # Both sides do without stochastic depth, as timm's models do here.
     for module in model.modules():
         if isinstance(module, torchvision.ops.StochasticDepth):
             module.p = 0.0

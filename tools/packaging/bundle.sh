@@ -112,7 +112,7 @@ bundle() {
     "$env/bin/patchelf" "${renames[@]}" "$file"
     if [[ $name == libsluice_cuda.so ]]; then
       # Here LD_LIBRARY_PATH is to go first, as it chooses NVIDIA's libraries.
-      "$env/bin/patchelf" --set-rpath "\$ORIGIN:$search:$cuda_home/lib64:$cuda_home/lib" "$file"
+      "$env/bin/patchelf" --set-rpath "\$ORIGIN:$search:${nvidia_wheels:+$nvidia_wheels:}$cuda_home/lib64:$cuda_home/lib" "$file"
     else
       "$env/bin/patchelf" --force-rpath --set-rpath "$search" "$file"
     fi

@@ -37,6 +37,8 @@ stage_manual_and_examples() {
   mkdir -p "$share"
   cp -r --parents CHANGELOG.md LICENSE README.md docs tools/setup/{common.sh,fashion_mnist,hub_model,stamps} "$share"
   find examples -maxdepth 2 -type f ! -path 'examples/data/*' ! -name BUILD -exec cp --parents -t "$share" {} +
+  echo "Fashion-MNIST, by Zalando Research: MIT" >>"$share/licenses/README"
+  install -D -m 644 tools/packaging/fashion_mnist_license.txt "$share/licenses/fashion-mnist/LICENSE"
   if tools/setup/fashion_mnist; then
     cp --parents examples/data/fashion-mnist/*.gz "$share"
   else
@@ -71,19 +73,13 @@ stage_licences() {
     cp -r "$texts"/nvidia_cudnn_frontend-*.dist-info/licenses "$folder/cudnn-frontend"
     echo "NVIDIA's cudnn-frontend, compiled into libsluice_cuda.so: Apache-2.0 AND MIT" >>"$folder/README"
   fi
-  echo "Fashion-MNIST, by Zalando Research: MIT" >>"$folder/README"
-  install -D -m 644 tools/packaging/fashion_mnist_license.txt "$folder/fashion-mnist/LICENSE"
 }
 
-# Sets `staged` to a folder with the whole package, which lasts until the script ends.
-stage() {
+# Fills `staged` with the command, the libraries and their licences.
+stage_engine() {
   local libraries=(//:libsluice.so) missing abseil
   cd "$root" || return
   umask 022
-  staged=$(mktemp -d)
-  trap 'rm -rf "$staged"' EXIT
-  tools/packaging/headers "$staged/include"
-
   missing=$(missing_from_cuda_toolkit)
   if [[ -z $missing ]]; then
     libraries+=(//job/cuda:libsluice_cuda.so)
@@ -96,13 +92,21 @@ stage() {
   copy_outputs "$staged/lib" "${libraries[@]}"
   abseil=("$env"/lib/libabsl_*.so.*)
   bundle "$staged" "${abseil[@]##*/}"
+  stage_licences "$staged"
+}
 
+# Sets `staged` to a folder with the whole package, which lasts until the script ends.
+stage() {
+  staged=$(mktemp -d)
+  trap 'rm -rf "$staged"' EXIT
+  stage_engine
+  tools/packaging/headers "$staged/include"
+  cp job/c.h "$staged/include/sluice"
   stage_abseil "$staged"
-  # For a program that looks inside the structures that sluice.h only names.
+  # For c.h, and for a program that looks inside the structures that sluice.h only names.
   cp -rL "$env/include/dlpack" "$staged/lib/sluice/include"
   stage_build_files "$staged"
   stage_manual_and_examples "$staged"
-  stage_licences "$staged"
   touch "$staged/$manifest"
   find "$staged" ! -type d -printf '%P\n' | LC_ALL=C sort >"$staged/$manifest"
   chmod -R u+w,go-w,a+rX "$staged"
