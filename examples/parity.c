@@ -25,8 +25,10 @@ int main(void) {
     }
   }
   int64_t shape[] = {kRows, kBits};
-  const DLTensor input = {.data = bits, .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLFloat, 32, 1}, .shape = shape};
-  const DLTensor target = {.data = odd, .device = {kDLCPU, 0}, .ndim = 1, .dtype = {kDLInt, 64, 1}, .shape = shape};
+  const DLTensor input = {
+      .data = bits, .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLFloat, 32, 1}, .shape = shape};
+  const DLTensor target = {
+      .data = odd, .device = {kDLCPU, 0}, .ndim = 1, .dtype = {kDLInt, 64, 1}, .shape = shape};
   const sluice_tensor columns[] = {{"input", &input}, {"target", &target}};
   const sluice_tensors batch = {2, columns};
 
@@ -42,8 +44,9 @@ int main(void) {
   int ranks = 0;
   Check(sluice_rank(&rank, &ranks));
   Check(sluice_predict(model, &(sluice_tensors){1, columns}, 0, &outputs));
-  const float(*logits)[2] = outputs->items[0].value->data;
-  for (int row = 0; rank == 0 && row < kRows; ++row) printf("%d%s", logits[row][1] > logits[row][0], row + 1 < kRows ? "" : "\n");
+  const float (*logits)[2] = outputs->items[0].value->data;
+  for (int row = 0; rank == 0 && row < kRows; ++row)
+    printf("%d%s", logits[row][1] > logits[row][0], row + 1 < kRows ? "" : "\n");
   sluice_tensors_free(outputs);
   sluice_close(model);
   return 0;

@@ -13,7 +13,7 @@ namespace {
 
 // The sum or the maximum of nothing.
 template <Update kHow, typename Total>
-constexpr Total kEmpty = kHow == Update::kAdd              ? Total()
+constexpr Total kEmpty = kHow == Update::kAdd              ? Total{}
                          : std::is_floating_point_v<Total> ? -std::numeric_limits<Total>::infinity()
                                                            : std::numeric_limits<Total>::lowest();
 
