@@ -59,7 +59,7 @@ sluice_error* sluice_rows(sluice_model* model, int64_t batch, sluice_tensors** r
 // Whole, under PyTorch's names. With `average`, those of `optimizer.ema`.
 sluice_error* sluice_weights(sluice_model* model, int average, sluice_tensors** weights);
 sluice_error* sluice_set_weights(sluice_model* model, const sluice_tensors* weights);
-// Returns when the checkpoint is whole.
+// Returns when the checkpoint is whole, and keeps the last two. The folder may have no other run's.
 sluice_error* sluice_save(sluice_model* model, const char* folder);
 // From the newest checkpoint. `step` becomes the steps behind it, or -1 if the folder has none.
 sluice_error* sluice_restore(sluice_model* model, const char* folder, int64_t* step);

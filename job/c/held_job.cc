@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include <filesystem>
 #include "absl/strings/str_join.h"
 #include "core/backend/host_tensor.h"
+#include "core/base/hash.h"
 #include "core/base/status.h"
 #include "job/record/job_spec.h"
 #include "job/setup/job_optimizer.h"
 #include "job/setup/wiring.h"
+#include "job/train/report.h"
+#include "job/train/saved_model.h"
 
 namespace sluice::c {
 namespace {
@@ -21,6 +25,13 @@ int64_t WholeBatch(const Tensors& inputs, int64_t given) {
 
 absl::StatusOr<Tensors> OutputsOf(const absl::StatusOr<Results>& results) {
   return results.ok() ? results->All() : results.status();
+}
+
+std::string OneNameFor(const std::string& folder) {
+  std::error_code error;
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(folder, error) / "", error)
+             .lexically_normal() /
+         "";
 }
 
 absl::Status CheckKeysApply(const JobFile& file) {
@@ -156,6 +167,8 @@ absl::StatusOr<Tensors> HeldJob::Predict(Tensors inputs, int64_t batch) {
 
 absl::StatusOr<Tensors> HeldJob::Weights(WeightSet set) {
   RETURN_IF_ERROR(program().status());
+  if (set == WeightSet::kAverage && !file_.job.optimizer().has_ema())
+    return Invalid("the job keeps no average of its weights; set optimizer.ema");
   ASSIGN_OR_RETURN(Tensors weights, program_->Weights(std::nullopt, set));
   // The caller may write to them, which must not reach the model's constants.
   Tensors all = model_->AsSaved(std::move(weights));
@@ -168,6 +181,53 @@ absl::Status HeldJob::SetWeights(const Tensors& weights) {
   const Family& family = model_->family();
   ASSIGN_OR_RETURN(const Tensors own, family.FromFile(weights, family.NamingOf(weights)));
   return program_ ? program_->SetWeights(own) : predictor_->SetWeights(own);
+}
+
+Notes HeldJob::ConstantHashes() const {
+  Notes hashes;
+  for (const auto& [name, constant] : model_->AsSaved({})) {
+    const std::string_view bytes(static_cast<const char*>(constant.data()), constant.bytes());
+    hashes["buffer " + name] = absl::StrCat(absl::Hex(StableHash(bytes)));
+  }
+  return hashes;
+}
+
+absl::Status HeldJob::Save(const std::string& folder) {
+  RETURN_IF_ERROR(program().status());
+  if (!own_folders_.contains(OneNameFor(folder))) {
+    const auto earlier = CheckpointWeights::Find(folder);
+    RETURN_IF_ERROR(cluster_.Agree(
+        earlier.ok() && earlier->has_value()
+            ? Invalid(folder,
+                      " has the checkpoints of another run; restore from it first, or choose another folder")
+            : absl::OkStatus()));
+  }
+  RETURN_IF_ERROR(program_->Save(folder, {.notes = ConstantHashes()}));
+  own_folders_.insert(OneNameFor(folder));
+  return program_->Wait();
+}
+
+absl::StatusOr<std::optional<int64_t>> HeldJob::Restore(const std::string& folder) {
+  RETURN_IF_ERROR(program().status());
+  absl::Status suits;
+  // Restore reports any fault in the files.
+  if (const auto newest = CheckpointWeights::Find(folder); newest.ok() && newest->has_value()) {
+    if (OneNameFor((*newest)->path) == OneNameFor(folder))
+      suits = Invalid(folder, " is one checkpoint; give the folder that it is in");
+    for (const auto& [buffer, hash] : ConstantHashes()) {
+      const auto saved = (*newest)->notes.find(buffer);
+      if (saved == (*newest)->notes.end() || saved->second == hash) continue;
+      suits.Update(Invalid(
+          "the ", buffer, " had other values in ", (*newest)->path,
+          ", but is a constant of the compiled model; give the module the same ones, as by the same seed"));
+    }
+  }
+  RETURN_IF_ERROR(cluster_.Agree(suits));
+  ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint, program_->Restore(folder));
+  own_folders_.insert(OneNameFor(folder));
+  if (!checkpoint) return std::nullopt;
+  for (const std::string& skipped : checkpoint->skipped) Notice("skipped " + skipped);
+  return checkpoint->step;
 }
 
 absl::Status HeldJob::SaveOnnx(const std::string& path) {

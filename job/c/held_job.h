@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include <set>
 #include "job/setup/model/job_model.h"
 
 namespace sluice::c {
@@ -20,6 +21,9 @@ class HeldJob {
   absl::StatusOr<Tensors> Predict(Tensors inputs, int64_t batch);
   absl::StatusOr<Tensors> Weights(WeightSet set);
   absl::Status SetWeights(const Tensors& weights);
+  absl::Status Save(const std::string& folder);
+  // The steps behind the checkpoint, if the folder has one.
+  absl::StatusOr<std::optional<int64_t>> Restore(const std::string& folder);
   absl::Status SaveOnnx(const std::string& path);
   // An error if the job only predicts.
   absl::StatusOr<Program*> program();
@@ -28,6 +32,8 @@ class HeldJob {
   absl::Status Read(const std::string& text);
   absl::StatusOr<JobBuilder> BuildTraining(const Tensors& example);
   absl::StatusOr<Shapes> ServedShapes(const Tensors& example);
+  // What a checkpoint must know of the buffers that are compiled in.
+  Notes ConstantHashes() const;
   // Casts them to the types that the model takes, where that loses only digits.
   void Convert(Tensors& inputs) const;
 
@@ -35,6 +41,7 @@ class HeldJob {
   JobFile file_;
   std::optional<JobModel> model_;
   std::map<std::string, DType> types_;  // Of the inputs.
+  std::set<std::string> own_folders_;   // That it has saved to, or restored from.
   std::optional<Program> program_;
   std::optional<Predictor> predictor_;
 };

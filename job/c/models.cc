@@ -4,7 +4,6 @@
 #include "core/base/status.h"
 #include "job/c/crossing.h"
 #include "job/c/held_job.h"
-#include "job/train/report.h"
 
 struct sluice_model {  // NOLINT(readability-identifier-naming)
   std::unique_ptr<sluice::c::HeldJob> job;
@@ -19,14 +18,6 @@ sluice_error* WithJob(sluice_model* model, Arguments::value_type required,
   return Guarded({{"model", model}, required}, [&] {
     const std::lock_guard lock(model->turn);
     return work(*model->job);
-  });
-}
-
-sluice_error* WithProgram(sluice_model* model, Arguments::value_type required,
-                          absl::FunctionRef<absl::Status(Program&)> work) {
-  return WithJob(model, required, [&](HeldJob& job) -> absl::Status {
-    ASSIGN_OR_RETURN(Program * program, job.program());
-    return work(*program);
   });
 }
 
@@ -79,8 +70,9 @@ sluice_error* sluice_predict(sluice_model* model, const sluice_tensors* inputs, 
 }
 
 sluice_error* sluice_rows(sluice_model* model, int64_t batch, sluice_tensors** rows) {
-  return WithProgram(model, {"rows", rows}, [&](Program& program) {
-    const std::vector<int64_t> own = program.Rows(batch);
+  return WithJob(model, {"rows", rows}, [&](HeldJob& job) -> absl::Status {
+    ASSIGN_OR_RETURN(const Program* program, job.program());
+    const std::vector<int64_t> own = program->Rows(batch);
     return Give(Tensors{{"rows", Tensor::Of({std::ssize(own)}, own)}}, rows);
   });
 }
@@ -99,17 +91,13 @@ sluice_error* sluice_set_weights(sluice_model* model, const sluice_tensors* weig
 }
 
 sluice_error* sluice_save(sluice_model* model, const char* folder) {
-  return WithProgram(model, {"folder", folder}, [&](Program& program) -> absl::Status {
-    RETURN_IF_ERROR(program.Save(folder));
-    return program.Wait();
-  });
+  return WithJob(model, {"folder", folder}, [&](HeldJob& job) { return job.Save(folder); });
 }
 
 sluice_error* sluice_restore(sluice_model* model, const char* folder, int64_t* step) {
-  return WithProgram(model, {"folder", folder}, [&](Program& program) -> absl::Status {
-    ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint, program.Restore(folder));
-    for (const std::string& skipped : checkpoint.value_or(Checkpoint()).skipped) Notice("skipped " + skipped);
-    if (step != nullptr) *step = checkpoint ? checkpoint->step : -1;
+  return WithJob(model, {"folder", folder}, [&](HeldJob& job) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::optional<int64_t> steps, job.Restore(folder));
+    if (step != nullptr) *step = steps.value_or(-1);
     return absl::OkStatus();
   });
 }

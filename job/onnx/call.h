@@ -53,6 +53,7 @@ class Call {
   Graph& graph() const { return state_.recorder.graph(); }
   Recorder& recorder() const { return state_.recorder; }
   const FileNode& node() const { return node_; }
+  bool is_lossless() const { return state_.network.own.has_value(); }
   bool from_pytorch() const { return state_.network.from_pytorch; }
   int64_t opset() const { return state_.network.opset; }
   bool training() const { return training_; }

@@ -8,10 +8,12 @@ namespace {
 Lowered Dropout(Call& call) {
   double ratio = 0;
   // PyTorch can export dropout only switched on for good, and such a file must serve as well as train. Until
-  // opset 12, no file had a switch.
+  // opset 12, no file had a switch, and PyTorch leaves it out where attention drops its weights.
   const bool has_switch = call.opset() >= 12;
-  if (call.training() || (call.recorder().predicting() && !call.from_pytorch() && has_switch)) {
-    ASSIGN_OR_RETURN(const double active, call.Number(2, "the training mode", has_switch ? 0 : 1));
+  if (call.training() || call.is_lossless() ||
+      (call.recorder().predicting() && !call.from_pytorch() && has_switch)) {
+    ASSIGN_OR_RETURN(const double active,
+                     call.Number(2, "the training mode", has_switch && !call.from_pytorch() ? 0 : 1));
     if (active != 0) {
       ASSIGN_OR_RETURN(ratio, call.Number(1, "the ratio", 0.5));
     }

@@ -192,6 +192,7 @@ class Export(Case):
 
         for function, kind in ((Reverse.apply, "gradient"), (while_tracing, "output")):
             model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), Function(function), nn.Linear(4, 3))
+            nn.init.zeros_(model[3].weight)
             with self.refused(f'first differs at the layer "2" \\(Function\\), whose {kind}'):
                 sluice.export(model, {"input": torch.randn(5, 4)}, self.path)
         self.assertFalse(self.path.exists())
@@ -213,6 +214,88 @@ class Export(Case):
                 )
         with self.refused("depends on num_batches_tracked"):
             sluice.export(nn.BatchNorm1d(4, momentum=None), {"input": torch.randn(5, 4)}, self.path)
+
+    def test_attention_drops_in_training_and_a_layer_may_in_evaluation(self):
+        def attend(x):
+            return functional.scaled_dot_product_attention(x * 0, x, x, dropout_p=0.25).eq(0).float().mean()
+
+        x = torch.ones(20000, 1, 1, 1)
+        model = nn.Sequential(nn.PReLU(), Function(lambda x: attend(x) + 0 * x.sum()))
+        program = sluice.compile(model, {"x": x}, loss=[{"kind": "model", "output": "output"}], optimizer=SGD)
+        self.assertAlmostEqual(program.step(x=x)["loss"], 0.25, delta=0.015)
+        always = sluice.compile(Function(lambda x: functional.dropout(x, 0.25, training=True)), {"x": x})
+        self.assertAlmostEqual(always.predict(x=x)["output"].eq(0).float().mean(), 0.25, delta=0.015)
+
+    def test_draws_have_their_ranges(self):
+        x = torch.zeros(20000, 1)
+        for draw, mean, deviation in (
+            (lambda x: torch.randint(-1, 2, x.shape), 0.0, (2 / 3) ** 0.5),
+            (lambda x: torch.randint_like(x, -3, -1), -2.5, 0.5),
+            (lambda x: torch.normal(1.0, 2.0, x.shape), 1.0, 2.0),
+            (lambda x: torch.empty_like(x).uniform_(-1, 5), 2.0, 3**0.5),
+        ):
+            drawn = sluice.compile(Function(lambda x, draw=draw: x + draw(x)), {"x": x}).predict(x=x)[
+                "output"
+            ]
+            assert_close([drawn.mean().item(), drawn.std().item()], [mean, deviation], atol=0.05, rtol=0)
+
+    def test_losses_and_bounds_hold_at_their_extremes(self):
+        class Extreme(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.logits = nn.Parameter(torch.tensor([200.0, -200, 18, 1]))
+
+            def forward(self, x):
+                z = self.logits + 0 * x
+                sure = functional.binary_cross_entropy_with_logits(
+                    z, (x > 0).float(), pos_weight=x[0] * 0 + 2
+                )
+                rest = functional.smooth_l1_loss(z, x, beta=2) + functional.logsigmoid(z).mean()
+                return sure + rest + z.clamp(0, 1).mean()
+
+        model, x = Extreme(), torch.randn(3, 4)
+        program = sluice.compile(model, {"x": x}, loss=[{"kind": "model", "output": "output"}], optimizer=SGD)
+        assert_close(program.step(x=x)["loss"], (loss := model(x)).detach())
+        loss.backward()
+        assert_close(program.weights()["logits"], model.logits.detach() - 0.1 * model.logits.grad)
+
+    def test_an_input_goes_to_the_parameter_of_its_name(self):
+        class Masked(nn.Module):
+            def forward(self, x, bias=None, mask=None):
+                return (x if bias is None else x + bias) * (1 if mask is None else mask)
+
+        example = {"input": torch.randn(5, 4), "mask": torch.randn(5, 4)}
+        assert_close(
+            sluice.compile(Masked(), example).predict(**example)["output"], example["input"] * example["mask"]
+        )
+        with self.refused('no place for the input "y"'):
+            sluice.compile(nn.Linear(4, 3), {"x": torch.randn(5, 4), "y": torch.randn(5)})
+
+    def test_refuses_state_in_attributes_and_leaves_it(self):
+        class Stateful(nn.Linear):
+            calls, ready = 0, False
+
+            def __init__(self, counts):
+                super().__init__(4, 4)
+                self.counts = counts
+
+            def forward(self, x):
+                if self.counts:
+                    self.calls += 1
+                elif not self.ready:
+                    self.bias.data.fill_(3)
+                    self.ready = True
+                return super().forward(x)
+
+        for model, name in ((Stateful(True), "calls"), (Stateful(False), "ready")):
+            with self.refused(f"attribute {name}"):
+                sluice.export(model, {"input": torch.randn(5, 4)}, self.path)
+            self.assertEqual((model.calls, model.ready), (0, False))
+
+    def test_follows_what_python_makes_of_the_batchs_size(self):
+        model = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x - x[: len(x) // 2].mean(0)))
+        x = torch.randn(16, 4)
+        assert_close(sluice.compile(model, {"x": x}).predict(x=x)["output"], model(x).detach())
 
     def test_a_built_in_batch_size_stays_fixed(self):
         model = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x + torch.arange(5.0)[:, None]))
@@ -277,6 +360,36 @@ class Programs(Case):
         program.close()
         with self.refused("closed"):
             program.step(**batch)
+
+    def test_never_mixes_two_runs(self):
+        def fresh(seed):
+            torch.manual_seed(seed)
+            model = nn.Sequential(nn.Linear(4, 3), Function(lambda x: x * model.scale))
+            model.register_buffer("scale", torch.randn(3))
+            return sluice.compile(model, classes(), optimizer=SGD)
+
+        first = fresh(0)
+        first.step(**classes())
+        first.save(self.folder)
+        first.save(f"{self.folder}/")
+        with self.refused("another run"):
+            fresh(0).save(self.folder)
+        with self.refused("buffer scale had other values"):
+            fresh(1).restore(self.folder)
+        with self.refused("is one checkpoint"):
+            fresh(0).restore(self.folder / "step-1")
+        self.assertEqual(fresh(0).restore(self.folder), 1)
+
+    def test_a_forked_process_is_refused_and_closes_nothing(self):
+        program = sluice.compile(None, classes(), model=MLP, optimizer=SGD)
+        if (child := os.fork()) == 0:
+            try:
+                program.step(**classes())
+            except sluice.InvalidError:
+                program.close()
+                os._exit(7)
+            os._exit(0)
+        self.assertEqual(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 7)
 
     def test_leaves_pytorchs_threads_alone(self):
         self.addCleanup(torch.set_num_threads, torch.get_num_threads())

@@ -52,10 +52,21 @@ _OF_ONE_POINTER: dict[str, Any] = {
 @functools.cache
 def functions() -> dict[str, Callable[..., Any]]:
     """They release the GIL."""
+    os.register_at_fork(after_in_child=_disown)
     library = ctypes.CDLL(str(ENGINE / "lib/libsluice.so"))
     types = {name: (c_void_p, *arguments) for name, arguments in _FALLIBLE.items()}
     types |= {name: (result, c_void_p) for name, result in _OF_ONE_POINTER.items()}
     return {name: ctypes.CFUNCTYPE(*each)((f"sluice_{name}", library)) for name, each in types.items()}
+
+
+def _disown() -> None:
+    """A forked process has none of the engine's threads."""
+
+    def refuse(*_: object) -> None:
+        raise InvalidError("Sluice was in use before this process was forked; start it by spawning")
+
+    functions().update(dict.fromkeys(_FALLIBLE, refuse))
+    functions().update(dict.fromkeys(["close", "generator_close"], lambda _: None))
 
 
 def call_here(name: str, *arguments: object) -> None:
@@ -91,7 +102,7 @@ class Handle(c_void_p):
 
     def adopt(self, close: str) -> None:
         # At exit a call may still be running, and the system frees all anyway.
-        weakref.finalize(self, functions()[close], self.value).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, lambda address: functions()[close](address), self.value).atexit = False  # type: ignore[misc]
 
 
 def to_json(value: object) -> bytes:

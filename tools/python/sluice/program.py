@@ -6,6 +6,8 @@ from ctypes import byref, c_int64
 from time import monotonic
 from typing import TypeAlias
 
+import numpy as np
+
 from ._arrays import Array, Given, Lent, is_torch
 from ._library import ALL_RANKS, THIS_PROCESS, Handle, InvalidError, call, call_here, to_json
 
@@ -54,7 +56,7 @@ class Program:
         call("set_weights", self._handle(), Lent(on_host))
 
     def save(self, folder: AnyPath) -> None:
-        """Writes a checkpoint, with the optimizer's state."""
+        """Writes a checkpoint, with the optimizer's state, and keeps the last two."""
         call("save", self._handle(), os.fsencode(folder))
 
     def restore(self, folder: AnyPath) -> int | None:
@@ -77,6 +79,10 @@ class Program:
         return self._open
 
     def _run(self, name: str, batch: int, inputs: dict[str, Array]) -> dict[str, Array]:
+        if not isinstance(batch, int | np.integer):
+            raise InvalidError(
+                f"{name} was given a {type(batch).__name__}, but takes tensors by name, as in {name}(**batch)"
+            )
         first = next(iter(inputs.values()), None)
         kind = (name, batch, getattr(first, "shape", None))
         given = Given()

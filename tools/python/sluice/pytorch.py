@@ -1,5 +1,6 @@
 """The two ways to bring a model. PyTorch is imported only once one of its modules is given."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Mapping
@@ -41,7 +42,11 @@ def compile(
     `example` has a batch of the inputs and targets. Without an `optimizer`, the program only predicts. As
     with DistributedDataParallel, a module first gets rank 0's weights.
     """
-    example = example or {}
+    example = {} if example is None else example
+    if not isinstance(example, Mapping):
+        raise InvalidError(
+            f'the example is a {type(example).__name__}, but must be as {{"input": x, "target": y}}'
+        )
     given = keys.get("model", {})
     if not isinstance(given, Mapping):
         raise InvalidError(
@@ -52,7 +57,7 @@ def compile(
         if source is not None and not isinstance(source, str | os.PathLike):
             module, source = source, Path(folder, f"{type(source).__name__}.onnx")
             _take_weights_of_rank_0(module)
-            export(module, _inputs_among(example, keys), source, training="optimizer" in keys)
+            export(module, _inputs_among(example, module, keys), source, training="optimizer" in keys)
         if source is not None and os.path.isdir(source):
             model["weights"] = source
         elif source is not None:
@@ -60,11 +65,16 @@ def compile(
         return Program(keys | {"model": model}, example)
 
 
-def _inputs_among(example: Mapping[str, Array], keys: Mapping[str, Any]) -> dict[str, Array]:
+def _inputs_among(
+    example: Mapping[str, Array], module: "nn.Module", keys: Mapping[str, Any]
+) -> dict[str, Array]:
     """The first is an input even if it is a target too, as an autoencoder's is."""
     loss = keys.get("loss")
     terms = loss if isinstance(loss, list | tuple) else [loss]
     targets = {"target", *(term.get("target") for term in terms if isinstance(term, Mapping))}
+    if callable(forward := getattr(module, "forward", None)):
+        parameters = inspect.signature(forward).parameters.values()
+        targets -= {each.name for each in parameters if each.default is each.empty or loss == "model"}
     return {name: array for i, (name, array) in enumerate(example.items()) if i == 0 or name not in targets}
 
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from .._arrays import Array
 from .._library import InvalidError
-from .checking import check_against_pytorch, explain
+from .attributes import check_attributes
+from .checking import check_against_pytorch, explain, without_zeros
 from .graphs import Graphs, trace
 from .subject import Subject
 
@@ -20,12 +21,15 @@ def write(module: nn.Module, example: Mapping[str, Array], path: Path, training:
     inputs = _inputs_for(module, example, training)
     if not path.parent.is_dir() or path.is_dir():
         raise InvalidError(f"{path} must be a file in a folder that exists")
-    subject = Subject(module, list(inputs))
-    graphs = _for_any_batch(subject, inputs, training, check) if _have_rows(inputs) else None
-    if graphs is None:
-        graphs = trace(subject, inputs, training, any_batch=False, strict=check)
-        if check and (difference := check_against_pytorch(subject, graphs, inputs)):
-            raise InvalidError(explain(subject, inputs, training, difference))
+    subject = Subject(getattr(module, "_orig_mod", module), list(inputs))
+    with without_zeros(subject):
+        if check:
+            check_attributes(subject, inputs, training)
+        graphs = _for_any_batch(subject, inputs, training, check) if _have_rows(inputs) else None
+        if graphs is None:
+            graphs = trace(subject, inputs, training, any_batch=False, strict=check)
+            if check and (difference := check_against_pytorch(subject, graphs, inputs)):
+                raise InvalidError(explain(subject, inputs, training, difference))
     graphs.save(path, subject.state())
 
 
@@ -37,6 +41,8 @@ def _have_rows(inputs: Mapping[str, torch.Tensor]) -> bool:
 def _inputs_for(module: nn.Module, example: Mapping[str, Array], training: bool) -> dict[str, torch.Tensor]:
     if not isinstance(module, nn.Module):
         raise InvalidError(f"the model is a {type(module).__name__}, but must be a torch.nn.Module")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InvalidError("the model is scripted or traced; give the module that it was made from")
     if not isinstance(example, Mapping) or not example:
         raise InvalidError('the example must name the inputs, as {"input": x} does')
     for name, parameter in module.named_parameters():
@@ -60,6 +66,10 @@ def _for_any_batch(
 
     try:
         graphs = trace(subject, rows(TRACED_ROWS), training, any_batch=True, strict=check)
+        # Python may have read the size, and done alike for these few rows what it does otherwise for more.
+        many = len(next(iter(inputs.values()))) > CHECKED_ROWS
+        if many and trace(subject, inputs, training, any_batch=True, strict=check).nodes() != graphs.nodes():
+            return None
         return None if check and check_against_pytorch(subject, graphs, rows(CHECKED_ROWS)) else graphs
     except Exception:
         return None  # Any fault but that of the batch's size shows again with the example itself.

@@ -1,8 +1,9 @@
 """Compares what the engine makes of the graphs with what PyTorch computes."""
 
+import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -32,6 +33,20 @@ class Difference:
     kind: str
     name: str
     size: str
+
+
+@contextlib.contextmanager
+def without_zeros(subject: Subject) -> Iterator[None]:
+    """A layer that begins as zeros would hide the gradients of all before it."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [(each, each.data) for each in subject.parameters() if each.requires_grad and not each.any()]
+    try:
+        for parameter, values in zeros:
+            parameter.data = 0.02 * torch.randn(values.shape, generator=generator).to(values)
+        yield
+    finally:
+        for parameter, values in zeros:
+            parameter.data = values
 
 
 def _cotangents(outputs: Inputs) -> dict[str, torch.Tensor]:
@@ -69,7 +84,9 @@ def _in_pytorch(subject: Subject, inputs: Inputs, training: bool, nudged: bool) 
             }
             probe = sum((outputs[name].cpu() * each).sum() for name, each in _cotangents(outputs).items())
             gradients = torch.autograd.grad(probe, list(trained.values()), materialize_grads=True)
-            measures |= {(GRADIENT, name): each for name, each in zip(trained, gradients, strict=True)}
+            measures |= {
+                (GRADIENT, name): each.to_dense() for name, each in zip(trained, gradients, strict=True)
+            }
     return {key: value.cpu() for key, value in measures.items()}
 
 

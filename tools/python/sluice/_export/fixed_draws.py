@@ -37,6 +37,7 @@ class FixedDraws(TorchDispatchMode):  # type: ignore[misc]
         elif name in ("rand", "rand_like", "randint", "randint_like", "uniform_"):
             low = given.get("from", given.get("low", 0))
             value = low + (given.get("to", given.get("high", 1)) - low) * UNIFORM
+            value = math.floor(value) if name.startswith("randint") else value
         elif name == "exponential_":
             value = -math.log(1 - UNIFORM) / given["lambd"]
         else:

@@ -28,6 +28,10 @@ class Graphs:
 
     model: onnx.ModelProto
 
+    def nodes(self) -> list[onnx.NodeProto]:
+        graphs = [self.model.graph, *(training.algorithm for training in self.model.training_info)]
+        return [node for graph in graphs for node in graph.node]
+
     def save(self, path: Path, state: Mapping[str, torch.Tensor]) -> None:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
@@ -135,10 +139,14 @@ def _trace_mode(
                 export_params=False,
                 keep_initializers_as_inputs=True,
             )
-        except torch.onnx.OnnxExporterError as error:
+        except InvalidError:
+            raise
+        except (RuntimeError, IndexError) as error:
             # The rest is pages of the exporter's own graph.
             reason = re.split(r"\n|Please feel free|\[Caused by", str(error))[0].strip()
-            raise InvalidError(f"PyTorch cannot export the model: {reason}") from None
+            raise InvalidError(f"PyTorch cannot export the model: {reason}") from (
+                None if isinstance(error, torch.onnx.OnnxExporterError) else error
+            )
     graph = onnx.load_from_string(stored.getvalue()).graph
     prefix = TRAINING if training else "evaluation/"
     shared = {

@@ -63,12 +63,13 @@ class Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.generators = _other_generators()
 
     def check(self, updated: set[str]) -> None:
-        advice = (
-            "so the file would keep what it was in this one call; compute with tensors, or pass check=False"
-        )
+        advice = "so the file would keep what it was in this one call; compute with tensors"
         for source, place in self.read_by_python.items():
             if source in {_DRAWN, _INPUT, _PARAMETER, *updated}:
-                raise InvalidError(f"{place}: Python reads a value that depends on {source}, {advice}")
+                raise InvalidError(
+                    f"{place}: Python reads a value that depends on {source}, {advice}, "
+                    "and give any torch.distributions validate_args=False"
+                )
         if _other_generators() != self.generators:
             raise InvalidError(f"the model draws a number from `random` or numpy.random, {advice}")
 

@@ -35,7 +35,7 @@ def _embedding(
     *rest: object,
     **options: object,
 ) -> torch.Tensor:
-    rows = original(ids, weight, None, *rest, **options)
+    rows = original(ids, weight, None, *rest, **options | {"sparse": False})
     if padding_idx is None or not rows.requires_grad:
         return rows
     return torch.where((ids == padding_idx % len(weight)).unsqueeze(-1), detached(rows), rows)
@@ -151,7 +151,65 @@ def _exponential(like: torch.Tensor) -> torch.Tensor:
     return -torch.log(1 - torch.rand_like(like))
 
 
+def _reduced(losses: torch.Tensor, weight: torch.Tensor | None, options: dict[str, Any]) -> torch.Tensor:
+    kind = options.get("reduction", "mean")
+    if options.get("size_average") is not None or options.get("reduce") is not None:
+        kind = functional._Reduction.legacy_get_string(options["size_average"], options["reduce"])
+    losses = losses if weight is None else losses * weight
+    return {"mean": torch.mean, "sum": torch.sum}[kind](losses) if kind != "none" else losses
+
+
+def _cross_entropy_of_logits(_: Function, x: torch.Tensor, y: torch.Tensor, **options: Any) -> torch.Tensor:  # noqa: ANN401
+    """The exporter's form overflows once the model is sure."""
+    positives = y if options.get("pos_weight") is None else y * options["pos_weight"]
+    losses = positives * functional.softplus(-x) + (1 - y) * functional.softplus(x)
+    return _reduced(losses, options.get("weight"), options)
+
+
+def _smooth_l1(_: Function, x: torch.Tensor, y: torch.Tensor, beta: float, **options: Any) -> torch.Tensor:  # noqa: ANN401
+    error = (x - y).abs()
+    return _reduced(
+        torch.where(error < beta, error**2 / (2 * beta), error - beta / 2) if beta else error, None, options
+    )
+
+
+def _clamp(original: Function, x: torch.Tensor, min: object = None, max: object = None) -> torch.Tensor:
+    """ONNX's Clip passes no gradient at its bounds."""
+    if not x.requires_grad:
+        return original(x, min, max)
+    x = x if min is None else torch.where(x < min, min, x)
+    return x if max is None else torch.where(x > max, max, x)
+
+
+def _from_zero(original: Function, *args: Any, **options: Any) -> torch.Tensor:  # noqa: ANN401
+    """The exporter rounds towards 0, which is right only for a range that begins there."""
+    like = [each for each in args[:1] if original is torch.randint_like]
+    rest = args[len(like) :]
+    if "low" in options:
+        return (
+            original(*args, **options | {"low": 0, "high": options["high"] - options["low"]}) + options["low"]
+        )
+    if len(rest) + len({"high", "size"} & set(options)) + len(like) < 3:
+        return original(*args, **options)
+    if "high" in options:
+        return original(*like, 0, **options | {"high": options["high"] - rest[0]}) + rest[0]
+    return original(*like, 0, rest[1] - rest[0], *rest[2:], **options) + rest[0]
+
+
+def _normal(_: Function, mean: Any, std: Any = 1, size: Any = None, **options: object) -> torch.Tensor:  # noqa: ANN401
+    noise = torch.randn_like(mean + std) if size is None else torch.randn(size, **options)
+    return detached(mean + std * noise)
+
+
 REWRITES: dict[str, Function] = {
+    "binary_cross_entropy_with_logits": _cross_entropy_of_logits,
+    **dict.fromkeys(["clamp", "clip"], _clamp),
+    "log_sigmoid": lambda _, x: -functional.softplus(-x),
+    "normal": _normal,
+    "normal_": lambda _, x, mean=0, std=1: x.copy_(mean + std * torch.randn_like(x)),
+    **dict.fromkeys(["randint", "randint_like"], _from_zero),
+    "smooth_l1_loss": _smooth_l1,
+    "uniform_": lambda _, x, low=0, to=1: x.copy_(low + (to - low) * torch.rand_like(x)),
     "adaptive_avg_pool2d": _adaptive_avg_pool2d,
     "cdist": _cdist,
     "diff": _diff,
