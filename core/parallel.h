@@ -20,8 +20,8 @@ enum class GradientTraffic : uint8_t {
   kBf16,  // Half the bytes. Each rank's gradient, and each partial sum, is rounded to 8 bits.
 };
 
-// The ranks that `tensor` times `pipeline` leaves over are data parallel. None of this changes what a step
-// computes, except that batch norm works on each micro-batch by itself, and that bf16 traffic rounds.
+// The ranks that `tensor`, `context` and `pipeline` leave over are data parallel. None of this changes what a
+// step computes, except that batch norm works on each micro-batch by itself, and that bf16 traffic rounds.
 struct Parallel {
   std::optional<int> tensor;         // Ranks that share each layer's weights. 1 by default.
   std::optional<int> pipeline;       // Stages, each with some of the layers. 1 by default.
@@ -31,6 +31,12 @@ struct Parallel {
   // The planner chooses all that is unset: the fastest by its cost model that fits in memory.
   bool automatic = false;
   GradientTraffic gradient_traffic = GradientTraffic::kF32;  // Never the planner's choice.
+  std::optional<int> expert;      // Of the data-parallel ranks, so many divide each layer's experts.
+  std::optional<int> context;     // Ranks that divide each sequence.
+  std::optional<int> interleave;  // Chunks of layers on each stage.
+  // The batch is so many shares, which gives the same bits on any number of data-parallel ranks that divides
+  // it. It takes the place of `micro_batches`.
+  std::optional<int> fixed_shares;
 
   bool operator==(const Parallel&) const = default;
 };

@@ -11,6 +11,7 @@
 #include "job/grouped_matmul.h"       // IWYU pragma: export
 #include "job/models/models.h"        // IWYU pragma: export
 #include "job/models/transformers.h"  // IWYU pragma: export
+#include "job/nn/experts.h"           // IWYU pragma: export
 #include "job/nn/layers.h"            // IWYU pragma: export
 #include "job/nn/losses.h"            // IWYU pragma: export
 #include "job/nn/recurrent.h"         // IWYU pragma: export

@@ -67,6 +67,7 @@ constexpr Pass kPasses[] = {
     {kGlobal, kOptional, "heads", [](Compilation& c) { RecognizeHeads(c.graph, c.options.precision); }},
     {kGlobal, kRequired, "precision", [](Compilation& c) { LowerPrecision(c.graph, c.options); }},
     {kGlobal, kRequired, "stages", [](Compilation& c) { AssignStages(c.graph, c.options, *c.homes); }},
+    {kGlobal, kRequired, "context", [](Compilation& c) { DivideSequences(c.graph, c.strategy(), *c.homes); }},
     {kGlobal, kRequired, "tensor_search",
      [](Compilation& c) { SearchTensorAxis(c.graph, c.options, *c.homes); }},
     {kGlobal, kRequired, "zero", [](Compilation& c) { ShardParameters(c.graph, c.strategy(), *c.homes); }},
@@ -112,10 +113,13 @@ constexpr Pass kPasses[] = {
      }},
     {kRank, kRequired, "partition",
      [](Compilation& c) {
-       c.whole_shapes = Partition(c.graph, c.strategy().mesh(), c.rank, c.options.gradient_traffic);
+       c.whole_shapes =
+           Partition(c.graph, c.strategy().mesh(), c.rank, c.options.gradient_traffic, c.options.precision);
      }},
     {kRank, kRequired, "layout",
-     [](Compilation& c) { AssignLayouts(c.graph, c.target(), *c.layouts, c.whole_shapes); }},
+     [](Compilation& c) {
+       AssignLayouts(c.graph, c.target(), *c.layouts, c.whole_shapes, c.strategy().fixed_shares);
+     }},
     {kRank, kOptional, "fold",
      [](Compilation& c) {
        Fold(c.graph);  // Again, for the layout changes of constants.
@@ -154,12 +158,18 @@ absl::Status CheckDisabled(const CompileOptions& options) {
   return absl::OkStatus();
 }
 
+// What they do to the order of a sum depends on the layout.
+bool VariesWithLayout(std::string_view pass) {
+  return pass == "sparse_updates" || pass == "fold" || pass == "groups" || pass == "chains";
+}
+
 absl::Status RunPasses(Compilation& compilation, Pass::Level level) {
   const CompileOptions& options = compilation.options;
   const Graph& graph = compilation.graph;
   for (const Pass& pass : kPasses) {
     const bool due = pass.level == kTraining ? level == kGlobal && options.training : pass.level == level;
     if (!due || options.disabled_passes.contains(pass.name)) continue;
+    if (options.strategy.fixed_shares && VariesWithLayout(pass.name)) continue;
     pass.run(compilation);
     RETURN_IF_ERROR(graph.status());
     if (options.dump) RETURN_IF_ERROR(options.dump(pass.name, ToString(graph)));

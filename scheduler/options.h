@@ -94,9 +94,21 @@ struct Strategy {
   int micro_batches = 1;
   Shard shard = Shard::kNone;
   bool recompute = false;
+  int expert = 1;  // A factor of `data`.
+  int context = 1;
+  int interleave = 1;
+  bool fixed_shares = false;  // There are `data` times `micro_batches` of them.
 
-  int ranks() const { return data * tensor * pipeline; }
-  Mesh mesh() const { return Mesh::Of(micro_batches, pipeline, data, tensor); }
+  int ranks() const { return data * context * tensor * pipeline; }
+  Parts BatchNormGroups(bool synchronized) const {
+    if (fixed_shares) return {micro_batches * data};
+    return synchronized ? Parts{micro_batches} : Parts{micro_batches, data / expert, expert};
+  }
+  int stages() const { return pipeline * interleave; }
+  Mesh mesh() const {
+    return Mesh::Of(
+        {micro_batches, pipeline, data / expert, tensor, expert, context, interleave, fixed_shares});
+  }
   bool operator==(const Strategy&) const = default;
 };
 

@@ -74,6 +74,13 @@ void BroadcastPeers::Deliver(const Frame& frame) {
   delivered_.notify_all();
 }
 
+void BroadcastPeers::Deliver(Channel channel, Messages messages) {
+  messages.erase(rank_);
+  const std::lock_guard lock(mutex_);
+  for (auto& [sender, message] : messages) inboxes_[sender].messages[channel].push_back(std::move(message));
+  delivered_.notify_all();
+}
+
 int RanksPerHost(const Peers& peers) {
   int run = peers.size();
   for (int rank = 1; rank < peers.size(); ++rank) {

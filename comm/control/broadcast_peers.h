@@ -3,12 +3,12 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include <list>
 #include "comm/control/frame.h"
 #include "comm/control/peer_watch.h"
 #include "core/backend/communicator.h"
@@ -34,12 +34,14 @@ class BroadcastPeers : public Peers {
   // had seen, or a failure could hide the result of the AllGather that preceded it.
   virtual void Broadcast(const Frame& frame) = 0;
   void Deliver(const Frame& frame);
+  // All but this rank's own, which it has had.
+  void Deliver(Channel channel, Messages messages);
 
   Seconds timeout() const { return Seconds(timeout_seconds_); }
 
  private:
   struct Inbox {
-    std::map<Channel, std::deque<std::string>> messages;
+    std::map<Channel, std::list<std::string>> messages;
     std::atomic<bool> closed = false;
   };
 

@@ -57,7 +57,7 @@ absl::StatusOr<FrameHeader> ParseFrameHeader(std::string_view bytes, size_t max_
     return Failed("a control message's header is cut short");
   for (uint32_t& word : words) word = ntohl(word);
   const auto [type, rank, payload_bytes] = words;
-  if (type > static_cast<uint32_t>(Frame::Type::kGoodbye) || rank > INT_MAX)
+  if (type > static_cast<uint32_t>(Frame::Type::kMessages) || rank > INT_MAX)
     return Failed("a control message cannot have the type ", type, " and the rank ", rank);
   if (payload_bytes > max_payload_bytes)
     return Failed("a control message has ", payload_bytes, " bytes, but the limit is ", max_payload_bytes);
@@ -73,6 +73,39 @@ absl::StatusOr<std::optional<Frame>> TakeFrame(std::string& bytes, size_t max_pa
   std::string payload = std::exchange(bytes, bytes.substr(end));
   payload.erase(end).erase(0, kFrameHeaderBytes);
   return Frame{header.type, header.rank, std::move(payload)};
+}
+
+// Each run is its first rank, its length and its message's size, and then that message.
+std::string Encode(const Messages& messages) {
+  std::string bytes;
+  for (auto first = messages.begin(); first != messages.end();) {
+    auto end = first;
+    int length = 0;
+    while (end != messages.end() && end->first == first->first + length && end->second == first->second)
+      ++end, ++length;
+    const HeaderWords words = {htonl(first->first), htonl(length), htonl(first->second.size())};
+    absl::StrAppend(&bytes, std::string_view(reinterpret_cast<const char*>(&words), sizeof words),
+                    first->second);
+    first = end;
+  }
+  return bytes;
+}
+
+std::optional<Messages> ParseMessages(std::string_view bytes, int ranks) {
+  Messages messages;
+  for (int64_t next = 0; !bytes.empty();) {
+    HeaderWords words{};
+    if (bytes.copy(reinterpret_cast<char*>(&words), sizeof words) < sizeof words) return std::nullopt;
+    bytes.remove_prefix(sizeof words);
+    const int64_t first = ntohl(words[0]);
+    const int64_t end = first + ntohl(words[1]);
+    const size_t size = ntohl(words[2]);
+    if (first < next || end > ranks || size > std::min(bytes.size(), MostHeldBytes(ranks)))
+      return std::nullopt;
+    for (next = first; next < end; ++next) messages.emplace_hint(messages.end(), next, bytes.substr(0, size));
+    bytes.remove_prefix(size);
+  }
+  return messages;
 }
 
 std::string PackStatus(const absl::Status& status) {

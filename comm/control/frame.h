@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
 #include "absl/status/statusor.h"
 
 namespace sluice {
@@ -25,6 +26,7 @@ struct Frame {
     kPing,
     kPong,
     kGoodbye,
+    kMessages,  // From rank 0: the channel's byte, and then the Messages that it has held back.
   };
 
   Type type;
@@ -48,6 +50,13 @@ std::string Encode(const Frame& frame);
 absl::StatusOr<FrameHeader> ParseFrameHeader(std::string_view bytes, size_t max_payload_bytes);
 // Removes the first frame from `bytes`, if all of it is there. A bad header is an error at once.
 absl::StatusOr<std::optional<Frame>> TakeFrame(std::string& bytes, size_t max_payload_bytes);
+
+// Ranks' parts of one AllGather, by rank. On the wire, neighbours that are equal take the room of one.
+using Messages = std::map<int, std::string>;
+// Of each, so that all fit one frame.
+inline size_t MostHeldBytes(int ranks) { return kMaxPayloadBytes / 2 / ranks; }
+std::string Encode(const Messages& messages);
+std::optional<Messages> ParseMessages(std::string_view bytes, int ranks);
 
 // The code in one byte, a line for the Cause, and then the message, cut to 64 KiB.
 std::string PackStatus(const absl::Status& status);

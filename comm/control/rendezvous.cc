@@ -22,7 +22,7 @@ namespace {
 using Clock = Deadline::clock;
 using std::chrono::milliseconds;
 
-constexpr std::string_view kProtocol = "sluice 4\n";
+constexpr std::string_view kProtocol = "sluice 5\n";
 constexpr size_t kProofBytes = 32;
 constexpr size_t kMaxNameBytes = 255;
 

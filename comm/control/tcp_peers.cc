@@ -92,6 +92,11 @@ class TcpPeers final : public BroadcastPeers {
     bool open() const { return connection.open(); }
   };
 
+  struct Gathering {
+    int arrived = 0;
+    Messages held;
+  };
+
   bool started() const { return !roster_.nodes.empty(); }
   int OpenLinks() const { return static_cast<int>(std::ranges::count_if(links_, &Link::open)); }
   std::string Describe(int rank) const {
@@ -174,9 +179,29 @@ class TcpPeers final : public BroadcastPeers {
   }
 
   void SendToOthers(const Frame& frame) {
+    if (rank() == 0 && frame.type == Frame::Type::kMessage && !frame.payload.empty()) return PassOn(frame);
+    SendAtOnce(frame);
+  }
+
+  void SendAtOnce(const Frame& frame) {
     for (int other = 0; other < size(); ++other) {
       if (other != frame.rank) links_[other].connection.Send(frame);
     }
+  }
+
+  // The first messages of an AllGather go on at once, and call the other ranks to it. The rest go together
+  // once all are there, so that the frames grow with the ranks and not with their square.
+  void PassOn(const Frame& message) {
+    constexpr int kPromptMessages = 8;
+    const char channel = message.payload[0];
+    Gathering& gathering = gatherings_[channel];
+    if (++gathering.arrived <= kPromptMessages || message.payload.size() > MostHeldBytes(size()))
+      SendAtOnce(message);
+    else
+      gathering.held[message.rank] = message.payload.substr(1);
+    if (gathering.arrived < size()) return;
+    if (!gathering.held.empty()) SendAtOnce({Frame::Type::kMessages, 0, channel + Encode(gathering.held)});
+    gathering = {};
   }
 
   std::vector<pollfd> Interests() const {
@@ -295,6 +320,12 @@ class TcpPeers final : public BroadcastPeers {
         links_[0].hello.host = roster_.first_host;
         return true;
       }
+      case Frame::Type::kMessages: {
+        if (rank() == 0 || frame.payload.empty()) return false;
+        std::optional<Messages> messages = ParseMessages(std::string_view(frame.payload).substr(1), size());
+        if (messages) Deliver(static_cast<Channel>(frame.payload[0]), *std::move(messages));
+        return messages.has_value();
+      }
       case Frame::Type::kPing:
         connection.Send({Frame::Type::kPong, rank()});
         return true;
@@ -317,8 +348,9 @@ class TcpPeers final : public BroadcastPeers {
   std::string interface_;
   std::thread thread_;
 
-  std::mutex mutex_;         // Guards the rest, once the thread runs.
-  std::vector<Link> links_;  // By rank. Only rank 0 has more than one open.
+  std::mutex mutex_;                      // Guards the rest, once the thread runs.
+  std::vector<Link> links_;               // By rank. Only rank 0 has more than one open.
+  std::map<char, Gathering> gatherings_;  // On rank 0, by channel.
   std::optional<Reception> reception_;
   RunningTime running_time_;
   Seconds next_ping_{0};

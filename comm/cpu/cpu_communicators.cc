@@ -19,7 +19,10 @@ constexpr int64_t kBytesWorthAWait = 32 << 10;
 using Adder = void (*)(std::byte* sum, const std::byte* a, const std::byte* b, int64_t bytes);
 
 struct AddRounding {
-  BFloat operator()(BFloat a, BFloat b) const { return Narrow<BFloat>(Widen(a) + Widen(b)); }
+  template <typename T>
+  T operator()(T a, T b) const {
+    return Narrow<T>(Widen(a) + Widen(b));
+  }
 };
 
 template <typename T, typename Plus = std::plus<T>>
@@ -46,6 +49,8 @@ absl::StatusOr<Adder> AdderOf(DType dtype) {
       return AddAs<float>;
     case DType::kF64:
       return AddAs<double>;
+    case DType::kF16:
+      return AddAs<Half, AddRounding>;
     case DType::kBF16:
       return AddAs<BFloat, AddRounding>;
     case DType::kI64:

@@ -34,6 +34,8 @@ absl::StatusOr<ncclDataType_t> NcclTypeOf(DType dtype) {
       return ncclFloat32;
     case DType::kF64:
       return ncclFloat64;
+    case DType::kF16:
+      return ncclFloat16;
     case DType::kBF16:
       return ncclBfloat16;
     case DType::kI64:
@@ -346,7 +348,8 @@ class NcclCommunicator final : public Communicator {
 
   // Loads the kernel for each call and type, and shows that the ranks reach each other.
   absl::Status WarmUp(size_t axis) {
-    for (const DType dtype : {DType::kF32, DType::kF64, DType::kBF16, DType::kI64, DType::kI32, DType::kU8}) {
+    for (const DType dtype :
+         {DType::kF32, DType::kF64, DType::kF16, DType::kBF16, DType::kI64, DType::kI32, DType::kU8}) {
       RETURN_IF_ERROR(Finish(AllReduce(*stream_, axis, Scratch(0), 1, dtype)));
       for (const int blocks : {1, mesh_.size(axis)}) {
         const CutTensor tensor{Scratch(0), Scratch(ScratchBytes() / 2), blocks, SizeOf(dtype)};

@@ -100,7 +100,7 @@ class Communicator {
     return absl::OkStatus();
   }
 
-  // Sums `count` elements of f32, f64, bf16, i64, i32 or u8 in place. Every rank gets the same bits.
+  // Sums `count` elements of f32, f64, f16, bf16, i64, i32 or u8 in place. Every rank gets the same bits.
   virtual absl::Status AllReduce(Stream& stream, size_t axis, void* data, int64_t count, DType dtype) = 0;
   // From this rank's parts to the wholes.
   virtual absl::Status AllGather(Stream& stream, size_t axis, std::span<const CutTensor> tensors) = 0;

@@ -99,7 +99,8 @@ class Device {
   virtual absl::StatusOr<Memory> Allocate(int64_t bytes, MemoryKind kind) = 0;
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent(bool timed) = 0;
-  // For launches on `stream` only. Called while no step is running, so it may allocate and wait.
+  // For launches on `stream` only, unless the op is elementwise. Called while no step is running, so it may
+  // allocate and wait.
   virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec, Stream& stream) = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <tuple>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
@@ -40,8 +41,22 @@ Shape NestedShares(int64_t total, const Parts& parts) {
   return shares;
 }
 
-Mesh Mesh::Of(int micro_batches, int stages, int data, int tensor) {
-  return Mesh({{"micro-batch", micro_batches}, {"pipeline", stages}, {"data", data}, {"tensor", tensor}});
+bool LiesWithin(size_t inner_axis, Placement inner, size_t outer_axis, Placement outer) {
+  return inner.split() && outer.split() && inner.dim == outer.dim && inner_axis != outer_axis &&
+         std::tuple(inner.groups, inner_axis == kContextAxis, inner_axis) >
+             std::tuple(outer.groups, outer_axis == kContextAxis, outer_axis);
+}
+
+Mesh Mesh::Of(const Sizes& sizes) {
+  Mesh mesh({{"micro-batch", sizes.micro_batches},
+             {"pipeline", sizes.stages},
+             {"data", sizes.data},
+             {"expert", sizes.expert},
+             {"context", sizes.context},
+             {"tensor", sizes.tensor}});
+  mesh.interleave_ = sizes.interleave;
+  mesh.fixed_shares_ = sizes.fixed_shares;
+  return mesh;
 }
 
 int Mesh::ranks() const { return axes_.empty() ? 1 : axes_[0].size * Stride(0); }
@@ -64,17 +79,57 @@ std::vector<int64_t> Mesh::Group(int rank, size_t axis) const {
   return group;
 }
 
-Box Mesh::BoxOf(const Shape& shape, const Sharding& sharding, int rank) const {
+Range Mesh::ShareOn(size_t axis, int64_t total, int coordinate) const {
+  const int64_t each = fixed_shares_ && axis == kMicroAxis ? size(kDataAxis) : 1;
+  const Range first = ShareOf(total, size(axis) * each, coordinate * each);
+  const Range last = ShareOf(total, size(axis) * each, (coordinate + 1) * each - 1);
+  return {first.begin, last.begin + last.size - first.begin};
+}
+
+Box Mesh::Cut(const Shape& shape, const Sharding& sharding, int rank, Shape& groups_by_axis) const {
   Box box{Shape(shape.size(), 0), shape, shape};
   for (size_t axis = 0; axis < sharding.size(); ++axis) {
-    const Placement& cut = sharding[axis];
-    if (!cut.split()) continue;
-    const int64_t step = cut.groups * cut.unit;
-    const Range share = ShareOf(box.shape[cut.dim] / step, size(axis), Coordinate(rank, axis));
-    box.starts[cut.dim] += share.begin * cut.unit;
-    box.shape[cut.dim] = share.size * step;
+    if (!sharding[axis].split()) continue;
+    const auto is_outer = [&](size_t other, size_t than) {
+      return LiesWithin(than, sharding[than], other, sharding[other]);
+    };
+    std::vector<size_t> nest{axis};
+    bool outermost = true;
+    for (size_t other = 0; other < sharding.size(); ++other) {
+      outermost &= !is_outer(other, axis);
+      if (is_outer(axis, other)) nest.push_back(other);
+    }
+    const int64_t dim = sharding[axis].dim;
+    if (!outermost || shape[dim] == 0) continue;
+    std::ranges::sort(nest, is_outer);
+    // The rank has `length` elements of each of its `groups`.
+    int64_t groups = 1;
+    int64_t length = shape[dim];
+    for (int64_t all_groups = 1; const size_t each : nest) {
+      const Placement& cut = sharding[each];
+      if (std::exchange(all_groups, cut.groups) < cut.groups) {
+        const int64_t period = shape[dim] / cut.groups;
+        groups *= std::exchange(length, period) / period;
+      }
+      const Range share = ShareOn(each, length / cut.unit, Coordinate(rank, each));
+      box.starts[dim] += share.begin * cut.unit;
+      length = share.size * cut.unit;
+      if (each < groups_by_axis.size()) groups_by_axis[each] = groups;
+    }
+    box.shape[dim] = groups * length;
   }
   return box;
+}
+
+Box Mesh::BoxOf(const Shape& shape, const Sharding& sharding, int rank) const {
+  Shape none;
+  return Cut(shape, sharding, rank, none);
+}
+
+int64_t Mesh::LocalGroups(const Shape& shape, const Sharding& sharding, size_t axis, int rank) const {
+  Shape groups(sharding.size(), sharding[axis].groups);
+  Cut(shape, sharding, rank, groups);
+  return groups[axis];
 }
 
 }  // namespace sluice

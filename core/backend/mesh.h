@@ -56,8 +56,18 @@ std::string ToString(const Sharding& sharding);  // "S0,B", or with groups and a
 inline constexpr size_t kMicroAxis = 0;
 inline constexpr size_t kStageAxis = 1;
 inline constexpr size_t kDataAxis = 2;
-inline constexpr size_t kTensorAxis = 3;
-inline constexpr size_t kMeshAxes = 4;
+inline constexpr size_t kExpertAxis = 3;  // Data parallel, except in layers of experts.
+inline constexpr size_t kContextAxis = 4;
+inline constexpr size_t kTensorAxis = 5;
+inline constexpr size_t kMeshAxes = 6;
+
+inline constexpr size_t kBatchAxes[] = {kMicroAxis, kDataAxis, kExpertAxis};
+constexpr bool CutsBatch(size_t axis) { return axis <= kExpertAxis; }
+
+// Whether the first of two splits of one dimension cuts the parts that the second has left. Splits with more
+// groups come later, and otherwise those of later axes; but the context's are last, since attention divides a
+// tensor-parallel rank's heads.
+bool LiesWithin(size_t inner_axis, Placement inner, size_t outer_axis, Placement outer);
 
 // A tensor's axis is cut into so many parts, then each of those again, and so on.
 using Parts = std::vector<int>;
@@ -80,9 +90,25 @@ class Mesh {
     int size = 1;
   };
 
+  struct Sizes {
+    int micro_batches = 1;
+    int stages = 1;
+    int data = 1;
+    int tensor = 1;
+    int expert = 1;
+    int context = 1;
+    int interleave = 1;
+    // The micro-batches and the data ranks cut the batch as one axis would, so that only their product
+    // counts.
+    bool fixed_shares = false;
+  };
+
   Mesh() = default;
   explicit Mesh(std::vector<Axis> axes) : axes_(std::move(axes)) {}
-  static Mesh Of(int micro_batches, int stages, int data, int tensor);
+  static Mesh Of(const Sizes& sizes);
+  static Mesh Of(int micro_batches, int stages, int data, int tensor) {
+    return Of({micro_batches, stages, data, tensor});
+  }
 
   const std::vector<Axis>& axes() const { return axes_; }
   int size(size_t axis) const { return axes_[axis].size; }
@@ -92,12 +118,23 @@ class Mesh {
   int Neighbour(int rank, size_t axis, int coordinate) const;
   // The ranks that differ from `rank` on `axis` alone, itself included.
   std::vector<int64_t> Group(int rank, size_t axis) const;
+  Range ShareOn(size_t axis, int64_t total, int coordinate) const;
   Box BoxOf(const Shape& shape, const Sharding& sharding, int rank) const;
+  // Of the groups of the split on `axis`, the number that outer splits leave this rank.
+  int64_t LocalGroups(const Shape& shape, const Sharding& sharding, size_t axis, int rank) const;
+
+  bool fixed_shares() const { return fixed_shares_; }
+  // The graph's stages are dealt out in turn, so that each rank has `interleave` of them.
+  int interleave() const { return interleave_; }
+  int HostOf(int stage) const { return stage % size(kStageAxis); }
 
  private:
+  Box Cut(const Shape& shape, const Sharding& sharding, int rank, Shape& groups_by_axis) const;
   int Stride(size_t axis) const;
 
   std::vector<Axis> axes_;
+  int interleave_ = 1;
+  bool fixed_shares_ = false;
 };
 
 }  // namespace sluice

@@ -35,6 +35,10 @@ struct Cause {
     kBatch,
     kDevice,
     kLora,
+    kExpert,
+    kContext,
+    kInterleave,
+    kFixedShares,
   };
 
   Kind kind = Kind::kOther;

@@ -203,6 +203,22 @@ struct GroupedMatMulAttrs {
 // with the transposes of matmul. The matrices differ in shape, and are all f32, f16 or bf16; sums are in f32.
 extern const OpDef kGroupedMatMul;
 
+// ---- routed_matmul.cc
+
+struct RoutedMatMulAttrs {
+  Transposes transposes;  // Only b: whether the matrices are [F,D], and not [D,F].
+  Rounding rounding;
+  int64_t groups = 1;  // G, on all ranks together.
+  Shape shape;         // Only the gradient needs it.
+};
+// (x [G,...,D], w [E,D,F], i64 choices [G,...]) -> y [G,...,F]: each row times the matrix that it chooses.
+// The matrices form G equal groups, and a row chooses by a number within its group. Any other number gives
+// zeros.
+extern const OpDef kRoutedMatMul;
+// (a [G,...,D], b [G,...,F], choices) -> [E,D,F] of `shape`: for each matrix, the sum of the outer products
+// of the rows that choose it, in their order.
+extern const OpDef kRoutedOuterProducts;
+
 // ---- conv.cc. Images [N,C,H,W] are channels-last; weights [O,C/groups,KH,KW] and their gradients are in
 // the Target's conv_weight_layout.
 

@@ -43,7 +43,8 @@ bool IsCollective(const plan::Instruction& instruction) {
 
 Mesh MeshOf(const Plan& plan) {
   if (plan.mesh().empty()) return Mesh::Of(1, 1, 1, 1);
-  return Mesh::Of(1, plan.mesh(kStageAxis), plan.mesh(kDataAxis), plan.mesh(kTensorAxis));
+  return Mesh::Of({1, plan.mesh(kStageAxis), plan.mesh(kDataAxis), plan.mesh(kTensorAxis),
+                   plan.mesh(kExpertAxis), plan.mesh(kContextAxis)});
 }
 
 bool WritesNothing(const plan::Instruction& instruction) {

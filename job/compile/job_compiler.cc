@@ -40,6 +40,7 @@ uint64_t HashOf(Graph graph) {
 // For a plan that only writes or reads variables.
 CompileOptions ForOneRun(CompileOptions options) {
   options.strategy.micro_batches = 1;
+  options.strategy.fixed_shares = false;
   // It runs once anyway, so there is no sense in keeping its values.
   options.disabled_passes.insert({"simplify", "patterns", "fold"});
   return options;
@@ -131,7 +132,7 @@ CompileOptions JobCompiler::OptionsFor(const StepKind& kind) const {
   CompileOptions options = OptionsFor(name);
   if (train) options.training = (*spec_->FindEntry(kind.entry))->training;
   options.precision = spec_->precision;
-  options.deterministic = spec_->deterministic;
+  options.deterministic = spec_->deterministic || strategy_.fixed_shares;
   options.gradient_traffic = spec_->parallel.gradient_traffic;
   return options;
 }
@@ -261,7 +262,8 @@ bool JobCompiler::IsWholeOnAllRanks(const std::string& variable) const {
 std::optional<checkpoint::Region> JobCompiler::RegionOf(const std::string& variable, int rank) const {
   const Mesh mesh = strategy_.mesh();
   const Home& home = homes_.at(variable);
-  if (home.stage != kEveryStage && home.stage != mesh.Coordinate(rank, kStageAxis)) return std::nullopt;
+  if (home.stage != kEveryStage && mesh.HostOf(home.stage) != mesh.Coordinate(rank, kStageAxis))
+    return std::nullopt;
   const Box box = mesh.BoxOf(variables_.at(variable).type.shape, home.sharding, rank);
   checkpoint::Region region = checkpoint::WholeRegion(box.whole);
   for (const Placement& cut : home.sharding) {
@@ -314,18 +316,18 @@ std::map<std::string, std::string> JobCompiler::WeightVariables(WeightSet set,
   return holders;
 }
 
-absl::Status JobCompiler::CheckMemory(std::optional<int64_t> available) const {
-  const auto model_is_too_large = [&](int64_t limit) { return memory_.variables + memory_.saving > limit; };
+absl::Status CheckMemory(const MemoryNeed& memory, const JobSpec& spec, std::optional<int64_t> available) {
+  const auto model_is_too_large = [&](int64_t limit) { return memory.variables + memory.saving > limit; };
   const auto within = [&](std::optional<int64_t> limit, std::string_view what) {
-    if (!limit || memory_.total() <= *limit) return absl::OkStatus();
-    return Invalid("the plan needs ", FormatBytes(memory_.total()), " of memory on each rank (",
-                   FormatBytes(memory_.variables), " for weights and optimizer state, ",
-                   FormatBytes(memory_.constants + memory_.arena), " for activations and workspace",
-                   memory_.saving > 0 ? absl::StrCat(", ", FormatBytes(memory_.saving), " for saving") : "",
+    if (!limit || memory.total() <= *limit) return absl::OkStatus();
+    return Invalid("the plan needs ", FormatBytes(memory.total()), " of memory on each rank (",
+                   FormatBytes(memory.variables), " for weights and optimizer state, ",
+                   FormatBytes(memory.constants + memory.arena), " for activations and workspace",
+                   memory.saving > 0 ? absl::StrCat(", ", FormatBytes(memory.saving), " for saving") : "",
                    "), but ", what, " ", FormatBytes(*limit),
                    model_is_too_large(*limit) ? "; use a smaller model" : "; use a smaller batch");
   };
-  RETURN_IF_ERROR(WithCause({Cause::Kind::kMemoryLimit}, within(spec_->memory_limit, "the memory limit is")));
+  RETURN_IF_ERROR(WithCause({Cause::Kind::kMemoryLimit}, within(spec.memory_limit, "the memory limit is")));
   return WithCause({model_is_too_large(available.value_or(0)) ? Cause::Kind::kModel : Cause::Kind::kBatch},
                    within(available, "a rank's free memory is"));
 }

@@ -61,6 +61,9 @@ struct MemoryNeed {
   int64_t total() const { return variables + constants + arena + saving; }
 };
 
+// Against the job's limit and, if given, the device's `available` bytes.
+absl::Status CheckMemory(const MemoryNeed& memory, const JobSpec& spec, std::optional<int64_t> available);
+
 // Checks what can be told without calling the model.
 absl::Status CheckSpec(const JobSpec& spec);
 
@@ -113,8 +116,9 @@ class JobCompiler {
   // The variable that holds each of them.
   std::map<std::string, std::string> WeightVariables(WeightSet set, const std::string& pattern = "*") const;
   const MemoryNeed& memory() const { return memory_; }
-  // Against the job's limit and, if given, the device's `available` bytes.
-  absl::Status CheckMemory(std::optional<int64_t> available) const;
+  absl::Status CheckMemory(std::optional<int64_t> available) const {
+    return sluice::CheckMemory(memory_, *spec_, available);
+  }
 
   // ---- job_saving.cc
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "job/nn/experts.h"
 #include "job/nn/sequences.h"
 #include "job/scope.h"
 
@@ -52,10 +53,15 @@ struct LlamaOptions {
   std::optional<int64_t> rope_context;
   double rope_low_turns = 1;
   double rope_high_turns = 4;
+  // Each MLP is so many, as in Mixtral and Qwen3-MoE.
+  std::optional<int64_t> experts;
+  int64_t chosen_experts = 2;
+  bool normalize_gates = true;
 };
-// As Gpt2, with the names of Hugging Face's LlamaForCausalLM. Mistral, Qwen2 and Qwen3 are its options.
+// As Gpt2, with the names of Hugging Face's LlamaForCausalLM. Mistral, Qwen2 and Qwen3 are its options. Each
+// layer of experts adds to `routings`, if that is given.
 Value Llama(const Scope& scope, Value tokens, const LlamaOptions& options = {},
-            const nn::Sequences& sequences = {});
+            const nn::Sequences& sequences = {}, std::vector<nn::Routing>* routings = nullptr);
 
 // The defaults are those of bert-base-uncased.
 struct BertOptions {

@@ -27,6 +27,7 @@ engine_library(
 engine_library(
     name = "nn",
     srcs = [
+        "experts.cc",
         "layers.cc",
         "losses.cc",
         "recurrent.cc",
@@ -36,6 +37,7 @@ engine_library(
     ],
     hdrs = [
         "adapter.h",
+        "experts.h",
         "layers.h",
         "recurrent.h",
         "sampling.h",

@@ -14,6 +14,9 @@ inline constexpr char kIntersections[] = "intersections";
 inline constexpr char kUnions[] = "unions";
 // A mean, as the loss is.
 inline constexpr char kLogPerplexity[] = "log_perplexity";
+// Of a family with experts: what it adds to the job's loss, and nn::ExpertLoad.
+inline constexpr char kBalance[] = "loss/balance";
+inline constexpr char kExpertLoad[] = "expert_load";
 // After the name of any mean: what it is a mean over.
 inline constexpr char kCountSuffix[] = "/count";
 // Before the names of the terms of a job file's loss.

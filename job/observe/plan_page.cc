@@ -92,8 +92,7 @@ std::string Facts(const DetailedPlan& plan) {
   const auto add = [&](std::string_view figure, std::string_view meaning) {
     absl::StrAppend(&html, "<div><b>", EscapeHtml(figure), "</b>", meaning, "</div>");
   };
-  add(absl::StrCat(layout.ranks(), " × ", plan.summary.device),
-      absl::StrCat(layout.pipeline, " pipeline × ", layout.data, " data × ", layout.tensor, " tensor"));
+  add(absl::StrCat(layout.ranks(), " × ", plan.summary.device), RanksInWords(layout, " × "));
   add(FormatMilliseconds(plan.appraisal.time.seconds), "a step, predicted");
   add(FormatBytes(plan.summary.peak_bytes), "on the largest rank");
   if (layout.micro_batches > 1) add(absl::StrCat(layout.micro_batches), "micro-batches");

@@ -23,6 +23,7 @@ engine_library(
         "//kernels/cpu",
         "//scheduler/check",
         "//scheduler/rewrite",
+        "//scheduler/sharding",
     ],
     deps = [
         "//core/backend",

@@ -41,7 +41,7 @@ void AddTraffic(std::string& text, const Strategy& strategy, const PlanCost& cos
   const Mesh mesh = strategy.mesh();
   if (strategy.ranks() == 1) return;
   AddLine(text, "traffic", "sent in a step, and the time on the links");
-  for (const size_t axis : {kDataAxis, kTensorAxis, kStageAxis}) {
+  for (const size_t axis : {kDataAxis, kExpertAxis, kContextAxis, kTensorAxis, kStageAxis}) {
     if (mesh.size(axis) == 1) continue;
     AddLine(text, "",
             absl::StrFormat("  %-18s%10s  %s", mesh.axes()[axis].name,
@@ -78,12 +78,16 @@ std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Ra
   std::string text;
   AddLine(text, "layout", ToString(strategy));
   AddLine(text, "ranks",
-          absl::StrCat(
-              strategy.pipeline, " pipeline x ", strategy.data, " data x ", strategy.tensor, " tensor, ",
-              strategy.ranks() <= rates.ranks_per_host ? "on one host"
-                                                       : absl::StrCat(rates.ranks_per_host, " to a host")));
+          absl::StrCat(RanksInWords(strategy, " x "), ", ",
+                       strategy.ranks() <= rates.ranks_per_host
+                           ? "on one host"
+                           : absl::StrCat(rates.ranks_per_host, " to a host")));
   AddStages(text, appraisal);
   AddLine(text, "a step", absl::StrCat("about ", FormatMilliseconds(appraisal.time.seconds)));
+  if (appraisal.compiled_micro_batches < strategy.micro_batches)
+    AddLine(text, "",
+            absl::StrCat("extrapolated from plans of 2 and ", appraisal.compiled_micro_batches,
+                         " micro-batches"));
   if (strategy.pipeline > 1) {
     AddLine(text, "bubble",
             absl::StrFormat("%.1f%% of it, in which the busiest stage waits for the others",
@@ -94,7 +98,7 @@ std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Ra
       strategy.pipeline > 1 ? absl::StrCat(", of stage ", &largest - appraisal.stages.data()) : "", ":\n");
   AddMemory(text, largest.memory);
   AddLine(text, "work",
-          absl::StrCat("actors ", largest.cost.tasks.size(), ", kernels ", largest.cost.kernels, " (",
+          absl::StrCat("actors ", largest.cost.actors, ", kernels ", largest.cost.kernels, " (",
                        FormatMilliseconds(largest.cost.kernel_seconds), "), collectives ",
                        largest.cost.collectives));
   AddTraffic(text, strategy, largest.cost);

@@ -31,8 +31,11 @@ struct Problem {
 // ---- layouts.cc
 
 std::string_view NameOf(Shard shard);
-// As in a job file: "{tensor: 2, pipeline: 1, micro_batches: 4, shard: none, recompute: false}".
+// As in a job file: "{tensor: 2, pipeline: 1, micro_batches: 4, shard: none, recompute: false}". The other
+// keys show where they are used.
 std::string ToString(const Strategy& strategy);
+// "2 pipeline x 4 data x 8 tensor"
+std::string RanksInWords(const Strategy& strategy, std::string_view times);
 Parallel ParallelOf(const Strategy& strategy);
 // Whether `a` is to be preferred when both are as good.
 bool Simpler(const Strategy& a, const Strategy& b);
@@ -42,6 +45,17 @@ absl::StatusOr<Strategy> GivenLayout(const Problem& problem);
 // All that obey the rules and agree with the keys that are set, simplest first. It leaves out a `shard` or a
 // `recompute` that would do nothing.
 absl::StatusOr<std::vector<Strategy>> AllLayouts(const Problem& problem, const Parallel& keys);
+
+// The fewest with which every stage holds as many activations as it ever will.
+inline int SteadyMicroBatches(const Strategy& strategy) {
+  return std::max(strategy.pipeline * std::min(strategy.interleave, 2), 3);
+}
+// Whether a step of so many nodes, before it is unrolled, is worth extrapolating from that many and from two.
+inline bool IsLong(const Strategy& strategy, int64_t nodes) {
+  constexpr int64_t kMostUnrolled = 50'000;
+  return strategy.micro_batches > SteadyMicroBatches(strategy) + 2 &&
+         nodes * strategy.micro_batches > kMostUnrolled;
+}
 
 // ---- sketch.cc
 
@@ -65,6 +79,7 @@ class Sketch {
   void AddNodes(const Graph& graph);
   double RowFraction(const Strategy& strategy) const;
   double StageFraction(const Strategy& strategy) const;
+  double Held(const Strategy& strategy, Shard level) const;
 
   Rates rates_;
   int64_t batch_ = 1;
@@ -78,6 +93,7 @@ class Sketch {
   double trained_ = 0;
   double optimizer_ = 0;
   double largest_weight_ = 0;
+  double experts_share_ = 0;  // Of the weights.
 
   // Of the forward pass over the whole batch.
   double kernels_ = 0;
@@ -87,6 +103,9 @@ class Sketch {
   double narrow_bytes_ = 0;  // The smaller of each product's input and output: what ranks would exchange.
   double kept_bytes_ = 0;    // For the backward pass.
   double largest_activation_ = 0;
+  double attended_bytes_ = 0;  // Attention's operands and results.
+  double routed_bytes_ = 0;    // The tokens that enter layers of experts.
+  double routed_kept_bytes_ = 0;
 
   double arithmetic_seconds_ = 0;  // Of the whole step.
 };

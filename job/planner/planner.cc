@@ -58,8 +58,7 @@ std::string DescribeSearch(const Problem& problem, const Ranking& ranking) {
 
 // The sizes of the groups that have any samples.
 Shape BatchNormGroups(const JobSpec& spec, const Strategy& strategy) {
-  Shape groups = NestedShares(KindsToPrepare(spec)[0].batch,
-                              {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data});
+  Shape groups = NestedShares(KindsToPrepare(spec)[0].batch, strategy.BatchNormGroups(spec.sync_batch_norm));
   std::erase(groups, 0);
   return groups;
 }
@@ -67,7 +66,7 @@ Shape BatchNormGroups(const JobSpec& spec, const Strategy& strategy) {
 absl::StatusOr<std::string> BatchNormNotice(const JobSpec& spec, const Strategy& chosen) {
   const Shape groups = BatchNormGroups(spec, chosen);
   const Shape plain = BatchNormGroups(spec, {.data = chosen.ranks()});
-  if (groups == plain) return "";
+  if (groups == plain || chosen.fixed_shares) return "";
   ASSIGN_OR_RETURN(const Graph forward, Recorder::Record(spec, KindsToPrepare(spec)[0], chosen));
   if (std::ranges::count(forward.nodes, &ops::kBatchMoments, &Node::op) == 0) return "";
   const auto describe = [](const Shape& sizes) {
@@ -81,25 +80,37 @@ absl::StatusOr<std::string> BatchNormNotice(const JobSpec& spec, const Strategy&
 
 void AddIdleKeys(const JobSpec& spec, const Strategy& strategy, std::vector<std::string>& notices) {
   const std::string shard = absl::StrCat("shard: ", NameOf(strategy.shard), " does nothing here, since ");
-  if (strategy.shard != Shard::kNone && strategy.data == 1) {
+  if (strategy.shard != Shard::kNone && strategy.data * (strategy.fixed_shares ? 1 : strategy.context) == 1) {
     notices.push_back(shard + "there is only one data-parallel rank");
   } else if (strategy.shard != Shard::kNone && strategy.shard != Shard::kParameters && !spec.trains()) {
     notices.push_back(shard + "the job does not train");
   }
   if (strategy.recompute && !spec.trains())
     notices.emplace_back("recompute does nothing here, since the job does not train");
-  if (spec.parallel.gradient_traffic == GradientTraffic::kBf16 && (strategy.data == 1 || !spec.trains())) {
+  if (spec.parallel.gradient_traffic == GradientTraffic::kBf16 &&
+      (strategy.data * strategy.context == 1 || !spec.trains())) {
     notices.push_back(
         absl::StrCat("gradient_traffic: bf16 does nothing here, since ",
                      spec.trains() ? "there is only one data-parallel rank" : "the job does not train"));
   }
 }
 
+// It may not, on other ranks, with other keys, or in less memory.
+bool StillWorks(const Problem& problem, const Strategy& earlier) {
+  const absl::StatusOr<std::vector<Strategy>> layouts = AllLayouts(problem, problem.spec.parallel);
+  if (!layouts.ok() || std::ranges::count(*layouts, earlier) == 0) return false;
+  const absl::StatusOr<Appraisal> appraisal = Appraise(problem, earlier, /*thorough=*/false);
+  return appraisal.ok() && appraisal->fits();
+}
+
 absl::StatusOr<Choice> Choose(const Problem& problem, const std::string& rates_notice) {
   const JobSpec& spec = problem.spec;
   Choice choice{.notices = {rates_notice, PrecisionNotice(spec.precision, problem.target)}};
   ASSIGN_OR_RETURN(choice.strategy, GivenLayout(problem));
-  if (spec.parallel.automatic) {
+  if (spec.parallel.automatic && spec.earlier_choice && StillWorks(problem, *spec.earlier_choice)) {
+    choice.strategy = *spec.earlier_choice;
+    choice.notices.push_back(absl::StrCat("auto keeps the checkpoint's layout, ", ToString(choice.strategy)));
+  } else if (spec.parallel.automatic) {
     ASSIGN_OR_RETURN(choice.ranking, Search(problem, spec.parallel));
     if (!choice.ranking.entries.front().fits.ok()) return NothingFits(problem, choice.ranking);
     choice.strategy = choice.ranking.entries.front().strategy;
@@ -133,6 +144,10 @@ std::string DescribeKeys(const Parallel& keys) {
   if (keys.tensor) given.push_back(absl::StrCat("tensor: ", *keys.tensor));
   if (keys.pipeline) given.push_back(absl::StrCat("pipeline: ", *keys.pipeline));
   if (keys.micro_batches) given.push_back(absl::StrCat("micro_batches: ", *keys.micro_batches));
+  if (keys.expert) given.push_back(absl::StrCat("expert: ", *keys.expert));
+  if (keys.context) given.push_back(absl::StrCat("context: ", *keys.context));
+  if (keys.interleave) given.push_back(absl::StrCat("interleave: ", *keys.interleave));
+  if (keys.fixed_shares) given.push_back(absl::StrCat("fixed_shares: ", *keys.fixed_shares));
   if (keys.shard) given.push_back(absl::StrCat("shard: ", NameOf(*keys.shard)));
   if (keys.recompute.has_value()) given.push_back(absl::StrFormat("recompute: %v", *keys.recompute));
   if (keys.gradient_traffic == GradientTraffic::kBf16) given.emplace_back("gradient_traffic: bf16");
@@ -213,7 +228,7 @@ absl::StatusOr<DetailedPlan> PlanInDetail(const JobSpec& spec, int ranks, bool k
                       .optimizer_bytes = memory.optimizer,
                       .arena_bytes = memory.arena,
                       .gathered_bytes = memory.gathered,
-                      .actors = std::ssize(cost.tasks),
+                      .actors = cost.actors,
                       .kernels = cost.kernels,
                       .collectives = cost.collectives,
                       .sent_bytes = static_cast<int64_t>(

@@ -37,6 +37,7 @@ double Unlikeness(const Strategy& a, const Strategy& b) {
     return std::abs(std::log2(1.0 * x / y)) + ((x == 1) != (y == 1) ? 2 : 0);
   };
   return apart(a.tensor, b.tensor) + apart(a.pipeline, b.pipeline) + apart(a.micro_batches, b.micro_batches) +
+         apart(a.expert, b.expert) + apart(a.context, b.context) + apart(a.interleave, b.interleave) +
          (a.shard != b.shard ? 2 : 0) + (a.recompute != b.recompute ? 3 : 0);
 }
 
@@ -163,6 +164,8 @@ absl::StatusOr<Ranking> SearchWithin(const Problem& problem, const Parallel& key
   spec.dump_folder.clear();
   const Problem quiet{spec, problem.target, problem.rates, problem.ranks, problem.available_bytes};
   ASSIGN_OR_RETURN(const std::vector<Strategy> layouts, AllLayouts(quiet, keys));
+  if (layouts.empty())
+    return Invalid("no layout of ", problem.ranks, " ranks agrees with the keys of `parallel` that are set");
   ASSIGN_OR_RETURN(const Sketch sketch, Sketch::Of(quiet));
   return Searcher(quiet, sketch, layouts, work).Run();
 }
@@ -194,7 +197,8 @@ absl::Status NothingFits(const Problem& problem, const Ranking& ranking) {
 absl::Status DoesNotFit(const Problem& problem, const Appraisal& given) {
   const std::string refusal =
       "the layout " + TooLarge(problem, given.strategy, given.peak_bytes(), given.largest().fits);
-  const absl::StatusOr<Ranking> others = SearchWithin(problem, {}, kAdviceWork);
+  const absl::StatusOr<Ranking> others =
+      SearchWithin(problem, {.fixed_shares = problem.spec.parallel.fixed_shares}, kAdviceWork);
   if (!others.ok() || !others->entries.front().fits.ok())
     return Reworded(given.largest().fits, refusal, ", or more ranks");
   const Entry& best = others->entries.front();

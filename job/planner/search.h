@@ -19,6 +19,8 @@ struct Appraisal {
   struct Stage {
     MemoryNeed memory;
     absl::Status fits;
+    int64_t slot_bytes = 0;  // For the main step's inputs and outputs.
+    int64_t copy_bytes = 0;  // With which steps go on during a save, if they fit.
     PlanCost cost;
     std::string layers;  // "h.0.ln_1 to h.3.mlp"
     Plan plan;           // Of its main step, if plans were kept.
@@ -27,7 +29,8 @@ struct Appraisal {
   Strategy strategy;
   std::vector<Stage> stages;
   StepTime time;
-  std::string listing;  // Of rank 0, if the appraisal was thorough.
+  std::string listing;             // Of rank 0, if the appraisal was thorough.
+  int compiled_micro_batches = 0;  // If fewer than the strategy's, the figures are extrapolated from so many.
 
   const Stage& largest() const;
   int64_t peak_bytes() const { return largest().memory.total(); }
@@ -35,7 +38,8 @@ struct Appraisal {
 };
 
 // Compiles all the job's plans for a rank of each stage, and checks them against each other. A thorough
-// appraisal also checks them against ranks at the far ends of the data and tensor axes.
+// appraisal also checks them against ranks at the far ends of the other axes. A long step is
+// extrapolated from shorter ones, unless its plans are kept.
 absl::StatusOr<Appraisal> Appraise(const Problem& problem, const Strategy& strategy, bool thorough,
                                    bool keep_plans = false);
 

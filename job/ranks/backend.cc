@@ -102,7 +102,8 @@ absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster)
                    rank.peers->AllGather(gpus.ok() ? GpuWishes(rank, *gpus) : ""));
   if (on_gpu) return OpenCuda(*rank.peers, gpus, wishes);
   RETURN_IF_ERROR(own_code.status());
-  std::unique_ptr<Device> device = cpu::CreateDeviceWith(*codes[code], threads, rank.local_size);
+  std::unique_ptr<Device> device =
+      cpu::CreateDeviceWith(*codes[code], threads, rank.local_size, spec.parallel.fixed_shares.has_value());
   if (rank.in_process)
     return Backend{std::move(device),
                    [](Peers& peers, Device&) { return CreateInProcessCommunicator(peers); }};
@@ -110,7 +111,8 @@ absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster)
 }
 
 absl::StatusOr<std::unique_ptr<Target>> TargetFor(const JobSpec& spec, int ranks) {
-  if (!UsesCuda(spec, false)) return CreateCpuTarget(CpuThreads(spec, ranks));
+  if (!UsesCuda(spec, false))
+    return CreateCpuTarget(CpuThreads(spec, ranks), spec.parallel.fixed_shares.has_value());
   RETURN_IF_ERROR(cuda::CheckSwitches());
   return CreateCudaTarget();
 }

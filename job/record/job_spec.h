@@ -77,6 +77,7 @@ struct JobSpec : EntrySpec {
   std::optional<LoraOptions> lora;
   bool sync_batch_norm = false;
   Parallel parallel;
+  std::optional<Strategy> earlier_choice;  // Of `auto`, in the run that this one resumes.
   Precision precision = Precision::kF32;
   uint64_t seed = 0;
   DeviceKind device = DeviceKind::kAuto;

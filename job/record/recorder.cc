@@ -55,7 +55,8 @@ absl::StatusOr<Graph> Recorder::Record(const JobSpec& spec, const StepKind& kind
   Recorder recorder(graph);
   recorder.training_ = kind.mode == Mode::kTrain;
   recorder.predicting_ = spec.predicts;
-  recorder.batch_norm_groups_ = {strategy.micro_batches, spec.sync_batch_norm ? 1 : strategy.data};
+  recorder.batch_norm_groups_ = strategy.BatchNormGroups(spec.sync_batch_norm);
+  recorder.expert_parts_ = strategy.expert;
   recorder.tensor_parts_ = strategy.tensor;
   recorder.example_ = example;
   recorder.averaged_ = std::move(averaged);
@@ -110,8 +111,7 @@ void Recorder::DeclareInput(const InputSpec& input, const Shape& shape) {
   if (input.synthetic->kind == Initializer::Kind::kValues)
     Refuse("a synthetic input is drawn for each batch size, so it cannot have given values");
   ValueId drawn = ops::Initialize(graph_, type, *input.synthetic, seed_, "input/" + input.name);
-  for (const size_t axis : {kMicroAxis, kDataAxis})
-    drawn = ops::Pin(graph_, drawn, {axis, Placement::Split(0)});
+  for (const size_t axis : kBatchAxes) drawn = ops::Pin(graph_, drawn, {axis, Placement::Split(0)});
   inputs_[input.name] = drawn;
   synthetic_.insert(drawn);
 }

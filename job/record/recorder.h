@@ -56,6 +56,7 @@ class Recorder {
   const Parts& batch_norm_groups() const { return batch_norm_groups_; }
   // The ranks that may share one layer.
   int tensor_parts() const { return tensor_parts_; }
+  int expert_parts() const { return expert_parts_; }
 
   // Fails the graph for a value that is not from this call of the model.
   ValueId Id(Value value);
@@ -131,6 +132,7 @@ class Recorder {
   bool predicting_ = false;
   Parts batch_norm_groups_;
   int tensor_parts_ = 1;
+  int expert_parts_ = 1;
   uint64_t seed_ = 0;
   bool evaluating_ = false;
   Training optimizer_;

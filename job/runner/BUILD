@@ -27,6 +27,7 @@ engine_library(
     ),
     hdrs = PUBLIC,
     implementation_deps = [
+        "//comm/ordered",
         "//core:tensor",
         "//core/backend:types",
         "//core/base",

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
+#include "job/planner/layouts.h"
 #include "job/ranks/cluster_state.h"
 #include "kernels/cuda/switches.h"
 #include "scheduler/check/conversation.h"
@@ -14,10 +15,8 @@ namespace {
 
 std::string Describe(const Strategy& strategy, Precision precision) {
   constexpr std::string_view kPrecisions[] = {"f32", "tf32", "bf16", "f16"};
-  return absl::StrCat("the layout data ", strategy.data, ", tensor ", strategy.tensor, ", pipeline ",
-                      strategy.pipeline, ", ", strategy.micro_batches, " micro-batches, ZeRO ",
-                      static_cast<int>(strategy.shard), strategy.recompute ? ", recomputing" : "",
-                      "\nthe precision ", kPrecisions[static_cast<size_t>(precision)]);
+  return absl::StrCat("the layout ", ToString(strategy), "\nthe precision ",
+                      kPrecisions[static_cast<size_t>(precision)]);
 }
 
 // `rule` begins the error.

@@ -22,7 +22,7 @@ constexpr double kTinyStepSeconds = 1e-3;
 // What NCCL is expected to take once a layout is chosen: buffers for each mesh axis that has several ranks.
 int64_t BytesForCommunicators(const Device& device, int ranks) {
   constexpr int64_t kBytesForEach = int64_t{512} << 20;
-  constexpr int kMostAxes = 3;  // Data, tensor and pipeline.
+  constexpr int kMostAxes = 3;  // As most layouts have.
   const int axes = std::min(static_cast<int>(std::bit_width(static_cast<unsigned>(ranks))) - 1, kMostAxes);
   return device.gpu() ? axes * kBytesForEach : 0;
 }

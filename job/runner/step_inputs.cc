@@ -50,7 +50,8 @@ absl::Status CheckApartOnGpu(const std::string& name, const Tensor& output, cons
 
 std::vector<Range> RowsOf(const Strategy& strategy, int rank, int64_t batch) {
   const Mesh mesh = strategy.mesh();
-  const Sharding samples{Placement::Split(0), {}, Placement::Split(0), {}};
+  Sharding samples(kMeshAxes);
+  for (const size_t axis : kBatchAxes) samples[axis] = Placement::Split(0);
   std::vector<Range> runs;
   for (int micro = 0; micro < strategy.micro_batches; ++micro) {
     const Box box = mesh.BoxOf({batch}, samples, mesh.Neighbour(rank, kMicroAxis, micro));

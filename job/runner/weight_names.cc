@@ -39,9 +39,28 @@ bool IsNoWeight(std::string_view name, const Wanted& wanted) {
          !Sibling(name, "attn.masked_bias", "attn.c_attn.weight", wanted).empty();
 }
 
+// With each of its slices in place of a weight that is given so.
+Wanted AsSlices(const Wanted& whole, const Tensors& given) {
+  Wanted wanted = whole;
+  for (const auto& [stored_name, tensor] : given) {
+    if (!stored_name.ends_with(']') || whole.contains(stored_name)) continue;
+    const auto stack = wanted.extract(ModelsName(stored_name.substr(0, stored_name.rfind('[')), whole));
+    if (stack.empty()) continue;
+    const auto& [dtype, shape, layout] = stack.mapped();
+    for (int64_t i = 0; !shape.empty() && i < shape[0]; ++i)
+      wanted[SliceName(stack.key(), i)] = {dtype, {shape.begin() + 1, shape.end()}};
+  }
+  return wanted;
+}
+
 }  // namespace
 
-absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given, Coverage coverage) {
+std::string SliceName(std::string_view weight, int64_t index) {
+  return absl::StrCat(weight, "[", index, "]");
+}
+
+absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, Coverage coverage) {
+  const Wanted wanted = AsSlices(whole, given);
   for (const auto& [name, tensor] : given) RETURN_IF_ERROR(CheckOnHost(name, tensor));
   Tensors matched;
   std::vector<std::string> missing;
@@ -81,7 +100,7 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given,
     }
   }
   for (const auto& [name, type] : wanted) {
-    if (matched.contains(name) || coverage == Coverage::kSome) continue;
+    if (matched.contains(name) || (coverage == Coverage::kSome && whole.contains(name))) continue;
     // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
     if (name.ends_with(kBatchCount))
       matched.emplace(name, Tensor(type.dtype, type.shape));

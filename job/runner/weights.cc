@@ -21,15 +21,27 @@ Tensor LostByRounding(const Tensor& tensor, DType dtype) {
 
 // A rank's part of a weight, as `convert` makes it. Neither the whole weight nor a wider copy is ever
 // resident.
-Tensor ConvertedPart(const Tensor& weight, const checkpoint::Region& own, DType dtype,
+Tensor ConvertedPart(const Tensors& given, const std::string& name, const Shape& shape,
+                     const checkpoint::Region& own, DType dtype,
                      absl::FunctionRef<Tensor(const Tensor&)> convert) {
   Tensor part(dtype, checkpoint::ShapeOf(own));
-  checkpoint::Region piece = checkpoint::WholeRegion(weight.shape());
-  VisitInPieces(weight, [&](int64_t first, const Tensor& rows) {
+  checkpoint::Region piece = checkpoint::WholeRegion(shape);
+  const auto take = [&](int64_t first, const Tensor& rows) {
     if (!piece.empty()) piece[0] = {{first, first + rows.shape()[0]}};
     if (piece.empty() || !checkpoint::OverlapsOf(piece[0], own[0]).empty())
       checkpoint::CopyOverlap(piece, convert(rows), own, part);
-  });
+  };
+  if (given.contains(name)) {
+    VisitInPieces(given.at(name), take);
+    return part;
+  }
+  Shape one = shape;
+  one[0] = 1;
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    const Tensor& slice = given.at(SliceName(name, i));
+    VisitInPieces(Tensor(slice.dtype(), one, {std::shared_ptr<void>(), slice.data()}),
+                  [&](int64_t /*first*/, const Tensor& rows) { take(i, rows); });
+  }
   return part;
 }
 
@@ -48,8 +60,9 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
   const std::map<std::string, TensorType> types = compiler.WeightTypes();
   ASSIGN_OR_RETURN(const Tensors matched, MatchWeights(types, given, coverage));
   ReleaseMappedPages();  // Those that were read to compare tied weights.
-  for (const auto& [name, weight] : matched) {
-    const DType stored = types.at(name).dtype;
+  for (const auto& [name, type] : types) {
+    if (!matched.contains(name) && !matched.contains(SliceName(name, 0))) continue;
+    const DType stored = type.dtype;
     for (const std::string_view prefix : {std::string_view(), kLowBitsPrefix, kAveragePrefix}) {
       const auto variable = compiler.variables().find(absl::StrCat(prefix, name));
       if (variable == compiler.variables().end() || (set == WeightSet::kAverage && prefix != kAveragePrefix))
@@ -60,7 +73,8 @@ absl::Status ReplaceWeights(VariableStore& store, const JobCompiler& compiler, c
       const auto convert = [&](const Tensor& rows) {
         return prefix == kLowBitsPrefix ? LostByRounding(rows, stored) : rows.Cast(dtype);
       };
-      RETURN_IF_ERROR(store.Write(variable->first, ConvertedPart(weight, *own, dtype, convert)));
+      RETURN_IF_ERROR(
+          store.Write(variable->first, ConvertedPart(matched, name, type.shape, *own, dtype, convert)));
     }
   }
   return absl::OkStatus();

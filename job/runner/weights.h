@@ -16,6 +16,8 @@ namespace sluice {
 // A tensor for each of `wanted`, of its shape, by the rules of Program::SetWeights. None is converted yet.
 absl::StatusOr<Tensors> MatchWeights(const std::map<std::string, TensorType>& wanted, const Tensors& given,
                                      Coverage coverage = Coverage::kAll);
+// A weight may also be given as all the slices of its first axis, under these names, which the result keeps.
+std::string SliceName(std::string_view weight, int64_t index);
 
 // Adds a plan, runs one step of it, and removes it.
 absl::Status RunOnce(Executor& executor, Plan plan, StepCallbacks callbacks);

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "absl/strings/match.h"
+#include "comm/ordered/ordered_sums.h"
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/runner.h"
@@ -39,8 +40,12 @@ absl::Status Runner::Connect() {
   if (cluster_.size() > 1) {
     if (spec_.deterministic && device().gpu()) RETURN_IF_ERROR(PinNcclAlgorithm(cluster_));
     ASSIGN_OR_RETURN(communicator_, backend_.create_communicator(*StateOf(cluster_).peers, device()));
-    const Strategy& strategy = decision_.strategy;
-    RETURN_IF_ERROR(communicator_->Connect(Mesh::Of(1, strategy.pipeline, strategy.data, strategy.tensor)));
+    Strategy ranks = decision_.strategy;
+    ranks.micro_batches = 1;
+    // The CPU's sums are in order anyway.
+    if (ranks.fixed_shares && device().gpu())
+      communicator_ = WithOrderedSums(std::move(communicator_), cluster_.rank(), device());
+    RETURN_IF_ERROR(communicator_->Connect(ranks.mesh()));
   }
   ASSIGN_OR_RETURN(sole_, NewWorker(cluster_));
   // Only now is it known what the communicator takes.

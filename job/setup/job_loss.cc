@@ -18,7 +18,7 @@ std::string NameOfPart(const config::Job& job, int index) {
 }
 
 // The first term that has a figure gives it.
-Outputs Summed(const config::Job& job, std::vector<Outputs> terms, bool training) {
+Outputs Summed(const config::Job& job, std::vector<Outputs> terms, const Outputs& of_model, bool training) {
   for (int i = 0; i < job.loss_size(); ++i) {
     if (job.loss(i).weight() != 1) terms[i][kLoss] = terms[i][kLoss] * job.loss(i).weight();
   }
@@ -27,7 +27,7 @@ Outputs Summed(const config::Job& job, std::vector<Outputs> terms, bool training
   for (int i = 0; Outputs& term : terms) {
     const Value loss = term.extract(kLoss).mapped();
     all[kLoss] = i == 0 ? loss : all[kLoss] + loss;
-    const std::string part = terms.size() == 1 ? kLoss : NameOfPart(job, i);
+    const std::string part = terms.size() == 1 && !of_model.contains(kBalance) ? kLoss : NameOfPart(job, i);
     all[part] = loss;
     ++i;
     if (training) continue;
@@ -37,6 +37,8 @@ Outputs Summed(const config::Job& job, std::vector<Outputs> terms, bool training
     if (all.contains(kCorrect) || term.empty()) continue;
     for (const auto& [name, value] : term) all[name] = value;
   }
+  if (of_model.contains(kBalance)) all[kLoss] = all[kLoss] + (all[kBalance] = of_model.at(kBalance));
+  if (of_model.contains(kExpertLoad) && training) all[kExpertLoad] = of_model.at(kExpertLoad);
   return all;
 }
 
@@ -82,7 +84,7 @@ Model Wiring::WithLoss(const JobFile& file, const JobModel& model) const {
           term.keys->class_weights().empty())
         own[kLogPerplexity] = own[kLoss];
     }
-    return Summed(job, std::move(measured), Recorder::At(scope).differentiates());
+    return Summed(job, std::move(measured), outputs, Recorder::At(scope).differentiates());
   };
 }
 

@@ -139,9 +139,17 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const TrainingJob& job, co
     return std::vector{
         absl::StrCat(path, " does not say what job it is from, so only its tensors were checked")};
   const std::string schedule = ScheduleOfOpenLength(now);
+  const auto shares = now.find("parallel.fixed_shares");
+  const bool same_shares = shares != now.end() && shares->second != kUnset &&
+                           earlier.contains(shares->first) && earlier.at(shares->first) == shares->second;
   std::vector<std::string> notices;
   for (const auto& [key, then, value] : Differences(earlier, now)) {
     if (!earlier.contains(key) || !now.contains(key)) continue;
+    if (same_shares && (key == "parallel.tensor" || key == "parallel.context")) {
+      return Invalid(
+          job.Label(key), " is ", value, " here, but ", then, " in ", path,
+          ", which changes the bits that fixed_shares promises; keep it, or leave out fixed_shares");
+    }
     if (ResumingOf(key) == Rule::NOTICED || job.Excuses(key)) {
       notices.push_back(absl::StrCat(key, " has changed from ", then, " to ", value));
       if (!schedule.empty() && (key == "steps" || key == "epochs"))

@@ -10,8 +10,10 @@
 #include "comm/control/launch_variables.h"
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
+#include "job/runner/runner.h"
 #include "job/train/interruption.h"
 #include "job/train/job_changes.h"
+#include "job/train/layout_note.h"
 #include "job/train/report.h"
 #include "job/train/saved_model.h"
 #include "job/train/step_row.h"
@@ -210,9 +212,17 @@ absl::StatusOr<RunEnd> Run::Train(const TrainingJob& job) {
   RETURN_IF_ERROR(cluster_.Agree(notes.status()));
   Leaderboard leaderboard(job, *notes);
   RunContext run{job, cluster_, folder_, time_, leaderboard, trace_, *notes};
-  ASSIGN_OR_RETURN(Program program, job.Compile(job.Builder(/*whole_run=*/true).Trace(trace_), cluster_));
+  JobBuilder builder = job.Builder(/*whole_run=*/true);
+  JobSpec& spec = JobSpecOf(builder.Trace(trace_));
+  if (resume_ && spec.parallel.automatic && cluster_.rank() == 0) {
+    // Restore reports any fault in the checkpoint.
+    const auto newest = CheckpointWeights::Find(folder_.checkpoints_path());
+    if (newest.ok() && newest->has_value()) spec.earlier_choice = LayoutInNotes((*newest)->notes);
+  }
+  ASSIGN_OR_RETURN(Program program, job.Compile(builder, cluster_));
   RETURN_IF_ERROR(CheckFigures(job, program));
   if (resume_) RETURN_IF_ERROR(cluster_.Agree(Restore(run, program, asked_to_resume_)));
+  if (spec.parallel.automatic) AddLayoutToNotes(RunnerOf(program).decision().strategy, run.notes);
   if (resume_ && run.checkpoint.empty()) {
     ASSIGN_OR_RETURN(const bool finished, HasFinished(run));
     Say(cluster_,

@@ -54,7 +54,7 @@ class CpuTarget final : public Target {
     return kernel ? kernel->workspace_bytes() : 0;
   }
   std::optional<Attrs> WeightPacking(const KernelSpec& spec) const override {
-    return cpu::WeightPacking(spec, context_);
+    return cpu::WeightPacking(spec, context_.For(spec));
   }
 
  private:
@@ -175,16 +175,20 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> CreateDeviceWith(const VectorCode& code, int threads, int local_ranks) {
-  return std::make_unique<CpuDevice>(Context{&code, threads}, local_ranks);
+std::unique_ptr<Device> CreateDeviceWith(const VectorCode& code, int threads, int local_ranks,
+                                         bool same_bits) {
+  return std::make_unique<CpuDevice>(
+      Context{&code, threads, same_bits ? std::optional(threads) : std::nullopt}, local_ranks);
 }
 
 }  // namespace cpu
 
-std::unique_ptr<Target> CreateCpuTarget(int threads) {
+std::unique_ptr<Target> CreateCpuTarget(int threads, bool same_bits) {
   // A bad SLUICE_CPU_ISA is reported when a device is made.
   const cpu::VectorCode* code = cpu::ChooseVectorCode().value_or(cpu::SupportedVectorCode().back());
-  return std::make_unique<cpu::CpuTarget>(cpu::Context{code, std::max(threads, 1)});
+  threads = std::max(threads, 1);
+  return std::make_unique<cpu::CpuTarget>(
+      cpu::Context{code, threads, same_bits ? std::optional(threads) : std::nullopt});
 }
 
 absl::StatusOr<std::unique_ptr<Device>> CreateCpuDevice(int threads, int local_ranks) {

@@ -9,8 +9,9 @@
 
 namespace sluice {
 
-// For planning without a device. A device of as many threads has an equal Target.
-std::unique_ptr<Target> CreateCpuTarget(int threads);
+// For planning without a device. A device of as many threads has an equal Target. With `same_bits`, no result
+// depends on their number.
+std::unique_ptr<Target> CreateCpuTarget(int threads, bool same_bits = false);
 
 // A device whose kernels use `threads` threads. It reports one share in `local_ranks` of the host's
 // memory as available. A process may hold several.

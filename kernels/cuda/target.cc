@@ -13,6 +13,7 @@
 #include "kernels/cuda/switches.h"
 #include "kernels/cuda/tiling.h"
 #include "kernels/shared/attention_math.h"
+#include "kernels/shared/routing.h"
 
 namespace sluice {
 namespace {
@@ -109,6 +110,12 @@ int64_t RowNormGradWorkspace(const KernelSpec& spec) {
 // Two lists of the indices with their turns, for sorting from one into the other.
 int64_t ScatterWorkspace(const KernelSpec& spec) { return 4 * spec.inputs.end()[-2].bytes(); }
 
+// The count of each matrix's rows and of those that choose none, and a list of all rows.
+int64_t RoutedWorkspace(const KernelSpec& spec) {
+  const Routes routes = RoutesOf(spec);
+  return (routes.matrices + 1 + routes.rows) * SizeOf(DType::kI64);
+}
+
 int64_t NoWorkspace(const KernelSpec& /*spec*/) { return 0; }
 
 struct WorkspaceRule {
@@ -123,6 +130,8 @@ constexpr WorkspaceRule kWorkspaces[] = {
     {&ops::kReduceMax, ReductionWorkspace},
     {&ops::kScatter, ScatterWorkspace},
     {&ops::kMatMul, MatMulWorkspace},
+    {&ops::kRoutedMatMul, RoutedWorkspace},
+    {&ops::kRoutedOuterProducts, RoutedWorkspace},
     {&ops::kHead, HeadWorkspace},
     {&ops::kConv, ConvWorkspace},
     {&ops::kConvGradInput, ConvWorkspace},
@@ -141,7 +150,8 @@ class CudaTarget final : public Target {
   const Properties& properties() const override { return properties_; }
 
   bool HasKernel(const KernelSpec& spec) const override {
-    if (spec.op == &ops::kMatMul) return spec.inputs[0].dtype == spec.inputs[1].dtype;
+    if (spec.op == &ops::kMatMul || spec.op == &ops::kRoutedMatMul)
+      return spec.inputs[0].dtype == spec.inputs[1].dtype;
     return spec.op->decomposition == nullptr ||
            std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
   }

@@ -15,8 +15,8 @@ using plan::Instruction;
 
 absl::Status CheckSummable(const std::vector<TensorType>& terms) {
   for (const TensorType& term : terms) {
-    if (term.dtype != terms[0].dtype || term.dtype == DType::kF16 || term.dtype == DType::kBool)
-      return Failed("it cannot sum ", ToString(term), ": all must have one type, which is not f16 or bool");
+    if (term.dtype != terms[0].dtype || term.dtype == DType::kBool)
+      return Failed("it cannot sum ", ToString(term), ": all must have one type, which is not bool");
   }
   return absl::OkStatus();
 }

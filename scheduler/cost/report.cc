@@ -115,7 +115,7 @@ double SecondsOf(const Plan& plan, const Instruction& instruction, const Rates& 
 }
 
 PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
-  PlanCost cost;
+  PlanCost cost{.actors = plan.step().actors_size()};
   for (const plan::Actor& actor : plan.step().actors()) {
     cost.tasks.push_back({actor.lane(), {actor.producers().begin(), actor.producers().end()}});
     for (const Instruction& instruction : actor.instructions()) {

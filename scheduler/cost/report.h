@@ -26,6 +26,7 @@ struct PlanCost {
   };
 
   std::vector<Task> tasks;  // One for each actor.
+  int64_t actors = 0;
   int64_t kernels = 0;
   int64_t collectives = 0;
   double kernel_seconds = 0;
@@ -41,6 +42,8 @@ struct StepTime {
   double bubble = 0;  // The fraction of it in which the busiest stage waits for the others.
   std::vector<std::vector<double>> starts;  // Of each task of each stage.
 };
+// If no other stage made it wait.
+double SecondsAlone(const PlanCost& stage);
 // Plays the step through with one rank of each stage, in order. In simulation.cc.
 StepTime SimulateStep(std::span<const PlanCost> stages);
 

@@ -75,12 +75,6 @@ class Meetings {
   std::map<std::pair<int64_t, int64_t>, Channel> channels_;
 };
 
-double SecondsAlone(const PlanCost& stage) {
-  Timeline timeline(stage);
-  while (!timeline.done()) timeline.Run(timeline.Ready());
-  return timeline.end();
-}
-
 // Plans that deadlock, which the checker refuses, get no further than that.
 std::vector<Timeline> RunSideBySide(std::span<const PlanCost> stages) {
   std::vector<Timeline> timelines(stages.begin(), stages.end());
@@ -105,6 +99,12 @@ std::vector<Timeline> RunSideBySide(std::span<const PlanCost> stages) {
 }
 
 }  // namespace
+
+double SecondsAlone(const PlanCost& stage) {
+  Timeline timeline(stage);
+  while (!timeline.done()) timeline.Run(timeline.Ready());
+  return timeline.end();
+}
 
 StepTime SimulateStep(std::span<const PlanCost> stages) {
   double busiest = 0;

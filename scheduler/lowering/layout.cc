@@ -1,8 +1,10 @@
 #include <map>
 #include <ranges>
+#include <set>
 #include <tuple>
 
 #include "core/ops/build.h"
+#include "core/ops/collectives.h"
 #include "core/ops/ops.h"
 #include "scheduler/lowering/passes.h"
 #include "scheduler/rewrite/precision.h"
@@ -12,10 +14,11 @@ namespace {
 
 class LayoutAssigner {
  public:
-  LayoutAssigner(Graph& graph, const Target& target, std::vector<Shape> whole_shapes)
+  LayoutAssigner(Graph& graph, const Target& target, std::vector<Shape> whole_shapes, bool same_bits)
       : graph_(graph),
         target_(target),
         whole_shapes_(std::move(whole_shapes)),
+        same_bits_(same_bits),
         undecided_(graph.value_count()) {}
 
   void Run(VariableLayouts& variable_layouts) {
@@ -113,6 +116,15 @@ class LayoutAssigner {
           spec.inputs[i].layout = type.layout;
       }
     }
+    // How a tensor was split shapes its layout, which must reach neither the activations nor the order of a
+    // sum.
+    const bool sums_weights = same_bits_ && node.op == &ops::kReduceSum && node.origin.role == Role::kUpdate;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const auto wish = sums_weights ? wishes_.end() : wishes_.find(node.inputs[i]);
+      if (sums_weights || gathered_.contains(node.inputs[i]))
+        spec.inputs[i].layout = wish != wishes_.end() ? wish->second : Layout();
+    }
+    if (node.op == &ops::kAllGather) gathered_.insert(node.outputs.begin(), node.outputs.end());
     if (node.op->layouts != nullptr) {
       node.op->layouts(spec, target_);
     } else {
@@ -145,6 +157,8 @@ class LayoutAssigner {
   Graph& graph_;
   const Target& target_;
   std::vector<Shape> whole_shapes_;
+  bool same_bits_;
+  std::set<ValueId> gathered_;
   // Variables that no plan has used yet, which take whatever layout their first reader wants.
   std::vector<bool> undecided_;
   std::map<ValueId, ValueId> cast_from_;
@@ -155,8 +169,9 @@ class LayoutAssigner {
 }  // namespace
 
 void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
-                   const std::vector<Shape>& whole_shapes) {
-  LayoutAssigner(graph, target, whole_shapes.empty() ? ShapesOf(graph) : whole_shapes).Run(variable_layouts);
+                   const std::vector<Shape>& whole_shapes, bool same_bits) {
+  LayoutAssigner(graph, target, whole_shapes.empty() ? ShapesOf(graph) : whole_shapes, same_bits)
+      .Run(variable_layouts);
 }
 
 std::vector<Shape> ShapesOf(const Graph& graph) {

@@ -11,9 +11,9 @@ namespace sluice {
 
 // Gives each value the layout that its kernels need, converting where they disagree. `whole_shapes` has each
 // value's shape before partitioning, if there was any: ranks choose by those, so that all sum their tensors
-// in one layout.
+// in one layout. With `same_bits`, so do jobs that differ only in how they shard.
 void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
-                   const std::vector<Shape>& whole_shapes = {});
+                   const std::vector<Shape>& whole_shapes = {}, bool same_bits = false);
 std::vector<Shape> ShapesOf(const Graph& graph);
 
 // Gives kernels their weights in the form that the Target asks for, if they are constant or, as a recurrent

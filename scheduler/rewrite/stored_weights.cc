@@ -17,7 +17,7 @@ void OfferToProduct(const Graph& graph, const Target& target, ValueId weights, N
   mixed.inputs[1] = weights;
   mixed.attrs.As<ops::Rounding>().f32_result = true;
   const KernelSpec spec = graph.SpecOf(mixed);
-  if (ops::kMatMul.infer(spec).ok() && target.HasKernel(spec)) product = std::move(mixed);
+  if (spec.op->infer(spec).ok() && target.HasKernel(spec)) product = std::move(mixed);
 }
 
 }  // namespace
@@ -53,8 +53,8 @@ void ReadWeightsAsStored(Graph& graph, const Target& target) {
       original[node.outputs[0]] = first;
       node.origin.transient = true;
     }
-    if (node.op == &ops::kMatMul && graph.type(first).dtype == DType::kF32 &&
-        original.contains(node.inputs[1]))
+    if ((node.op == &ops::kMatMul || node.op == &ops::kRoutedMatMul) &&
+        graph.type(first).dtype == DType::kF32 && original.contains(node.inputs[1]))
       OfferToProduct(graph, target, original[node.inputs[1]], node);
     graph.nodes.push_back(std::move(node));
   }

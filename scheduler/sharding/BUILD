@@ -3,11 +3,15 @@
 load("//tools/bazel:rules.bzl", "engine_library")
 
 package(default_visibility = [
+    "//job/planner:__pkg__",
     "//scheduler:__pkg__",
     "//test:__subpackages__",
 ])
 
-PUBLIC = ["passes.h"]
+PUBLIC = [
+    "passes.h",
+    "schedule.h",
+]
 
 engine_library(
     name = "sharding",

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/ops/collectives.h"
+#include "core/ops/ops.h"
 #include "scheduler/sharding/refiner.h"
 
 namespace sluice {
@@ -18,12 +19,37 @@ double BytesMoved(Placement from, Placement to, int64_t bytes) {
   return 1 + static_cast<double>(bytes) * (from.partial() && to.broadcast() ? 2 : 1);
 }
 
-// Two mesh axes can split one dimension only if they are the batch's, and cut it alike.
-bool MayCombine(Placement a, Placement b, bool of_batch) {
-  return !SplitOneDimension(a, b) || (of_batch && a == b);
+// That may come to share a dimension which the axis splits.
+int64_t SharersOn(const Mesh& mesh, size_t axis) {
+  return CutsBatch(axis) ? int64_t{mesh.size(kMicroAxis)} * mesh.size(kDataAxis) * mesh.size(kExpertAxis)
+                         : mesh.size(axis);
+}
+
+// The context's splits lie within others, so no count of ranks makes two of them alike.
+constexpr int64_t kNeverNormalized = std::numeric_limits<int64_t>::max();
+
+// Each element of its result has the same bits wherever the cuts are.
+bool IsExactWhenSplit(const Node& node) {
+  return node.op == &ops::kElementwise || node.op->kind != OpKind::kKernel || node.inputs.empty();
 }
 
 }  // namespace
+
+// The batch's axes must cut a dimension alike. Otherwise the outer split must leave whole the pieces that the
+// inner one cuts.
+bool MayCombine(const Mesh& mesh, const Shape& shape, size_t axis, Placement placement, size_t other_axis,
+                Placement other) {
+  if (!SplitOneDimension(placement, other) || axis == other_axis) return true;
+  if (LiesWithin(other_axis, other, axis, placement))
+    return MayCombine(mesh, shape, other_axis, other, axis, placement);
+  if (CutsBatch(axis)) return CutsBatch(other_axis) && placement == other;
+  const bool finer = placement.groups > other.groups;
+  if (placement.groups % other.groups != 0 || (axis == kTensorAxis && !finer)) return false;
+  const int64_t size = shape[other.dim];
+  const int64_t piece = finer ? size / placement.groups : placement.unit;
+  return size == 0 || other.unit % piece == 0 ||
+         (other.unit == 1 && size / other.groups % (piece * SharersOn(mesh, other_axis)) == 0);
+}
 
 Signature AllBroadcast(const Node& node) {
   return {std::vector<Placement>(node.inputs.size()), std::vector<Placement>(node.outputs.size())};
@@ -34,16 +60,17 @@ bool IsAllBroadcast(const std::vector<Placement>& placements) {
 }
 
 AxisPlacer::AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis,
-                       std::vector<const AxisPlacer*> earlier)
+                       std::vector<const AxisPlacer*> earlier, const AxisPlacer* shares)
     : graph_(graph),
+      mesh_(mesh),
       axis_(axis),
       parts_(mesh.size(axis)),
-      micro_batches_(mesh.size(kMicroAxis)),
-      ranks_(axis == kTensorAxis ? parts_ : int64_t{micro_batches_} * mesh.size(kDataAxis)),
+      ranks_(axis == kContextAxis ? kNeverNormalized : SharersOn(mesh, axis)),
       earlier_(std::move(earlier)),
+      shares_(shares),
       placements_(graph.value_count(), Placement()),
       chosen_(graph.nodes.size()) {
-  if (parts_ > 1 && axis != kTensorAxis) {
+  if (parts_ > 1 && CutsBatch(axis)) {
     for (const GraphInput& input : graph.inputs) {
       if (input.batched) placements_[input.value] = Placement::Split(0);
     }
@@ -61,34 +88,51 @@ AxisPlacer::AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis,
 
 bool AxisPlacer::Agrees(size_t node, const Signature& signature) const {
   return std::ranges::all_of(earlier_, [&](const AxisPlacer* other) {
-    const auto agree = [&](Placement own, Placement theirs) {
-      return MayCombine(own, theirs, other->axis_ == kMicroAxis);
+    const auto agree = [&](const ValueIds& values, const std::vector<Placement>& own,
+                           const std::vector<Placement>& theirs) {
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (!MayCombine(mesh_, graph_.info(values[i]).type.shape, axis_, own[i], other->axis_, theirs[i]))
+          return false;
+      }
+      return true;
     };
-    return std::ranges::equal(signature.inputs, other->chosen(node).inputs, agree) &&
-           std::ranges::equal(signature.outputs, other->chosen(node).outputs, agree);
+    return agree(graph_.nodes[node].inputs, signature.inputs, other->chosen(node).inputs) &&
+           agree(graph_.nodes[node].outputs, signature.outputs, other->chosen(node).outputs);
   });
+}
+
+// What the shares each compute whole, data ranks may still divide.
+bool AxisPlacer::FollowsShares(size_t index) const {
+  return shares_ != nullptr && (axis_ == kMicroAxis || !IsExactWhenSplit(graph_.nodes[index]) ||
+                                !IsAllBroadcast(shares_->chosen(index).outputs));
 }
 
 std::vector<Signature> AxisPlacer::SignaturesOf(size_t index, const KernelSpec& spec) const {
   const Node& node = graph_.nodes[index];
-  if (node.op->signatures == nullptr) return {};
-  Parts parts{parts_};
+  if (node.op->signatures == nullptr || FollowsShares(index)) return {};
+  Parts parts;
   for (const AxisPlacer* other : earlier_) {
-    if (other->axis_ == kMicroAxis && !IsAllBroadcast(other->chosen(index).inputs))
-      parts.insert(parts.begin(), micro_batches_);
+    if (CutsBatch(axis_) && CutsBatch(other->axis_) && !IsAllBroadcast(other->chosen(index).inputs))
+      parts.push_back(other->parts_);
   }
+  parts.push_back(parts_);
   std::vector<Signature> signatures = node.op->signatures(spec, parts);
-  if (const auto pin = ops::PinningOf(node)) {
+  const std::optional<ops::Pinning> pin = ops::PinningOf(node);
+  if (pin) {
     std::erase_if(signatures, [&](const Signature& signature) {
-      return !MayCombine(signature.inputs[0], pin->value,
-                         axis_ != kTensorAxis && pin->mesh_axis != kTensorAxis);
+      return !MayCombine(mesh_, spec.inputs[0].shape, axis_, signature.inputs[0], pin->mesh_axis, pin->value);
     });
   }
-  if (node.op != &ops::kTransfer) return signatures;
-  // All stages get a result in the same bits; and a sum over micro-batches is sent once, when it is complete.
-  std::erase_if(signatures, [&](const Signature& signature) {
-    return node.origin.stage == kEveryStage || (axis_ == kMicroAxis && signature.inputs[0].partial());
-  });
+  // A sum over micro-batches is sent once, when it is complete; but one over fixed shares must be taken at
+  // the same node whatever the layout.
+  const bool transfer = node.op == &ops::kTransfer;
+  const bool sums = mesh_.fixed_shares()
+                        ? shares_ != nullptr || (axis_ == kMicroAxis && pin && pin->mesh_axis == kDataAxis)
+                        : transfer && axis_ == kMicroAxis;
+  if (sums)
+    std::erase_if(signatures, [](const Signature& signature) { return signature.outputs[0].partial(); });
+  // All stages get a result in the same bits.
+  if (transfer && node.origin.stage == kEveryStage) signatures.clear();
   return signatures;
 }
 
@@ -106,6 +150,7 @@ Signature AxisPlacer::Cheapest(size_t index) const {
   const Node& node = graph_.nodes[index];
   Signature best = AllBroadcast(node);
   if (parts_ == 1) return best;
+  if (FollowsShares(index)) return shares_->chosen(index);
   if (const auto pin = ops::PinningOf(node); pin && pin->mesh_axis == axis_)
     return {{pin->value}, {pin->value}};
   double least = TrafficOf(node, best);

@@ -14,14 +14,19 @@ namespace sluice {
 // that.
 class AxisPlacer {
  public:
-  // `earlier` has the choices for other axes, which those for this one must agree with.
-  AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis, std::vector<const AxisPlacer*> earlier = {});
+  // `earlier` has the choices for other axes, which those for this one must agree with. With fixed shares,
+  // the
+  // micro-batches and the data ranks both follow `shares`, which has placed them as one axis of
+  // micro-batches.
+  AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis, std::vector<const AxisPlacer*> earlier = {},
+             const AxisPlacer* shares = nullptr);
 
   Placement placement(ValueId value) const { return placements_[value].value_or(Placement()); }
   const Signature& chosen(size_t node) const { return chosen_[node]; }
 
  private:
   bool Agrees(size_t node, const Signature& signature) const;
+  bool FollowsShares(size_t index) const;
   std::vector<Signature> SignaturesOf(size_t index, const KernelSpec& spec) const;
   double TrafficOf(const Node& node, const Signature& signature) const;
   Signature Cheapest(size_t index) const;
@@ -30,19 +35,24 @@ class AxisPlacer {
   void MakeInShares(size_t index, Placement wanted);
 
   const Graph& graph_;
+  Mesh mesh_;
   size_t axis_;
   int parts_;
-  int micro_batches_;
   int64_t ranks_;  // That may come to share a dimension which this axis splits.
   std::vector<const AxisPlacer*> earlier_;
+  const AxisPlacer* shares_;
   // Unset for the optimizer's new state, which takes what its first reader wants.
   std::vector<std::optional<Placement>> placements_;
   std::vector<Signature> chosen_;
 };
 
-// For each node of a forward graph, the signatures that the search may choose among on a tensor axis of
-// `parts`. In tensor_options.cc.
-std::vector<std::vector<Signature>> TensorOptions(const Graph& graph, int parts);
+// For each node of a forward graph, the signatures that the search may choose among on the tensor axis. In
+// tensor_options.cc.
+std::vector<std::vector<Signature>> TensorOptions(const Graph& graph, const Mesh& mesh, bool training);
+
+// Whether a tensor of this shape can have both placements, which are on different axes.
+bool MayCombine(const Mesh& mesh, const Shape& shape, size_t axis, Placement placement, size_t other_axis,
+                Placement other);
 
 inline bool SplitOneDimension(Placement a, Placement b) { return a.split() && b.split() && a.dim == b.dim; }
 

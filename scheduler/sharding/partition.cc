@@ -13,11 +13,12 @@ namespace {
 
 class Partitioner {
  public:
-  Partitioner(const Graph& global, const Mesh& mesh, int rank, GradientTraffic traffic)
+  Partitioner(const Graph& global, const Mesh& mesh, int rank, GradientTraffic traffic, Precision precision)
       : global_(global),
         mesh_(mesh),
         rank_(rank),
         traffic_(traffic),
+        precision_(precision),
         stage_(mesh.Coordinate(rank, kStageAxis)),
         micro_batches_(mesh.size(kMicroAxis)),
         producers_(global.Producers()),
@@ -42,7 +43,7 @@ class Partitioner {
     for (const auto& [value, tensor] : global_.constants)
       graph.constants.push_back({Declare(value, 0), tensor});
     for (Variable variable : global_.variables) {
-      if (variable.stage != stage_ && variable.stage != kEveryStage) continue;
+      if (variable.stage != kEveryStage && !Hosts(variable.stage)) continue;
       variable.value = Declare(variable.value, 0);
       graph.variables.push_back(std::move(variable));
     }
@@ -57,6 +58,7 @@ class Partitioner {
   }
 
  private:
+  bool Hosts(int stage) const { return mesh_.HostOf(stage) == stage_; }
   int RankFor(int micro) const { return mesh_.Neighbour(rank_, kMicroAxis, micro); }
 
   Box BoxOf(ValueId value, int micro) const {
@@ -81,18 +83,26 @@ class Partitioner {
            global_.info(node.outputs[0]).sharding[kMicroAxis].broadcast();
   }
 
-  // Over the data ranks, of what the backward pass makes and only updates read. So not of losses, running
-  // statistics or norms, nor of what the backward pass itself goes on with.
-  bool SumsGradient(const Node& reshard) const {
+  // The type in which a sum's terms travel, where the job asks for 16 bits. The tensor axis sums activations
+  // and their gradients. Weights' gradients are what the backward pass makes and only updates read, and so
+  // are not losses, running statistics or norms.
+  std::optional<DType> NarrowTraffic(const Node& reshard) const {
     const ValueId input = reshard.inputs[0];
-    if (reshard.origin.role != Role::kUpdate ||
-        reshard.attrs.As<ops::ReshardAttrs>().mesh_axis != kDataAxis ||
-        !global_.info(input).sharding[kDataAxis].partial())
-      return false;
+    const size_t axis = reshard.attrs.As<ops::ReshardAttrs>().mesh_axis;
+    const DType dtype = global_.info(input).type.dtype;
+    if (!global_.info(input).sharding[axis].partial() || !IsFloat(dtype) || dtype == DType::kF64)
+      return std::nullopt;
+    if (axis == kTensorAxis) {
+      if (precision_ != Precision::kBf16 && precision_ != Precision::kF16) return std::nullopt;
+      if (dtype == DType::kF32 && reshard.origin.role != Role::kBackward) return std::nullopt;
+      return precision_ == Precision::kF16 ? DType::kF16 : DType::kBF16;
+    }
+    if (traffic_ != GradientTraffic::kBf16 || reshard.origin.role != Role::kUpdate) return std::nullopt;
     int maker = producers_[input];
     while (maker >= 0 && global_.nodes[maker].op->kind == OpKind::kReshard)
       maker = producers_[global_.nodes[maker].inputs[0]];
-    return maker >= 0 && global_.nodes[maker].origin.role == Role::kBackward;
+    if (maker < 0 || global_.nodes[maker].origin.role != Role::kBackward) return std::nullopt;
+    return DType::kBF16;
   }
 
   // The runs that make a value, last first.
@@ -107,7 +117,7 @@ class Partitioner {
   // The runs that make an input which is still missing, or none. Those belong to no stage, and come only now.
   std::vector<Instance> Missing(Instance instance) {
     const Node& node = global_.nodes[instance.node];
-    if (node.op == &ops::kTransfer && node.attrs.As<ops::TransferAttrs>().from != stage_) return {};
+    if (node.op == &ops::kTransfer && !Hosts(node.attrs.As<ops::TransferAttrs>().from)) return {};
     const int count = Joins(node) ? micro_batches_ : 1;
     for (const ValueId input : node.inputs) {
       for (int micro = instance.micro_batch; micro < instance.micro_batch + count; ++micro) {
@@ -120,7 +130,7 @@ class Partitioner {
   void Emit(Instance instance) { EmitAll({instance}); }
 
   void EmitAll(std::vector<Instance> stack) {
-    while (!stack.empty()) {
+    while (!stack.empty() && local_.graph.status().ok()) {
       const Instance instance = stack.back();
       if (const std::vector<Instance> missing = Missing(instance); !missing.empty()) {
         stack.insert(stack.end(), missing.begin(), missing.end());
@@ -156,6 +166,7 @@ class Partitioner {
   void Move(const Node& node, Instance instance) {
     const int micro = instance.micro_batch;
     const ValueInfo& from = global_.info(node.inputs[0]);
+    const Sharding& to = global_.info(node.outputs[0]).sharding;
     const ValueId input = Part(node.inputs[0], micro);
     ValueId& output = Part(node.outputs[0], micro);
     Resharder resharder(local_, mesh_, RankFor(micro), from.type);
@@ -163,28 +174,37 @@ class Partitioner {
       output = input;
     } else if (node.op == &ops::kTransfer) {
       const int source = node.attrs.As<ops::TransferAttrs>().from;
-      if (source == stage_) resharder.Send(input, Destinations(node));
-      output = source == stage_ ? input : resharder.Receive(from.sharding, source);
+      if (const Shape others = Destinations(node); Hosts(source) && !others.empty())
+        resharder.Send(input, others);
+      output = Hosts(source) ? input : resharder.Receive(from.sharding, mesh_.HostOf(source));
     } else if (Accumulates(global_, node)) {
       ValueId& sum = sums_[instance.node];
-      sum = micro == 0 ? input : resharder.Add(sum, input);
-      if (micro == micro_batches_ - 1) output = sum;
+      const bool last = micro == micro_batches_ - 1;
+      sum = micro == 0             ? input
+            : mesh_.fixed_shares() ? resharder.AddOnFirstRank(sum, input)
+                                   : resharder.Add(sum, input);
+      // Ranks' terms are added in their order, so fixed shares are added one after another.
+      if (node.attrs.As<ops::ReshardAttrs>().mesh_axis == kDataAxis) {
+        Sharding next = to;
+        if (!last) next[kDataAxis] = Placement::Broadcast();
+        sum = resharder.Change(sum, from.sharding, next, kDataAxis);
+      }
+      if (last) output = sum;
     } else if (Joins(node)) {
-      output = resharder.Join(parts_[node.inputs[0]], from.sharding[kMicroAxis]);
-    } else if (traffic_ == GradientTraffic::kBf16 && SumsGradient(node)) {
-      output = resharder.Sum(input, from.sharding, global_.info(node.outputs[0]).sharding[kDataAxis],
-                             kDataAxis, DType::kBF16);
+      output = resharder.Join(parts_[node.inputs[0]], from.sharding, kMicroAxis);
     } else {
-      output = resharder.Change(input, from.sharding, global_.info(node.outputs[0]).sharding,
-                                node.attrs.As<ops::ReshardAttrs>().mesh_axis);
+      const size_t axis = node.attrs.As<ops::ReshardAttrs>().mesh_axis;
+      const std::optional<DType> narrow = NarrowTraffic(node);
+      output = narrow ? resharder.Sum(input, from.sharding, to[axis], axis, *narrow)
+                      : resharder.Change(input, from.sharding, to, axis);
     }
   }
 
   Shape Destinations(const Node& transfer) const {
-    if (transfer.origin.stage != kEveryStage) return {transfer.origin.stage};
     Shape others;
     for (int stage = 0; stage < mesh_.size(kStageAxis); ++stage) {
-      if (stage != stage_) others.push_back(stage);
+      const bool reads = transfer.origin.stage == kEveryStage || mesh_.HostOf(transfer.origin.stage) == stage;
+      if (reads && stage != stage_) others.push_back(stage);
     }
     return others;
   }
@@ -193,6 +213,7 @@ class Partitioner {
   const Mesh& mesh_;
   int rank_;
   GradientTraffic traffic_;
+  Precision precision_;
   int stage_;
   int micro_batches_;
   std::vector<int> producers_;
@@ -203,8 +224,9 @@ class Partitioner {
 
 }  // namespace
 
-std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank, GradientTraffic traffic) {
-  RankGraph local = Partitioner(graph, mesh, rank, traffic).Run();
+std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank, GradientTraffic traffic,
+                             Precision precision) {
+  RankGraph local = Partitioner(graph, mesh, rank, traffic, precision).Run();
   graph = std::move(local.graph);
   return std::move(local.whole_shapes);
 }

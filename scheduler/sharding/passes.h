@@ -9,15 +9,18 @@
 
 namespace sluice {
 
-// Each of these three decides for the variables that `homes` lacks, and works with what it says of the
+// Each of these four decides for the variables that `homes` lacks, and works with what it says of the
 // others.
 
 // Gives the forward nodes and the model's variables their pipeline stages. In stages.cc.
 void AssignStages(Graph& graph, const CompileOptions& options, const VariableHomes& homes);
+// Pins attention's operands to a share of the sequence, and attention itself to a share of the heads. In
+// context.cc.
+void DivideSequences(Graph& graph, const Strategy& strategy, const VariableHomes& homes);
 // Splits weights over the tensor axis, and pins what follows from that. In tensor_search.cc.
 void SearchTensorAxis(Graph& graph, const CompileOptions& options, const VariableHomes& homes);
-// Splits parameters over the data axis, as pinned or for Shard::kParameters, and gathers them for use. In
-// zero.cc.
+// Splits parameters over the axes that would have copies of them, as pinned or for Shard::kParameters, and
+// gathers them for use. In zero.cc.
 void ShardParameters(Graph& graph, const Strategy& strategy, const VariableHomes& homes);
 
 // Pins each gradient to the part that a data rank updates. In zero.cc.
@@ -40,6 +43,7 @@ void AllowLocalDraws(Graph& graph, const CompileOptions& options);
 // Leaves this rank's stage, in the order of its schedule, with its shapes, and with collectives and slices
 // for reshards. Returns the whole shape that each value is a part of.
 std::vector<Shape> Partition(Graph& graph, const Mesh& mesh, int rank,
-                             GradientTraffic traffic = GradientTraffic::kF32);
+                             GradientTraffic traffic = GradientTraffic::kF32,
+                             Precision precision = Precision::kF32);
 
 }  // namespace sluice

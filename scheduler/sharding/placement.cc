@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-constexpr size_t kInnermostFirst[] = {kTensorAxis, kDataAxis, kMicroAxis};
+constexpr size_t kInnermostFirst[] = {kTensorAxis, kContextAxis, kExpertAxis, kDataAxis, kMicroAxis};
 
 // A change of sharding, as changes on one axis each.
 class Route {
@@ -33,27 +33,30 @@ class Route {
     }
     if (best) return *best;
     const size_t* in_the_way = std::ranges::find_if(kInnermostFirst, [&](size_t axis) {
-      return from_[axis].split() &&
-             (from_[axis] != to_[axis] || (axis == kDataAxis && ChangesAround(from_[axis])));
+      return from_[axis].split() && IsInnermost(axis, from_[axis]) &&
+             (from_[axis] != to_[axis] || ChangesAround(axis, from_[axis]));
     });
     return {*in_the_way, Placement::Broadcast()};
   }
 
  private:
-  // Whether the micro-batches have yet to start or stop splitting the dimension that `inner` does.
-  bool ChangesAround(Placement inner) const {
-    return from_[kMicroAxis] != to_[kMicroAxis] &&
-           (SplitOneDimension(inner, from_[kMicroAxis]) || SplitOneDimension(inner, to_[kMicroAxis]));
+  // Whether another axis has yet to start or stop a split that this one lies within.
+  bool ChangesAround(size_t axis, Placement inner) const {
+    return std::ranges::any_of(kInnermostFirst, [&](size_t other) {
+      return from_[other] != to_[other] &&
+             (LiesWithin(axis, inner, other, from_[other]) || LiesWithin(axis, inner, other, to_[other]));
+    });
   }
 
-  // A dimension is cut into micro-batches before it is cut for ranks, and is joined in the reverse order.
+  bool IsInnermost(size_t axis, Placement cut) const {
+    return std::ranges::none_of(kInnermostFirst,
+                                [&](size_t other) { return LiesWithin(other, from_[other], axis, cut); });
+  }
+
+  // A dimension is cut from the outermost split on, and is joined in the reverse order.
   bool IsFree(const Step& step) const {
-    if (step.axis == kMicroAxis && SplitOneDimension(from_[kMicroAxis], from_[kDataAxis])) return false;
-    if (step.axis == kDataAxis && ChangesAround(step.placement)) return false;
-    return std::ranges::none_of(kInnermostFirst, [&](size_t other) {
-      return other != step.axis && SplitOneDimension(from_[other], step.placement) &&
-             !(step.axis == kDataAxis && other == kMicroAxis);
-    });
+    return IsInnermost(step.axis, from_[step.axis]) && IsInnermost(step.axis, step.placement) &&
+           !ChangesAround(step.axis, step.placement);
   }
 
   // What makes the tensor smaller, or is needed less often after it, goes first.
@@ -67,18 +70,33 @@ class Route {
   const Sharding& to_;
 };
 
+// Fixed shares are summed before all else, and over micro-batches and data ranks in one step.
+std::optional<Route::Step> SumShares(Sharding& from, const Sharding& to) {
+  const auto is_summed = [&](size_t axis) { return from[axis].partial() && !to[axis].partial(); };
+  if (!is_summed(kMicroAxis) && !is_summed(kDataAxis)) return std::nullopt;
+  if (!is_summed(kDataAxis)) return Route::Step{kMicroAxis, Placement::Broadcast()};
+  from[kMicroAxis] = Placement::Broadcast();
+  const bool scatters = std::ranges::none_of(kInnermostFirst, [&](size_t other) {
+    return other != kDataAxis &&
+           (SplitOneDimension(from[other], to[kDataAxis]) || SplitOneDimension(to[other], to[kDataAxis]));
+  });
+  return Route::Step{kDataAxis, scatters ? to[kDataAxis] : Placement::Broadcast()};
+}
+
 // The reshard nodes. Each goes right after its value's producer, so that collectives start as early as they
 // can, and serves all readers; but a transient one is its reader's own, and goes right before it.
 class Reshards {
  public:
-  explicit Reshards(Graph& graph) : graph_(graph), shared_(graph), stage_of_(graph.Stages()) {}
+  Reshards(Graph& graph, bool fixed_shares)
+      : graph_(graph), fixed_shares_(fixed_shares), shared_(graph), stage_of_(graph.Stages()) {}
 
   ValueId Get(ValueId source, const Sharding& sharding, const Origin& reader) {
     std::vector<Node>& nodes = reader.transient ? graph_.nodes : shared_.After(source);
     ValueId value = source;
     while (graph_.info(value).sharding != sharding) {
       Sharding next = graph_.info(value).sharding;
-      const Route::Step step = Route(next, sharding).First();
+      const std::optional<Route::Step> sum = fixed_shares_ ? SumShares(next, sharding) : std::nullopt;
+      const Route::Step step = sum ? *sum : Route(next, sharding).First();
       next[step.axis] = step.placement;
       auto node = reader.transient ? nodes.end() : std::ranges::find_if(nodes, [&](const Node& each) {
         return each.inputs[0] == value && graph_.info(each.outputs[0]).sharding == next;
@@ -101,6 +119,7 @@ class Reshards {
 
  private:
   Graph& graph_;
+  bool fixed_shares_;
   Followers shared_;
   std::vector<int> stage_of_;
 };
@@ -109,15 +128,25 @@ class Reshards {
 
 void Place(Graph& graph, const Mesh& mesh) {
   const AxisPlacer tensor(graph, mesh, kTensorAxis);
-  const AxisPlacer micro(graph, mesh, kMicroAxis, {&tensor});
-  const AxisPlacer data(graph, mesh, kDataAxis, {&tensor, &micro});
+  std::optional<AxisPlacer> fixed;
+  if (mesh.fixed_shares()) {
+    const Mesh as_one = Mesh::Of({.micro_batches = mesh.size(kMicroAxis) * mesh.size(kDataAxis),
+                                  .tensor = mesh.size(kTensorAxis),
+                                  .fixed_shares = true});
+    fixed.emplace(graph, as_one, kMicroAxis, std::vector{&tensor});
+  }
+  const AxisPlacer* shares = fixed ? &*fixed : nullptr;
+  const AxisPlacer micro(graph, mesh, kMicroAxis, {&tensor}, shares);
+  const AxisPlacer data(graph, mesh, kDataAxis, {&tensor, &micro}, shares);
+  const AxisPlacer expert(graph, mesh, kExpertAxis, {&tensor, &micro, &data});
+  const AxisPlacer context(graph, mesh, kContextAxis, {&tensor, &micro, &data, &expert});
   const auto sharding_by = [&](const auto& pick) {
-    return Sharding{pick(micro), {}, pick(data), pick(tensor)};
+    return Sharding{pick(micro), {}, pick(data), pick(expert), pick(context), pick(tensor)};
   };
   for (ValueId value = 0; value < static_cast<ValueId>(graph.value_count()); ++value)
     graph.info(value).sharding = sharding_by([&](const AxisPlacer& axis) { return axis.placement(value); });
 
-  Reshards reshards(graph);
+  Reshards reshards(graph, mesh.fixed_shares());
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   for (size_t index = 0; index < nodes.size(); ++index) {
     Node& node = nodes[index];

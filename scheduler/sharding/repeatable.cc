@@ -9,7 +9,7 @@ namespace {
 bool IsReplicated(const Graph& graph, const Node& node, const Mesh& mesh) {
   const Sharding& sharding = graph.info(node.outputs[0]).sharding;
   const auto along = [&](size_t axis) { return mesh.size(axis) > 1 && sharding[axis].broadcast(); };
-  return along(kDataAxis) || along(kTensorAxis) ||
+  return along(kDataAxis) || along(kExpertAxis) || along(kContextAxis) || along(kTensorAxis) ||
          (mesh.size(kStageAxis) > 1 && node.origin.stage == kEveryStage);
 }
 
@@ -22,7 +22,8 @@ void MarkRepeatable(Graph& graph, const CompileOptions& options) {
     if (node.attrs.Has<ops::Rounding>() && (options.deterministic || IsReplicated(graph, node, mesh)))
       node.attrs.As<ops::Rounding>().repeatable = true;
     // Such as a row-parallel layer's bias gradient, which must stay out of that rank's own product.
-    if (node.op == &ops::kReduceSum && node.origin.role == Role::kBackward && IsReplicated(graph, node, mesh))
+    if (node.op == &ops::kReduceSum && node.origin.role == Role::kBackward &&
+        (mesh.fixed_shares() || IsReplicated(graph, node, mesh)))
       node.attrs.As<ops::ReduceAttrs>().replicated = true;
   }
 }

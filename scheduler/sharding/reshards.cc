@@ -6,16 +6,6 @@
 namespace sluice {
 namespace {
 
-// With a split's groups as an axis of their own, each rank's part is one range of the axis after that.
-int64_t FactoredDim(Placement cut) { return cut.dim + (cut.groups > 1 ? 1 : 0); }
-
-ops::CollectiveAttrs WithCut(ops::CollectiveAttrs attrs, Placement cut, int64_t size) {
-  attrs.axes = {FactoredDim(cut)};
-  attrs.blocks = {size / (cut.groups * cut.unit)};
-  attrs.units = {cut.unit};
-  return attrs;
-}
-
 // 16-bit floats are summed in f32, so that the sum adds one rounding however many ranks there are. Narrow
 // integers wrap alike when summed as wider ones.
 DType SummedType(DType dtype) {
@@ -25,23 +15,47 @@ DType SummedType(DType dtype) {
 
 }  // namespace
 
+// A split, with its groups as an axis of their own, so that each rank's part is one range of the axis after
+// that.
+struct Resharder::Cut {
+  Placement whole;
+  int64_t groups = 1;  // That this rank has.
+
+  int64_t dim() const { return whole.dim + (whole.groups > 1 ? 1 : 0); }
+  int64_t BlocksIn(int64_t size) const { return groups == 0 ? 0 : size / (groups * whole.unit); }
+  ops::CollectiveAttrs With(ops::CollectiveAttrs attrs, int64_t size) const {
+    attrs.axes = {dim()};
+    attrs.blocks = {BlocksIn(size)};
+    attrs.units = {whole.unit};
+    return attrs;
+  }
+};
+
+Resharder::Cut Resharder::CutOn(const Sharding& sharding, size_t axis) const {
+  return {sharding[axis], mesh_.LocalGroups(whole_.shape, sharding, axis, rank_)};
+}
+
 // All values that have been added since the last call are parts of a tensor of this shape.
 ValueId Resharder::Noted(ValueId value, const Shape& whole) {
   local_.whole_shapes.resize(graph_.value_count(), whole);
   return value;
 }
 
-ValueId Resharder::Factored(ValueId value, Placement cut) {
-  return Noted(ops::Reshape(graph_, value, FactoredShape(graph_.shape(value), cut)),
-               FactoredShape(whole_.shape, cut));
+ValueId Resharder::Factored(ValueId value, const Cut& cut) {
+  Shape shape = graph_.shape(value);
+  if (cut.whole.groups > 1) {
+    shape[cut.whole.dim] = cut.BlocksIn(shape[cut.whole.dim]) * cut.whole.unit;
+    shape.insert(shape.begin() + cut.whole.dim, cut.groups);
+  }
+  return Noted(ops::Reshape(graph_, value, shape), FactoredShape(whole_.shape, cut.whole));
 }
 
-ValueId Resharder::Merged(ValueId value, Placement cut) {
-  Noted(value, FactoredShape(whole_.shape, cut));
-  if (cut.groups == 1) return value;
+ValueId Resharder::Merged(ValueId value, const Cut& cut) {
+  Noted(value, FactoredShape(whole_.shape, cut.whole));
+  if (cut.whole.groups == 1) return value;
   Shape shape = graph_.shape(value);
-  shape[cut.dim + 1] *= cut.groups;
-  shape.erase(shape.begin() + cut.dim);
+  shape[cut.dim()] *= cut.groups;
+  shape.erase(shape.begin() + cut.whole.dim);
   return Noted(ops::Reshape(graph_, value, shape), whole_.shape);
 }
 
@@ -54,20 +68,36 @@ ops::CollectiveAttrs Resharder::SizedAttrs(const Sharding& sharding, size_t axis
   return {GroupOn(axis), elements * SizeOf(dtype)};
 }
 
-ValueId Resharder::Slice(ValueId value, Placement cut, size_t axis, int coordinate) {
+ValueId Resharder::Slice(ValueId value, const Sharding& to, size_t axis, int coordinate) {
+  const Cut cut = CutOn(to, axis);
+  const int64_t unit = cut.whole.unit;
   value = Factored(value, cut);
   Shape shape = graph_.shape(value);
   Shape starts(shape.size(), 0);
-  const int64_t dim = FactoredDim(cut);
-  const Range share = ShareOf(shape[dim] / cut.unit, mesh_.size(axis), coordinate);
-  starts[dim] = share.begin * cut.unit;
-  shape[dim] = share.size * cut.unit;
+  const Range share = mesh_.ShareOn(axis, shape[cut.dim()] / unit, coordinate);
+  starts[cut.dim()] = share.begin * unit;
+  shape[cut.dim()] = share.size * unit;
   return Merged(ops::Slice(graph_, value, starts, shape), cut);
 }
 
-ValueId Resharder::Join(ValueIds parts, Placement cut) {
+ValueId Resharder::Join(ValueIds parts, const Sharding& sharding, size_t axis) {
+  const Cut cut = CutOn(sharding, axis);
   for (ValueId& part : parts) part = Factored(part, cut);
-  return Merged(ops::Concat(graph_, parts, FactoredDim(cut)), cut);
+  return Merged(ops::Concat(graph_, parts, cut.dim()), cut);
+}
+
+// Adding -0 changes no bit. The conditions are tensors, so that every rank waits for the sum so far, and no
+// kernel merges the addition with a product before it.
+ValueId Resharder::AddOnFirstRank(ValueId so_far, ValueId term) {
+  const auto flag = [&](bool value) {
+    return Noted(graph_.AddConstant(Tensor::Of<uint8_t>({}, {value}).Cast(DType::kBool)), {});
+  };
+  const ValueId first = flag(mesh_.Coordinate(rank_, kDataAxis) == 0);
+  const ValueId always = flag(true);
+  const auto formula = [](const ops::Scalars& x) {
+    return Select(x[0], x[1], x[1].Like(-0.0)) + Select(x[2], x[3], x[3].Like(-0.0));
+  };
+  return Noted(ops::Map(graph_, {first, so_far, always, term}, formula), whole_.shape);
 }
 
 ValueId Resharder::Add(ValueId a, ValueId b) {
@@ -77,47 +107,50 @@ ValueId Resharder::Add(ValueId a, ValueId b) {
 ValueId Resharder::Sum(ValueId value, const Sharding& from, Placement to, size_t axis, DType sent) {
   value = Noted(ops::Convert(graph_, value, sent), whole_.shape);
   if (to.split()) {
-    const Attrs attrs = WithCut(SizedAttrs(from, axis, sent), to, graph_.shape(value)[to.dim]);
-    value = Merged(graph_.Add(ops::kReduceScatter, {Factored(value, to)}, attrs), to);
+    Sharding after = from;
+    after[axis] = to;
+    const Cut cut = CutOn(after, axis);
+    const Attrs attrs = cut.With(SizedAttrs(from, axis, sent), graph_.shape(value)[to.dim]);
+    value = Merged(graph_.Add(ops::kReduceScatter, {Factored(value, cut)}, attrs), cut);
   } else {
     value = graph_.Add(ops::kAllReduce, {value}, SizedAttrs(from, axis, sent));
   }
   return Noted(ops::Convert(graph_, value, whole_.dtype), whole_.shape);
 }
 
-ValueId Resharder::Gather(ValueId value, Placement from, const Sharding& to, size_t axis) {
+ValueId Resharder::Gather(ValueId value, const Sharding& from, const Sharding& to, size_t axis) {
+  const Cut cut = CutOn(from, axis);
   const Attrs attrs =
-      WithCut(SizedAttrs(to, axis, whole_.dtype), from, mesh_.BoxOf(whole_.shape, to, rank_).shape[from.dim]);
-  return Merged(graph_.Add(ops::kAllGather, {Factored(value, from)}, attrs), from);
+      cut.With(SizedAttrs(to, axis, whole_.dtype), mesh_.BoxOf(whole_.shape, to, rank_).shape[cut.whole.dim]);
+  return Merged(graph_.Add(ops::kAllGather, {Factored(value, cut)}, attrs), cut);
 }
 
-ValueId Resharder::AllToAll(ValueId value, Placement from, const Sharding& to, size_t axis) {
+ValueId Resharder::AllToAll(ValueId value, const Sharding& from, const Sharding& to, size_t axis) {
   const int own = mesh_.Coordinate(rank_, axis);
+  const int64_t dim = from[axis].dim;
   Shape piece = mesh_.BoxOf(whole_.shape, to, rank_).shape;
-  const int64_t step = from.groups * from.unit;
-  const int64_t blocks = piece[from.dim] / step;
   ValueIds sent;
   Shape peers;
   Shape shapes;
   for (int peer = 0; peer < mesh_.size(axis); ++peer) {
     if (peer == own) continue;
-    sent.push_back(Slice(value, to[axis], axis, peer));
+    sent.push_back(Slice(value, to, axis, peer));
     peers.push_back(peer);
-    piece[from.dim] = ShareOf(blocks, mesh_.size(axis), peer).size * step;
+    piece[dim] = mesh_.BoxOf(whole_.shape, from, mesh_.Neighbour(rank_, axis, peer)).shape[dim];
     shapes.insert(shapes.end(), piece.begin(), piece.end());
   }
-  const ValueId kept = Slice(value, to[axis], axis, own);
+  const ValueId kept = Slice(value, to, axis, own);
   ValueIds parts =
       graph_.Add(ops::kExchange, sent, ops::ExchangeAttrs{GroupOn(axis), whole_.dtype, peers, peers, shapes},
                  peers.size());
   parts.insert(parts.begin() + own, Noted(kept, whole_.shape));
-  return Join(std::move(parts), from);
+  return Join(std::move(parts), from, axis);
 }
 
 ValueId Resharder::Change(ValueId value, const Sharding& from, const Sharding& to, size_t axis) {
-  if (from[axis].broadcast()) return Slice(value, to[axis], axis, mesh_.Coordinate(rank_, axis));
+  if (from[axis].broadcast()) return Slice(value, to, axis, mesh_.Coordinate(rank_, axis));
   if (from[axis].partial()) return Sum(value, from, to[axis], axis, SummedType(whole_.dtype));
-  return to[axis].broadcast() ? Gather(value, from[axis], to, axis) : AllToAll(value, from[axis], to, axis);
+  return to[axis].broadcast() ? Gather(value, from, to, axis) : AllToAll(value, from, to, axis);
 }
 
 void Resharder::Send(ValueId value, const Shape& stages) {

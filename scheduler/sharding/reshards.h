@@ -28,19 +28,24 @@ class Resharder {
   // The change from Partial, with the terms and their sums in the type `sent`.
   ValueId Sum(ValueId value, const Sharding& from, Placement to, size_t axis, DType sent);
   // The micro-batches' parts, one after another.
-  ValueId Join(ValueIds parts, Placement cut);
+  ValueId Join(ValueIds parts, const Sharding& sharding, size_t axis);
   ValueId Add(ValueId a, ValueId b);
+  // On the first data rank the sum of both, and on the others the second.
+  ValueId AddOnFirstRank(ValueId so_far, ValueId term);
 
   void Send(ValueId value, const Shape& stages);
   ValueId Receive(const Sharding& sharding, int stage);
 
  private:
+  struct Cut;
+
+  Cut CutOn(const Sharding& sharding, size_t axis) const;
   ValueId Noted(ValueId value, const Shape& whole);
-  ValueId Factored(ValueId value, Placement cut);
-  ValueId Merged(ValueId value, Placement cut);
-  ValueId Slice(ValueId value, Placement cut, size_t axis, int coordinate);
-  ValueId Gather(ValueId value, Placement from, const Sharding& to, size_t axis);
-  ValueId AllToAll(ValueId value, Placement from, const Sharding& to, size_t axis);
+  ValueId Factored(ValueId value, const Cut& cut);
+  ValueId Merged(ValueId value, const Cut& cut);
+  ValueId Slice(ValueId value, const Sharding& to, size_t axis, int coordinate);
+  ValueId Gather(ValueId value, const Sharding& from, const Sharding& to, size_t axis);
+  ValueId AllToAll(ValueId value, const Sharding& from, const Sharding& to, size_t axis);
   ops::RankGroup GroupOn(size_t axis) const;
   ops::CollectiveAttrs SizedAttrs(const Sharding& sharding, size_t axis, DType dtype) const;
 

@@ -2,6 +2,11 @@
 // m at tick s + 2m and its backward pass at 2P - 1 - s + 2m, and transfers come between ticks. A run that
 // needs something later than that is put off, so any graph can be scheduled. Ticks only order: nothing waits
 // for one.
+//
+// With several chunks on each, a stage takes P micro-batches through one chunk and then through the next, as
+// in Megatron. The last stage then meets the first, which would hold both up unless all go forward together
+// and backward together. So a pass takes two ticks to reach the next stage, and its transfer runs beside the
+// tick between.
 #include "scheduler/sharding/schedule.h"
 
 #include <algorithm>
@@ -21,6 +26,7 @@ class Clock {
   Clock(const Graph& graph, const Mesh& mesh)
       : graph_(graph),
         stages_(mesh.size(kStageAxis)),
+        chunks_(mesh.interleave()),
         micro_batches_(mesh.size(kMicroAxis)),
         ready_(graph.value_count()) {}
 
@@ -43,21 +49,35 @@ class Clock {
   }
 
  private:
-  int Backward(int stage, int micro) const { return 2 * stages_ - 1 - stage + 2 * micro; }
+  // The place of a pass among those that a stage runs in one direction.
+  int Turn(int chunk, int micro) const {
+    return (micro / stages_ * chunks_ + chunk) * stages_ + micro % stages_;
+  }
+  int Hop() const { return chunks_ > 1 ? 2 : 1; }
+
+  int Forward(int stage, int micro) const {
+    return Hop() * (stage % stages_) + 2 * Turn(stage / stages_, micro);
+  }
+
+  int Backward(int stage, int micro) const {
+    return Forward(chunks_ * stages_ - 1, 0) + 1 + Hop() * (stages_ - 1 - stage % stages_) +
+           2 * Turn(chunks_ - 1 - stage / stages_, micro);
+  }
 
   int Earliest(const Origin& origin, int micro) const {
     if (origin.stage == kEveryStage) return 0;
-    return origin.role == Role::kBackward ? Backward(origin.stage, micro) : origin.stage + 2 * micro;
+    return origin.role == Role::kBackward ? Backward(origin.stage, micro) : Forward(origin.stage, micro);
   }
 
   // Two stages must meet for a transfer, so one that can wait does, until all are done.
   int TransferTick(const Origin& reader, int micro) const {
     if (reader.role == Role::kUpdate) return Backward(0, micro_batches_ - 1);
-    return std::max(Earliest(reader, micro) - 1, 0);
+    return std::max(Earliest(reader, micro) - Hop(), 0);
   }
 
   const Graph& graph_;
   int stages_;
+  int chunks_;
   int micro_batches_;
   std::vector<std::vector<int>> ready_;  // For each value, and each micro-batch if it repeats.
 };
@@ -91,9 +111,9 @@ std::vector<Instance> ScheduleStage(const Graph& graph, const Mesh& mesh, int st
     const std::vector<int> ticks = clock.Time(node);
     const bool transfer = node.op == &ops::kTransfer;
     const bool everywhere = node.origin.stage == kEveryStage;
-    if (transfer
-            ? everywhere || node.origin.stage == stage || node.attrs.As<ops::TransferAttrs>().from == stage
-            : node.origin.stage == stage) {
+    const bool here = !everywhere && mesh.HostOf(node.origin.stage) == stage;
+    if (here ||
+        (transfer && (everywhere || mesh.HostOf(node.attrs.As<ops::TransferAttrs>().from) == stage))) {
       for (int micro = 0; micro < std::ssize(ticks); ++micro)
         keys.emplace_back(ticks[micro], transfer, index, micro);
     } else if (everywhere && ticks[0] == 0 && StartsEarly(graph, node)) {

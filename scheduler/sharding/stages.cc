@@ -46,7 +46,7 @@ class Balancer {
  public:
   Balancer(const Graph& graph, const Trunk& trunk, const CompileOptions& options,
            const std::vector<Wish>& wishes, const std::set<int>& cuts)
-      : stages_(options.strategy.pipeline),
+      : stages_(options.strategy.stages()),
         cuts_(cuts.begin(), cuts.end()),
         seconds_before_(cuts.size()),
         send_seconds_(cuts.size()),
@@ -169,9 +169,9 @@ class StageAssigner {
       position_of[graph_.variables[i].value] = trunk_.first_use[i];
     std::vector<int> positions;
     for (const StagePin& pin : pins_) {
-      if (pin.stage >= options_.strategy.pipeline)
+      if (pin.stage >= options_.strategy.stages())
         Refuse(pin,
-               absl::StrCat(", but the job's ", options_.strategy.pipeline, " pipeline stages count from 0"));
+               absl::StrCat(", but the job's ", options_.strategy.stages(), " pipeline stages count from 0"));
       if (positions.emplace_back(position_of[pin.value]) < 0)
         Refuse(pin, ", but is no activation and is read by none; pin a layer's weight or result");
     }
@@ -188,14 +188,15 @@ class StageAssigner {
 }  // namespace
 
 void AssignStages(Graph& graph, const CompileOptions& options, const VariableHomes& homes) {
-  const int stages = options.strategy.pipeline;
+  const int stages = options.strategy.stages();
+  const int chunks = options.strategy.interleave;
   if (stages > 1 && homes.empty() && !graph.nodes.empty()) {
     if (const int layers = CountLayers(graph); stages > layers) {
       graph.origin = {};
-      return graph.Fail(
-          WithCause({Cause::Kind::kPipeline},
-                    Invalid("the job has ", stages,
-                            " pipeline stages, but each needs a layer, and the model has ", layers)));
+      return graph.Fail(WithCause({chunks > 1 ? Cause::Kind::kInterleave : Cause::Kind::kPipeline},
+                                  Invalid("the job has ", options.strategy.pipeline, " pipeline stages",
+                                          chunks > 1 ? absl::StrCat(" of ", chunks, " chunks") : "",
+                                          ", but each needs a layer, and the model has ", layers)));
     }
   }
   std::vector<StagePin> pins = TakePins(graph);

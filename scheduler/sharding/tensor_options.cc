@@ -5,6 +5,7 @@
 
 #include "core/graph/signatures.h"
 #include "core/ops/collectives.h"
+#include "core/ops/norm.h"
 #include "scheduler/rewrite/lineage.h"
 #include "scheduler/sharding/axis_placer.h"
 #include "scheduler/sharding/refiner.h"
@@ -23,9 +24,11 @@ std::vector<Item> Joined(std::vector<Item> inputs, const std::vector<Item>& outp
 
 class OptionFinder {
  public:
-  OptionFinder(const Graph& graph, int parts)
+  OptionFinder(const Graph& graph, const Mesh& mesh, bool training)
       : graph_(graph),
-        parts_(parts),
+        mesh_(mesh),
+        parts_(mesh.size(kTensorAxis)),
+        training_(training),
         lineage_(LineageOf(graph)),
         samples_(graph, Mesh::Of(2, 1, 1, 1), kMicroAxis),
         cuts_(graph.value_count()),
@@ -33,6 +36,9 @@ class OptionFinder {
     for (const Variable& variable : graph.variables) {
       const Sharding& stored = graph.info(variable.value).sharding;
       if (!stored.empty()) Note(variable.value, stored[kTensorAxis]);
+    }
+    for (const Node& node : graph.nodes) {
+      if (const std::optional<Placement> tokens = SplitOfNorm(node)) Note(node.inputs[0], *tokens);
     }
   }
 
@@ -46,6 +52,16 @@ class OptionFinder {
   }
 
  private:
+  // In training, a norm of [samples,tokens,width] divides the tokens, of which the context has left it a
+  // share. So do the residuals then, and no rank keeps either whole for the backward pass.
+  std::optional<Placement> SplitOfNorm(const Node& node) const {
+    if (!training_ || node.op != &ops::kRowNorm || !lineage_[node.inputs[0]].trunk()) return std::nullopt;
+    const Shape& shape = graph_.info(node.inputs[0]).type.shape;
+    const int context = mesh_.size(kContextAxis);
+    if (shape.size() != 3 || shape[1] % context != 0) return std::nullopt;
+    return Placement{.kind = Placement::Kind::kSplit, .dim = 1, .groups = context};
+  }
+
   void Note(ValueId value, Placement placement) {
     std::vector<Placement>& cuts = cuts_[value];
     if (!placement.split() || placement == Placement::Split(placement.dim) ||
@@ -111,9 +127,15 @@ class OptionFinder {
     std::vector<Signature>& options = options_[index];
     options.insert(options.begin(), AllBroadcast(node));
     if (const auto pin = ops::PinningOf(node)) {
-      std::erase_if(options,
-                    [&](const Signature& option) { return SplitOneDimension(option.inputs[0], pin->value); });
+      std::erase_if(options, [&](const Signature& option) {
+        return !MayCombine(mesh_, graph_.info(node.inputs[0]).type.shape, kTensorAxis, option.inputs[0],
+                           pin->mesh_axis, pin->value);
+      });
       if (pin->mesh_axis == kTensorAxis) options = {{{pin->value}, {pin->value}}};
+    }
+    if (const std::optional<Placement> tokens = SplitOfNorm(node)) {
+      const auto other = [&](const Signature& option) { return option.inputs[0] != *tokens; };
+      if (!std::ranges::all_of(options, other)) std::erase_if(options, other);
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const auto keeps_whole = [&](const Signature& option) { return !option.inputs[i].split(); };
@@ -123,7 +145,9 @@ class OptionFinder {
   }
 
   const Graph& graph_;
+  Mesh mesh_;
   int parts_;
+  bool training_;
   std::vector<Lineage> lineage_;
   AxisPlacer samples_;
   std::vector<std::vector<Placement>> cuts_;  // For each value, its splits with groups or a unit.
@@ -133,8 +157,8 @@ class OptionFinder {
 
 }  // namespace
 
-std::vector<std::vector<Signature>> TensorOptions(const Graph& graph, int parts) {
-  return OptionFinder(graph, parts).Run();
+std::vector<std::vector<Signature>> TensorOptions(const Graph& graph, const Mesh& mesh, bool training) {
+  return OptionFinder(graph, mesh, training).Run();
 }
 
 }  // namespace sluice

@@ -61,14 +61,26 @@ struct Path {
   int option = 0;
 };
 
+// The bits depend on the result, so with fixed shares that must not depend on the cluster. Only the
+// proportions of these count, which are a GPU's.
+constexpr Rates kFixedRates{5e13, 6e14, 2.5e12, 4e-6, {3e11, 1e-5}, {3e11, 1e-5}};
+Mesh MeshToSearch(const Strategy& strategy) {
+  if (!strategy.fixed_shares) return strategy.mesh();
+  return Mesh::Of({.micro_batches = strategy.micro_batches * strategy.data,
+                   .tensor = strategy.tensor,
+                   .context = strategy.context,
+                   .fixed_shares = true});
+}
+
 class Search {
  public:
   Search(const Graph& graph, const CompileOptions& options, const VariableHomes& homes)
       : graph_(graph),
         options_(options),
-        mesh_(options.strategy.mesh()),
+        mesh_(MeshToSearch(options.strategy)),
+        rates_(mesh_.fixed_shares() ? kFixedRates : options.rates),
         lineage_(LineageOf(graph)),
-        signatures_(TensorOptions(graph, mesh_.size(kTensorAxis))),
+        signatures_(TensorOptions(graph, mesh_, options.training.has_value())),
         first_read_(graph.value_count(), -1),
         last_read_(graph.value_count(), -1),
         undecided_(graph.value_count()),
@@ -117,7 +129,9 @@ class Search {
 
   // Sizes and times are those of one micro-batch on one data rank.
   double Shares(ValueId value) const {
-    return lineage_[value].samples ? mesh_.size(kMicroAxis) * mesh_.size(kDataAxis) : 1;
+    return lineage_[value].samples ? mesh_.size(kMicroAxis) * mesh_.size(kDataAxis) *
+                                         mesh_.size(kExpertAxis) * mesh_.size(kContextAxis)
+                                   : 1;
   }
 
   double Change(ValueId value, Placement from, Placement to) const {
@@ -126,9 +140,8 @@ class Search {
     const double bytes = static_cast<double>(graph_.info(value).type.bytes()) / Shares(value);
     // Parts travel as runs of memory, so any other split is copied on both sides.
     const bool copied = !from.broadcast() && (from.dim > 0 || to.dim > 0);
-    const Rates& rates = options_.rates;
-    return ReshardSeconds(from, to, bytes, mesh_, kTensorAxis, rates) +
-           (copied ? 2 * (rates.kernel_seconds + 2 * bytes / rates.bytes_per_second) : 0);
+    return ReshardSeconds(from, to, bytes, mesh_, kTensorAxis, rates_) +
+           (copied ? 2 * (rates_.kernel_seconds + 2 * bytes / rates_.bytes_per_second) : 0);
   }
 
   bool HasGradient(ValueId value) const {
@@ -178,7 +191,7 @@ class Search {
       const bool divided = std::ranges::any_of(signature.inputs, &Placement::split) ||
                            std::ranges::any_of(signature.outputs, &Placement::split);
       const double parts = Shares(node.outputs[0]) * (divided ? mesh_.size(kTensorAxis) : 1);
-      const double seconds = passes * KernelSeconds(*node.op, spec, options_.rates, parts);
+      const double seconds = passes * KernelSeconds(*node.op, spec, rates_, parts);
       for (int parent = 0; parent < std::ssize(paths); ++parent) {
         Path path =
             Extended({paths[parent].live, paths[parent].seconds + seconds, parent, option}, index, signature);
@@ -213,6 +226,7 @@ class Search {
   const Graph& graph_;
   const CompileOptions& options_;
   Mesh mesh_;
+  Rates rates_;
   std::vector<Lineage> lineage_;
   std::vector<std::vector<Signature>> signatures_;
   std::vector<int> first_read_;
@@ -236,6 +250,8 @@ void WritePins(Graph& graph, const std::vector<Signature>& chosen, const Variabl
     placements[variable.value] = graph.info(variable.value).sharding[kTensorAxis];
     undecided[variable.value] = !homes.contains(variable.name);
   }
+  std::vector<bool> gathered(
+      count);  // Views of what a pin gathers. That pin sums their gradients as it scatters them.
   std::vector<std::vector<std::pair<Use, ValueId>>> pins(count);
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   for (size_t index = 0; index < nodes.size(); ++index) {
@@ -248,6 +264,9 @@ void WritePins(Graph& graph, const std::vector<Signature>& chosen, const Variabl
         placements[value] = graph.info(value).sharding[kTensorAxis] = use.wanted;
       undecided[value] = false;
       const Placement given = placements[value];
+      if (node.op->kind == OpKind::kView)
+        gathered[node.outputs[0]] = use.wanted.broadcast() && (given.split() || gathered[value]);
+      if (gathered[value] && use.wanted.broadcast()) continue;
       if (use == Use{given, GradientOf(given)} && !made_in_shares[value]) continue;
       auto pin = std::ranges::find(pins[value], use, &std::pair<Use, ValueId>::first);
       if (pin == pins[value].end())

@@ -115,7 +115,7 @@ class Table {
 
 void UpdateNamedRows(Graph& graph, const CompileOptions& options) {
   // The other axes would divide the table, or need all micro-batches' indices at once.
-  if (options.strategy.mesh().ranks() != options.strategy.data) return;
+  if (const Mesh mesh = options.strategy.mesh(); mesh.ranks() != mesh.size(kDataAxis)) return;
   Rewriter rewriter(graph);
   const auto count = static_cast<int>(graph.nodes.size());
   for (int index = 0; index < count; ++index) {

@@ -256,7 +256,7 @@ TEST_F(Runtime, AStallSaysWhoWaitsForWhat) {
 // On the first of three stages: many sends to the last, each followed by an actor that only waits for it.
 Plan SendsAndWaits(int count) {
   Plan plan;
-  for (const int size : {1, 3, 1, 2}) plan.add_mesh(size);
+  for (const int size : {1, 3, 1, 1, 1, 2}) plan.add_mesh(size);
   plan.add_buffers()->set_copies(1);
   const auto add = [&](const std::string& name, plan::Lane lane) -> plan::Actor& {
     plan::Actor& actor = *plan.mutable_step()->add_actors();

@@ -284,7 +284,7 @@ TEST(Joining, AServerWithoutTheTokenNeitherLearnsItNorPassesForRankZero) {
     const std::string bytes = Encode(Frame{type, 0, payload});
     EXPECT_EQ(send(call, bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
   };
-  say(Frame::Type::kChallenge, "sluice 4\nnonce");
+  say(Frame::Type::kChallenge, "sluice 5\nnonce");
   std::string heard(kMaxHandshakeBytes, '\0');
   heard.resize(recv(call, heard.data(), heard.size(), 0));
   EXPECT_EQ(heard.find(one.token), std::string::npos);

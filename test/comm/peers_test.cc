@@ -29,6 +29,20 @@ TEST_P(PeersTest, GathersEmptyAndLargeMessagesInRankOrder) {
   });
 }
 
+// Rank 0 holds most of these back, and sends equal neighbours once.
+TEST_P(PeersTest, GathersFromManyRanks) {
+  constexpr int kMany = 21;
+  RunRanks(GetParam(), kMany, [](std::unique_ptr<Peers>& peers) {
+    for (int run = 1; run <= kMany; run += 4) {
+      const auto message = [&](int rank) { return std::string(rank / run, 'x'); };
+      const std::vector<std::string> all = peers->AllGather(message(peers->rank())).value();
+      for (int rank = 0; rank < kMany; ++rank) EXPECT_EQ(all.at(rank), message(rank));
+    }
+    if (peers->rank() == kMany - 1) return peers->Fail(Invalid("the last rank fails"));
+    EXPECT_EQ(peers->AllGather("").status(), Invalid("the last rank fails"));
+  });
+}
+
 TEST_P(PeersTest, TheFirstFailureReachesAllAndHidesNoEarlierGather) {
   for (int round = 0; round < 12; ++round) {
     RunRanks(GetParam(), 4, [failing = round % 4](std::unique_ptr<Peers>& peers) {

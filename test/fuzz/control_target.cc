@@ -21,6 +21,10 @@ absl::Status CheckPayload(const std::string& payload) {
     if (Encode(ParseRoster(Encode(*roster), kRanks).value()) != Encode(*roster))
       return Failed("a roster changed");
   }
+  if (const std::optional<Messages> messages = ParseMessages(payload, kRanks)) {
+    if (!messages->empty() && messages->rbegin()->first >= kRanks) return Failed("a message is of no rank");
+    if (ParseMessages(Encode(*messages), kRanks) != messages) return Failed("the messages changed");
+  }
   const absl::Status status = UnpackStatus(payload);
   const absl::Status again = UnpackStatus(PackStatus(status));
   if (again.code() == status.code() && again.message() == status.message() &&
@@ -70,6 +74,7 @@ Target ControlTarget(const std::string& /*root*/) {
   return {.parse = ParseControl,
           .seeds = {Encode({kHello, 1, Encode(Hello{1, kRanks, 0, "nonce", "host", "node"})}),
                     Encode({kStart, 0, Encode(Roster{"host", {0, 0, 1}})}) + Encode({kPing, 0, ""}),
+                    Encode({kMessages, 0, Encode(Messages{{0, "a"}, {1, "a"}, {2, "bc"}})}),
                     Encode(FailureFrame(2, Failed("a failure"))) + Encode({kGoodbye, 2, ""})},
           .mutate = MutateControl};
 }

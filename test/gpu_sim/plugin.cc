@@ -2,6 +2,7 @@
 #include "comm/nccl/communicator.h"
 #include "core/base/status.h"
 #include "core/graph/op.h"
+#include "core/ops/ops.h"
 #include "job/cuda/loader.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/device/geometry.h"
@@ -35,7 +36,7 @@ class ObservedDevice final : public ForwardingDevice {
     ASSIGN_OR_RETURN(auto kernel, ForwardingDevice::Prepare(spec, stream));
     const auto launch = [spec, workspace_bytes = target().WorkspaceBytes(spec), own_stream = &stream](
                             Kernel& real, Stream& stream, const KernelArgs& args) {
-      if (&stream != own_stream)
+      if (&stream != own_stream && spec.op != &ops::kElementwise)
         Call()->Report(FaultKind::kMisuse, spec.op->name, " was prepared for another stream");
       std::vector<Access> operands = OperandsOf(spec, workspace_bytes, args);
       if (const Memory& counts = static_cast<cuda::CudaStream&>(stream).arrival_counts())

@@ -234,18 +234,16 @@ TEST(CheckerOnScripts, FindsASendThatOutlastsItsStep) {
 }
 
 TEST(CheckerOnScripts, FindsOperandsThatBelieTheAttributes) {
-  const TensorType half{DType::kF16, {2}};
   const TensorType flags{DType::kBool, {2}};
   const std::pair<Script, const char*> cases[] = {
       {Rank(1).Gather(kDataAxis, F32({2, 5}), F32({3, 5}), 3), "with 1 and 3 entries"},
       {Rank(0).Scatter(kDataAxis, F32({4, 5}), F32({2, 6}), 2), "must differ only on axis 0"},
       {Rank(0).Scatter(kDataAxis, F32({4, 5}, {1, 0}), F32({2, 5}, {1, 0}), 2), "is not one stretch"},
       {Rank(0).Gather(kDataAxis, F32({1, 2, 3}, {0, 2, 1}), F32({2, 2, 3}), 2), "is not one stretch"},
-      {Rank(0).Scatter(kDataAxis, half, half, 1), "cannot sum f16[2]"},
       {Rank(0).Scatter(kDataAxis, flags, flags, 1), "cannot sum bool[2]"},
       {Rank(0).Send(3), "distinct peers below 3, not [3]"},
       {Rank(0).Exchange(kStageAxis, {}, {1, 1}), "distinct peers below 3, not [1,1]"},
-      {Rank(0).Exchange(kTensorAxis, {0}, {0}), "no other ranks on axis 3"}};
+      {Rank(0).Exchange(kTensorAxis, {0}, {0}), "no other ranks on axis 5"}};
   for (const auto& [script, fault] : cases) EXPECT_TRUE(Says(CheckPlan(script.Finish()), fault)) << fault;
 }
 

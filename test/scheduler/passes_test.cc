@@ -108,8 +108,8 @@ TEST_F(Passes, PlacementSplitsTheBatchAndSumsWhatIsPartial) {
   const ValueId doubled = Map(kAdd, {gram, Map(kNeg, {gram})});
   Output(Map(kRelu, {doubled}));
   Place(graph_, DataMesh(3));
-  EXPECT_EQ(ToString(graph_.info(y).sharding), "B,B,S0,B");
-  EXPECT_EQ(ToString(graph_.info(doubled).sharding), "B,B,P,B") << "linear ops put the sum off";
+  EXPECT_EQ(ToString(graph_.info(y).sharding), "B,B,S0,B,B,B");
+  EXPECT_EQ(ToString(graph_.info(doubled).sharding), "B,B,P,B,B,B") << "linear ops put the sum off";
   EXPECT_EQ(Ops(), "matmul matmul elementwise elementwise reshard elementwise");
   Partition(graph_, DataMesh(3), 2);
   EXPECT_EQ(Ops(), "matmul matmul elementwise elementwise all_reduce elementwise");
@@ -291,7 +291,8 @@ TEST_F(Passes, EachIsDumpedByName) {
   options_.disabled_passes = {"fold"};
   Compile(2);
   EXPECT_EQ(absl::StrJoin(names, " "),
-            "decompose simplify patterns heads precision stages tensor_search zero autodiff optimizer heads "
+            "decompose simplify patterns heads precision stages context tensor_search zero autodiff "
+            "optimizer heads "
             "patterns simplify dead_code sparse_updates stored_weights mark_updates simplify transfers "
             "recompute placement "
             "partition layout fusion prefetch copies order buckets groups chains plan");

@@ -27,6 +27,12 @@ cc_binary(
 )
 
 cc_binary(
+    name = "time_ranks",
+    srcs = ["time_ranks.cc"],
+    deps = ["//:sluice"],
+)
+
+cc_binary(
     name = "time_layer",
     srcs = ["time_layer.cc"],
     deps = ["//:sluice"],

@@ -1,4 +1,4 @@
-"""Times SmolLM2-135M's training step and generation, in Sluice, transformers with PEFT, JAX and llama.cpp."""
+"""Times SmolLM2-135M and a small Mixtral, in Sluice, transformers with PEFT, JAX and llama.cpp."""
 
 import argparse
 import tempfile
@@ -15,9 +15,9 @@ STEP_TARGET, GENERATION_TARGET = 2, 3
 LLAMA_CPP = "llama.cpp"
 
 
-def peer(args: argparse.Namespace, *words: object) -> list[str]:
+def peer(args: argparse.Namespace, *words: object, model: Path = MODEL) -> list[str]:
     return script(
-        "transformers_step.py", MODEL, f"--device={args.device}", f"--threads={threads_per_rank()}", *words
+        "transformers_step.py", model, f"--device={args.device}", f"--threads={threads_per_rank()}", *words
     )
 
 
@@ -31,29 +31,55 @@ def write_batch(path: Path, batch: int, length: int, prompt: int) -> None:
     save_file({"input": tokens[:, :-1].clone(), "target": targets}, path)
 
 
+def write_mixtral(folder: Path) -> Path:
+    """Mixtral 8x7B's proportions at an eighth of its width and depth, with random weights."""
+    import transformers
+
+    config = transformers.MixtralConfig(
+        vocab_size=10_000,
+        hidden_size=512,
+        intermediate_size=1792,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        output_router_logits=True,
+    )
+    transformers.MixtralForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 def time_training(args: argparse.Namespace, folder: Path) -> list[Headline]:
     cases = {}
+    mixtral = write_mixtral(folder / "mixtral")
     for batch, length in args.tokens:
         for targets, prompt in (("all", 0), ("half", length // 2)):
             data = folder / f"{batch}x{length}-{targets}.safetensors"
             write_batch(data, batch, length, prompt)
             settings = {
-                "model.weights": MODEL,
                 "data.train.tensors.path": data,
                 "data.batch": batch,
                 "steps": args.steps,
                 "device": args.device,
             }
-            for kind, keys in (("Full", {}), ("LoRA", {"model.lora": "{}"})):
+            kinds = [("Full", MODEL, {}), ("LoRA", MODEL, {"model.lora": "{}"})]
+            for kind, model, keys in kinds + ([] if prompt else [("Mixtral", mixtral, {})]):
                 cases[f"{kind}, {batch} x {length}, {targets} of them targets"] = {
-                    **({} if keys or prompt else jax_step("llama", batch, length, args)),
-                    "sluice": sluice_bench(HERE / "language.yaml", settings | keys),
+                    **(jax_step("llama", batch, length, args) if kind == "Full" and not prompt else {}),
+                    "sluice": sluice_bench(
+                        HERE / "language.yaml", {"model.weights": model} | settings | keys
+                    ),
                     "transformers": peer(
-                        args, f"--data={data}", f"--steps={args.steps}", *(["--lora"] if keys else [])
+                        args,
+                        f"--data={data}",
+                        f"--steps={args.steps}",
+                        *(["--lora"] if keys else []),
+                        model=model,
                     ),
                 }
     results = take_turns("language", cases, args)
-    print(f"SmolLM2-135M training step, AdamW, f32: the median of {args.steps} steps.\n{describe(results)}")
+    print(
+        f"A training step of SmolLM2-135M or Mixtral, AdamW, f32: the median of {args.steps} steps.\n{describe(results)}"
+    )
     rows = []
     for case, runs in results.items():
         ours, theirs = runs["sluice"], runs["transformers"]

@@ -20,11 +20,12 @@ from typing import Any
 
 # 45 samples in batches of 8 make an epoch of six steps, the last of them short.
 SAMPLES, CONTEXT, VOCABULARY = 45, 4, 13
-TOKENS = {"tokens": {"path": "tokens", "format": "bytes"}}
+TOKENS = {"tokens": {"path": "tokens", "format": "bytes", "length": CONTEXT}}
+SIZES = {"layers": 4, "heads": 2, "width": 8, "vocab": VOCABULARY, "dropout": 0.1}
+GPT2 = {"gpt2": SIZES | {"context": CONTEXT}}
+MIXTRAL = {"llama": SIZES | {"layers": 2, "mlp_width": 8, "experts": 4, "balance": 0.01}}
 JOB = {
-    "model": {
-        "gpt2": {"layers": 2, "heads": 2, "width": 8, "context": CONTEXT, "vocab": VOCABULARY, "dropout": 0.1}
-    },
+    "model": GPT2,
     "data": {"train": TOKENS, "eval": TOKENS, "batch": 8, "drop_last": False},
     "optimizer": {"adamw": {"lr": 0.01}, "schedule": {"cosine": {"warmup_steps": 3}}},
     "epochs": 4,
@@ -32,7 +33,33 @@ JOB = {
     "device": "cpu",
     "threads": 1,
 }
-LAYOUTS = [(1, "{}"), (2, "{}"), (2, "{shard: optimizer}"), (2, "{pipeline: 2}"), (2, "{tensor: 2}")]
+
+
+def layout(ranks: int, model: object = GPT2, **parallel: object) -> list[str]:
+    keys = {"model": model, "parallel": parallel}
+    return [f"--nproc-per-node={ranks}", *(f"--set={key}={json.dumps(value)}" for key, value in keys.items())]
+
+
+# Each start of a round takes any of a row's layouts, which must all give the same bits.
+LAYOUTS = [
+    [layout(1)],
+    [layout(2)],
+    [layout(2, shard="optimizer")],
+    [layout(2, pipeline=2)],
+    [layout(2, tensor=2)],
+    [layout(2, context=2)],
+    [layout(2, pipeline=2, micro_batches=4, interleave=2)],
+    [layout(2, MIXTRAL, expert=2)],
+    *2
+    * [
+        [
+            *(layout(ranks, fixed_shares=4) for ranks in (1, 2, 4)),
+            layout(2, fixed_shares=4, shard="optimizer"),
+            layout(4, fixed_shares=4, shard="parameters"),
+            layout(4, fixed_shares=4, pipeline=2, shard="gradients"),
+        ]
+    ],
+]
 HANG_SECONDS = 60
 EXIT_SECONDS = 10
 
@@ -133,22 +160,18 @@ class Result:
 
 @dataclass
 class Reference:
-    flags: list[str]
+    layouts: list[list[str]]
     result: Result
     start_up_seconds: float
 
 
-def layout_flags(ranks: int, parallel: str) -> list[str]:
-    return [f"--nproc-per-node={ranks}", f"--set=parallel={parallel}"]
-
-
-def run_undisturbed(sluice: Path, out: Path, flags: list[str]) -> Reference:
-    with Run(sluice, out, flags) as run:
+def run_undisturbed(sluice: Path, out: Path, layouts: list[list[str]]) -> Reference:
+    with Run(sluice, out, layouts[0]) as run:
         while run.rows() == 0 and run.goes_on():
             pass
         start_up_seconds = run.seconds()
         run.succeed()
-    return Reference(flags, Result.of(out), start_up_seconds)
+    return Reference(layouts, Result.of(out), start_up_seconds)
 
 
 def disturb(run: Run, reference: Reference, dice: random.Random) -> str:
@@ -185,9 +208,9 @@ def disturb(run: Run, reference: Reference, dice: random.Random) -> str:
 def play_round(sluice: Path, out: Path, reference: Reference, dice: random.Random) -> list[str]:
     hits = []
     for attempt in range(dice.choice([1, 1, 2])):
-        with Run(sluice, out, reference.flags + ["--resume"] * attempt) as run:
+        with Run(sluice, out, dice.choice(reference.layouts) + ["--resume"] * attempt) as run:
             hits.append(disturb(run, reference, dice))
-    with Run(sluice, out, [*reference.flags, "--resume"]) as run:
+    with Run(sluice, out, [*dice.choice(reference.layouts), "--resume"]) as run:
         run.succeed()
     result = Result.of(out)
     for part, expected in vars(reference.result).items():
@@ -200,13 +223,12 @@ def chaos(sluice: Path, folder: Path, seed: int, rounds: range) -> None:
     references: dict[int, Reference] = {}
     hits: Counter[str] = Counter()
     for number in rounds:
-        layout = number % len(LAYOUTS)
-        if layout not in references:
-            flags = layout_flags(*LAYOUTS[layout])
-            references[layout] = run_undisturbed(sluice, folder / f"undisturbed-{layout}", flags)
+        row = number % len(LAYOUTS)
+        if row not in references:
+            references[row] = run_undisturbed(sluice, folder / f"undisturbed-{row}", LAYOUTS[row])
         out = folder / f"round-{number}"
         try:
-            hits.update(play_round(sluice, out, references[layout], random.Random(f"{seed} {number}")))
+            hits.update(play_round(sluice, out, references[row], random.Random(f"{seed} {number}")))
         except ChaosError as error:
             raise ChaosError(f"round {number}: {error}\n{read(out.with_suffix('.log'))}") from None
         shutil.rmtree(out)
@@ -227,7 +249,7 @@ def usage(pid: int) -> tuple[int, int, int]:
 def soak(sluice: Path, folder: Path, steps: int) -> None:
     keys = [f"steps={steps}", "model.gpt2.layers=1", "checkpoint={every: 100}", "eval_every=1000"]
     samples: dict[int, list[tuple[int, int, int]]] = {}
-    with Run(sluice, folder / "soak", layout_flags(2, "{}") + [f"--set={key}" for key in keys]) as run:
+    with Run(sluice, folder / "soak", layout(2) + [f"--set={key}" for key in keys]) as run:
         while run.goes_on(HANG_SECONDS + steps):
             time.sleep(0.1)
             for rank in run.living_ranks() if steps / 10 < run.rows() < steps * 0.99 else []:

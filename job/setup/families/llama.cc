@@ -1,5 +1,5 @@
-// `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM. Mistral, Qwen2
-// and Qwen3 are its options.
+// `model.llama`, with the names, layouts and first weights of transformers' LlamaForCausalLM. Mistral, Qwen2,
+// Qwen3, Mixtral and Qwen3-MoE are its options.
 #include <algorithm>
 #include <cmath>
 
@@ -9,11 +9,13 @@
 #include "job/config/binding.h"
 #include "job/custom_op.h"
 #include "job/models/transformers.h"
+#include "job/nn/figures.h"
 #include "job/nn/layers.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
 #include "job/setup/model/architecture.h"
 #include "job/setup/model/decoder.h"
+#include "job/setup/model/expert_weights.h"
 #include "job/setup/model/json_member.h"
 #include "job/setup/model/pretrained.h"
 
@@ -52,6 +54,7 @@ absl::Status Check(const models::LlamaOptions& keys, Value tokens) {
   if (keys.pad_token && (*keys.pad_token < 0 || *keys.pad_token >= keys.vocab))
     return Invalid("Llama's `pad_token` is ", *keys.pad_token, ", but must be below `vocab`, which is ",
                    keys.vocab);
+  if (keys.experts && keys.mlp_bias) return Invalid("Llama has `mlp_bias`, but its `experts` can have none");
   if (tokens.shape().size() != 2)
     return Invalid("Llama's input is ", ToString(tokens.shape()), ", but must be token ids [N,T]");
   return absl::OkStatus();
@@ -121,7 +124,14 @@ Value SelfAttention(const Scope& scope, Value x, const Rotary& rotary, const nn:
   return Project(scope / "o_proj", joined, keys.width, keys.output_bias);
 }
 
-Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys) {
+Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys,
+               std::vector<nn::Routing>* routings) {
+  if (keys.experts) {
+    const nn::Mixture mixture = nn::Experts(
+        scope, x, keys.mlp_width, {*keys.experts, keys.chosen_experts, keys.normalize_gates, FirstWeights()});
+    if (routings != nullptr) routings->push_back(mixture.routing);
+    return mixture.output;
+  }
   const CustomOp gated{.name = "swiglu",
                        .forward = [](const std::vector<Value>& in) { return Silu(in[0]) * in[1]; }};
   const Value gate = Project(scope / "gate_proj", x, keys.mlp_width, keys.mlp_bias);
@@ -130,7 +140,7 @@ Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys) {
 }
 
 Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys,
-             const nn::Sequences& sequences) {
+             const nn::Sequences& sequences, std::vector<nn::Routing>* routings = nullptr) {
   if (const absl::Status status = Check(keys, tokens); !status.ok()) {
     scope.Fail(status.message());
     return {};
@@ -145,7 +155,7 @@ Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys,
     x = SelfAttention(block / "self_attn", Norm(block / "input_layernorm", x, keys), rotary, sequences,
                       window, keys) +
         x;
-    x = GatedMlp(block / "mlp", Norm(block / "post_attention_layernorm", x, keys), keys) + x;
+    x = GatedMlp(block / "mlp", Norm(block / "post_attention_layernorm", x, keys), keys, routings) + x;
   }
   x = Norm(body / "norm", sequences.Wanted(x), keys);
   if (!keys.tied) return Project(scope / "lm_head", x, keys.vocab);
@@ -154,7 +164,10 @@ Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys,
 
 // ---- config.json
 
-constexpr Fixed kFields[] = {{"model_type", R"("llama" "mistral" "qwen2" "qwen3")"},
+constexpr Fixed kFields[] = {{"model_type", R"("llama" "mistral" "qwen2" "qwen3" "mixtral" "qwen3_moe")"},
+                             {"router_jitter_noise", "0"},
+                             {"decoder_sparse_step", "1"},
+                             {"mlp_only_layers", "[]"},
                              {"hidden_act", R"("silu" "swish")"},
                              {"is_causal", "true"},
                              {"partial_rotary_factor", "1"}};
@@ -175,6 +188,10 @@ constexpr Followed kRopeFollowed[] = {{"rope_factor", "factor"},
                                       {"rope_context", "original_max_position_embeddings"},
                                       {"rope_low_turns", "low_freq_factor"},
                                       {"rope_high_turns", "high_freq_factor"}};
+constexpr Followed kExpertsFollowed[] = {{"experts", "num_local_experts"},
+                                         {"chosen_experts", "num_experts_per_tok"},
+                                         {"normalize_gates", "norm_topk_prob"}};
+constexpr Followed kBalanceWeight{"balance", "router_aux_loss_coef"};
 constexpr Followed kLoose[] = {{"context", "max_position_embeddings"}, {"dropout", "attention_dropout"}};
 
 // A type's defaults, where they are not Llama's, and the fields that it does not read.
@@ -194,7 +211,13 @@ constexpr Variant kVariants[] = {
      R"({"attention_bias": false, "mlp_bias": false})"},
     {"qwen3", "Qwen3ForCausalLM",
      R"({"num_key_value_heads": 32, "intermediate_size": 22016, "vocab_size": 151936, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128})",
-     R"({"mlp_bias": false})"}};
+     R"({"mlp_bias": false})"},
+    {"mixtral", "MixtralForCausalLM",
+     R"({"num_key_value_heads": 8, "intermediate_size": 14336, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8})",
+     R"({"attention_bias": false, "mlp_bias": false, "max_window_layers": 0, "norm_topk_prob": true})"},
+    {"qwen3_moe", "Qwen3MoeForCausalLM",
+     R"({"num_hidden_layers": 24, "hidden_size": 2048, "num_key_value_heads": 4, "moe_intermediate_size": 768, "vocab_size": 151936, "sliding_window": 4096, "num_local_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false})",
+     R"({"mlp_bias": false, "max_window_layers": 0})"}};
 
 const Variant* VariantOf(const Json& config) {
   const Variant* found = std::ranges::find_if(
@@ -236,6 +259,19 @@ absl::Status FollowRope(const Json& config, Json& fields, config::Model& keys) {
   return FollowFields(scaling, kRopeFollowed, keys);
 }
 
+// transformers adds the balancing loss only if it is to give the routers' logits.
+absl::Status FollowExperts(std::string_view type, Json& fields, config::Model& keys) {
+  if (type != "mixtral" && type != "qwen3_moe") {
+    if (!keys.llama().has_experts()) return absl::OkStatus();
+    return Invalid("it has no experts, but model.llama.experts is set; leave that key out");
+  }
+  if (type == "qwen3_moe") fields["intermediate_size"] = Json(fields["moe_intermediate_size"]);
+  if (fields.contains("num_experts")) fields["num_local_experts"] = Json(fields["num_experts"]);
+  if (Member(fields, "output_router_logits") == true)
+    RETURN_IF_ERROR(FollowUnlessGiven(fields, kBalanceWeight, /*usual=*/0.001, keys));
+  return FollowFields(fields, kExpertsFollowed, keys);
+}
+
 class LlamaFamily final : public Decoder {
  public:
   Traits traits() const override {
@@ -243,12 +279,27 @@ class LlamaFamily final : public Decoder {
     traits.recorded_keys = KeysOf(kFollowed);
     std::ranges::move(KeysOf(kRopeFollowed), std::back_inserter(traits.recorded_keys));
     traits.recorded_keys.insert(traits.recorded_keys.end(), {"qkv_bias", "qk_norm"});
+    if (model().llama().has_experts())
+      std::ranges::move(KeysOf(kExpertsFollowed), std::back_inserter(traits.recorded_keys));
     traits.lora_targets = {"q_proj", "v_proj"};
     return traits;
   }
 
   Value Logits(const Scope& scope, Value tokens, const nn::Sequences& sequences) const override {
     return llama::Logits(scope, tokens, config::Bind<models::LlamaOptions>(model().llama()), sequences);
+  }
+  Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
+                  const std::set<std::string>& logits) const override {
+    const config::Llama& keys = model().llama();
+    std::vector<nn::Routing> routings;
+    Outputs outputs{
+        {kOutput, llama::Logits(scope, inputs.at(kInput), config::Bind<models::LlamaOptions>(keys),
+                                SequencesOf(inputs), &routings)}};
+    // Only a loss asks for logits.
+    if (routings.empty() || logits.empty()) return outputs;
+    outputs[kExpertLoad] = nn::ExpertLoad(routings);
+    if (keys.balance() != 0) outputs[kBalance] = nn::BalancingLoss(routings) * keys.balance();
+    return outputs;
   }
   std::optional<int64_t> context() const override {
     return model().llama().has_context() ? std::optional(model().llama().context()) : std::nullopt;
@@ -273,10 +324,11 @@ class LlamaFamily final : public Decoder {
       fields["pad_token_id"] = vocabulary.get<uint64_t>() - 1;
     if (keys.llama().has_window() && Member(fields, "sliding_window").is_null())
       return Invalid("it has no sliding window, but model.llama.window is set; leave that key out");
+    RETURN_IF_ERROR(FollowExperts(type, fields, keys));
     RETURN_IF_ERROR(FollowFields(fields, kFollowed, keys));
     RETURN_IF_ERROR(
         Follow("the bias of queries", type == "qwen2" || keys.llama().output_bias(), "qkv_bias", keys));
-    return Follow("the norm of queries", type == "qwen3", "qk_norm", keys);
+    return Follow("the norm of queries", type.starts_with("qwen3"), "qk_norm", keys);
   }
 
   // Some sets of options are none of transformers' models.
@@ -291,6 +343,12 @@ class LlamaFamily final : public Decoder {
       fields.emplace("head_dim", own.width() / own.heads());
       fields.emplace("sliding_window", nullptr);
       fields["use_sliding_window"] = own.has_window();
+      if (own.has_experts()) {
+        WriteFields(model(), kExpertsFollowed, fields);
+        fields.update({{"moe_intermediate_size", own.mlp_width()},
+                       {"output_router_logits", own.balance() != 0},
+                       {kBalanceWeight.field, own.balance()}});
+      }
       if (own.has_rope_context() || own.rope_factor() != 1) {
         Json& scaling =
             fields["rope_scaling"] = {{"rope_type", own.has_rope_context() ? "llama3" : "linear"}};
@@ -300,6 +358,7 @@ class LlamaFamily final : public Decoder {
       config::Llama& all = *given.mutable_llama();
       all.set_qkv_bias(own.qkv_bias());
       all.set_qk_norm(own.qk_norm());
+      all.set_normalize_gates(own.normalize_gates());
       if (FollowConfig(fields, given).ok()) config = fields;
     }
   }
@@ -316,11 +375,16 @@ class LlamaFamily final : public Decoder {
 
   // A state_dict has a tied head under both names.
   absl::StatusOr<Tensors> FromFile(Tensors weights, const std::string& /*naming*/) const override {
+    if (model().llama().has_experts()) weights = StackedExperts(weights);
     if (!model().llama().tied() || !weights.contains(kHead)) return weights;
     const Tensor head = weights.extract(kHead).mapped();
     if (!SameValues(head, weights.try_emplace(kTable, head).first->second))
       return Invalid(kHead, " differs from ", kTable, ", but the model's head is tied to that embedding");
     return weights;
+  }
+  Tensors ToFile(Tensors weights, const std::string& /*naming*/) const override {
+    if (!model().llama().has_experts()) return weights;
+    return SeparateExperts(weights, /*mixtral=*/!model().llama().qk_norm());
   }
 };
 
@@ -330,6 +394,6 @@ const bool kIsKnown = Family::Register<LlamaFamily>("llama");
 }  // namespace sluice::llama
 
 sluice::Value sluice::models::Llama(const Scope& scope, Value tokens, const LlamaOptions& options,
-                                    const nn::Sequences& sequences) {
-  return llama::Logits(scope, tokens, options, sequences);
+                                    const nn::Sequences& sequences, std::vector<nn::Routing>* routings) {
+  return llama::Logits(scope, tokens, options, sequences, routings);
 }

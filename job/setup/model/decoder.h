@@ -15,13 +15,14 @@ class Decoder : public Family {
   virtual std::optional<int64_t> context() const = 0;
 
   Outputs Forward(const Scope& scope, const std::map<std::string, Value>& inputs,
-                  const std::set<std::string>& /*logits*/) const final {
-    const nn::Sequences sequences =
-        inputs.contains(kPosition) ? nn::Sequences::Packed(inputs.at(kPosition)) : nn::Sequences();
-    return {{kOutput, Logits(scope, inputs.at(kInput), sequences)}};
+                  const std::set<std::string>& /*logits*/) const override {
+    return {{kOutput, Logits(scope, inputs.at(kInput), SequencesOf(inputs))}};
   }
 
  protected:
+  static nn::Sequences SequencesOf(const std::map<std::string, Value>& inputs) {
+    return inputs.contains(kPosition) ? nn::Sequences::Packed(inputs.at(kPosition)) : nn::Sequences();
+  }
   static Traits CommonTraits() {
     return {.inputs = {{kInput, DType::kI64}},
             .optional_inputs = {{kPosition, DType::kI64}},

@@ -13,6 +13,10 @@ Parallel ParallelOf(const config::Parallel& keys) {
   if (keys.has_tensor()) parallel.tensor = keys.tensor();
   if (keys.has_pipeline()) parallel.pipeline = keys.pipeline();
   if (keys.has_micro_batches()) parallel.micro_batches = keys.micro_batches();
+  if (keys.has_expert()) parallel.expert = keys.expert();
+  if (keys.has_context()) parallel.context = keys.context();
+  if (keys.has_interleave()) parallel.interleave = keys.interleave();
+  if (keys.has_fixed_shares()) parallel.fixed_shares = keys.fixed_shares();
   if (keys.has_shard()) parallel.shard = kShards[keys.shard()];
   if (keys.has_recompute()) parallel.recompute = keys.recompute();
   if (keys.gradient_traffic() == config::Parallel::BF16) parallel.gradient_traffic = GradientTraffic::kBf16;
@@ -58,7 +62,8 @@ void JobModel::Configure(JobBuilder& builder, const JobOptions& options) const {
   if (job.parallel().has_memory_limit()) builder.MemoryLimit(job.parallel().memory_limit());
   if (job.has_threads()) builder.Threads(job.threads());
   if (job.has_timeout()) builder.Timeout(job.timeout());
-  if (lora_ || (use_ == JobFile::Use::kInference && !traits_.imported)) builder.StoreParameters("*", stored_type());
+  if (lora_ || (use_ == JobFile::Use::kInference && !traits_.imported))
+    builder.StoreParameters("*", stored_type());
   if (lora_) builder.Lora(*lora_).StoreParameters(kLoraParameters, DType::kF32);
   if (lora_ && !traits_.head.empty() && use_ == JobFile::Use::kTraining)
     builder.Trainable(traits_.head + ".*");
@@ -91,6 +96,10 @@ absl::Status JobModel::Locate(const absl::Status& status) const {
       {kMicroBatches, "parallel.micro_batches"},
       {kPipeline, "parallel.pipeline"},
       {kTensor, "parallel.tensor"},
+      {kExpert, "parallel.expert"},
+      {kContext, "parallel.context"},
+      {kInterleave, "parallel.interleave"},
+      {kFixedShares, "parallel.fixed_shares"},
       {kModel, key()},
       {kLora, "model.lora"},
       {kBatch, "data.batch"},

@@ -1,5 +1,8 @@
 // Images are cut into tiles. Transformed, a tile or a 3x3 filter has one value on each of 36 planes, and on
 // each plane the convolution is a matrix product over tiles, input channels and output channels.
+//
+// Parts repeat each other's transforms. So where the bits must not depend on the threads, these kernels still
+// make one part for each thread, but cut their sums by the whole's sizes.
 #include "kernels/cpu/gemm/winograd_conv.h"
 
 #include <array>
@@ -116,13 +119,14 @@ class WinogradConv final : public WinogradKernel<PackingKernel> {
         gradient_(gradient),
         options_(options) {
     const int64_t channels = shape().input.channels;
-    grid_ =
-        ChooseGrid({TileCount(shape().batch, shape().input), shape().out_channels, channels, panel_width()},
-                   context.threads, false, [&](const Grid& /*grid*/, const Grid::Cell& cell) {
-                     return Cycles(cell.rows.size, channels, cell.columns.size, options.packed, code());
-                   });
+    grid_ = ChooseGrid(
+        {TileCount(shape().batch, shape().input), shape().out_channels, channels, panel_width()},
+        context.team.value_or(context.threads), false, [&](const Grid& /*grid*/, const Grid::Cell& cell) {
+          return Cycles(cell.rows.size, channels, cell.columns.size, options.packed, code());
+        });
     const Grid::Cell cell = grid_.CellOf(0);
-    blocks_.resident = channels * cell.columns.size <= kResidentWeights && cell.rows.size > 2 * kBlockTiles;
+    blocks_.resident = channels * cell.columns.size <= kResidentWeights && cell.rows.size > 2 * kBlockTiles &&
+                       (!context.team || channels <= kBlockChannels);
     blocks_.tiles =
         EvenBlock(cell.rows.size, blocks_.resident ? kBlockTiles : kResidentImages / channels, kTileRows);
     blocks_.channels = EvenBlock(channels, blocks_.resident || options.packed ? channels : kBlockChannels);
@@ -286,16 +290,19 @@ class WinogradWeightGradient final : public WinogradKernel<CpuKernel> {
                      .depth = TileCount(shape.batch, shape.input),
                      .column_unit = panel_width(),
                      .row_unit = code().lanes};
-    grid_ = ChooseGrid(whole, context.threads, true, [&](const Grid& grid, const Grid::Cell& cell) {
-      const int64_t added = grid.layers > 1 ? kTaps * cell.rows.size * cell.columns.size : 0;
-      return Cycles(cell.depth.size, cell.rows.size, cell.columns.size, false, code()) +
-             static_cast<double>(added);
-    });
+    grid_ = ChooseGrid(whole, context.team.value_or(context.threads), !context.team,
+                       [&](const Grid& grid, const Grid::Cell& cell) {
+                         const int64_t added =
+                             grid.layers > 1 ? kTaps * cell.rows.size * cell.columns.size : 0;
+                         return Cycles(cell.depth.size, cell.rows.size, cell.columns.size, false, code()) +
+                                static_cast<double>(added);
+                       });
     const Grid::Cell cell = grid_.CellOf(0);
+    const Grid::Cell sized = context.team ? whole.CellOf(0) : cell;
     blocks_.resident =
-        cell.rows.size * cell.columns.size <= kResidentWeights && cell.depth.size > 2 * kBlockTiles;
+        sized.rows.size * sized.columns.size <= kResidentWeights && cell.depth.size > 2 * kBlockTiles;
     blocks_.tiles =
-        EvenBlock(cell.depth.size, blocks_.resident ? kBlockTiles : kResidentImages / cell.rows.size);
+        EvenBlock(cell.depth.size, blocks_.resident ? kBlockTiles : kResidentImages / sized.rows.size);
     blocks_.channels =
         EvenBlock(cell.rows.size, blocks_.resident ? cell.rows.size : kBlockChannels, kTileRows);
     blocks_.columns =

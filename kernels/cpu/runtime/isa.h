@@ -16,6 +16,7 @@ std::vector<const VectorCode*> SupportedVectorCode();
 absl::StatusOr<const VectorCode*> ChooseVectorCode();
 
 // CreateCpuDevice, with the choice made by the caller.
-std::unique_ptr<Device> CreateDeviceWith(const VectorCode& code, int threads, int local_ranks);
+std::unique_ptr<Device> CreateDeviceWith(const VectorCode& code, int threads, int local_ranks,
+                                         bool same_bits = false);
 
 }  // namespace sluice::cpu

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include <optional>
 #include "absl/functional/function_ref.h"
 #include "core/backend/device.h"
 #include "core/backend/mesh.h"
@@ -29,8 +30,12 @@ Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t index);
 // The means that a device's kernels have.
 struct Context {
   const VectorCode* code = nullptr;
-  int threads = 1;
+  int threads = 1;  // That a kernel plans for.
+  // If set, so many threads really work, and each kernel plans for a number that follows from its spec alone.
+  // Its bits then do not depend on them.
+  std::optional<int> team;
 
+  Context For(const KernelSpec& spec) const;
   // The parts worth cutting a pass over `elements` into: waking a thread costs a few microseconds.
   int PartsFor(int64_t elements) const {
     return static_cast<int>(std::clamp<int64_t>(elements / 8192, 1, threads));

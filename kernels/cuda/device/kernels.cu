@@ -27,6 +27,8 @@ template <>
 constexpr int kResidentBlocks<NormalizeRowsGradient> = 1;
 template <>
 constexpr int kResidentBlocks<AttentionKeyGrad> = 1;
+template <>
+constexpr int kResidentBlocks<SortChoices> = 1;
 #if __CUDA_ARCH__ == 1000
 // For sm_100 it would spill a word or two of these to make room for one more block.
 template <Sampler kSampler>

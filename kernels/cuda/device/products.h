@@ -5,6 +5,7 @@
 
 #include "core/base/half.h"
 #include "kernels/cuda/device/geometry.h"
+#include "kernels/shared/routing.h"
 
 namespace sluice::cuda {
 
@@ -34,9 +35,38 @@ struct GroupedProducts {
   Member members[kMembersPerLaunch];
 };
 
+// Has a block for each matrix, and one for the rows that choose none. A first launch, without `order`, counts
+// their rows, and a second lists them, matrix after matrix.
+struct SortChoices {
+  Routes routes;
+  const int64_t* choices = nullptr;
+  int64_t* counts = nullptr;
+  int64_t* order = nullptr;
+};
+
+// Has blocks for as many tiles as any choices could need, of which the spare ones end at once.
+template <typename T>
+struct RoutedProducts {
+  bool outer = false;
+  bool transposed = false;
+  bool f32_result = false;
+  int64_t matrices = 0;
+  int64_t width = 0;  // Of the rows of a.
+  int64_t columns = 0;
+  const int64_t* counts = nullptr;
+  const int64_t* order = nullptr;
+  const T* a = nullptr;
+  const T* b = nullptr;
+  void* result = nullptr;
+};
+
 #define SLUICE_PRODUCT_KERNELS(X) \
   X(GroupedProducts<float>, 1)    \
   X(GroupedProducts<Half>, 1)     \
-  X(GroupedProducts<BFloat>, 1)
+  X(GroupedProducts<BFloat>, 1)   \
+  X(SortChoices, 1)               \
+  X(RoutedProducts<float>, 1)     \
+  X(RoutedProducts<Half>, 1)      \
+  X(RoutedProducts<BFloat>, 1)
 
 }  // namespace sluice::cuda

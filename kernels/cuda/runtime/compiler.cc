@@ -51,7 +51,8 @@ absl::StatusOr<std::string> Compile(const std::string& source, std::span<const c
 
 absl::StatusOr<std::string> CubinOf(const std::string& source, int architecture) {
   const std::string target = absl::StrCat("--gpu-architecture=sm_", architecture);
-  const char* const options[] = {target.c_str(), "--std=c++17", "--generate-line-info"};
+  // With contraction, the bits would depend on which ops share a kernel, and so on the layout.
+  const char* const options[] = {target.c_str(), "--std=c++17", "--generate-line-info", "--fmad=false"};
   if (!Enabled(Optimization::kKernelCache)) return Compile(source, options);
 
   int major = 0;

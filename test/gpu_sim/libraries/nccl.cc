@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 
+#include <ranges>
 #include "core/base/half.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
@@ -72,10 +73,11 @@ void Add(std::vector<char>& sums, const void* terms) {
 }
 
 // Each partial sum is rounded, as on its way round a ring.
-void AddBf16(std::vector<char>& sums, const void* terms) {
-  auto* sum = reinterpret_cast<BFloat*>(sums.data());
-  for (size_t i = 0; i < sums.size() / sizeof(BFloat); ++i)
-    sum[i] = Narrow<BFloat>(Widen(sum[i]) + Widen(static_cast<const BFloat*>(terms)[i]));
+template <typename T>
+void AddNarrow(std::vector<char>& sums, const void* terms) {
+  auto* sum = reinterpret_cast<T*>(sums.data());
+  for (size_t i = 0; i < sums.size() / sizeof(T); ++i)
+    sum[i] = Narrow<T>(Widen(sum[i]) + Widen(static_cast<const T*>(terms)[i]));
 }
 
 struct ElementType {
@@ -85,8 +87,10 @@ struct ElementType {
 };
 // Integers wrap.
 const std::map<ncclDataType_t, ElementType> kTypes = {
-    {ncclFloat32, {4, Add<float>}},  {ncclFloat64, {8, Add<double>}}, {ncclBfloat16, {2, AddBf16}},
-    {ncclInt64, {8, Add<uint64_t>}}, {ncclInt32, {4, Add<uint32_t>}}, {ncclUint8, {1, Add<uint8_t>}}};
+    {ncclFloat32, {4, Add<float>}},         {ncclFloat64, {8, Add<double>}},
+    {ncclBfloat16, {2, AddNarrow<BFloat>}}, {ncclFloat16, {2, AddNarrow<Half>}},
+    {ncclInt64, {8, Add<uint64_t>}},        {ncclInt32, {4, Add<uint32_t>}},
+    {ncclUint8, {1, Add<uint8_t>}}};
 
 bool Sums(Kind kind) {
   return kind == Kind::kAllReduce || kind == Kind::kReduceScatter || kind == Kind::kReduce;
@@ -103,16 +107,16 @@ std::pair<Access, Access> AccessesOf(const Share& share, int seat, int size) {
   return {input, output};
 }
 
-// Sums in rank order, so that all get the same bits.
+// All ranks get the same bits. A sum starts from the last rank, since NCCL promises no order.
 void Compute(const Collective& collective) {
   std::vector<char> result;
-  for (const auto& [seat, share] : collective.shares) {
+  for (const auto& [seat, share] : collective.shares | std::views::reverse) {
     const int64_t bytes = AccessesOf(share, seat, collective.size).first.bytes;
     const auto* input = static_cast<const char*>(share.input);
-    if (Sums(share.kind) && seat > 0) {
+    if (Sums(share.kind) && !result.empty()) {
       kTypes.at(share.type).add(result, input);
     } else {
-      result.insert(result.end(), input, input + bytes);
+      result.insert(result.begin(), input, input + bytes);
     }
   }
   for (const auto& [seat, share] : collective.shares) {

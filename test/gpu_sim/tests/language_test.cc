@@ -13,6 +13,8 @@ TEST_F(SimulatedFolder, EachFamilyFollowsTransformers) {
     ExpectTuning(name, {"device=cuda", "parallel.tensor=2"}, 2);
   for (const char* name : {"qwen3", "gpt2", "bert"})
     ExpectTuning(name, {"device=cuda", "parallel.pipeline=2"}, 2);
+  for (const char* name : {"mixtral", "qwen3_moe"})
+    ExpectTuning(name, {"device=cuda", "parallel.expert=2"}, 2);
   ExpectLora("qwen2", {"device=cuda", "parallel.shard=parameters"}, 2);
   ExpectNoFaults(simulation);
 }

@@ -63,6 +63,35 @@ TEST(SimulatedLayouts, AllKindsTogetherMatchOneCpuRank) {
   ExpectNoFaults(simulation);
 }
 
+TEST(SimulatedLayouts, ExpertsContextAndInterleavingMatchOneCpuRank) {
+  const test::Example example = test::MixtralExample();
+  const Tensors expected = test::Train(example, {});
+  const Simulation simulation({.gpus = 8, .seed = 1});
+  test::OnRanks(8, [&](const Cluster& cluster) {
+    const Parallel parallel{.pipeline = 2, .micro_batches = 2, .expert = 2, .context = 2, .interleave = 2};
+    EXPECT_TRUE(test::Near(test::Train(OnGpus(example), parallel, cluster), expected, 1e-4));
+  });
+  ExpectNoFaults(simulation);
+}
+
+TEST(SimulatedLayouts, FixedSharesGiveTheSameBitsOnAnyRanks) {
+  test::Example gpt2 =
+      test::Gpt2Example({.layers = 1, .heads = 2, .width = 8, .context = 5, .vocab = 11, .dropout = 0.1}, 6);
+  gpt2.job.ClipGradients(0.1);
+  for (const test::Example& example : {OnGpus(gpt2), OnGpus(test::ResNetExample(8, 2))}) {
+    const Simulation simulation({.gpus = 4, .seed = 1});
+    const Tensors expected = test::Train(example, {.fixed_shares = 4});
+    for (const auto& [ranks, shard] : {std::pair(2, Shard::kNone), {4, Shard::kParameters}}) {
+      test::OnRanks(ranks, [&](const Cluster& cluster) {
+        EXPECT_TRUE(
+            test::Near(test::Train(example, {.shard = shard, .fixed_shares = 4}, cluster), expected, 0))
+            << ranks << " ranks, shard " << static_cast<int>(shard);
+      });
+    }
+    ExpectNoFaults(simulation);
+  }
+}
+
 TEST(SimulatedLayouts, CustomOpsMatchPlainFunctionsOnTheCpu) {
   const Tensors expected = test::Train(test::CustomOpsExample(/*given_gradients=*/false), {});
   const Simulation simulation({.gpus = 2, .seed = 1});
@@ -73,7 +102,7 @@ TEST(SimulatedLayouts, CustomOpsMatchPlainFunctionsOnTheCpu) {
   ExpectNoFaults(simulation);
 }
 
-// Both sum in rank order, and round alike.
+// Both round alike.
 TEST(SimulatedLayouts, Bf16GradientTrafficMatchesCpuRanks) {
   const test::Example example =
       test::Gpt2Example({.layers = 2, .heads = 3, .width = 12, .context = 5, .vocab = 11, .dropout = 0.1}, 6);

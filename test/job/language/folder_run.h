@@ -5,7 +5,8 @@
 
 namespace sluice::test {
 
-inline const std::vector<std::string> kDecoders{"llama", "mistral", "qwen2", "qwen3", "gpt2"};
+inline const std::vector<std::string> kDecoders{"llama", "mistral", "qwen2",    "qwen3",
+                                                "gpt2",  "mixtral", "qwen3_moe"};
 
 // Its folder has folders/, and a job file for each of them.
 class FolderRun : public Recipe {

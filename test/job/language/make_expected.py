@@ -5,12 +5,14 @@ tools/pytorch --onnx test/job/language/make_expected.py
 
 import pathlib
 import shutil
+import tempfile
 
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 FOLDERS = pathlib.Path(__file__).with_name("folders")
 STEPS, RATE, ROWS, LENGTH, VOCAB = 3, 0.1, 4, 12, 24
@@ -50,6 +52,12 @@ CONFIGS = {
         vocab_size=VOCAB, n_embd=8, n_layer=2, n_head=2, n_positions=40, bos_token_id=None, eos_token_id=None
     ),
     "bert": transformers.BertConfig(**SIZES, num_labels=3),
+    "mixtral": transformers.MixtralConfig(
+        **DECODER, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.3
+    ),
+    "qwen3_moe": transformers.Qwen3MoeConfig(
+        **DECODER, head_dim=4, num_experts=8, num_experts_per_tok=3, moe_intermediate_size=4
+    ),
 }
 
 
@@ -76,8 +84,24 @@ def packed_batch():
 def loss_of_documents(model, data):
     """Each on its own, as if nothing were packed."""
     starts = (data["position"].flatten() == 0).nonzero().flatten()[1:]
-    logits = [model(tokens[None]).logits[0] for tokens in data["input"].flatten().tensor_split(starts)]
-    return functional.cross_entropy(torch.cat(logits), data["target"].flatten())
+    outputs = [model(tokens[None]) for tokens in data["input"].flatten().tensor_split(starts)]
+    loss = functional.cross_entropy(torch.cat([each.logits[0] for each in outputs]), data["target"].flatten())
+    if not getattr(model.config, "output_router_logits", False):
+        return loss
+    layers = tuple(map(torch.cat, zip(*(each.router_logits for each in outputs), strict=True)))
+    balance = load_balancing_loss_func(layers, model.num_experts, model.num_experts_per_tok)
+    return loss + model.router_aux_loss_coef * balance
+
+
+def make_lopsided(model, data):
+    """The first expert then gets every token, and the last one none."""
+    model.model.embed_tokens.weight.data[:, 0] = 4
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.data[0] = 1
+        layer.mlp.gate.weight.data[[0, -1], 0] = torch.tensor([1.5, -2])
+    for logits in model(data["input"], output_router_logits=True).router_logits:
+        chosen = logits.topk(model.num_experts_per_tok).indices
+        assert (chosen == 0).any(1).all() and (chosen < model.num_experts - 1).all()
 
 
 def labelled_batch():
@@ -142,6 +166,8 @@ def write(name, config, data):
     model = kind.from_config(config)
     for key, weight in model.named_parameters():
         weight.data.normal_(1 if weight.dim() == 1 and key.endswith("weight") else 0, 0.3)
+    if name == "qwen3_moe":
+        make_lopsided(model, data)
     model.to(torch.bfloat16 if name == "qwen2" else torch.float32).save_pretrained(FOLDERS / name)
 
     def load():
@@ -165,11 +191,12 @@ def write(name, config, data):
             ]
             results[key] = torch.stack([text[0, -10:] for text in texts])
     results["loss"] = train(model, loss_of, data)
-    results |= named("model", dict(model.named_parameters()))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        results |= named("model", load_file(pathlib.Path(folder, "model.safetensors")))
     if name in ("qwen2", "gpt2", "bert"):
         results |= tune_adapters(load(), name, loss_of, data)
     save(f"{name}.safetensors", results)
-    assert load_file(FOLDERS / name / "model.safetensors").keys() == dict(model.named_parameters()).keys()
 
 
 def main():

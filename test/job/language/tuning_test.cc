@@ -44,8 +44,42 @@ TEST_P(EachFamily, WritesAConfigForAModelThatTheJobNames) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Folders, EachFamily,
-                         testing::Values("llama", "mistral", "qwen2", "qwen3", "gpt2", "bert"),
+                         testing::Values("llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "mixtral",
+                                         "qwen3_moe"),
                          [](const auto& info) { return info.param; });
+
+// Their rows are packed with documents, and five ranks divide neither the tokens nor the heads.
+TEST_F(FolderRun, ContextFollowsTransformers) {
+  for (const char* name : {"llama", "mistral", "gpt2", "bert"}) {
+    ExpectTuning(name, {"parallel.context=2"}, 4);
+    ExpectTuning(name, {"parallel.context=5"}, 5);
+    ExpectTuning(name, {"parallel={context: 2, tensor: 2, pipeline: 2, micro_batches: 2}"}, 8);
+  }
+}
+
+// In Qwen3's folder, one expert gets every token and another none.
+TEST_F(FolderRun, ExpertsFollowTransformersBesideEveryOtherKind) {
+  for (const char* name : {"mixtral", "qwen3_moe"}) {
+    ExpectTuning(name, {"parallel.expert=4"}, 4);
+    ExpectTuning(name, {"parallel={expert: 2, context: 2, shard: optimizer}"}, 8);
+    ExpectTuning(name, {kAllKinds, "parallel.expert=2", "parallel.recompute=true"}, 8);
+  }
+  // It has 48 of the 144 choices, where each of 8 would have 18.
+  EXPECT_NEAR(RowsWith("out", "expert_load").at(0)["expert_load"], 48.0 / 18, 1e-5);
+  EXPECT_TRUE(Refused(Run("mixtral", {"parallel.expert=3"}, 3), {"expert", "3", "4"}));
+  EXPECT_TRUE(Refused(Run("llama", {"parallel.expert=2"}, 2), {"expert", "no layer of them"}));
+}
+
+TEST_F(FolderRun, AResumeKeepsWhatDecidesItsBits) {
+  Must(Run("gpt2", {"steps=1", "parallel={auto: true, micro_batches: 4}"}));
+  Must(Run("gpt2", {"steps=2", "parallel.auto=true"}, 1, /*resume=*/true));
+  EXPECT_TRUE(Mentions(printed(), {"auto keeps the checkpoint's layout", "micro_batches: 4"}));
+  Must(Run("gpt2", {"parallel.auto=true"}, 2, /*resume=*/true));
+  EXPECT_TRUE(Mentions(printed(), {"auto chose"}));
+  Must(Run("gpt2", {"steps=1", "parallel={fixed_shares: 2, tensor: 2}"}, 2));
+  EXPECT_TRUE(Refused(Run("gpt2", {"parallel.fixed_shares=2"}, 2, /*resume=*/true),
+                      {"parallel.tensor is 1", "fixed_shares"}));
+}
 
 TEST_F(FolderRun, LoraFollowsPeft) {
   for (const char* name : {"qwen2", "gpt2", "bert"}) {

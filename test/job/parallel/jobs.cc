@@ -48,6 +48,31 @@ Example VitExample() {
   return example;
 }
 
+Example ResNetExample(int64_t batch, int64_t width) {
+  const models::ResNetOptions options{.depth = 18,
+                                      .classes = 10,
+                                      .blocks = {1, 1},
+                                      .width = width,
+                                      .stem = models::ResNetOptions::Stem::kCifar};
+  return Classifier([=](const Scope& scope, Value x) { return models::ResNet(scope, x, options); },
+                    Noise("x", {batch, 3, 6, 6}), Labels("y", batch), Sgd{.lr = 0.02, .momentum = 0.5});
+}
+
+Example MixtralExample() {
+  Example example = Gpt2Example(kSmallGpt2, 6);
+  example.job = CpuJob([](const Scope& scope, const Inputs& in) -> Outputs {
+    models::LlamaOptions options{
+        .layers = 4, .heads = 4, .kv_heads = 2, .width = 16, .mlp_width = 6, .vocab = 11, .experts = 6};
+    std::vector<nn::Routing> routings;
+    const Value logits = models::Llama(scope, in["x"], options, {}, &routings);
+    if (scope.training()) return {{"loss", CrossEntropy(logits, in["y"]) + nn::BalancingLoss(routings)}};
+    return {{"logits", logits}, {"correct", CountCorrect(logits, in["y"])}};
+  });
+  for (const auto& [name, tokens] : example.inputs) example.job.Input(name, tokens.shape(), DType::kI64);
+  example.job.Minimize("loss", kExampleSgd).Timeout(60);
+  return example;
+}
+
 Example OnnxExample() {
   const OnnxModel model = Must(OnnxModel::Load("test/job/onnx/exports/recipe.onnx", {"token"}));
   Example example =

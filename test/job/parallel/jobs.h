@@ -19,6 +19,10 @@ Example Gpt2Example(const models::Gpt2Options& options, int64_t batch,
                     const Optimizer& optimizer = kExampleSgd);
 Example VitExample();
 Example OnnxExample();
+// Two blocks, with batch norm and `width` channels.
+Example ResNetExample(int64_t batch, int64_t width);
+// With rotary positions, two query heads for each key head, and the balancing loss.
+Example MixtralExample();
 // With ops that have gradients of their own, or else with plain functions that have the same.
 Example CustomOpsExample(bool given_gradients);
 

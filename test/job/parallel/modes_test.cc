@@ -25,6 +25,10 @@ const Layout kLayouts[] = {
     {"Recomputation", 2, {.recompute = true}},
     {"TensorAndData", 4, {.tensor = 2, .shard = Shard::kOptimizer}},
     {"PipelineAndData", 6, {.pipeline = 3, .micro_batches = 2, .shard = Shard::kGradients}},
+    {"Interleaving", 2, {.pipeline = 2, .micro_batches = 6, .interleave = 2}},
+    {"RaggedInterleaving",
+     4,
+     {.pipeline = 2, .micro_batches = 3, .shard = Shard::kParameters, .interleave = 2}},
     {"All",
      8,
      {.tensor = 2, .pipeline = 2, .micro_batches = 2, .shard = Shard::kParameters, .recompute = true}},
@@ -61,26 +65,45 @@ INSTANTIATE_TEST_SUITE_P(, Modes, testing::ValuesIn(kLayouts),
 
 // Its three channels leave a rank none.
 TEST(Layouts, ConvolutionsShareTheirChannels) {
-  Example example = VitExample();
-  example.job = CpuJob([](const Scope& scope, const Inputs& in) -> Outputs {
-    const Value logits = models::ResNet(scope, in["x"],
-                                        {.depth = 18,
-                                         .classes = 10,
-                                         .blocks = {1, 1},
-                                         .width = 3,
-                                         .stem = models::ResNetOptions::Stem::kCifar});
-    return {{"loss", CrossEntropy(logits, in["y"])},
-            {"logits", logits},
-            {"correct", CountCorrect(logits, in["y"])}};
-  });
-  example.job.Input("x", {6, 3, 6, 6})
-      .Input("y", {6}, DType::kI64)
-      .Minimize("loss", Sgd{.lr = 0.02})
-      .SyncBatchNorm();
+  Example example = ResNetExample(6, 3);
+  example.job.SyncBatchNorm();
   const Tensors expected = Train(example, {});
   OnRanks(8, [&](const Cluster& cluster) {
     EXPECT_TRUE(Near(Train(example, {.tensor = 4}, cluster), expected, 1e-4));
   });
+}
+
+void ExpectOneRanksResults(const Example& example, std::initializer_list<std::pair<int, Parallel>> layouts) {
+  const Tensors expected = Train(example, {});
+  for (int number = 0; const auto& [ranks, parallel] : layouts) {
+    OnRanks(ranks, [&](const Cluster& cluster) {
+      EXPECT_TRUE(Near(Train(example, parallel, cluster), expected, 1e-4)) << "layout " << number;
+    });
+    ++number;
+  }
+}
+
+// Neither the tokens nor the heads divide evenly.
+TEST(Layouts, RanksShareSequences) {
+  for (const Example& example : {Gpt2Example(kSmallGpt2, 6), VitExample(), MixtralExample()}) {
+    ExpectOneRanksResults(example, {{3, {.context = 3}},
+                                    {4, {.shard = Shard::kParameters, .context = 2}},
+                                    {8,
+                                     {.tensor = 2,
+                                      .pipeline = 2,
+                                      .micro_batches = 2,
+                                      .recompute = true,
+                                      .context = 2,
+                                      .interleave = 2}}});
+  }
+}
+
+TEST(Layouts, RanksShareExperts) {
+  ExpectOneRanksResults(
+      MixtralExample(),
+      {{3, {.expert = 3}},
+       {4, {.micro_batches = 3, .shard = Shard::kGradients, .expert = 2}},
+       {8, {.tensor = 2, .pipeline = 2, .micro_batches = 2, .expert = 2, .interleave = 2}}});
 }
 
 TEST(Layouts, WeightsGoInAndComeOutWhole) {

@@ -1,4 +1,6 @@
 // What each kind of parallelism saves, and what it costs.
+#include "job/planner/detailed_plan.h"
+#include "job/record/job_spec.h"
 #include "test/job/parallel/jobs.h"
 
 namespace sluice::test {
@@ -41,6 +43,43 @@ TEST(Plans, APipelinesActivationsDoNotGrowWithItsMicroBatches) {
 
 TEST(Plans, RecomputationKeepsAFractionOfTheActivations) {
   EXPECT_LT(Ratio(PlanOf({.recompute = true}, 1).arena_bytes, PlanOf({}, 1).arena_bytes), 0.3);
+}
+
+TEST(Plans, ActivationsFallWithTheRanksThatShareASequence) {
+  const auto arena = [](int context) {
+    return PlanOf({.context = context}, context, 2,
+                  {.layers = 8, .heads = 8, .width = 64, .context = 4096, .vocab = 200})
+        .arena_bytes;
+  };
+  for (const int context : {2, 4, 8})
+    EXPECT_NEAR(Ratio(arena(context), arena(1)) * context, 1, 0.15) << context;
+}
+
+TEST(Plans, TheBubbleFallsWithTheChunksOnEachStage) {
+  const auto idle_over_busy = [](int interleave) {
+    const double bubble = PlanOf({.pipeline = 4, .micro_batches = 16, .interleave = interleave}, 4, 16,
+                                 {.layers = 32, .heads = 4, .width = 512, .context = 512, .vocab = 8})
+                              .bubble;
+    return bubble / (1 - bubble);
+  };
+  // Narayanan et al. 2021, section 2.2.2, which leaves out the transfers' time.
+  for (const int interleave : {1, 2, 4})
+    EXPECT_NEAR(idle_over_busy(interleave), (4 - 1) / 16.0 / interleave, 0.015) << interleave;
+}
+
+TEST(Plans, ALongStepIsExtrapolatedToWhatItsWholePlanGives) {
+  for (const int interleave : {1, 2}) {
+    Example example = Gpt2Example(kGpt2, 256, AdamW{});
+    example.job.Parallelize(
+        {.pipeline = 2, .micro_batches = 128, .shard = Shard::kOptimizer, .interleave = interleave});
+    const DetailedPlan quick = Must(PlanInDetail(JobSpecOf(example.job), 4, /*keep_plans=*/false));
+    const PlanSummary whole = Must(PlanInDetail(JobSpecOf(example.job), 4, /*keep_plans=*/true)).summary;
+    EXPECT_LT(quick.appraisal.compiled_micro_batches, 8);
+    EXPECT_EQ(quick.summary.collectives, whole.collectives);
+    EXPECT_NEAR(Ratio(quick.summary.kernels, whole.kernels), 1, 0.01);
+    EXPECT_NEAR(Ratio(quick.summary.peak_bytes, whole.peak_bytes), 1, 0.03);
+    EXPECT_NEAR(quick.summary.predicted_step_ms / whole.predicted_step_ms, 1, 0.02);
+  }
 }
 
 // 96 equal layers, each made by `layer` from its scope and input.
@@ -96,9 +135,10 @@ TEST(Plans, TheSearchFindsMegatronsLayout) {
   for (const bool train : {false, true}) {
     const PlanSummary one = plan_with(1, train);
     const PlanSummary two = plan_with(2, train);
-    EXPECT_EQ(two.collectives - one.collectives, train ? 4 : 2);
-    EXPECT_EQ(CountLines(two, "all_reduce") - CountLines(one, "all_reduce"), train ? 2 * 4 : 2 * 2)
-        << "an actor and its instruction for each";
+    // Training keeps the norms split along the sequence, so each sum has two halves.
+    const auto added = [&](const char* kind) { return (CountLines(two, kind) - CountLines(one, kind)) / 2; };
+    EXPECT_EQ(added(train ? "reduce_scatter" : "all_reduce"), train ? 4 : 2);
+    EXPECT_EQ(added("all_gather"), train ? 4 : 0);
     const int64_t block_bytes = 12 * kGpt2.width * kGpt2.width * 4;
     EXPECT_NEAR(Ratio(two.variable_bytes - one.variable_bytes, block_bytes), 0.25, 0.01);
   }

@@ -66,6 +66,9 @@ TEST_F(Planner, AnImpossibleLayoutIsRefusedWithTheNearestThatWorks) {
   EXPECT_TRUE(Refused(refusal({.micro_batches = 7, .recompute = true}, 1),
                       {"micro-batches is 7", "divide the batch, which is 12",
                        "micro_batches: 6, shard: none, recompute: true"}));
+  EXPECT_TRUE(Refused(
+      Mlp(4, {12, 16}).Parallelize({.pipeline = 2, .micro_batches = 5, .interleave = 2}).Plan(2).status(),
+      {"micro-batches is 5", "interleave: 2}"}));
   const Model weightless = [](const Scope&, const Inputs& in) -> Outputs { return {{"y", Tanh(in["x"])}}; };
   EXPECT_TRUE(Refused(CpuJob(weightless).Input("x", {4}).Parallelize({.tensor = 4}).Plan(4).status(),
                       {"weight", "works is {tensor: 1,"}));
@@ -125,7 +128,7 @@ TEST_F(Planner, AutoFindsWhatAnExhaustiveSearchFinds) {
 
 TEST_F(Planner, AutoKeepsTheKeysThatAreSetAndPrefersTheSimpler) {
   EXPECT_EQ(Must(Mlp(2, {4, 16}).Parallelize({.automatic = true}).Plan(1)).parallel,
-            (Parallel{1, 1, 1, Shard::kNone, false}));
+            (Parallel{1, 1, 1, Shard::kNone, false, false, GradientTraffic::kF32, 1, 1, 1}));
   const Parallel chosen =
       Must(Mlp(2, {4, 16})
                .Parallelize({.tensor = 1, .micro_batches = 2, .recompute = true, .automatic = true})

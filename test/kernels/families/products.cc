@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include <functional>
 #include "core/ops/ops.h"
 #include "test/kernels/family.h"
 
@@ -58,6 +59,46 @@ Arrays GroupedMatMul(const ops::GroupedMatMulAttrs& attrs, const Arrays& inputs)
   return results;
 }
 
+// Calls visit(row, matrix) for each row that chooses one.
+void ForEachChoice(const Array& choices, int64_t matrices,
+                   const std::function<void(int64_t, int64_t)>& visit) {
+  const int64_t each = matrices / choices.shape[0];
+  int64_t row = 0;
+  ForEachIndex(choices.shape, [&](const Shape& index) {
+    const auto choice = static_cast<int64_t>(choices[index]);
+    if (choice >= 0 && choice < each) visit(row, index[0] * each + choice);
+    ++row;
+  });
+}
+
+Arrays RoutedMatMul(const ops::RoutedMatMulAttrs& attrs, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  const Array& w = inputs[1];
+  Shape shape = x.shape;
+  const int64_t depth = std::exchange(shape.back(), w.shape[attrs.transposes.b ? 1 : 2]);
+  Array y(attrs.rounding.f32_result ? DType::kF32 : x.dtype, shape);
+  ForEachChoice(inputs[2], w.shape[0], [&](int64_t row, int64_t matrix) {
+    ForEachIndex({shape.back(), depth}, [&](const Shape& at) {
+      y.values[row * shape.back() + at[0]] +=
+          x.values[row * depth + at[1]] *
+          (attrs.transposes.b ? w[{matrix, at[0], at[1]}] : w[{matrix, at[1], at[0]}]);
+    });
+  });
+  return {y};
+}
+
+Arrays RoutedOuterProducts(const ops::RoutedMatMulAttrs& attrs, const Arrays& inputs) {
+  const Shape& shape = attrs.shape;
+  Array sums(attrs.rounding.f32_result ? DType::kF32 : inputs[0].dtype, shape);
+  ForEachChoice(inputs[2], shape[0], [&](int64_t row, int64_t matrix) {
+    ForEachIndex({shape[1], shape[2]}, [&](const Shape& at) {
+      sums[{matrix, at[0], at[1]}] +=
+          inputs[0].values[row * shape[1] + at[0]] * inputs[1].values[row * shape[2] + at[1]];
+    });
+  });
+  return {sums};
+}
+
 struct Sizes {
   int64_t rows;
   int64_t depth;
@@ -76,6 +117,7 @@ class ProductCaseList : CaseList {
     AddBatches();
     AddGroups();
     AddLongGroups();
+    AddRoutes();
     return std::move(cases_);
   }
 
@@ -151,6 +193,41 @@ class ProductCaseList : CaseList {
     AddGroup("only_empty_sums", {{4, 0, 6}}, false, 2);
   }
 
+  // Each of the `groups` has three matrices.
+  void AddRouted(std::string_view name, int64_t groups, const Sizes& sizes, Range chosen,
+                 DType dtype = DType::kF32, bool f32_result = false) {
+    const Array choices =
+        RandomArray(random_, {groups, sizes.rows}, DType::kI64, static_cast<double>(chosen.begin),
+                    static_cast<double>(chosen.begin + chosen.size));
+    const Array x = Any({groups, sizes.rows, sizes.depth}, dtype);
+    const ops::Rounding rounding{.f32_result = f32_result};
+    const std::string full = absl::StrCat(name, "_", NameOf(dtype), f32_result ? "_to_f32" : "");
+    const Shape matrices{3 * groups, sizes.depth, sizes.columns};
+    const bool large = sizes.depth > 100;
+    Add(ops::kRoutedMatMul, full, ops::RoutedMatMulAttrs{{}, rounding, groups},
+        {x, Any(matrices, dtype), choices})
+        .large = large;
+    Add(ops::kRoutedMatMul, full + "_transposed", ops::RoutedMatMulAttrs{{.b = true}, rounding, groups},
+        {x, Any({3 * groups, sizes.columns, sizes.depth}, dtype), choices})
+        .large = large;
+    Add(ops::kRoutedOuterProducts, full, ops::RoutedMatMulAttrs{{}, rounding, groups, matrices},
+        {x, Any({groups, sizes.rows, sizes.columns}, dtype), choices})
+        .large = large;
+  }
+
+  void AddRoutes() {
+    AddRouted("groups", 2, {11, 6, 5}, {-1, 5});
+    AddRouted("all_choose_one", 1, {70, 9, 67}, {1, 1});
+    AddRouted("none_chooses", 1, {4, 3, 2}, {3, 1});
+    AddRouted("no_rows", 1, {0, 3, 2}, {0, 3});
+    AddRouted("blocked", 1, {600, 264, 272}, {0, 2});
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      for (const bool f32_result : {false, true})
+        AddRouted("groups", 3, {19, 24, 8}, {-1, 5}, dtype, f32_result);
+      AddRouted("ragged", 1, {150, 37, 131}, {0, 3}, dtype);
+    }
+  }
+
   // A GPU takes 128 members in a launch.
   void AddLongGroups() {
     for (const int64_t count : {128, 129, 2000}) {
@@ -169,7 +246,10 @@ class ProductCaseList : CaseList {
 }  // namespace
 
 Family ProductFamily() {
-  return {{{&ops::kMatMul, MatMul}, {&ops::kGroupedMatMul, GroupedMatMul}},
+  return {{{&ops::kMatMul, MatMul},
+           {&ops::kGroupedMatMul, GroupedMatMul},
+           {&ops::kRoutedMatMul, RoutedMatMul},
+           {&ops::kRoutedOuterProducts, RoutedOuterProducts}},
           [] { return ProductCaseList().Build(); }};
 }
 
