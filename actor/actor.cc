@@ -110,13 +110,17 @@ void Actor::Bind(AddressOf address_of) {
   }
 }
 
+int64_t Actor::period() const {
+  int64_t period = 1;
+  for (const Action& action : actions_) period = std::lcm(period, std::ssize(action.by_firing));
+  return period;
+}
+
 // A replay has its addresses built in, so there is one for each combination of the slots' copies.
 absl::Status Actor::Capture(Stream& stream) {
   if (actions_.empty()) return absl::OkStatus();
-  int64_t period = 1;
-  for (const Action& action : actions_) period = std::lcm(period, std::ssize(action.by_firing));
-  std::vector<std::unique_ptr<Replay>> replays(period);
-  for (int64_t firing = 0; firing < period; ++firing) {
+  std::vector<std::unique_ptr<Replay>> replays(period());
+  for (int64_t firing = 0; firing < std::ssize(replays); ++firing) {
     ASSIGN_OR_RETURN(replays[firing],
                      stream.Capture([&] { return PerformAll(firing, &stream, nullptr, {}); }));
     if (replays[firing] == nullptr) return absl::OkStatus();
@@ -127,6 +131,7 @@ absl::Status Actor::Capture(Stream& stream) {
 
 absl::Status Actor::Fire(int64_t firing, Stream* stream, Communicator* communicator,
                          const StepCallbacks& callbacks) const {
+  if (launch_) return launch_(firing);
   if (replays_.empty() || callbacks.inspect) return PerformAll(firing, stream, communicator, callbacks);
   return Annotate(spec_->name(), replays_[firing % std::ssize(replays_)]->Launch());
 }

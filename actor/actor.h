@@ -79,6 +79,14 @@ class Actor {
   absl::Status Fire(int64_t firing, Stream* stream, Communicator* communicator,
                     const StepCallbacks& callbacks) const;
 
+  // Likewise, but never by a replay.
+  absl::Status PerformAll(int64_t firing, Stream* stream, Communicator* communicator,
+                          const StepCallbacks& callbacks) const;
+  // For an actor that stands for others, and has no instructions.
+  void FireBy(std::function<absl::Status(int64_t firing)> launch) { launch_ = std::move(launch); }
+  // The firings after which its addresses repeat.
+  int64_t period() const;
+
   const plan::Actor& spec() const { return *spec_; }
   // For a stall: whom its collectives wait for.
   std::string DescribePeers() const;
@@ -100,14 +108,13 @@ class Actor {
   };
 
   Actor(const Plan& plan, const plan::Actor& spec) : plan_(&plan), spec_(&spec) {}
-  absl::Status PerformAll(int64_t firing, Stream* stream, Communicator* communicator,
-                          const StepCallbacks& callbacks) const;
   absl::Status Perform(const Action& action, const Addresses& addresses, Stream* stream,
                        Communicator* communicator, const StepCallbacks& callbacks) const;
 
   const Plan* plan_;
   const plan::Actor* spec_;
   std::vector<Action> actions_;
+  std::function<absl::Status(int64_t)> launch_;
   std::vector<std::unique_ptr<Replay>> replays_;  // By firing, repeating. None unless captured.
 };
 

@@ -7,6 +7,7 @@
 
 #include "actor/lanes.h"
 #include "actor/trace.h"
+#include "actor/whole_step.h"
 #include "core/base/status.h"
 #include "core/ops/collectives.h"
 
@@ -60,6 +61,8 @@ struct Executor::LoadedPlan {
   std::shared_ptr<ResidentPlan> resident;
   RunningCycle once;
   RunningCycle step;
+  std::unique_ptr<WholeStep> whole;
+  bool ran_whole = false;       // In its last step.
   std::map<int, Memory> slots;  // By buffer, if it has its own.
   Loans loans;                  // With which it is bound.
   bool wants_capture = false;
@@ -72,6 +75,7 @@ Executor::Executor(Device& device, Peers& peers, Communicator* communicator)
 // Kernels go before their stream, and the stream before the memory that it may have used.
 Executor::~Executor() {
   if (lanes_ != nullptr) lanes_->Stop();
+  if (communicator_ != nullptr) communicator_->SetReplayDropper(nullptr);
 }
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(Device& device, Peers& peers,
@@ -84,6 +88,13 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(Device& device, Peers
   executor->store_ = options.store;
   if (executor->store_ == nullptr) {
     ASSIGN_OR_RETURN(executor->store_, VariableStore::Create(device));
+  }
+  if (communicator != nullptr) {
+    communicator->SetReplayDropper([&plans = executor->plans_] {
+      for (const auto& [number, plan] : plans) {
+        if (plan->whole != nullptr) plan->whole->DropReplays();
+      }
+    });
   }
   executor->link_ = std::make_unique<HostLink>(device, stream);
   executor->kernels_ = std::make_unique<KernelCache>(device, stream);
@@ -135,7 +146,9 @@ void Executor::Bind(LoadedPlan& plan) const {
     const SharedMemory& space = buffer.space() == plan::Buffer::ARENA ? arena_ : host_;
     return static_cast<char*>(space.memory.get()) + OffsetOf(buffer, firing);
   };
-  for (RunningCycle* cycle : {&plan.once, &plan.step}) {
+  for (RunningCycle* cycle :
+       {&plan.once, &plan.step, plan.whole != nullptr ? &plan.whole->cycle() : nullptr}) {
+    if (cycle == nullptr) continue;
     for (RunningCycle::Member& member : cycle->members) member.actor.Bind(address_of);
   }
   plan.captured = false;
@@ -178,9 +191,10 @@ absl::StatusOr<int> Executor::Add(std::shared_ptr<ResidentPlan> plan, bool own_s
 absl::Status Executor::Capture(int plan) {
   LoadedPlan& loaded = *plans_.at(plan);
   loaded.wants_capture = true;
-  if (loaded.captured) return absl::OkStatus();
+  if (loaded.captured && loaded.whole == nullptr) return absl::OkStatus();
   RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
+  loaded.whole = nullptr;
   for (const int index : loaded.step.by_lane[plan::COMPUTE]) {
     const absl::Status status = loaded.step.members[index].actor.Capture(lanes_->compute_stream());
     if (status.ok() || std::exchange(warned_of_capture_, true)) continue;
@@ -190,6 +204,29 @@ absl::Status Executor::Capture(int plan) {
                << "which gives the same results more slowly: " << status.message();
   }
   loaded.captured = true;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Executor::CaptureWhole(int plan, bool with_copies) {
+  LoadedPlan& loaded = *plans_.at(plan);
+  // A trace shows each actor.
+  if (trace_ != nullptr || (communicator_ != nullptr && !device_.target().properties().captures_collectives))
+    return false;
+  if (loaded.wants_capture) return loaded.whole != nullptr && Recapture(loaded).ok();
+  RETURN_IF_ERROR(Settle());
+  RETURN_IF_ERROR(device_.AttachThread());
+  ASSIGN_OR_RETURN(loaded.whole, WholeStep::Create(loaded.resident->plan, with_copies, *lanes_, *kernels_));
+  loaded.whole->cycle().owns_slots = loaded.step.owns_slots;
+  Bind(loaded);
+  ASSIGN_OR_RETURN(loaded.captured, loaded.whole->Capture(loaded.step, device_, *lanes_, communicator_));
+  return loaded.wants_capture = loaded.captured;
+}
+
+absl::Status Executor::Recapture(LoadedPlan& plan) {
+  if (plan.captured) return absl::OkStatus();
+  RETURN_IF_ERROR(Settle());
+  RETURN_IF_ERROR(device_.AttachThread());
+  ASSIGN_OR_RETURN(plan.captured, plan.whole->Capture(plan.step, device_, *lanes_, communicator_));
   return absl::OkStatus();
 }
 
@@ -206,25 +243,32 @@ void Executor::Remove(int plan) {
 
 absl::Status Executor::Ready(int plan, const Loans& loans) {
   LoadedPlan& loaded = *plans_.at(plan);
-  if (loans == loaded.loans) return loaded.wants_capture ? Capture(plan) : absl::OkStatus();
-  RETURN_IF_ERROR(Settle());
-  RETURN_IF_ERROR(device_.AttachThread());
-  // Only addresses that come again are worth new replays.
-  loaded.loans = loans;
-  Bind(loaded);
-  return absl::OkStatus();
+  if (loans != loaded.loans) {
+    RETURN_IF_ERROR(Settle());
+    RETURN_IF_ERROR(device_.AttachThread());
+    loaded.loans = loans;
+    Bind(loaded);
+    // Only addresses that come again are worth new replays; but NCCL wants all ranks to replay, or none.
+    if (loaded.whole == nullptr || communicator_ == nullptr) return absl::OkStatus();
+  }
+  if (loaded.whole == nullptr) return loaded.wants_capture ? Capture(plan) : absl::OkStatus();
+  const absl::Status status = Recapture(loaded);
+  return status.ok() || communicator_ != nullptr ? status : Capture(plan);
 }
 
 absl::Status Executor::Submit(int plan, StepCallbacks callbacks, const Loans& loans) {
   LoadedPlan& loaded = *plans_.at(plan);
   absl::Status ready = Ready(plan, loans);
+  const bool whole = loaded.whole != nullptr && loaded.captured && !callbacks.inspect;
+  // The two cycles share their slots.
+  if (std::exchange(loaded.ran_whole, whole) != whole) ready.Update(Settle());
   if (callbacks.on_caller) ready.Update(device_.AttachThread());
   // Start returns it, and tells the callbacks.
   if (!ready.ok() && !absl::IsCancelled(ready)) lanes_->Fail(ready);
   const bool stale = !loaded.once.members.empty() && !store_->IsCurrent(*loaded.resident);
   // An error here comes back from the next Start as well, which tells the callbacks.
   if (!stale || lanes_->Start(loaded.once, {}).ok()) store_->NoteStep(*loaded.resident);
-  return lanes_->Start(loaded.step, std::move(callbacks));
+  return lanes_->Start(whole ? loaded.whole->cycle() : loaded.step, std::move(callbacks));
 }
 
 absl::Status Executor::Settle() { return lanes_->Drain(); }

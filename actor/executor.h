@@ -52,6 +52,9 @@ class Executor {
   // For a plan of many steps: makes each of its compute tasks one launch, where the device can. Submit does
   // it again if memory has moved since. A task that cannot be captured runs as before, with a warning.
   absl::Status Capture(int plan);
+  // Or makes each of its steps one launch, as in WholeStep. If that does not give true on all ranks, all must
+  // go on to Capture. Steps that are inspected still go one instruction at a time.
+  absl::StatusOr<bool> CaptureWhole(int plan, bool with_copies);
   // After a Wait that succeeded. The arena shrinks if most of it is left with no use.
   void Remove(int plan);
   int64_t arena_bytes() const { return arena_.bytes; }
@@ -82,6 +85,7 @@ class Executor {
   absl::Status Grow(SharedMemory& shared, int64_t bytes, MemoryKind kind);
   absl::Status GiveOwnSlots(LoadedPlan& plan);
   void Bind(LoadedPlan& plan) const;
+  absl::Status Recapture(LoadedPlan& plan);
   // Brings the plan's addresses and replays up to date.
   absl::Status Ready(int plan, const Loans& loans);
 

@@ -49,8 +49,9 @@ class Lanes {
                                                        Communicator* communicator, double timeout_seconds);
   ~Lanes() { Stop(); }
 
-  // The compute lane's, for use while no step runs.
+  // For use while no step runs.
   Stream& compute_stream() { return *lanes_[plan::COMPUTE].stream; }
+  Stream& collectives_stream() { return *lanes_[plan::COLLECTIVES].stream; }
   // Both while no step runs. The trace must last until Stop; a cycle, until Stop or a Drain that succeeds.
   void set_trace(Trace* trace) { trace_ = trace; }
   absl::StatusOr<RunningCycle> Load(const Plan& plan, const plan::Cycle& cycle, KernelCache& kernels);

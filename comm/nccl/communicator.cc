@@ -53,6 +53,8 @@ absl::StatusOr<ncclDataType_t> NcclTypeOf(DType dtype) {
 void Configure(const Peers& peers) {
   // A connection that is made at its first use allocates in the middle of a step.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
+  // Registering buffers would make each capture a meeting of the ranks.
+  setenv("NCCL_GRAPH_REGISTER", "0", /*replace=*/0);
   // It would listen on a real interface even for one node. Without the "=", a name is a prefix.
   const std::string interface = peers.NetworkInterface();
   setenv("NCCL_SOCKET_IFNAME", (interface == "lo" ? interface : "=" + interface).c_str(), /*replace=*/0);
@@ -181,12 +183,15 @@ class NcclCommunicator final : public Communicator {
   void Abort() override {
     if (std::exchange(aborted_, true)) return;
     device_.AttachThread().IgnoreError();
+    if (drop_replays_) drop_replays_();
     ncclGroupStart();
     for (ncclComm_t comm : comms_) {
       if (comm != nullptr) ncclCommAbort(comm);
     }
     ncclGroupEnd();
   }
+
+  void SetReplayDropper(const std::function<void()>& drop) override { drop_replays_ = drop; }
 
  private:
   // Calls that NCCL launches together.
@@ -250,6 +255,8 @@ class NcclCommunicator final : public Communicator {
     group.Note(ncclGroupEnd());
     lock.unlock();
     RETURN_IF_ERROR(Complete(group.result, what));
+    // No one may ask about a captured event.
+    if (stream.capturing()) return absl::OkStatus();
     lock.lock();
     for (const Message& partner : partners) {
       if (partner.bytes > 0) RETURN_IF_ERROR(stream.Record(*latest_[axis][partner.peer].end));
@@ -372,6 +379,7 @@ class NcclCommunicator final : public Communicator {
   std::vector<ncclComm_t> comms_;                // Null for an axis of one rank.
   std::vector<std::vector<LatestCall>> latest_;  // By axis and coordinate.
   bool aborted_ = false;
+  std::function<void()> drop_replays_;
 };
 
 }  // namespace

@@ -66,6 +66,7 @@ class OrderedSums final : public Communicator {
   }
   absl::Status Poll() override { return inner_->Poll(); }
   void Abort() override { inner_->Abort(); }
+  void SetReplayDropper(const std::function<void()>& drop) override { inner_->SetReplayDropper(drop); }
 
  private:
   static void* At(const void* data, int64_t offset) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -115,6 +116,9 @@ class Communicator {
   virtual absl::Status Poll() = 0;
   // Ends unfinished collectives after a failure. No other thread may be inside the communicator.
   virtual void Abort() = 0;
+  // An abort waits for all replays of its collectives to be destroyed, so it first calls this, if it is not
+  // null.
+  virtual void SetReplayDropper(const std::function<void()>& /*drop*/) {}
 };
 
 }  // namespace sluice

@@ -46,12 +46,14 @@ class Stream {
   virtual absl::Status Wait(Event& event) = 0;
   // Blocks the host. Never called in a warm step, nor behind a collective.
   virtual absl::Status Synchronize() = 0;
-  // Keeps the kernels and copies that `issue` gives this stream, and runs none of them. Null, with no call of
-  // `issue`, where replays would gain nothing. After an error the stream is as it was. Called while no step
-  // is running, so it may allocate and wait.
+  // Keeps the work that `issue` gives this stream, and others between a wait for it and its wait for them,
+  // and runs none. Null, with no call of `issue`, where replays would gain nothing. After an error the stream
+  // is as it was. Called while no step is running, so it may allocate and wait.
   virtual absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> /*issue*/) {
     return nullptr;
   }
+  // Whether its work goes into a capture: its own, or that of a stream which it has waited for.
+  virtual bool capturing() const { return false; }
   // The cudaStream_t, for a communicator. Null on a CPU.
   virtual void* native_handle() = 0;
 };

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "core/backend/kernel_spec.h"
 
@@ -56,6 +57,8 @@ class Target {
     // Whether a product or attention may round differently from rank to rank and from run to run, unless its
     // ops::Rounding is `repeatable`.
     bool results_vary = false;
+    // Whether a stream that is being captured may be given collectives.
+    bool captures_collectives = false;
     // Tensor cores are slow on matrices whose rows are not multiples of so many bytes.
     int64_t row_alignment = 1;
 
@@ -69,6 +72,8 @@ class Target {
   virtual bool HasKernel(const KernelSpec& spec) const = 0;
   // The scratch memory that the kernel for `spec` gets at each launch.
   virtual int64_t WorkspaceBytes(const KernelSpec& spec) const = 0;
+  // If it is a product that leaves the device's tensor cores idle, why.
+  virtual std::string_view WithoutTensorCores(const KernelSpec& /*spec*/) const { return ""; }
   // If that kernel is faster with its second operand, a constant, in a form of its own: kPack's attributes.
   virtual std::optional<Attrs> WeightPacking(const KernelSpec& /*spec*/) const { return std::nullopt; }
 };

@@ -34,6 +34,7 @@ struct Origin {
   bool synthetic = false;
   // Made again for each micro-batch, though the same in all, so that it need not be kept between them.
   bool transient = false;
+  bool recomputed = false;  // The backward pass's copy of a forward node, which must round as that does.
   int stage = kEveryStage;
   int micro_batch = 0;  // After partitioning.
 };

@@ -55,7 +55,11 @@ const OpDef kChain{.name = "chain",
                    .infer = [](const KernelSpec& spec) -> absl::StatusOr<Types> {
                      return Pick(TypesOfValues(spec), spec.attrs.As<ChainAttrs>().results);
                    },
-                   .in_place = [](const KernelSpec& spec) { return Chain(spec).InPlacePairs(); },
+                   .in_place =
+                       [](const KernelSpec& spec) {
+                         return spec.attrs.As<ChainAttrs>().apart ? std::vector<InPlace>()
+                                                                  : Chain(spec).InPlacePairs();
+                       },
                    .flops = ChainFlops,
                    .decomposition = OneAfterAnother};
 

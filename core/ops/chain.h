@@ -28,6 +28,7 @@ struct ChainAttrs {
 
   std::vector<Link> links;
   Shape results;
+  bool apart = false;  // No result may be written over an input.
 };
 
 // (inputs...) -> the `results` of running the links in turn. A link is a view, or a kernel that has Streams,

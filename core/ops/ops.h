@@ -117,6 +117,13 @@ struct CumSumAttrs {
 // (x) -> its running sums along `axis`, from the end if `reverse`. f32 or i64.
 extern const OpDef kCumSum;
 
+// ---- rotate.cc
+
+// (x [...,2H], cosines, sines) -> x with each pair of elements i and H + i turned by its angle. x has any
+// float type. The others are f32, of one shape that broadcasts to [...,H], and get no gradient. It may be
+// written over x.
+extern const OpDef kRotate;
+
 // ---- top_k.cc
 
 struct TopKAttrs {
@@ -292,6 +299,7 @@ struct GridSampleAttrs {
   GridSampleOptions options;
   bool input_grad = false;
   bool grid_grad = false;
+  Rounding rounding;  // Only `repeatable` counts.
 };
 extern const OpDef kGridSample;  // (x, grid) -> y
 // (dy, x, grid) -> (dx if `input_grad`, dgrid if `grid_grad`)

@@ -31,6 +31,7 @@ cc_binary(
     deps = [
         "//comm/nccl:communicator",
         "//kernels/cuda",
+        "//kernels/cuda/cutlass",
         "//kernels/cuda/device",
         "//:sluice",
         "@cuda//:cublas",

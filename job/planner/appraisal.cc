@@ -57,6 +57,7 @@ absl::StatusOr<CompiledRank> CompileOneRank(const Problem& problem, JobCompiler 
       rank.stage.slot_bytes +=
           IsSlot(buffer) && buffer.space() == plan::Buffer::ARENA ? Footprint(buffer) : 0;
     rank.stage.cost = EstimateCost(step.plan, problem.rates);
+    if (thorough) rank.stage.without_tensor_cores = WithoutTensorCores(step.plan, problem.target);
     if (listed) rank.listing = ToString(step.plan, kListedLines);
     if (kept) rank.stage.plan = std::move(step.plan);
   }
@@ -193,6 +194,7 @@ void Extrapolate(Appraisal& steady, const Appraisal& two, int micro_batches) {
     extend(stage.cost.actors, before.cost.actors);
     extend(stage.cost.kernels, before.cost.kernels);
     extend(stage.cost.collectives, before.cost.collectives);
+    extend(stage.cost.moved_bytes, before.cost.moved_bytes);
     extend(stage.cost.kernel_seconds, before.cost.kernel_seconds);
     for (size_t axis = 0; axis < kMeshAxes; ++axis) {
       extend(stage.cost.link_seconds[axis], before.cost.link_seconds[axis]);

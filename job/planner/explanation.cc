@@ -50,6 +50,18 @@ void AddTraffic(std::string& text, const Strategy& strategy, const PlanCost& cos
   }
 }
 
+void AddSlowProducts(std::string& text, const Appraisal& appraisal) {
+  constexpr size_t kMostShown = 8;
+  size_t count = 0;
+  for (const Appraisal::Stage& stage : appraisal.stages) {
+    for (const std::string& product : stage.without_tensor_cores) {
+      if (count++ < kMostShown) AddLine(text, "", "no tensor cores for " + product);
+    }
+  }
+  if (count > kMostShown)
+    AddLine(text, "", absl::StrCat("nor for ", count - kMostShown, " more kinds of product"));
+}
+
 void AddRunnersUp(std::string& text, const Ranking& ranking) {
   const std::vector<Ranking::Entry>& entries = ranking.entries;
   if (entries.size() < 2) return;
@@ -101,6 +113,8 @@ std::string Explain(const Appraisal& appraisal, const Ranking& ranking, const Ra
           absl::StrCat("actors ", largest.cost.actors, ", kernels ", largest.cost.kernels, " (",
                        FormatMilliseconds(largest.cost.kernel_seconds), "), collectives ",
                        largest.cost.collectives));
+  AddLine(text, "", FormatBytes(largest.cost.moved_bytes) + " of operands");
+  AddSlowProducts(text, appraisal);
   AddTraffic(text, strategy, largest.cost);
   AddRunnersUp(text, ranking);
   return text;

@@ -6,6 +6,7 @@
 
 #include <numeric>
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/ops/attention.h"
 #include "job/record/recorder.h"
@@ -189,6 +190,22 @@ std::optional<int64_t> Problem::limit() const {
 std::string_view NameOf(Shard shard) {
   constexpr std::string_view kNames[] = {"none", "optimizer", "gradients", "parameters"};
   return kNames[static_cast<size_t>(shard)];
+}
+
+std::string DescribeKeys(const Parallel& keys) {
+  std::vector<std::string> given;
+  if (keys.tensor) given.push_back(absl::StrCat("tensor: ", *keys.tensor));
+  if (keys.pipeline) given.push_back(absl::StrCat("pipeline: ", *keys.pipeline));
+  if (keys.micro_batches) given.push_back(absl::StrCat("micro_batches: ", *keys.micro_batches));
+  if (keys.expert) given.push_back(absl::StrCat("expert: ", *keys.expert));
+  if (keys.context) given.push_back(absl::StrCat("context: ", *keys.context));
+  if (keys.interleave) given.push_back(absl::StrCat("interleave: ", *keys.interleave));
+  if (keys.fixed_shares) given.push_back(absl::StrCat("fixed_shares: ", *keys.fixed_shares));
+  if (keys.shard) given.push_back(absl::StrCat("shard: ", NameOf(*keys.shard)));
+  if (keys.recompute.has_value()) given.push_back(absl::StrFormat("recompute: %v", *keys.recompute));
+  if (keys.gradient_traffic == GradientTraffic::kBf16) given.emplace_back("gradient_traffic: bf16");
+  if (keys.automatic) given.emplace_back("auto: true");
+  return absl::StrCat("{", absl::StrJoin(given, ", "), "}");
 }
 
 std::string ToString(const Strategy& strategy) {

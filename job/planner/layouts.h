@@ -34,6 +34,7 @@ std::string_view NameOf(Shard shard);
 // As in a job file: "{tensor: 2, pipeline: 1, micro_batches: 4, shard: none, recompute: false}". The other
 // keys show where they are used.
 std::string ToString(const Strategy& strategy);
+std::string DescribeKeys(const Parallel& keys);  // Those that are set, as a job file has them.
 // "2 pipeline x 4 data x 8 tensor"
 std::string RanksInWords(const Strategy& strategy, std::string_view times);
 Parallel ParallelOf(const Strategy& strategy);

@@ -97,7 +97,12 @@ void AddIdleKeys(const JobSpec& spec, const Strategy& strategy, std::vector<std:
 
 // It may not, on other ranks, with other keys, or in less memory.
 bool StillWorks(const Problem& problem, const Strategy& earlier) {
-  const absl::StatusOr<std::vector<Strategy>> layouts = AllLayouts(problem, problem.spec.parallel);
+  // Keys that are now left out may have asked for what a search would not try.
+  Parallel keys = problem.spec.parallel;
+  keys.expert = keys.expert.value_or(earlier.expert);
+  keys.context = keys.context.value_or(earlier.context);
+  keys.interleave = keys.interleave.value_or(earlier.interleave);
+  const absl::StatusOr<std::vector<Strategy>> layouts = AllLayouts(problem, keys);
   if (!layouts.ok() || std::ranges::count(*layouts, earlier) == 0) return false;
   const absl::StatusOr<Appraisal> appraisal = Appraise(problem, earlier, /*thorough=*/false);
   return appraisal.ok() && appraisal->fits();
@@ -137,22 +142,6 @@ absl::Status Unpack(std::string_view& message, T& value) {
   message.copy(reinterpret_cast<char*>(&value), sizeof value);
   message.remove_prefix(sizeof value);
   return absl::OkStatus();
-}
-
-std::string DescribeKeys(const Parallel& keys) {
-  std::vector<std::string> given;
-  if (keys.tensor) given.push_back(absl::StrCat("tensor: ", *keys.tensor));
-  if (keys.pipeline) given.push_back(absl::StrCat("pipeline: ", *keys.pipeline));
-  if (keys.micro_batches) given.push_back(absl::StrCat("micro_batches: ", *keys.micro_batches));
-  if (keys.expert) given.push_back(absl::StrCat("expert: ", *keys.expert));
-  if (keys.context) given.push_back(absl::StrCat("context: ", *keys.context));
-  if (keys.interleave) given.push_back(absl::StrCat("interleave: ", *keys.interleave));
-  if (keys.fixed_shares) given.push_back(absl::StrCat("fixed_shares: ", *keys.fixed_shares));
-  if (keys.shard) given.push_back(absl::StrCat("shard: ", NameOf(*keys.shard)));
-  if (keys.recompute.has_value()) given.push_back(absl::StrFormat("recompute: %v", *keys.recompute));
-  if (keys.gradient_traffic == GradientTraffic::kBf16) given.emplace_back("gradient_traffic: bf16");
-  if (keys.automatic) given.emplace_back("auto: true");
-  return absl::StrCat("{", absl::StrJoin(given, ", "), "}");
 }
 
 // Rank 0 decides for all, so it must know of any that asks for something else, and of the tightest memory.

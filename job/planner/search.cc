@@ -165,7 +165,9 @@ absl::StatusOr<Ranking> SearchWithin(const Problem& problem, const Parallel& key
   const Problem quiet{spec, problem.target, problem.rates, problem.ranks, problem.available_bytes};
   ASSIGN_OR_RETURN(const std::vector<Strategy> layouts, AllLayouts(quiet, keys));
   if (layouts.empty())
-    return Invalid("no layout of ", problem.ranks, " ranks agrees with the keys of `parallel` that are set");
+    return Invalid("no layout of ", problem.ranks, problem.ranks == 1 ? " rank" : " ranks",
+                   " agrees with parallel: ", DescribeKeys(keys),
+                   "; leave out some of those keys, or change the number of ranks");
   ASSIGN_OR_RETURN(const Sketch sketch, Sketch::Of(quiet));
   return Searcher(quiet, sketch, layouts, work).Run();
 }

@@ -19,8 +19,9 @@ struct Appraisal {
   struct Stage {
     MemoryNeed memory;
     absl::Status fits;
-    int64_t slot_bytes = 0;  // For the main step's inputs and outputs.
-    int64_t copy_bytes = 0;  // With which steps go on during a save, if they fit.
+    std::vector<std::string> without_tensor_cores;  // If the appraisal was thorough.
+    int64_t slot_bytes = 0;                         // For the main step's inputs and outputs.
+    int64_t copy_bytes = 0;                         // With which steps go on during a save, if they fit.
     PlanCost cost;
     std::string layers;  // "h.0.ln_1 to h.3.mlp"
     Plan plan;           // Of its main step, if plans were kept.

@@ -41,6 +41,7 @@ engine_library(
         "//scheduler/check",
         "//scheduler/cost",
         "@env//:dlpack",
+        "@env//:glog",
     ],
     deps = [
         "//actor",

@@ -151,13 +151,13 @@ absl::Status Runner::Prepare(const std::vector<StepKind>& kinds, Example& exampl
       if (sole_ != nullptr) RETURN_IF_ERROR(cluster_.Agree(Load(*sole_, *step).status()));
       added.push_back(*step);
     }
-    RETURN_IF_ERROR(Initialize(std::move(initialization)));
+    RETURN_IF_ERROR(cluster_.Agree(Initialize(std::move(initialization))));
     Remember(added);
     compiler_ = std::move(compiler);
     early_weights_.reset();
     if (sole_ == nullptr) return absl::OkStatus();
     // Last, since each plan that is added may move the memory of all.
-    for (const int plan : std::views::values(sole_->plans)) RETURN_IF_ERROR(executor().Capture(plan));
+    for (const int plan : std::views::values(sole_->plans)) RETURN_IF_ERROR(Capture(executor(), plan));
     return absl::OkStatus();
   };
   const absl::Status loaded = cluster_.Agree(load());

@@ -1,4 +1,6 @@
 // A runner's executors: one that talks to the other ranks, or one for each call that runs at once.
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -85,8 +87,17 @@ absl::StatusOr<int> Runner::Load(Worker& worker, const Step& step) {
                                                      FormatBytes(free), " is free"));
   }
   ASSIGN_OR_RETURN(const int plan, worker.executor->Add(step->plan, PlansOwnSlots(spec_)));
-  if (pools_workers()) RETURN_IF_ERROR(worker.executor->Capture(plan));
+  if (pools_workers()) RETURN_IF_ERROR(Capture(*worker.executor, plan));
   return worker.plans[step] = plan;
+}
+
+// A predictor's calls do not overlap, so its copies gain nothing from lanes of their own.
+absl::Status Runner::Capture(Executor& executor, int plan) const {
+  if (!device().gpu()) return absl::OkStatus();
+  const absl::StatusOr<bool> whole = executor.CaptureWhole(plan, /*with_copies=*/spec_.predicts);
+  LOG_IF(WARNING, !whole.ok()) << "could not capture a whole step: " << whole.status().message();
+  const absl::Status own = whole.value_or(false) ? absl::OkStatus() : Failed("not captured");
+  return (pools_workers() ? own : cluster_.Agree(own)).ok() ? absl::OkStatus() : executor.Capture(plan);
 }
 
 void Runner::DropEvicted(Worker& worker) const {

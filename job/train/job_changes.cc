@@ -4,6 +4,7 @@
 #include <map>
 #include <string_view>
 
+#include <set>
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -146,6 +147,8 @@ absl::StatusOr<std::vector<std::string>> ChangesSince(const TrainingJob& job, co
   for (const auto& [key, then, value] : Differences(earlier, now)) {
     if (!earlier.contains(key) || !now.contains(key)) continue;
     if (same_shares && (key == "parallel.tensor" || key == "parallel.context")) {
+      // With fixed shares, auto leaves these at 1.
+      if (std::set<std::string>{then, value} == std::set<std::string>{"1", std::string(kUnset)}) continue;
       return Invalid(
           job.Label(key), " is ", value, " here, but ", then, " in ", path,
           ", which changes the bits that fixed_shares promises; keep it, or leave out fixed_shares");

@@ -15,8 +15,8 @@ namespace {
 
 constexpr char kVariable[] = "SLUICE_CUDA_DISABLE";
 // In the order of Optimization.
-constexpr std::string_view kNames[] = {"graphs",          "tuning",      "epilogues",
-                                       "fused_attention", "wide_access", "kernel_cache"};
+constexpr std::string_view kNames[] = {"graphs", "collective_graphs", "tuning",      "epilogues",
+                                       "chains", "fused_attention",   "wide_access", "kernel_cache"};
 
 std::vector<std::string> GivenNames() {
   const char* setting = std::getenv(kVariable);

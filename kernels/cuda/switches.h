@@ -10,8 +10,10 @@ namespace sluice::cuda {
 
 enum class Optimization : uint8_t {
   kGraphs,
+  kCollectiveGraphs,
   kTuning,
   kEpilogues,
+  kChains,
   kFusedAttention,
   kWideAccess,
   kKernelCache

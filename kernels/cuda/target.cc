@@ -9,11 +9,14 @@
 #include "core/ops/ops.h"
 #include "kernels/cuda/attention_sizes.h"
 #include "kernels/cuda/conv_sizes.h"
+#include "kernels/cuda/cutlass/problems.h"
 #include "kernels/cuda/head_sizes.h"
+#include "kernels/cuda/leaders.h"
+#include "kernels/cuda/product_sizes.h"
 #include "kernels/cuda/switches.h"
+#include "kernels/cuda/tensor_cores.h"
 #include "kernels/cuda/tiling.h"
 #include "kernels/shared/attention_math.h"
-#include "kernels/shared/routing.h"
 
 namespace sluice {
 namespace {
@@ -110,10 +113,18 @@ int64_t RowNormGradWorkspace(const KernelSpec& spec) {
 // Two lists of the indices with their turns, for sorting from one into the other.
 int64_t ScatterWorkspace(const KernelSpec& spec) { return 4 * spec.inputs.end()[-2].bytes(); }
 
-// The count of each matrix's rows and of those that choose none, and a list of all rows.
-int64_t RoutedWorkspace(const KernelSpec& spec) {
-  const Routes routes = RoutesOf(spec);
-  return (routes.matrices + 1 + routes.rows) * SizeOf(DType::kI64);
+int64_t RoutedWorkspace(const KernelSpec& spec) { return cuda::RoutedSizes(spec).end; }
+
+int64_t GroupedWorkspace(const KernelSpec& spec) {
+  return cuda::ObjectionToCutlass(spec).empty() ? std::ssize(spec.outputs) * cuda::Problems::kBytesOfEach : 0;
+}
+
+int64_t WorkspaceOf(const KernelSpec& spec);
+
+int64_t ChainWorkspace(const KernelSpec& spec) {
+  const cuda::ChainFormula formula = cuda::ChainFormula::Of(spec).value_or(cuda::ChainFormula());
+  return formula.kept_bytes + std::max(formula.leader ? WorkspaceOf(*formula.leader) : 0,
+                                       formula.follower ? WorkspaceOf(*formula.follower) : 0);
 }
 
 int64_t NoWorkspace(const KernelSpec& /*spec*/) { return 0; }
@@ -132,6 +143,8 @@ constexpr WorkspaceRule kWorkspaces[] = {
     {&ops::kMatMul, MatMulWorkspace},
     {&ops::kRoutedMatMul, RoutedWorkspace},
     {&ops::kRoutedOuterProducts, RoutedWorkspace},
+    {&ops::kGroupedMatMul, GroupedWorkspace},
+    {&ops::kRotate, NoWorkspace},
     {&ops::kHead, HeadWorkspace},
     {&ops::kConv, ConvWorkspace},
     {&ops::kConvGradInput, ConvWorkspace},
@@ -143,22 +156,34 @@ constexpr WorkspaceRule kWorkspaces[] = {
     {&ops::kAttentionGrad, AttentionWorkspace},
     {&ops::kRowNormGrad, RowNormGradWorkspace},
     {&ops::kGroupNorm, NoWorkspace},
+    {&ops::kChain, ChainWorkspace},
 };
+
+int64_t WorkspaceOf(const KernelSpec& spec) {
+  const WorkspaceRule* rule = std::ranges::find(kWorkspaces, spec.op, &WorkspaceRule::op);
+  return rule != std::end(kWorkspaces) ? rule->bytes(spec) : 0;
+}
 
 class CudaTarget final : public Target {
  public:
   const Properties& properties() const override { return properties_; }
 
   bool HasKernel(const KernelSpec& spec) const override {
+    if (spec.op == &ops::kChain) {
+      const std::optional<cuda::ChainFormula> formula = cuda::ChainFormula::Of(spec);
+      return cuda::Enabled(cuda::Optimization::kChains) && formula &&
+             (!formula->leader || cuda::SuitsCudnn(*formula));
+    }
     if (spec.op == &ops::kMatMul || spec.op == &ops::kRoutedMatMul)
       return spec.inputs[0].dtype == spec.inputs[1].dtype;
     return spec.op->decomposition == nullptr ||
            std::ranges::count(kWorkspaces, spec.op, &WorkspaceRule::op) > 0;
   }
 
-  int64_t WorkspaceBytes(const KernelSpec& spec) const override {
-    const WorkspaceRule* rule = std::ranges::find(kWorkspaces, spec.op, &WorkspaceRule::op);
-    return rule != std::end(kWorkspaces) ? rule->bytes(spec) : 0;
+  int64_t WorkspaceBytes(const KernelSpec& spec) const override { return WorkspaceOf(spec); }
+
+  std::string_view WithoutTensorCores(const KernelSpec& spec) const override {
+    return cuda::WithoutTensorCores(spec);
   }
 
  private:
@@ -174,6 +199,7 @@ class CudaTarget final : public Target {
                          .library_epilogues = true,
                          .absorbs_neighbours = true,
                          .results_vary = true,
+                         .captures_collectives = cuda::Enabled(cuda::Optimization::kCollectiveGraphs),
                          .row_alignment = 16,
                          .rates = {.flops_per_second = 30e12,
                                    .half_flops_per_second = 500e12,

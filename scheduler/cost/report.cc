@@ -1,12 +1,14 @@
 #include "scheduler/cost/report.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/op.h"
 #include "core/ops/chain.h"
 #include "core/ops/collectives.h"
+#include "core/ops/head.h"
 #include "scheduler/cost/cost_model.h"
 
 namespace sluice {
@@ -123,11 +125,32 @@ PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
       if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction)) continue;
       const double seconds = SecondsOf(plan, instruction, rates);
       ++cost.kernels;
+      for (const auto* operands : {&instruction.inputs(), &instruction.outputs()}) {
+        for (const plan::Operand& operand : *operands) cost.moved_bytes += TypeOf(operand).bytes();
+      }
+      if (instruction.op() == ops::kHead.name) cost.moved_bytes += ops::LogitsTraffic(SpecOf(instruction));
       cost.kernel_seconds += seconds;
       cost.tasks.back().seconds += seconds;
     }
   }
   return cost;
+}
+
+std::vector<std::string> WithoutTensorCores(const Plan& plan, const Target& target) {
+  std::vector<std::string> lines;
+  std::set<std::string> seen;
+  for (const plan::Actor& actor : plan.step().actors()) {
+    for (const Instruction& instruction : actor.instructions()) {
+      if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction) ||
+          FindOp(instruction.op())->flops == nullptr)
+        continue;
+      const KernelSpec spec = SpecOf(instruction);
+      const std::string_view why = target.WithoutTensorCores(spec);
+      if (!why.empty() && seen.insert(ToString(spec)).second)
+        lines.push_back(absl::StrCat(instruction.op(), " of ", instruction.origin(), ": ", why));
+    }
+  }
+  return lines;
 }
 
 std::string ToString(const Plan& plan, int64_t max_lines) {

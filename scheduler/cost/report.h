@@ -29,6 +29,7 @@ struct PlanCost {
   int64_t actors = 0;
   int64_t kernels = 0;
   int64_t collectives = 0;
+  int64_t moved_bytes = 0;  // The kernels' operands.
   double kernel_seconds = 0;
   std::array<double, kMeshAxes> link_seconds{};
   std::array<double, kMeshAxes> sent_bytes{};
@@ -46,6 +47,9 @@ struct StepTime {
 double SecondsAlone(const PlanCost& stage);
 // Plays the step through with one rank of each stage, in order. In simulation.cc.
 StepTime SimulateStep(std::span<const PlanCost> stages);
+
+// A line for each distinct product of the step that leaves tensor cores idle, with the reason.
+std::vector<std::string> WithoutTensorCores(const Plan& plan, const Target& target);
 
 // Its op, or those of a chain.
 std::string NameOf(const plan::Instruction& instruction);

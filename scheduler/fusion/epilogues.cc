@@ -72,6 +72,10 @@ ValueId ViewForwards(const Rewriter& rewriter, const std::vector<int>& views, Va
   return value;
 }
 
+bool IsGradient(const Node& product) {
+  return product.origin.role != Role::kForward && !product.origin.recomputed;
+}
+
 // Gives one product its epilogue.
 class Absorber {
  public:
@@ -111,21 +115,16 @@ class Absorber {
     const std::optional<ValueId> term = TermAddedTo(rewriter_.node(next), trail_.value(), casts);
     if (!term) return false;
     const bool plain = product_.inputs.size() == 2;
-    const bool backward = product_.origin.role != Role::kForward;
     // To wait for the term would keep this gradient's operands alive.
-    if (backward && !library_ && rewriter_.producer(*term) > index_) return false;
+    if (IsGradient(product_) && rewriter_.producer(*term) > index_) return false;
     const Shape vector{trail_.channels()};
     if (plain && trail_.IsPerChannel(*term) && graph_.type(*term).size() == vector[0]) {
       const Rate rate = casts && rewriter_.IsConstant(*term) ? Rate::kOnce : product_.origin.rate;
       Append(rate, [&] { return ops::Reshape(graph_, *term, vector); });
       return true;
     }
-    // A library's backward products have an epilogue only where they compute a layer again, as its bias
-    // shows.
-    if (product_.inputs.size() == 4 || graph_.type(*term) != graph_.type(rewriter_.node(next).outputs[0]) ||
-        (backward && library_ && plain)) {
+    if (product_.inputs.size() == 4 || graph_.type(*term) != graph_.type(rewriter_.node(next).outputs[0]))
       return false;
-    }
     if (plain) Append(Rate::kOnce, [&] { return ops::Fill(graph_, vector, DType::kF32, 0); });
     Append(product_.origin.rate, [&] { return ViewBackwards(rewriter_, trail_.views(), *term); });
     return true;
@@ -198,16 +197,16 @@ void AbsorbOwn(Rewriter& rewriter, int index) {
   const Node& product = rewriter.node(index);
   // Of the backward pass, only an image's gradient gains: a sum with another path's then hides in the
   // product.
-  const bool backward = product.origin.role != Role::kForward;
-  if (backward && (product.op != &ops::kConvGradInput || product.attrs.As<ops::ConvAttrs>().groups > 1))
+  if (IsGradient(product) &&
+      (product.op != &ops::kConvGradInput || product.attrs.As<ops::ConvAttrs>().groups > 1))
     return;
   if (const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index))
     Absorber(rewriter, index, *trail, /*library=*/false).Run();
 }
 
 void AbsorbForLibrary(Rewriter& rewriter, int index) {
-  // Those are weights' gradients.
-  if (rewriter.node(index).attrs.As<ops::Rounding>().f32_result) return;
+  const Node& product = rewriter.node(index);
+  if (IsGradient(product) || product.attrs.As<ops::Rounding>().f32_result) return;
   if (const std::optional<ChannelTrail> trail = ChannelTrail::From(rewriter, index))
     Absorber(rewriter, index, *trail, /*library=*/true).Run();
 }

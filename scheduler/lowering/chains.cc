@@ -127,6 +127,8 @@ class Chainer {
       });
     }
     Node chain = ops::ChainOf(graph_, links, results);
+    chain.attrs.As<ops::ChainAttrs>().apart =
+        target_.properties().library_epilogues && StreamsOf(kernels[0]).leads;
     if (const Origin& last = links.back()->origin; ToString(last) != ToString(chain.origin)) {
       chain.origin.scope = absl::StrCat(ToString(chain.origin), " to ", last.scope);
       chain.origin.location = last.location;

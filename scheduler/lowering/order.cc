@@ -2,11 +2,18 @@
 #include <queue>
 #include <tuple>
 
+#include "core/ops/collectives.h"
 #include "scheduler/lowering/passes.h"
 #include "scheduler/lowering/storage.h"
 
 namespace sluice {
 namespace {
+
+// The next layer waits for these.
+bool IsWithinLayer(const Node& collective) {
+  const size_t axis = collective.attrs.As<ops::RankGroup>().mesh_axis;
+  return collective.origin.role == Role::kBackward && (axis == kTensorAxis || axis == kContextAxis);
+}
 
 class Orderer {
  public:
@@ -46,6 +53,7 @@ class Orderer {
       const int index = std::get<2>(ready_.top());
       ready_.pop();
       Append(index);
+      if (nodes_[index].op->kind == OpKind::kCollective && IsWithinLayer(graph_.nodes.back())) Hide(index);
       for (const int dependent : dependents_[index]) {
         if (--waiting_for_[dependent] == 0) MakeReady(dependent);
       }
@@ -65,6 +73,22 @@ class Orderer {
     done_[index] = true;
     for (const int before : dependencies_[index]) Append(before);
     graph_.nodes.push_back(std::move(nodes_[index]));
+  }
+
+  // The products before the next collective that do not need this one, such as weights' gradients, run beside
+  // it.
+  void Hide(int collective) {
+    for (int index = collective + 1;
+         index < std::ssize(nodes_) && nodes_[index].op->kind != OpKind::kCollective; ++index) {
+      if (nodes_[index].op->flops != nullptr && HasOperands(index, collective)) Append(index);
+    }
+  }
+
+  bool HasOperands(int index, int collective) const {
+    return std::ranges::all_of(dependencies_[index], [&](int before) {
+      return done_[before] ? before != collective
+                           : nodes_[before].op->kind == OpKind::kView && HasOperands(before, collective);
+    });
   }
 
   using Priority = std::tuple<bool, bool, int>;

@@ -26,7 +26,8 @@ void Prefetch(Graph& graph);
 // Adds a copy wherever a collective, an output or a variable's next value cannot use a value's own buffer.
 void InsertCopies(Graph& graph);
 
-// Runs once-nodes first, and each update as soon as it can, so that its gradient is freed.
+// Runs once-nodes first, and each update as soon as it can, so that its gradient is freed. Puts
+// products beside the collectives within a layer's backward pass.
 void Order(Graph& graph);
 
 // Merges the collectives that only updates wait for, and holds those updates back while the next bucket

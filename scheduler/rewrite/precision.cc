@@ -63,9 +63,10 @@ std::vector<bool> FindFromIntegers(const Graph& graph, const std::vector<bool>& 
   };
   for (const Node& node : graph.nodes) {
     if (node.op->precision == PrecisionClass::kLow) continue;
-    const bool computes = node.attrs.Has<Expr>() || node.op->precision == PrecisionClass::kFull;
+    const bool maps = node.attrs.Has<Expr>() || node.op == &ops::kRotate;
+    const bool computes = maps || node.op->precision == PrecisionClass::kFull;
     if (computes && std::ranges::any_of(node.inputs, is_other)) continue;
-    const bool sums = computes && !node.attrs.Has<Expr>();
+    const bool sums = computes && !maps;
     const bool integers = ReadsAny(node, from_integers) || CastsToFloat(node, {DType::kI64, DType::kI32}) ||
                           (sums && ReadsAny(node, masks));
     const bool mask = std::ranges::none_of(node.inputs, is_other) &&

@@ -67,7 +67,8 @@ void DivideSequences(Graph& graph, const Strategy& strategy, const VariableHomes
   graph.Fail(WithCause(
       {Cause::Kind::kContext},
       Invalid("the job has ", strategy.context,
-              " ranks for each sequence, but the model has no attention whose sequences they could divide")));
+              " ranks for each sequence, but the model has no attention whose sequences they could divide; "
+              "docs/onnx.md says which forms of it are recognised in an imported model")));
 }
 
 }  // namespace sluice

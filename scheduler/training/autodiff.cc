@@ -72,6 +72,8 @@ ValueId Widened(Graph& graph, size_t first, ValueId gradient) {
   for (size_t index = first; index < graph.nodes.size(); ++index) {
     Node node = graph.nodes[index];  // A copy, since the list grows.
     if (node.op->precision != PrecisionClass::kLow || node.outputs != ValueIds{gradient}) continue;
+    // Each token has several such rows, which would be twice the bytes. Autocast rounds them too.
+    if (node.op == &ops::kRoutedMatMul) break;
     node.attrs.As<ops::Rounding>().f32_result = true;
     const ValueId wide = graph.Add(*node.op, node.inputs, node.attrs);
     if (graph.type(wide).dtype == DType::kF32) return wide;

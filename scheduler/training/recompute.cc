@@ -120,6 +120,7 @@ class Recomputer {
     std::ranges::sort(needed);
     for (const int index : needed) {
       Node copy = nodes_[index];
+      copy.origin.recomputed = copy.origin.role == Role::kForward;
       copy.origin.role = Role::kBackward;
       for (ValueId& output : copy.outputs) output = copies_[output];
       Append(std::move(copy));

@@ -44,6 +44,7 @@ WRAPPED = [
     "cudnnDestroy",
     "cudnnGetStream",
     "cudnnSetStream",
+    "cudnnSpatialTfSamplerForward",
     "nvrtcCompileProgram",
     "nvrtcCreateProgram",
     "nvrtcGetCUBIN",
@@ -101,6 +102,7 @@ engine_library(
 engine_test(
     name = "training_test",
     size = "medium",
+    timeout = "long",
     srcs = [
         "tests/checkpoint_test.cc",
         "tests/expectations.h",

@@ -218,6 +218,7 @@ void Machine::Submit(Timeline* timeline, Work work) {
 void Machine::Enqueue(Timeline* timeline, Work work) {
   if (timeline == nullptr) return Report(FaultKind::kMisuse, work.name, " on the default stream");
   ExpectGpu(timeline->gpu(), work.name);
+  if (work.queue) std::exchange(work.queue, nullptr)(work, timeline);
   Gpu& gpu = gpus_[timeline->gpu()];
   gpu.last_submission = steady_clock::now();
   timeline->clock().Join(gpu.host);
@@ -245,13 +246,26 @@ void Machine::Enqueue(Timeline* timeline, Work work) {
 }
 
 Mark Machine::Record(Timeline* timeline) {
-  // CUDA allows one, but it then joins streams within the graph, and tells no one outside it anything.
-  ForbidInCapture("a record", timeline);
+  if (Capture* capture = CaptureOf(timeline)) {
+    capture->recording.steps.push_back({timeline == capture->side ? timeline : nullptr});
+    return {.timeline = timeline, .captured = capture->recording.steps.size() - 1};
+  }
+  ForbidInCapture("a record on another stream");
   Enqueue(timeline, {.name = "a record"});
   return {timeline, timeline->clock()};
 }
 
 void Machine::Wait(Timeline* timeline, const Mark& mark) {
+  if (mark.captured) {
+    Capture* capture = CaptureOf(mark.timeline);
+    if (capture == nullptr)
+      return Report(FaultKind::kIllegalInCapture, "a wait for an event of a capture that has ended");
+    if (!captures_.contains(timeline)) capture->side = timeline;
+    if (mark.timeline == capture->side) capture->joined = std::max(capture->joined, *mark.captured);
+    capture->recording.steps.push_back(
+        {timeline == capture->side ? timeline : nullptr, std::nullopt, mark.captured});
+    return;
+  }
   if (ForbidInCapture("a wait for work that is not captured", timeline)) return;
   Enqueue(timeline, {.name = "a wait",
                      .ready = [from = mark.timeline, tick = mark.tick()] { return from->RunTo(tick); }});
@@ -265,6 +279,10 @@ void Machine::Learn(const Mark& mark) {
 }
 
 bool Machine::Poll(const Mark& mark) {
+  if (mark.captured) {
+    Report(FaultKind::kIllegalInCapture, "a query of a captured event");
+    return true;
+  }
   if (steady_clock::now() - gpus_[mark.timeline->gpu()].last_submission > kPatience)
     mark.timeline->RunTo(mark.tick());
   if (mark.timeline->finished() < mark.tick()) return false;
@@ -292,14 +310,20 @@ Machine::Capture* Machine::OwnCapture() {
   return nullptr;
 }
 
+Machine::Capture* Machine::CaptureOf(const Timeline* timeline) {
+  for (auto& [first, capture] : captures_) {
+    if (timeline != nullptr && (first == timeline || capture.side == timeline)) return &capture;
+  }
+  return nullptr;
+}
+
 Counts& Machine::counts() {
   Capture* capture = OwnCapture();
   return capture != nullptr ? capture->recording.counts : counts_;
 }
 
 bool Machine::ForbidInCapture(std::string_view call, const Timeline* timeline) {
-  const auto found = captures_.find(timeline);
-  Capture* capture = found != captures_.end() ? &found->second : OwnCapture();
+  Capture* capture = IsCapturing(timeline) ? CaptureOf(timeline) : OwnCapture();
   if (capture == nullptr) return false;
   capture->spoilt = true;
   Report(FaultKind::kIllegalInCapture, call, " during a capture");
@@ -314,17 +338,18 @@ bool Machine::BeginCapture(Timeline* timeline) {
 }
 
 bool Machine::Keep(Timeline* timeline, Work& work) {
-  const auto found = captures_.find(timeline);
   // It would run now, and never again.
-  if (found == captures_.end()) return ForbidInCapture(work.name + " on another stream");
-  Capture& capture = found->second;
-  if (&capture != OwnCapture()) return ForbidInCapture(work.name + " from another thread", timeline);
+  if (!IsCapturing(timeline)) return ForbidInCapture(work.name + " on another stream");
+  Capture& capture = *CaptureOf(timeline);
+  // NCCL launches from a thread of its own.
+  if (&capture != OwnCapture() && !work.collective)
+    return ForbidInCapture(work.name + " from another thread", timeline);
   ExpectGpu(timeline->gpu(), work.name);
   // Only now is it known which op the work is for.
   for (const Access& access : work.accesses) {
     if (access.bytes > 0 && !CheckPlace(*timeline, work.name, access)) work.compute = nullptr;
   }
-  capture.recording.works.push_back(std::move(work));
+  capture.recording.steps.push_back({timeline == capture.side ? timeline : nullptr, std::move(work)});
   return true;
 }
 
@@ -334,6 +359,11 @@ std::optional<Recording> Machine::EndCapture(Timeline* timeline) {
     return std::nullopt;
   }
   if (&captures_.at(timeline) != OwnCapture()) ForbidInCapture("an end from another thread", timeline);
+  const std::vector<Recording::Step>& steps = captures_.at(timeline).recording.steps;
+  for (size_t step = captures_.at(timeline).joined + 1; step < steps.size(); ++step) {
+    if (steps[step].side != nullptr)
+      ForbidInCapture("an end that has not waited for another stream", timeline);
+  }
   Capture capture = std::move(captures_.extract(timeline).mapped());
   if (capture.spoilt) return std::nullopt;
   return std::move(capture.recording);
@@ -344,7 +374,17 @@ void Machine::Replay(Timeline* timeline, const Recording& recording) {
   ExpectGpu(recording.gpu, "a graph's launch");
   counts_ = Sum(counts_, recording.counts);
   ++counts_.launches;
-  for (const Work& work : recording.works) Enqueue(timeline, work);
+  std::map<size_t, Mark> marks;
+  for (size_t index = 0; index < recording.steps.size(); ++index) {
+    const auto& [side, work, awaited] = recording.steps[index];
+    Timeline* const own = side != nullptr ? side : timeline;
+    if (work)
+      Enqueue(own, *work);
+    else if (awaited)
+      Wait(own, marks.at(*awaited));
+    else
+      marks[index] = Record(own);
+  }
 }
 
 }  // namespace sluice::gpu_sim

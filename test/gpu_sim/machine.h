@@ -21,6 +21,7 @@ namespace sluice::gpu_sim {
 struct Mark {
   Timeline* timeline = nullptr;
   Clock clock;
+  std::optional<size_t> captured;  // Its step in a recording.
 
   int64_t tick() const { return clock.At(timeline); }
 };
@@ -40,7 +41,13 @@ class OpScope {
 // What a stream was given during a capture, with the arguments that it had then.
 struct Recording {
   int gpu = 0;
-  std::vector<Work> works;
+  // Work, or else a record, or a wait for the record that is step `awaited`.
+  struct Step {
+    Timeline* side = nullptr;  // Null on the stream that began the capture.
+    std::optional<Work> work;
+    std::optional<size_t> awaited;
+  };
+  std::vector<Step> steps;
   Counts counts;
 };
 
@@ -110,6 +117,7 @@ class Machine {
   bool BeginCapture(Timeline* timeline);
   // Nothing if there is none, or if a fault has spoilt it.
   std::optional<Recording> EndCapture(Timeline* timeline);
+  bool IsCapturing(const Timeline* timeline) { return CaptureOf(timeline) != nullptr; }
   // For a call that no capture may see: that of the calling thread, or that of `timeline`. Spoils it.
   bool ForbidInCapture(std::string_view call, const Timeline* timeline = nullptr);
   // As if each piece were submitted now, but for one launch.
@@ -136,10 +144,13 @@ class Machine {
     std::thread::id thread;
     Recording recording;
     bool spoilt = false;
+    Timeline* side = nullptr;  // The one other stream that may join it.
+    size_t joined = 0;         // The first stream has waited for the side's steps before this.
   };
 
   void AddFault(Fault fault);
   Capture* OwnCapture();
+  Capture* CaptureOf(const Timeline* timeline);
   // False if `timeline` is not being captured.
   bool Keep(Timeline* timeline, Work& work);
   void Enqueue(Timeline* timeline, Work work);

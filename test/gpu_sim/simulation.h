@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <cmath>
 #include "core/backend/communicator.h"
 #include "core/backend/device.h"
 
@@ -53,6 +54,12 @@ struct Options {
   bool arithmetic = true;
   // Instantiating a graph fails, as on a full GPU.
   bool refuses_graphs = false;
+  int refuses_graphs_on = -1;  // Just this GPU.
+  // Our kernels compute in a trial too, and take 10 microseconds.
+  bool computes_trials = false;
+  // What cuDNN's sampler gives where the grid is NaN, and its time.
+  double sampled_at_nan = NAN;
+  int64_t sampler_microseconds = 1'000'000;
   // Gives the factor by which other work stretches a time that is read from two events.
   std::function<double()> slowdown;
   // Sees the operands that a library's kernel reads, as it runs in a trial. Needs `arithmetic`.

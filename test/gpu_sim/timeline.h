@@ -21,6 +21,8 @@ struct Access {
   uintptr_t end() const { return begin() + bytes; }
 };
 
+class Timeline;
+
 struct Work {
   std::string name;
   std::vector<Access> accesses;
@@ -28,10 +30,11 @@ struct Work {
   std::function<bool()> ready;
   std::function<void()> compute;  // Optional.
   bool collective = false;
+  // A collective meets its peers anew each time that it is queued. This completes the work for that.
+  // Optional.
+  std::function<void(Work&, Timeline*)> queue;
   int64_t trial_microseconds = 0;  // What a library's kernel takes, if it is being tried out.
 };
-
-class Timeline;
 
 // For each stream, how much of its work is certainly finished.
 class Clock {

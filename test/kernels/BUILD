@@ -86,6 +86,7 @@ engine_test(
     # do not sort: the linker drops a shared library that nothing before it needs.
     deps = [
         "//kernels/cuda",
+        "//kernels/cuda/cutlass",
         "//kernels/cuda/device",
         "//kernels/cuda:target",
         "//core/ops",

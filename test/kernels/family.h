@@ -28,13 +28,14 @@ Family InferenceFamily();
 Family PrecisionFamily();
 Family ProductFamily();
 Family ResampleFamily();
+Family RotateFamily();
 Family SamplingFamily();
 
 inline const std::vector<Family>& Families() {
   static const std::vector<Family> kAll{
       GroupFamily(),     CrossEntropyFamily(), NormFamily(),    AttentionFamily(), IndexingFamily(),
       InferenceFamily(), PrecisionFamily(),    ProductFamily(), SamplingFamily(),  GroupNormFamily(),
-      ResampleFamily(),  HeadFamily(),         ChainFamily()};
+      ResampleFamily(),  HeadFamily(),         ChainFamily(),   RotateFamily()};
   return kAll;
 }
 

@@ -114,10 +114,23 @@ std::vector<OpCase> PatchConvCases() {
   return cases;
 }
 
+std::vector<OpCase> StemConvCases() {
+  std::vector<OpCase> cases;
+  for (const ConvSizes& sizes :
+       {ConvSizes{.x = {2, 3, 14, 11}, .w = {8, 3, 7, 7}, .strides = {2, 2}, .pads = {3, 3}},
+        ConvSizes{.x = {3, 1, 9, 13}, .w = {16, 1, 3, 5}, .strides = {2, 3}, .pads = {0, 1}}}) {
+    const std::vector<OpCase> plain = ConvCasesIn(DType::kBF16, absl::StrCat("stem_", sizes.x[1]), sizes);
+    Append(cases, {plain[0], plain[2], WithWideResult(plain[2])});
+  }
+  // So the first candidate is taken, whichever is the fastest.
+  for (OpCase& entry : cases) entry.attrs.As<ops::Rounding>().repeatable = true;
+  return cases;
+}
+
 std::vector<OpCase> LibraryCases() {
   std::vector<OpCase> cases;
   for (const auto make : {LibraryEpilogueCases, NanEpilogueCases, LowScoreCases, PartedConvCases,
-                          PatchConvCases, NeighbourCases})
+                          PatchConvCases, StemConvCases, NeighbourCases, LedChainCases})
     Append(cases, make());
   return cases;
 }

@@ -17,6 +17,8 @@ std::vector<OpCase> NanEpilogueCases();
 std::vector<OpCase> PartedConvCases();
 // Convolutions and weight gradients that are products of patches.
 std::vector<OpCase> PatchConvCases();
+// Likewise those that are convolutions of blocks of pixels.
+std::vector<OpCase> StemConvCases();
 // The forms in which norms, attention and the class sums absorb their neighbours. In neighbour_cases.cc.
 std::vector<OpCase> NeighbourCases();
 
@@ -24,7 +26,7 @@ std::vector<OpCase> NeighbourCases();
 // the right share, be the gradient's too, and change with the key, the step and the share. In local_draws.cc.
 absl::Status CheckLocalDraws(Device& device, Stream& stream);
 
-// All of the cases, and LibraryEpilogueCases.
+// All of the cases, with LibraryEpilogueCases and LedChainCases.
 std::vector<OpCase> LibraryCases();
 
 }  // namespace sluice::test

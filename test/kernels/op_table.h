@@ -31,6 +31,9 @@ struct OpCase {
   bool large = false;
   // CUDA runs its decomposition.
   bool cpu_only = false;
+  bool cuda_only = false;  // The CPU runs its decomposition.
+  // A library's atomic sums may differ from one launch to the next.
+  bool varies = false;
   // For a fused form: what the references of its parts give.
   Arrays composed;
 
@@ -43,6 +46,8 @@ const std::vector<OpCase>& OpTable();
 const std::vector<OpCase>& CudaOpTable();
 // Products with library epilogues, which only CUDA has.
 std::vector<OpCase> LibraryEpilogueCases();
+// Chains that a product leads, in the forms that cuDNN may take as one graph.
+std::vector<OpCase> LedChainCases();
 
 // Seeded values that `dtype` holds exactly: floats on [low, high), and integers rounded down from there.
 Array RandomArray(std::mt19937& random, const Shape& shape, DType dtype = DType::kF32, double low = -1,

@@ -62,7 +62,7 @@ TEST_P(GradientTest, MatchesFiniteDifferences) {
   std::vector<bool> wanted;
   for (const Array& input : entry_.inputs) {
     inputs.push_back(give(input));
-    const bool table = entry_.op == &ops::kResample && !wanted.empty();
+    const bool table = (entry_.op == &ops::kResample || entry_.op == &ops::kRotate) && !wanted.empty();
     wanted.push_back(input.dtype == DType::kF32 && !table);
   }
   // Batch norm's gradient covers the path through its moments, and none flows from its statistics.
@@ -188,7 +188,9 @@ void CheckSharding(const OpCase& entry, const Signature& signature, int count, D
   for (int rank = 0; rank < count; ++rank) {
     const Arrays own = ranks[rank].Expected();
     // A rank's share, which may be empty, is a further case for the kernel.
-    ASSERT_EQ(RunCase(device, ranks[rank], own), absl::OkStatus());
+    if (!entry.cuda_only) {
+      ASSERT_EQ(RunCase(device, ranks[rank], own), absl::OkStatus());
+    }
     for (size_t k = 0; k < own.size(); ++k) {
       Array result = own[k];
       if (signature.outputs[k].partial()) {
@@ -240,6 +242,7 @@ auto CasesWhere(bool (*wanted)(const OpCase&)) {
 }
 
 bool Always(const OpCase& /*entry*/) { return true; }
+bool HasCpuKernel(const OpCase& entry) { return !entry.cuda_only; }
 bool HasGradient(const OpCase& entry) {
   const auto is_float = [](const Array& array) { return array.dtype == DType::kF32; };
   return entry.op->gradient != nullptr && entry.smooth && !entry.large &&
@@ -250,7 +253,7 @@ bool HasDecomposition(const OpCase& entry) { return entry.op->decomposition != n
 
 std::string NameOfCase(const testing::TestParamInfo<size_t>& info) { return OpTable()[info.param].name; }
 
-INSTANTIATE_TEST_SUITE_P(Table, OpTest, CasesWhere(Always), NameOfCase);
+INSTANTIATE_TEST_SUITE_P(Table, OpTest, CasesWhere(HasCpuKernel), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, GradientTest, CasesWhere(HasGradient), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, DecompositionTest, CasesWhere(HasDecomposition), NameOfCase);
 INSTANTIATE_TEST_SUITE_P(Table, ShardingTest, CasesWhere(HasShardings), NameOfCase);

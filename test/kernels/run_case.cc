@@ -251,7 +251,10 @@ absl::Status RunCase(Device& device, const OpCase& entry, const Arrays& expected
       absl::StrAppend(&how, ", output ", alias.output, " over input ", alias.input);
     const absl::StatusOr<std::vector<Bytes>> again = runner.Run(aliases);
     RETURN_IF_ERROR(Annotate(how, again.status()));
-    if (*again != *first) return Failed(how, ": differs from the first launch");
+    if (entry.varies)
+      RETURN_IF_ERROR(Annotate(how, check(*again)));
+    else if (*again != *first)
+      return Failed(how, ": differs from the first launch");
   }
   return absl::OkStatus();
 }

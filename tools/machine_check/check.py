@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import checks
+import jobs
 import modes
 import speeds
 from machine import Check, Machine, NotApplicableError
@@ -45,6 +46,7 @@ def make_parts(quick: bool) -> dict[str, Part]:
         "ops": Part(checks.OPS, together=True),
         "modes": Part(modes.ONE_RANK, together=True),
         "ranks": Part([*modes.SEVERAL_RANKS, *checks.FAULTS], together=True),
+        "jobs": Part(jobs.CHECKS, together=True),
         "large": Part(speeds.large(quick)),
         "small_bf16": Part(speeds.small("bf16", quick)),
         "switches": Part(speeds.switches(quick)),

@@ -23,11 +23,20 @@ OUTPUT, CHOICES = "output.txt", "choices.txt"
 POLL_SECONDS = 0.1
 
 # What can be turned off: by SLUICE_CUDA_DISABLE, and by --disable-pass.
-CUDA_SWITCHES = ("graphs", "tuning", "epilogues", "fused_attention", "wide_access", "kernel_cache")
+CUDA_SWITCHES = (
+    "graphs",
+    "collective_graphs",
+    "tuning",
+    "epilogues",
+    "chains",
+    "fused_attention",
+    "wide_access",
+    "kernel_cache",
+)
 PASSES = ("fusion", "buckets", "groups")
 BF16_TRAFFIC = "parallel.gradient_traffic=bf16"
 # From the warnings of a job that goes on without an optimisation.
-NO_GRAPH, NO_FUSED_ATTENTION = "could not capture a task", "cuDNN does not run"
+NO_GRAPH, NO_FUSED_ATTENTION = "could not capture", "cuDNN does not run"
 
 
 class NotApplicableError(Exception):

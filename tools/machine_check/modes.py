@@ -53,6 +53,8 @@ def subject_of(run: Run) -> "Subject":
 def call(machine: Machine, run: Run, command: str, *options: object) -> None:
     flags, variables = without(*run.off)
     flags += sets(f"device={machine.device}", f"precision={run.precision}", *run.settings)
+    # These models are too small for their products to lead chains, as a real one's do.
+    variables |= {"SLUICE_TEST_FUSE_ALL": "1"}
     words = ["./sluice", command, subject_of(run).folder / "job.json", *flags, *options]
     machine.run(*words, status=0, **variables, **machine.sharing(run.ranks))
 
@@ -236,13 +238,21 @@ ONE_RANK = [
     like_pytorch(spread(RESNET, 1, groups=2, micro_batches=2, recompute=True)),
     like_pytorch(spread(GPT2, 1, "bf16", micro_batches=4, recompute=True)),
     resumed(Run(GPT2, adamw=True), Run(GPT2, adamw=True)),
-    *(like_pytorch(Run(RESNET, "bf16", off=(name,))) for name in EVERYTHING if name != "fused_attention"),
-    *(like_pytorch(Run(GPT2, "bf16", off=(name,))) for name in ("graphs", "epilogues", "fused_attention")),
+    *(
+        like_pytorch(Run(RESNET, "bf16", off=(name,)))
+        for name in EVERYTHING
+        if name not in ("fused_attention", "collective_graphs")
+    ),
+    *(
+        like_pytorch(Run(GPT2, "bf16", off=(name,)))
+        for name in ("graphs", "epilogues", "chains", "fused_attention")
+    ),
 ]
 
 SEVERAL_RANKS = [
     like_pytorch(replace(spread(RESNET, 2, groups=2), evaluates=True)),
     like_pytorch(replace(spread(RESNET, 2, groups=2), off=EVERYTHING)),
+    like_pytorch(replace(spread(RESNET, 2, groups=2), off=("collective_graphs",))),
     like_pytorch(spread(RESNET, 3, sync_batch_norm=True)),
     like_pytorch(spread(GPT2, 2, tensor=2)),
     like_pytorch(spread(GPT2, 2, pipeline=2, micro_batches=4)),

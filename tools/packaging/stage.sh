@@ -51,8 +51,9 @@ conda_field() { sed -n "s/^ \{1,4\}\"$2\": \"\(.*\)\",\?$/\1/p" "$1"; }
 
 # Of each conda package that a bundled library came from, and of those that are only headers.
 stage_licences() {
-  local folder=$1/share/sluice/licenses record name texts
+  local folder=$1/share/sluice/licenses record name texts headers=
   mkdir -p "$folder"
+  if [[ -e $1/lib/libsluice_cuda.so ]]; then headers=$(tools/setup/cuda_headers); fi
   while read -r record; do
     name=$(conda_field "$record" name)
     texts=$(conda_field "$record" extracted_package_dir)/info/licenses
@@ -65,12 +66,11 @@ stage_licences() {
     # shellcheck disable=SC2062  # The patterns come from the pipe.
     realpath --relative-to=.. "${bundled[@]}" | sed 's/.*/"&"/' | grep -lF --file=- -- ../conda-meta/*.json |
       xargs realpath
-    ls "$env"/conda-meta/{dlpack,libboost-headers,nlohmann_json}-*.json
+    ls "$env"/conda-meta/{dlpack,libboost-headers,nlohmann_json}-*.json ${headers:+"$headers"/conda-meta/cutlass-*.json}
   ) >"$folder/README"
-  if [[ -e $1/lib/libsluice_cuda.so ]]; then
+  if [[ -n $headers ]]; then
     echo "NVIDIA's CUDA runtime, linked into libsluice_cuda.so: the CUDA Toolkit's licence agreement" >>"$folder/README"
-    texts=$(tools/setup/cudnn_frontend)
-    cp -r "$texts"/nvidia_cudnn_frontend-*.dist-info/licenses "$folder/cudnn-frontend"
+    cp -r "$headers"/lib/python3.12/site-packages/nvidia_cudnn_frontend-*.dist-info/licenses "$folder/cudnn-frontend"
     echo "NVIDIA's cudnn-frontend, compiled into libsluice_cuda.so: Apache-2.0 AND MIT" >>"$folder/README"
   fi
 }

@@ -6,6 +6,7 @@
 #include <numbers>
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
+#include "core/ops/ops.h"
 #include "job/config/binding.h"
 #include "job/custom_op.h"
 #include "job/models/transformers.h"
@@ -13,6 +14,7 @@
 #include "job/nn/layers.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
+#include "job/record/recorder.h"
 #include "job/setup/model/architecture.h"
 #include "job/setup/model/decoder.h"
 #include "job/setup/model/expert_weights.h"
@@ -74,26 +76,26 @@ double Frequency(int64_t pair, const models::LlamaOptions& keys) {
 class Rotary {
  public:
   // The positions are [N,T], or [T] for all rows.
-  Rotary(const Scope& scope, Value positions, const models::LlamaOptions& keys) : half_(HeadSize(keys) / 2) {
-    std::vector<double> frequencies(half_);
-    for (int64_t pair = 0; pair < half_; ++pair) frequencies[pair] = Frequency(pair, keys);
+  Rotary(const Scope& scope, Value positions, const models::LlamaOptions& keys) {
+    const int64_t half = HeadSize(keys) / 2;
+    std::vector<double> frequencies(half);
+    for (int64_t pair = 0; pair < half; ++pair) frequencies[pair] = Frequency(pair, keys);
     Shape shape = positions.shape();
     shape.insert(shape.end(), {1, 1});
     const Value angles =
-        scope.Constant(Tensor::Of({half_}, frequencies)) * Reshape(Cast(positions, DType::kF32), shape);
+        scope.Constant(Tensor::Of({half}, frequencies)) * Reshape(Cast(positions, DType::kF32), shape);
     cosines_ = Cos(angles);
     sines_ = Sin(angles);
   }
 
   // Of [N,T,heads,size].
   Value operator()(Value x) const {
-    const Value first = Slice(x, 3, 0, half_);
-    const Value second = Slice(x, 3, half_, 2 * half_);
-    return Concat({first * cosines_ - second * sines_, second * cosines_ + first * sines_}, 3);
+    Recorder& recorder = Recorder::Current();
+    return recorder.Wrap(
+        recorder.graph().Add(ops::kRotate, {recorder.Id(x), recorder.Id(cosines_), recorder.Id(sines_)}));
   }
 
  private:
-  int64_t half_;
   Value cosines_;
   Value sines_;
 };
@@ -366,6 +368,16 @@ class LlamaFamily final : public Decoder {
   absl::Status Open(const JobFile& file, JobFile::Use /*use*/, const Pretrained* weights,
                     const std::set<std::string>& /*saved*/) override {
     const config::Llama& keys = model().llama();
+    const config::Llama& usual = config::Llama::default_instance();
+    for (const auto& [key, given] :
+         {std::pair("balance", keys.balance() != usual.balance()),
+          std::pair("chosen_experts", keys.chosen_experts() != usual.chosen_experts()),
+          std::pair("normalize_gates", keys.normalize_gates() != usual.normalize_gates())}) {
+      if (given && !keys.has_experts())
+        return file.places.Blame(
+            absl::StrCat("model.llama.", key),
+            Invalid("the model has no experts; set model.llama.experts, or leave this key out"));
+    }
     if (weights == nullptr || (keys.has_heads() && keys.has_rope_theta() && keys.has_norm_eps()))
       return absl::OkStatus();
     return file.places.Blame("model.llama",

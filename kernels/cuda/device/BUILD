@@ -24,7 +24,10 @@ cc_library(
         ],
         exclude = ["geometry.h"],
     ),
-    deps = ["//kernels/cuda:engine_headers"],
+    deps = [
+        "//kernels/cuda:engine_headers",
+        "//kernels/cuda/cutlass:interface",
+    ],
 )
 
 cuda_library(

@@ -239,4 +239,33 @@ __device__ __forceinline__ void Run(const NormalizeGradient& args) {
   });
 }
 
+template <int kLanes>
+__device__ __forceinline__ void Run(const DescribeChannels& args) {
+  const GroupStatistics& group = args.statistics;
+  const int64_t channel = FirstElement<1>();
+  if (channel >= group.channels) return;
+  const auto given = [&](const float* vector, int64_t row = 0) {
+    return vector == nullptr ? 0 : vector[row * group.channels + channel];
+  };
+  const auto put = [&](int which, float value) { args.vectors[which * args.pitch + channel] = value; };
+  const auto put_affine = [&](int scale, const CenteredAffine& affine) {
+    put(scale, affine.scale);
+    put(scale + 1, affine.shift);
+  };
+  const ChannelStats stats = StatsFromMoments(group.moments[channel], group.moments[group.channels + channel],
+                                              group.values, group.eps);
+  const InputGradient gradient =
+      InputGradientOf(stats, given(args.gamma), given(args.sums), given(args.sums, 1));
+  put(kCenter, gradient.of_x.center);
+  put_affine(kResultScale, Normalizer(stats, given(args.gamma), given(args.beta)));
+  put_affine(kNormalScale, Normalizer(stats, 1, 0));
+  put_affine(kGradientScale, gradient.of_x);
+  put(kIncomingScale, gradient.dz_scale);
+  if (args.mean_share != nullptr)
+    args.mean_share[channel] = static_cast<float>(MeanShare(stats, args.samples, args.total));
+  if (args.variance_share != nullptr)
+    args.variance_share[channel] =
+        static_cast<float>(VarianceShare(stats, args.samples, args.variance_total));
+}
+
 }  // namespace sluice::cuda

@@ -96,6 +96,23 @@ struct Teams {
   constexpr int64_t blocks() const { return count * threads / kBlockThreads; }
 };
 
+// The most sums down its columns that a chain may have.
+inline constexpr int kMostColumnSums = 6;
+
+// What a chain knows of a batch norm's channels. With d = x - center, each scale and the shift after it give
+// d * scale + shift: the norm's result, xhat, and what x adds to its gradient.
+enum ChannelVector : uint8_t {
+  kCenter,
+  kResultScale,
+  kResultShift,
+  kNormalScale,
+  kNormalShift,
+  kGradientScale,
+  kGradientShift,
+  kIncomingScale,  // Of dz in that gradient.
+  kChannelVectors
+};
+
 // Turns a row-major index over `sizes` into an offset.
 struct IndexMap {
   static constexpr int kMaxLoops = 8;

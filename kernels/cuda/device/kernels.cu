@@ -11,7 +11,9 @@
 #include "kernels/cuda/device/movement.cuh"
 #include "kernels/cuda/device/norm.cuh"
 #include "kernels/cuda/device/pool.cuh"
+#include "kernels/cuda/device/problem_lists.cuh"
 #include "kernels/cuda/device/reduce.cuh"
+#include "kernels/cuda/device/rotate.cuh"
 #include "kernels/cuda/device/upsample.cuh"
 
 namespace sluice::cuda {

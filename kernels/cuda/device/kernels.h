@@ -38,6 +38,19 @@ struct Reduce {
   typename Combiner::Value* output = nullptr;
 };
 
+// ---- rotate.cuh. A thread takes a pack from each half of a row.
+
+struct Rotate {
+  FloatFormat format = FloatFormat::kF32;
+  int64_t pairs = 0;  // Of packs.
+  Divisor half;       // The packs in half a row.
+  IndexMap angles;
+  const void* x = nullptr;
+  const float* cosines = nullptr;
+  const float* sines = nullptr;
+  void* y = nullptr;
+};
+
 // ---- pool.cuh
 
 struct PoolAxis {
@@ -139,6 +152,22 @@ struct NormalizeGradient {
   void* dx = nullptr;
 };
 
+// Writes the ChannelVectors, `pitch` floats apart, with a thread for each channel. All but the moments are
+// optional.
+struct DescribeChannels {
+  GroupStatistics statistics;
+  double samples = 0;
+  double total = 0;
+  double variance_total = 0;
+  int64_t pitch = 0;
+  const float* gamma = nullptr;
+  const float* beta = nullptr;
+  const float* sums = nullptr;
+  float* vectors = nullptr;
+  float* mean_share = nullptr;
+  float* variance_share = nullptr;
+};
+
 // X(arguments, the elements that a thread takes at once) for every kernel that is compiled.
 #define SLUICE_CUDA_KERNELS(X)              \
   SLUICE_BOTH_WIDTHS(X, Reduce<Sum<float>>) \
@@ -154,6 +183,8 @@ struct NormalizeGradient {
   SLUICE_CROSS_ENTROPY_KERNELS(X)           \
   SLUICE_FLOAT_WIDTHS(X, MaxPool)           \
   SLUICE_FLOAT_WIDTHS(X, MaxPoolGrad)       \
+  SLUICE_FLOAT_WIDTHS(X, Rotate)            \
+  X(DescribeChannels, 1)                    \
   SLUICE_FLOAT_WIDTHS(X, SumMoments)        \
   SLUICE_FLOAT_WIDTHS(X, Normalize)         \
   SLUICE_FLOAT_WIDTHS(X, SumGradients)      \

@@ -17,6 +17,24 @@ __device__ __forceinline__ void Run(const CopyBox& args) {
 }
 
 template <int kLanes>
+__device__ __forceinline__ void Run(const SpaceToDepth& args) {
+  if (FirstElement<1>() >= args.count) return;
+  const auto index = static_cast<uint32_t>(OwnPack<1>());
+  const Pixel<uint32_t> block = PixelAt(index, args.blocks);
+  const auto [pixel, channel] = Divide(block.channel, args.channels);
+  const auto [down, across] = Divide(pixel, args.block_width);
+  const int64_t row = block.row * args.block_height + down - args.top;
+  const int64_t column = static_cast<int64_t>(block.column * args.block_width.value) + across - args.left;
+  const bool inside =
+      down < args.block_height && row >= 0 && row < args.height && column >= 0 && column < args.width;
+  const int64_t place =
+      ((block.sample * args.height + row) * args.width + column) * static_cast<int64_t>(args.channels.value) +
+      channel;
+  if (!args.back) args.depths[index] = inside ? args.images[place] : 0;
+  if (args.back && inside) args.images[place] = args.depths[index];
+}
+
+template <int kLanes>
 __device__ __forceinline__ void Run(const Iota& args) {
   const uint64_t index = OwnPack<kLanes>();
   if (index >= static_cast<uint64_t>(args.count)) return;

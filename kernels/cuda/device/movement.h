@@ -94,6 +94,24 @@ struct RunningSums {
   T* y = nullptr;
 };
 
+// Between channels-last images of 16-bit floats and their blocks of pixels, each of which is one pixel with
+// more channels. What lies outside an image, and the channels beyond a block's, are zeros. A thread takes one
+// element of the blocks.
+struct SpaceToDepth {
+  bool back = false;
+  int64_t count = 0;
+  ImageSizes blocks;
+  Divisor channels;
+  Divisor block_width;
+  int64_t block_height = 0;
+  int64_t height = 0;
+  int64_t width = 0;
+  int64_t top = 0;  // The padding before the first block.
+  int64_t left = 0;
+  uint16_t* images = nullptr;
+  uint16_t* depths = nullptr;
+};
+
 // clang-format off
 #define SLUICE_BYTE_WIDTHS(X, Arguments) X(Arguments, 1) X(Arguments, 2) X(Arguments, 4) X(Arguments, kWideBytes)
 #define SLUICE_MOVEMENT_KERNELS(X) \
@@ -103,6 +121,7 @@ struct RunningSums {
   X(RunningSums<float>, 1) \
   X(RunningSums<int64_t>, 1) \
   X(Iota, 1) \
+  X(SpaceToDepth, 1) \
   SLUICE_BOTH_WIDTHS(X, Random) \
   SLUICE_BYTE_WIDTHS(X, GatherSlices) \
   SLUICE_BYTE_WIDTHS(X, CopyBox)

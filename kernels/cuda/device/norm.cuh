@@ -219,7 +219,7 @@ __device__ __forceinline__ void Run(const NormalizeRowsGradient& args) {
 }
 
 template <int kLanes>
-__device__ __forceinline__ void Run(const SumNormPartials& args) {
+__device__ __forceinline__ void Run(const SumPartials& args) {
   const Tiling& tiling = args.tiling;
   const auto place = PlaceIn<kLanes>(tiling);
   Pack<float, 1> own{};
@@ -227,9 +227,13 @@ __device__ __forceinline__ void Run(const SumNormPartials& args) {
       place.first_row, place.end_row, tiling.down,
       [&](uint64_t row) { return args.partials[row * tiling.columns + place.column]; },
       [&](uint64_t /*row*/, float term) { own.lane[0] += term; });
-  const uint64_t width = tiling.columns / 2;
   CombineColumns<Sum<float>>(tiling, place, {}, own, [&](uint64_t column, int /*lane*/, float total) {
-    (column < width ? args.dgamma[column] : args.dbeta[column - width]) = total;
+    const auto width = static_cast<uint32_t>(args.width);
+    const SumPartials::Total& to = args.totals[static_cast<uint32_t>(column) / width];
+    const uint32_t at = static_cast<uint32_t>(column) % width;
+    if (to.values != nullptr) to.values[at] = total;
+    if (to.copy != nullptr) to.copy[at] = total;
+    if (to.as_f64 != nullptr) to.as_f64[at] = total;
   });
 }
 

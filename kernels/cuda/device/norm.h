@@ -33,12 +33,19 @@ struct NormalizeRowsGradient {
   float* partials = nullptr;  // [blocks,2,width]: each block's part of dgamma and dbeta.
 };
 
-// Adds up those partials, in one chunk.
-struct SumNormPartials {
+// Adds up partials of [parts,sums,width], in one chunk.
+struct SumPartials {
+  // Each is optional.
+  struct Total {
+    float* values = nullptr;
+    float* copy = nullptr;
+    double* as_f64 = nullptr;
+  };
+
   Tiling tiling;
+  int64_t width = 0;
   const float* partials = nullptr;
-  float* dgamma = nullptr;
-  float* dbeta = nullptr;
+  Total totals[kMostColumnSums] = {};
 };
 
 // Group norm. A block takes one group of one sample.
@@ -70,7 +77,7 @@ struct NormalizeGroupsGradient {
 #define SLUICE_NORM_KERNELS(X)                  \
   SLUICE_FLOAT_WIDTHS(X, NormalizeRows)         \
   SLUICE_FLOAT_WIDTHS(X, NormalizeRowsGradient) \
-  X(SumNormPartials, 1)                         \
+  X(SumPartials, 1)                             \
   SLUICE_FLOAT_WIDTHS(X, NormalizeGroups)       \
   SLUICE_FLOAT_WIDTHS(X, NormalizeGroupsGradient)
 

@@ -4,7 +4,9 @@
 #include <cstdint>
 
 #include "core/base/half.h"
+#include "kernels/cuda/cutlass/problems.h"
 #include "kernels/cuda/device/geometry.h"
+#include "kernels/shared/float_format.h"
 #include "kernels/shared/routing.h"
 
 namespace sluice::cuda {
@@ -60,7 +62,35 @@ struct RoutedProducts {
   void* result = nullptr;
 };
 
+// These three get a product of 16-bit floats ready for CUTLASS. The first two have a thread for each problem.
+struct ListMembers {
+  GroupedProducts<uint16_t> group;
+  Problems problems;
+};
+
+// Its operands and result lie in the list's order.
+struct ListRoutes {
+  RoutedProducts<uint16_t> product;
+  const uint16_t* zeros = nullptr;
+  Problems problems;
+};
+
+// Copies the rows that choose a matrix into the list's order, or back. The others then become zeros. It has a
+// block for each row.
+struct SortRows {
+  bool back = false;
+  int64_t rows = 0;
+  int64_t packs = 0;                  // In a row.
+  const int64_t* unrouted = nullptr;  // Their count.
+  const int64_t* order = nullptr;
+  const void* from = nullptr;
+  void* to = nullptr;
+};
+
 #define SLUICE_PRODUCT_KERNELS(X) \
+  X(ListMembers, 1)               \
+  X(ListRoutes, 1)                \
+  X(SortRows, 1)                  \
   X(GroupedProducts<float>, 1)    \
   X(GroupedProducts<Half>, 1)     \
   X(GroupedProducts<BFloat>, 1)   \

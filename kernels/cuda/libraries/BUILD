@@ -11,6 +11,8 @@ package(default_visibility = [
 PUBLIC = [
     "attention_places.h",
     "fused_attention.h",
+    "led_chain.h",
+    "sampler.h",
 ]
 
 engine_library(
@@ -44,7 +46,7 @@ cc_library(
     srcs = ["sdpa.cc"],
     hdrs = ["sdpa.h"],
     copts = ["-O0"],
-    implementation_deps = ["@cudnn_frontend"],
+    implementation_deps = ["@cuda_headers//:cudnn_frontend"],
     linkstatic = True,
     visibility = ["//visibility:private"],
     deps = ["@env//:absl"],

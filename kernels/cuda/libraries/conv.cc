@@ -1,4 +1,6 @@
 // Convolutions through cuDNN's graph API. Sums are in f32, and f32 operands are rounded only with "tf32".
+#include "kernels/cuda/libraries/conv.h"
+
 #include <array>
 
 #include "core/ops/ops.h"
@@ -60,8 +62,7 @@ Descriptor DescribeConvolution(const ops::ConvAttrs& attrs) {
 }
 
 // The residual comes before the bias, since that is the graph which cuDNN has compiled engines for.
-absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation,
-                                                  const Direction& direction) {
+absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   const Epilogue epilogue(spec);
   OperationGraph graph(preparation);
@@ -70,15 +71,8 @@ absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation
     return last ? graph.Output(0, form) : graph.Virtual(form.As(DType::kF32));
   };
 
-  Descriptor operation(direction.operation);
-  for (const size_t i : {0, 1})
-    operation.Set(direction.tensors[i],
-                  graph.Input(i, ChannelsLast(spec.inputs[i].dtype, spec.inputs[i].shape)).descriptor);
   OperationGraph::Tensor y = result(epilogue.empty());
-  graph.Add(operation.Set(direction.tensors[2], y.descriptor)
-                .Set(direction.convolution, graph.Part(DescribeConvolution(spec.attrs.As<ops::ConvAttrs>())))
-                .Set(direction.alpha, CUDNN_TYPE_FLOAT, 1.0F)
-                .Set(direction.beta, CUDNN_TYPE_FLOAT, 0.0F));
+  AddConvolution(graph, spec, {Place::Kind::kInput, 0}, {Place::Kind::kInput, 1}, y);
   if (epilogue.residual)
     y = graph.Pointwise(CUDNN_POINTWISE_ADD, {y, graph.Input(Epilogue::kResidual, form)});
   if (epilogue.bias) {
@@ -90,10 +84,12 @@ absl::StatusOr<std::vector<Candidate>> EnginesFor(const Preparation& preparation
   return graph.Engines();
 }
 
-absl::StatusOr<Launcher> FindEngine(const Preparation& preparation, const Direction& direction) {
-  ASSIGN_OR_RETURN(std::vector<Candidate> engines, EnginesFor(preparation, direction));
-  if (const std::optional<Candidate> product = ProductOfPatches(preparation))
-    engines.insert(engines.begin(), *product);
+absl::StatusOr<Launcher> FindEngine(const Preparation& preparation) {
+  ASSIGN_OR_RETURN(std::vector<Candidate> engines, EnginesFor(preparation));
+  for (const auto other_form : {ProductOfPatches, ConvolutionOfBlocks}) {
+    if (const std::optional<Candidate> candidate = other_form(preparation))
+      engines.insert(engines.begin(), *candidate);
+  }
   absl::StatusOr<Launcher> launcher = Fastest(preparation, CudnnName(), std::move(engines), std::nullopt);
   if (IsFinal(launcher.status())) return launcher;
   return Annotate(absl::StrCat("cuDNN has no deterministic ", NameOf(preparation.spec.inputs[0].dtype),
@@ -103,12 +99,12 @@ absl::StatusOr<Launcher> FindEngine(const Preparation& preparation, const Direct
 }
 
 // cuDNN lacks engines from 16-bit operands to an f32 result, so that goes by way of the workspace.
-absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation, const Direction& direction) {
+absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation) {
   KernelSpec narrow = preparation.spec;
   TensorType& result = narrow.outputs[0];
   result.dtype = narrow.inputs[0].dtype;
   const int64_t kept = RoundUp(result.bytes(), kBufferAlignment);
-  ASSIGN_OR_RETURN(const Launcher convolve, FindEngine(preparation.For(narrow, kept), direction));
+  ASSIGN_OR_RETURN(const Launcher convolve, FindEngine(preparation.For(narrow, kept)));
   ASSIGN_OR_RETURN(const Launcher widen, PrepareSum(preparation, {result}, preparation.spec.outputs[0]));
   return [=](CudaStream& stream, const KernelArgs& args) {
     void* const rounded[] = {args.workspace};
@@ -117,35 +113,37 @@ absl::StatusOr<Launcher> ConvolveAndWiden(const Preparation& preparation, const 
   };
 }
 
-template <const Direction& kDirection>
-absl::StatusOr<Launcher> Prepare(const Preparation& preparation) {
+absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
-  if (SamplesInPart(spec) < spec.inputs[0].shape[0]) return PrepareInParts(preparation, Prepare<kDirection>);
+  if (SamplesInPart(spec) < spec.inputs[0].shape[0]) return PrepareInParts(preparation, PrepareConv);
   if (!Epilogue(spec).empty()) {
     return FusedOrNot(
-        preparation, CudnnName(), [&] { return EnginesFor(preparation, kDirection); },
-        Unfused(preparation, Prepare<kDirection>));
+        preparation, CudnnName(), [&] { return EnginesFor(preparation); }, Unfused(preparation, PrepareConv));
   }
   if (HasEmptyInput(spec)) return ZeroOutput(spec);
-  return (spec.inputs[0].dtype == spec.outputs[0].dtype ? FindEngine : ConvolveAndWiden)(preparation,
-                                                                                         kDirection);
-}
-
-absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation) {
-  return Prepare<kForward>(preparation);
-}
-
-absl::StatusOr<Launcher> PrepareConvGradInput(const Preparation& preparation) {
-  return Prepare<kBackwardData>(preparation);
-}
-
-absl::StatusOr<Launcher> PrepareConvGradWeight(const Preparation& preparation) {
-  return Prepare<kBackwardFilter>(preparation);
+  return (spec.inputs[0].dtype == spec.outputs[0].dtype ? FindEngine : ConvolveAndWiden)(preparation);
 }
 
 const KernelEntry kConvEntry(ops::kConv, PrepareConv);
-const KernelEntry kConvGradInputEntry(ops::kConvGradInput, PrepareConvGradInput);
-const KernelEntry kConvGradWeightEntry(ops::kConvGradWeight, PrepareConvGradWeight);
+const KernelEntry kConvGradInputEntry(ops::kConvGradInput, PrepareConv);
+const KernelEntry kConvGradWeightEntry(ops::kConvGradWeight, PrepareConv);
 
 }  // namespace
+
+void AddConvolution(OperationGraph& graph, const KernelSpec& spec, const Place& first, const Place& second,
+                    const OperationGraph::Tensor& result) {
+  const Direction& direction = spec.op == &ops::kConv            ? kForward
+                               : spec.op == &ops::kConvGradInput ? kBackwardData
+                                                                 : kBackwardFilter;
+  Descriptor operation(direction.operation);
+  for (const size_t i : {0, 1})
+    operation.Set(direction.tensors[i],
+                  graph.At(i == 0 ? first : second, ChannelsLast(spec.inputs[i].dtype, spec.inputs[i].shape))
+                      .descriptor);
+  graph.Add(operation.Set(direction.tensors[2], result.descriptor)
+                .Set(direction.convolution, graph.Part(DescribeConvolution(spec.attrs.As<ops::ConvAttrs>())))
+                .Set(direction.alpha, CUDNN_TYPE_FLOAT, 1.0F)
+                .Set(direction.beta, CUDNN_TYPE_FLOAT, 0.0F));
+}
+
 }  // namespace sluice::cuda

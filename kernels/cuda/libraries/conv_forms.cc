@@ -54,7 +54,70 @@ absl::StatusOr<Launcher> PrepareProductOfPatches(const Preparation& preparation,
   };
 }
 
+absl::Status MoveBlocks(SpaceToDepth kernel, void* images, void* depths, CudaStream& stream) {
+  kernel.images = static_cast<uint16_t*>(images);
+  kernel.depths = static_cast<uint16_t*>(depths);
+  return Launch(kernel, BlocksFor(kernel.count), stream);
+}
+
+absl::StatusOr<Launcher> PrepareConvolutionOfBlocks(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
+  const bool gradient = IsWeightGradient(spec);
+  KernelSpec blocked = spec;
+  blocked.attrs.As<ops::ConvAttrs>().strides = {1, 1};
+  blocked.attrs.As<ops::ConvAttrs>().pads = {0, 0};
+  Shape& x = blocked.inputs[0].shape;
+  Shape& w = (gradient ? blocked.outputs[0] : blocked.inputs[1]).shape;
+  x[1] = w[1] = RoundUp(x[1] * attrs.strides[0] * attrs.strides[1], kWideHalves);
+  for (const size_t axis : {2, 3}) {
+    w[axis] = CeilDiv(w[axis], attrs.strides[axis - 2]);
+    x[axis] = (gradient ? spec.inputs[1] : spec.outputs[0]).shape[axis] + w[axis] - 1;
+  }
+  const auto mover = [&](const Shape& from, const Shape& to, const Shape& pads, bool back) {
+    return SpaceToDepth{back,
+                        ElementCount(to),
+                        {DivisorOf(to[2]), DivisorOf(to[3]), DivisorOf(to[1])},
+                        DivisorOf(from[1]),
+                        DivisorOf(attrs.strides[1]),
+                        attrs.strides[0],
+                        from[2],
+                        from[3],
+                        pads[0],
+                        pads[1]};
+  };
+  const SpaceToDepth images = mover(spec.inputs[0].shape, x, attrs.pads, false);
+  const SpaceToDepth weights = mover(WeightOf(spec).shape, w, {0, 0}, gradient);
+  const int64_t image_bytes = RoundUp(blocked.inputs[0].bytes(), kBufferAlignment);
+  const int64_t kept = image_bytes + RoundUp(WeightOf(blocked).bytes(), kBufferAlignment);
+  if (kept > preparation.workspace_bytes || images.count > attrs.most_elements)
+    return Failed("its blocks are too large");
+  ASSIGN_OR_RETURN(const Launcher convolve, KernelEntry::Find (*spec.op)(preparation.For(blocked, kept)));
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    void* const filters = After(args.workspace, image_bytes);
+    RETURN_IF_ERROR(MoveBlocks(images, args.inputs[0], args.workspace, stream));
+    if (!gradient) RETURN_IF_ERROR(MoveBlocks(weights, args.inputs[1], filters, stream));
+    void* const operands[] = {args.workspace, gradient ? args.inputs[1] : filters};
+    RETURN_IF_ERROR(convolve(
+        stream, {operands, gradient ? std::span(&filters, 1) : args.outputs, After(args.workspace, kept)}));
+    return gradient ? MoveBlocks(weights, args.outputs[0], filters, stream) : absl::OkStatus();
+  };
+}
+
 }  // namespace
+
+std::optional<Candidate> ConvolutionOfBlocks(const Preparation& preparation) {
+  const KernelSpec& spec = preparation.spec;
+  const TensorType& x = spec.inputs[0];
+  const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
+  const bool strided = attrs.strides != Shape{1, 1} && attrs.strides[0] < WeightOf(spec).shape[2] &&
+                       attrs.dilations == Shape{1, 1};
+  if (spec.op == &ops::kConvGradInput || attrs.groups > 1 || !strided || SizeOf(x.dtype) != 2 ||
+      x.shape[1] >= kWideHalves)
+    return std::nullopt;
+  return Candidate{"a convolution of blocks of pixels",
+                   [preparation] { return PrepareConvolutionOfBlocks(preparation); }};
+}
 
 absl::StatusOr<Launcher> PrepareInParts(const Preparation& preparation, Preparer prepare) {
   const KernelSpec& spec = preparation.spec;

@@ -14,4 +14,8 @@ absl::StatusOr<Launcher> PrepareInParts(const Preparation& preparation, Preparer
 // Offered for a plain convolution or its weight's gradient, where cuDNN would have to pad the channels.
 std::optional<Candidate> ProductOfPatches(const Preparation& preparation);
 
+// A strided convolution of few channels, as a stem is, is also one of stride 1 over blocks of pixels. For
+// that cuDNN has better engines, which copy nothing. Offered for the same two ops.
+std::optional<Candidate> ConvolutionOfBlocks(const Preparation& preparation);
+
 }  // namespace sluice::cuda

@@ -18,6 +18,8 @@ cudnnDataType_t TypeOf(DType dtype) {
       return CUDNN_DATA_HALF;
     case DType::kBF16:
       return CUDNN_DATA_BFLOAT16;
+    case DType::kBool:
+      return CUDNN_DATA_BOOLEAN;
     default:
       return CUDNN_DATA_FLOAT;
   }
@@ -88,12 +90,12 @@ std::string_view ObjectionTo(const Engine& engine, const KernelSpec& spec) {
 
 using Bindings = std::vector<TensorBinding>;
 
-absl::Status Execute(const Descriptor& plan, const Bindings& bindings, CudaStream& stream,
+absl::Status Execute(const Descriptor& plan, const Bindings& bindings, int64_t kept_bytes, CudaStream& stream,
                      const KernelArgs& args) {
   std::vector<const void*> addresses(bindings.size());
   std::vector<int64_t> ids(bindings.size());
   for (size_t i = 0; i < ids.size(); ++i) {
-    addresses[i] = (bindings[i].output ? args.outputs : args.inputs)[bindings[i].number];
+    addresses[i] = bindings[i].place ? AddressOf<float>(bindings[i].place, args) : &bindings[i].constant;
     ids[i] = bindings[i].id;
   }
   ASSIGN_OR_RETURN(const Descriptor pack,
@@ -101,13 +103,14 @@ absl::Status Execute(const Descriptor& plan, const Bindings& bindings, CudaStrea
                        .SetArray(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR,
                                  std::ssize(addresses), static_cast<const void*>(addresses.data()))
                        .Set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids)
-                       .Set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, args.workspace)
+                       .Set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR,
+                            static_cast<char*>(args.workspace) + kept_bytes)
                        .Finalize());
   return Check(cudnnBackendExecute(stream.cudnn().get(), plan.get(), pack.get()), "cudnnBackendExecute");
 }
 
 absl::StatusOr<Launcher> BuildPlan(const Preparation& preparation, const Descriptor& configuration,
-                                   const Bindings& bindings) {
+                                   const Bindings& bindings, int64_t kept_bytes) {
   ASSIGN_OR_RETURN(const Descriptor plan, Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
                                               .Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)
                                               .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE,
@@ -116,12 +119,12 @@ absl::StatusOr<Launcher> BuildPlan(const Preparation& preparation, const Descrip
   ASSIGN_OR_RETURN(const auto workspace,
                    plan.Get<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1));
   const int64_t needed = workspace.at(0);
-  if (needed > preparation.workspace_bytes) {
+  if (needed > preparation.workspace_bytes - kept_bytes) {
     return Failed("it needs ", FormatBytes(needed), " of workspace, and has ",
-                  FormatBytes(preparation.workspace_bytes));
+                  FormatBytes(preparation.workspace_bytes - kept_bytes));
   }
-  return [plan, bindings](CudaStream& stream, const KernelArgs& args) {
-    return Execute(plan, bindings, stream, args);
+  return [=](CudaStream& stream, const KernelArgs& args) {
+    return Execute(plan, bindings, kept_bytes, stream, args);
   };
 }
 
@@ -144,16 +147,18 @@ OperationGraph::Tensor OperationGraph::Describe(const Form& form,
                    .Set(CUDNN_ATTR_TENSOR_STRIDES, form.strides)
                    .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
                    .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, kTensorAlignment)
-                   .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, !binding)),
+                   .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, !binding)
+                   .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, binding && !binding->place)),
           form};
 }
 
-OperationGraph::Tensor OperationGraph::Input(size_t number, const Form& form) {
-  return Describe(form, TensorBinding{.number = number});
+OperationGraph::Tensor OperationGraph::At(const Place& place, const Form& form) {
+  return Describe(form, TensorBinding{place});
 }
 
-OperationGraph::Tensor OperationGraph::Output(size_t number, const Form& form) {
-  return Describe(form, TensorBinding{.output = true, .number = number});
+OperationGraph::Tensor OperationGraph::Constant(double value, size_t rank) {
+  return Describe(Form::Of({DType::kF32, Shape(rank, 1)}),
+                  TensorBinding{.constant = static_cast<float>(value)});
 }
 
 OperationGraph::Tensor OperationGraph::Virtual(const Form& form) { return Describe(form, std::nullopt); }
@@ -162,13 +167,35 @@ OperationGraph::Tensor OperationGraph::Pointwise(cudnnPointwiseMode_t mode,
                                                  const std::vector<Tensor>& operands,
                                                  const std::optional<Tensor>& result) {
   constexpr cudnnBackendAttributeName_t kOperands[] = {CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
-                                                       CUDNN_ATTR_OPERATION_POINTWISE_BDESC};
+                                                       CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+                                                       CUDNN_ATTR_OPERATION_POINTWISE_TDESC};
   Tensor y = result ? *result : Virtual(operands[0].form.As(DType::kF32));
   Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
   operation.Set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, Part(Function(mode)));
   for (size_t i = 0; i < operands.size(); ++i) operation.Set(kOperands[i], operands[i].descriptor);
   Add(operation.Set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y.descriptor));
   return y;
+}
+
+void OperationGraph::MatMul(const Tensor& a, const Tensor& b, const Tensor& result) {
+  const Descriptor how = Part(Descriptor(CUDNN_BACKEND_MATMUL_DESCRIPTOR)
+                                  .Set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT));
+  Add(Descriptor(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
+          .Set(CUDNN_ATTR_OPERATION_MATMUL_DESC, how)
+          .Set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.descriptor)
+          .Set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.descriptor)
+          .Set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor));
+}
+
+void OperationGraph::Sum(const Tensor& terms, const Tensor& result) {
+  const Descriptor how = Part(
+      Descriptor(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
+          .Set(CUDNN_ATTR_REDUCTION_OPERATOR, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, CUDNN_REDUCE_TENSOR_ADD)
+          .Set(CUDNN_ATTR_REDUCTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT));
+  Add(Descriptor(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR)
+          .Set(CUDNN_ATTR_OPERATION_REDUCTION_DESC, how)
+          .Set(CUDNN_ATTR_OPERATION_REDUCTION_XDESC, terms.descriptor)
+          .Set(CUDNN_ATTR_OPERATION_REDUCTION_YDESC, result.descriptor));
 }
 
 absl::StatusOr<std::vector<Candidate>> OperationGraph::Engines() const {
@@ -186,12 +213,13 @@ absl::StatusOr<std::vector<Candidate>> OperationGraph::Engines() const {
     first_refusal.Update(configurations.status());
     for (const Descriptor& configuration : configurations.value_or(std::vector<Descriptor>())) {
       ASSIGN_OR_RETURN(const Engine engine, EngineOf(configuration));
-      if (const std::string_view objection = ObjectionTo(engine, preparation_.spec); !objection.empty()) {
+      if (const std::string_view objection = ObjectionTo(engine, product_); !objection.empty()) {
         LogChoice(preparation_.spec, absl::StrCat("refuses ", engine.name, ": ", objection));
         continue;
       }
-      candidates.push_back({engine.name, [preparation = preparation_, configuration, bindings = bindings_] {
-                              return BuildPlan(preparation, configuration, bindings);
+      candidates.push_back({engine.name, [preparation = preparation_, configuration, bindings = bindings_,
+                                          kept_bytes = kept_bytes_] {
+                              return BuildPlan(preparation, configuration, bindings, kept_bytes);
                             }});
     }
   }

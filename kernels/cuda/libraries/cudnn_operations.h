@@ -13,10 +13,9 @@ namespace sluice::cuda {
 // With its version.
 std::string CudnnName();
 
-// Where a launch finds a tensor.
 struct TensorBinding {
-  bool output = false;
-  size_t number = 0;  // The operand's.
+  Place place;
+  float constant = 0;  // If it has no place.
   int64_t id = 0;
 };
 
@@ -37,16 +36,25 @@ class OperationGraph {
     Form form;
   };
 
-  explicit OperationGraph(const Preparation& preparation) : preparation_(preparation) {}
+  explicit OperationGraph(const Preparation& preparation)
+      : OperationGraph(preparation, preparation.spec, 0) {}
+  // For a kernel that has `product` in it, and keeps the start of the workspace for itself.
+  OperationGraph(const Preparation& preparation, const KernelSpec& product, int64_t kept_bytes)
+      : preparation_(preparation), product_(product), kept_bytes_(kept_bytes) {}
 
-  Tensor Input(size_t number, const Form& form);
-  Tensor Output(size_t number, const Form& form);
+  Tensor At(const Place& place, const Form& form);
+  Tensor Input(size_t number, const Form& form) { return At({Place::Kind::kInput, number}, form); }
+  Tensor Output(size_t number, const Form& form) { return At({Place::Kind::kOutput, number}, form); }
+  Tensor Constant(double value, size_t rank);
   // One that is never stored.
   Tensor Virtual(const Form& form);
 
   // Returns its `result`, which by default is virtual and f32.
   Tensor Pointwise(cudnnPointwiseMode_t mode, const std::vector<Tensor>& operands,
                    const std::optional<Tensor>& result = {});
+
+  void MatMul(const Tensor& a, const Tensor& b, const Tensor& result);
+  void Sum(const Tensor& terms, const Tensor& result);
 
   // Finalises a part of an operation.
   Descriptor Part(Descriptor descriptor);
@@ -59,6 +67,8 @@ class OperationGraph {
   Tensor Describe(const Form& form, const std::optional<TensorBinding>& binding);
 
   Preparation preparation_;
+  const KernelSpec& product_;
+  int64_t kept_bytes_;
   absl::Status status_;
   int64_t last_id_ = 0;
   std::vector<TensorBinding> bindings_;

@@ -9,7 +9,13 @@ package(default_visibility = [
 
 engine_library(
     name = "ops",
-    srcs = glob(["*.cc"]),
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = ["elementwise_source.h"],
+    ),
     hdrs = ["elementwise_source.h"],
     implementation_deps = [
         "//kernels/cuda/libraries",

@@ -1,10 +1,9 @@
-// cuDNN has a sampler for one of these cases, but its gradient is not reproducible, and what it makes of a
-// grid that is not finite is not specified.
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "core/ops/ops.h"
+#include "kernels/cuda/libraries/sampler.h"
 #include "kernels/cuda/runtime/ops.h"
 
 namespace sluice::cuda {
@@ -48,10 +47,11 @@ FixedPointSums SumsIn(void* workspace, const GridGeometry& geometry) {
 }
 
 absl::StatusOr<Launcher> PrepareGridSample(const Preparation& preparation) {
-  return [arranged = Arrange(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
-    return LaunchOverPoints<SampleGrid>(
-        stream, {arranged.geometry, arranged.lane_bits, args.inputs[0], args.inputs[1]}, args.outputs[0]);
-  };
+  return FasterSampler(
+      preparation, [arranged = Arrange(preparation.spec)](CudaStream& stream, const KernelArgs& args) {
+        return LaunchOverPoints<SampleGrid>(
+            stream, {arranged.geometry, arranged.lane_bits, args.inputs[0], args.inputs[1]}, args.outputs[0]);
+      });
 }
 
 absl::StatusOr<Launcher> PrepareGridSampleGrad(const Preparation& preparation) {

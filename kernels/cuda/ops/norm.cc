@@ -54,8 +54,10 @@ absl::StatusOr<Launcher> PrepareRowNormGrad(const Preparation& preparation) {
     kernel.copy = Operand<char>(args.outputs, 3);
     kernel.partials = static_cast<float*>(args.workspace);
     RETURN_IF_ERROR(LaunchLanes(lanes, kernel, rows.teams.blocks(), stream));
-    return Launch(SumNormPartials{tiling, kernel.partials, Operand<float>(args.outputs, 1),
-                                  Operand<float>(args.outputs, 2)},
+    return Launch(SumPartials{tiling,
+                              rows.norm.width,
+                              kernel.partials,
+                              {{Operand<float>(args.outputs, 1)}, {Operand<float>(args.outputs, 2)}}},
                   tiling.blocks(), stream);
   };
 }

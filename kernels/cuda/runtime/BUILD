@@ -17,6 +17,7 @@ PUBLIC = [
     "launch.h",
     "ops.h",
     "stream.h",
+    "trial.h",
     "tuning.h",
 ]
 

@@ -5,6 +5,7 @@
 
 #include "core/backend/device.h"
 #include "kernels/cuda/device/kernels.h"
+#include "kernels/cuda/place.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/shared/iteration.h"
 
@@ -81,6 +82,16 @@ absl::StatusOr<IndexMap> MakeIndexMap(const std::vector<int64_t>& sizes, const S
 int64_t GrainOf(const BoxLoops& box);
 // Counts the box in packs. Its grain is a multiple of `lanes`.
 BoxLoops InPacks(BoxLoops box, int lanes);
+
+// Null for no place.
+template <typename T = char>
+T* AddressOf(const Place& place, const KernelArgs& args) {
+  if (!place) return nullptr;
+  void* start = place.kind == Place::Kind::kWorkspace
+                    ? args.workspace
+                    : (place.kind == Place::Kind::kInput ? args.inputs : args.outputs)[place.number];
+  return reinterpret_cast<T*>(static_cast<char*>(start) + place.bytes);
+}
 
 // Element `offset` of an operand, or null if the op was not given that optional one.
 template <typename T>

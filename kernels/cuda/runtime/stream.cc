@@ -82,6 +82,11 @@ absl::Status CudaStream::Synchronize() {
   return Check(cudaStreamSynchronize(get()), "work on the GPU failed");
 }
 
+bool CudaStream::capturing() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(get(), &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
+}
+
 absl::StatusOr<std::unique_ptr<Replay>> CudaStream::Capture(absl::FunctionRef<absl::Status()> issue) {
   if (!Enabled(Optimization::kGraphs)) return nullptr;
   // The global mode would forbid other threads, such as a predictor's other calls, to allocate meanwhile.

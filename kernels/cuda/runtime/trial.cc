@@ -18,7 +18,7 @@ int64_t RoomFor(const std::vector<TensorType>& types) {
 }
 
 // Advances `next` past them.
-std::vector<void*> Place(const std::vector<TensorType>& types, char*& next) {
+std::vector<void*> LayOut(const std::vector<TensorType>& types, char*& next) {
   std::vector<void*> addresses(types.size());
   for (size_t i = 0; i < types.size(); ++i)
     addresses[i] = std::exchange(next, next + RoomFor(types[i].bytes()));
@@ -36,8 +36,8 @@ absl::StatusOr<Trial> Trial::Create(const Preparation& preparation) {
   Trial trial(preparation);
   char* next = static_cast<char*>(memory);
   trial.memory_.reset(next);
-  trial.inputs_ = Place(spec.inputs, next);
-  trial.outputs_ = Place(spec.outputs, next);
+  trial.inputs_ = LayOut(spec.inputs, next);
+  trial.outputs_ = LayOut(spec.outputs, next);
   trial.workspace_ = next;
   RETURN_IF_ERROR(preparation.stream.Zero(memory, RoomFor(spec.inputs)));
   return trial;
@@ -51,6 +51,7 @@ absl::Status Trial::RandomizeInputs() const {
   std::uniform_real_distribution<float> uniform(-1, 1);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const TensorType& type = preparation_.spec.inputs[i];
+    if (!IsFloat(type.dtype) || type.dtype == DType::kF64) continue;
     WithElement(FormatOf(type.dtype), [&]<typename T>(T) {
       std::generate_n(static_cast<T*>(drawn.get()), kDrawn, [&] { return Narrow<T>(uniform(random)); });
     });

@@ -13,7 +13,8 @@ class Trial {
   // The inputs are zeros.
   static absl::StatusOr<Trial> Create(const Preparation& preparation);
 
-  // For timing: a GPU draws less power on zeros, and so runs faster than it will. All inputs are floats.
+  // For timing: a GPU draws less power on zeros, and so runs faster than it will. Only floats of 32 and 16
+  // bits change.
   absl::Status RandomizeInputs() const;
   KernelArgs args() const { return {inputs_, outputs_, workspace_}; }
 

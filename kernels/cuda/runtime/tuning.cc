@@ -160,7 +160,8 @@ absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_vie
                                  const std::optional<Candidate>& fallback) {
   if (fallback) candidates.push_back(*fallback);
   DropRepeats(candidates);
-  if (candidates.size() < 2 || preparation.spec.attrs.As<ops::Rounding>().repeatable ||
+  const Attrs& attrs = preparation.spec.attrs;
+  if (candidates.size() < 2 || (attrs.Has<ops::Rounding>() && attrs.As<ops::Rounding>().repeatable) ||
       !Enabled(Optimization::kTuning))
     return FirstThatRuns(preparation, std::move(candidates));
 

@@ -96,7 +96,9 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   const Record& choice = records.at(configuration);
   const bool tensor_cores = HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
   CudnnProgram program = ProgramOf(*choice.graph, records.at(pack), tensor_cores);
-  ++(program.convolves ? machine->counts().convolutions : machine->counts().fused_attentions);
+  const bool one_product = program.products == 1;
+  if (program.convolves) ++machine->counts().convolutions;
+  if (!one_product) ++machine->counts().fused_attentions;
   void* workspace = records.at(pack).Value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
   int64_t workspace_bytes = 0;
   Ask(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_bytes);
@@ -108,8 +110,8 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
   SubmitLibraryWork(*machine, handle.stream,
                     {.name = "a cuDNN plan", .accesses = program.accesses, .compute = compute},
                     {.place = choice.place,
-                     .tensor_cores = program.convolves && tensor_cores,
-                     .epilogue = program.convolves && program.operations > 1});
+                     .tensor_cores = one_product && tensor_cores,
+                     .epilogue = one_product && program.operations > 1});
 }
 
 }  // namespace

@@ -76,6 +76,16 @@ double Apply(cudnnPointwiseMode_t mode, double x, double b, double t) {
       return std::log(x);
     case CUDNN_POINTWISE_RELU_FWD:
       return x < 0 ? 0 : x;
+    case CUDNN_POINTWISE_NEG:
+      return -x;
+    case CUDNN_POINTWISE_TANH_FWD:
+      return std::tanh(x);
+    case CUDNN_POINTWISE_ERF:
+      return std::erf(x);
+    case CUDNN_POINTWISE_SIGMOID_FWD:
+      return 1 / (1 + std::exp(-x));
+    case CUDNN_POINTWISE_CMP_LE:
+      return x <= b ? 1 : 0;
     case CUDNN_POINTWISE_CMP_GE:
       return x >= b ? 1 : 0;
     case CUDNN_POINTWISE_CMP_GT:
@@ -131,11 +141,17 @@ class Translator {
     const FloatFormat format = type == CUDNN_DATA_HALF       ? FloatFormat::kF16
                                : type == CUDNN_DATA_BFLOAT16 ? FloatFormat::kBF16
                                                              : FloatFormat::kF32;
-    const auto sizes = record.Values<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
+    // A product of matrices has three axes.
+    const auto of_four_axes = [&](cudnnBackendAttributeName_t attribute) {
+      std::vector<int64_t> values = record.Values<int64_t>(attribute);
+      values.insert(values.begin(), 4 - values.size(), 1);
+      return values;
+    };
+    const auto sizes = of_four_axes(CUDNN_ATTR_TENSOR_DIMENSIONS);
     CHECK(writes || !record.Flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) || tensors_.contains(id))
         << "read before it is made";
     StridedTensor& tensor =
-        tensors_[id] = {sizes, record.Values<int64_t>(CUDNN_ATTR_TENSOR_STRIDES), {nullptr, format}};
+        tensors_[id] = {sizes, of_four_axes(CUDNN_ATTR_TENSOR_STRIDES), {nullptr, format}};
     if (record.Flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) {
       // The front end gives some of these strides under which their elements overlap.
       tensor.strides = {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1};
@@ -189,6 +205,7 @@ class Translator {
   }
 
   Step MatMul(const Record& operation) {
+    ++program_.products;
     const int64_t a = Use(operation, CUDNN_ATTR_OPERATION_MATMUL_ADESC);
     const int64_t b = Use(operation, CUDNN_ATTR_OPERATION_MATMUL_BDESC);
     const int64_t c = Use(operation, CUDNN_ATTR_OPERATION_MATMUL_CDESC, /*writes=*/true);
@@ -262,6 +279,7 @@ class Translator {
 
   Step Convolve(const Record& operation) {
     program_.convolves = true;
+    ++program_.products;
     const OperationNames names = NamesOf(operation.type);
     const Record& geometry = operation.Child(names.convolution);
     CHECK_EQ(geometry.Values<cudnnDataType_t>(CUDNN_ATTR_CONVOLUTION_COMP_TYPE).at(0), CUDNN_DATA_FLOAT);

@@ -12,6 +12,7 @@ struct CudnnProgram {
   std::vector<Access> accesses;
   std::function<void()> compute;  // Needs neither record any more.
   bool convolves = false;
+  int products = 0;  // Attention has several.
   int64_t operations = 0;
 };
 

@@ -1,4 +1,6 @@
 // The CUDA runtime's stream capture and graphs.
+#include <algorithm>
+
 #include "test/gpu_sim/libraries/runtime.h"
 
 using sluice::gpu_sim::Call;
@@ -28,6 +30,12 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return *graph != nullptr ? cudaSuccess : cudaErrorStreamCaptureInvalidated;
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status =
+      Call()->IsCapturing(TimelineOf(stream)) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   delete graph;
   return cudaSuccess;
@@ -40,7 +48,8 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
   const Call machine;
   machine->ExpectGpu(graph->recording.gpu, "cudaGraphInstantiate");
   machine->Stall(graph->recording.gpu, "cudaGraphInstantiate");
-  if (machine->options().refuses_graphs) return cudaErrorMemoryAllocation;
+  if (machine->options().refuses_graphs || machine->options().refuses_graphs_on == graph->recording.gpu)
+    return cudaErrorMemoryAllocation;
   *executable = new CUgraphExec_st{graph->recording};
   return cudaSuccess;
 }
@@ -53,7 +62,10 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
 // Launches that are under way go on.
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   const Call machine;
-  machine->Stall(executable->recording.gpu, "cudaGraphExecDestroy");
+  // CUDA frees one that is stuck in a collective only once that has ended, and an abort needs it gone.
+  const auto is_collective = [](const Recording::Step& step) { return step.work && step.work->collective; };
+  if (std::ranges::none_of(executable->recording.steps, is_collective))
+    machine->Stall(executable->recording.gpu, "cudaGraphExecDestroy");
   machine->Unload(executable);
   delete executable;
   return cudaSuccess;

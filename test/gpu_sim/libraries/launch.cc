@@ -83,9 +83,14 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   if (!one_dimension || shared_bytes != 0) return cudaErrorNotSupported;
   if (grid.x == 0 || block.x == 0 || block.x > 1024) return cudaErrorInvalidConfiguration;
   const Call machine;
-  // Outside an op this is part of a trial run, whose results no one reads.
+  // Outside an op this is part of a trial run, whose results are seldom read.
   if (op == nullptr) {
-    machine->Submit(sluice::gpu_sim::TimelineOf(stream), {.name = "a trial"});
+    sluice::gpu_sim::Work trial{.name = "a trial"};
+    if (machine->options().computes_trials) {
+      trial.compute = sluice::gpu_sim::Execution(*machine, trial.name, function, grid, block, parameters[0]);
+      trial.trial_microseconds = 10;
+    }
+    machine->Submit(sluice::gpu_sim::TimelineOf(stream), std::move(trial));
     return cudaSuccess;
   }
   machine->launched().insert(function);

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include <ranges>
+#include <thread>
 #include "core/base/half.h"
 #include "test/gpu_sim/libraries/runtime.h"
 
@@ -26,10 +27,11 @@ struct Share {
   int root = 0;
   Timeline* timeline = nullptr;
   int64_t tick = 0;
+  bool captured = false;  // On all ranks, or on none.
 
   std::string Describe() const {
     return absl::StrCat(kKindNames[static_cast<size_t>(kind)], " of ", count, " of type ", type,
-                        " with root ", root);
+                        " with root ", root, captured ? " in a graph" : "");
   }
 };
 
@@ -161,6 +163,7 @@ struct ncclComm {
   std::map<std::pair<Channel, int>, size_t> issued;  // By channel and seat.
   sluice::gpu_sim::Timeline* timeline = nullptr;     // Of the last collective.
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
+  std::shared_ptr<int> graphs = std::make_shared<int>();  // Each captured collective holds it.
   bool finalized = false;
   // A call that returned ncclInProgress, which goes on each time that its state is asked for.
   std::function<bool()> unfinished;
@@ -190,22 +193,33 @@ struct ncclComm {
   }
 
   // A group is one kernel, whose parts go on independently.
-  void Enqueue(Machine& machine, std::vector<Request> requests) {
-    timeline = requests[0].share.timeline;
+  void Enqueue(Machine& machine, const std::vector<Request>& requests) {
     sluice::gpu_sim::Work work{.name = "a collective", .collective = true};
-    std::vector<Collective*> parts;
-    for (Request& request : requests) {
-      request.share.tick = timeline->submitted() + 1;
-      parts.push_back(&Join(machine, request));
+    for (const Request& request : requests) {
       const auto [input, output] = AccessesOf(request.share, request.seat, clique->size);
       work.accesses.insert(work.accesses.end(), {input, output});
     }
-    work.ready = [&machine, clique = clique, aborted = aborted, parts] {
-      return *aborted ||
-             std::ranges::all_of(parts, [&](Collective* part) { return Meet(machine, *clique, *part); });
+    work.queue = [this, &machine, requests, held = graphs](sluice::gpu_sim::Work& queued,
+                                                           sluice::gpu_sim::Timeline* on) {
+      timeline = on;
+      std::vector<Collective*> parts;
+      for (Request request : requests) {
+        request.share.timeline = on;
+        request.share.tick = on->submitted() + 1;
+        parts.push_back(&Join(machine, request));
+      }
+      queued.ready = [&machine, clique = clique, aborted = aborted, parts] {
+        return *aborted ||
+               std::ranges::all_of(parts, [&](Collective* part) { return Meet(machine, *clique, *part); });
+      };
+      ++machine.counts().collectives;
     };
-    ++machine.counts().collectives;
-    machine.Submit(timeline, std::move(work));
+    machine.Submit(requests[0].share.timeline, std::move(work));
+  }
+
+  // The real one would wait for ever.
+  void ExpectNoGraphs(Machine& machine, const char* call) const {
+    if (graphs.use_count() > 1) machine.Report(FaultKind::kStall, call, " while a graph has its collectives");
   }
 };
 
@@ -222,8 +236,7 @@ ncclResult_t Ask(ncclComm_t comm, cudaStream_t stream, Request request, ncclRedO
   share.timeline = TimelineOf(stream);
   {
     const Call machine;
-    // NCCL allows it if all ranks do alike, which is not simulated.
-    if (machine->ForbidInCapture("a collective", share.timeline)) return ncclInvalidUsage;
+    share.captured = machine->IsCapturing(share.timeline);
     if (!comm->ExpectIdle(*machine, "a collective")) return ncclInvalidUsage;
     if (group_comm != nullptr && (group_comm != comm || group_requests[0].share.timeline != share.timeline)) {
       machine->Report(FaultKind::kMisuse, "a group over several communicators or streams is not simulated");
@@ -343,6 +356,7 @@ ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const Call machine;
   if (!comm->ExpectIdle(*machine, "ncclCommFinalize")) return ncclInvalidUsage;
+  comm->ExpectNoGraphs(*machine, "ncclCommFinalize");
   comm->finalized = true;
   comm->unfinished = [timeline = comm->timeline] {
     return timeline == nullptr || timeline->RunTo(timeline->last_collective());
@@ -360,7 +374,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 // Ends this rank's collectives. The other ranks' go on waiting for it.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  // It waits for graphs to go, as one does that another thread is launching.
+  for (int i = 0; i < 5000 && comm->graphs.use_count() > 1; ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const Call machine;
+  comm->ExpectNoGraphs(*machine, "ncclCommAbort");
   *comm->aborted = true;
   comm->clique->abandoned = true;
   if (comm->timeline != nullptr) comm->timeline->RunTo(comm->timeline->last_collective());

@@ -19,6 +19,8 @@ TEST(SimulatedKernels, PassTheOpTable) {
   const auto stream = device->CreateStream().value();
   for (const test::OpCase& entry : test::CudaOpTable())
     EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
+  for (const test::OpCase& entry : test::StemConvCases())
+    EXPECT_EQ(test::RunCase(*device, entry, entry.Expected(), stream.get()), absl::OkStatus()) << entry;
   EXPECT_EQ(test::CheckLocalDraws(*device, *stream), absl::OkStatus());
   // Again with single elements, which some kernels take only when told to.
   setenv("SLUICE_CUDA_DISABLE", "wide_access", /*replace=*/1);

@@ -87,7 +87,6 @@ TEST(SimulatedCapture, IllegalCallsSpoilItAndLeaveTheStreamUsable) {
       {"cudaEventQuery", [](const Gpu& gpu) { return gpu.event->Done().status(); }},
       {"an allocation", [](const Gpu& gpu) { return gpu.device->Allocate(8, MemoryKind::kDevice).status(); }},
       {"a wait", [](const Gpu& gpu) { return gpu.stream->Wait(*gpu.event); }},
-      {"a record", [](const Gpu& gpu) { return gpu.stream->Record(*gpu.event); }},
       {"on another stream", [](const Gpu& gpu) { return gpu.Copy(*gpu.other, 2, 0); }},
       {"another capture", [](const Gpu& gpu) { return gpu.stream->Capture(absl::OkStatus).status(); }},
       {"from another thread", [](const Gpu& gpu) {

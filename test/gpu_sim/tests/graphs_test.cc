@@ -87,7 +87,9 @@ TEST(SimulatedGraphs, AStepOfResNet50IsAHandfulOfLaunches) {
   // Images and labels in; the loss, the count and the learning rate out.
   constexpr int64_t kCopies = 5;
   EXPECT_EQ(launches(1).first, kCopies + 1);
-  // Each collective may cut the kernels where it starts, and where it is needed.
+  EXPECT_EQ(launches(2).first, kCopies + 1);
+  // Otherwise each collective may cut the kernels where it starts, and where it is needed.
+  const auto off = Disable("collective_graphs");
   const auto [all, collectives] = launches(2);
   EXPECT_LE(all, kCopies + 1 + 3 * collectives);
   EXPECT_LE(all, 24);
@@ -123,7 +125,7 @@ TEST(SimulatedGraphs, APredictorReplaysAfterItsArenaHasGrownAndShrunk) {
     const Tensor x = Tensor::Of<float>({size}, std::vector<float>(size, 2));
     EXPECT_EQ(Must(predictor.Run({{"x", x}})).at("y").At(0), 4 * size);
   }
-  EXPECT_EQ(simulation.TakeCounts().launches, 3) << "two are copies";
+  EXPECT_EQ(simulation.TakeCounts().launches, 1);
   ExpectNoFaults(simulation);
 }
 
@@ -148,6 +150,15 @@ TEST(SimulatedGraphs, WithoutMemoryForThemEachRankWarnsOnceAndGoesOn) {
   EXPECT_EQ(warnings.count(), 0);
   EXPECT_EQ(TrainCleanly({.steps = 2}, {.refuses_graphs = true}).losses, replayed.losses);
   EXPECT_EQ(warnings.count(), 2);
+}
+
+TEST(SimulatedGraphs, IfOneRankCannotCaptureItsCollectivesNoneDoes) {
+  const ResNetJob job{.steps = 2};
+  const Outcome whole = TrainCleanly(job, {});
+  const Outcome apart = TrainCleanly(job, {.refuses_graphs_on = 1});
+  EXPECT_EQ(apart.losses, whole.losses);
+  EXPECT_EQ(apart.stepping.collectives, whole.stepping.collectives);
+  EXPECT_GT(apart.stepping.launches, whole.stepping.launches + whole.stepping.collectives);
 }
 
 // As a library might, its matrix products ask about an event.

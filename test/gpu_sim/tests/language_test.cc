@@ -19,6 +19,20 @@ TEST_F(SimulatedFolder, EachFamilyFollowsTransformers) {
   ExpectNoFaults(simulation);
 }
 
+TEST_F(SimulatedFolder, AGeneratedTokenIsOneLaunch) {
+  Simulation simulation;
+  Generator generator = test::Must(Generator::Load("folders/qwen2", {"device=cuda"}));
+  const auto launches = [&](int tokens) {
+    simulation.TakeCounts();
+    const auto texts = test::Must(generator.Continue({{3}}, {.max_tokens = tokens}));
+    EXPECT_EQ(std::ssize(texts[0]), tokens);
+    return simulation.TakeCounts().launches;
+  };
+  launches(8);
+  EXPECT_EQ(launches(8) - launches(3), 5);
+  ExpectNoFaults(simulation);
+}
+
 TEST_F(SimulatedFolder, GreedyTextIsTransformers) {
   const Simulation simulation({.gpus = 2, .seed = 2});
   ExpectGreedyText("qwen2", {"device=cuda"}, 2);

@@ -277,6 +277,38 @@ TEST_F(Libraries, KernelsDoTheirNeighboursWork) {
   for (const OpCase& entry : test::NeighbourCases()) bench.Check(entry);
 }
 
+TEST_F(Libraries, ChainsThatAProductLeadsAreRightFusedOrNot) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
+  for (const bool refuses : {true, false}) {
+    UseCache(refuses ? "unfused" : "fused");
+    Bench bench({.refuses_fusion = refuses});
+    for (const OpCase& entry : test::LedChainCases()) {
+      bench.Check(entry);
+      EXPECT_EQ(bench.Launch(entry).epilogues, refuses ? 0 : 1)
+          << entry << testing::PrintToString(TakeLog("refuses"));
+      TakeLog();
+    }
+  }
+}
+
+TEST_F(Libraries, CudnnSamplesOnlyIfItIsFasterAndGivesOurValues) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const OpCase entry{"sample",
+                     &ops::kGridSample,
+                     ops::GridSampleAttrs{{.align_corners = true}},
+                     {test::RandomArray(random, {2, 3, 5, 4}),
+                      test::RandomArray(random, {2, 4, 6, 2}, DType::kF32, -1.2, 1.2)}};
+  const auto choice = [&](const char* cache, Options options) {
+    UseCache(cache);
+    options.computes_trials = true;
+    Bench(std::move(options)).Check(entry);
+    return TakeLog("takes").back();
+  };
+  EXPECT_THAT(choice("fast", {.sampler_microseconds = 1}), HasSubstr("cuDNN's sampler"));
+  EXPECT_THAT(choice("slow", {}), HasSubstr("our kernel"));
+  EXPECT_THAT(choice("other", {.sampled_at_nan = 0, .sampler_microseconds = 1}), HasSubstr("our kernel"));
+}
+
 TEST_F(Libraries, ABatchInPartsIsRight) {
   const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
   Bench bench;

@@ -109,6 +109,23 @@ TEST(LibraryJobs, Gpt2WithEpiloguesAndFusedAttentionFollowsTheCpu) {
   }
 }
 
+// Their batches are just large enough for chains.
+TEST(LibraryJobs, ProductsThatLeadChainsFollowTheCpu) {
+  const ScopedVariables all(Variables{{"SLUICE_TEST_FUSE_ALL", "1"}, {"SLUICE_CUDA_DISABLE", "tuning"}});
+  for (test::Example example : {test::ResNetExample(57, 8), test::Gpt2Example(kTinyGpt2, 52)}) {
+    const Tensors start = Must(Must(example.job.Compile()).Weights());
+    const Tensors expected = test::Train(example, {});
+    example.job.MixedPrecision(Precision::kBf16);
+    const double cpu_error = WorstUpdateError(start, test::Train(example, {}), expected);
+    Census census;
+    const Simulation simulation(census.Watching({}));
+    example.job.Device(DeviceKind::kCuda);
+    EXPECT_LT(WorstUpdateError(start, test::Train(example, {}), expected), 2 * cpu_error);
+    EXPECT_GT(census.Count({"chain(", "conv"}) + census.Count({"chain(", "matmul"}), 0);
+    ExpectNoFaults(simulation);
+  }
+}
+
 TEST(LibraryJobs, CudnnsDropoutGivesTheSameBitsWithGraphsAndWithRecomputation) {
   models::Gpt2Options options = kTinyGpt2;
   options.dropout = 0.3;
@@ -214,7 +231,7 @@ TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
   Census census;
   const Counts counts = StepOfGpt2(census);
   EXPECT_EQ(counts.tensor_core_products, 3 * (4 + 2));  // The head has two pieces.
-  EXPECT_EQ(counts.epilogues, 2 * 4);                   // Forward, and in the weight's gradient.
+  EXPECT_EQ(counts.epilogues, 2 * 4 + 1);  // Forward, in the weight's gradient, and GELU's gradient.
   EXPECT_EQ(counts.fused_attentions, 2);
   EXPECT_EQ(census.Count({"matmul(", "gelu", "keeps_sum"}), 1);
   EXPECT_EQ(census.Count({"matmul(", "apart", "f32_result"}), 2);
@@ -242,7 +259,7 @@ TEST(LibraryJobs, EveryProductOfADeterministicJobRepeats) {
 
 TEST(LibraryJobs, AResNetChangesNoLayoutButThatOfItsImages) {
   Census census;
-  Simulation simulation(census.Watching({.arithmetic = false}));
+  Simulation simulation(census.Watching({.refuses_fusion = true, .arithmetic = false}));
   const ResNetJob job{.model = {},
                       .batch = 16,
                       .image_size = 224,

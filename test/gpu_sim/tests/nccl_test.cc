@@ -55,16 +55,18 @@ class GpuRank {
   MeshRank rank_;
 };
 
-TEST(SimulatedNccl, ACollectiveSpoilsACapture) {
+TEST(SimulatedNccl, ARankMayNotReplayACollectiveThatAnotherLaunches) {
   const Simulation simulation({.gpus = 2});
   OnRanks(2, [&](Peers& peers, Device& device) {
     const GpuRank rank(peers, device, Mesh::Of(1, 1, 2, 1));
     const auto issue = [&] {
       return rank->communicator.AllReduce(rank->stream, kDataAxis, rank->memory, 1, DType::kF32);
     };
-    EXPECT_FALSE(rank->stream.Capture(issue).ok());
+    const auto replay = peers.rank() == 0 ? rank->stream.Capture(issue).value() : nullptr;
+    EXPECT_EQ(replay != nullptr ? replay->Launch() : issue(), absl::OkStatus());
+    rank->finish().IgnoreError();
   });
-  ExpectFault(simulation, FaultKind::kIllegalInCapture);
+  ExpectFault(simulation, FaultKind::kCollectiveOrder);
 }
 
 TEST(SimulatedNccl, WorksAlongEachAxisWithNothingLeftToLoad) {

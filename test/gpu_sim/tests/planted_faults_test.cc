@@ -45,6 +45,7 @@ class BadStream final : public Stream {
   absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> issue) override {
     return real_->Capture(issue);
   }
+  bool capturing() const override { return real_->capturing(); }
   void* native_handle() override { return real_->native_handle(); }
 
  private:
@@ -110,6 +111,7 @@ class SwappingCommunicator final : public Communicator {
   }
   absl::Status Poll() override { return real_->Poll(); }
   void Abort() override { real_->Abort(); }
+  void SetReplayDropper(const std::function<void()>& drop) override { real_->SetReplayDropper(drop); }
 
  private:
   std::unique_ptr<Communicator> real_;

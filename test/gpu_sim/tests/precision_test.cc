@@ -5,6 +5,7 @@
 
 #include "test/gpu_sim/tests/expectations.h"
 #include "test/gpu_sim/tests/resnet_run.h"
+#include "test/tools/launch/variables.h"
 
 namespace sluice::gpu_sim {
 namespace {
@@ -44,6 +45,9 @@ TEST_P(SimulatedPrecision, FollowsF32OnTwoRanks) {
 
 // The real cuDNN plans each convolution, within its workspace.
 TEST_P(SimulatedPrecision, ResNet50RunsOnTensorCores) {
+  // It takes a minute to compile one engine for each chain, so just one precision has those.
+  const bool leads = GetParam().precision == Precision::kBf16;
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", leads ? "tuning" : "chains"}});
   Simulation simulation({.arithmetic = false});
   const Outcome outcome = Succeed({.model = {},
                                    .batch = 256,
@@ -55,6 +59,10 @@ TEST_P(SimulatedPrecision, ResNet50RunsOnTensorCores) {
                                   &simulation);
   // The classifier has three products.
   EXPECT_EQ(outcome.stepping.tensor_core_products, outcome.stepping.convolutions + 3);
+  // All convolutions but the stem, and most gradients of images.
+  if (leads) {
+    EXPECT_GE(outcome.stepping.epilogues, 52 + 44);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, SimulatedPrecision,

@@ -2,7 +2,6 @@
 #include <map>
 #include <set>
 
-#include "core/ops/head.h"
 #include "job/compile/job_compiler.h"
 #include "job/optim/rule_recorder.h"
 #include "kernels/cuda/target.h"
@@ -41,6 +40,14 @@ const std::map<std::string_view, Workload> kWorkloads = {
       {32},
       AdamW{},
       86'567'656}},
+    {"llama",
+     {[](const Scope& scope, Value x) {
+        return models::Llama(
+            scope, x, {.layers = 2, .heads = 4, .width = 256, .mlp_width = 512, .vocab = 1000, .experts = 4});
+      },
+      {"x", {8, 1024}, DType::kI64},
+      {8, 1024},
+      AdamW{}}},
     {"gpt2",
      {[](const Scope& scope, Value x) { return models::Gpt2(scope, x); },
       {"x", {8, 1024}, DType::kI64},
@@ -50,7 +57,7 @@ const std::map<std::string_view, Workload> kWorkloads = {
 
 // Of the first of so many data-parallel ranks.
 Plan PlanOf(std::string_view name, Precision precision, int ranks,
-            GradientTraffic traffic = GradientTraffic::kF32) {
+            GradientTraffic traffic = GradientTraffic::kF32, int tensor = 1) {
   const Workload& work = kWorkloads.at(name);
   JobSpec spec;
   spec.model = [&](const Scope& scope, const Inputs& in) -> Outputs {
@@ -63,7 +70,8 @@ Plan PlanOf(std::string_view name, Precision precision, int ranks,
   spec.device = DeviceKind::kCuda;
   for (InputSpec& input : spec.inputs) input.shape[0] *= ranks;
   const std::unique_ptr<Target> target = CreateCudaTarget();
-  JobCompiler compiler(spec, *target, target->properties().rates, {.data = ranks}, /*rank=*/0);
+  JobCompiler compiler(spec, *target, target->properties().rates, {.data = ranks, .tensor = tensor},
+                       /*rank=*/0);
   return Must(compiler.CompileStep({Mode::kTrain, spec.batch()})).plan;
 }
 
@@ -90,15 +98,8 @@ struct Step {
 
 Step StepOf(const Plan& plan) {
   constexpr int64_t kMegabyte = 1'000'000;
-  int64_t moved = 0;
-  for (const plan::Actor& actor : plan.step().actors()) {
-    for (const Instruction& each : actor.instructions()) {
-      if (each.kind() != Instruction::KERNEL) continue;
-      moved += BytesOf(each.inputs()) + BytesOf(each.outputs()) + ops::LogitsTraffic(SpecOf(each));
-    }
-  }
   const PlanCost cost = EstimateCost(plan, {});
-  return {cost.kernels, cost.collectives, moved / kMegabyte,
+  return {cost.kernels, cost.collectives, cost.moved_bytes / kMegabyte,
           static_cast<int64_t>(cost.sent_bytes[kDataAxis]) / kMegabyte};
 }
 
@@ -111,15 +112,23 @@ TEST(GpuSteps, AreAsPinned) {
     Step step;
   } pins[] = {
       {"mlp", Precision::kF32, 1, {21, 0, 7, 0}},
-      {"resnet50", Precision::kF32, 1, {400, 0, 23655, 0}},
-      {"resnet50", Precision::kBf16, 1, {404, 0, 12338, 0}},
-      {"resnet50", Precision::kBf16, 8, {405, 5, 12338, 179}},
-      {"vit", Precision::kBf16, 8, {301, 14, 16577, 605}},
-      {"gpt2", Precision::kBf16, 1, {274, 0, 27002, 0}},
-      {"gpt2", Precision::kBf16, 8, {275, 14, 27002, 871}},
+      {"resnet50", Precision::kF32, 1, {391, 0, 23257, 0}},
+      {"resnet50", Precision::kBf16, 1, {350, 0, 10816, 0}},
+      {"resnet50", Precision::kBf16, 8, {351, 5, 10816, 179}},
+      {"vit", Precision::kBf16, 8, {274, 14, 15115, 605}},
+      {"gpt2", Precision::kBf16, 1, {261, 0, 25769, 0}},
+      {"gpt2", Precision::kBf16, 8, {262, 14, 25769, 871}},
   };
   for (const auto& [model, precision, ranks, step] : pins)
     EXPECT_EQ(StepOf(PlanOf(model, precision, ranks)), step) << model << " on " << ranks;
+}
+
+TEST(GpuSteps, OnlyProductsInF32LeaveTheTensorCores) {
+  const std::unique_ptr<Target> target = CreateCudaTarget();
+  for (const std::string_view model : {"resnet50", "vit", "gpt2", "llama"}) {
+    EXPECT_EQ(WithoutTensorCores(PlanOf(model, Precision::kBf16, 1), *target), std::vector<std::string>());
+    EXPECT_NE(WithoutTensorCores(PlanOf(model, Precision::kF32, 1), *target), std::vector<std::string>());
+  }
 }
 
 TEST(GpuSteps, AResNetNeedsUnderNineKernelsALayerAndFewCollectives) {
@@ -178,6 +187,18 @@ bool RunsBesideBackwardPass(const plan::Cycle& cycle, int index) {
     if (task.name().find("backward") != std::string::npos) return true;
   }
   return false;
+}
+
+TEST(GpuSteps, AWeightsGradientRunsBesideEachSumOfATensorParallelLayersGradient) {
+  const Plan plan = PlanOf("gpt2", Precision::kBf16, 1, GradientTraffic::kF32, /*tensor=*/2);
+  int hidden = 0;
+  for (int index = 0; index < plan.step().actors_size(); ++index) {
+    const plan::Actor& actor = plan.step().actors(index);
+    hidden += actor.lane() == plan::COLLECTIVES &&
+              BytesOf(actor.instructions(0).inputs()) == 8 * 1024 * 768 * 2 &&
+              RunsBesideBackwardPass(plan.step(), index);
+  }
+  EXPECT_GE(hidden, 2 * 12);  // After each block's MLP and its attention.
 }
 
 TEST(GpuSteps, BucketsAreContiguousUncopiedAndSentBesideTheBackwardPass) {

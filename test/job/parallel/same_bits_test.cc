@@ -41,6 +41,14 @@ TEST(FixedShares, ClippingSumsWeightsInOneOrderHoweverTheyAreSplit) {
 TEST(FixedShares, ResNetHasTheSameBitsOnAnyRanks) { ExpectSameBits(ResNetExample(16, 4), /*chunks=*/1); }
 TEST(FixedShares, Gpt2HasTheSameBitsOnAnyRanks) { ExpectSameBits(ClippedGpt2(), /*chunks=*/2); }
 
+TEST(FixedShares, WhatIsRecomputedRoundsAsItDidAtFirst) {
+  for (Example example : {ClippedGpt2(), ResNetExample(16, 4)}) {
+    example.job.MixedPrecision(Precision::kBf16);
+    EXPECT_TRUE(
+        Near(Train(example, {.recompute = true, .fixed_shares = 2}), Train(example, {.fixed_shares = 2}), 0));
+  }
+}
+
 TEST(FixedShares, ComputeTheUsualStep) {
   const Example example = Gpt2Example(kSmallGpt2, 20);
   EXPECT_TRUE(Near(Train(example, kEightShares), Train(example, {}), 1e-4));

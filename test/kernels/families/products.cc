@@ -187,6 +187,11 @@ class ProductCaseList : CaseList {
       AddGroup("mixed", mixed, false, 3, dtype);
       AddGroup("blocked", blocked, true, dtype == DType::kF16 ? 1 : 2, dtype).large = true;
     }
+    // A GPU's tensor cores take these.
+    for (const int64_t flags : {0, 1, 2}) {
+      for (const DType dtype : {DType::kF16, DType::kBF16})
+        AddGroup("aligned", {{16, 24, 8}, {8, 8, 40}, {136, 72, 16}}, dtype == DType::kF16, flags, dtype);
+    }
     // With row counts [3,0,5,0]: the products, and their weights' gradients, two of which have no terms.
     AddGroup("empty_rows", {{3, 4, 6}, {0, 4, 6}, {5, 4, 6}, {0, 4, 6}}, true, 0);
     AddGroup("empty_sums", {{4, 3, 6}, {4, 0, 6}, {4, 5, 6}, {4, 0, 6}}, false, 2);

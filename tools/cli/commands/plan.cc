@@ -36,6 +36,7 @@ std::string ToJson(const DetailedPlan& details, int64_t ranks) {
       .Add("actors", plan.actors)
       .Add("kernels", plan.kernels)
       .Add("collectives", plan.collectives)
+      .Add("moved_bytes", details.appraisal.largest().cost.moved_bytes)
       .Add("sent_bytes", plan.sent_bytes)
       .Add("bubble", static_cast<float>(plan.bubble))
       .Add("predicted_step_ms", static_cast<float>(plan.predicted_step_ms))

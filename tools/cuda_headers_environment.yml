@@ -1,5 +1,6 @@
 channels: [conda-forge, nodefaults]
 dependencies:
+  - cutlass=4.3.5
   - python=3.12
   - pip
   - pip:
