@@ -363,8 +363,11 @@ std::string Lanes::DescribeWaits() const {
   // On a GPU the lanes have moved on, and only the events say where the device is.
   const Step& oldest = *running_.front();
   for (const RunningCycle::Member& member : oldest.cycle->members) {
-    if (member.fired <= oldest.firing || member.events.empty() ||
-        member.actor.spec().instructions().empty() || EventOf(member, oldest.firing).Done().value_or(true))
+    // A whole step has no instructions of its own.
+    const bool idle =
+        member.actor.spec().instructions().empty() && member.actor.spec().lane() != plan::COMPUTE;
+    if (member.fired <= oldest.firing || member.events.empty() || idle ||
+        EventOf(member, oldest.firing).Done().value_or(true))
       continue;
     describe(oldest, member.actor, true);
     break;

@@ -323,8 +323,9 @@ class TcpPeers final : public BroadcastPeers {
       case Frame::Type::kMessages: {
         if (rank() == 0 || frame.payload.empty()) return false;
         std::optional<Messages> messages = ParseMessages(std::string_view(frame.payload).substr(1), size());
-        if (messages) Deliver(static_cast<Channel>(frame.payload[0]), *std::move(messages));
-        return messages.has_value();
+        if (!messages) return false;
+        Deliver(static_cast<Channel>(frame.payload[0]), *std::move(messages));
+        return true;
       }
       case Frame::Type::kPing:
         connection.Send({Frame::Type::kPong, rank()});

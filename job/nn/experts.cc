@@ -50,7 +50,8 @@ class ExpertLayer {
     // From here on, [groups,N,...,chosen].
     Shape firsts(last + 2, 1);
     firsts[0] = groups_;
-    within_ = Gathered(choices) - Reshape(Arange(groups_) * (options_.experts / groups_), firsts);
+    const int64_t in_group = options_.experts / groups_;
+    within_ = Gathered(choices) - Reshape(Arange(groups_) * in_group, firsts);
     Shape rows = within_.shape();
     rows.push_back(x.dim(-1));
     const Value copies = BroadcastTo(WithAxisOfOne(Gathered(x), last), rows);

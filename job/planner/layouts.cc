@@ -46,7 +46,8 @@ absl::Status CheckRanks(const Problem& problem, const Strategy& given) {
   const int64_t together = int64_t{given.tensor} * given.context * given.pipeline;
   const bool context = given.context > 1;
   for (int64_t product = 1; const auto& [kind, what, count] : std::span(factors).first(3)) {
-    if (problem.ranks % (product *= count) == 0) continue;
+    product *= count;
+    if (problem.ranks % product == 0) continue;
     return WithCause({kind}, Invalid("the number of ", what, " is ", count, ", but tensor times ",
                                      context ? "context times " : "", "pipeline (", given.tensor, " x ",
                                      context ? absl::StrCat(given.context, " x ") : "", given.pipeline,

@@ -4,6 +4,7 @@
 #include <bit>
 #include <ranges>
 
+#include <set>
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/io/mapped_pages.h"
@@ -157,7 +158,10 @@ absl::Status Runner::Prepare(const std::vector<StepKind>& kinds, Example& exampl
     early_weights_.reset();
     if (sole_ == nullptr) return absl::OkStatus();
     // Last, since each plan that is added may move the memory of all.
-    for (const int plan : std::views::values(sole_->plans)) RETURN_IF_ERROR(Capture(executor(), plan));
+    // The ranks agree about each, so in one order.
+    std::set<int> plans;
+    for (const int plan : std::views::values(sole_->plans)) plans.insert(plan);
+    for (const int plan : plans) RETURN_IF_ERROR(Capture(executor(), plan));
     return absl::OkStatus();
   };
   const absl::Status loaded = cluster_.Agree(load());

@@ -91,9 +91,9 @@ class Runner {
   absl::Status Connect();
   absl::StatusOr<Lease> TakeWorker();
   absl::StatusOr<int> Load(Worker& worker, const Step& step);
-  // Needs `lists_`.
   // Makes replays of the plan, in the same way on all ranks.
   absl::Status Capture(Executor& executor, int plan) const;
+  // Needs `lists_`.
   void DropEvicted(Worker& worker) const;
 
   // ---- steps.cc

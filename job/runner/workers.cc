@@ -95,7 +95,10 @@ absl::StatusOr<int> Runner::Load(Worker& worker, const Step& step) {
 absl::Status Runner::Capture(Executor& executor, int plan) const {
   if (!device().gpu()) return absl::OkStatus();
   const absl::StatusOr<bool> whole = executor.CaptureWhole(plan, /*with_copies=*/spec_.predicts);
-  LOG_IF(WARNING, !whole.ok()) << "could not capture a whole step: " << whole.status().message();
+  if (!whole.ok()) {
+    LOG_FIRST_N(ERROR, 1) << "a step is launched in parts, which gives the same results more slowly: "
+                          << whole.status().message();
+  }
   const absl::Status own = whole.value_or(false) ? absl::OkStatus() : Failed("not captured");
   return (pools_workers() ? own : cluster_.Agree(own)).ok() ? absl::OkStatus() : executor.Capture(plan);
 }

@@ -206,13 +206,15 @@ class Composer {
     if (link_->outputs.size() > 3) Give(3, dx);
   }
 
-  // Sums in f32 are exact enough only for values that have as few digits as bf16.
+  // Sums in f32 suit only values with as few digits as bf16, and MendMoments must be able to read those.
   bool AddMoments() {
     const Scalar x = Stream(0);
     AddResult(x, {.kind = Result::Kind::kColumnSum, .as_f64 = OutputPlace(0)});
     AddResult(x * x, {.kind = Result::Kind::kColumnSum,
                       .as_f64 = OutputPlace(0).After(formula_.width * SizeOf(DType::kF64))});
-    return spec().inputs[0].dtype == DType::kBF16;
+    formula_.moments.emplace_back(InputPlace(0), OutputPlace(0));
+    return spec().inputs[0].dtype == DType::kBF16 && InputPlace(0).kind == Place::Kind::kOutput &&
+           OutputPlace(0);
   }
 
   // Any of the three that follow the moments.

@@ -70,6 +70,7 @@ struct ChainFormula {
   std::vector<Operand> operands;
   std::vector<Result> results;
   std::vector<Channels> channels;
+  std::vector<std::pair<Place, Place>> moments;  // Outputs: each matrix that has them taken, and they.
   // [parts, column sums, width]: each part's sums of its own rows.
   Place partials;
   // The kernels that the chain builds on have the workspace from here on.

@@ -77,9 +77,8 @@ def time_training(args: argparse.Namespace, folder: Path) -> list[Headline]:
                     ),
                 }
     results = take_turns("language", cases, args)
-    print(
-        f"A training step of SmolLM2-135M or Mixtral, AdamW, f32: the median of {args.steps} steps.\n{describe(results)}"
-    )
+    print(f"A training step of SmolLM2-135M or Mixtral, AdamW, f32: the median of {args.steps} steps.")
+    print(describe(results))
     rows = []
     for case, runs in results.items():
         ours, theirs = runs["sluice"], runs["transformers"]

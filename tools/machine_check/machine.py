@@ -36,7 +36,7 @@ CUDA_SWITCHES = (
 PASSES = ("fusion", "buckets", "groups")
 BF16_TRAFFIC = "parallel.gradient_traffic=bf16"
 # From the warnings of a job that goes on without an optimisation.
-NO_GRAPH, NO_FUSED_ATTENTION = "could not capture", "cuDNN does not run"
+NO_GRAPH, NO_FUSED_ATTENTION = "gives the same results more slowly", "cuDNN does not run"
 
 
 class NotApplicableError(Exception):

@@ -12,10 +12,12 @@ namespace sluice::cpu {
 namespace {
 
 // The sum or the maximum of nothing.
-template <Update kHow, typename Total>
-constexpr Total kEmpty = kHow == Update::kAdd              ? Total{}
-                         : std::is_floating_point_v<Total> ? -std::numeric_limits<Total>::infinity()
-                                                           : std::numeric_limits<Total>::lowest();
+template <typename Total>
+constexpr Total Empty(Update how) {
+  if (how == Update::kAdd) return 0;
+  return std::is_floating_point_v<Total> ? -std::numeric_limits<Total>::infinity()
+                                         : std::numeric_limits<Total>::lowest();
+}
 
 // For few outputs. Each thread has totals for them all, and reads its share of the input from end to end.
 template <Update kHow, typename T, typename Total>
@@ -29,7 +31,7 @@ class FewTotalsKernel final : public StreamingKernel {
         totals_(Reserve<Total>(outputs_, parts())) {}
 
   void BeginPart(const KernelArgs& args, int part) const override {
-    std::fill_n(totals_.In(args, part), outputs_, kEmpty<kHow, Total>);
+    std::fill_n(totals_.In(args, part), outputs_, Empty<Total>(kHow));
   }
 
   void Run(const KernelArgs& args, int part, Range piece) const override {
@@ -104,7 +106,7 @@ class ReduceKernel final : public CpuKernel {
   void ReduceChunk(const T* x, int64_t count, int64_t stride, T* out) const {
     const Range terms{0, terms_};
     std::array<Total, kChunk> totals;
-    std::fill_n(totals.begin(), count, kEmpty<kHow, Total>);
+    std::fill_n(totals.begin(), count, Empty<Total>(kHow));
     const Strides& strides = reduced_.strides[0];
     if (stride == 1) {
       ForEachRun(reduced_.sizes, strides, terms, [&](int64_t, int64_t offset, int64_t length) {

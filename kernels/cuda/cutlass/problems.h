@@ -23,6 +23,7 @@ struct Problems {
   constexpr int64_t* pitches(Matrix matrix) const {
     return static_cast<int64_t*>(memory) + int64_t{kMatrices + matrix} * count;
   }
+  // NOLINTNEXTLINE(bugprone-casting-through-void): a constexpr function, as a GPU needs, has no other way.
   constexpr Size* sizes() const { return static_cast<Size*>(static_cast<void*>(pitches(kMatrices))); }
 
   void* memory = nullptr;

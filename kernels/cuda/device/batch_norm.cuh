@@ -268,4 +268,23 @@ __device__ __forceinline__ void Run(const DescribeChannels& args) {
         static_cast<float>(VarianceShare(stats, args.samples, args.variance_total));
 }
 
+template <int kLanes>
+__device__ __forceinline__ void Run(const MendMoments& args) {
+  constexpr double kLeastShare = 1.0 / 256;  // Of the variance in the mean square.
+  double* const sum = args.moments + blockIdx.x;
+  double* const squares = sum + args.channels;
+  if (!(*sum * *sum > (1 - kLeastShare) * *squares * static_cast<double>(args.rows))) return;
+  Pack<double, 2> own = {};
+#pragma unroll 1
+  for (int64_t row = threadIdx.x; row < args.rows; row += kBlockThreads) {
+    const double value = Widen(args.x[row * args.channels + blockIdx.x]);
+    own.lane[0] += value;
+    own.lane[1] += value * value;
+  }
+  own = CombineThreads<Sum<double>>({1, kBlockThreads}, own);
+  if (threadIdx.x != 0) return;
+  *sum = own.lane[0];
+  *squares = own.lane[1];
+}
+
 }  // namespace sluice::cuda

@@ -168,6 +168,15 @@ struct DescribeChannels {
   float* variance_share = nullptr;
 };
 
+// Moments that were summed in f32 lose the variance of a channel whose mean is far larger than its spread.
+// Each block looks at one channel, and if it is such, sums it again in f64.
+struct MendMoments {
+  int64_t rows = 0;
+  int64_t channels = 0;
+  const BFloat* x = nullptr;
+  double* moments = nullptr;
+};
+
 // X(arguments, the elements that a thread takes at once) for every kernel that is compiled.
 #define SLUICE_CUDA_KERNELS(X)              \
   SLUICE_BOTH_WIDTHS(X, Reduce<Sum<float>>) \
@@ -185,6 +194,7 @@ struct DescribeChannels {
   SLUICE_FLOAT_WIDTHS(X, MaxPoolGrad)       \
   SLUICE_FLOAT_WIDTHS(X, Rotate)            \
   X(DescribeChannels, 1)                    \
+  X(MendMoments, 1)                         \
   SLUICE_FLOAT_WIDTHS(X, SumMoments)        \
   SLUICE_FLOAT_WIDTHS(X, Normalize)         \
   SLUICE_FLOAT_WIDTHS(X, SumGradients)      \

@@ -42,7 +42,13 @@ Launcher WithVectorsAndSums(const ChainFormula& formula, int64_t parts, const La
       kernel.totals[sum++] = {AddressOf<float>(result.place, args), AddressOf<float>(result.copy, args),
                               AddressOf<double>(result.as_f64, args)};
     }
-    return Launch(kernel, kernel.tiling.blocks(), stream);
+    RETURN_IF_ERROR(Launch(kernel, kernel.tiling.blocks(), stream));
+    for (const auto& [x, moments] : formula.moments) {
+      const MendMoments mend{formula.rows, formula.width, AddressOf<BFloat>(x, args),
+                             AddressOf<double>(moments, args)};
+      RETURN_IF_ERROR(Launch(mend, formula.width, stream));
+    }
+    return absl::OkStatus();
   };
 }
 

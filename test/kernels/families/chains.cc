@@ -132,6 +132,14 @@ class ChainCaseList : CaseList {
     Finish(absl::StrCat("relu_moments_", width),
            {positive, graph_.Add(ops::kBatchMoments, {positive}, OneGroup(3))});
 
+    // The variance is a 30,000th of the mean square, so f32 would lose it.
+    const ValueId level = ops::Map(graph_, ScalarOp::kRelu,
+                                   {Give(RandomArray(random_, {3, width, 21, 19}, DType::kBF16, 99, 101))});
+    OpCase& exact = Finish(absl::StrCat("nearly_constant_moments_", width),
+                           {level, graph_.Add(ops::kBatchMoments, {level}, OneGroup(3))});
+    exact.tolerance = 1e-12;
+    exact.cuda_only = true;
+
     const ValueId x = Give(image);
     const ValueIds y =
         graph_.Add(ops::kBatchNorm, {x, MomentsOf(x), Give({width}), Give({width})}, OneGroup(3), 3);

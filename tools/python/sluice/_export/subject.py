@@ -28,7 +28,7 @@ def _flattened(value: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _parameters_for(model: nn.Module, names: list[str]) -> list[str | None]:
-    """Each input is the parameter of its name, or else the first that is left. None is a place among *args."""
+    """Each input is the parameter of its name, or else the first one left. None is a place among *args."""
     parameters = inspect.signature(model.forward).parameters.values()
     named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     left = [each.name for each in named if each.name not in names]
@@ -53,6 +53,8 @@ def _parameters_for(model: nn.Module, names: list[str]) -> list[str | None]:
 
 
 class Subject(nn.Module):  # type: ignore[misc]
+    training: bool
+
     def __init__(self, model: nn.Module, input_names: list[str]) -> None:
         super().__init__()
         self.model = model
