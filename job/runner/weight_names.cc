@@ -59,8 +59,8 @@ std::string SliceName(std::string_view weight, int64_t index) {
   return absl::StrCat(weight, "[", index, "]");
 }
 
-absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, Coverage coverage) {
-  const Wanted wanted = AsSlices(whole, given);
+absl::StatusOr<Tensors> MatchWeights(const Wanted& wanted, const Tensors& given, Coverage coverage) {
+  const Wanted sliced = AsSlices(wanted, given);
   for (const auto& [name, tensor] : given) RETURN_IF_ERROR(CheckOnHost(name, tensor));
   Tensors matched;
   std::vector<std::string> missing;
@@ -68,8 +68,8 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, 
   std::vector<std::string> misshapen;
   const auto take = [&](const std::string& stored_name, const std::string& name) {
     const Tensor& tensor = given.at(stored_name);
-    const auto type = wanted.find(name);
-    if (type == wanted.end() || !matched.emplace(name, tensor).second) {
+    const auto type = sliced.find(name);
+    if (type == sliced.end() || !matched.emplace(name, tensor).second) {
       extra.push_back(stored_name);
     } else if (tensor.shape() != type->second.shape ||
                IsFloat(tensor.dtype()) != IsFloat(type->second.dtype)) {
@@ -80,10 +80,10 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, 
   };
   std::map<std::string, std::string> tied;  // From a head's stored name to its embedding.
   for (const auto& [stored_name, tensor] : given) {
-    const std::string name = ModelsName(stored_name, wanted);
-    if (!wanted.contains(name)) {
-      if (IsNoWeight(name, wanted)) continue;
-      if (std::string table = Sibling(name, "lm_head.weight", "transformer.wte.weight", wanted);
+    const std::string name = ModelsName(stored_name, sliced);
+    if (!sliced.contains(name)) {
+      if (IsNoWeight(name, sliced)) continue;
+      if (std::string table = Sibling(name, "lm_head.weight", "transformer.wte.weight", sliced);
           !table.empty()) {
         tied[stored_name] = std::move(table);
         continue;
@@ -99,8 +99,8 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, 
                      ", but the model's head is tied to that embedding");
     }
   }
-  for (const auto& [name, type] : wanted) {
-    if (matched.contains(name) || (coverage == Coverage::kSome && whole.contains(name))) continue;
+  for (const auto& [name, type] : sliced) {
+    if (matched.contains(name) || (coverage == Coverage::kSome && wanted.contains(name))) continue;
     // Old PyTorch files lack this count, and PyTorch itself loads them strictly all the same.
     if (name.ends_with(kBatchCount))
       matched.emplace(name, Tensor(type.dtype, type.shape));
@@ -120,7 +120,7 @@ absl::StatusOr<Tensors> MatchWeights(const Wanted& whole, const Tensors& given, 
   absl::Status fits;
   for (const auto& [name, tensor] : matched) {
     VisitInPieces(tensor, [&](int64_t /*first*/, const Tensor& rows) {
-      fits.Update(CheckFits(name, rows, wanted.at(name).dtype));
+      fits.Update(CheckFits(name, rows, sliced.at(name).dtype));
     });
     RETURN_IF_ERROR(fits);
   }

@@ -221,11 +221,12 @@ class Composer {
   void AddBatchNormPass() {
     const auto& attrs = spec().attrs.As<ops::BatchNormAttrs>();
     const bool forward = spec().op == &ops::kBatchNorm;
-    ChainFormula::Channels& channels = formula_.channels.emplace_back(ChainFormula::Channels{
-        .attrs = attrs,
-        .values = static_cast<double>(attrs.counts[0] * (formula_.rows / spec().inputs[0].shape[0])),
-        .moments = InputPlace(forward ? 1 : 2),
-        .vectors = Reserve(kChannelVectors * formula_.vector_bytes())});
+    const int64_t pixels = formula_.rows / spec().inputs[0].shape[0];
+    ChainFormula::Channels& channels = formula_.channels.emplace_back(
+        ChainFormula::Channels{.attrs = attrs,
+                               .values = static_cast<double>(attrs.counts[0] * pixels),
+                               .moments = InputPlace(forward ? 1 : 2),
+                               .vectors = Reserve(kChannelVectors * formula_.vector_bytes())});
     const auto vector = [&](ChannelVector which) {
       return Vector(channels.vectors.After(which * formula_.vector_bytes()));
     };

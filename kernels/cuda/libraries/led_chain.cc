@@ -92,6 +92,7 @@ class GraphWriter {
 
   GraphTensor ValueOf(const Instr& instr) {
     std::vector<GraphTensor> x;
+    x.reserve(ArityOf(instr.op));
     for (int i = 0; i < ArityOf(instr.op); ++i) x.push_back(values_[instr.args[i]]);
     switch (instr.op) {
       case ScalarOp::kInput: {

@@ -96,7 +96,7 @@ absl::Status CheckSameValues(const Preparation& preparation, const Launcher& own
 absl::StatusOr<Launcher> FasterSampler(const Preparation& preparation, const Launcher& own) {
   if (!CudnnSamples(preparation.spec)) return own;
   const auto theirs = [&]() -> absl::StatusOr<Launcher> {
-    ASSIGN_OR_RETURN(const Launcher launcher, PrepareCudnnSampler(preparation));
+    ASSIGN_OR_RETURN(Launcher launcher, PrepareCudnnSampler(preparation));
     RETURN_IF_ERROR(CheckSameValues(preparation, own, launcher));
     return launcher;
   };

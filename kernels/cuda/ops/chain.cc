@@ -57,6 +57,7 @@ absl::StatusOr<Launcher> PrepareGenerated(const Preparation& preparation, const 
   ElementwiseSource source = PrintChain(formula, grid);
   ASSIGN_OR_RETURN(cudaKernel_t kernel, LoadedKernel(source.text, preparation.architecture));
   std::vector<Place> places;
+  places.reserve(formula.operands.size() + formula.results.size() + 1);
   for (const ChainFormula::Operand& operand : formula.operands) places.push_back(operand.place);
   for (const ChainFormula::Result& result : formula.results) places.push_back(result.place);
   places.push_back(formula.partials);

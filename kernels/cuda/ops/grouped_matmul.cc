@@ -10,7 +10,7 @@ namespace {
 
 // Calls launch(group, its tiles, stream, args) for each part of the list.
 template <typename T, typename LaunchGroup>
-Launcher InGroups(const Products& products, LaunchGroup launch) {
+Launcher InGroups(const Products& products, const LaunchGroup& launch) {
   return [all = products.series, launch](CudaStream& stream, const KernelArgs& args) {
     GroupedProducts<T> group{.a_by_columns = all[0].a.by_columns, .b_by_columns = all[0].b.by_columns};
     int64_t blocks = 0;

@@ -9,7 +9,7 @@ namespace {
 
 // Lists the rows, and then calls multiply(product, stream, args).
 template <typename T, typename Multiply>
-Launcher AfterSorting(const KernelSpec& spec, Multiply multiply) {
+Launcher AfterSorting(const KernelSpec& spec, const Multiply& multiply) {
   SortChoices sort{RoutesOf(spec)};
   RoutedProducts<T> product{.outer = spec.op == &ops::kRoutedOuterProducts,
                             .transposed = spec.attrs.As<ops::Transposes>().b,
