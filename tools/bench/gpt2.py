@@ -30,7 +30,7 @@ def command_for(contender: str, batch: int, length: int, args: argparse.Namespac
     if contender == "sluice":
         settings = {"data.batch": batch, "data.train.synthetic.shape": [length]}
         return sluice_bench(HERE / "gpt2.yaml", {**settings, "steps": args.steps, "device": args.device})
-    command = script("pytorch_gpt2.py", f"--mode={contender}")
+    command = script("pytorch_decoder.py", "gpt2", f"--mode={contender}")
     command += [f"--device={args.device}", f"--threads={threads_per_rank()}", f"--steps={args.steps}"]
     return [*command, f"--batch={batch}", f"--length={length}"]
 

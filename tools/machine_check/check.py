@@ -48,6 +48,7 @@ def make_parts(quick: bool) -> dict[str, Part]:
         "ranks": Part([*modes.SEVERAL_RANKS, *checks.FAULTS], together=True),
         "jobs": Part(jobs.CHECKS, together=True),
         "large": Part(speeds.large(quick)),
+        "language": Part(speeds.language(quick)),
         "small_bf16": Part(speeds.small("bf16", quick)),
         "switches": Part(speeds.switches(quick)),
         "small_f32": Part(speeds.small("f32", quick)),

@@ -23,12 +23,15 @@ from machine import (
 MET, MISSED = "Target met", "Target MISSED"
 # As PyTorch's time over ours, and as a share of the rate of a copy.
 SMALL_OVER_EAGER, SMALL_OVER_COMPILED, LARGE_OVER_FASTEST, GPT2_OVER_COMPILED = 2.5, 1.1, 1.3, 1.1
+QWEN_OVER_COMPILED = 1.2
 BANDWIDTH_SHARE = 0.8
 
 SMALL_BATCHES = (1, 16, 4, 2, 8)  # The ends first.
 LARGE_BATCH = 256
 PROFILED_STEPS = 10
-GPT2_BATCH, GPT2_LENGTH = 16, 1024
+SEQUENCES, LENGTH = 16, 1024
+TINY_DECODER = {"layers": 1, "heads": 2, "width": 16, "vocab": 64}
+QWEN = {"layers": 24, "heads": 14, "kv_heads": 2, "width": 896, "mlp_width": 4864, "vocab": 151936}
 MODES = {"eager": "eager", "channels_last": "eager, channels-last", "compile": "torch.compile"}
 
 Report = dict[str, Any]
@@ -60,16 +63,22 @@ def resnet(batch: int, precision: str, quick: bool) -> Work:
     return Work("ResNet-50", (job,), (script,), batch, precision, steps=30 if batch == LARGE_BATCH else 100)
 
 
-def gpt2(quick: bool) -> Work:
-    length = 8 if quick else GPT2_LENGTH
-    job = ["tools/bench/gpt2.yaml", *sets(f"data.train.synthetic.shape=[{length}]")]
-    script = ["tools/bench/pytorch_gpt2.py", f"--length={length}"]
-    if quick:
-        sizes = {"layers": 1, "heads": 2, "width": 16, "vocab": 64}
-        job += sets(f"model.gpt2={json.dumps(sizes)}")
-        script += [f"--{name}={size}" for name, size in sizes.items()]
-    name = f"{'A tiny GPT-2' if quick else 'GPT-2 124M'} on {length} tokens"
-    return Work(name, tuple(job), tuple(script), GPT2_BATCH, "bf16", steps=5 if quick else 30)
+def decoder(name: str, family: str, peer: str, sizes: Report, quick: bool) -> Work:
+    length = 8 if quick else LENGTH
+    keys = sets(f"model={json.dumps({family: sizes})}", f"data.train.synthetic.shape=[{length}]")
+    script = ("tools/bench/pytorch_decoder.py", peer, f"--length={length}", f"--sizes={json.dumps(sizes)}")
+    title = f"{name}{', tiny,' * quick} on {length} tokens"
+    return Work(title, ("tools/bench/gpt2.yaml", *keys), script, SEQUENCES, "bf16", steps=5 if quick else 30)
+
+
+def gpt2(quick: bool, dropout: float = 0) -> Work:
+    sizes = {"dropout": dropout, **(TINY_DECODER if quick else {})}
+    return decoder(f"GPT-2 124M{' with dropout' * (dropout > 0)}", "gpt2", "gpt2", sizes, quick)
+
+
+def qwen(quick: bool) -> Work:
+    sizes = TINY_DECODER | {"kv_heads": 1, "mlp_width": 32} if quick else QWEN
+    return decoder("Qwen2.5-0.5B", "llama", "qwen", sizes | {"tied": True, "qkv_bias": True}, quick)
 
 
 def vit(quick: bool) -> Work:
@@ -192,11 +201,7 @@ def each_off(machine: Machine, work: Work) -> None:
 
 
 def profiles(quick: bool) -> list[Check]:
-    tokens = gpt2(quick)
-    dropping = replace(
-        tokens, model=f"{tokens.model} with dropout", job=(*tokens.job, *sets("model.gpt2.dropout=0.1"))
-    )
-    works = [resnet(LARGE_BATCH, "bf16", quick), tokens, vit(quick), dropping]
+    works = [resnet(LARGE_BATCH, "bf16", quick), gpt2(quick), vit(quick), gpt2(quick, 0.1), qwen(quick)]
     return [Check(f"{work}, profiled", partial(profile_step, work=work), seconds=100) for work in works]
 
 
@@ -207,6 +212,15 @@ def large(quick: bool) -> list[Check]:
         compile_ahead(images, tokens),
         beats(tokens, GPT2_OVER_COMPILED, "compile"),
         beats(images, LARGE_OVER_FASTEST, *MODES),
+    ]
+
+
+def language(quick: bool) -> list[Check]:
+    dropping, llama = gpt2(quick, 0.1), qwen(quick)
+    return [
+        compile_ahead(dropping, llama),
+        beats(dropping, GPT2_OVER_COMPILED, "compile"),
+        beats(llama, QWEN_OVER_COMPILED, "compile"),
     ]
 
 

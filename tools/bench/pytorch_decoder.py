@@ -1,10 +1,11 @@
-"""Times a training step of GPT-2 124M in PyTorch, and prints the result as `sluice bench` does.
+"""Times a training step of GPT-2 124M or Qwen2.5-0.5B in PyTorch, and prints the result as `sluice bench` does.
 
-The step is forward, cross-entropy, backward and AdamW, on a random batch that is already on the device. The
-model computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU.
+The step is forward, cross-entropy, backward and AdamW, on a random batch that is already on the device. GPT-2
+computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU. Qwen is transformers' own.
 """
 
 import argparse
+import json
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,9 @@ from pytorch_step import compiled_graphs, make_pacer, print_report, set_up_induc
 from torch import nn
 from torch.nn import functional
 
-SIZES = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "vocab": 50257}
+# A model, and how to get its logits from tokens.
+Decoder = tuple[nn.Module, Callable[[torch.Tensor], torch.Tensor]]
+GPT2 = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "vocab": 50257, "dropout": 0}
 
 
 def make_block(width: int) -> nn.ModuleDict:
@@ -26,7 +29,7 @@ def make_block(width: int) -> nn.ModuleDict:
     )
 
 
-def make_model(args: argparse.Namespace) -> nn.ModuleDict:
+def gpt2(args: argparse.Namespace) -> Decoder:
     model = nn.ModuleDict(
         {
             "wte": nn.Embedding(args.vocab, args.width),
@@ -39,28 +42,51 @@ def make_model(args: argparse.Namespace) -> nn.ModuleDict:
     for weight in model.parameters():
         if weight.dim() == 2:
             nn.init.normal_(weight, std=0.02)
-    return model
+    drop = nn.Dropout(args.dropout)
+
+    def logits_of(tokens: torch.Tensor) -> torch.Tensor:
+        x = drop(model.wte(tokens) + model.wpe.weight[: tokens.shape[1]])
+        for block in model.blocks:
+            q, k, v = (
+                part.unflatten(2, (args.heads, -1)).transpose(1, 2)
+                for part in block.qkv(x).split(x.shape[2], 2)
+            )
+            y = functional.scaled_dot_product_attention(q, k, v, dropout_p=args.dropout, is_causal=True)
+            x = x + drop(block.proj(y.transpose(1, 2).flatten(2)))
+            x = x + drop(block.mlp(x))
+        return functional.linear(model.norm(x), model.wte.weight)
+
+    return model, logits_of
 
 
-def logits_of(model: nn.ModuleDict, heads: int, tokens: torch.Tensor) -> torch.Tensor:
-    x = model.wte(tokens) + model.wpe.weight[: tokens.shape[1]]
-    for block in model.blocks:
-        q, k, v = (
-            part.unflatten(2, (heads, -1)).transpose(1, 2) for part in block.qkv(x).split(x.shape[2], 2)
-        )
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + block.proj(y.transpose(1, 2).flatten(2))
-        x = x + block.mlp(x)
-    return functional.linear(model.norm(x), model.wte.weight)
+def qwen(args: argparse.Namespace) -> Decoder:
+    import transformers
+
+    config = transformers.Qwen2Config(
+        num_hidden_layers=args.layers,
+        num_attention_heads=args.heads,
+        num_key_value_heads=args.kv_heads,
+        hidden_size=args.width,
+        intermediate_size=args.mlp_width,
+        vocab_size=args.vocab,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    model = transformers.Qwen2ForCausalLM(config)
+    return model, lambda tokens: model(tokens).logits
+
+
+MODELS = {"gpt2": gpt2, "qwen": qwen}
 
 
 def make_step(args: argparse.Namespace) -> Callable[[], object]:
-    model = make_model(args).to(args.device)
+    model, logits_of = MODELS[args.model](args)
+    model.to(args.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=None if args.mode == "eager" else True)
     tokens, targets = torch.randint(args.vocab, (2, args.batch, args.length), device=args.device)
 
     def loss(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(logits_of(model, args.heads, tokens).flatten(0, 1), targets.flatten())
+        return functional.cross_entropy(logits_of(tokens).flatten(0, 1), targets.flatten())
 
     forward = torch.compile(loss, dynamic=False, fullgraph=True) if args.mode == "compile" else loss
     if args.precision == "bf16":
@@ -78,15 +104,18 @@ def make_step(args: argparse.Namespace) -> Callable[[], object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument(
+        "--sizes", type=json.loads, default={}, help="the model's keys in a job file, as JSON"
+    )
     parser.add_argument("--mode", choices=("eager", "fused", "compile"), required=True)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--precision", choices=("f32", "bf16"), default="f32")
     for name in ("--batch", "--length", "--threads"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--steps", type=int, required=True, help="0 takes one step, untimed, to fill caches")
-    for name, size in SIZES.items():
-        parser.add_argument(f"--{name}", type=int, default=size)
     args = parser.parse_args()
+    vars(args).update(GPT2 | args.sizes)
     gpu = use_device(args.device, args.threads)
     if args.mode == "compile":
         set_up_inductor(args.threads)
