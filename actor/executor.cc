@@ -36,8 +36,8 @@ absl::Status PrepareExchanges(Communicator& communicator, const Plan& plan) {
 }
 
 // By buffer. A loan stands in for the host's copy of an operand, which is then copied within the device. If
-// kernels can use its address, it stands in for the device's copy too, and nothing is copied.
-std::map<int, void*> LentBuffers(const Plan& plan, const Loans& loans) {
+// kernels may and can use its address, it stands in for the device's copy too, and nothing is copied.
+std::map<int, void*> LentBuffers(const Plan& plan, const Loans& loans, bool to_kernels) {
   std::map<int, void*> lent;
   for (const plan::Actor& actor : plan.step().actors()) {
     const bool in = actor.lane() == plan::COPY_IN;
@@ -48,7 +48,7 @@ std::map<int, void*> LentBuffers(const Plan& plan, const Loans& loans) {
       if (address == nullptr) continue;
       lent[(in ? copy.inputs(i) : copy.outputs(i)).buffer()] = address;
       // Two outputs may be one value.
-      if (reinterpret_cast<uintptr_t>(address) % kBufferAlignment == 0)
+      if (to_kernels && reinterpret_cast<uintptr_t>(address) % kBufferAlignment == 0)
         lent.try_emplace((in ? copy.outputs(i) : copy.inputs(i)).buffer(), address);
     }
   }
@@ -134,8 +134,12 @@ absl::Status Executor::GiveOwnSlots(LoadedPlan& plan) {
   return absl::OkStatus();
 }
 
+bool Executor::ReplaysWithPeers(const LoadedPlan& plan) const {
+  return plan.whole != nullptr && communicator_ != nullptr;
+}
+
 void Executor::Bind(LoadedPlan& plan) const {
-  const std::map<int, void*> lent = LentBuffers(plan.resident->plan, plan.loans);
+  const std::map<int, void*> lent = LentBuffers(plan.resident->plan, plan.loans, !ReplaysWithPeers(plan));
   const auto address_of = [&](int index, int64_t firing) -> void* {
     const plan::Buffer& buffer = plan.resident->plan.buffers(index);
     if (buffer.space() == plan::Buffer::VARIABLE || buffer.space() == plan::Buffer::CONSTANT)
@@ -215,7 +219,9 @@ absl::StatusOr<bool> Executor::CaptureWhole(int plan, bool with_copies) {
   if (loaded.wants_capture) return loaded.whole != nullptr && Recapture(loaded).ok();
   RETURN_IF_ERROR(Settle());
   RETURN_IF_ERROR(device_.AttachThread());
-  ASSIGN_OR_RETURN(loaded.whole, WholeStep::Create(loaded.resident->plan, with_copies, *lanes_, *kernels_));
+  ASSIGN_OR_RETURN(
+      loaded.whole,
+      WholeStep::Create(loaded.resident->plan, with_copies && communicator_ == nullptr, *lanes_, *kernels_));
   loaded.whole->cycle().owns_slots = loaded.step.owns_slots;
   Bind(loaded);
   ASSIGN_OR_RETURN(loaded.captured, loaded.whole->Capture(loaded.step, device_, *lanes_, communicator_));
@@ -247,9 +253,11 @@ absl::Status Executor::Ready(int plan, const Loans& loans) {
     RETURN_IF_ERROR(Settle());
     RETURN_IF_ERROR(device_.AttachThread());
     loaded.loans = loans;
+    const bool captured = loaded.captured;
     Bind(loaded);
-    // Only addresses that come again are worth new replays; but NCCL wants all ranks to replay, or none.
-    if (loaded.whole == nullptr || communicator_ == nullptr) return absl::OkStatus();
+    // Only addresses that come again are worth new replays.
+    if (!ReplaysWithPeers(loaded)) return absl::OkStatus();
+    loaded.captured = captured;
   }
   if (loaded.whole == nullptr) return loaded.wants_capture ? Capture(plan) : absl::OkStatus();
   const absl::Status status = Recapture(loaded);

@@ -53,7 +53,8 @@ class Executor {
   // it again if memory has moved since. A task that cannot be captured runs as before, with a warning.
   absl::Status Capture(int plan);
   // Or makes each of its steps one launch, as in WholeStep. If that does not give true on all ranks, all must
-  // go on to Capture. Steps that are inspected still go one instruction at a time.
+  // go on to Capture. Steps that are inspected still go one instruction at a time. Copies are taken in only
+  // on one rank.
   absl::StatusOr<bool> CaptureWhole(int plan, bool with_copies);
   // After a Wait that succeeded. The arena shrinks if most of it is left with no use.
   void Remove(int plan);
@@ -84,6 +85,9 @@ class Executor {
   Executor(Device& device, Peers& peers, Communicator* communicator);
   absl::Status Grow(SharedMemory& shared, int64_t bytes, MemoryKind kind);
   absl::Status GiveOwnSlots(LoadedPlan& plan);
+  // NCCL wants all ranks to replay or none, so no loan, which is one rank's affair, may get into such a
+  // replay.
+  bool ReplaysWithPeers(const LoadedPlan& plan) const;
   void Bind(LoadedPlan& plan) const;
   absl::Status Recapture(LoadedPlan& plan);
   // Brings the plan's addresses and replays up to date.

@@ -3,12 +3,12 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <list>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include <list>
 #include "comm/control/frame.h"
 #include "comm/control/peer_watch.h"
 #include "core/backend/communicator.h"

@@ -255,11 +255,9 @@ class NcclCommunicator final : public Communicator {
     group.Note(ncclGroupEnd());
     lock.unlock();
     RETURN_IF_ERROR(Complete(group.result, what));
-    // No one may ask about a captured event.
-    if (stream.capturing()) return absl::OkStatus();
     lock.lock();
     for (const Message& partner : partners) {
-      if (partner.bytes > 0) RETURN_IF_ERROR(stream.Record(*latest_[axis][partner.peer].end));
+      if (partner.bytes > 0) RETURN_IF_ERROR(stream.RecordForHost(*latest_[axis][partner.peer].end));
     }
     return absl::OkStatus();
   }

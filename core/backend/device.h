@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
-#include <optional>
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/backend/kernel_spec.h"
@@ -52,8 +52,8 @@ class Stream {
   virtual absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> /*issue*/) {
     return nullptr;
   }
-  // Whether its work goes into a capture: its own, or that of a stream which it has waited for.
-  virtual bool capturing() const { return false; }
+  // For an event that only the host asks about. In a capture, each launch of the replay records it.
+  virtual absl::Status RecordForHost(Event& event) { return Record(event); }
   // The cudaStream_t, for a communicator. Null on a CPU.
   virtual void* native_handle() = 0;
 };

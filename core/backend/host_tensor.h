@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <string_view>
 
-#include <cstring>
 #include "core/base/status.h"
 #include "core/tensor.h"
 

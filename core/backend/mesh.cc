@@ -1,9 +1,9 @@
 #include "core/backend/mesh.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
-#include <tuple>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 

@@ -13,7 +13,7 @@ namespace sluice {
 // Every buffer starts at a multiple of this, which suits cuBLASLt and cache lines alike.
 inline constexpr int64_t kBufferAlignment = 256;
 
-// What the cost model knows of a machine.
+// What the cost model knows of a machine. Ranks send it as bytes, so it can hold no pointer.
 struct Rates {
   struct Link {
     double bytes_per_second = 1;  // That one rank sends.

@@ -1,4 +1,4 @@
-// The definition of a primitive op. Passes read these properties and never switch on an op's name.
+// The definition of a primitive op: the properties by which passes treat any op.
 #pragma once
 
 #include <cstdint>

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstdint>
-
 #include <limits>
 #include <optional>
+
 #include "core/graph/graph.h"
 #include "core/ops/ops.h"
 

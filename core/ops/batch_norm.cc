@@ -70,10 +70,6 @@ absl::StatusOr<Types> InferGradSums(const KernelSpec& spec) {
   return outputs;
 }
 
-absl::StatusOr<Types> InferGradInput(const KernelSpec& spec) {
-  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
-}
-
 // The whole gradient of x, through the moments too, which is why those pass none back themselves.
 ValueIds BatchNormGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
@@ -228,7 +224,7 @@ const OpDef kBatchNormGradSums{.name = "batch_norm_grad_sums",
                                    }};
 const OpDef kBatchNormGradInput{.name = "batch_norm_grad_input",
                                 .attrs = &kAttrsType<BatchNormAttrs>,
-                                .infer = InferGradInput,
+                                .infer = LikeFirst,
                                 .signatures = BatchNormShardings,
                                 .cuts = Cuts::kNone,
                                 .localize = LocalizeGradient,

@@ -46,6 +46,9 @@ inline Scalar Logistic(Scalar x) { return Apply(ScalarOp::kLogistic, x); }
 // only x.
 Scalar Gelu(Scalar x, bool approximate);
 
+// from, from + 1, ..., to - 1.
+Shape AxisRange(int64_t from, int64_t to);
+
 // x itself, if it has that type.
 ValueId Convert(Graph& graph, ValueId x, DType dtype);
 ValueId Fill(Graph& graph, const Shape& shape, DType dtype, double value);

@@ -33,7 +33,7 @@ ValueId PadWith(Graph& graph, ValueId x, const Shape& starts, const Shape& shape
 enum class Continuation : uint8_t { kEdge, kReflect, kWrap };
 ValueId Continue(Graph& graph, ValueId x, int64_t axis, int64_t start, int64_t size, Continuation how);
 
-// One axis of an average pooling, for Resample. With `counts_padding`, so do its divisors.
+// One axis of an average pooling, for Resample. With `counts_padding`, its divisors count the padding.
 struct PoolingAxis {
   int64_t sources = 0;
   int64_t results = 0;

@@ -21,10 +21,6 @@ absl::StatusOr<Types> InferCrossEntropy(const KernelSpec& spec) {
   return Types{floats, floats, floats, {DType::kI64, shape}};
 }
 
-absl::StatusOr<Types> InferCrossEntropyGrad(const KernelSpec& spec) {
-  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
-}
-
 ValueIds CrossEntropyGradient(Graph& graph, const GradientRequest& request) {
   const Node& node = request.node;
   ValueIds operands{node.inputs[0], node.inputs[kLabels], node.outputs[0], node.outputs[1], node.outputs[3]};
@@ -109,7 +105,7 @@ const OpDef kClassSums{.name = "class_sums",
 const OpDef kClassSumsGrad{.name = "class_sums_grad",
                            .attrs = &kAttrsType<ClassSumsAttrs>,
                            .precision = PrecisionClass::kAny,
-                           .infer = InferCrossEntropyGrad,
+                           .infer = LikeFirst,
                            .signatures = CrossEntropyShardings,
                            .localize = LocalizeGrad,
                            .in_place = [](const KernelSpec&) { return std::vector<InPlace>{{0, 0}}; }};

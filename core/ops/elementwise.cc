@@ -1,9 +1,10 @@
 #include <algorithm>
-#include <numbers>
-
 #include <map>
+#include <numbers>
+#include <numeric>
 #include <ranges>
 #include <set>
+
 #include "absl/strings/str_join.h"
 #include "core/ops/rules.h"
 
@@ -356,6 +357,12 @@ Scalar Gelu(Scalar x, bool approximate) {
   // (1 + tanh(u)) / 2 is logistic(2 u).
   const double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   return x * Logistic(x * (slope + slope * 0.044715 * (x * x)));
+}
+
+Shape AxisRange(int64_t from, int64_t to) {
+  Shape axes(std::max<int64_t>(to - from, 0));
+  std::iota(axes.begin(), axes.end(), from);
+  return axes;
 }
 
 ValueId Convert(Graph& graph, ValueId x, DType dtype) {

@@ -9,10 +9,6 @@
 namespace sluice::ops {
 namespace {
 
-absl::StatusOr<Types> LikeFirst(const KernelSpec& spec) {
-  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
-}
-
 Signatures AsPin(const KernelSpec& spec, const Parts& parts) { return kPin.signatures(spec, parts); }
 
 ValueIds PassOn(Graph& /*graph*/, const GradientRequest& request) { return request.output_grads; }

@@ -1,5 +1,4 @@
 #include <cmath>
-#include <numeric>
 
 #include "core/base/status.h"
 #include "core/ops/composed.h"
@@ -53,8 +52,7 @@ Signatures SplitAllButWeights(const KernelSpec& spec, const Parts& /*parts*/) {
 ValueIds GroupNormByParts(Graph& graph, const Node& node) {
   const GroupNormAttrs attrs = node.attrs.As<GroupNormAttrs>();
   const TensorType type = graph.type(node.inputs[0]);
-  Shape pixel_axes(type.rank() - 2);
-  std::iota(pixel_axes.begin(), pixel_axes.end(), 2);
+  const Shape pixel_axes = AxisRange(2, type.rank());
   const Shape grouped{type.shape[0], attrs.groups, type.shape[1] / attrs.groups};
   const auto group_mean = [&](ValueId value) {
     const ValueId channels = Mean(graph, value, pixel_axes);

@@ -267,7 +267,7 @@ std::vector<InPlace> OverBase(const KernelSpec& spec) {
 absl::StatusOr<Types> InferCumSum(const KernelSpec& spec) {
   RETURN_IF_ERROR(CheckAxis(spec));
   RETURN_IF_ERROR(CheckSummable(spec));
-  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
+  return LikeFirst(spec);
 }
 
 ValueIds CumSumGradient(Graph& graph, const GradientRequest& request) {

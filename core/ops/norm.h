@@ -7,6 +7,7 @@
 #pragma once
 
 #include <optional>
+
 #include "core/graph/graph.h"
 
 namespace sluice::ops {

@@ -1,12 +1,12 @@
 // The primitive ops: the contract between the compiler and the kernels.
 //
 // Tensors are f32 and row-major unless said otherwise. Shapes are logical, whatever the layout. An
-// attribute `shape` is that of the first output. Any input may be empty. attention.h, norm.h, cross_entropy.h
-// and collectives.h have the rest.
+// attribute `shape` is that of the first output. Any input may be empty. Other headers here have the rest.
 #pragma once
 
 #include <limits>
 #include <optional>
+
 #include "core/graph/op.h"
 #include "core/sampling_options.h"
 

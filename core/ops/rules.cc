@@ -13,6 +13,10 @@ absl::Status CheckFloatType(std::string_view what, const TensorType& type) {
   return Invalid(what, " is ", ToString(type), ", but must be f32, f16 or bf16");
 }
 
+absl::StatusOr<Types> LikeFirst(const KernelSpec& spec) {
+  return Types{{spec.inputs[0].dtype, spec.inputs[0].shape}};
+}
+
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec) {
   return Types{{DType::kF32, *spec.attrs.shape()}};
 }

@@ -24,7 +24,8 @@ absl::Status CheckFloats(std::string_view what, const TensorType& type, int64_t 
 // Checks that it is f32, f16 or bf16.
 absl::Status CheckFloatType(std::string_view what, const TensorType& type);
 
-// The shape rule of a gradient op, whose forward op has checked the operands: f32 of `shape`.
+// Shape rules: that of the first input, and f32 of the attribute `shape`.
+absl::StatusOr<Types> LikeFirst(const KernelSpec& spec);
 absl::StatusOr<Types> InferFromShapeAttr(const KernelSpec& spec);
 
 // The height and width after a window of `size` slides over `image`.

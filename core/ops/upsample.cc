@@ -9,8 +9,7 @@ constexpr int64_t kMaxUpsampledSide = int64_t{1} << 24;
 absl::StatusOr<Types> InferUpsample(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
   const Shape& x = spec.inputs[0].shape;
-  RETURN_IF_ERROR(CheckFloatType("UpsampleNearest input", spec.inputs[0]));
-  if (x.size() != 4) return Invalid("UpsampleNearest input ", ToString(x), " must have 4 axes");
+  RETURN_IF_ERROR(CheckFloats("UpsampleNearest input", spec.inputs[0], 4));
   const Shape& y = *spec.attrs.shape();
   for (const int64_t side : {x[2], x[3], y[2], y[3]}) {
     if (side < 1 || side > kMaxUpsampledSide) {

@@ -14,7 +14,7 @@ namespace sluice {
 namespace {
 
 constexpr const char* kPluginFile = "libsluice_cuda.so";
-constexpr const char* kEntryPoint = "SluiceCudaPluginV4";
+constexpr const char* kEntryPoint = "SluiceCudaPluginV5";
 
 // CUresult's values, from cuda.h.
 constexpr int kDriverSuccess = 0;
@@ -72,7 +72,7 @@ absl::StatusOr<std::string> FindPlugin() {
 }
 
 absl::StatusOr<const CudaPlugin*> OpenPlugin() {
-  using EntryPoint = decltype(SluiceCudaPluginV4);
+  using EntryPoint = decltype(SluiceCudaPluginV5);
   // A program may have linked the plug-in.
   if (auto* linked = Symbol<EntryPoint>(RTLD_DEFAULT, kEntryPoint)) return linked();
   ASSIGN_OR_RETURN(const std::string path, FindPlugin());

@@ -31,4 +31,4 @@ absl::StatusOr<const CudaPlugin*> LoadCudaPlugin();
 }  // namespace sluice
 
 // The plug-in's one entry point. Its number changes whenever an interface in core/ does.
-extern "C" const sluice::CudaPlugin* SluiceCudaPluginV4();
+extern "C" const sluice::CudaPlugin* SluiceCudaPluginV5();

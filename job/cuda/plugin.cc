@@ -2,7 +2,7 @@
 #include "job/cuda/loader.h"
 #include "kernels/cuda/device.h"
 
-const sluice::CudaPlugin* SluiceCudaPluginV4() {
+const sluice::CudaPlugin* SluiceCudaPluginV5() {
   static constexpr sluice::CudaPlugin kPlugin{sluice::CreateCudaDevice, sluice::CreateNcclCommunicator};
   return &kPlugin;
 }

@@ -1,4 +1,4 @@
 {
-  global: SluiceCudaPluginV4;
+  global: SluiceCudaPluginV5;
   local: *;
 };

@@ -169,8 +169,7 @@ void Fit(const Sample& sample, double Rates::* rate, Rates& rates) {
   const auto predict = [&](double value) {
     rates.*rate = value;
     double seconds = 0;
-    for (const Node& node : sample.graph.nodes)
-      seconds += KernelSeconds(*node.op, sample.graph.SpecOf(node), rates);
+    for (const Node& node : sample.graph.nodes) seconds += KernelSeconds(sample.graph.SpecOf(node), rates);
     return seconds;
   };
   const double others = predict(std::numeric_limits<double>::infinity());

@@ -55,7 +55,7 @@ void Sketch::AddNodes(const Graph& graph) {
   arithmetic_only.bytes_per_second = HUGE_VAL;
 
   for (const Node& node : graph.nodes) {
-    const double arithmetic = KernelSeconds(*node.op, graph.SpecOf(node), arithmetic_only);
+    const double arithmetic = KernelSeconds(graph.SpecOf(node), arithmetic_only);
     if (node.origin.rate == Rate::kStep) arithmetic_seconds_ += arithmetic;
     // It has the forward pass's product too, and the guess counts that three times.
     if (node.op == &ops::kHead && node.origin.role == Role::kBackward) product_seconds_ += arithmetic / 3;

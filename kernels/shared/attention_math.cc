@@ -1,8 +1,8 @@
 #include "kernels/shared/attention_math.h"
 
+#include <algorithm>
 #include <cmath>
 
-#include <algorithm>
 #include "core/backend/kernel_spec.h"
 #include "core/ops/attention.h"
 

@@ -1,8 +1,8 @@
 #include "scheduler/cost/cost_model.h"
 
+#include <algorithm>
 #include <cmath>
 
-#include <algorithm>
 #include "core/ops/head.h"
 #include "core/ops/ops.h"
 
@@ -18,12 +18,13 @@ const Rates::Link& LinkOf(const Mesh& mesh, size_t axis, const Rates& rates) {
 }
 
 // For a convolution or either of its gradients.
-bool SuitsWinograd(const OpDef& op, const KernelSpec& spec) {
+bool SuitsWinograd(const KernelSpec& spec) {
   constexpr int64_t kFewestChannels = 16;
-  if (&op != &ops::kConv && &op != &ops::kConvGradInput && &op != &ops::kConvGradWeight) return false;
+  if (spec.op != &ops::kConv && spec.op != &ops::kConvGradInput && spec.op != &ops::kConvGradWeight)
+    return false;
   const ops::ConvAttrs& attrs = spec.attrs.As<ops::ConvAttrs>();
   const Shape w = attrs.packing.weight_shape.value_or(
-      (&op == &ops::kConvGradWeight ? spec.outputs[0] : spec.inputs[1]).shape);
+      (spec.op == &ops::kConvGradWeight ? spec.outputs[0] : spec.inputs[1]).shape);
   const Shape ones{1, 1};
   return w[2] == 3 && w[3] == 3 && std::min(w[0], w[1]) >= kFewestChannels && attrs.groups == 1 &&
          attrs.strides == ones && attrs.dilations == ones;
@@ -31,18 +32,24 @@ bool SuitsWinograd(const OpDef& op, const KernelSpec& spec) {
 
 }  // namespace
 
-// Arithmetic and memory traffic add up: a product with few rows is slowed by reading its weight.
-double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates, double parts) {
-  if (op.kind != OpKind::kKernel) return 0;
-  auto bytes = static_cast<double>(ops::LogitsTraffic(spec));
+int64_t MovedBytes(const KernelSpec& spec) {
+  int64_t bytes = ops::LogitsTraffic(spec);
   for (const auto* types : {&spec.inputs, &spec.outputs}) {
-    for (const TensorType& type : *types) bytes += static_cast<double>(type.bytes());
+    for (const TensorType& type : *types) bytes += type.bytes();
   }
+  return bytes;
+}
+
+// Arithmetic and memory traffic add up: a product with few rows is slowed by reading its weight.
+double KernelSeconds(const KernelSpec& spec, const Rates& rates, double parts) {
+  const OpDef& op = *spec.op;
+  if (op.kind != OpKind::kKernel) return 0;
+  const auto bytes = static_cast<double>(MovedBytes(spec));
   const double flops = op.flops == nullptr ? 0 : op.flops(spec);
   const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
   const double flops_per_second =
       half ? rates.half_flops_per_second
-           : rates.flops_per_second * (SuitsWinograd(op, spec) ? rates.winograd_gain : 1);
+           : rates.flops_per_second * (SuitsWinograd(spec) ? rates.winograd_gain : 1);
   return rates.kernel_seconds + (flops / flops_per_second + bytes / rates.bytes_per_second) / parts;
 }
 

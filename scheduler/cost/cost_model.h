@@ -11,7 +11,9 @@
 namespace sluice {
 
 // With the work divided evenly among `parts` ranks.
-double KernelSeconds(const OpDef& op, const KernelSpec& spec, const Rates& rates, double parts = 1);
+double KernelSeconds(const KernelSpec& spec, const Rates& rates, double parts = 1);
+// What a kernel reads and writes.
+int64_t MovedBytes(const KernelSpec& spec);
 
 // To change the placement, on one axis of `mesh`, of a tensor that would have `bytes` if Broadcast on it.
 double ReshardSeconds(Placement from, Placement to, double bytes, const Mesh& mesh, size_t axis,

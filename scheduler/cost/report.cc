@@ -8,7 +8,6 @@
 #include "core/graph/op.h"
 #include "core/ops/chain.h"
 #include "core/ops/collectives.h"
-#include "core/ops/head.h"
 #include "scheduler/cost/cost_model.h"
 
 namespace sluice {
@@ -54,15 +53,9 @@ void AddCollective(const Plan& plan, const Instruction& instruction, const Rates
   task.seconds += traffic.seconds;
   if (rates.links_use_cores) task.core_seconds += traffic.seconds;
   if (axis != kStageAxis) return;
-  if (instruction.kind() == Instruction::EXCHANGE) {
-    task.to = spec.attrs.As<ops::ExchangeAttrs>().to;
-    task.from = spec.attrs.As<ops::ExchangeAttrs>().from;
-    return;
-  }
-  for (int stage = 0; stage < mesh.size(axis); ++stage) {
-    if (stage != mesh.Coordinate(plan.rank(), axis)) task.to.push_back(stage);
-  }
-  task.from = task.to;
+  // Stages only exchange.
+  task.to = spec.attrs.As<ops::ExchangeAttrs>().to;
+  task.from = spec.attrs.As<ops::ExchangeAttrs>().from;
 }
 
 std::string DescribeCollective(const Plan& plan, const Instruction& instruction) {
@@ -113,7 +106,7 @@ double SecondsOf(const Plan& plan, const Instruction& instruction, const Rates& 
   if (IsCollective(instruction))
     return TrafficOf(instruction.kind(), SpecOf(instruction), MeshOf(plan), rates).seconds;
   if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction)) return 0;
-  return KernelSeconds(*FindOp(instruction.op()), SpecOf(instruction), rates);
+  return KernelSeconds(SpecOf(instruction), rates);
 }
 
 PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
@@ -125,10 +118,7 @@ PlanCost EstimateCost(const Plan& plan, const Rates& rates) {
       if (instruction.kind() != Instruction::KERNEL || WritesNothing(instruction)) continue;
       const double seconds = SecondsOf(plan, instruction, rates);
       ++cost.kernels;
-      for (const auto* operands : {&instruction.inputs(), &instruction.outputs()}) {
-        for (const plan::Operand& operand : *operands) cost.moved_bytes += TypeOf(operand).bytes();
-      }
-      if (instruction.op() == ops::kHead.name) cost.moved_bytes += ops::LogitsTraffic(SpecOf(instruction));
+      cost.moved_bytes += MovedBytes(SpecOf(instruction));
       cost.kernel_seconds += seconds;
       cost.tasks.back().seconds += seconds;
     }

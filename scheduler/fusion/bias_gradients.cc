@@ -88,9 +88,7 @@ constexpr Pattern kBiasPatterns[] = {{&ops::kMatMul, AbsorbSums}};
 
 void AbsorbBiasGradients(Graph& graph, const Target& target) {
   if (!target.properties().epilogues || !target.properties().library_epilogues) return;
-  Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, kBiasPatterns);
-  rewriter.Finish();
+  ApplyPatterns(graph, kBiasPatterns);
 }
 
 }  // namespace sluice

@@ -220,9 +220,7 @@ constexpr Pattern kLibraryPatterns[] = {{&ops::kConv, AbsorbForLibrary}, {&ops::
 void AbsorbEpilogues(Graph& graph, const Target& target) {
   const Target::Properties& has = target.properties();
   if (!has.epilogues) return;
-  Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, has.library_epilogues ? std::span<const Pattern>(kLibraryPatterns) : kOwnPatterns);
-  rewriter.Finish();
+  ApplyPatterns(graph, has.library_epilogues ? std::span<const Pattern>(kLibraryPatterns) : kOwnPatterns);
 }
 
 }  // namespace sluice

@@ -1,4 +1,4 @@
-// What batch norm and pooling take over from their neighbours, on every back end.
+// What batch norm, pooling and scatter take over from their neighbours, on every back end.
 #pragma once
 
 #include "scheduler/rewrite/rewriter.h"

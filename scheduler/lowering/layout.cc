@@ -166,18 +166,18 @@ class LayoutAssigner {
   std::map<std::tuple<ValueId, std::vector<int64_t>, Rate>, ValueId> converted_;
 };
 
+std::vector<Shape> ShapesOf(const Graph& graph) {
+  std::vector<Shape> shapes(graph.value_count());
+  for (ValueId value = 0; value < std::ssize(shapes); ++value) shapes[value] = graph.shape(value);
+  return shapes;
+}
+
 }  // namespace
 
 void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
                    const std::vector<Shape>& whole_shapes, bool same_bits) {
   LayoutAssigner(graph, target, whole_shapes.empty() ? ShapesOf(graph) : whole_shapes, same_bits)
       .Run(variable_layouts);
-}
-
-std::vector<Shape> ShapesOf(const Graph& graph) {
-  std::vector<Shape> shapes(graph.value_count());
-  for (ValueId value = 0; value < std::ssize(shapes); ++value) shapes[value] = graph.shape(value);
-  return shapes;
 }
 
 }  // namespace sluice

@@ -14,7 +14,6 @@ namespace sluice {
 // in one layout. With `same_bits`, so do jobs that differ only in how they shard.
 void AssignLayouts(Graph& graph, const Target& target, VariableLayouts& variable_layouts,
                    const std::vector<Shape>& whole_shapes = {}, bool same_bits = false);
-std::vector<Shape> ShapesOf(const Graph& graph);
 
 // Gives kernels their weights in the form that the Target asks for, if they are constant or, as a recurrent
 // layer's, read many times in a step. In pack.cc.

@@ -200,10 +200,6 @@ constexpr Pattern kPatterns[] = {
 
 }  // namespace
 
-void FoldScales(Graph& graph) {
-  Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, kPatterns);
-  rewriter.Finish();
-}
+void FoldScales(Graph& graph) { ApplyPatterns(graph, kPatterns); }
 
 }  // namespace sluice

@@ -1,4 +1,5 @@
 #include <algorithm>
+
 #include "core/ops/build.h"
 #include "core/ops/head.h"
 #include "scheduler/rewrite/lineage.h"

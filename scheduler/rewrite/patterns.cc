@@ -258,9 +258,7 @@ void JoinProducts(Rewriter& rewriter, int index) {
 }
 
 void Recognize(Graph& graph, std::span<const Pattern> patterns) {
-  Rewriter rewriter(graph);
-  ApplyPatterns(rewriter, patterns);
-  rewriter.Finish();
+  ApplyPatterns(graph, patterns);
   RemoveDeadCode(graph);
 }
 
@@ -282,6 +280,12 @@ bool Applies(const Rewriter& rewriter, int neighbour, ScalarOp op, int index) {
 void Merge(Rewriter& rewriter, int neighbour, int index, Node merged) {
   rewriter.Erase(neighbour);
   rewriter.Replace(index, std::move(merged));
+}
+
+void ApplyPatterns(Graph& graph, std::span<const Pattern> patterns) {
+  Rewriter rewriter(graph);
+  ApplyPatterns(rewriter, patterns);
+  rewriter.Finish();
 }
 
 void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns) {

@@ -16,6 +16,7 @@ struct Pattern {
 
 // They are tried on each node in their order.
 void ApplyPatterns(Rewriter& rewriter, std::span<const Pattern> patterns);
+void ApplyPatterns(Graph& graph, std::span<const Pattern> patterns);
 
 // Whether node `neighbour` applies just `op`, as often as node `index` runs.
 bool Applies(const Rewriter& rewriter, int neighbour, ScalarOp op, int index);

@@ -199,11 +199,9 @@ class Lowering {
       const Scalar stored = builder.Input(static_cast<int>(operands.size()), graph_.type(input).dtype);
       operands.push_back(lowered_[input] ? Cast(stored, DType::kF32) : stored);
     }
-    const ops::Scalars values = builder.Inline(node.attrs.As<Expr>(), operands);
-    ops::Scalars results;
-    for (const int index : node.attrs.As<Expr>().results) {
-      const Scalar result = values[index];
-      results.push_back(narrow && result.dtype() == DType::kF32 ? Cast(result, half_) : result);
+    ops::Scalars results = ops::ResultsOf(builder, node, operands);
+    for (Scalar& result : results) {
+      if (narrow && result.dtype() == DType::kF32) result = Cast(result, half_);
     }
     return builder.Finish(results);
   }

@@ -15,9 +15,7 @@ namespace sluice {
 class AxisPlacer {
  public:
   // `earlier` has the choices for other axes, which those for this one must agree with. With fixed shares,
-  // the
-  // micro-batches and the data ranks both follow `shares`, which has placed them as one axis of
-  // micro-batches.
+  // the micro-batches and the data ranks both follow `shares`, which has placed them as one axis.
   AxisPlacer(const Graph& graph, const Mesh& mesh, size_t axis, std::vector<const AxisPlacer*> earlier = {},
              const AxisPlacer* shares = nullptr);
 

@@ -47,7 +47,7 @@ class Partitioner {
       variable.value = Declare(variable.value, 0);
       graph.variables.push_back(std::move(variable));
     }
-    for (const Instance instance : ScheduleStage(global_, mesh_, stage_)) Emit(instance);
+    for (const Instance instance : ScheduleStage(global_, mesh_, stage_)) EmitAll({instance});
     graph.outputs = global_.outputs;
     for (ValueId* result : graph.Results()) {
       if (Part(*result, 0) == kNoValue) EmitAll(Makers(*result, 0));
@@ -126,8 +126,6 @@ class Partitioner {
     }
     return {};
   }
-
-  void Emit(Instance instance) { EmitAll({instance}); }
 
   void EmitAll(std::vector<Instance> stack) {
     while (!stack.empty() && local_.graph.status().ok()) {

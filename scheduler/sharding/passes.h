@@ -9,8 +9,7 @@
 
 namespace sluice {
 
-// Each of these four decides for the variables that `homes` lacks, and works with what it says of the
-// others.
+// Those that take `homes` decide only for the variables that it lacks.
 
 // Gives the forward nodes and the model's variables their pipeline stages. In stages.cc.
 void AssignStages(Graph& graph, const CompileOptions& options, const VariableHomes& homes);

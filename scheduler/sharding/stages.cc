@@ -56,8 +56,7 @@ class Balancer {
       seconds_before_[cut] = seconds_before_[cut - 1];
       for (int position = cuts_[cut - 1]; position < cuts_[cut]; ++position) {
         const Node& node = graph.nodes[trunk.nodes[position]];
-        seconds_before_[cut] +=
-            KernelSeconds(*node.op, graph.SpecOf(node), options.rates, mesh.size(kTensorAxis));
+        seconds_before_[cut] += KernelSeconds(graph.SpecOf(node), options.rates, mesh.size(kTensorAxis));
       }
       // The backward pass triples the work, but only doubles the traffic.
       const auto bytes = static_cast<double>(trunk.crossing_bytes[cuts_[cut]]);

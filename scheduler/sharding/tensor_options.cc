@@ -75,8 +75,7 @@ class OptionFinder {
   // A split must leave the samples alone, and give at least two ranks something.
   bool Allows(ValueId value, Placement placement) const {
     if (!placement.split()) return true;
-    const Placement of_samples = samples_.placement(value);
-    return !(of_samples.split() && of_samples.dim == placement.dim) &&
+    return !SplitOneDimension(samples_.placement(value), placement) &&
            graph_.info(value).type.shape[placement.dim] > placement.groups * placement.unit;
   }
 

@@ -191,7 +191,7 @@ class Search {
       const bool divided = std::ranges::any_of(signature.inputs, &Placement::split) ||
                            std::ranges::any_of(signature.outputs, &Placement::split);
       const double parts = Shares(node.outputs[0]) * (divided ? mesh_.size(kTensorAxis) : 1);
-      const double seconds = passes * KernelSeconds(*node.op, spec, rates_, parts);
+      const double seconds = passes * KernelSeconds(spec, rates_, parts);
       for (int parent = 0; parent < std::ssize(paths); ++parent) {
         Path path =
             Extended({paths[parent].live, paths[parent].seconds + seconds, parent, option}, index, signature);
@@ -250,8 +250,8 @@ void WritePins(Graph& graph, const std::vector<Signature>& chosen, const Variabl
     placements[variable.value] = graph.info(variable.value).sharding[kTensorAxis];
     undecided[variable.value] = !homes.contains(variable.name);
   }
-  std::vector<bool> gathered(
-      count);  // Views of what a pin gathers. That pin sums their gradients as it scatters them.
+  // Views of what a pin gathers. That pin sums their gradients as it scatters them.
+  std::vector<bool> gathered(count);
   std::vector<std::vector<std::pair<Use, ValueId>>> pins(count);
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   for (size_t index = 0; index < nodes.size(); ++index) {

@@ -80,7 +80,7 @@ engine_library(
         "function.h",
     ],
     linkopts = ["-Wl,--wrap=" + name for name in WRAPPED] + [
-        "-Wl,--export-dynamic-symbol=SluiceCudaPluginV4",
+        "-Wl,--export-dynamic-symbol=SluiceCudaPluginV5",
         "-Wl,--export-dynamic-symbol=gpu_sim_*",
     ],
     local_defines = ['SLUICE_HOST_COMPILER=\\"%s/bin/x86_64-conda-linux-gnu-g++\\"' % PREFIX],

@@ -3,8 +3,8 @@
 
 #include <cstdio>
 #include <cstdlib>
-
 #include <filesystem>
+
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "core/base/half.h"

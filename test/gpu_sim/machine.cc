@@ -234,7 +234,8 @@ void Machine::Enqueue(Timeline* timeline, Work work) {
     if (work.collective && other.last_collective() > timeline->clock().At(&other))
       Report(FaultKind::kCollectiveOrder, name, " is not ordered after a collective on ", other.name());
   }
-  if (work.compute) {
+  // What our kernels touch in a trial is not known.
+  if (work.compute && !work.accesses.empty()) {
     work.compute = [this, accesses = work.accesses, compute = work.compute] { Confine(accesses, compute); };
   }
   timeline->Append(std::move(work));
@@ -253,6 +254,12 @@ Mark Machine::Record(Timeline* timeline) {
   ForbidInCapture("a record on another stream");
   Enqueue(timeline, {.name = "a record"});
   return {timeline, timeline->clock()};
+}
+
+bool Machine::RecordAtEachLaunch(Timeline* timeline, std::optional<Mark>& mark) {
+  if (!IsCapturing(timeline)) return false;
+  CaptureOf(timeline)->recording.steps[*Record(timeline).captured].external = &mark;
+  return true;
 }
 
 void Machine::Wait(Timeline* timeline, const Mark& mark) {
@@ -376,7 +383,7 @@ void Machine::Replay(Timeline* timeline, const Recording& recording) {
   ++counts_.launches;
   std::map<size_t, Mark> marks;
   for (size_t index = 0; index < recording.steps.size(); ++index) {
-    const auto& [side, work, awaited] = recording.steps[index];
+    const auto& [side, work, awaited, external] = recording.steps[index];
     Timeline* const own = side != nullptr ? side : timeline;
     if (work)
       Enqueue(own, *work);
@@ -384,6 +391,7 @@ void Machine::Replay(Timeline* timeline, const Recording& recording) {
       Wait(own, marks.at(*awaited));
     else
       marks[index] = Record(own);
+    if (external != nullptr) *external = marks[index];
   }
 }
 

@@ -46,6 +46,7 @@ struct Recording {
     Timeline* side = nullptr;  // Null on the stream that began the capture.
     std::optional<Work> work;
     std::optional<size_t> awaited;
+    std::optional<Mark>* external = nullptr;  // Where each launch leaves the record.
   };
   std::vector<Step> steps;
   Counts counts;
@@ -106,6 +107,8 @@ class Machine {
   // Then `compute` runs at each replay, so it must hold copies of its arguments.
   void Submit(Timeline* timeline, Work work);
   Mark Record(Timeline* timeline);
+  // False outside a capture.
+  bool RecordAtEachLaunch(Timeline* timeline, std::optional<Mark>& mark);
   void Wait(Timeline* timeline, const Mark& mark);
   // Whether the work before the mark is finished. It runs now if the host has stopped giving work.
   bool Poll(const Mark& mark);

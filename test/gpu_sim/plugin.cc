@@ -64,7 +64,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> CreateCommunicator(Peers& peers, D
 }  // namespace
 }  // namespace sluice::gpu_sim
 
-const sluice::CudaPlugin* SluiceCudaPluginV4() {
+const sluice::CudaPlugin* SluiceCudaPluginV5() {
   static constexpr sluice::CudaPlugin kPlugin{sluice::gpu_sim::CreateDevice,
                                               sluice::gpu_sim::CreateCommunicator};
   return &kPlugin;

@@ -2,6 +2,7 @@
 // back end and NCCL communicator, and notes everything that would be wrong on a real one.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -9,7 +10,6 @@
 #include <string_view>
 #include <vector>
 
-#include <cmath>
 #include "core/backend/communicator.h"
 #include "core/backend/device.h"
 
@@ -55,8 +55,10 @@ struct Options {
   // Instantiating a graph fails, as on a full GPU.
   bool refuses_graphs = false;
   int refuses_graphs_on = -1;  // Just this GPU.
-  // Our kernels compute in a trial too, and take 10 microseconds.
+  // Kernels compute in a trial too, and ours take 10 microseconds.
   bool computes_trials = false;
+  // cuDNN's plans for a product with an epilogue write nothing.
+  bool botches_epilogues = false;
   // What cuDNN's sampler gives where the grid is NaN, and its time.
   double sampled_at_nan = NAN;
   int64_t sampler_microseconds = 1'000'000;

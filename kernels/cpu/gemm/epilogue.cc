@@ -1,27 +1,12 @@
 #include "kernels/cpu/gemm/epilogue.h"
 
 #include <array>
+
 #include "core/base/status.h"
+#include "kernels/shared/epilogue_alone.h"
 
 namespace sluice::cpu {
 namespace {
-
-// The elementwise op that does to the sums what the product's epilogue would.
-KernelSpec EpilogueAlone(const KernelSpec& product) {
-  const TensorType& y = product.outputs[0];
-  KernelSpec spec{.op = &ops::kElementwise, .inputs = {y}, .outputs = {y}};
-  spec.inputs.insert(spec.inputs.end(), product.inputs.begin() + 2, product.inputs.end());
-  if (spec.inputs.size() > 1) spec.inputs[1].shape.resize(y.rank() - 1, 1);
-  ExprBuilder builder;
-  const auto term = [&](int number) {
-    return Cast(builder.Input(number, spec.inputs[number].dtype), DType::kF32);
-  };
-  Scalar sum = term(0);
-  for (int number = 1; number < std::ssize(spec.inputs); ++number) sum = sum + term(number);
-  if (HasRelu(product)) sum = Apply(ScalarOp::kRelu, sum);
-  spec.attrs = ops::ElementwiseAttrs{builder.Finish({Cast(sum, y.dtype)}), y.shape};
-  return spec;
-}
 
 class SecondPass final : public CpuKernel {
  public:

@@ -1,8 +1,8 @@
 #include "kernels/cpu/gemm/grouped_conv.h"
 
 #include <array>
-
 #include <cmath>
+
 #include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/gemm/epilogue.h"
 #include "kernels/cpu/gemm/phases.h"

@@ -20,12 +20,12 @@ int BlockWidthFor(int64_t channels) { return channels == 1 ? 1 : channels <= 8 ?
 
 class GridSampleKernel final : public CpuKernel {
  public:
-  GridSampleKernel(const KernelSpec& spec, const Context& context, bool gradient)
+  GridSampleKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
         geometry_(GridGeometryOf(spec)),
-        gradient_(gradient),
-        input_grad_(gradient && spec.attrs.As<ops::GridSampleAttrs>().input_grad),
-        grid_grad_(gradient && spec.attrs.As<ops::GridSampleAttrs>().grid_grad),
+        gradient_(spec.op == &ops::kGridSampleGrad),
+        input_grad_(gradient_ && spec.attrs.As<ops::GridSampleAttrs>().input_grad),
+        grid_grad_(gradient_ && spec.attrs.As<ops::GridSampleAttrs>().grid_grad),
         width_(BlockWidthFor(geometry_.channels)),
         // With no channels, one empty block gives the grid its gradient of zeros.
         blocks_(std::max<int64_t>(CeilDiv(geometry_.channels, width_), 1)) {
@@ -183,16 +183,8 @@ class GridSampleKernel final : public CpuKernel {
   Scratch<float> image_, listed_, image_grad_, grid_sums_;
 };
 
-std::unique_ptr<CpuKernel> MakeGridSample(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GridSampleKernel>(spec, context, false);
-}
-
-std::unique_ptr<CpuKernel> MakeGridSampleGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<GridSampleKernel>(spec, context, true);
-}
-
-const KernelEntry kGridSampleEntry(ops::kGridSample, MakeGridSample);
-const KernelEntry kGridSampleGradEntry(ops::kGridSampleGrad, MakeGridSampleGrad);
+const KernelEntry kGridSampleEntry(ops::kGridSample, Make<GridSampleKernel>);
+const KernelEntry kGridSampleGradEntry(ops::kGridSampleGrad, Make<GridSampleKernel>);
 
 }  // namespace
 

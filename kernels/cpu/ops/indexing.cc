@@ -2,9 +2,9 @@
 #include "kernels/shared/indexing.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
 
-#include <bit>
 #include "core/ops/ops.h"
 #include "kernels/cpu/runtime/kernel.h"
 

@@ -8,9 +8,11 @@ namespace {
 
 class PoolKernel final : public CpuKernel {
  public:
-  PoolKernel(const KernelSpec& spec, const Context& context, bool gradient)
-      : CpuKernel(context), loops_(LoopsFor(spec, *context.code->pool)), gradient_(gradient) {
-    const Shape& x = (gradient ? spec.outputs : spec.inputs)[0].shape;
+  PoolKernel(const KernelSpec& spec, const Context& context)
+      : CpuKernel(context),
+        loops_(LoopsFor(spec, *context.code->pool)),
+        gradient_(spec.op == &ops::kMaxPoolGrad) {
+    const Shape& x = (gradient_ ? spec.outputs : spec.inputs)[0].shape;
     windows_ = {PoolAxisOf<PatchAxis>(spec, 0), PoolAxisOf<PatchAxis>(spec, 1), x[1]};
     // The first window begins in the padding.
     for (PatchAxis* axis : {&windows_.y, &windows_.x}) axis->origin = -axis->origin;
@@ -40,16 +42,8 @@ class PoolKernel final : public CpuKernel {
   int parts_ = 1;
 };
 
-std::unique_ptr<CpuKernel> MakeMaxPool(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<PoolKernel>(spec, context, false);
-}
-
-std::unique_ptr<CpuKernel> MakeMaxPoolGrad(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<PoolKernel>(spec, context, true);
-}
-
-const KernelEntry kMaxPoolEntry(ops::kMaxPool, WideningTheRest<MakeMaxPool>);
-const KernelEntry kMaxPoolGradEntry(ops::kMaxPoolGrad, WideningTheRest<MakeMaxPoolGrad>);
+const KernelEntry kMaxPoolEntry(ops::kMaxPool, WideningTheRest<Make<PoolKernel>>);
+const KernelEntry kMaxPoolGradEntry(ops::kMaxPoolGrad, WideningTheRest<Make<PoolKernel>>);
 
 }  // namespace
 

@@ -94,12 +94,8 @@ class ResampleKernel final : public CpuKernel {
   Scratch<float> line_;
 };
 
-std::unique_ptr<CpuKernel> MakeResampleOfFloats(const KernelSpec& spec, const Context& context) {
-  return std::make_unique<ResampleKernel>(spec, context);
-}
-
 std::unique_ptr<CpuKernel> MakeResample(const KernelSpec& spec, const Context& context) {
-  return Widening(MakeResampleOfFloats, spec, context);
+  return Widening(Make<ResampleKernel>, spec, context);
 }
 
 const KernelEntry kResampleEntry(ops::kResample, MakeResample);

@@ -32,13 +32,13 @@ std::vector<int64_t> FirstTargets(const NearestAxis& axis) {
 template <typename T>
 class UpsampleKernel final : public CpuKernel {
  public:
-  UpsampleKernel(const KernelSpec& spec, const Context& context, bool gradient)
+  UpsampleKernel(const KernelSpec& spec, const Context& context)
       : CpuKernel(context),
-        gradient_(gradient),
-        geometry_(NearestGeometryOf(spec, gradient)),
+        gradient_(spec.op == &ops::kUpsampleGrad),
+        geometry_(NearestGeometryOf(spec, gradient_)),
         source_line_(geometry_.x.sources * geometry_.depth),
         target_line_(geometry_.x.targets * geometry_.depth),
-        streams_(!gradient && geometry_.doubles() && geometry_.depth % kVector == 0 &&
+        streams_(!gradient_ && geometry_.doubles() && geometry_.depth % kVector == 0 &&
                  spec.outputs[0].bytes() >= kStreamedBytes),
         parts_(context.PartsFor(spec.inputs[0].size() + spec.outputs[0].size())) {}
 
@@ -201,22 +201,14 @@ class UpsampleKernel final : public CpuKernel {
   std::vector<int64_t> first_x_;
 };
 
-std::unique_ptr<CpuKernel> MakeUpsampling(const KernelSpec& spec, const Context& context, bool gradient) {
+std::unique_ptr<CpuKernel> MakeUpsampling(const KernelSpec& spec, const Context& context) {
   return WithElement(FormatOf(spec.inputs[0].dtype), [&]<typename T>(T) -> std::unique_ptr<CpuKernel> {
-    return std::make_unique<UpsampleKernel<T>>(spec, context, gradient);
+    return std::make_unique<UpsampleKernel<T>>(spec, context);
   });
 }
 
-std::unique_ptr<CpuKernel> MakeUpsample(const KernelSpec& spec, const Context& context) {
-  return MakeUpsampling(spec, context, false);
-}
-
-std::unique_ptr<CpuKernel> MakeUpsampleGrad(const KernelSpec& spec, const Context& context) {
-  return MakeUpsampling(spec, context, true);
-}
-
-const KernelEntry kUpsampleEntry(ops::kUpsample, MakeUpsample);
-const KernelEntry kUpsampleGradEntry(ops::kUpsampleGrad, MakeUpsampleGrad);
+const KernelEntry kUpsampleEntry(ops::kUpsample, MakeUpsampling);
+const KernelEntry kUpsampleGradEntry(ops::kUpsampleGrad, MakeUpsampling);
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "kernels/cpu/runtime/kernel.h"
 #include <bit>
 #include <map>
+
 #include "core/ops/ops.h"
 
 namespace sluice::cpu {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-
 #include <optional>
+
 #include "absl/functional/function_ref.h"
 #include "core/backend/device.h"
 #include "core/backend/mesh.h"

@@ -8,7 +8,6 @@ namespace sluice::cuda {
 
 struct ClassParts {
   Teams teams;
-  int64_t classes = 0;
   int64_t pitch = 0;  // From row to row.
   Divisor parts;
   int64_t share = 0;   // The classes in a part,

@@ -1,4 +1,4 @@
-// The one file that nvcc compiles: an entry point for each kernel.
+// An entry point for each of our kernels.
 #include "kernels/cuda/device/attention.cuh"
 #include "kernels/cuda/device/attention_aids.cuh"
 #include "kernels/cuda/device/attention_few_queries.cuh"

@@ -120,7 +120,7 @@ absl::StatusOr<Launcher> PrepareConv(const Preparation& preparation) {
     return FusedOrNot(
         preparation, CudnnName(), [&] { return EnginesFor(preparation); }, Unfused(preparation, PrepareConv));
   }
-  if (HasEmptyInput(spec)) return ZeroOutput(spec);
+  if (HasEmptyInput(spec)) return ZeroOutputs(spec);
   return (spec.inputs[0].dtype == spec.outputs[0].dtype ? FindEngine : ConvolveAndWiden)(preparation);
 }
 

@@ -27,6 +27,7 @@ struct Descriptor::State {
   std::vector<Descriptor> needs;  // First, so that they are destroyed last.
   Owned<cudnnBackendDescriptor_t, cudnnBackendDestroyDescriptor> handle;
   absl::Status status;
+  std::string recipe;
 };
 
 Descriptor::Descriptor(cudnnBackendDescriptorType_t type) : state_(std::make_shared<State>()) {
@@ -36,6 +37,12 @@ Descriptor::Descriptor(cudnnBackendDescriptorType_t type) : state_(std::make_sha
 }
 
 cudnnBackendDescriptor_t Descriptor::get() const { return state_->handle.get(); }
+
+const std::string& Descriptor::recipe() const { return state_->recipe; }
+
+void Descriptor::Note(cudnnBackendAttributeName_t name, std::string_view bytes) {
+  absl::StrAppend(&state_->recipe, name, " ", bytes.size(), " ", bytes);
+}
 
 Descriptor& Descriptor::SetArray(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
                                  int64_t count, const void* values) {
@@ -47,16 +54,17 @@ Descriptor& Descriptor::SetArray(cudnnBackendAttributeName_t name, cudnnBackendA
 }
 
 Descriptor& Descriptor::Set(cudnnBackendAttributeName_t name, std::span<const int64_t> values) {
+  Note(name, {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
   return SetArray(name, CUDNN_TYPE_INT64, std::ssize(values), values.data());
 }
 
 Descriptor& Descriptor::Set(cudnnBackendAttributeName_t name, const Descriptor& child) {
-  state_->needs.push_back(child);
-  return Set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, child.get());
+  return Set(name, std::vector{child});
 }
 
 Descriptor& Descriptor::Set(cudnnBackendAttributeName_t name, const std::vector<Descriptor>& children) {
   state_->needs.insert(state_->needs.end(), children.begin(), children.end());
+  for (const Descriptor& child : children) Note(name, child.recipe());
   std::vector<cudnnBackendDescriptor_t> handles(children.size());
   std::ranges::transform(children, handles.begin(), &Descriptor::get);
   return SetArray(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(handles),
@@ -78,8 +86,9 @@ absl::StatusOr<int64_t> Descriptor::GetArray(cudnnBackendAttributeName_t name,
   return values == nullptr ? count : std::min(count, most);
 }
 
-absl::StatusOr<int64_t> Descriptor::CountChildren(cudnnBackendAttributeName_t name) const {
-  return GetArray(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, nullptr);
+absl::StatusOr<int64_t> Descriptor::Count(cudnnBackendAttributeName_t name,
+                                          cudnnBackendAttributeType_t type) const {
+  return GetArray(name, type, 0, nullptr);
 }
 
 absl::StatusOr<std::vector<Descriptor>> Descriptor::GetChildren(cudnnBackendAttributeName_t name,

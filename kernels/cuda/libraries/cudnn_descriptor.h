@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,6 +28,7 @@ class Descriptor {
 
   template <typename T>
   Descriptor& Set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const T& value) {
+    if constexpr (!std::is_pointer_v<T>) Note(name, {reinterpret_cast<const char*>(&value), sizeof value});
     return SetArray(name, type, 1, static_cast<const void*>(&value));
   }
   Descriptor& Set(cudnnBackendAttributeName_t name, std::span<const int64_t> values);
@@ -48,12 +51,15 @@ class Descriptor {
   // Up to `most` descriptors of `type`.
   absl::StatusOr<std::vector<Descriptor>> GetChildren(cudnnBackendAttributeName_t name,
                                                       cudnnBackendDescriptorType_t type, int64_t most) const;
-  // How many descriptors an attribute holds.
-  absl::StatusOr<int64_t> CountChildren(cudnnBackendAttributeName_t name) const;
+  // How many values an attribute holds.
+  absl::StatusOr<int64_t> Count(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type) const;
 
   cudnnBackendDescriptor_t get() const;
+  // All that Set has given it and its children, but for addresses.
+  const std::string& recipe() const;
 
  private:
+  void Note(cudnnBackendAttributeName_t name, std::string_view bytes);
   absl::StatusOr<int64_t> GetArray(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
                                    int64_t most, void* values) const;
 

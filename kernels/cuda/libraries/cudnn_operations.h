@@ -1,28 +1,16 @@
-// Builds one of cuDNN's operation graphs over a kernel's operands, and finds the engines that can run it.
+// Builds one of cuDNN's operation graphs over a kernel's operands.
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "kernels/cuda/libraries/cudnn_descriptor.h"
-#include "kernels/cuda/runtime/tuning.h"
+#include "kernels/cuda/libraries/cudnn_engines.h"
 
 namespace sluice::cuda {
-
-// With its version.
-std::string CudnnName();
-
-struct TensorBinding {
-  Place place;
-  float constant = 0;  // If it has no place.
-  int64_t id = 0;
-};
 
 // Keeps its first error, which Engines returns. Arithmetic is f32.
 class OperationGraph {
  public:
-  // Of four axes.
   struct Form {
     static Form Of(const TensorType& type) { return {type.dtype, type.shape, type.strides()}; }
     Form As(DType other) const { return {other, shape, strides}; }
@@ -54,13 +42,13 @@ class OperationGraph {
                    const std::optional<Tensor>& result = {});
 
   void MatMul(const Tensor& a, const Tensor& b, const Tensor& result);
+  // Its bits may vary between runs.
   void Sum(const Tensor& terms, const Tensor& result);
 
   // Finalises a part of an operation.
   Descriptor Part(Descriptor descriptor);
   void Add(const Descriptor& operation) { operations_.push_back(Part(operation)); }
 
-  // In the heuristics' order, those that are as exact as the op asks. At least one.
   absl::StatusOr<std::vector<Candidate>> Engines() const;
 
  private:
@@ -70,6 +58,7 @@ class OperationGraph {
   const KernelSpec& product_;
   int64_t kept_bytes_;
   absl::Status status_;
+  bool sums_ = false;
   int64_t last_id_ = 0;
   std::vector<TensorBinding> bindings_;
   std::vector<Descriptor> operations_;

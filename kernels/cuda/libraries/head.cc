@@ -118,13 +118,7 @@ class PiecewiseHead {
 };
 
 absl::StatusOr<Launcher> PrepareHead(const Preparation& preparation) {
-  if (preparation.spec.inputs[0].size() == 0) {
-    return [outputs = preparation.spec.outputs](CudaStream& stream, const KernelArgs& args) {
-      for (size_t i = 0; i < outputs.size(); ++i)
-        RETURN_IF_ERROR(stream.Zero(args.outputs[i], outputs[i].bytes()));
-      return absl::OkStatus();
-    };
-  }
+  if (preparation.spec.inputs[0].size() == 0) return ZeroOutputs(preparation.spec);
   PiecewiseHead head(preparation.spec);
   RETURN_IF_ERROR(head.Prepare(preparation));
   return head;

@@ -245,7 +245,7 @@ absl::StatusOr<Launcher> PrepareMatMul(const Preparation& preparation) {
   const std::string library = absl::StrCat("cuBLASLt ", cublasLtGetVersion());
   const bool sums = Epilogue(spec).sums.has_value();
   if (Epilogue(spec).empty() && !sums) {
-    if (HasEmptyInput(spec)) return ZeroOutput(spec);
+    if (HasEmptyInput(spec)) return ZeroOutputs(spec);
     ASSIGN_OR_RETURN(std::vector<Candidate> algorithms, AlgorithmsFor(preparation));
     return Fastest(preparation, library, std::move(algorithms), std::nullopt);
   }

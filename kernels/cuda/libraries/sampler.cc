@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "core/ops/ops.h"
-#include "kernels/cuda/libraries/cudnn_operations.h"
+#include "kernels/cuda/libraries/cudnn_engines.h"
 #include "kernels/cuda/runtime/trial.h"
 
 namespace sluice::cuda {
@@ -65,30 +65,15 @@ absl::StatusOr<Launcher> PrepareCudnnSampler(const Preparation& preparation) {
 absl::Status CheckSameValues(const Preparation& preparation, const Launcher& own, const Launcher& theirs) {
   constexpr float kOddGrid[] = {NAN, 0, 0, INFINITY, -INFINITY, 0, 1e30F, 0, 1.01F, -1.01F, 1, -1, 3, 0};
   const KernelSpec& spec = preparation.spec;
-  CudaStream& stream = preparation.stream;
-  const int64_t count = spec.outputs[0].size();
   ASSIGN_OR_RETURN(const Trial trial, Trial::Create(preparation));
   RETURN_IF_ERROR(trial.RandomizeInputs());
-  ASSIGN_OR_RETURN(const Memory memory,
-                   preparation.device->Allocate(2 * spec.outputs[0].bytes() + int64_t{sizeof kOddGrid},
-                                                MemoryKind::kHost));
-  auto* const values = static_cast<float*>(memory.get());
-  std::ranges::copy(kOddGrid, values + 2 * count);
-  RETURN_IF_ERROR(stream.Copy(trial.args().inputs[1], values + 2 * count,
-                              std::min<int64_t>(sizeof kOddGrid, spec.inputs[1].bytes())));
-  for (const bool ours : {true, false}) {
-    RETURN_IF_ERROR((ours ? own : theirs)(stream, trial.args()));
-    RETURN_IF_ERROR(
-        stream.Copy(values + (ours ? 0 : count), trial.args().outputs[0], spec.outputs[0].bytes()));
-  }
-  RETURN_IF_ERROR(stream.Synchronize());
+  ASSIGN_OR_RETURN(const Memory odd, preparation.device->Allocate(sizeof kOddGrid, MemoryKind::kHost));
+  std::ranges::copy(kOddGrid, static_cast<float*>(odd.get()));
+  RETURN_IF_ERROR(preparation.stream.Copy(trial.args().inputs[1], odd.get(),
+                                          std::min<int64_t>(sizeof kOddGrid, spec.inputs[1].bytes())));
   // A position's last bit is worth more in a larger image.
-  const double slack = 1e-6 * static_cast<double>(spec.inputs[0].shape[2] + spec.inputs[0].shape[3]);
-  const auto same = [&](float a, float b) {
-    return std::abs(a - b) <= slack || (std::isnan(a) && std::isnan(b));
-  };
-  return std::equal(values, values + count, values + count, same) ? absl::OkStatus()
-                                                                  : Failed("its values differ from ours");
+  return trial.CheckAlike(own, theirs,
+                          1e-6 * static_cast<double>(spec.inputs[0].shape[2] + spec.inputs[0].shape[3]));
 }
 
 }  // namespace

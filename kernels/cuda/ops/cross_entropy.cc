@@ -17,7 +17,6 @@ PackedParts PartsOf(const KernelSpec& spec) {
   // Rows of any length will do, since the kernels find the packs in them.
   const int lanes = LanesFor(spec, logits.dtype, /*row_length=*/0);
   return {{.teams = TeamForEachRow(spec.inputs[1].size() * parts, CeilDiv(classes, parts * lanes)),
-           .classes = classes,
            .pitch = logits.shape.back(),
            .parts = DivisorOf(parts),
            .share = classes / parts,

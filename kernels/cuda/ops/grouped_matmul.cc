@@ -58,9 +58,7 @@ absl::StatusOr<Launcher> PrepareGroupedMatMul(const Preparation& preparation) {
   const Products products = ProductsOf(preparation.spec);
   if (ObjectionToCutlass(preparation.spec).empty())
     return OnTensorCores(products, preparation.spec.attrs.As<ops::GroupedMatMulAttrs>());
-  if (products.dtype == DType::kF16) return LauncherOf<Half>(products);
-  if (products.dtype == DType::kBF16) return LauncherOf<BFloat>(products);
-  return LauncherOf<float>(products);
+  return WithElement(FormatOf(products.dtype), [&]<typename T>(T) { return LauncherOf<T>(products); });
 }
 
 const KernelEntry kGroupedMatMulEntry(ops::kGroupedMatMul, PrepareGroupedMatMul);

@@ -51,7 +51,7 @@ absl::StatusOr<Launcher> PreparePad(const Preparation& preparation) {
   ASSIGN_OR_RETURN(Launcher copy,
                    PrepareCopy(spec, spec.inputs[0], spec.outputs[0], spec.attrs.As<ops::BoxAttrs>().starts,
                                /*into_whole=*/true));
-  return [zero = ZeroOutput(spec), copy](CudaStream& stream, const KernelArgs& args) {
+  return [zero = ZeroOutputs(spec), copy](CudaStream& stream, const KernelArgs& args) {
     RETURN_IF_ERROR(zero(stream, args));
     return copy(stream, args);
   };

@@ -79,9 +79,7 @@ absl::StatusOr<Launcher> RoutedOnTensorCores(const KernelSpec& spec) {
 absl::StatusOr<Launcher> PrepareRouted(const Preparation& preparation) {
   const KernelSpec& spec = preparation.spec;
   if (ObjectionToCutlass(spec).empty()) return RoutedOnTensorCores(spec);
-  if (spec.inputs[0].dtype == DType::kF16) return RoutedLauncher<Half>(spec);
-  if (spec.inputs[0].dtype == DType::kBF16) return RoutedLauncher<BFloat>(spec);
-  return RoutedLauncher<float>(spec);
+  return WithElement(FormatOf(spec.inputs[0].dtype), [&]<typename T>(T) { return RoutedLauncher<T>(spec); });
 }
 
 const KernelEntry kRoutedMatMulEntry(ops::kRoutedMatMul, PrepareRouted);

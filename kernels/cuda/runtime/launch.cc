@@ -67,9 +67,11 @@ bool HasEmptyInput(const KernelSpec& spec) {
   return std::ranges::any_of(spec.inputs, [](const TensorType& input) { return input.size() == 0; });
 }
 
-Launcher ZeroOutput(const KernelSpec& spec) {
-  return [bytes = spec.outputs[0].bytes()](CudaStream& stream, const KernelArgs& args) {
-    return stream.Zero(args.outputs[0], bytes);
+Launcher ZeroOutputs(const KernelSpec& spec) {
+  return [outputs = spec.outputs](CudaStream& stream, const KernelArgs& args) {
+    for (size_t i = 0; i < outputs.size(); ++i)
+      RETURN_IF_ERROR(stream.Zero(args.outputs[i], outputs[i].bytes()));
+    return absl::OkStatus();
   };
 }
 

@@ -74,7 +74,7 @@ absl::Status LoadOwnKernels();
 
 // For a product with no terms.
 bool HasEmptyInput(const KernelSpec& spec);
-Launcher ZeroOutput(const KernelSpec& spec);
+Launcher ZeroOutputs(const KernelSpec& spec);
 
 absl::StatusOr<IndexMap> MakeIndexMap(const std::vector<int64_t>& sizes, const Strides& strides);
 

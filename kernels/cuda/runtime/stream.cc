@@ -82,9 +82,12 @@ absl::Status CudaStream::Synchronize() {
   return Check(cudaStreamSynchronize(get()), "work on the GPU failed");
 }
 
-bool CudaStream::capturing() const {
+absl::Status CudaStream::RecordForHost(Event& event) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  return cudaStreamIsCapturing(get(), &status) != cudaSuccess || status != cudaStreamCaptureStatusNone;
+  RETURN_IF_ERROR(Check(cudaStreamIsCapturing(get(), &status), "cudaStreamIsCapturing"));
+  if (status == cudaStreamCaptureStatusNone) return Record(event);
+  return Check(cudaEventRecordWithFlags(static_cast<CudaEvent&>(event).get(), get(), cudaEventRecordExternal),
+               "cudaEventRecordWithFlags");
 }
 
 absl::StatusOr<std::unique_ptr<Replay>> CudaStream::Capture(absl::FunctionRef<absl::Status()> issue) {

@@ -25,7 +25,7 @@ class CudaStream final : public Stream {
   absl::Status Wait(Event& event) override;
   absl::Status Synchronize() override;
   absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> issue) override;
-  bool capturing() const override;
+  absl::Status RecordForHost(Event& event) override;
   void* native_handle() override { return get(); }
 
   cudaStream_t get() const { return stream_.get(); }

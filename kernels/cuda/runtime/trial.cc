@@ -1,6 +1,8 @@
 #include "kernels/cuda/runtime/trial.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <random>
 
 namespace sluice::cuda {
@@ -8,6 +10,8 @@ namespace {
 
 // So many values are drawn for an input, and then repeated. A prime, so that its rows differ.
 constexpr int64_t kDrawn = 4093;
+
+constexpr int64_t kComparedAtAnEnd = 1 << 14;
 
 int64_t RoomFor(int64_t bytes) { return RoundUp(bytes, kBufferAlignment); }
 
@@ -61,6 +65,54 @@ absl::Status Trial::RandomizeInputs() const {
     for (; filled < type.bytes(); filled *= 2)
       RETURN_IF_ERROR(stream.Copy(input + filled, input, std::min(filled, type.bytes() - filled)));
     RETURN_IF_ERROR(stream.Synchronize());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launcher) const {
+  CudaStream& stream = preparation_.stream;
+  struct End {
+    DType dtype;
+    char* start;
+    int64_t count;
+  };
+  std::vector<End> ends;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const TensorType& type = preparation_.spec.outputs[i];
+    if (!IsFloat(type.dtype)) continue;
+    const int64_t count = std::min(type.size(), kComparedAtAnEnd);
+    for (const int64_t first : {int64_t{0}, type.size() - count})
+      ends.push_back({type.dtype, static_cast<char*>(outputs_[i]) + first * SizeOf(type.dtype), count});
+  }
+  // Or a kernel that wrote nothing would pass with the other's results.
+  for (const auto& [dtype, start, count] : ends) RETURN_IF_ERROR(stream.Zero(start, count * SizeOf(dtype)));
+  RETURN_IF_ERROR(launcher(stream, args()));
+  ASSIGN_OR_RETURN(const Memory copy,
+                   preparation_.device->Allocate(kComparedAtAnEnd * sizeof(double), MemoryKind::kHost));
+  std::vector<Tensor> all;
+  for (const End& end : ends) {
+    RETURN_IF_ERROR(stream.Copy(copy.get(), end.start, end.count * SizeOf(end.dtype)));
+    RETURN_IF_ERROR(stream.Synchronize());
+    const Tensor values(end.dtype, {end.count});
+    std::memcpy(values.data(), copy.get(), values.bytes());
+    all.push_back(values.Cast(DType::kF32));
+  }
+  return all;
+}
+
+absl::Status Trial::CheckAlike(const Launcher& trusted, const Launcher& other, double slack) const {
+  ASSIGN_OR_RETURN(const auto expected, EndsOfOutputs(trusted));
+  ASSIGN_OR_RETURN(const auto actual, EndsOfOutputs(other));
+  for (size_t end = 0; end < expected.size(); ++end) {
+    const std::span<float> trusted_values = expected[end].values<float>();
+    float largest = 0;
+    for (const float value : trusted_values)
+      largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+    const auto [right, wrong] =
+        std::ranges::mismatch(trusted_values, actual[end].values<float>(), [&](float a, float b) {
+          return a == b || std::abs(a - b) <= slack * largest || (std::isnan(a) && std::isnan(b));
+        });
+    if (right != trusted_values.end()) return Failed("it gives ", *wrong, " in place of ", *right);
   }
   return absl::OkStatus();
 }

@@ -25,6 +25,9 @@ constexpr double kMargin = 0.98;
 // A candidate's best two samples are further apart than this only if the GPU has other work.
 constexpr double kMostSpread = 1.25;
 
+// A fused kernel rounds less often than its parts, but this is eight times the last bit of a bf16.
+constexpr double kFusedSlack = 1. / 32;
+
 // The names of the chosen candidates. Memory is the cache folder's copy, and serves alone if that cannot be
 // written.
 class Choices {
@@ -53,8 +56,8 @@ void DropRepeats(std::vector<Candidate>& candidates) {
   std::erase_if(candidates, [&](const Candidate& candidate) { return !seen.insert(candidate.name).second; });
 }
 
-absl::Status NoneRuns(const absl::Status& first_refusal) {
-  return Annotate("its first suggestion was refused", first_refusal);
+void LogRefusal(const Preparation& preparation, std::string_view name, const absl::Status& reason) {
+  LogChoice(preparation.spec, absl::StrCat("refuses ", name, ": ", reason.message()));
 }
 
 // Runs it once, which also loads its code.
@@ -69,8 +72,7 @@ absl::StatusOr<Launcher> Try(const Preparation& preparation, const Candidate& ca
   };
   LogChoice(preparation.spec, "tries " + candidate.name);
   absl::StatusOr<Launcher> launcher = run();
-  if (!launcher.ok())
-    LogChoice(preparation.spec, absl::StrCat("refuses ", candidate.name, ": ", launcher.status().message()));
+  if (!launcher.ok()) LogRefusal(preparation, candidate.name, launcher.status());
   return launcher;
 }
 
@@ -84,27 +86,38 @@ struct Entrant {
   std::vector<double> seconds;  // For one launch, the least first.
 };
 
-// The first few that run. The last `always` candidates are tried however many come before.
+// The first `most` that run. The last `always` candidates are tried however many come before.
 absl::StatusOr<std::vector<Entrant>> Qualify(const Preparation& preparation,
-                                             const std::vector<Candidate>& candidates, size_t always) {
+                                             const std::vector<Candidate>& candidates, size_t most,
+                                             size_t always) {
   std::vector<Entrant> entrants;
   absl::Status first_refusal;
   for (size_t i = 0; i < candidates.size(); ++i) {
-    if (entrants.size() >= kMostTimed && i + always < candidates.size()) continue;
+    if (entrants.size() >= most && i + always < candidates.size()) continue;
     absl::StatusOr<Launcher> launcher = Try(preparation, candidates[i]);
     if (absl::IsResourceExhausted(launcher.status())) return launcher.status();
     first_refusal.Update(launcher.status());
     if (launcher.ok()) entrants.push_back({candidates[i].name, *std::move(launcher)});
   }
-  if (entrants.empty()) return NoneRuns(first_refusal);
+  if (entrants.empty()) return Annotate("its first suggestion was refused", first_refusal);
   return entrants;
 }
 
+// The last is trusted.
+absl::Status DropWrong(const Preparation& preparation, const Trial& trial, std::vector<Entrant>& entrants) {
+  for (size_t i = entrants.size() - 1; i-- > 0;) {
+    const absl::Status alike = trial.CheckAlike(entrants.back().launcher, entrants[i].launcher, kFusedSlack);
+    if (alike.ok()) continue;
+    if (absl::IsResourceExhausted(alike)) return alike;
+    LogRefusal(preparation, entrants[i].name, alike);
+    entrants.erase(entrants.begin() + static_cast<ptrdiff_t>(i));
+  }
+  return absl::OkStatus();
+}
+
 // They take turns, so that a change of the GPU's clock or load falls on all alike.
-absl::Status Time(const Preparation& preparation, std::vector<Entrant>& entrants) {
+absl::Status Time(const Preparation& preparation, const Trial& trial, std::vector<Entrant>& entrants) {
   CudaStream& stream = preparation.stream;
-  ASSIGN_OR_RETURN(const Trial trial, Trial::Create(preparation));
-  RETURN_IF_ERROR(trial.RandomizeInputs());
   const auto issue = [&](size_t entrant) {
     for (int i = 0; i < kLaunchesInSample; ++i)
       RETURN_IF_ERROR(entrants[entrant].launcher(stream, trial.args()));
@@ -145,14 +158,10 @@ absl::Status Time(const Preparation& preparation, std::vector<Entrant>& entrants
 
 absl::StatusOr<Launcher> FirstThatRuns(const Preparation& preparation, std::vector<Candidate> candidates) {
   DropRepeats(candidates);
-  absl::Status first_refusal;
-  for (const Candidate& candidate : candidates) {
-    absl::StatusOr<Launcher> launcher = Try(preparation, candidate);
-    if (launcher.ok()) LogTaking(preparation, candidate.name, "the first that runs");
-    if (IsFinal(launcher.status())) return launcher;
-    first_refusal.Update(launcher.status());
-  }
-  return NoneRuns(first_refusal);
+  ASSIGN_OR_RETURN(const std::vector<Entrant> first,
+                   Qualify(preparation, candidates, /*most=*/1, /*always=*/0));
+  LogTaking(preparation, first[0].name, "the first that runs");
+  return first[0].launcher;
 }
 
 absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_view library,
@@ -174,8 +183,13 @@ absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_vie
     if (launcher.ok()) LogTaking(preparation, known->name, "the fastest when last timed");
     if (IsFinal(launcher.status())) return launcher;
   }
-  ASSIGN_OR_RETURN(std::vector<Entrant> entrants, Qualify(preparation, candidates, fallback ? 1 : 0));
-  RETURN_IF_ERROR(Time(preparation, entrants));
+  ASSIGN_OR_RETURN(std::vector<Entrant> entrants,
+                   Qualify(preparation, candidates, kMostTimed, fallback ? 1 : 0));
+  ASSIGN_OR_RETURN(const Trial trial, Trial::Create(preparation));
+  RETURN_IF_ERROR(trial.RandomizeInputs());
+  if (fallback && entrants.back().name == fallback->name)
+    RETURN_IF_ERROR(DropWrong(preparation, trial, entrants));
+  RETURN_IF_ERROR(Time(preparation, trial, entrants));
   const Entrant* best = entrants.data();
   for (const Entrant& entrant : entrants) {
     if (entrant.seconds[0] < kMargin * best->seconds[0]) best = &entrant;

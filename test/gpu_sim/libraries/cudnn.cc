@@ -54,6 +54,8 @@ cudnnStatus_t UseH100(cudnnBackendDescriptor_t descriptor, cudnnBackendAttribute
 }
 
 auto& records = Record::All();
+// By JSON. Plans that another process saved are refused, since their graphs are not known here.
+auto& saved_plans = *new std::map<std::string, Record::Choice>;
 
 size_t SizeOf(cudnnBackendAttributeType_t type) {
   const bool wide = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_DOUBLE || type == CUDNN_TYPE_VOID_PTR ||
@@ -70,7 +72,7 @@ int64_t Ask(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t nam
   return count;
 }
 
-bool HasNote(cudnnBackendDescriptor_t configuration, cudnnBackendNumericalNote_t note) {
+std::vector<cudnnBackendNumericalNote_t> NotesOf(cudnnBackendDescriptor_t configuration) {
   cudnnBackendDescriptor_t engine = nullptr;
   CHECK_EQ(__real_cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine),
            CUDNN_STATUS_SUCCESS);
@@ -80,23 +82,29 @@ bool HasNote(cudnnBackendDescriptor_t configuration, cudnnBackendNumericalNote_t
   notes.resize(Ask(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, std::ssize(notes),
                    notes.data()));
   __real_cudnnBackendDestroyDescriptor(engine);
-  return std::ranges::count(notes, note) > 0;
+  return notes;
 }
 
 void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBackendDescriptor_t pack) {
   const Call machine;
   machine->ExpectGpu(handle.gpu, "cudnnBackendExecute");
   machine->Load(handle.gpu, plan, "a cuDNN plan");
-  // The loops below would hide both.
-  void* configuration = records.at(plan).Value<void*>(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
-  if (HasNote(configuration, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) ||
-      HasNote(configuration, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) {
-    machine->Report(FaultKind::kMisuse, "a cuDNN engine rounds its sums or is not deterministic");
-  }
-  const Record& choice = records.at(configuration);
-  const bool tensor_cores = HasNote(configuration, CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  const Record::Choice& choice = records.at(plan).choice;
+  const auto has = [&](cudnnBackendNumericalNote_t note) {
+    return std::ranges::count(choice.notes, note) > 0;
+  };
+  const bool sums = std::ranges::any_of(
+      choice.graph->children.at(CUDNN_ATTR_OPERATIONGRAPH_OPS),
+      [](const auto& operation) { return operation->type == CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR; });
+  const bool tensor_cores = has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
   CudnnProgram program = ProgramOf(*choice.graph, records.at(pack), tensor_cores);
   const bool one_product = program.products == 1;
+  const bool epilogue = one_product && program.operations > 1;
+  // The loops below would hide both. A product's sums are known to vary.
+  if (has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) ||
+      (has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) && !(epilogue && sums)))
+    machine->Report(FaultKind::kMisuse, "a cuDNN engine rounds its sums or is not deterministic");
+  if (epilogue && machine->options().botches_epilogues) program.compute = [] {};
   if (program.convolves) ++machine->counts().convolutions;
   if (!one_product) ++machine->counts().fused_attentions;
   void* workspace = records.at(pack).Value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
@@ -107,11 +115,9 @@ void Execute(const cudnnContext& handle, cudnnBackendDescriptor_t plan, cudnnBac
     if (workspace_bytes > 0) std::memset(workspace, 0xFF, workspace_bytes);
     run();
   };
-  SubmitLibraryWork(*machine, handle.stream,
-                    {.name = "a cuDNN plan", .accesses = program.accesses, .compute = compute},
-                    {.place = choice.place,
-                     .tensor_cores = one_product && tensor_cores,
-                     .epilogue = one_product && program.operations > 1});
+  SubmitLibraryWork(
+      *machine, handle.stream, {.name = "a cuDNN plan", .accesses = program.accesses, .compute = compute},
+      {.place = choice.place, .tensor_cores = one_product && tensor_cores, .epilogue = epilogue});
 }
 
 }  // namespace
@@ -173,6 +179,13 @@ cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descripto
     for (void* child : record.Values<void*>(name))
       record.children[name].push_back(std::make_shared<const Record>(records.at(child)));
   }
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) {
+    record.choice = record.Child(name).choice;
+    record.choice.notes = NotesOf(record.Value<void*>(name));
+  } else if (name == CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION) {
+    if (!saved_plans.contains(record.attributes[name])) return CUDNN_STATUS_NOT_SUPPORTED;
+    record.choice = saved_plans.at(record.attributes[name]);
+  }
   if (type != CUDNN_TYPE_HANDLE)
     return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
   machine->ExpectGpu((*static_cast<const cudnnHandle_t*>(values))->gpu, "planning for cuDNN");
@@ -186,9 +199,8 @@ cudnnStatus_t __wrap_cudnnBackendGetAttribute(cudnnBackendDescriptor_t descripto
                                               void* values) {
   const Call machine;
   for (int64_t i = 0; name == CUDNN_ATTR_ENGINEHEUR_RESULTS && i < most; ++i) {
-    Record& configuration = records.at(static_cast<void**>(values)[i]);
-    configuration.graph = records.at(descriptor).children.at(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).at(0);
-    configuration.place = i;
+    records.at(static_cast<void**>(values)[i]).choice = {
+        records.at(descriptor).children.at(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).at(0), i};
   }
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && machine->options().refuses_fusion &&
       records.at(descriptor)
@@ -198,7 +210,11 @@ cudnnStatus_t __wrap_cudnnBackendGetAttribute(cudnnBackendDescriptor_t descripto
     *count = 0;
     return CUDNN_STATUS_SUCCESS;
   }
-  return __real_cudnnBackendGetAttribute(descriptor, name, type, most, count, values);
+  const cudnnStatus_t status = __real_cudnnBackendGetAttribute(descriptor, name, type, most, count, values);
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION && status == CUDNN_STATUS_SUCCESS &&
+      values != nullptr)
+    saved_plans[std::string(static_cast<const char*>(values), *count)] = records.at(descriptor).choice;
+  return status;
 }
 
 cudnnStatus_t __wrap_cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan,

@@ -38,9 +38,12 @@ struct Record {
   std::map<cudnnBackendAttributeName_t, std::string> attributes;
   // Copies, since a caller may destroy a descriptor once another has taken it.
   std::map<cudnnBackendAttributeName_t, std::vector<std::shared_ptr<const Record>>> children;
-  // For an engine configuration: its operation graph, and its place among the heuristics' results.
-  std::shared_ptr<const Record> graph;
-  int64_t place = 0;
+  // Of an engine configuration, or of its plan.
+  struct Choice {
+    std::shared_ptr<const Record> graph;
+    int64_t place = 0;  // Among the heuristics' results.
+    std::vector<cudnnBackendNumericalNote_t> notes;
+  } choice;
 };
 
 }  // namespace sluice::gpu_sim

@@ -58,7 +58,6 @@ extern "C" cudnnStatus_t __wrap_cudnnSpatialTfSamplerForward(cudnnHandle_t handl
     });
   };
   const int64_t points = to[0] * to[2] * to[3];
-  // Unlike a product's, its trials' values are read.
   Work work{.name = "cuDNN's sampler",
             .accesses = {{x, 4 * from[0] * from[1] * from[2] * from[3]},
                          {grid, 8 * points},

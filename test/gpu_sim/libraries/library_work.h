@@ -24,7 +24,7 @@ inline void SubmitLibraryWork(Machine& machine, cudaStream_t stream, Work work, 
   Counts& counts = machine.counts();
   counts.tensor_core_products += algorithm.tensor_cores ? 1 : 0;
   counts.epilogues += algorithm.epilogue ? 1 : 0;
-  // Outside an op this is a trial run, whose results no one reads.
+  // Outside an op this is a trial run, whose results are seldom read.
   const bool trial = OpScope::Current() == nullptr;
   if (trial) {
     ++counts.trials;
@@ -32,7 +32,7 @@ inline void SubmitLibraryWork(Machine& machine, cudaStream_t stream, Work work, 
   } else {
     counts.library_microseconds += MicrosecondsOf(algorithm);
   }
-  if (trial || !machine.options().arithmetic) work.compute = nullptr;
+  if ((trial && !machine.options().computes_trials) || !machine.options().arithmetic) work.compute = nullptr;
   if (trial && machine.options().watch_trial) {
     std::vector<std::string_view> inputs;
     for (const Access& access : work.accesses) {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-
 #include <ranges>
 #include <thread>
+
 #include "core/base/half.h"
 #include "test/gpu_sim/libraries/runtime.h"
 

@@ -146,6 +146,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  const Call machine;
+  machine->ExpectGpu(event->gpu, "recording an event");
+  if (flags != cudaEventRecordExternal) return cudaErrorNotSupported;
+  return machine->RecordAtEachLaunch(TimelineOf(stream), event->mark) ? cudaSuccess : cudaErrorIllegalState;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Call machine;
   machine->ExpectGpu(event->gpu, "waiting for an event");

@@ -1,8 +1,10 @@
 // Whole jobs whose tasks are replayed as graphs, and the switch that turns optimisations off.
 #include <glog/logging.h>
+#include <gmock/gmock.h>
 
 #include <atomic>
 #include <cstdlib>
+#include <latch>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -159,6 +161,33 @@ TEST(SimulatedGraphs, IfOneRankCannotCaptureItsCollectivesNoneDoes) {
   EXPECT_EQ(apart.losses, whole.losses);
   EXPECT_EQ(apart.stepping.collectives, whole.stepping.collectives);
   EXPECT_GT(apart.stepping.launches, whole.stepping.launches + whole.stepping.collectives);
+}
+
+// Rank 1 takes a step that rank 0 never takes.
+absl::Status StepAlone(double timeout, bool other_leaves) {
+  const Simulation simulation({.gpus = 2});
+  absl::Status status;
+  std::latch ended(1);
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    Program program = Must(Line().Timeout(timeout).Compile(cluster));
+    if (cluster.rank() == 0) {
+      if (!other_leaves) ended.wait();
+      return;
+    }
+    status = program.Step({{"x", test::Noise("x", {4, 4})}}).status();
+    status.Update(program.Wait());
+    ended.count_down();
+  });
+  return status;
+}
+
+TEST(SimulatedGraphs, ARankThatFinishesEarlyIsNamed) {
+  EXPECT_THAT(StepAlone(60, true).message(), testing::HasSubstr("rank 0 finished while rank 1 still waited"));
+}
+
+TEST(SimulatedGraphs, AStallNamesTheStep) {
+  EXPECT_THAT(StepAlone(2, false).message(),
+              testing::ContainsRegex("no progress for 2 s; .the whole step. is running"));
 }
 
 // As a library might, its matrix products ask about an event.

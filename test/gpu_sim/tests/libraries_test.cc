@@ -291,6 +291,29 @@ TEST_F(Libraries, ChainsThatAProductLeadsAreRightFusedOrNot) {
   }
 }
 
+TEST_F(Libraries, AFusedKernelMustGiveTheResultsOfItsParts) {
+  for (const bool botches : {false, true}) {
+    UseCache(botches ? "wrong" : "right");
+    Bench bench({.computes_trials = true, .botches_epilogues = botches});
+    bench.Check(test::LedChainCases().front());
+    const std::vector<std::string> log = TakeLog();
+    EXPECT_EQ(testing::Value(log, Contains(ContainsRegex("with the epilogue: it gives .* in place of "))),
+              botches);
+  }
+}
+
+TEST_F(Libraries, CudnnCompilesAPlanOnce) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});
+  Bench bench;
+  const std::vector<OpCase> cases = test::LedChainCases();
+  for (const bool first : {true, false}) {
+    for (const OpCase& entry : {cases.front(), cases.back()}) {
+      bench.Check(entry);
+      EXPECT_EQ(TakeLog("has compiled").size(), first ? 1 : 0) << entry;
+    }
+  }
+}
+
 TEST_F(Libraries, CudnnSamplesOnlyIfItIsFasterAndGivesOurValues) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const OpCase entry{"sample",

@@ -239,6 +239,42 @@ TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
   EXPECT_EQ(census.Count({"head("}), 1);
 }
 
+TEST(LibraryJobs, ABlockOfQwenIsOnTensorCoresAndCudnnTakesItsChains) {
+  const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "tuning"}});  // cuDNN compiles each candidate.
+  const Model qwen = [](const Scope& scope, const Inputs& in) -> Outputs {
+    const models::LlamaOptions sizes{.layers = 1,
+                                     .heads = 14,
+                                     .kv_heads = 2,
+                                     .width = 896,
+                                     .mlp_width = 4864,
+                                     .vocab = 151936,
+                                     .tied = true,
+                                     .qkv_bias = true};
+    return {{"loss", CrossEntropy(models::Llama(scope, in["x"], sizes), in["x"])}};
+  };
+  const Tensor tokens(DType::kI64, {16, 1024});
+  Census census;
+  Simulation simulation(census.Watching({.arithmetic = false}));
+  {
+    Program program = Must(JobBuilder(qwen)
+                               .Input("x", tokens.shape(), DType::kI64)
+                               .Minimize("loss", Sgd{.lr = 0.1})
+                               .MixedPrecision(Precision::kBf16)
+                               .Device(DeviceKind::kCuda)
+                               .Compile());
+    simulation.TakeCounts();
+    Must(program.Step({{"x", tokens}}));
+    Must(program.Wait());
+  }
+  ExpectNoFaults(simulation);
+  const Counts counts = simulation.TakeCounts();
+  EXPECT_EQ(counts.tensor_core_products, 3 * (7 + 8));  // The head has eight pieces.
+  // Three biases and their gradients, two residuals, and SwiGLU and its gradient.
+  EXPECT_EQ(counts.epilogues, 2 * 3 + 2 + 2);
+  EXPECT_EQ(census.Count({"chain(", "matmul[", "logistic"}), 2);
+  EXPECT_EQ(counts.fused_attentions, 2);
+}
+
 TEST(LibraryJobs, SwitchesTurnEpiloguesAndFusedAttentionOff) {
   const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", "epilogues,fused_attention"}});
   Census census;

@@ -63,7 +63,8 @@ TEST(SimulatedNccl, ARankMayNotReplayACollectiveThatAnotherLaunches) {
       return rank->communicator.AllReduce(rank->stream, kDataAxis, rank->memory, 1, DType::kF32);
     };
     const auto replay = peers.rank() == 0 ? rank->stream.Capture(issue).value() : nullptr;
-    EXPECT_EQ(replay != nullptr ? replay->Launch() : issue(), absl::OkStatus());
+    // Whether the call itself fails depends on which rank comes first.
+    (replay != nullptr ? replay->Launch() : issue()).IgnoreError();
     rank->finish().IgnoreError();
   });
   ExpectFault(simulation, FaultKind::kCollectiveOrder);

@@ -45,7 +45,7 @@ class BadStream final : public Stream {
   absl::StatusOr<std::unique_ptr<Replay>> Capture(absl::FunctionRef<absl::Status()> issue) override {
     return real_->Capture(issue);
   }
-  bool capturing() const override { return real_->capturing(); }
+  absl::Status RecordForHost(Event& event) override { return real_->RecordForHost(event); }
   void* native_handle() override { return real_->native_handle(); }
 
  private:

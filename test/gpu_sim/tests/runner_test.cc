@@ -14,16 +14,18 @@ using test::Near;
 using test::Noise;
 using test::Refused;
 
-// Another library that uses GPU 0.
+// Another library that uses a GPU.
 class Neighbour {
  public:
+  explicit Neighbour(int gpu = 0) : gpu_(gpu) {}
+
   // It begins `offset` bytes into its allocation.
   Tensor Upload(const Tensor& tensor, int64_t offset = 0) {
     const std::shared_ptr<void> memory =
         Must(device_->Allocate(offset + tensor.bytes(), MemoryKind::kDevice));
     void* start = static_cast<char*>(memory.get()) + offset;
     Must(link_.Upload(start, tensor.data(), tensor.bytes()));
-    return Tensor::OnGpu(0, tensor.dtype(), tensor.shape(), {memory, start});
+    return Tensor::OnGpu(gpu_, tensor.dtype(), tensor.shape(), {memory, start});
   }
 
   Tensor Download(const Tensor& tensor) {
@@ -33,7 +35,8 @@ class Neighbour {
   }
 
  private:
-  std::unique_ptr<Device> device_ = Must(Plugin().create_device(0));
+  int gpu_;
+  std::unique_ptr<Device> device_ = Must(Plugin().create_device(gpu_));
   std::unique_ptr<Stream> stream_ = Must(device_->CreateStream());
   HostLink link_{*device_, *stream_};
 };
@@ -100,6 +103,32 @@ TEST(GpuMemory, APredictorsKernelsUseTheCallersOwn) {
     const Tensor labels = neighbour.Upload(Tensor::Of<int64_t>({6}, {0, 0, 10, 0, 0, 0}));
     EXPECT_TRUE(Refused(gpu.Run({{"x", overlapping}, {"label", labels}}).status(), {"class 10 in sample 2"}));
   }
+  ExpectNoFaults(simulation);
+}
+
+TEST(GpuMemory, RanksReplayTogetherWhateverOneOfThemIsLent) {
+  const Predictor cpu = Must(ClassifierOn(DeviceKind::kCpu).CompilePredictor());
+  std::set<void*> seen;
+  const auto spy = [&](std::unique_ptr<Device> real) -> std::unique_ptr<Device> {
+    if (real->gpu() != 1) return real;
+    return std::make_unique<OperandSpy>(std::move(real), seen);
+  };
+  const Simulation simulation({.gpus = 2, .seed = 1, .wrap_device = spy});
+  test::OnRanks(2, [&](const Cluster& cluster) {
+    Neighbour neighbour(cluster.rank());
+    const Predictor gpu = Must(ClassifierOn(DeviceKind::kCuda).CompilePredictor({}, cluster));
+    for (const int64_t offset : {0, 4, 256}) {
+      Tensors inputs{{"x", Noise(std::to_string(offset), {6, 5})}, {"label", test::Labels("label", 6)}};
+      const Tensors expected{{"y", Must(cpu.Run(inputs)).at("y")}};
+      if (cluster.rank() == 1) inputs["x"] = neighbour.Upload(inputs["x"], offset);
+      const Tensor y = neighbour.Upload(Tensor(DType::kF32, {6, 10}), offset);
+      Must(gpu.Run(inputs, {{"y", y}}));
+      EXPECT_TRUE(Near({{"y", neighbour.Download(y)}}, expected, 1e-5));
+      if (cluster.rank() == 0) continue;
+      EXPECT_EQ(seen.empty(), offset > 0) << "kernels are launched only to be captured";
+      seen.clear();
+    }
+  });
   ExpectNoFaults(simulation);
 }
 
