@@ -38,7 +38,8 @@ class Source {
 
 using OpenedSource = absl::StatusOr<std::shared_ptr<Source>>;
 
-// The stock ones, as in job files. Each reads only headers here; the trainer has it check the rest.
+// The stock ones, as in job files. Each but Text and Chat reads only headers here; the trainer has it check
+// the rest.
 namespace sources {
 
 // A column for each tensor, with samples on axis 0. f64 becomes f32.

@@ -1,8 +1,8 @@
 #include "job/c/held_job.h"
 
 #include <algorithm>
-
 #include <filesystem>
+
 #include "absl/strings/str_join.h"
 #include "core/backend/host_tensor.h"
 #include "core/base/hash.h"
@@ -88,8 +88,10 @@ absl::Status HeldJob::Read(const std::string& text) {
 }
 
 absl::StatusOr<Shapes> HeldJob::ServedShapes(const Tensors& example) {
-  for (const auto& [name, tensor] : example)
+  for (const auto& [name, tensor] : example) {
+    model_->TakeIfOptional(name);
     RETURN_IF_ERROR(CheckKnown("input", name, model_->traits().inputs));
+  }
   Shapes shapes;
   for (const Family::Port& port : model_->traits().inputs) {
     types_[port.name] = port.dtype;

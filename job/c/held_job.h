@@ -4,9 +4,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
-#include <set>
 #include "job/setup/model/job_model.h"
 
 namespace sluice::c {

@@ -96,8 +96,7 @@ absl::Status WriteManifest(const std::string& path, const Manifest& manifest, Fi
   // One that passes a limit must not push out those that can be read.
   RETURN_IF_ERROR(Annotate(ManifestPath(path), ParseManifest(text).status()));
   // This syncs the folder too, and so the names of all its files.
-  const std::string_view pieces[] = {text};
-  return ReplaceFile(ManifestPath(path), pieces, files);
+  return ReplaceFile(ManifestPath(path), text, files);
 }
 
 absl::Status CheckSizes(const std::string& path, const Manifest& manifest) {
@@ -165,8 +164,7 @@ absl::Status Archive::Begin(int64_t step) const {
 absl::Status Archive::Publish(int64_t step) const {
   const std::string path = PathOf(step);
   const std::string aside = absl::StrCat(path, kAside);
-  std::error_code error;
-  if (!fs::exists(fs::symlink_status(path, error))) return files_.Rename(DraftOf(step), path);
+  if (!IsListed(path)) return files_.Rename(DraftOf(step), path);
   RETURN_IF_ERROR(files_.Remove(aside));
   absl::Status status = files_.Rename(path, aside);
   if (status.ok()) status = files_.Rename(DraftOf(step), path);

@@ -77,9 +77,8 @@ CompileOptions JobCompiler::OptionsFor(const std::string& plan_name) const {
                                                                           const std::string& text) {
     const absl::Status created = FileSystem::Local().CreateFolder(folder);
     if (!created.ok()) return Invalid(created.message());
-    const std::string_view pieces[] = {text};
     return ReplaceFile(absl::StrFormat("%s/%s.%02d.%s.txt", folder, plan_name, (*dumps)[plan_name]++, pass),
-                       pieces);
+                       text);
   };
   return options;
 }

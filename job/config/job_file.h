@@ -43,7 +43,7 @@ struct JobFile {
   // any rival such as `epochs` for `steps`. Its paths are relative to the current folder.
   static absl::StatusOr<JobFile> Read(const std::string& path, const std::vector<std::string>& overrides = {},
                                       Use use = Use::kTraining);
-  // Reads what ToYaml gave. Errors quote `name`.
+  // Reads a job from text. Errors quote `name`.
   static absl::StatusOr<JobFile> Parse(const std::string& name, const std::string& text,
                                        Use use = Use::kTraining);
 

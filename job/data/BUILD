@@ -16,6 +16,7 @@ PUBLIC = [
     "braces.h",
     "changes.h",
     "column.h",
+    "image_names.h",
     "image_set.h",
     "paths.h",
     "thread_team.h",

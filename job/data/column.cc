@@ -1,12 +1,12 @@
 #include "job/data/column.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <numeric>
 #include <vector>
 
-#include <cmath>
 #include "absl/functional/function_ref.h"
 #include "core/base/status.h"
 #include "job/io/safetensors_file.h"

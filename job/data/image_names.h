@@ -14,7 +14,7 @@ inline constexpr int64_t kMaxImageFileBytes = int64_t{1} << 30;
 
 // In any letter case, and without the dot.
 bool IsImageExtension(std::string_view extension);
-// Of a format that we do not decode.
+// Of images that are not taken as samples.
 bool IsOtherImageExtension(std::string_view extension);
 // Empty, or as downloads leave it: "jpg_large", "png?w=100".
 bool IsDoubtfulExtension(std::string_view extension);

@@ -104,8 +104,7 @@ absl::StatusOr<int64_t> GuessWidth(const std::string& path, std::string_view hea
 absl::StatusOr<Encoding> FindEncoding(const InputFile& file, std::optional<int64_t> width) {
   constexpr int64_t kHeadBytes = 1 << 16;
   if (file.size() == 0) return Invalid(file.path(), " is empty");
-  std::string head(std::min(file.size(), kHeadBytes), '\0');
-  RETURN_IF_ERROR(file.Read(0, std::ssize(head), head.data()));
+  ASSIGN_OR_RETURN(const std::string head, file.ReadRange(0, std::min(file.size(), kHeadBytes)));
   for (const HeaderKind& kind : kHeaderKinds) {
     if (WordAt<int32_t>(head, 0) != kind.magic) continue;
     if (width.value_or(kind.width) == kind.width) return ReadHeader(file, head, kind);

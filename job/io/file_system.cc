@@ -134,11 +134,15 @@ absl::Status Replacement::Blame(const absl::Status& status) const {
   return status.ok() ? status : Annotate("saving " + path_, status);
 }
 
-absl::Status ReplaceFile(const std::string& path, std::span<const std::string_view> pieces,
-                         FileSystem& files) {
+absl::Status ReplaceFile(const std::string& path, std::string_view text, FileSystem& files) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Replacement> file, Replacement::Begin(path, files));
-  for (const std::string_view piece : pieces) RETURN_IF_ERROR(file->Append(piece));
+  RETURN_IF_ERROR(file->Append(text));
   return file->Commit();
+}
+
+bool IsListed(const std::string& path) {
+  std::error_code error;
+  return exists(std::filesystem::symlink_status(path, error));
 }
 
 absl::StatusOr<std::unique_ptr<InputFile>> InputFile::Open(const std::string& path) {
@@ -201,9 +205,13 @@ absl::Status ReservedForOutput::CheckIsNot(const std::string& input) const {
 absl::StatusOr<std::string> InputFile::ReadAll(int64_t limit) const {
   if (size() > limit)
     return Invalid(path_, " has ", size(), " bytes; this kind of file may have at most ", limit);
-  std::string text(size(), '\0');
-  RETURN_IF_ERROR(Read(0, size(), text.data()));
-  return text;
+  return ReadRange(0, size());
+}
+
+absl::StatusOr<std::string> InputFile::ReadRange(int64_t begin, int64_t end) const {
+  std::string bytes(end - begin, '\0');
+  RETURN_IF_ERROR(Read(begin, end - begin, bytes.data()));
+  return bytes;
 }
 
 absl::StatusOr<std::string> ReadFile(const std::string& path, int64_t limit) {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -23,7 +22,7 @@ class OutputFile {
   virtual absl::Status Sync() = 0;
 };
 
-// All writes go through this, so that tests can make any of them fail.
+// Checkpoints and saved files are written through this, so that tests can make any of them fail.
 class FileSystem {
  public:
   static FileSystem& Local();
@@ -65,9 +64,12 @@ class Replacement {
   bool committed_ = false;
 };
 
-// Afterwards `path` holds all of `pieces`, or, after an error or a crash, what it held before.
-absl::Status ReplaceFile(const std::string& path, std::span<const std::string_view> pieces,
+// Afterwards `path` holds all of `text`, or, after an error or a crash, what it held before.
+absl::Status ReplaceFile(const std::string& path, std::string_view text,
                          FileSystem& files = FileSystem::Local());
+
+// Also a link whose target has gone, so that reading it says so.
+bool IsListed(const std::string& path);
 
 // What the file system says of a file's content. Times are in nanoseconds since 1970.
 struct FileStamp {
@@ -97,6 +99,7 @@ class InputFile {
 
   // Fills all `bytes`, or fails.
   absl::Status Read(int64_t offset, int64_t bytes, void* destination) const;
+  absl::StatusOr<std::string> ReadRange(int64_t begin, int64_t end) const;
   // For a kind of file that may have at most `limit` bytes.
   absl::StatusOr<std::string> ReadAll(int64_t limit) const;
   // All its bytes, for reading only. They take no memory but the kernel's cache of those that are read.

@@ -143,11 +143,9 @@ Metadata ParseMetadata(const Json& json) {
 
 absl::Status ReadHeader(SafetensorsFile& stored) {
   const InputFile& file = *stored.file;
-  std::string text(std::min(file.size(), kLengthBytes + 1), '\0');
-  RETURN_IF_ERROR(file.Read(0, std::ssize(text), text.data()));
-  ASSIGN_OR_RETURN(const int64_t header_bytes, HeaderBytes(text, file.size()));
-  text.resize(header_bytes);
-  RETURN_IF_ERROR(file.Read(kLengthBytes, header_bytes, text.data()));
+  ASSIGN_OR_RETURN(const std::string start, file.ReadRange(0, std::min(file.size(), kLengthBytes + 1)));
+  ASSIGN_OR_RETURN(const int64_t header_bytes, HeaderBytes(start, file.size()));
+  ASSIGN_OR_RETURN(const std::string text, file.ReadRange(kLengthBytes, kLengthBytes + header_bytes));
   ASSIGN_OR_RETURN(const Json header, ParseObject("the header", text));
 
   std::map<std::string, Entry>& entries = stored.entries;

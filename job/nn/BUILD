@@ -42,6 +42,7 @@ engine_library(
         "recurrent.h",
         "sampling.h",
         "sequences.h",
+        "swiglu.h",
         "transformer.h",
     ],
     implementation_deps = [

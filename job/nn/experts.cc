@@ -5,6 +5,7 @@
 #include "core/base/status.h"
 #include "core/ops/collectives.h"
 #include "core/ops/composed.h"
+#include "job/nn/swiglu.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
 
@@ -43,8 +44,7 @@ class ExpertLayer {
     const Value hot = Equal(WithAxisOfOne(choices, last + 1), Arange(options_.experts));
     Value gates = Sum(Where(hot, WithAxisOfOne(probabilities, last), 0), {-1});
     if (options_.normalize) gates = gates / Sum(gates, {-1}, /*keep_axes=*/true);
-    Axes tokens;
-    for (int64_t axis = 0; axis < static_cast<int64_t>(last); ++axis) tokens.push_back(axis);
+    const Axes tokens = ops::AxisRange(0, static_cast<int64_t>(last));
     const Routing routing{Mean(Sum(Cast(hot, DType::kF32), {-2}), tokens), Mean(probabilities, tokens)};
 
     // From here on, [groups,N,...,chosen].
@@ -57,7 +57,7 @@ class ExpertLayer {
     const Value copies = BroadcastTo(WithAxisOfOne(Gathered(x), last), rows);
     const Value gate = Product("gate_proj", copies, hidden);
     const Value up = Product("up_proj", copies, hidden);
-    const Value results = Product("down_proj", Gated(gate, up), x.dim(-1));
+    const Value results = Product("down_proj", Swiglu(gate, up), x.dim(-1));
     const Value sum = Sum(results * WithAxisOfOne(Cast(Gathered(gates), x.dtype()), last + 1), {0, -2});
     return {Pinned(sum, Placement::Split(0), Placement::Broadcast()), routing};
   }
@@ -73,12 +73,6 @@ class ExpertLayer {
     return groups_ == 1 ? x : Add(ops::kPin, {x}, ops::Pinning{kExpertAxis, value, gradient});
   }
   Value Gathered(Value x) { return Pinned(x, Placement::Broadcast(), Placement::Split(0)); }
-
-  // As one formula, its gradient needs only its operands.
-  Value Gated(Value gate, Value up) {
-    const auto formula = [](const ops::Scalars& x) { return x[0] * ops::Logistic(x[0]) * x[1]; };
-    return recorder_.Wrap(ops::Map(recorder_.graph(), {recorder_.Id(gate), recorder_.Id(up)}, formula));
-  }
 
   Value Product(const char* name, Value rows, int64_t features) {
     const Value weight =

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/ops/build.h"
 #include "core/ops/cross_entropy.h"
@@ -18,12 +17,6 @@ constexpr auto kIgnored = static_cast<double>(kIgnoredTarget);
 
 using Pair = std::vector<Value>;
 
-Axes AxesBetween(int64_t begin, int64_t end) {
-  Axes axes(std::max<int64_t>(end - begin, 0));
-  std::iota(axes.begin(), axes.end(), begin);
-  return axes;
-}
-
 // With a further axis of size 1.
 Value Column(Value x) {
   Shape shape = x.shape();
@@ -36,7 +29,7 @@ Value ClassesLast(Value x, int64_t axis) {
   if (axis == -1 || axis == rank - 1) return x;
   if (axis < -rank || axis >= rank)
     return Recorder::Current().Refuse("class_axis is ", axis, ", but the logits are ", ToString(x.shape()));
-  Axes order = AxesBetween(0, rank);
+  Axes order = ops::AxisRange(0, rank);
   const auto classes = order.begin() + (axis + rank) % rank;
   std::rotate(classes, classes + 1, order.end());
   return Transpose(x, order);
@@ -146,7 +139,7 @@ Value CountAmongTop(Value logits, Value labels, int64_t top) {
 void AddOverlaps(Value logits, Value labels, Outputs& outputs) {
   const Value classes = Arange(logits.dim(-1));
   const Value guess = Where(Less(labels, 0), kIgnored, ArgMax(logits, -1));
-  const Axes pixels = AxesBetween(0, std::ssize(labels.shape()));
+  const Axes pixels = ops::AxisRange(0, std::ssize(labels.shape()));
   const auto count = [&](Value chosen) { return Sum(Equal(Column(chosen), classes), pixels); };
   outputs[kIntersections] = count(Where(Equal(guess, labels), labels, kIgnored));
   outputs[kUnions] = count(guess) + count(labels) - outputs[kIntersections];
@@ -244,7 +237,7 @@ Value Dice(Value logits, Value targets, const DiceOptions& options, Caller calle
     counts = LessEqual(0, labels);
   }
   const Value guess = Where(counts, masks ? Sigmoid(logits) : Softmax(logits, -1), 0);
-  const Axes pixels = AxesBetween(1, std::ssize(logits.shape()) - 1);
+  const Axes pixels = ops::AxisRange(1, std::ssize(logits.shape()) - 1);
   return Mean(1 - (2 * Sum(guess * truth, pixels) + 1) / (Sum(guess + truth, pixels) + 1));
 }
 
@@ -289,7 +282,7 @@ Outputs BinaryClassification(const Scope& scope, Value logits, Value targets, co
   if (!options.class_axis) return outputs;
   const auto of_each_class = [&](Value chosen) {
     return Sum(ClassesLast(Cast(chosen, DType::kI64), *options.class_axis),
-               AxesBetween(0, std::ssize(logits.shape()) - 1));
+               ops::AxisRange(0, std::ssize(logits.shape()) - 1));
   };
   outputs[kIntersections] = of_each_class(Where(guess, Cast(is, DType::kI64), 0));
   outputs[kUnions] = of_each_class(guess) + of_each_class(is) - outputs[kIntersections];

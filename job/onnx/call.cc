@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <utility>
 
 #include "core/ops/ops.h"
@@ -192,12 +191,6 @@ absl::StatusOr<Shape> NormalizeAxes(Shape axes, int64_t rank) {
     if (axis < 0 || axis >= rank || !seen.insert(axis).second)
       return Invalid("the axes ", ToString(given), " must be distinct axes of a tensor of rank ", rank);
   }
-  return axes;
-}
-
-Shape AxisRange(int64_t from, int64_t to) {
-  Shape axes(std::max<int64_t>(to - from, 0));
-  std::iota(axes.begin(), axes.end(), from);
   return axes;
 }
 

@@ -128,8 +128,7 @@ class Call {
 
 // Counted from the front, and distinct.
 absl::StatusOr<Shape> NormalizeAxes(Shape axes, int64_t rank);
-// from, from + 1, ..., to - 1.
-Shape AxisRange(int64_t from, int64_t to);
+using ops::AxisRange;
 Shape Sizes(const Shape& shape, int64_t from, int64_t to);
 // The shape of a vector of `size` that lies along `axis` when it is broadcast to `rank` axes.
 Shape Along(int64_t axis, int64_t rank, int64_t size);

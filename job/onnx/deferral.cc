@@ -17,12 +17,6 @@ bool Selects(const FileNode& node) {
          std::ranges::any_of(node.attributes, has_selection);
 }
 
-std::vector<std::string> NamesReadBy(const FileNode& node) {
-  std::vector<std::string> names = node.inputs;
-  names.insert(names.end(), node.captured.begin(), node.captured.end());
-  return names;
-}
-
 }  // namespace
 
 void DeferSelections(Network& network) {
@@ -38,7 +32,7 @@ void DeferSelections(Network& network) {
   std::set<std::string> needed;
   for (FileNode& node : network.nodes) {
     if (node.for_training) continue;
-    const std::vector<std::string> reads = NamesReadBy(node);
+    const std::vector<std::string> reads = node.reads();
     bool varies = IsRandom(node);
     for (size_t i = 0; i < reads.size(); ++i) {
       varies |=

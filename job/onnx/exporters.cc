@@ -19,8 +19,7 @@ using NodesByName = std::map<std::string, NodeList>;
 NodesByName FindReaders(const Network& network) {
   NodesByName readers;
   for (const FileNode& node : network.nodes) {
-    for (const std::string& name : node.inputs) readers[name].push_back(&node);
-    for (const std::string& name : node.captured) readers[name].push_back(&node);
+    for (const std::string& name : node.reads()) readers[name].push_back(&node);
   }
   return readers;
 }
@@ -91,7 +90,7 @@ void RestoreLinearWeights(Network& network, const std::function<bool(const std::
       originals[name] = {own, Transposed(tensor)};
   }
 
-  std::vector<FileNode> transposes;
+  std::map<std::string, FileNode> transposes;
   for (const auto& [name, original] : originals) {
     // A tied weight is there already.
     const auto [stored, is_new] = network.initializers.emplace(original.name, original.values);
@@ -103,18 +102,16 @@ void RestoreLinearWeights(Network& network, const std::function<bool(const std::
         return Transposed(values);
       };
     }
-    FileNode& node = transposes.emplace_back(name, "Transpose", FindOperator("Transpose"));
+    FileNode& node = transposes[name] = {name, "Transpose", FindOperator("Transpose")};
     node.inputs = {original.name};
     node.outputs = {name};
     network.record.is_parameter[original.name] = true;
     node.source.arguments = {network.record.arguments.at(original.name)};
   }
   // Each goes just before its first reader, where its weight is first needed.
-  std::map<std::string, FileNode*> pending;
-  for (FileNode& node : transposes) pending[node.name] = &node;
   for (FileNode& node : std::exchange(network.nodes, {})) {
     if (node.type == "MatMul") {
-      if (const auto first = pending.extract(node.inputs[1])) network.nodes.push_back(*first.mapped());
+      if (const auto first = transposes.extract(node.inputs[1])) network.nodes.push_back(first.mapped());
     }
     network.nodes.push_back(std::move(node));
   }

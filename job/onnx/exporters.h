@@ -2,11 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
 
-#include <map>
 #include "job/onnx/network.h"
 
 namespace sluice::onnx {

@@ -1,8 +1,8 @@
 #include "job/onnx/fixed_batch.h"
 
 #include <algorithm>
-
 #include <utility>
+
 #include "core/graph/signatures.h"
 
 namespace sluice::onnx {

@@ -1,11 +1,11 @@
 // Adds a Network to the graph that is being recorded, node by node.
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <limits>
 #include <optional>
 #include <ranges>
 
-#include <array>
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"

@@ -1,8 +1,8 @@
 // Products, attention and normalisations.
 #include <algorithm>
 #include <cmath>
-
 #include <ranges>
+
 #include "core/ops/attention.h"
 #include "core/ops/norm.h"
 #include "job/onnx/call.h"
@@ -17,9 +17,7 @@ constexpr double kEpsilon = 1e-5;
 // Input `i` must not make the result larger than `shape`.
 absl::Status CheckBroadcasts(const Call& call, size_t i, const Shape& shape) {
   const Shape own = call.shape(i);
-  const auto fits = [](int64_t a, int64_t b) { return a == b || a == 1; };
-  if (own.size() <= shape.size() && std::equal(own.rbegin(), own.rend(), shape.rbegin(), fits))
-    return absl::OkStatus();
+  if (ops::BroadcastsTo(own, shape)) return absl::OkStatus();
   return Invalid("input ", i, " is ", ToString(own), ", which does not broadcast to ", ToString(shape));
 }
 

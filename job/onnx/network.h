@@ -5,12 +5,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include <optional>
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
 #include "job/onnx/model.h"
@@ -62,6 +62,12 @@ struct FileNode {
   NodeSource source;
   bool for_training = false;  // It is of an OwnRecord's second graph.
   bool deferred = false;      // It depends on a selection that is made for each prediction.
+
+  std::vector<std::string> reads() const {
+    std::vector<std::string> names = inputs;
+    names.insert(names.end(), captured.begin(), captured.end());
+    return names;
+  }
 };
 
 // The body of a Loop, or a branch of an If.
@@ -103,7 +109,7 @@ struct Network {
   std::vector<std::string> warnings;  // For someone who trains it.
 };
 
-// All but what ChooseWeights and FindMeanings decide. It leaves the large initialisers unread.
+// The file as it stands, with its nodes sorted. It leaves the large initialisers unread.
 absl::StatusOr<Network> ReadNetwork(const std::string& path);
 // Reads those, but for the ones that are named.
 absl::Status ReadValues(Network& network, const std::set<std::string>& except = {});

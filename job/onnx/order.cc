@@ -47,10 +47,8 @@ absl::Status SortNodes(Network& network) {
   ASSIGN_OR_RETURN(const auto producers, FindProducers(network));
   std::vector<FileNode>& nodes = network.nodes;
   std::vector<std::vector<std::string>> reads;
-  for (const FileNode& node : nodes) {
-    reads.push_back(node.inputs);
-    reads.back().insert(reads.back().end(), node.captured.begin(), node.captured.end());
-  }
+  reads.reserve(nodes.size());
+  for (const FileNode& node : nodes) reads.push_back(node.reads());
   std::vector<FileNode> sorted;
   // Depth first, on a stack of our own, since a chain may be longer than the thread's stack allows.
   enum class State : uint8_t { kNew, kOnPath, kDone };

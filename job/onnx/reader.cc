@@ -2,6 +2,7 @@
 #include <utf8_validity.h>
 
 #include <algorithm>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"

@@ -1,7 +1,7 @@
 // Operators that combine the elements along some axes.
 #include <algorithm>
-
 #include <cmath>
+
 #include "core/ops/ops.h"
 #include "job/onnx/call.h"
 

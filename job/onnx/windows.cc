@@ -248,8 +248,6 @@ ValueIds GeneralMaxPool(const Call& call, const Sliding& s, ValueId x) {
 
 Lowered MaxPool(Call& call) {
   ASSIGN_OR_RETURN(const Sliding s, Slide(call));
-  if (!IsFloat(call.dtype(0)) && call.dtype(0) != DType::kU8)
-    return Invalid("the input is ", NameOf(call.dtype(0)), ", but must be floats or u8");
   const ValueId x = call.Convert(call.input(0), DType::kF32);
   ValueIds outputs =
       SuitsPoolingOp(s) && !call.Wants(1) ? ValueIds{PlanarMaxPool(call, s, x)} : GeneralMaxPool(call, s, x);

@@ -56,7 +56,7 @@ void Evaluating(const Network& network, file::Node& node) {
   const auto keep = [](auto& names, int count) {
     names.erase(names.begin() + std::min(count, names.size()), names.end());
   };
-  if (node.op_type() == "Dropout" && network.from_pytorch) keep(*node.mutable_input(), 1);
+  if (node.op_type() == "Dropout" && network.from_pytorch && !network.own) keep(*node.mutable_input(), 1);
   if (node.op_type() == "BatchNormalization" && network.statistics.contains(node.input(3)) &&
       network.statistics.contains(node.input(4))) {
     keep(*node.mutable_output(), 1);

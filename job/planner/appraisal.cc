@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <functional>
 #include <future>
 #include <utility>
 
-#include <cmath>
 #include "core/base/status.h"
 #include "job/planner/search.h"
 #include "kernels/cpu/device.h"

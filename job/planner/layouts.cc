@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <tuple>
 
-#include <numeric>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
@@ -83,8 +83,6 @@ absl::Status DealShares(const JobSpec& spec, int shares, Strategy& given) {
   const auto refuse = [&](Cause::Kind kind, const auto&... why) {
     return WithCause({kind}, Invalid("fixed_shares is ", shares, why...));
   };
-  if (shares < 1 || shares > kMostMicroBatches)
-    return refuse(Cause::Kind::kFixedShares, ", but must be from 1 to ", kMostMicroBatches);
   if (given.expert > 1)
     return refuse(
         Cause::Kind::kExpert,
@@ -257,6 +255,9 @@ absl::StatusOr<Strategy> GivenLayout(const Problem& problem) {
                  .context = keys.context.value_or(1),
                  .interleave = keys.interleave.value_or(1),
                  .fixed_shares = keys.fixed_shares.has_value()};
+  if (const int shares = keys.fixed_shares.value_or(1); shares < 1 || shares > kMostMicroBatches)
+    return WithCause({Cause::Kind::kFixedShares},
+                     Invalid("fixed_shares is ", shares, ", but must be from 1 to ", kMostMicroBatches));
   // `auto` may yet choose the pipeline that interleaving needs, or that leaves few enough data ranks.
   const bool open = keys.automatic && !keys.pipeline;
   if (open && given.interleave > 1) given.interleave = 1;

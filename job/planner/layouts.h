@@ -24,7 +24,7 @@ struct Problem {
   std::optional<int64_t> available_bytes;  // On each rank's device, if there is one.
 
   JobCompiler Compiler(const Strategy& strategy) const { return {spec, target, rates, strategy, 0}; }
-  // The lower of that and the job's own limit.
+  // The lower of `available_bytes` and the job's own limit.
   std::optional<int64_t> limit() const;
 };
 

@@ -102,9 +102,8 @@ absl::StatusOr<std::string> SaveRates(const std::string& device_key, const std::
     absl::StrAppendFormat(&text, "%s%s: %g\n", entry.value() == defaults[i++].value() ? "# " : "", entry.name,
                           entry.value());
   }
-  const std::string_view pieces[] = {text};
   RETURN_IF_ERROR(FileSystem::Local().CreateFolder(std::filesystem::path(path).parent_path()));
-  RETURN_IF_ERROR(ReplaceFile(path, pieces));
+  RETURN_IF_ERROR(ReplaceFile(path, text));
   return path;
 }
 

@@ -19,10 +19,6 @@
 namespace sluice {
 namespace {
 
-int CpuThreads(const JobSpec& spec, int local_ranks) {
-  return spec.threads.value_or(std::max(1, AvailableCores() / local_ranks));
-}
-
 bool UsesCuda(const JobSpec& spec, bool in_process) {
   return spec.device == DeviceKind::kCuda ||
          (spec.device == DeviceKind::kAuto && !in_process && VisibleGpus() > 0);
@@ -85,6 +81,10 @@ absl::StatusOr<int> Least(Peers& peers, int own) {
 }
 
 }  // namespace
+
+int CpuThreads(const JobSpec& spec, int local_ranks) {
+  return spec.threads.value_or(std::max(1, AvailableCores() / local_ranks));
+}
 
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster) {
   const Cluster::State& rank = StateOf(cluster);

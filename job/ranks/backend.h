@@ -18,6 +18,9 @@ struct Backend {
   absl::StatusOr<std::unique_ptr<Communicator>> (*create_communicator)(Peers&, Device&) = nullptr;
 };
 
+// For each of the ranks that share this one's cores.
+int CpuThreads(const JobSpec& spec, int local_ranks);
+
 // All ranks call it together. Each GPU rank gets a GPU of its own. CPU ranks take the narrowest vector code
 // and the fewest threads that any of them would have.
 absl::StatusOr<Backend> OpenBackend(const JobSpec& spec, const Cluster& cluster);

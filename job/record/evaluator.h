@@ -3,9 +3,9 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
-#include <optional>
 #include "absl/status/statusor.h"
 #include "core/backend/device.h"
 #include "core/graph/graph.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "core/base/status.h"
 #include "core/ops/build.h"
@@ -41,8 +40,7 @@ void AddIndexCheck(Graph& graph, ValueId indices, IndexRule rule) {
     return VerdictOn(Cast(x[0], DType::kI64), rule, number);
   });
   // Axis 0 may be divided among ranks, so it stays until all checks can share one collective.
-  std::vector<int64_t> inner(std::max<int64_t>(type.rank() - 1, 0));
-  std::iota(inner.begin(), inner.end(), 1);
+  const Shape inner = ops::AxisRange(1, type.rank());
   const int64_t rows = type.shape.empty() ? 1 : type.shape[0];
   rule.verdicts = ops::Reshape(graph, ops::Reduce(graph, ops::kReduceMax, each, inner), {rows});
   rule.origin = ToString(graph.origin);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -10,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include <functional>
 #include "absl/strings/str_join.h"
 #include "job/builder.h"
 #include "scheduler/options.h"

@@ -1,7 +1,7 @@
 // What the recorder reads from the names of scopes and weights.
 #include <algorithm>
-
 #include <cmath>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "core/base/names.h"

@@ -1,7 +1,7 @@
 #include "job/placement.h"
 
 #include "core/ops/collectives.h"
-#include "job/record/recorder.h"
+#include "job/record/subject.h"
 
 namespace sluice {
 namespace {
@@ -14,12 +14,8 @@ Value Pinned(Recorder& recorder, Value x, MeshAxis over, Placement placement) {
 }  // namespace
 
 Value Split(Value x, int64_t axis, MeshAxis over, Caller caller) {
-  Recorder& recorder = Recorder::At(x, caller);
-  recorder.Id(x);
-  const int64_t rank = std::ssize(x.shape());
-  if (axis < -rank || axis >= rank)
-    return recorder.Refuse("Split input ", ToString(x.shape()), " has no axis ", axis);
-  return Pinned(recorder, x, over, Placement::Split(axis < 0 ? axis + rank : axis));
+  const Subject subject({x, caller});
+  return Pinned(subject.recorder, x, over, Placement::Split(subject.Axis(axis)));
 }
 
 Value Replicate(Value x, MeshAxis over, Caller caller) {

@@ -1,5 +1,6 @@
 // The ops of job/ops.h that combine elements along axes.
 #include <set>
+
 #include "core/ops/composed.h"
 #include "job/record/subject.h"
 

@@ -36,7 +36,6 @@ engine_library(
         "//job/nn:headers",
         "//job/optim",
         "//job/record",
-        "//kernels/cpu",
         "//kernels/cuda:target",
         "//scheduler/check",
         "//scheduler/cost",

@@ -3,10 +3,10 @@
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/checkpoint/mapped_weights.h"
+#include "job/ranks/backend.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/runner.h"
 #include "job/runner/step_inputs.h"
-#include "kernels/cpu/device.h"
 
 namespace sluice {
 
@@ -26,8 +26,7 @@ absl::StatusOr<Tensors> Predictor::Call(const std::string& entry, const Tensors&
   RETURN_IF_ERROR(runner_->Predict(entry, inputs, outputs, /*allocate=*/true));
   const JobSpec& spec = runner_->spec();
   if (!entry.empty() || !spec.finish) return outputs;
-  return spec.finish(
-      outputs, spec.threads.value_or(std::max(AvailableCores() / RanksSharingCores(runner_->cluster()), 1)));
+  return spec.finish(outputs, CpuThreads(spec, RanksSharingCores(runner_->cluster())));
 }
 
 absl::Status Predictor::Call(const std::string& entry, const Tensors& inputs, const Tensors& outputs) const {

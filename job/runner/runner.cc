@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <ranges>
-
 #include <set>
+
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "job/io/mapped_pages.h"
@@ -149,7 +149,7 @@ absl::Status Runner::Prepare(const std::vector<StepKind>& kinds, Example& exampl
       // Loading a plan may wait for other ranks.
       const absl::StatusOr<Step> step = Admit(kinds[i], std::move(compiled[i]), example);
       RETURN_IF_ERROR(cluster_.Agree(step.status()));
-      if (sole_ != nullptr) RETURN_IF_ERROR(cluster_.Agree(Load(*sole_, *step).status()));
+      if (sole_ != nullptr) RETURN_IF_ERROR(cluster_.Agree(Load(*sole_, *step)));
       added.push_back(*step);
     }
     RETURN_IF_ERROR(cluster_.Agree(Initialize(std::move(initialization))));

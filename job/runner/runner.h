@@ -77,7 +77,7 @@ class Runner {
   // Each call then has a worker that is a job of its own, so that its failure stops no other.
   bool pools_workers() const { return spec_.predicts && cluster_.size() == 1; }
   Step Cached(const StepKind& kind, const Tensors* inputs);
-  // These need `compiling_`.
+  // These need `compiling_`, except within Create.
   absl::Status PrepareDeclared();
   absl::Status Prepare(const std::vector<StepKind>& kinds, Example& example);
   absl::Status UseEarlyWeights(const JobCompiler& compiler, Initialization& initialization) const;
@@ -90,7 +90,7 @@ class Runner {
   absl::StatusOr<std::unique_ptr<Worker>> NewWorker(const Cluster& cluster);
   absl::Status Connect();
   absl::StatusOr<Lease> TakeWorker();
-  absl::StatusOr<int> Load(Worker& worker, const Step& step);
+  absl::Status Load(Worker& worker, const Step& step);
   // Makes replays of the plan, in the same way on all ranks.
   absl::Status Capture(Executor& executor, int plan) const;
   // Needs `lists_`.

@@ -126,7 +126,7 @@ absl::Status Runner::Submit(StepRequest request, StepCallbacks callbacks) {
 // A step that writes to the store, if only its constants, runs alone, since other plans read the same memory.
 absl::Status Runner::RunOn(Worker& worker, const Step& step, const StepCallbacks& callbacks,
                            const Loans& loans) {
-  RETURN_IF_ERROR(Load(worker, step).status());
+  RETURN_IF_ERROR(Load(worker, step));
   const auto run = [&] {
     RETURN_IF_ERROR(StartOn(worker, step, callbacks, loans));
     return worker.executor->Wait();

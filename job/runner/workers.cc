@@ -74,8 +74,8 @@ absl::StatusOr<Runner::Lease> Runner::TakeWorker() {
   });
 }
 
-absl::StatusOr<int> Runner::Load(Worker& worker, const Step& step) {
-  if (const auto found = worker.plans.find(step); found != worker.plans.end()) return found->second;
+absl::Status Runner::Load(Worker& worker, const Step& step) {
+  if (worker.plans.contains(step)) return absl::OkStatus();
   // One at a time, so that two calls cannot count on the same free memory.
   const std::lock_guard lock(loading_);
   RETURN_IF_ERROR(device().AttachThread());
@@ -88,7 +88,8 @@ absl::StatusOr<int> Runner::Load(Worker& worker, const Step& step) {
   }
   ASSIGN_OR_RETURN(const int plan, worker.executor->Add(step->plan, PlansOwnSlots(spec_)));
   if (pools_workers()) RETURN_IF_ERROR(Capture(*worker.executor, plan));
-  return worker.plans[step] = plan;
+  worker.plans[step] = plan;
+  return absl::OkStatus();
 }
 
 // A predictor's calls do not overlap, so its copies gain nothing from lanes of their own.

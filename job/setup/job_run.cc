@@ -35,9 +35,9 @@ std::vector<std::string> KeysFromFirstWeights(const JobOptions& options, const R
   if (!model.has_weights() && !before->job.model().has_weights()) return {};
   const std::map<std::string, std::string> values = ValuesByKey(before->job);
   const bool named = model.kind_case() != config::Model::KIND_NOT_SET;
-  std::vector<std::string> keys = named ? OpenArchitectureKeys(model) : std::vector<std::string>();
   // Weights that can still be read give them again, and any change shows.
   const bool gone = model.has_weights() && !Pretrained::Open(model, JobFile::Use::kTraining).ok();
+  std::vector<std::string> keys = named ? OpenArchitectureKeys(model, gone) : std::vector<std::string>();
   if (!named && gone) {
     for (const auto& [key, value] : values) {
       if (key.starts_with(FamilyKey(before->job.model()) + ".")) keys.push_back(key);

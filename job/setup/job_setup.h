@@ -17,7 +17,7 @@ struct DetailedPlan;
 // Errors quote the key at fault.
 class JobSetup final : public TrainingJob {
  public:
-  // Reads the job file and the headers of its data.
+  // Reads the job file and the headers of its data, or all of a text or chat.
   static absl::StatusOr<JobSetup> Open(const JobOptions& options);
   // For a job that will run: checks all its data too, and that the ranks have one job. Every rank calls these
   // two, and gets the same error.

@@ -14,7 +14,8 @@ namespace sluice {
 const config::Source& SourceKeys(const JobFile& file, Mode mode);
 std::string SourceKey(Mode mode, std::string_view name);
 
-// Reads headers only. Null for synthetic data. Refuses keys of `data` that the source has no use for.
+// Reads only headers, or all of a text or chat. Null for synthetic data. Refuses keys of `data` that the
+// source has no use for.
 absl::StatusOr<std::shared_ptr<StockSource>> OpenSource(const JobFile& file, const JobModel& model,
                                                         Mode mode);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+
 #include "job/config/schema.h"
 
 namespace sluice {

@@ -81,8 +81,7 @@ absl::Status Adapters::SaveForPeft(const std::string& run_folder) const {
   RETURN_IF_ERROR(FileSystem::Local().CreateFolder((folder / kWeightsFile).parent_path()));
   RETURN_IF_ERROR(SaveSafetensors(folder / kWeightsFile, named, Metadata()));
   const std::string text = config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
-  const std::string_view pieces[] = {text, "\n"};
-  return ReplaceFile(folder / kConfigFile, pieces);
+  return ReplaceFile(folder / kConfigFile, text + "\n");
 }
 
 }  // namespace sluice

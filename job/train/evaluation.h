@@ -3,12 +3,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include <optional>
-#include <string_view>
 #include "core/tensor.h"
 
 namespace sluice {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string_view>
 
-#include <set>
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -59,7 +59,7 @@ std::vector<Difference> Differences(Values first, Values second) {
   return differences;
 }
 
-// All that the checkpoints of the first release say of the samples' values.
+// Checkpoints hold this, and for a user's own source it is all that tells its samples apart.
 std::string HashOfFirstRows(const Dataset& data) {
   constexpr int64_t kRows = 4;
   if (data.synthetic() || data.batches().per_epoch() == 0) return "none";

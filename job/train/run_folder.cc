@@ -68,8 +68,6 @@ bool Appears(const std::filesystem::path& file) {
   return true;
 }
 
-absl::Status Replace(const std::string& path, std::string_view text) { return ReplaceFile(path, {&text, 1}); }
-
 }  // namespace
 
 std::string RunFolder::DefaultFor(const std::string& job_path) {
@@ -143,9 +141,9 @@ absl::Status RunFolder::Add(const AddedFiles& added, bool anew) const {
   if (added.empty()) return absl::OkStatus();
   std::set<std::string> names = Added();
   for (const auto& [name, text] : added) names.insert(name);
-  RETURN_IF_ERROR(Replace(PathOf(kAdded), absl::StrJoin(names, "\n") + "\n"));
+  RETURN_IF_ERROR(ReplaceFile(PathOf(kAdded), absl::StrJoin(names, "\n") + "\n"));
   for (const auto& [name, text] : added) {
-    if (text && (anew || !Has(name))) RETURN_IF_ERROR(Replace(PathOf(name), *text));
+    if (text && (anew || !Has(name))) RETURN_IF_ERROR(ReplaceFile(PathOf(name), *text));
   }
   return absl::OkStatus();
 }
@@ -282,7 +280,7 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
   RETURN_IF_ERROR(Lock(/*must_be_new=*/true));
   // Before any file that makes the folder count as used, or a restart would be turned away from its own run.
   if (!launches.empty() || Has(kLaunches))
-    RETURN_IF_ERROR(Replace(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
+    RETURN_IF_ERROR(ReplaceFile(PathOf(kLaunches), absl::StrJoin(launches, "\n") + "\n"));
   if (trains && Has(kShardIndex) && Added().contains(kShardIndex)) RETURN_IF_ERROR(SetShardsAside());
   for (const char* name : {kOnnxModel, kOnnxData}) {
     if (trains && !HasUsersOwn(name)) RETURN_IF_ERROR(files.Remove(PathOf(name)));
@@ -301,7 +299,7 @@ absl::Status RunFolder::Start(const Beginning& beginning) {
          Matching(path_ / name.parent_path(), name.filename().string() + ".[0-9]*-[0-9]*.tmp"))
       RETURN_IF_ERROR(files.Remove(draft));
   }
-  if (job_yaml) RETURN_IF_ERROR(Replace(job_path(), *job_yaml));
+  if (job_yaml) RETURN_IF_ERROR(ReplaceFile(job_path(), *job_yaml));
   RETURN_IF_ERROR(Add(added, /*anew=*/done == 0));
   ASSIGN_OR_RETURN(events_, EventFile::Start(path_, PathOf(kMetrics)));
   return absl::OkStatus();
@@ -331,7 +329,7 @@ void RunFolder::StartLog(int rank) const {
 
 absl::Status RunFolder::SaveTrace(std::string_view json) const {
   RETURN_IF_ERROR(metrics_->Ownership()());
-  return Replace(PathOf(kTrace), json);
+  return ReplaceFile(PathOf(kTrace), json);
 }
 
 }  // namespace sluice

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <map>
-#include <set>
 #include "absl/status/statusor.h"
 #include "job/cluster.h"
 #include "job/observe/event_file.h"

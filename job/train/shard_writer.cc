@@ -42,8 +42,7 @@ absl::StatusOr<ShardWriter> ShardWriter::Begin(const std::string& path, const Te
 
 absl::Status ShardWriter::Commit() {
   for (SafetensorsWriter& shard : shards_) RETURN_IF_ERROR(shard.Commit());
-  const std::string_view pieces[] = {index_, "\n"};
-  return index_.empty() ? absl::OkStatus() : ReplaceFile(index_path_, pieces);
+  return index_.empty() ? absl::OkStatus() : ReplaceFile(index_path_, index_ + "\n");
 }
 
 }  // namespace sluice

@@ -1,8 +1,8 @@
 // The manual's C++, word for word: test/docs/check.py compares them.
 #include <cmath>
 #include <filesystem>
-
 #include <iostream>
+
 #include "absl/strings/str_cat.h"
 #include "test/job/api/support.h"
 #include "test/job/language/folder_run.h"

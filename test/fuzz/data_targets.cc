@@ -5,7 +5,9 @@
 
 #include "core/base/status.h"
 #include "job/data/column.h"
+#include "job/data/sources/npy.h"
 #include "job/files/safetensors.h"
+#include "job/setup/model/job_model.h"
 #include "test/fuzz/samples.h"
 #include "test/fuzz/targets.h"
 #include "test/job/files/scratch.h"
@@ -117,6 +119,22 @@ std::string WithLlmcHeader(int32_t magic, int32_t version, int32_t count, std::s
   return absl::StrCat(std::string_view(reinterpret_cast<const char*>(header), sizeof(header)), tokens);
 }
 
+// The fuzzer changes the header as text, with the data after its end of line.
+absl::Status ParseNpy(const std::string& bytes) {
+  const size_t length = bytes.find('\n') + 1;
+  const std::string preamble =
+      std::string("\x93NUMPY\x01") + '\0' + static_cast<char>(length) + static_cast<char>(length >> 8);
+  return ReadWhole(npy::OpenColumn(Overwrite("array.npy", preamble + bytes))).status();
+}
+
+absl::Status ParseModelConfig(const std::string& bytes) {
+  Overwrite("config.json", bytes);
+  ASSIGN_OR_RETURN(JobFile file,
+                   JobFile::Parse("job", "model: {config: config.json}", JobFile::Use::kInference));
+  ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file));
+  return model.CheckWeights();
+}
+
 std::vector<std::string> JsonWords(std::vector<std::string> more) {
   more.insert(more.end(), {"null", "true", "[]", "{}", "[", "{", "\"", "\\", "\\u0000", "\\ud800", "1e999",
                            "0.5", "18446744073709551615", "\xff"});
@@ -143,6 +161,30 @@ Target ShardIndexTarget(const std::string& /*root*/) {
   return {.parse = ParseShardIndex,
           .seeds = {R"({"metadata":{"total_size":12},"weight_map":{"a":"one","b":"two"}})"},
           .words = JsonWords({"index.json", ".", "..", "/", R"("b":"one")"}),
+          .mutate = &Mutator::Text};
+}
+
+Target ModelConfigTarget(const std::string& /*root*/) {
+  return {
+      .parse = ParseModelConfig,
+      .seeds =
+          {R"({"model_type":"gpt2","n_layer":2,"n_head":2,"n_embd":8,"n_inner":null,"attn_pdrop":0.1})",
+           R"({"model_type":"bert","architectures":["BertModel"],"id2label":{"0":"a","1":"b"},"pad_token_id":0})",
+           R"({"model_type":"mixtral","num_local_experts":4,"output_router_logits":true,"sliding_window":4})",
+           R"({"model_type":"qwen2","num_hidden_layers":2,"use_sliding_window":true,"sliding_window":4,)"
+           R"("layer_types":["full_attention","sliding_attention"]})",
+           R"({"model_type":"llama","rope_parameters":{"rope_type":"llama3","rope_theta":500,"factor":8,)"
+           R"("low_freq_factor":1,"high_freq_factor":4,"original_max_position_embeddings":24}})"},
+      .words = JsonWords(
+          {"qwen3_moe", "vit", "resnet", "architecture", "model_args", "rope_scaling", "dtype", "-1"}),
+      .mutate = &Mutator::Text};
+}
+
+Target NpyTarget(const std::string& /*root*/) {
+  return {.parse = ParseNpy,
+          .seeds = {"{'descr': '<f4', 'fortran_order': False, 'shape': (2, 1), }\n12345678",
+                    "{'descr': '|u1', 'fortran_order': False, 'shape': (3, 0), }\n"},
+          .words = {"<f2", "<f8", "<i4", "<i8", "|b1", "True", "-1", ",", "4611686018427387904"},
           .mutate = &Mutator::Text};
 }
 

@@ -11,6 +11,8 @@ namespace sluice::fuzz {
 Target JobFileTarget(const std::string& root);
 Target SafetensorsTarget(const std::string& root);
 Target ShardIndexTarget(const std::string& root);
+Target ModelConfigTarget(const std::string& root);
+Target NpyTarget(const std::string& root);
 Target IdxTarget(const std::string& root);
 Target TokensTarget(const std::string& root);
 Target TokenizerTarget(const std::string& root);
@@ -30,13 +32,22 @@ struct NamedTarget {
 };
 
 inline constexpr NamedTarget kTargets[] = {
-    {"job_file", JobFileTarget, 500},       {"safetensors", SafetensorsTarget, 1000},
-    {"shard_index", ShardIndexTarget, 500}, {"idx", IdxTarget, 500},
-    {"tokens", TokensTarget, 300},          {"onnx", OnnxTarget, 500},
-    {"manifest", ManifestTarget, 3000},     {"control", ControlTarget, 3000},
-    {"image", ImageTarget, 1000},           {"tar", TarTarget, 1000},
-    {"braces", BracesTarget, 300},          {"tokenizer", TokenizerTarget, 1000},
-    {"template", TemplateTarget, 3000},     {"text_lines", TextLinesTarget, 300},
+    {"job_file", JobFileTarget, 500},
+    {"safetensors", SafetensorsTarget, 1000},
+    {"shard_index", ShardIndexTarget, 500},
+    {"idx", IdxTarget, 500},
+    {"tokens", TokensTarget, 300},
+    {"onnx", OnnxTarget, 500},
+    {"manifest", ManifestTarget, 3000},
+    {"control", ControlTarget, 3000},
+    {"image", ImageTarget, 1000},
+    {"tar", TarTarget, 1000},
+    {"braces", BracesTarget, 300},
+    {"tokenizer", TokenizerTarget, 1000},
+    {"template", TemplateTarget, 3000},
+    {"text_lines", TextLinesTarget, 300},
+    {"npy", NpyTarget, 500},
+    {"model_config", ModelConfigTarget, 500},
 };
 
 }  // namespace sluice::fuzz

@@ -225,6 +225,9 @@ class Export(Case):
         self.assertAlmostEqual(program.step(x=x)["loss"], 0.25, delta=0.015)
         always = sluice.compile(Function(lambda x: functional.dropout(x, 0.25, training=True)), {"x": x})
         self.assertAlmostEqual(always.predict(x=x)["output"].eq(0).float().mean(), 0.25, delta=0.015)
+        always.save_onnx(self.path)
+        served = onnxruntime.InferenceSession(self.path).run(None, {"x": x.numpy()})[0]
+        self.assertAlmostEqual((served == 0).mean(), 0.25, delta=0.015)
 
     def test_draws_have_their_ranges(self):
         x = torch.zeros(20000, 1)

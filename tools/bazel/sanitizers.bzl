@@ -18,6 +18,7 @@ _PARSERS = [
     "//comm/control:frame",
     "//job/checkpoint:manifest",
     "//job/data:",
+    "//job/data/sources:",
     "//job/config:",
     "//job/io:",
     "//job/data/image:decoder",

@@ -1,9 +1,9 @@
 #include "tools/cli/arguments.h"
 
 #include <algorithm>
+#include <climits>
 #include <string_view>
 
-#include <climits>
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"

@@ -1,4 +1,5 @@
-// The `sluice` command. For `run`, `bench` and `doctor` it starts itself again, once for each rank.
+// The `sluice` command. For `run`, `generate`, `bench` and `doctor` it starts itself again, once for each
+// rank.
 #include <unistd.h>
 
 #include <array>

@@ -64,7 +64,8 @@ absl::Status ApplyLaunchFlags(const Arguments& arguments) {
 
 // Before the first wait for another rank. Whatever is wrong with the file is reported when the work reads it.
 void AdoptTimeout(const JobOptions& options, const Cluster& cluster) {
-  const absl::StatusOr<JobFile> file = JobFile::Read(options.path, options.overrides);
+  const absl::StatusOr<JobFile> file =
+      JobFile::Read(options.path, options.overrides, JobFile::Use::kInference);
   if (file.ok() && file->job.has_timeout()) StateOf(cluster).peers->SetTimeout(file->job.timeout());
 }
 
@@ -73,8 +74,8 @@ absl::Status Work(const Arguments& arguments, const Cluster& cluster, int& signa
   if (arguments.generates)
     return (arguments.command == Command::kBench ? BenchGeneration : GenerateText)(
         arguments.job, arguments.generation, cluster);
-  if (arguments.profile) return ProfileJob(arguments.job, cluster);
-  if (arguments.command == Command::kBench) return BenchJob(arguments.job, arguments.data_only, cluster);
+  if (arguments.command == Command::kBench)
+    return BenchJob(arguments.job, arguments.data_only, cluster, arguments.profile);
   // No sooner: a rank that waits for others to join has nothing to save, and should just end. And for good,
   // since the signal may come again from the launcher.
   static const absl::NoDestructor<SavingOnSignals> kSaving;

@@ -12,7 +12,8 @@ int Report(const absl::Status& status);
 // For a command whose result is what it prints: also fails if that was not written, as on a full disk.
 absl::Status CheckPrinted(const absl::Status& status);
 
-// For `run`, `bench` and `doctor`. Returns the status to exit with, or an error that has not been printed.
+// For `run`, `generate`, `bench` and `doctor`. Returns the status to exit with, or an error that has not been
+// printed.
 absl::StatusOr<int> RunRank(const Arguments& arguments);
 
 // Whether this process is to be one rank, when so many are wanted on its node.

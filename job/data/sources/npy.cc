@@ -1,4 +1,6 @@
 // The source `npy`. Rows are read when they are needed, so a file may be larger than memory.
+#include "job/data/sources/npy.h"
+
 #include <algorithm>
 #include <filesystem>
 
@@ -59,29 +61,20 @@ absl::StatusOr<Shape> ShapeIn(std::string_view header) {
 }
 
 absl::StatusOr<std::unique_ptr<Column>> ColumnIn(std::unique_ptr<InputFile> file) {
-  std::string preamble(std::min(kPreambleBytes, file->size()), '\0');
-  RETURN_IF_ERROR(file->Read(0, std::ssize(preamble), preamble.data()));
+  ASSIGN_OR_RETURN(const std::string preamble, file->ReadRange(0, std::min(kPreambleBytes, file->size())));
   if (std::ssize(preamble) < kPreambleBytes || !preamble.starts_with(kMagic))
     return Invalid("it is not a plain array from numpy.save");
   uint16_t length = 0;
   preamble.copy(reinterpret_cast<char*>(&length), sizeof length, kMagic.size());
   const int64_t start = kPreambleBytes + length;
   if (start > file->size()) return Invalid("it ends within its header");
-  std::string header(length, '\0');
-  RETURN_IF_ERROR(file->Read(kPreambleBytes, length, header.data()));
+  ASSIGN_OR_RETURN(const std::string header, file->ReadRange(kPreambleBytes, start));
   ASSIGN_OR_RETURN(const DType dtype, TypeIn(header));
   ASSIGN_OR_RETURN(Shape shape, ShapeIn(header));
   if (const int64_t bytes = ElementCount(shape) * SizeOf(dtype); bytes != file->size() - start)
     return Invalid("it has ", file->size() - start, " bytes of data, but ", NameOf(dtype), ToString(shape),
                    " takes ", bytes);
   return ColumnOfFile(std::move(file), dtype, std::move(shape), start);
-}
-
-absl::StatusOr<std::unique_ptr<Column>> OpenColumn(const std::string& path) {
-  ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
-  absl::StatusOr<std::unique_ptr<Column>> column = ColumnIn(std::move(file));
-  RETURN_IF_ERROR(Annotate(path, column.status()));
-  return column;
 }
 
 OpenedSource Open(const SourceKind::Request& request) {
@@ -112,6 +105,14 @@ OpenedSource Open(const SourceKind::Request& request) {
 const bool kIsKnown = RegisterSource({"npy", SourceKind::Content::kArrays, Open});
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<Column>> OpenColumn(const std::string& path) {
+  ASSIGN_OR_RETURN(std::unique_ptr<InputFile> file, InputFile::Open(path));
+  absl::StatusOr<std::unique_ptr<Column>> column = ColumnIn(std::move(file));
+  RETURN_IF_ERROR(Annotate(path, column.status()));
+  return column;
+}
+
 }  // namespace sluice::npy
 
 sluice::OpenedSource sluice::sources::Npy(const std::map<std::string, std::string>& paths_by_column) {

@@ -112,6 +112,10 @@ constexpr Followed kRates[] = {{"dropout", "hidden_dropout_prob"},
                                {"attention_dropout", "attention_probs_dropout_prob"},
                                {"head_dropout", "classifier_dropout"}};
 
+// transformers has no fields for these, so a run keeps them under one of its own.
+constexpr char kOwnField[] = "sluice";
+constexpr Followed kEmbedding[] = {{"pooling", "pooling"}, {"normalize", "normalize"}};
+
 // As sentence-transformers would pool.
 absl::Status FollowModules(const std::filesystem::path& folder, config::Bert& keys) {
   keys.set_pooling(config::Bert::MEAN);
@@ -181,7 +185,9 @@ class BertFamily final : public Family {
     if (has_head && architectures.is_array() && std::ranges::count(architectures, Json(kClassifier)) == 0)
       return Invalid("its classifier is not that of ", kClassifier, "; export the model to ONNX instead");
     if (use == JobFile::Use::kTraining || has_head) return absl::OkStatus();
-    return FollowModules(folder.folder, *keys.mutable_bert());
+    const Json& own = Member(folder.config, kOwnField);
+    return own.is_object() ? FollowFields(own, kEmbedding, keys)
+                           : FollowModules(folder.folder, *keys.mutable_bert());
   }
 
   void WriteConfig(Json& config) const override {
@@ -191,6 +197,8 @@ class BertFamily final : public Family {
                    model().bert().has_pad_token() ? Json(model().bert().pad_token()) : Json());
     WriteFields(model(), kFollowed, config);
     WriteFields(model(), kRates, config);
+    config.erase(kOwnField);
+    if (!classifies()) WriteFields(model(), kEmbedding, config[kOwnField]);
   }
 
   // BertModel has no prefix, and old files have TensorFlow's names and the heads of pretraining.

@@ -2,16 +2,16 @@
 // Qwen3, Mixtral and Qwen3-MoE are its options.
 #include <algorithm>
 #include <cmath>
-
 #include <numbers>
+
 #include "core/backend/host_tensor.h"
 #include "core/base/status.h"
 #include "core/ops/ops.h"
 #include "job/config/binding.h"
-#include "job/custom_op.h"
 #include "job/models/transformers.h"
 #include "job/nn/figures.h"
 #include "job/nn/layers.h"
+#include "job/nn/swiglu.h"
 #include "job/nn/transformer.h"
 #include "job/ops.h"
 #include "job/record/recorder.h"
@@ -134,11 +134,9 @@ Value GatedMlp(const Scope& scope, Value x, const models::LlamaOptions& keys,
     if (routings != nullptr) routings->push_back(mixture.routing);
     return mixture.output;
   }
-  const CustomOp gated{.name = "swiglu",
-                       .forward = [](const std::vector<Value>& in) { return Silu(in[0]) * in[1]; }};
   const Value gate = Project(scope / "gate_proj", x, keys.mlp_width, keys.mlp_bias);
   const Value up = Project(scope / "up_proj", x, keys.mlp_width, keys.mlp_bias);
-  return Project(scope / "down_proj", gated({gate, up}), keys.width, keys.mlp_bias);
+  return Project(scope / "down_proj", nn::Swiglu(gate, up), keys.width, keys.mlp_bias);
 }
 
 Value Logits(const Scope& scope, Value tokens, const models::LlamaOptions& keys,

@@ -1,7 +1,7 @@
 // `model.vit`, whose own names are timm's.
 #include <algorithm>
-
 #include <cmath>
+
 #include "core/base/status.h"
 #include "job/config/binding.h"
 #include "job/models/transformers.h"

@@ -44,7 +44,9 @@ absl::Status Follow(std::string_view field, const Json& value, const std::string
   config::Section& section = *config::Model::GetReflection()->MutableMessage(&model, &KindOf(model));
   const config::Field& own = FamilyField(model, key);
   const std::string given = IsGiven(model, key) ? config::ScalarText(section, own) : "";
-  const YamlNode node{.kind = YamlNode::Kind::kScalar, .text = TextOf(value)};
+  const bool is_word = own.enum_type() != nullptr && value.is_string();
+  const YamlNode node{.kind = YamlNode::Kind::kScalar,
+                      .text = is_word ? value.get<std::string>() : TextOf(value)};
   if (const absl::Status status = config::SetScalar(section, own, node); !status.ok())
     return Invalid(field, " ", status.message());
   if (given.empty() || given == config::ScalarText(section, own)) return absl::OkStatus();
@@ -193,10 +195,13 @@ absl::Status FollowMetadata(const Metadata& metadata, config::Model& model) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> OpenArchitectureKeys(const config::Model& model) {
+std::vector<std::string> OpenArchitectureKeys(const config::Model& model, bool all) {
+  const std::vector<std::string> recorded = RecordedKeys(model);
   std::vector<std::string> keys;
-  for (const std::string& key : RecordedKeys(model)) {
-    if (!IsGiven(model, key)) keys.push_back(absl::StrCat(FamilyKey(model), ".", key));
+  for (const config::Field* field : config::FieldsOf(*KindOf(model).message_type())) {
+    if (config::ValueCount(KeysOfKind(model), *field) == 0 &&
+        (all || std::ranges::count(recorded, field->name()) > 0))
+      keys.push_back(absl::StrCat(FamilyKey(model), ".", field->name()));
   }
   return keys;
 }

@@ -71,7 +71,7 @@ bool HasTimmArchitecture(const nlohmann::json& config, std::string_view names);
 
 void RecordArchitecture(const config::Model& model, Metadata& metadata);
 absl::Status FollowMetadata(const Metadata& metadata, config::Model& model);
-// Those that the job leaves out, as "model.vit.heads".
-std::vector<std::string> OpenArchitectureKeys(const config::Model& model);
+// Those that the job leaves out, as "model.vit.heads". With `all`, also keys that are not recorded.
+std::vector<std::string> OpenArchitectureKeys(const config::Model& model, bool all);
 
 }  // namespace sluice

@@ -65,6 +65,8 @@ class JobModel {
 
   // ---- job_settings.cc
 
+  // For serving: if the model has an optional input of this name, it now needs it.
+  void TakeIfOptional(const std::string& input);
   // From inputs of its ports' names.
   Model Forward() const;
   // The same as a job for a predictor, with no inputs declared.

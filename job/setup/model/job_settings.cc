@@ -25,6 +25,13 @@ Parallel ParallelOf(const config::Parallel& keys) {
 
 }  // namespace
 
+void JobModel::TakeIfOptional(const std::string& input) {
+  const auto port = std::ranges::find(traits_.optional_inputs, input, &Family::Port::name);
+  if (port == traits_.optional_inputs.end()) return;
+  traits_.inputs.push_back(*port);
+  traits_.optional_inputs.erase(port);
+}
+
 Model JobModel::Forward() const {
   return [model = *this](const Scope& scope, const Inputs& given) {
     std::map<std::string, Value> inputs;

@@ -30,12 +30,6 @@ constexpr std::string_view kWeightFiles[] = {"model.safetensors", kShardIndex};
 constexpr char kClassNames[] = "class_names";
 constexpr char kPreprocessing[] = "preprocessing";
 
-// Also a link whose target has gone, so that reading it says so.
-bool Exists(const fs::path& path) {
-  std::error_code error;
-  return exists(symlink_status(path, error));
-}
-
 Json Parse(const std::string& text) { return Json::parse(text, nullptr, /*allow_exceptions=*/false); }
 
 absl::StatusOr<Json> ReadConfig(const fs::path& path) {
@@ -143,7 +137,7 @@ absl::Status ReadFolder(const fs::path& config_file, JobFile::Use use, Pretraine
   const Json& vocabulary = Member(config, "vocab_size");
   weights.has_tokenizer =
       (vocabulary.is_number() && vocabulary != kByteValues && ConfigOfRun(folder).empty()) ||
-      Exists(folder / "tokenizer.json") || Exists(folder / "vocab.json");
+      IsListed(folder / "tokenizer.json") || IsListed(folder / "vocab.json");
   const Json& problem = Member(config, "problem_type");
   weights.has_one_class = problem != "regression" && problem != "multi_label_classification";
   weights.class_names = NamesIn(Member(config, config.contains("id2label") ? "id2label" : "label_names"));
@@ -182,14 +176,14 @@ absl::StatusOr<std::string> FindWeights(const std::string& path) {
   std::error_code error;
   if (!is_directory(folder, error)) return path;
   for (const std::string_view name : kWeightFiles) {
-    if (Exists(folder / name)) return (folder / name).string();
+    if (IsListed(folder / name)) return (folder / name).string();
   }
   std::string advice = "if the weights have another name, give that file";
-  if (Exists(folder / "pytorch_model.bin") || Exists(folder / "pytorch_model.bin.index.json"))
+  if (IsListed(folder / "pytorch_model.bin") || IsListed(folder / "pytorch_model.bin.index.json"))
     advice = "pytorch_model.bin is a Python pickle, so convert it with safetensors.torch.save_file";
-  if (Exists(folder / "adapter_config.json"))
+  if (IsListed(folder / "adapter_config.json"))
     advice = "these are adapters alone, so give the folder of the merged model";
-  if (Exists(folder / "snapshots")) advice = "give one of the folders in its \"snapshots\"";
+  if (IsListed(folder / "snapshots")) advice = "give one of the folders in its \"snapshots\"";
   return Invalid(path, " holds neither ", kWeightFiles[0], " nor ", kWeightFiles[1], "; ", advice);
 }
 
@@ -247,7 +241,7 @@ absl::Status ReadHeaders(const std::string& given, JobFile::Use use, Pretrained&
 }  // namespace
 
 absl::StatusOr<Json> ReadJson(const fs::path& path) {
-  if (!Exists(path)) return Json();
+  if (!IsListed(path)) return Json();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxConfigBytes));
   // Copying and printing recurse.
   constexpr int kMostLevels = 64;

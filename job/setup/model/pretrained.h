@@ -1,12 +1,12 @@
 // What `model.weights` says beside its numbers: in a Hugging Face model folder, or in a file that we saved.
 #pragma once
 
+#include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <filesystem>
-#include <set>
 #include "absl/status/statusor.h"
 #include "core/tensor.h"
 #include "job/config/job_file.h"

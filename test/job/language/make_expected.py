@@ -175,7 +175,7 @@ def write(name, config, data):
 
     model, results = load(), {}
     if name == "bert":
-        states = model.bert(data["input"], attention_mask=data["mask"]).last_hidden_state
+        states = model.bert(data["input"], data["mask"], token_type_ids=data["token_type"]).last_hidden_state
         mask = data["mask"][..., None]
         results["embeddings"] = functional.normalize((states * mask).sum(1) / mask.sum(1))
     else:

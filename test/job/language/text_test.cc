@@ -1,5 +1,6 @@
 // Text in and text out.
 #include <filesystem>
+
 #include "absl/strings/substitute.h"
 #include "test/job/language/folder_run.h"
 #include "tools/cli/commands/commands.h"

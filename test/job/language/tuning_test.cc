@@ -68,6 +68,8 @@ TEST_F(FolderRun, ExpertsFollowTransformersBesideEveryOtherKind) {
   EXPECT_NEAR(RowsWith("out", "expert_load").at(0)["expert_load"], 48.0 / 18, 1e-5);
   EXPECT_TRUE(Refused(Run("mixtral", {"parallel.expert=3"}, 3), {"expert", "3", "4"}));
   EXPECT_TRUE(Refused(Run("llama", {"parallel.expert=2"}, 2), {"expert", "no layer of them"}));
+  EXPECT_TRUE(Refused(Run("llama", {"model.llama.experts=4"}), {"it has no experts"}));
+  EXPECT_TRUE(Refused(Run("llama", {"model.llama.chosen_experts=3"}), {"chosen_experts", "has no experts"}));
 }
 
 TEST_F(FolderRun, AResumeKeepsWhatDecidesItsBits) {
@@ -76,6 +78,11 @@ TEST_F(FolderRun, AResumeKeepsWhatDecidesItsBits) {
   EXPECT_TRUE(Mentions(printed(), {"auto keeps the checkpoint's layout", "micro_batches: 4"}));
   Must(Run("gpt2", {"parallel.auto=true"}, 2, /*resume=*/true));
   EXPECT_TRUE(Mentions(printed(), {"auto chose"}));
+  for (const bool first : {false, true}) {
+    Must(Run("gpt2", {"steps=1", first ? "parallel.auto=true" : "parallel.auto=false"}));
+    Must(Run("gpt2", {first ? "parallel.auto=false" : "parallel.auto=true"}, 1, /*resume=*/true));
+    EXPECT_EQ(RowsWith("out", "loss").size(), 3);
+  }
   Must(Run("gpt2", {"steps=1", "parallel={fixed_shares: 2, tensor: 2}"}, 2));
   EXPECT_TRUE(Refused(Run("gpt2", {"parallel.fixed_shares=2"}, 2, /*resume=*/true),
                       {"parallel.tensor is 1", "fixed_shares"}));
@@ -211,6 +218,28 @@ TEST_F(FolderRun, BertGetsANewHeadOrGivesEmbeddings) {
   WriteBytes("bare/pool/config.json", R"({"pooling_mode_max_tokens": true})");
   EXPECT_TRUE(Refused(InferJob({"bare"}, "folders/labelled.safetensors", "embedded.st"),
                       {"pooling_mode_max_tokens"}));
+}
+
+TEST_F(FolderRun, AnEmbeddersFolderKeepsItsPooling) {
+  Tensors data = Must(LoadSafetensors("folders/labelled.safetensors"));
+  data["target"] = Noise("target", Expected("bert").at("embeddings").shape());
+  Must(SaveSafetensors("pairs.st", data));
+  Must(Run("bert", {"model.bert={pooling: mean, normalize: true}", "data.train.tensors.path=pairs.st",
+                    "loss=mse", "optimizer.sgd.lr=0"}));
+  Must(InferJob({"out", {"device=cpu"}}, "folders/labelled.safetensors", "embedded.st"));
+  EXPECT_TRUE(
+      Near(Must(LoadSafetensors("embedded.st")), {{"output", Expected("bert").at("embeddings")}}, 1e-5));
+}
+
+TEST_F(FolderRun, ANamedModelResumesWithoutItsFirstFolder) {
+  fs::copy("folders/bert", "copy");
+  const std::string model = "model={bert: {classes: 3}, weights: copy}";
+  Must(Run("bert", {model}));
+  fs::rename("out", "whole");
+  Must(Run("bert", {model, "steps=1"}));
+  fs::remove_all("copy");
+  Must(Run("bert", {model}, 1, /*resume=*/true));
+  EXPECT_EQ(ReadBytes("out/model.safetensors"), ReadBytes("whole/model.safetensors"));
 }
 
 TEST_F(FolderRun, RefusesWhatItDoesNotImplement) {

@@ -3,9 +3,9 @@
 
 #include <cmath>
 #include <filesystem>
+#include <limits>
 #include <numeric>
 
-#include <limits>
 #include "absl/strings/match.h"
 #include "test/job/files/scratch.h"
 #include "test/job/onnx/model_file.h"

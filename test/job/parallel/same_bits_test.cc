@@ -96,6 +96,8 @@ TEST(FixedShares, RefuseWhatCannotKeepThePromise) {
     parallel.fixed_shares = 4;
     return example.job.Parallelize(parallel).Plan(ranks).status();
   };
+  EXPECT_TRUE(Refused(ClippedGpt2().job.Parallelize({.tensor = 3, .fixed_shares = 0}).Plan(2).status(),
+                      {"fixed_shares is 0"}));
   EXPECT_TRUE(Refused(refusal(ClippedGpt2(), {}, 3), {"fixed_shares is 4", "multiple", "which is 3"}));
   EXPECT_TRUE(Refused(refusal(ClippedGpt2(), {.micro_batches = 1}, 2), {"2 micro-batches and not 1"}));
   EXPECT_TRUE(

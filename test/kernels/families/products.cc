@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
 
-#include <functional>
 #include "core/ops/ops.h"
 #include "test/kernels/family.h"
 

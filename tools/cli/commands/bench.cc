@@ -88,9 +88,9 @@ absl::StatusOr<Timing> TimeLoading(const JobSetup& setup, const Cluster& cluster
   return Timing{.step_ms = clock.LapMilliseconds() / static_cast<double>(setup.steps())};
 }
 
-enum class Subject : uint8_t { kSteps, kKernels, kLoading };
+}  // namespace
 
-absl::Status Bench(const JobOptions& options, Subject subject, const Cluster& cluster) {
+absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster, bool profile) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Load(options, cluster));
   if (setup.steps() == 0) {
     return setup.file().places.Blame(setup.file().job.has_steps() ? "steps" : "epochs", NothingToTime());
@@ -98,9 +98,8 @@ absl::Status Bench(const JobOptions& options, Subject subject, const Cluster& cl
   if (cluster.rank() == 0) {
     for (const std::string& notice : setup.DataNotices()) Print(notice + "\n");
   }
-  ASSIGN_OR_RETURN(const Timing timing, subject == Subject::kLoading
-                                            ? TimeLoading(setup, cluster)
-                                            : TimeSteps(setup, subject == Subject::kKernels, cluster));
+  ASSIGN_OR_RETURN(const Timing timing,
+                   data_only ? TimeLoading(setup, cluster) : TimeSteps(setup, profile, cluster));
   if (cluster.rank() != 0) return absl::OkStatus();
   double samples = 0;
   for (int64_t step = 0; step < setup.steps(); ++step) {
@@ -108,16 +107,6 @@ absl::Status Bench(const JobOptions& options, Subject subject, const Cluster& cl
   }
   PrintTiming(timing, samples / static_cast<double>(setup.steps()));
   return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster) {
-  return Bench(options, data_only ? Subject::kLoading : Subject::kSteps, cluster);
-}
-
-absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster) {
-  return Bench(options, Subject::kKernels, cluster);
 }
 
 }  // namespace sluice

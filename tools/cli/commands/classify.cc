@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "core/backend/tensor_type.h"
 #include "core/base/status.h"
+#include "job/data/image_names.h"
 #include "job/data/image_set.h"
 #include "job/io/file_system.h"
 #include "job/io/safetensors_file.h"
@@ -24,7 +25,6 @@ namespace {
 
 constexpr int64_t kBatch = 16;
 constexpr int64_t kShownClasses = 5;
-constexpr int64_t kMaxImageBytes = int64_t{1} << 31;
 
 bool IsFolder(const std::string& path) {
   std::error_code error;
@@ -46,7 +46,7 @@ int64_t BatchFor(const JobModel& model, int64_t images) {
 }
 
 absl::Status Prepare(image::Preparer& preparer, const std::string& path, std::span<float> planes) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxImageBytes));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxImageFileBytes));
   std::vector<float> pixels(planes.size());
   RETURN_IF_ERROR(Annotate(path, preparer.Prepare(bytes, /*key=*/0, pixels.data())));
   const int64_t area = std::ssize(planes) / image::kChannels;
@@ -137,10 +137,9 @@ absl::StatusOr<bool> HoldsImages(const std::string& path) {
   if (IsFolder(path)) return true;
   ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, InputFile::Open(path));
   // A shard index is JSON, and so is what follows a safetensors file's 8 bytes of length.
-  std::string start(std::min<int64_t>(file->size(), 9), '\0');
-  RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
+  ASSIGN_OR_RETURN(const std::string start, file->ReadRange(0, std::min<int64_t>(file->size(), 9)));
   if (start.starts_with('{') || start.ends_with(std::string_view("\0\0\0\0{", 5))) return false;
-  const absl::StatusOr<std::string> bytes = ReadFile(path, kMaxImageBytes);
+  const absl::StatusOr<std::string> bytes = ReadFile(path, kMaxImageFileBytes);
   // The job's own limit on pixels comes later.
   image::Decoder decoder({.max_pixels = std::numeric_limits<int64_t>::max()});
   const absl::Status as_image = bytes.ok() ? decoder.Open(*bytes).status() : bytes.status();

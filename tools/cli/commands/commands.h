@@ -18,21 +18,22 @@ namespace sluice {
 // Checks the file, but not the files that it names, and returns its `launch.nproc_per_node`.
 absl::StatusOr<int> RanksOfJob(const JobOptions& options);
 
-// Every rank calls these three. Rank 0 writes the files and prints to stdout, and its RunOptions hold for
+// Every rank calls these two. Rank 0 writes the files and prints to stdout, and its RunOptions hold for
 // all, apart from the folder's path. All ranks get the same error, which is OutOfRange if training diverged.
 // `signal` gets the one for which work was left undone, or 0.
 absl::Status RunJob(const JobOptions& options, const RunOptions& flags, const Cluster& cluster,
                     int* signal = nullptr);
-absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster);
-// As BenchJob, and prints each kernel's time first.
-absl::Status ProfileJob(const JobOptions& options, const Cluster& cluster);
+// With `profile`, it prints each kernel's time first.
+absl::Status BenchJob(const JobOptions& options, bool data_only, const Cluster& cluster,
+                      bool profile = false);
 
 // These two run in this process alone. The job may lack the keys of training, or be just an .onnx file.
 absl::Status InferJob(const JobOptions& options, const std::string& input_path,
                       const std::string& output_path);
 absl::Status BenchInference(const JobOptions& options, bool profile = false);
 
-// Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files.
+// Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files, but
+// all of a text or chat.
 absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels = false);
 // The same as a web page.
 absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks);

@@ -1,7 +1,7 @@
 // `sluice generate`, and `sluice bench --generate`.
 #include <cstdio>
-
 #include <numeric>
+
 #include "absl/strings/str_format.h"
 #include "core/base/status.h"
 #include "job/generate/open.h"
@@ -16,9 +16,7 @@ absl::Status GenerateText(const JobOptions& job, const GenerateOptions& options,
   ASSIGN_OR_RETURN(Generator generator, OpenGenerator(job, cluster));
   const bool streams = options.prompts.size() == 1;
   const auto print = [&](size_t /*prompt*/, std::string_view text) {
-    if (cluster.rank() != 0 || !streams) return;
-    std::fwrite(text.data(), 1, text.size(), stdout);
-    std::fflush(stdout);
+    if (cluster.rank() == 0 && streams) Print(text);
   };
   std::vector<std::vector<ChatMessage>> chats;
   for (const std::string& prompt : options.prompts) {

@@ -35,13 +35,14 @@ absl::StatusOr<Predictor> Compile(const JobModel& model, const JobOptions& optio
 // The model's inputs in a file, with floats, and a built-in model's ids, in the width that it takes.
 class StoredInputs {
  public:
-  static absl::StatusOr<StoredInputs> Open(const JobModel& model, const std::string& path) {
+  static absl::StatusOr<StoredInputs> Open(JobModel& model, const std::string& path) {
     StoredInputs stored;
     ASSIGN_OR_RETURN(stored.files_, OpenSafetensors(path));
     std::map<std::string, const SafetensorsFile*> unused;
     for (const SafetensorsFile& file : stored.files_) {
       for (const auto& [name, entry] : file.entries) unused[name] = &file;
     }
+    for (const auto& [name, file] : unused) model.TakeIfOptional(name);
     const std::string held = ListNames(unused);
     for (const Family::Port& port : model.traits().inputs) {
       if (!unused.contains(port.name))
@@ -80,7 +81,7 @@ class StoredInputs {
   std::vector<InputSpec> specs_;
 };
 
-absl::Status InferTensors(const JobFile& file, const JobModel& model, const JobOptions& options,
+absl::Status InferTensors(const JobFile& file, JobModel& model, const JobOptions& options,
                           const std::string& input_path, const std::string& output_path) {
   ASSIGN_OR_RETURN(const StoredInputs stored, StoredInputs::Open(model, input_path));
   JobSpec spec = JobSpecOf(model.Serving());
@@ -188,7 +189,7 @@ absl::Status InferJob(const JobOptions& options, const std::string& input_path,
   // The job's data is not read here, and is no less the user's.
   for (const auto& [key, path] : PathsByKey(file.job))
     RETURN_IF_ERROR(file.places.Blame(key, output.CheckIsNot(path)));
-  ASSIGN_OR_RETURN(const JobModel model, JobModel::Open(file, JobFile::Use::kInference));
+  ASSIGN_OR_RETURN(JobModel model, JobModel::Open(file, JobFile::Use::kInference));
   ASSIGN_OR_RETURN(const bool images, HoldsImages(input_path));
   if (!images && output_path.empty())
     return Invalid("infer needs --output FILE, since ", input_path, " holds tensors");

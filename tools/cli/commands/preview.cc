@@ -1,7 +1,7 @@
 // `sluice preview`
 #include <algorithm>
-
 #include <filesystem>
+
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"

@@ -9,10 +9,10 @@
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
 #include "core/graph/op.h"
-#include "core/ops/head.h"
 #include "job/planner/calibration.h"
 #include "job/runner/runner.h"
 #include "job/train/timing.h"
+#include "scheduler/cost/cost_model.h"
 #include "scheduler/cost/report.h"
 
 namespace sluice {
@@ -89,8 +89,7 @@ Cost CostOf(const Instruction& instruction, double seconds, const Rates& limits)
   Cost cost{.calls = 1, .seconds = seconds};
   for (const TensorType& type : spec.inputs) cost.bytes += static_cast<double>(type.bytes());
   if (instruction.kind() != Instruction::KERNEL) return cost;
-  for (const TensorType& type : spec.outputs) cost.bytes += static_cast<double>(type.bytes());
-  cost.bytes += static_cast<double>(ops::LogitsTraffic(spec));
+  cost.bytes = static_cast<double>(MovedBytes(spec));
   if (spec.op->flops != nullptr) cost.flops = spec.op->flops(spec);
   const bool half = !spec.inputs.empty() && SizeOf(spec.inputs[0].dtype) == 2;
   cost.least_seconds = std::max(cost.flops / (half ? limits.half_flops_per_second : limits.flops_per_second),

@@ -50,8 +50,7 @@ absl::Status SaveImageSheet(const std::string& path, const Tensor& images, doubl
   std::string file(bytes, '\0');
   if (png_image_write_to_memory(&png, file.data(), &bytes, 0, pixels.data(), 0, nullptr) == 0)
     return Failed("cannot encode ", path, ": ", png.message);
-  const std::string_view pieces[] = {std::string_view(file).substr(0, bytes)};
-  return ReplaceFile(path, pieces);
+  return ReplaceFile(path, std::string_view(file).substr(0, bytes));
 }
 
 }  // namespace sluice

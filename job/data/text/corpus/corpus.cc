@@ -114,7 +114,7 @@ absl::StatusOr<Encoded> Corpus::Read(int64_t begin, int64_t end) const {
   ASSIGN_OR_RETURN(const std::unique_ptr<InputFile> file, OpenFile(passage->file));
   for (; passage != passages_.end() && passage->first_token < end; ++passage) {
     ASSIGN_OR_RETURN(const std::string bytes,
-                     ReadRange(*file, passage->offset, passage->offset + passage->bytes));
+                     file->ReadRange(passage->offset, passage->offset + passage->bytes));
     if (ChecksumOf(bytes) != passage->checksum) return ChangedInUse(file->path());
     ASSIGN_OR_RETURN(Encoded whole, EncodePassage(*passage, bytes, encoder_));
     const int64_t to = std::min(end - passage->first_token, std::ssize(whole.ids));

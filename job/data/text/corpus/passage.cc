@@ -50,7 +50,7 @@ struct Scanner {
   }
 
   absl::Status ScanPlain(int64_t begin, int64_t end) {
-    const auto read = [&](int64_t from, int64_t to) { return ReadRange(file, from, to); };
+    const auto read = [&](int64_t from, int64_t to) { return file.ReadRange(from, to); };
     const auto encode = [&](std::string_view text) { return encoder.Bare(WithUnixLines(text)); };
     ASSIGN_OR_RETURN(const std::vector<Cut> cuts, FindCuts({file.size(), read, encode}, begin, end));
     for (size_t i = 0; i + 1 < cuts.size(); ++i) {
@@ -95,14 +95,14 @@ struct Scanner {
   absl::Status ScanLines(int64_t begin, int64_t end) {
     // The byte before tells whether a line begins with the range.
     const int64_t origin = std::max<int64_t>(begin - 1, 0);
-    ASSIGN_OR_RETURN(std::string held, ReadRange(file, origin, std::min(end, file.size())));
+    ASSIGN_OR_RETURN(std::string held, file.ReadRange(origin, std::min(end, file.size())));
     const size_t first = begin == 0 ? 0 : held.find('\n') + 1;
     if (begin > 0 && first == 0) return absl::OkStatus();
     while (!held.ends_with('\n') &&
            origin + std::ssize(held) < std::min(file.size(), end + kMaxLineBytes + 1)) {
       const int64_t from = origin + std::ssize(held);
       ASSIGN_OR_RETURN(const std::string more,
-                       ReadRange(file, from, std::min(from + kReadAtOnce, file.size())));
+                       file.ReadRange(from, std::min(from + kReadAtOnce, file.size())));
       held.append(more, 0, std::min(more.find('\n'), more.size()) + 1);
     }
     for (const std::string_view whole : absl::StrSplit(std::string_view(held).substr(first), '\n')) {
@@ -121,12 +121,6 @@ struct Scanner {
 };
 
 }  // namespace
-
-absl::StatusOr<std::string> ReadRange(const InputFile& file, int64_t begin, int64_t end) {
-  std::string bytes(end - begin, '\0');
-  RETURN_IF_ERROR(file.Read(begin, end - begin, bytes.data()));
-  return bytes;
-}
 
 absl::StatusOr<Encoded> EncodePassage(const Passage& passage, std::string_view bytes,
                                       const Encoder& encoder) {
@@ -151,7 +145,7 @@ std::string PlaceInFile(const std::string& path, int64_t offset) {
   int64_t line = 1;
   for (int64_t at = 0; at < offset; at += kReadAtOnce) {
     const absl::StatusOr<std::string> bytes =
-        file.ok() ? ReadRange(**file, at, std::min(at + kReadAtOnce, offset)) : file.status();
+        file.ok() ? (*file)->ReadRange(at, std::min(at + kReadAtOnce, offset)) : file.status();
     if (!bytes.ok()) return path;
     line += std::ranges::count(*bytes, '\n');
   }

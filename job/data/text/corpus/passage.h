@@ -30,7 +30,6 @@ struct Passage {
   bool last : 1 = true;
 };
 
-absl::StatusOr<std::string> ReadRange(const InputFile& file, int64_t begin, int64_t end);
 absl::StatusOr<Encoded> EncodePassage(const Passage& passage, std::string_view bytes, const Encoder& encoder);
 
 // Gives `take` each passage that begins in [begin, end), without its `first_token`, `file` and `checksum`.

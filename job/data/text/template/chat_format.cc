@@ -15,12 +15,6 @@ using jinja::Object;
 
 constexpr char kTokenizerConfig[] = "tokenizer_config.json";
 
-// Also a link whose target has gone, so that reading it says so.
-bool IsListed(const std::filesystem::path& path) {
-  std::error_code error;
-  return exists(symlink_status(path, error));
-}
-
 // Its name for errors, and its text.
 absl::StatusOr<std::pair<std::string, std::string>> FindTemplate(const std::filesystem::path& folder) {
   if (const std::string path = folder / "chat_template.jinja"; IsListed(path)) {
