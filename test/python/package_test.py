@@ -223,10 +223,12 @@ class Export(Case):
         model = nn.Sequential(nn.PReLU(), Function(lambda x: attend(x) + 0 * x.sum()))
         program = sluice.compile(model, {"x": x}, loss=[{"kind": "model", "output": "output"}], optimizer=SGD)
         self.assertAlmostEqual(program.step(x=x)["loss"], 0.25, delta=0.015)
-        always = sluice.compile(Function(lambda x: functional.dropout(x, 0.25, training=True)), {"x": x})
+        model = nn.Sequential(nn.PReLU(), Function(lambda x: functional.dropout(x, 0.25, training=True)))
+        always = sluice.compile(model, {"x": x, "target": x}, loss="mse", optimizer=SGD)
         self.assertAlmostEqual(always.predict(x=x)["output"].eq(0).float().mean(), 0.25, delta=0.015)
         always.save_onnx(self.path)
-        served = onnxruntime.InferenceSession(self.path).run(None, {"x": x.numpy()})[0]
+        runtime = onnxruntime.InferenceSession(self.path, disabled_optimizers={"EliminateDropout"})
+        served = runtime.run(None, {"x": x.numpy()})[0]
         self.assertAlmostEqual((served == 0).mean(), 0.25, delta=0.015)
 
     def test_draws_have_their_ranges(self):
