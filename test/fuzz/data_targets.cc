@@ -171,10 +171,10 @@ Target ModelConfigTarget(const std::string& /*root*/) {
           {R"({"model_type":"gpt2","n_layer":2,"n_head":2,"n_embd":8,"n_inner":null,"attn_pdrop":0.1})",
            R"({"model_type":"bert","architectures":["BertModel"],"id2label":{"0":"a","1":"b"},"pad_token_id":0})",
            R"({"model_type":"mixtral","num_local_experts":4,"output_router_logits":true,"sliding_window":4})",
-           R"({"model_type":"qwen2","num_hidden_layers":2,"use_sliding_window":true,"sliding_window":4,)"
-           R"("layer_types":["full_attention","sliding_attention"]})",
-           R"({"model_type":"llama","rope_parameters":{"rope_type":"llama3","rope_theta":500,"factor":8,)"
-           R"("low_freq_factor":1,"high_freq_factor":4,"original_max_position_embeddings":24}})"},
+           R"({"model_type": "qwen2", "num_hidden_layers": 2, "use_sliding_window": true, "sliding_window": 4,
+               "layer_types": ["full_attention", "sliding_attention"]})",
+           R"({"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "factor": 8,
+               "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 24}})"},
       .words = JsonWords(
           {"qwen3_moe", "vit", "resnet", "architecture", "model_args", "rope_scaling", "dtype", "-1"}),
       .mutate = &Mutator::Text};

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/ops/ops.h"
+#include "scheduler/rewrite/passes.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

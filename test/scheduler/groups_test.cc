@@ -2,6 +2,7 @@
 
 #include "core/ops/ops.h"
 #include "core/plan/plan.h"
+#include "scheduler/lowering/passes.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

@@ -4,6 +4,8 @@
 #include "core/ops/composed.h"
 #include "core/ops/norm.h"
 #include "core/ops/ops.h"
+#include "scheduler/lowering/passes.h"
+#include "scheduler/rewrite/passes.h"
 #include "test/scheduler/small_graph.h"
 
 namespace sluice::test {

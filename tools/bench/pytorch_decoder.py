@@ -1,7 +1,8 @@
-"""Times a training step of GPT-2 124M or Qwen2.5-0.5B in PyTorch, and prints the result as `sluice bench` does.
+"""Times a training step of GPT-2 or Qwen2.5 in PyTorch, and prints the result as `sluice bench` does.
 
-The step is forward, cross-entropy, backward and AdamW, on a random batch that is already on the device. GPT-2
-computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU. Qwen is transformers' own.
+The step is forward, cross-entropy, backward and AdamW, on a random batch that is already on the device.
+GPT-2 computes what Hugging Face's does, with PyTorch's own kernels for attention and GELU. Qwen is the
+model in transformers.
 """
 
 import argparse

@@ -1,5 +1,7 @@
 #include "kernels/cpu/gemm/phases.h"
 
+#include "core/backend/tensor_type.h"
+
 #include <algorithm>
 #include <numeric>
 
