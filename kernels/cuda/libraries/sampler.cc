@@ -71,9 +71,12 @@ absl::Status CheckSameValues(const Preparation& preparation, const Launcher& own
   std::ranges::copy(kOddGrid, static_cast<float*>(odd.get()));
   RETURN_IF_ERROR(preparation.stream.Copy(trial.args().inputs[1], odd.get(),
                                           std::min<int64_t>(sizeof kOddGrid, spec.inputs[1].bytes())));
+  const int64_t half = CeilDiv(spec.outputs[0].size(), 2);  // So that the two ends are all of it.
+  ASSIGN_OR_RETURN(const auto expected, trial.EndsOfOutputs(own, half));
+  ASSIGN_OR_RETURN(const auto actual, trial.EndsOfOutputs(theirs, half));
   // A position's last bit is worth more in a larger image.
-  return trial.CheckAlike(own, theirs,
-                          1e-6 * static_cast<double>(spec.inputs[0].shape[2] + spec.inputs[0].shape[3]));
+  return CheckAlike(expected, actual,
+                    1e-6 * static_cast<double>(spec.inputs[0].shape[2] + spec.inputs[0].shape[3]));
 }
 
 }  // namespace

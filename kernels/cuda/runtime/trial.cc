@@ -11,8 +11,6 @@ namespace {
 // So many values are drawn for an input, and then repeated. A prime, so that its rows differ.
 constexpr int64_t kDrawn = 4093;
 
-constexpr int64_t kComparedAtAnEnd = 1 << 14;
-
 int64_t RoomFor(int64_t bytes) { return RoundUp(bytes, kBufferAlignment); }
 
 int64_t RoomFor(const std::vector<TensorType>& types) {
@@ -69,7 +67,7 @@ absl::Status Trial::RandomizeInputs() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launcher) const {
+absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launcher, int64_t most) const {
   CudaStream& stream = preparation_.stream;
   struct End {
     DType dtype;
@@ -80,7 +78,7 @@ absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launche
   for (size_t i = 0; i < outputs_.size(); ++i) {
     const TensorType& type = preparation_.spec.outputs[i];
     if (!IsFloat(type.dtype)) continue;
-    const int64_t count = std::min(type.size(), kComparedAtAnEnd);
+    const int64_t count = std::min(type.size(), most);
     for (const int64_t first : {int64_t{0}, type.size() - count})
       ends.push_back({type.dtype, static_cast<char*>(outputs_[i]) + first * SizeOf(type.dtype), count});
   }
@@ -88,7 +86,7 @@ absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launche
   for (const auto& [dtype, start, count] : ends) RETURN_IF_ERROR(stream.Zero(start, count * SizeOf(dtype)));
   RETURN_IF_ERROR(launcher(stream, args()));
   ASSIGN_OR_RETURN(const Memory copy,
-                   preparation_.device->Allocate(kComparedAtAnEnd * sizeof(double), MemoryKind::kHost));
+                   preparation_.device->Allocate(most * SizeOf(DType::kF64), MemoryKind::kHost));
   std::vector<Tensor> all;
   for (const End& end : ends) {
     RETURN_IF_ERROR(stream.Copy(copy.get(), end.start, end.count * SizeOf(end.dtype)));
@@ -100,9 +98,8 @@ absl::StatusOr<std::vector<Tensor>> Trial::EndsOfOutputs(const Launcher& launche
   return all;
 }
 
-absl::Status Trial::CheckAlike(const Launcher& trusted, const Launcher& other, double slack) const {
-  ASSIGN_OR_RETURN(const auto expected, EndsOfOutputs(trusted));
-  ASSIGN_OR_RETURN(const auto actual, EndsOfOutputs(other));
+absl::Status CheckAlike(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual,
+                        double slack) {
   for (size_t end = 0; end < expected.size(); ++end) {
     const std::span<float> trusted_values = expected[end].values<float>();
     float largest = 0;

@@ -16,15 +16,12 @@ class Trial {
   // For comparing and timing: a GPU draws less power on zeros, and so runs faster than it will. Only floats
   // of 32 and 16 bits change.
   absl::Status RandomizeInputs() const;
-  // Runs both, and compares the start and the end of each output of floats. Values may differ by `slack`
-  // times the largest there.
-  absl::Status CheckAlike(const Launcher& trusted, const Launcher& other, double slack) const;
+  // Runs it, and gives up to `most` values from the start and from the end of each output of floats.
+  absl::StatusOr<std::vector<Tensor>> EndsOfOutputs(const Launcher& launcher, int64_t most) const;
   KernelArgs args() const { return {inputs_, outputs_, workspace_}; }
 
  private:
   explicit Trial(const Preparation& preparation) : preparation_(preparation) {}
-
-  absl::StatusOr<std::vector<Tensor>> EndsOfOutputs(const Launcher& launcher) const;
 
   Preparation preparation_;
   Owned<char*, cudaFree> memory_;
@@ -32,5 +29,8 @@ class Trial {
   std::vector<void*> outputs_;
   void* workspace_ = nullptr;
 };
+
+// For two results of EndsOfOutputs. Values may differ by `slack` times the largest that is expected there.
+absl::Status CheckAlike(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual, double slack);
 
 }  // namespace sluice::cuda

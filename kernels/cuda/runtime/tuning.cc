@@ -27,6 +27,7 @@ constexpr double kMostSpread = 1.25;
 
 // A fused kernel rounds less often than its parts, but this is eight times the last bit of a bf16.
 constexpr double kFusedSlack = 1. / 32;
+constexpr int64_t kComparedAtAnEnd = 1 << 14;
 
 // The names of the chosen candidates. Memory is the cache folder's copy, and serves alone if that cannot be
 // written.
@@ -105,8 +106,11 @@ absl::StatusOr<std::vector<Entrant>> Qualify(const Preparation& preparation,
 
 // The last is trusted.
 absl::Status DropWrong(const Preparation& preparation, const Trial& trial, std::vector<Entrant>& entrants) {
+  if (entrants.size() == 1) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto expected, trial.EndsOfOutputs(entrants.back().launcher, kComparedAtAnEnd));
   for (size_t i = entrants.size() - 1; i-- > 0;) {
-    const absl::Status alike = trial.CheckAlike(entrants.back().launcher, entrants[i].launcher, kFusedSlack);
+    const auto actual = trial.EndsOfOutputs(entrants[i].launcher, kComparedAtAnEnd);
+    const absl::Status alike = actual.ok() ? CheckAlike(expected, *actual, kFusedSlack) : actual.status();
     if (alike.ok()) continue;
     if (absl::IsResourceExhausted(alike)) return alike;
     LogRefusal(preparation, entrants[i].name, alike);

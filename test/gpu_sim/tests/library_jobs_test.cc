@@ -213,18 +213,22 @@ TEST(LibraryJobs, Gpt2WithItsHeadInPiecesFollowsTheCpu) {
   }
 }
 
-// Counts one step of a block of GPT-2 124M, with the real vocabulary.
-Counts StepOfGpt2(Census& census) {
+Counts CountStep(const JobBuilder& job, const Tensors& inputs, Census& census) {
   Simulation simulation(census.Watching({.arithmetic = false}));
   {
-    const test::Example example = Gpt2OnGpus({.layers = 1}, 8, Precision::kBf16);
-    Program program = Must(example.job.Compile());
+    Program program = Must(job.Compile());
     simulation.TakeCounts();
-    Must(program.Step(example.inputs));
+    Must(program.Step(inputs));
     Must(program.Wait());
   }
   ExpectNoFaults(simulation);
   return simulation.TakeCounts();
+}
+
+// Of a block of GPT-2 124M, with the real vocabulary.
+Counts StepOfGpt2(Census& census) {
+  const test::Example example = Gpt2OnGpus({.layers = 1}, 8, Precision::kBf16);
+  return CountStep(example.job, example.inputs, census);
 }
 
 TEST(LibraryJobs, EachLinearLayerOfGpt2HasEpiloguesAndAllRowsAreAligned) {
@@ -254,20 +258,10 @@ TEST(LibraryJobs, ABlockOfQwenIsOnTensorCoresAndCudnnTakesItsChains) {
   };
   const Tensor tokens(DType::kI64, {16, 1024});
   Census census;
-  Simulation simulation(census.Watching({.arithmetic = false}));
-  {
-    Program program = Must(JobBuilder(qwen)
-                               .Input("x", tokens.shape(), DType::kI64)
-                               .Minimize("loss", Sgd{.lr = 0.1})
-                               .MixedPrecision(Precision::kBf16)
-                               .Device(DeviceKind::kCuda)
-                               .Compile());
-    simulation.TakeCounts();
-    Must(program.Step({{"x", tokens}}));
-    Must(program.Wait());
-  }
-  ExpectNoFaults(simulation);
-  const Counts counts = simulation.TakeCounts();
+  JobBuilder job(qwen);
+  job.Input("x", tokens.shape(), DType::kI64).Minimize("loss", Sgd{.lr = 0.1});
+  job.MixedPrecision(Precision::kBf16).Device(DeviceKind::kCuda);
+  const Counts counts = CountStep(job, {{"x", tokens}}, census);
   EXPECT_EQ(counts.tensor_core_products, 3 * (7 + 8));  // The head has eight pieces.
   // Three biases and their gradients, two residuals, and SwiGLU and its gradient.
   EXPECT_EQ(counts.epilogues, 2 * 3 + 2 + 2);
