@@ -12,6 +12,7 @@ engine_library(
         "half.h",
         "hash.h",
         "names.h",
+        "plural.h",
         "portable.h",
         "status.h",
     ],

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/config/schema.h"
 #include "job/config/yaml_tree.h"
@@ -38,7 +39,7 @@ absl::Status CheckItemCount(const config::Rule& rule, int64_t count) {
                                     : few                                ? "at least "
                                                                          : "at most ";
   const int bound = few ? rule.min_items() : rule.max_items();
-  return Invalid("must have ", relation, bound, bound == 1 ? " item" : " items", ", not ", count);
+  return Invalid("must have ", relation, Plural(bound, "item"), ", not ", count);
 }
 
 const Field& ShortKeyOf(const Field& list) {

@@ -192,13 +192,6 @@ absl::StatusOr<std::vector<SafetensorsFile>> OpenShards(const std::string& path)
   return files;
 }
 
-absl::Status Save(const std::string& path, const Tensors& tensors, const Metadata& metadata,
-                  FileSystem& files) {
-  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Begin(path, tensors, metadata, files));
-  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(writer.Write(name, tensor));
-  return writer.Commit();
-}
-
 }  // namespace
 
 absl::StatusOr<SafetensorsLayout> SafetensorsLayout::Of(const Tensors& tensors, const Metadata& metadata) {
@@ -308,11 +301,9 @@ absl::StatusOr<Tensors> LoadSafetensors(const std::string& path) {
 }
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files) {
-  return Save(path, tensors, {}, files);
-}
-
-absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, const Metadata& metadata) {
-  return Save(path, tensors, metadata, FileSystem::Local());
+  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Begin(path, tensors, {}, files));
+  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(writer.Write(name, tensor));
+  return writer.Commit();
 }
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors) {

@@ -46,7 +46,6 @@ class SafetensorsWriter {
 };
 
 absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, FileSystem& files);
-absl::Status SaveSafetensors(const std::string& path, const Tensors& tensors, const Metadata& metadata);
 
 // For reading a file in parts.
 struct SafetensorsFile {

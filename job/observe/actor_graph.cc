@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "core/base/plural.h"
 #include "job/observe/figures.h"
 #include "job/observe/html.h"
 
@@ -48,7 +49,7 @@ std::string WorkOf(const plan::Actor& actor, const PlanCost::Task& task) {
   if (actor.lane() == plan::COLLECTIVES) return FormatMilliseconds(task.seconds);
   if (actor.lane() != plan::COMPUTE) return absl::StrCat(actor.slots(), " slots");
   const auto kernels = std::ranges::count(actor.instructions(), false, WritesNothing);
-  return absl::StrCat(kernels, kernels == 1 ? " kernel, " : " kernels, ", FormatMilliseconds(task.seconds));
+  return absl::StrCat(Plural(kernels, "kernel"), ", ", FormatMilliseconds(task.seconds));
 }
 
 std::string PeersOf(const PlanCost::Task& task) {

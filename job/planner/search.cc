@@ -8,6 +8,7 @@
 #include <optional>
 #include <tuple>
 
+#include "core/base/plural.h"
 #include "core/base/status.h"
 
 namespace sluice {
@@ -165,7 +166,7 @@ absl::StatusOr<Ranking> SearchWithin(const Problem& problem, const Parallel& key
   const Problem quiet{spec, problem.target, problem.rates, problem.ranks, problem.available_bytes};
   ASSIGN_OR_RETURN(const std::vector<Strategy> layouts, AllLayouts(quiet, keys));
   if (layouts.empty())
-    return Invalid("no layout of ", problem.ranks, problem.ranks == 1 ? " rank" : " ranks",
+    return Invalid("no layout of ", Plural(problem.ranks, "rank"),
                    " agrees with parallel: ", DescribeKeys(keys),
                    "; leave out some of those keys, or change the number of ranks");
   ASSIGN_OR_RETURN(const Sketch sketch, Sketch::Of(quiet));

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "comm/cpu/cpu_communicators.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/cuda/loader.h"
 #include "job/ranks/cluster_state.h"
@@ -44,12 +45,11 @@ absl::StatusOr<std::string> ChooseGpu(const Peers& peers, const std::vector<std:
       int neighbours = 0;
       for (int other = 0; other < peers.size(); ++other)
         neighbours += peers.NodeOf(other) == peers.NodeOf(rank) ? 1 : 0;
-      return WithCause(
-          {Cause::Kind::kDevice},
-          Invalid("the host of rank ", rank, " has ", neighbours, neighbours == 1 ? " rank" : " ranks",
-                  " but ", gpus.size(), gpus.size() == 1 ? " GPU" : " GPUs", " that it sees, and rank ",
-                  owners[gpus[0]], " has taken the one with UUID ", gpus[0],
-                  "; each rank needs its own, so start fewer ranks, or set the device to cpu"));
+      return WithCause({Cause::Kind::kDevice},
+                       Invalid("the host of rank ", rank, " has ", Plural(neighbours, "rank"), " but ",
+                               Plural(std::ssize(gpus), "GPU"), " that it sees, and rank ", owners[gpus[0]],
+                               " has taken the one with UUID ", gpus[0],
+                               "; each rank needs its own, so start fewer ranks, or set the device to cpu"));
     }
     if (rank == peers.rank()) chosen = *gpu;
   }

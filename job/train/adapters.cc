@@ -79,7 +79,7 @@ absl::Status Adapters::SaveForPeft(const std::string& run_folder) const {
   }
   const std::filesystem::path folder = run_folder;
   RETURN_IF_ERROR(FileSystem::Local().CreateFolder((folder / kWeightsFile).parent_path()));
-  RETURN_IF_ERROR(SaveSafetensors(folder / kWeightsFile, named, Metadata()));
+  RETURN_IF_ERROR(SaveSafetensors(folder / kWeightsFile, named, FileSystem::Local()));
   const std::string text = config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
   return ReplaceFile(folder / kConfigFile, text + "\n");
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "core/base/hash.h"
+#include "core/base/plural.h"
 #include "job/config/scalars.h"
 #include "nlohmann/json.hpp"
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "glog/logging.h"
 #include "job/nn/figures.h"

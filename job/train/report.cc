@@ -51,10 +51,6 @@ void Print(std::string_view text) {
 
 void Notice(const std::string& text) { std::fprintf(stderr, "sluice: %s\n", text.c_str()); }
 
-std::string Plural(int64_t count, std::string_view noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-}
-
 std::string FormatSeconds(double seconds) {
   if (seconds < 100) return absl::StrFormat("%.1f s", seconds);
   const bool hours = seconds >= 3600;

@@ -14,8 +14,7 @@ void Print(std::string_view text);
 // To stderr.
 void Notice(const std::string& text);
 
-std::string Plural(int64_t count, std::string_view noun);  // "2 ranks"
-std::string FormatSeconds(double seconds);                 // "8.2 s", "3m07s", "2h05m"
+std::string FormatSeconds(double seconds);  // "8.2 s", "3m07s", "2h05m"
 
 // One line of JSON, with its keys in the order given.
 class JsonLine {

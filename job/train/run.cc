@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "comm/control/launch_variables.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/ranks/cluster_state.h"
 #include "job/runner/runner.h"

@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/nn/losses.h"
-#include "job/train/report.h"
 
 namespace sluice {
 

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <thread>
 
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "core/graph/op.h"
 #include "kernels/cpu/gemm/onednn.h"
@@ -120,8 +121,7 @@ class CpuDevice final : public Device {
 
   const Target& target() const override { return target_; }
   std::string Describe() const override {
-    return absl::StrCat("cpu (", context_.code->name, ", ", context_.threads,
-                        context_.threads == 1 ? " thread)" : " threads)");
+    return absl::StrCat("cpu (", context_.code->name, ", ", Plural(context_.threads, "thread"), ")");
   }
   std::optional<double> PeakFlops(Precision precision) const override {
     constexpr int kFlopsPerLane = 4;  // In a cycle: two units that each multiply and add.

@@ -53,6 +53,12 @@ int RanksAskedFor(const Arguments& arguments) {
   return file_decides ? RanksOfJob(arguments.job).value_or(1) : arguments.ranks.value_or(1);
 }
 
+PlanForm FormOfPlan(const Arguments& arguments) {
+  if (arguments.html) return PlanForm::kPage;
+  if (arguments.json) return PlanForm::kJson;
+  return arguments.kernels ? PlanForm::kWithKernels : PlanForm::kText;
+}
+
 absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
   ASSIGN_OR_RETURN(const Arguments arguments, ParseArguments(words));
   LaunchOptions launch = arguments.launch;
@@ -64,8 +70,7 @@ absl::StatusOr<int> Execute(const std::vector<std::string>& words) {
     case Command::kSchema:
       return Report(PrintLine(JobJsonSchema()));
     case Command::kPlan:
-      if (arguments.html) return Report(CheckPrinted(DrawPlan(arguments.job, arguments.ranks)));
-      return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, arguments.json, arguments.kernels)));
+      return Report(CheckPrinted(PlanJob(arguments.job, arguments.ranks, FormOfPlan(arguments))));
     case Command::kPreview:
       return Report(CheckPrinted(PreviewJob(arguments.job, arguments.evaluation,
                                             arguments.output.empty() ? "preview.png" : arguments.output)));

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/hash.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/data/paths.h"
 #include "job/data/sources/stock_source.h"
@@ -107,12 +108,9 @@ class TextSource final : public StockSource {
   }
 
   std::vector<std::string> notices() const override {
-    const auto counted = [](int64_t count, std::string_view noun) {
-      return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-    };
-    std::string line = absl::StrCat(counted(documents_, "document"), " in ", counted(samples(), "row"), ", ",
+    std::string line = absl::StrCat(Plural(documents_, "document"), " in ", Plural(samples(), "row"), ", ",
                                     100 * rows_.tokens() / (samples() * options_.length), "% full");
-    if (empty_texts_ > 0) absl::StrAppend(&line, "; left out ", counted(empty_texts_, "empty text"));
+    if (empty_texts_ > 0) absl::StrAppend(&line, "; left out ", Plural(empty_texts_, "empty text"));
     return {line};
   }
 

@@ -1,11 +1,11 @@
 // `model.onnx`: whatever model a file holds.
 #include "absl/strings/str_join.h"
 #include "core/backend/host_tensor.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/onnx/graph_hash.h"
 #include "job/setup/model/family.h"
 #include "job/setup/model/pretrained.h"
-#include "job/train/report.h"
 
 namespace sluice {
 namespace {

@@ -9,12 +9,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/config/schema.h"
 #include "job/data/image_set.h"
 #include "job/io/file_system.h"
 #include "job/setup/model/family.h"
-#include "job/train/report.h"
 
 namespace sluice {
 namespace {

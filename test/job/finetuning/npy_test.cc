@@ -59,7 +59,7 @@ TEST_F(Npy, ADamagedHeaderIsRefusedOrHarmless) {
     bytes[8 + random() % 64] = kLetters[random() % kLetters.size()];
     WriteBytes("x.npy", bytes);
     testing::internal::CaptureStdout();
-    const absl::Status status = PlanJob({"job.yaml", {kNpyModel, kNpyData}}, 1, /*json=*/true);
+    const absl::Status status = PlanJob({"job.yaml", {kNpyModel, kNpyData}}, 1, PlanForm::kJson);
     testing::internal::GetCapturedStdout();
     EXPECT_TRUE(status.ok() || absl::IsInvalidArgument(status)) << status;
   }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/backend/mesh.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/nn/figures.h"
 #include "job/setup/job_setup.h"

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "core/backend/tensor_type.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/data/image_names.h"
 #include "job/data/image_set.h"

@@ -1,6 +1,7 @@
 // What `sluice run`, `infer`, `generate`, `bench`, `plan`, `preview` and `doctor` do.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -32,11 +33,11 @@ absl::Status InferJob(const JobOptions& options, const std::string& input_path,
                       const std::string& output_path);
 absl::Status BenchInference(const JobOptions& options, bool profile = false);
 
+enum class PlanForm : uint8_t { kText, kWithKernels, kJson, kPage };
+
 // Prints the plan for this many ranks, or for the job's own number. Reads only the headers of data files, but
 // all of a text or chat.
-absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels = false);
-// The same as a web page.
-absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks);
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, PlanForm form);
 
 // Shows the first samples of data.train, or of data.eval, as the model will get them. Images go to a PNG.
 absl::Status PreviewJob(const JobOptions& options, bool evaluation, const std::string& output_path);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/generate/open.h"
 #include "job/train/report.h"

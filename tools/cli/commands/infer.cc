@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <random>
 
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/checkpoint/soundness.h"
 #include "job/data/image_set.h"

@@ -1,4 +1,5 @@
 // `sluice plan`: a job's predicted costs.
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/observe/plan_page.h"
 #include "job/planner/detailed_plan.h"
@@ -44,24 +45,24 @@ std::string ToJson(const DetailedPlan& details, int64_t ranks) {
       .Finish();
 }
 
-}  // namespace
-
-absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, bool json, bool kernels) {
-  ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
-  const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
-  ASSIGN_OR_RETURN(const DetailedPlan details, setup.Plan(rank_count, /*keep_plans=*/false));
-  const PlanSummary& plan = details.summary;
-  Print(json ? ToJson(details, rank_count)
-             : absl::StrCat(kernels ? plan.listing + "\n" : "", Plural(rank_count, "rank"), " of ",
-                            plan.device, "\n", plan.explanation));
-  return absl::OkStatus();
+std::string ToText(const PlanSummary& plan, int ranks, bool kernels) {
+  return absl::StrCat(kernels ? plan.listing + "\n" : "", Plural(ranks, "rank"), " of ", plan.device, "\n",
+                      plan.explanation);
 }
 
-absl::Status DrawPlan(const JobOptions& options, std::optional<int> ranks) {
+}  // namespace
+
+absl::Status PlanJob(const JobOptions& options, std::optional<int> ranks, PlanForm form) {
   ASSIGN_OR_RETURN(const JobSetup setup, JobSetup::Open(options));
   const int rank_count = ranks.value_or(setup.file().job.launch().nproc_per_node());
-  ASSIGN_OR_RETURN(const DetailedPlan plan, setup.Plan(rank_count, /*keep_plans=*/true));
-  Print(PlanPage(options.path, plan));
+  ASSIGN_OR_RETURN(const DetailedPlan plan, setup.Plan(rank_count, /*keep_plans=*/form == PlanForm::kPage));
+  if (form == PlanForm::kPage) {
+    Print(PlanPage(options.path, plan));
+  } else if (form == PlanForm::kJson) {
+    Print(ToJson(plan, rank_count));
+  } else {
+    Print(ToText(plan.summary, rank_count, form == PlanForm::kWithKernels));
+  }
   return absl::OkStatus();
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "core/base/plural.h"
 #include "core/base/status.h"
 #include "job/data/column.h"
 #include "job/files/image_sheet.h"
