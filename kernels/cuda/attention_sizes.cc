@@ -10,7 +10,6 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int64_t kCudnnTile = 128;
 // For each buffer that grows with the square of the length.
 constexpr int64_t kMostForPairs = int64_t{1} << 30;
 
@@ -70,6 +69,28 @@ std::string_view ObjectionToFusing(const KernelSpec& spec) {
   if (BiasBytes(spec) > kMostForPairs) return "its mask would take over 1 GiB";
   if (FollowsGradient(spec) && attrs.rounding.repeatable && ScoreGradientBytes(spec) > kMostForPairs)
     return "a gradient that repeats its bits would take over 1 GiB";
+  return "";
+}
+
+std::string_view ObjectionOnGpu(const KernelSpec& spec, int architecture) {
+  if (const std::string_view objection = ObjectionToFusing(spec); !objection.empty()) return objection;
+  const ops::AttentionAttrs& attrs = AttentionOf(spec);
+  if (spec.inputs[0].shape[3] > 128 && architecture != kHopper)
+    return "cuDNN takes a head size above 128 only on sm_90";
+  if (!FollowsGradient(spec)) return "";
+  if (attrs.dropout != 0 && architecture > kHopper)
+    return "after sm_90, cuDNN's gradient may draw another mask than its forward pass";
+  const int64_t queries = spec.inputs[0].shape[2];
+  const int64_t keys = spec.inputs[1].shape[2];
+  // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
+  // row's scores are low. A causal mask hides those zeros only from the queries before them, and a bias from
+  // none.
+  const bool sees_past_keys = !BandOf(spec).causal || queries > keys || BiasBytes(spec) != 0;
+  if (architecture == kHopper && keys % kCudnnTile == kCudnnTile / 2 && sees_past_keys)
+    return "on sm_90, cuDNN's gradient may be NaN if the keys end in half a tile";
+  if (queries == 1) return "cuDNN's gradient may be NaN for one query";
+  if (attrs.rounding.repeatable && architecture > kHopper)
+    return "after sm_90, cuDNN's gradient may not repeat its bits";
   return "";
 }
 

@@ -9,8 +9,14 @@
 
 namespace sluice::cuda {
 
+inline constexpr int kHopper = 90;
+inline constexpr int kBlackwell = 100;
+inline constexpr int64_t kCudnnTile = 128;
+
 // Why no GPU's cuDNN is asked to run this attention or its gradient. If empty, it has the workspace for it.
 std::string_view ObjectionToFusing(const KernelSpec& spec);
+// That, or else why this kind of GPU's is not. A reason that holds only for some kinds names them.
+std::string_view ObjectionOnGpu(const KernelSpec& spec, int architecture);
 
 // Whether the limits of cuDNN's gradient count. With dropout they do for the forward pass too, since our
 // kernels draw another mask.

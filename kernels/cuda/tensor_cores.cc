@@ -11,8 +11,12 @@ namespace sluice::cuda {
 std::string_view WithoutTensorCores(const KernelSpec& spec) {
   // A product leads a chain only on tensor cores.
   if (spec.op->flops == nullptr || !spec.attrs.Has<ops::Rounding>()) return "";
-  if (spec.op == &ops::kAttention || spec.op == &ops::kAttentionGrad)
-    return ObjectionToFusing(ops::Unstacked(spec));
+  if (spec.op == &ops::kAttention || spec.op == &ops::kAttentionGrad) {
+    // A plan does not know its GPU. The older kinds have no reasons that these two lack.
+    const KernelSpec attention = ops::Unstacked(spec);
+    const std::string_view objection = ObjectionOnGpu(attention, kHopper);
+    return !objection.empty() ? objection : ObjectionOnGpu(attention, kBlackwell);
+  }
   if (spec.op == &ops::kGroupedMatMul || spec.attrs.Has<ops::RoutedMatMulAttrs>())
     return ObjectionToCutlass(spec);
   if (spec.inputs[0].dtype == DType::kF32 && !spec.attrs.As<ops::Rounding>().tf32) return "it is in f32";

@@ -127,6 +127,42 @@ TEST_F(CommandsTest, PlanCountsWhatAStepNeeds) {
   EXPECT_TRUE(
       Mentions(Sluice({"plan", "job.yaml", "--dump-passes", "passes"}).output, {"memory", "kernels"}));
   EXPECT_GT(ListFolder("passes").size(), 3);
+  EXPECT_TRUE(
+      Mentions(Sluice({"plan", "job.yaml", "--kernels"}).output, {"Each step:", "matmul", "1 rank of"}));
+}
+
+// A step in bf16 on a GPU, which planning does not need.
+Words GpuPlan(const std::string& model, const std::string& shape, int batch, const std::string& optimizer) {
+  WriteBytes("gpu.yaml", absl::StrCat("{model: {", model, "}, data: {train: {synthetic: {shape: ", shape,
+                                      "}}, batch: ", batch, "}, optimizer: {", optimizer,
+                                      "}, steps: 1, device: cuda, precision: bf16}"));
+  return {"plan", "gpu.yaml", "--json"};
+}
+
+TEST_F(CommandsTest, AGpusStepsMoveFewBytes) {
+  const auto expect_gigabytes = [&](const Words& words, double least, double most) {
+    const double moved = Figure(Sluice(words), "moved_bytes") / 1e9;
+    EXPECT_GT(moved, least) << ReadBytes("gpu.yaml");
+    EXPECT_LT(moved, most) << ReadBytes("gpu.yaml");
+  };
+  // At least the convolutions' results, or the logits, are written, and read twice.
+  expect_gigabytes(
+      GpuPlan("resnet: {depth: 50, classes: 1000}", "[3, 224, 224]", 256, "sgd: {lr: 0.1, momentum: 0.9}"),
+      17, 80);
+  expect_gigabytes(GpuPlan("gpt2: {dropout: 0.1}", "[1024]", 16, "adamw: {lr: 1e-4}"), 4.9, 50);
+}
+
+TEST_F(CommandsTest, PlanNamesAttentionThatSomeGpusRunWithoutTensorCores) {
+  const auto plan = [&](const std::string& family, const std::string& dropout, const std::string& shape) {
+    const Outcome outcome = Sluice(
+        GpuPlan(absl::StrCat(family, ": {layers: 1, heads: 2, width: 64, vocab: 64, dropout: ", dropout, "}"),
+                shape, 2, "sgd: {lr: 0.1}"));
+    EXPECT_EQ(outcome.status, 0) << outcome.output;
+    return outcome.output;
+  };
+  EXPECT_FALSE(Mentions(plan("bert", "0", "[128]"), {"no tensor cores for attention"}));
+  EXPECT_TRUE(Mentions(plan("bert", "0", "[192]"), {"no tensor cores for attention_grad", "on sm_90"}));
+  EXPECT_TRUE(Mentions(plan("gpt2", "0.1", "[128]"), {"no tensor cores for attention", "after sm_90"}));
 }
 
 TEST_F(CommandsTest, PlanExplainsALayoutOrBlamesItsKey) {

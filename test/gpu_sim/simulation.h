@@ -59,6 +59,7 @@ struct Options {
   bool computes_trials = false;
   // cuDNN's plans for a product with an epilogue write nothing.
   bool botches_epilogues = false;
+  bool botches_a_sample = false;  // cuDNN's sampler, in the middle of its output.
   // What cuDNN's sampler gives where the grid is NaN, and its time.
   double sampled_at_nan = NAN;
   int64_t sampler_microseconds = 1'000'000;

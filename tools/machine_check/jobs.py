@@ -1,14 +1,16 @@
-"""Trains each family, optimizer and kind of parallelism on one random batch, beside one CPU rank.
+"""Trains each family, optimizer and kind of parallelism on one random batch, and generates, beside one CPU rank.
 
 The test suite holds that rank to PyTorch and transformers.
 """
 
 import json
+import shutil
+import string
 import sys
 import tempfile
 from pathlib import Path
 
-from machine import Check, Machine, NotApplicableError, expect, sets
+from machine import ROOT, Check, Machine, NotApplicableError, expect, sets
 
 Keys = dict[str, object]
 
@@ -86,6 +88,31 @@ def same_bits(machine: Machine) -> None:
         expect(losses == alone, f"{ranks} ranks give other losses than one")
 
 
+def generates(name: str, ranks: int) -> Check:
+    def check(machine: Machine) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(shutil.copytree(ROOT / "test/job/language/folders" / name, Path(scratch, name)))
+            letters = string.ascii_letters[: json.loads((folder / "config.json").read_text())["vocab_size"]]
+            vocab = {letter: index for index, letter in enumerate(letters)}
+            (folder / "tokenizer.json").write_text(
+                json.dumps({"model": {"type": "BPE", "vocab": vocab, "merges": []}})
+            )
+
+            def texts(device: str, count: int) -> list[str]:
+                words = ["./sluice", "generate", folder, "--prompt=d", "--prompt=hijkl", "--max-tokens=20"]
+                words += [*sets(f"device={device}"), f"--nproc-per-node={count}"]
+                lines = machine.run(*words, status=0, **machine.sharing(count)).splitlines()
+                return [json.loads(line) for line in lines if line.startswith('"')]
+
+            truth, found = texts("cpu", 1), texts(machine.device, ranks)
+        expect(len(truth) == 2 and all(truth), f"the CPU's texts are {truth}")
+        expect(found == truth, f"the texts are {found}, not {truth}")
+
+    return Check(
+        f"The folder {name} generates one CPU rank's text{f', on {ranks} ranks' * (ranks > 1)}", check
+    )
+
+
 def wheel(machine: Machine) -> None:
     installed = "import importlib.util; print(importlib.util.find_spec('sluice') is not None)"
     if "True" not in machine.run(sys.executable, "-I", "-c", installed):
@@ -101,5 +128,8 @@ CHECKS = [
     like_the_cpu("Llama", ranks=2, pipeline=2, interleave=2, micro_batches=4),
     Check("GPT-2 with fixed_shares has the same bits on 1, 2 and 4 ranks", same_bits, seconds=240),
     *(like_the_cpu("MLP", optimizer) for optimizer in OPTIMIZERS if optimizer != "adamw"),
+    generates("gpt2", 1),
+    generates("mixtral", 1),
+    generates("qwen2", 2),
     Check("The wheel trains a module on this device's tensors, as PyTorch does", wheel),
 ]

@@ -18,30 +18,13 @@ namespace {
 
 // Empty if there is none.
 std::string_view ObjectionToCudnn(const Preparation& preparation) {
-  constexpr int kHopper = 90;
-  constexpr int64_t kTile = 128;
   const KernelSpec spec = ops::Unstacked(preparation.spec);
-  if (const std::string_view objection = ObjectionToFusing(spec); !objection.empty()) return objection;
+  if (const std::string_view objection = ObjectionOnGpu(spec, preparation.architecture); !objection.empty())
+    return objection;
   if (cudnnGetVersion() < 91002) return "cuDNN is older than 9.10.2";
-  if (spec.inputs[0].shape[3] > 128 && preparation.architecture != kHopper)
-    return "cuDNN takes a head size above 128 only on sm_90";
-  if (!FollowsGradient(spec)) return "";
-  if (spec.attrs.As<ops::AttentionAttrs>().dropout != 0 && preparation.architecture > kHopper)
-    return "after sm_90, cuDNN's gradient may draw another mask than its forward pass";
-  const int64_t queries = spec.inputs[0].shape[2];
-  const int64_t keys = spec.inputs[1].shape[2];
   // The front end would copy one from pageable memory at each launch.
-  if (cudnnGetVersion() <= 91500 && keys % kTile != 0)
+  if (cudnnGetVersion() <= 91500 && FollowsGradient(spec) && spec.inputs[1].shape[2] % kCudnnTile != 0)
     return "up to 9.15.0, cuDNN needs a mask for a ragged tile";
-  // Its kernel then takes the zeros after the last key for keys, and exp(0 - log sum) overflows if all of a
-  // row's scores are low. A causal mask hides those zeros only from the queries before them, and a bias from
-  // none.
-  const bool sees_past_keys = !BandOf(spec).causal || queries > keys || FusedWorkspaceOf(spec).bias.size != 0;
-  if (preparation.architecture == kHopper && keys % kTile == kTile / 2 && sees_past_keys)
-    return "on sm_90, cuDNN's gradient may be NaN if the keys end in half a tile";
-  if (queries == 1) return "cuDNN's gradient may be NaN for one query";
-  if (spec.attrs.As<ops::Rounding>().repeatable && preparation.architecture > kHopper)
-    return "after sm_90, cuDNN's gradient may not repeat its bits";
   return "";
 }
 

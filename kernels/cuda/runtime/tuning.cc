@@ -174,25 +174,30 @@ absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_vie
   if (fallback) candidates.push_back(*fallback);
   DropRepeats(candidates);
   const Attrs& attrs = preparation.spec.attrs;
-  if (candidates.size() < 2 || (attrs.Has<ops::Rounding>() && attrs.As<ops::Rounding>().repeatable) ||
-      !Enabled(Optimization::kTuning))
+  const bool timed =
+      Enabled(Optimization::kTuning) && !(attrs.Has<ops::Rounding>() && attrs.As<ops::Rounding>().repeatable);
+  if (candidates.size() < 2 || (!timed && !fallback))
     return FirstThatRuns(preparation, std::move(candidates));
 
   static auto* const choices = new Choices;
   const std::string key = absl::StrCat(ToString(preparation.spec), "\n", preparation.workspace_bytes,
                                        " bytes\n", preparation.gpu, "\n", library);
   const auto known = std::ranges::find(candidates, choices->Find(key).value_or(""), &Candidate::name);
-  if (known != candidates.end()) {
+  if (timed && known != candidates.end()) {
     absl::StatusOr<Launcher> launcher = Try(preparation, *known);
     if (launcher.ok()) LogTaking(preparation, known->name, "the fastest when last timed");
     if (IsFinal(launcher.status())) return launcher;
   }
   ASSIGN_OR_RETURN(std::vector<Entrant> entrants,
-                   Qualify(preparation, candidates, kMostTimed, fallback ? 1 : 0));
+                   Qualify(preparation, candidates, timed ? kMostTimed : 1, fallback ? 1 : 0));
   ASSIGN_OR_RETURN(const Trial trial, Trial::Create(preparation));
   RETURN_IF_ERROR(trial.RandomizeInputs());
   if (fallback && entrants.back().name == fallback->name)
     RETURN_IF_ERROR(DropWrong(preparation, trial, entrants));
+  if (!timed) {
+    LogTaking(preparation, entrants[0].name, "the first that runs");
+    return entrants[0].launcher;
+  }
   RETURN_IF_ERROR(Time(preparation, trial, entrants));
   const Entrant* best = entrants.data();
   for (const Entrant& entrant : entrants) {

@@ -29,8 +29,8 @@ inline bool IsFinal(const absl::Status& status) { return status.ok() || absl::Is
 absl::StatusOr<Launcher> FirstThatRuns(const Preparation& preparation, std::vector<Candidate> candidates);
 
 // The fastest of the first few that run, and of `fallback`, whose results they must give. The choice is kept
-// for `library`, which names a version too. Nothing is timed or compared if the op is "repeatable" or tuning
-// is off: the first that runs is taken.
+// for `library`, which names a version too. Nothing is timed if the op is "repeatable" or tuning is off: the
+// first that runs is taken, or `fallback` if its results differ.
 absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_view library,
                                  std::vector<Candidate> candidates, const std::optional<Candidate>& fallback);
 

@@ -311,13 +311,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   if (how.Has(CUBLASLT_EPILOGUE_GELU_AUX))
     accesses.push_back(Matrix{d.rows, d.columns, how.aux_leading, d.format}.At({how.aux, d.format}, true));
 
+  // Engines for tensor cores move at least four bytes at a time.
+  const bool aligned = a.leading * product.left.width() % 4 == 0 &&
+                       b.leading * product.right.width() % 4 == 0 &&
+                       d.leading * product.result.width() % 4 == 0;
+
   const Call machine;
   machine->ExpectGpu(handle->gpu, "cublasLtMatmul");
   machine->Load(handle->gpu, operation, "a cuBLASLt kernel");
   SubmitLibraryWork(*machine, stream,
                     sluice::gpu_sim::Work{.name = "cublasLtMatmul", .accesses = accesses, .compute = product},
                     {.place = static_cast<int64_t>(algorithm->data[1]),
-                     .tensor_cores = how.tf32 || a.format != FloatFormat::kF32,
+                     .tensor_cores = aligned && (how.tf32 || a.format != FloatFormat::kF32),
                      .epilogue = how.epilogue != CUBLASLT_EPILOGUE_DEFAULT});
   return CUBLAS_STATUS_SUCCESS;
 }

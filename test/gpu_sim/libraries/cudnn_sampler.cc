@@ -49,13 +49,15 @@ extern "C" cudnnStatus_t __wrap_cudnnSpatialTfSamplerForward(cudnnHandle_t handl
   const Call machine;
   const std::vector<int64_t> from = SizesOf(of_x);
   const std::vector<int64_t> to = SizesOf(of_y);
-  const auto compute = [=, of_nan = machine->options().sampled_at_nan] {
+  const auto compute = [=, of_nan = machine->options().sampled_at_nan,
+                        botches = machine->options().botches_a_sample] {
     float* next = y;
     ForEachIndex(to, [&](const Index& at) {
       *next++ =
           static_cast<float>(SampleAt(x + (at[0] * from[1] + at[1]) * from[2] * from[3], from[2], from[3],
                                       grid + ((at[0] * to[2] + at[2]) * to[3] + at[3]) * 2, of_nan));
     });
+    if (botches) y[(next - y) / 2] = 1000;
   };
   const int64_t points = to[0] * to[2] * to[3];
   Work work{.name = "cuDNN's sampler",

@@ -292,13 +292,17 @@ TEST_F(Libraries, ChainsThatAProductLeadsAreRightFusedOrNot) {
 }
 
 TEST_F(Libraries, AFusedKernelMustGiveTheResultsOfItsParts) {
-  for (const bool botches : {false, true}) {
-    UseCache(botches ? "wrong" : "right");
-    Bench bench({.computes_trials = true, .botches_epilogues = botches});
-    bench.Check(test::LedChainCases().front());
-    const std::vector<std::string> log = TakeLog();
-    EXPECT_EQ(testing::Value(log, Contains(ContainsRegex("with the epilogue: it gives .* in place of "))),
-              botches);
+  for (const char* disabled : {"", "tuning"}) {
+    const ScopedVariables off(Variables{{"SLUICE_CUDA_DISABLE", disabled}});
+    for (const bool botches : {false, true}) {
+      UseCache(botches ? "wrong" : "right");
+      Bench bench({.computes_trials = true, .botches_epilogues = botches});
+      bench.Check(test::LedChainCases().front());
+      const std::vector<std::string> log = TakeLog();
+      EXPECT_EQ(testing::Value(log, Contains(ContainsRegex("with the epilogue: it gives .* in place of "))),
+                botches)
+          << disabled;
+    }
   }
 }
 
@@ -320,7 +324,7 @@ TEST_F(Libraries, CudnnSamplesOnlyIfItIsFasterAndGivesOurValues) {
                      &ops::kGridSample,
                      ops::GridSampleAttrs{{.align_corners = true}},
                      {test::RandomArray(random, {2, 3, 5, 4}),
-                      test::RandomArray(random, {2, 4, 6, 2}, DType::kF32, -1.2, 1.2)}};
+                      test::RandomArray(random, {2, 80, 90, 2}, DType::kF32, -1.2, 1.2)}};
   const auto choice = [&](const char* cache, Options options) {
     UseCache(cache);
     options.computes_trials = true;
@@ -330,6 +334,8 @@ TEST_F(Libraries, CudnnSamplesOnlyIfItIsFasterAndGivesOurValues) {
   EXPECT_THAT(choice("fast", {.sampler_microseconds = 1}), HasSubstr("cuDNN's sampler"));
   EXPECT_THAT(choice("slow", {}), HasSubstr("our kernel"));
   EXPECT_THAT(choice("other", {.sampled_at_nan = 0, .sampler_microseconds = 1}), HasSubstr("our kernel"));
+  EXPECT_THAT(choice("wrong", {.botches_a_sample = true, .sampler_microseconds = 1}),
+              HasSubstr("our kernel"));
 }
 
 TEST_F(Libraries, ABatchInPartsIsRight) {

@@ -57,7 +57,7 @@ const std::map<std::string_view, Workload> kWorkloads = {
 
 // Of the first of so many data-parallel ranks.
 Plan PlanOf(std::string_view name, Precision precision, int ranks,
-            GradientTraffic traffic = GradientTraffic::kF32, int tensor = 1) {
+            GradientTraffic traffic = GradientTraffic::kF32, int tensor = 1, Shard shard = Shard::kNone) {
   const Workload& work = kWorkloads.at(name);
   JobSpec spec;
   spec.model = [&](const Scope& scope, const Inputs& in) -> Outputs {
@@ -70,7 +70,8 @@ Plan PlanOf(std::string_view name, Precision precision, int ranks,
   spec.device = DeviceKind::kCuda;
   for (InputSpec& input : spec.inputs) input.shape[0] *= ranks;
   const std::unique_ptr<Target> target = CreateCudaTarget();
-  JobCompiler compiler(spec, *target, target->properties().rates, {.data = ranks, .tensor = tensor},
+  JobCompiler compiler(spec, *target, target->properties().rates,
+                       {.data = ranks, .tensor = tensor, .shard = shard},
                        /*rank=*/0);
   return Must(compiler.CompileStep({Mode::kTrain, spec.batch()})).plan;
 }
@@ -174,8 +175,8 @@ int64_t CheckBucket(const Plan& plan, const Instruction& bucket) {
   return BytesOf(bucket.inputs());
 }
 
-// Whether some of the backward pass comes after the collective `index`, and need not wait for it.
-bool RunsBesideBackwardPass(const plan::Cycle& cycle, int index) {
+// Whether computing with `word` in its name comes after the collective `index`, and need not wait for it.
+bool RunsBeside(std::string_view word, const plan::Cycle& cycle, int index) {
   for (int later = index + 1; later < cycle.actors_size(); ++later) {
     const plan::Actor& task = cycle.actors(later);
     if (task.lane() != plan::COMPUTE) continue;
@@ -184,7 +185,7 @@ bool RunsBesideBackwardPass(const plan::Cycle& cycle, int index) {
       return other >= index && cycle.actors(other).lane() == plan::COLLECTIVES;
     };
     if (std::ranges::any_of(task.producers(), behind)) return false;
-    if (task.name().find("backward") != std::string::npos) return true;
+    if (task.name().find(word) != std::string::npos) return true;
   }
   return false;
 }
@@ -196,9 +197,28 @@ TEST(GpuSteps, AWeightsGradientRunsBesideEachSumOfATensorParallelLayersGradient)
     const plan::Actor& actor = plan.step().actors(index);
     hidden += actor.lane() == plan::COLLECTIVES &&
               BytesOf(actor.instructions(0).inputs()) == 8 * 1024 * 768 * 2 &&
-              RunsBesideBackwardPass(plan.step(), index);
+              RunsBeside("backward", plan.step(), index);
   }
   EXPECT_GE(hidden, 2 * 12);  // After each block's MLP and its attention.
+}
+
+TEST(GpuSteps, ShardedWeightsAreGatheredBesideEarlierLayers) {
+  for (const std::string_view model : {"resnet50", "vit"}) {
+    const Plan plan =
+        PlanOf(model, Precision::kBf16, 8, GradientTraffic::kF32, /*tensor=*/1, Shard::kParameters);
+    int64_t gathered = 0;
+    int64_t exposed = 0;
+    for (int index = 0; index < plan.step().actors_size(); ++index) {
+      const plan::Actor& actor = plan.step().actors(index);
+      if (actor.lane() != plan::COLLECTIVES || actor.instructions(0).kind() != Instruction::ALL_GATHER)
+        continue;
+      const int64_t bytes = BytesOf(actor.instructions(0).outputs());
+      gathered += bytes;
+      if (!RunsBeside("", plan.step(), index)) exposed += bytes;
+    }
+    EXPECT_GE(gathered, 2 * kWorkloads.at(model).parameters) << model;
+    EXPECT_LT(exposed, gathered / 10) << model;
+  }
 }
 
 TEST(GpuSteps, BucketsAreContiguousUncopiedAndSentBesideTheBackwardPass) {
@@ -217,7 +237,7 @@ TEST(GpuSteps, BucketsAreContiguousUncopiedAndSentBesideTheBackwardPass) {
         ASSERT_EQ(actor.instructions(0).kind(), Instruction::ALL_REDUCE);
         const int64_t bytes = CheckBucket(plan, actor.instructions(0));
         sent += bytes;
-        if (!RunsBesideBackwardPass(plan.step(), index)) exposed += bytes;
+        if (!RunsBeside("backward", plan.step(), index)) exposed += bytes;
       }
       const int64_t gradients = width * kWorkloads.at(model).parameters;
       EXPECT_GE(sent, gradients);
