@@ -1,4 +1,4 @@
-"""Trains each family, optimizer and kind of parallelism on one random batch, and generates, beside one CPU rank.
+"""Trains each family, optimizer and kind of parallelism on one batch, and generates, beside one CPU rank.
 
 The test suite holds that rank to PyTorch and transformers.
 """
