@@ -182,8 +182,9 @@ absl::StatusOr<Launcher> Fastest(const Preparation& preparation, std::string_vie
   static auto* const choices = new Choices;
   const std::string key = absl::StrCat(ToString(preparation.spec), "\n", preparation.workspace_bytes,
                                        " bytes\n", preparation.gpu, "\n", library);
-  const auto known = std::ranges::find(candidates, choices->Find(key).value_or(""), &Candidate::name);
-  if (timed && known != candidates.end()) {
+  const auto known = timed ? std::ranges::find(candidates, choices->Find(key).value_or(""), &Candidate::name)
+                           : candidates.end();
+  if (known != candidates.end()) {
     absl::StatusOr<Launcher> launcher = Try(preparation, *known);
     if (launcher.ok()) LogTaking(preparation, known->name, "the fastest when last timed");
     if (IsFinal(launcher.status())) return launcher;
